@@ -1,0 +1,46 @@
+"""What can go wrong, in the user's terms. The API and the commands each translate these once."""
+
+
+class BatchingError(Exception):
+    """Its message names the cause, and the fix where there is one."""
+
+
+class InvalidRequest(BatchingError):
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class ContextOverflow(InvalidRequest):
+    @classmethod
+    def check(cls, prompt_tokens: int, context_tokens: int) -> None:
+        if prompt_tokens >= context_tokens:
+            # Agents recognize an overflow by the first words.
+            raise cls(
+                f"This model's maximum context length is {context_tokens} tokens. However, the prompt has "
+                f"{prompt_tokens} tokens, and the reply needs at least one. Shorten the prompt."
+            )
+
+
+class UnknownModel(BatchingError):
+    pass
+
+
+class ModelError(BatchingError):
+    """A model cannot be read, loaded or run."""
+
+
+class DeviceError(BatchingError):
+    pass
+
+
+class RegistryError(BatchingError):
+    pass
+
+
+class Unloaded(BatchingError):
+    """The request was still waiting when the model was unloaded."""
+
+
+class TimedOut(BatchingError):
+    pass

@@ -1,0 +1,159 @@
+"""The data that moves between the layers, and the two interfaces that it crosses. All of it can be pickled."""
+
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, TypeVar
+
+from batching.settings import Loading, ModelSettings, Sampling
+
+PAGE_TOKENS = 16
+NO_TOKEN = -1  # sampled in place of a token when the logits are not finite
+
+T = TypeVar("T")
+FinishReason = Literal["stop", "length", "canceled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """What gets loaded. Models that differ only in request defaults have equal weights, and share one load."""
+
+    folder: Path
+    settings: Loading
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str
+    created: int  # Unix seconds
+    weights: Weights
+    settings: ModelSettings  # with every layer applied but the request's
+    context_tokens: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: ModelInfo
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    seed: int  # 64 bits
+    max_tokens: int | None  # None runs to the end of the context
+    end_tokens: frozenset[int]
+    top_logprobs: int | None = None  # None reports no logprobs at all
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """A reply's new tokens. With the finish `stop`, the last of them is the end token."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]  # one for each token, if asked for
+    cached_tokens: int
+    finish: FinishReason | None
+
+
+class Generator(Protocol):
+    """The engine, as `text` sees it."""
+
+    async def describe(self, name: str | None) -> ModelInfo:
+        """Loads nothing. None names the model that the server was started with."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """Closing the iterator aborts the request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A sequence takes over a row of the device's buffers."""
+
+    row: int
+    request: Request
+    tokens: tuple[int, ...]  # the prompt and, after a preemption, the reply so far
+    computed_tokens: int  # found in the prefix cache
+    pages: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Compute a row's next `tokens` tokens. The device knows which they are, and where they go."""
+
+    row: int
+    tokens: int
+    samples: bool
+    top_logprobs: int | None = None
+    new_page: tuple[int, int] | None = None  # place in the row's page table, and page
+
+
+@dataclass(frozen=True, slots=True)
+class StepPlan:
+    admissions: tuple[Admission, ...]
+    work: tuple[Work, ...]  # single tokens first
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    tokens: tuple[tuple[int, ...], ...]  # for each Work, what it sampled
+    logprobs: dict[int, tuple[Logprobs, ...]]  # by index of the Work
+    elapsed_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    context_tokens: int
+    step_tokens: int
+    rows: int
+    pages: int
+
+
+class Runner(Protocol):
+    """A loaded model, as the engine sees it. Only the device thread calls its methods."""
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    @property
+    def asynchronous(self) -> bool:
+        """Whether a step goes on after `sample` has returned."""
+
+    def forward(self, plan: StepPlan) -> None: ...
+
+    def sample(self, plan: StepPlan) -> None: ...
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step. This is the one point where the host waits for the device."""
+
+    def close(self) -> None:
+        """Give back all memory."""
+
+
+class LoadContext(Protocol):
+    """What a load, which runs on a thread of its own, may ask of the engine."""
+
+    def on_device(self, job: Callable[[], T]) -> T:
+        """Run `job` on the device thread, and wait for it."""
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        """Raises `Unloaded` if the load was called off."""
+
+
+class Backend(Protocol):
+    """Makes runners for one device."""
+
+    def enter_thread(self) -> None:
+        """Called once, on the device thread."""
+
+    def inspect(self, model: ModelInfo) -> None:
+        """Raise, without reading a weight, if the model is of a kind that cannot load."""
+
+    def load(self, model: ModelInfo, context: LoadContext) -> Runner: ...
+
+    def release_memory(self) -> None:
+        """Called on the device thread when a runner, whole or half built, has been dropped."""

@@ -1,0 +1,126 @@
+"""Every setting, declared once. A field here is a flag, a registry field, its validation and its row in the docs.
+
+The fields of `Sampling` are request fields too.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+
+class Record(BaseModel):
+    """Null means not set, wherever a value comes from."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    @classmethod
+    def layered(cls, *layers: "Record") -> Self:
+        """Each field from the first layer that sets it."""
+        chosen = {
+            name: getattr(layer, name)
+            for layer in reversed(layers)
+            for name in layer.model_fields_set & cls.model_fields.keys()
+        }
+        return cls.model_validate(chosen)
+
+
+def explain(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, as `field: what is wrong`."""
+    where = ".".join(map(str, problem["loc"]))
+    message = str(problem["msg"]).removeprefix("Value error, ")
+    return f"{where}: {message}" if where else message
+
+
+def explain_all(error: ValidationError) -> str:
+    return "; ".join(map(explain, error.errors()))
+
+
+def _listed(stop: Any) -> Any:
+    if isinstance(stop, str):
+        stop = [stop]
+    # An empty string would end every reply at once; chat UIs send it for an empty form field.
+    return [text for text in stop if text != ""] if isinstance(stop, list) else stop
+
+
+class Sampling(Record):
+    temperature: float = Field(0.8, ge=0, le=100)
+    """Randomness of the choice; 0 takes the likeliest token."""
+    top_k: int = Field(0, ge=-1)
+    """Choose among this many tokens; 0 or -1 is off."""
+    top_p: float = Field(1.0, ge=0, le=1)
+    """Choose among the fewest tokens that reach this probability."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Drop tokens below this share of the likeliest token's probability."""
+    top_a: float = Field(0.0, ge=0, le=1)
+    """Drop tokens below this share of the square of the likeliest token's probability."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from the logit of each token that the reply already has."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from a token's logit for each time that the reply has it."""
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    """Scales down the logits of tokens in the prompt or the reply; 1 is off."""
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    """Added to the logit of a token id; as a flag, ID:BIAS, repeated or joined by commas."""
+    stop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Text that ends the reply and is left out of it; repeat the flag for several."""
+
+
+class Loading(Record):
+    """Changing one of these takes a new load."""
+
+    max_seq_len: int | None = Field(None, ge=2)
+    """Context in tokens; by default the model's own, or as much of it as fits."""
+    max_input_len: int | None = Field(None, ge=1)
+    """Most tokens in one step, which does not limit prompts; by default 2048 on a GPU and 512 on a CPU."""
+    max_batch_size: int | None = Field(None, ge=1)
+    """Most requests that run at once; by default up to 256 on a GPU and 64 on a CPU, as the cache allows."""
+    cache_tokens: int | None = Field(None, ge=16)
+    """Size of the KV cache; by default a GPU's free memory, and on a CPU 2 GiB or one full context."""
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
+    """Type of activations and cache; auto is float32 on a CPU, and on a GPU the model's own (float16 if quantized)."""
+    kernels: Literal["auto", "humming", "triton", "exllamav2", "torch"] = "auto"
+    """Whose kernels multiply quantized weights."""
+    rope_alpha: float = Field(1.0, gt=0)
+    """Stretch RoPE by raising its base (NTK)."""
+    rope_scale: float = Field(1.0, gt=0)
+    """Stretch RoPE by dividing positions."""
+
+
+class ModelSettings(Sampling, Loading):
+    model_config = ConfigDict(extra="forbid")
+
+    system_prompt: str | None = None
+    """Used for conversations that have no system message."""
+    template: str | None = None
+    """Chat template in place of the model's own: chatml, alpaca or a Jinja file."""
+
+
+# As server flags, these apply to --model alone.
+SINGLE_MODEL_SETTINGS = frozenset({"template", "rope_alpha", "rope_scale"})
+
+
+class ServerSettings(Record):
+    model: str | None = None
+    """Model to load at the start: a registered name, a folder or a Hugging Face id."""
+    host: str = "127.0.0.1"
+    """Address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """Port to listen on; 0 takes a free one."""
+    device: str | None = None
+    """cpu, cuda or cuda:N; by default the first card, or else the CPU."""
+    eager: bool = False
+    """Run without CUDA graphs."""
+    stream_interval: float = Field(0.03, ge=0)
+    """Least seconds between a stream's deltas; 0 sends every token."""
+    timeout: float = Field(600, gt=0)
+    """Seconds after which a request that gets nothing fails."""
+    cors: bool = False
+    """Let web pages from every origin call the server."""
+    verbose: bool = False
+    """Log every request, with its prompt."""
