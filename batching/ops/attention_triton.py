@@ -1,0 +1,182 @@
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batching.ops.batch import TILE_TOKENS, Batch, LayerCache
+from batching.ops.jit import jit
+from batching.ops.launch import launch
+from batching.records import PAGE_TOKENS
+
+_MAX_SPLITS = 32
+_KEY_TILE_BYTES = 16384  # keys and values, double-buffered, then stay within 99 KB of shared memory
+
+
+@jit
+def _scan(
+    q: tl.tensor,
+    q_positions: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Online softmax over positions `begin` to `end`: the mixed values, and the log2 of their total weight."""
+    dims = tl.arange(0, q.shape[1])[None, :]
+    top = tl.full((q.shape[0],), -1e30, tl.float32)
+    total = tl.zeros((q.shape[0],), tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
+    for start in range(begin, end, KEYS):
+        positions = start + tl.arange(0, KEYS)
+        page = tl.load(pages + positions // PAGE, positions < end, 0).to(tl.int64)
+        at = (((page * KV_HEADS + kv_head) * PAGE + positions % PAGE) * DIM)[:, None] + dims
+        written = (positions < end)[:, None] & (dims < DIM)  # an unwritten slot may hold NaN
+        distance = q_positions[:, None] - positions[None, :]
+        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0))) * scale
+        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mixed = tl.dot(weights.to(q.dtype), tl.load(values + at, written, 0.0), mixed * decay[:, None])
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+    total = tl.maximum(total, 1e-30)
+    return mixed / total[:, None], top + tl.log2(total)
+
+
+@jit
+def decode_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    table_width: int,
+    window: int,
+    scale: tl.tensor,
+    decodes: tl.tensor,
+    parts: tl.tensor,
+    part_weights: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One token, the query heads of one KV head, and one split of the context."""
+    token, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    if tl.load(decodes + token) == 0:
+        return
+    members = tl.arange(0, triton.next_power_of_2(max(GROUP, 16)))
+    dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    heads = (token * KV_HEADS + kv_head) * GROUP + members
+    live = (members < GROUP)[:, None] & (dims < DIM)
+    q = tl.load(queries + heads[:, None] * DIM + dims, live, 0.0)
+
+    position = tl.load(positions + token)
+    oldest = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
+    span = tl.cdiv(position + 1 - oldest, splits * KEYS) * KEYS  # whole tiles: only the last split ends inside one
+    begin = oldest + split * span
+    end = tl.minimum(begin + span, position + 1)
+    pages = page_table + tl.load(rows + token) * table_width
+    q_positions = tl.zeros_like(members) + position
+    mixed, weight = _scan(
+        q, q_positions, keys, values, pages, kv_head, begin, end, window, scale, KV_HEADS, DIM, PAGE, KEYS
+    )
+    if splits == 1:
+        tl.store(out + heads[:, None] * DIM + dims, mixed, live)
+    else:
+        tl.store(parts + (heads * splits + split)[:, None] * DIM + dims, mixed, live)
+        tl.store(part_weights + heads * splits + split, weight, members < GROUP)
+
+
+@jit
+def merge_kernel(
+    decodes: tl.tensor,
+    parts: tl.tensor,
+    part_weights: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    if tl.load(decodes + tl.program_id(0)) == 0:
+        return
+    head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, triton.next_power_of_2(DIM))
+    weights = tl.load(part_weights + head * splits + split, split < splits, -float("inf"))
+    weights = tl.exp2(weights - tl.max(weights))
+    live = (split < splits)[:, None] & (dims < DIM)[None, :]
+    mixed = tl.load(parts + (head * splits + split)[:, None] * DIM + dims[None, :], live, 0.0)
+    tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+
+
+@jit
+def prefill_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    table_width: int,
+    window: int,
+    scale: tl.tensor,
+    tiles: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One query head and one tile of a prompt."""
+    # Heads that share keys run together, and late tiles, which have the most work, start first.
+    head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    if count == 0:
+        return
+    members, dims = tl.arange(0, TILE), tl.arange(0, triton.next_power_of_2(DIM))[None, :]
+    at = ((first + members).to(tl.int64) * GROUP * KV_HEADS + head)[:, None] * DIM + dims
+    live = (members < count)[:, None] & (dims < DIM)
+    q = tl.load(queries + at, live, 0.0)
+
+    position = tl.load(positions + first)
+    begin, end = tl.maximum(position + 1 - window, 0) // KEYS * KEYS, position + count
+    pages = page_table + tl.load(rows + first) * table_width
+    mixed, _ = _scan(
+        q, position + members, keys, values, pages, head // GROUP, begin, end, window, scale, KV_HEADS, DIM, PAGE, KEYS
+    )
+    tl.store(out + at, mixed, live)
+
+
+def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, *, processors: int) -> Tensor:
+    _, heads, head_dim = queries.shape
+    sequences, kv_heads, out = len(batch.decodes), batch.kv_heads, torch.empty_like(queries)
+    scale = math.log2(math.e) / math.sqrt(head_dim)
+    table = batch.page_table
+    args = queries, *cache, batch.rows, batch.positions, table, out, table.shape[1], window, scale
+    key_tile = min(64, _KEY_TILE_BYTES // (triton.next_power_of_2(head_dim) * queries.element_size()))
+    shape = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim, "PAGE": PAGE_TOKENS, "KEYS": key_tile}
+
+    # A graph fixes the grid, so the splits depend on the batch size alone; each finds its share from the length.
+    splits = max(1, min(_MAX_SPLITS, 2 * processors // (sequences * kv_heads)))
+    parts = queries.new_empty(sequences * heads * splits, head_dim, dtype=torch.float32)
+    merged = batch.decodes, parts, parts.new_empty(len(parts))
+    launch(decode_kernel, (sequences, kv_heads, splits), *args, *merged, **shape, num_stages=3)
+    if splits > 1:
+        launch(merge_kernel, (sequences, heads), *merged, out, splits, DIM=head_dim, MAX_SPLITS=_MAX_SPLITS)
+    if tiles := len(batch.tiles):
+        launch(prefill_kernel, (heads, tiles), *args, batch.tiles, **shape, TILE=TILE_TOKENS, num_stages=3)
+    return out.flatten(1)

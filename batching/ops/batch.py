@@ -1,0 +1,72 @@
+"""Where each token of a step sits: what the attention kernels need to find its pages."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batching.records import PAGE_TOKENS
+
+TILE_TOKENS = 64  # queries in one tile of the prefill kernel
+_GATHER_TOKENS = 16384  # the twin copies out about this much context at a time
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    values: Tensor
+
+
+class QueryGroup(NamedTuple):
+    """Tiles with equally many queries and contexts of similar length, which the twin attends to in one call."""
+
+    tokens: Tensor  # [tiles, queries]
+    cache_rows: Tensor  # [tiles * kv_heads * context], into a cache viewed as [-1, head_dim]
+    distances: Tensor  # [tiles, 1, queries, context]: how far each key lies behind each query
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences that compute one token come first, then the chunks of prompts, then padding."""
+
+    rows: Tensor  # [tokens]: the row of the page table
+    positions: Tensor  # [tokens]
+    decodes: Tensor  # [sequences]: 1 where token i is a sequence's only one
+    tiles: Tensor  # [tiles, 2]: first token and count, for the other tokens; a count of 0 is padding
+    page_table: Tensor  # [rows, pages]
+    kv_heads: int
+
+    # The rest serves the twins. It is computed once a step, and shared by all layers.
+
+    @cached_property
+    def write_rows(self) -> Tensor:
+        return self._cache_rows(self.rows, self.positions[:, None]).flatten()
+
+    @cached_property
+    def groups(self) -> list[QueryGroup]:
+        positions: list[int] = self.positions.tolist()
+        spans = [(token, count) for token, count in enumerate(self.decodes.tolist())] + self.tiles.tolist()
+        alike = defaultdict(list)
+        for first, count in spans:
+            if count:
+                alike[count, max(64, positions[first] + count).bit_length()].append(first)
+        groups = []
+        for (count, length_bits), firsts in alike.items():
+            for chosen in torch.tensor(firsts, device=self.rows.device).split(max(1, _GATHER_TOKENS >> length_bits)):
+                groups.append(self._group(chosen[:, None] + torch.arange(count, device=chosen.device)))
+        return groups
+
+    def _group(self, tokens: Tensor) -> QueryGroup:
+        queries = self.positions[tokens]
+        keys = torch.arange(int(queries.max()) + 1, device=tokens.device)
+        # Slots past a sequence's end may hold NaN, which survives a mask. Read its last slot again instead.
+        cache_rows = self._cache_rows(self.rows[tokens[:, 0]], keys.minimum(queries[:, -1:]))
+        return QueryGroup(tokens, cache_rows.flatten(), queries[:, None, :, None] - keys)
+
+    def _cache_rows(self, rows: Tensor, positions: Tensor) -> Tensor:
+        """[n] and [n, slots] to [n, kv_heads, slots]."""
+        pages = self.page_table[rows[:, None], positions // PAGE_TOKENS].long()
+        heads = torch.arange(self.kv_heads, device=rows.device)[:, None]
+        return (pages[:, None] * self.kv_heads + heads) * PAGE_TOKENS + (positions % PAGE_TOKENS)[:, None]

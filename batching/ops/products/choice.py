@@ -1,0 +1,115 @@
+"""The one place where a quantized matrix gets its kernel."""
+
+import importlib
+import logging
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batching.errors import ModelError
+from batching.ops.products import twin
+from batching.ops.products.base import Product, Products, Target
+from batching.ops.quantized import Quantized
+from batching.ops.verify import require_agreement
+
+log = logging.getLogger(__name__)
+
+# Module and class. A module is imported when first needed, as most need a library that may be absent.
+_FAMILIES = {
+    "humming": ("humming", "HummingProducts"),
+    "triton": ("planes_triton", "PlaneProducts"),
+    "exllamav2": ("exllamav2", "Exllamav2Products"),
+    "widened": ("dense", "WidenedProducts"),
+    "torch": ("twin", "TwinProducts"),
+}
+INSTALL_HINTS = {
+    "humming": 'Install it with `pip install ".[cu13]"`, or `".[cu12]"` if torch is built for CUDA 12.',
+    "triton": "Install a CUDA build of torch, which brings Triton.",
+    "exllamav2": 'Install it with `pip install ".[exllamav2]"`; it needs CUDA\'s compiler, nvcc.',
+}
+# One batch for each range that some family has a kernel of its own for.
+_PROBED_TOKENS = 1, 13, 29, 61, 125, 253, 300
+
+
+class ProductFailure(Exception):
+    def __init__(self, family: str, cause: Exception) -> None:
+        super().__init__(f"{type(cause).__name__}: {cause}")
+        self.family = family
+
+
+@dataclass(frozen=True, slots=True)
+class _Probe:
+    family: str
+    product: Product
+    x: Tensor  # a few rows, repeated to fill a batch
+    expected: Tensor
+
+
+class ProductChooser:
+    """Gives each matrix to the first of `families` that has no objection; `required` must at least be installed."""
+
+    def __init__(self, families: Sequence[str], required: str, target: Target) -> None:
+        self.used: Counter[str] = Counter()
+        self._families = families
+        self._required = required
+        self._target = target
+        self._opened: dict[str, Products | None] = {}
+        self._objections: set[str] = set()
+        self._probes: dict[Hashable, _Probe] = {}
+
+    def build(self, parts: Sequence[Quantized]) -> Product:
+        for family in self._families:
+            if (products := self._open(family)) is None:
+                continue
+            if (objection := products.objection(parts)) is None:
+                return self._build(family, products, parts)
+            if family not in self._objections:
+                self._objections.add(family)
+                log.warning("%s's kernels are not used where %s.", family, objection)
+        raise ModelError("No kernel can run its quantized weights.")
+
+    def verify(self, compare: bool) -> None:
+        """Run one matrix of each shape and layout at each batch size."""
+        for probe in self._probes.values():
+            for tokens in _PROBED_TOKENS:
+                rows = torch.arange(tokens, device=probe.x.device) % len(probe.x)
+                try:
+                    found = probe.product(probe.x[rows])
+                    if compare:
+                        require_agreement(found, probe.expected[rows])
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:
+                    raise ProductFailure(probe.family, error) from None
+
+    def _open(self, family: str) -> Products | None:
+        if family not in self._opened:
+            module, name = _FAMILIES[family]
+            try:
+                products = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+            except Exception as error:  # exllamav2 compiles while it is imported
+                problem = f"{family}'s kernels are not available ({error}). {INSTALL_HINTS[family]}"
+                if family == self._required:
+                    raise ModelError(problem) from None
+                log.warning("%s", problem)
+                products = None
+            self._opened[family] = products and products(self._target)
+        return self._opened[family]
+
+    def _build(self, family: str, products: Products, parts: Sequence[Quantized]) -> Product:
+        try:
+            product = products.build(parts)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise ProductFailure(family, error) from None
+        self.used[family] += len(parts)
+        key = family, tuple((part.layout, part.outputs) for part in parts)
+        if family in INSTALL_HINTS and key not in self._probes:
+            x = torch.randn(7, parts[0].inputs, generator=torch.Generator().manual_seed(0))
+            x = x.to(parts[0].runs[0].words.device, self._target.dtype)
+            self._probes[key] = _Probe(family, product, x, twin.multiply(x.float(), parts))
+        return product

@@ -1,0 +1,30 @@
+"""The plain-torch twin of every quantized product. Weights stay packed, and are unpacked anew in each call."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from batching.ops.products.base import Product, Target
+from batching.ops.quantized import Quantized, Run
+
+
+def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
+    pieces = [x @ part.dequantize(columns).to(x.dtype) for part in parts for columns in part.column_slices()]
+    return torch.cat(pieces, dim=1)
+
+
+class TwinProducts:
+    def __init__(self, target: Target) -> None:
+        self._keep = target.keep
+
+    def objection(self, parts: Sequence[Quantized]) -> str | None:
+        return None
+
+    def build(self, parts: Sequence[Quantized]) -> Product:
+        kept = [Quantized(tuple(map(self._keep_run, part.runs)), None) for part in parts]
+        return lambda x: multiply(x, kept)
+
+    def _keep_run(self, run: Run) -> Run:
+        zeros = None if run.zeros is None else self._keep(run.zeros)
+        return Run(run.bits, run.group_size, self._keep(run.words), self._keep(run.scales), zeros)

@@ -1,0 +1,80 @@
+"""Compares kernels with their twins, on the very calls that a model makes."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.ops.batch import Batch
+from batching.ops.kernels import TWINS, Kernels
+
+_TOLERANCE = 0.03  # far above bf16's rounding, far below any mistake in indexing
+
+
+class Disagreement(Exception):
+    pass
+
+
+def require_agreement(found: Tensor, expected: Tensor) -> None:
+    if not expected.is_floating_point():
+        if not torch.equal(found, expected):
+            raise Disagreement("it disagrees with its twin")
+    elif expected.isfinite().all():  # an overflow in the model is no fault of the kernel
+        error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
+        if not error < _TOLERANCE:
+            raise Disagreement(f"it differs from its twin by {error:.1%}")
+
+
+class Examiner:
+    """`kernels` act as the twins do, and on the side try each candidate once for every form of call."""
+
+    def __init__(self, candidates: Kernels) -> None:
+        self.failures: dict[str, str] = {}
+        self._candidates = candidates
+        self._tried: set[Hashable] = set()
+        self.kernels = Kernels(**{field.name: self._examining(field.name) for field in dataclasses.fields(Kernels)})
+
+    def survivors(self) -> Kernels:
+        return dataclasses.replace(self._candidates, **{name: getattr(TWINS, name) for name in self.failures})
+
+    def _examining(self, name: str) -> Callable[..., Any]:
+        candidate, twin = getattr(self._candidates, name), getattr(TWINS, name)
+
+        def examine(*args: Any) -> Any:
+            form = name, _form(args)
+            if form in self._tried or name in self.failures:
+                return twin(*args)
+            self._tried.add(form)
+            copies = [_copy(arg) for arg in args]  # kernels write to their arguments
+            expected = twin(*args)
+            try:
+                found = candidate(*copies)
+                for pair in zip(_tensors((found, *copies)), _tensors((expected, *args)), strict=True):
+                    require_agreement(*pair)
+            except Exception as error:
+                self.failures[name] = f"{type(error).__name__}: {error}"
+            return expected
+
+        return examine
+
+
+def _form(value: Any) -> Hashable:
+    if isinstance(value, Batch):
+        return _form((value.decodes, value.tiles))
+    if isinstance(value, tuple):
+        return tuple(map(_form, value))
+    return value.shape if isinstance(value, Tensor) else value
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_copy, value))
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, tuple):
+        return [tensor for part in value for tensor in _tensors(part)]
+    return [value] if isinstance(value, Tensor) else []
