@@ -1,0 +1,1 @@
+"""Which models exist, their settings, and where their files come from."""

@@ -1,0 +1,106 @@
+"""The models that a server offers: those in the registry, and the one that --model names."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from pathlib import Path
+
+from batching.errors import BatchingError, InvalidRequest, RegistryError, UnknownModel
+from batching.records import ModelInfo
+from batching.registry import hub
+from batching.registry.folder import describe_folder
+from batching.registry.store import Entry, canonical, read_registry
+from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, registry: Path, flags: ModelSettings, first: str | None) -> None:
+        self._registry = registry
+        self._flags = flags
+        self._shared_flags = ModelSettings(**flags.model_dump(exclude_unset=True, exclude=set(SINGLE_MODEL_SETTINGS)))
+        self._lock = threading.Lock()
+        self._stamp = self._read_stamp()
+        self._registered = read_registry(registry)
+        self._unregistered: dict[str, Entry] = {}
+        self._described: dict[str, ModelInfo] = {}
+        self._fetched = asyncio.Event()
+        self._needs_download = False
+        self.first_name = None if first is None else self._name_first(first)
+
+    async def fetch_first(self) -> ModelInfo:
+        if self._needs_download and self.first_name:
+            self._add_unregistered(self.first_name, await asyncio.to_thread(hub.download, self.first_name))
+        self._fetched.set()
+        return await self.find(None)
+
+    async def find(self, name: str | None) -> ModelInfo:
+        name = canonical(name) if name else self.first_name
+        if name is None:
+            raise InvalidRequest("model: Field required, as the server was started without --model", "model")
+        if self._needs_download and name == self.first_name:
+            await self._fetched.wait()
+        return await asyncio.to_thread(self._describe, name)
+
+    async def all(self) -> list[ModelInfo]:
+        return await asyncio.to_thread(self._describe_all)
+
+    def _name_first(self, given: str) -> str:
+        if canonical(given) in self._registered:
+            return canonical(given)
+        if (folder := Path(given).expanduser()).is_dir():
+            # The last part as typed: a link keeps its own name.
+            return self._add_unregistered(Path(os.path.normpath(folder.absolute())).name, folder)
+        if not hub.is_hub_id(given):
+            raise self._unknown(given, "is not a registered name, a folder or a Hugging Face id")
+        self._needs_download = True
+        return given
+
+    def _add_unregistered(self, name: str, folder: Path) -> str:
+        self._unregistered = {name: Entry(model_dir=folder.resolve(), created=int(time.time()))}
+        return name
+
+    def _describe(self, name: str) -> ModelInfo:
+        with self._lock:
+            entries = self._entries()
+            if name not in entries:
+                raise self._unknown(name, "does not exist")
+            if name not in self._described:
+                entry, flags = entries[name], self._flags if name == self.first_name else self._shared_flags
+                folder = (self._registry.parent / entry.model_dir.expanduser()).resolve()
+                self._described[name] = describe_folder(name, folder, entry.created, flags, entry.settings)
+            return self._described[name]
+
+    def _describe_all(self) -> list[ModelInfo]:
+        with self._lock:
+            names = list(self._entries())
+        models = []
+        for name in names:
+            try:
+                models.append(self._describe(name))
+            except BatchingError as error:
+                log.warning("%s is left out of the list of models: %s", name, error)
+        return models
+
+    def _entries(self) -> dict[str, Entry]:
+        if (stamp := self._read_stamp()) != self._stamp:
+            self._stamp = stamp
+            try:
+                self._registered, self._described = read_registry(self._registry), {}
+            except RegistryError as error:
+                log.error("%s. The last good registry stays in use.", error)
+        return self._registered | self._unregistered
+
+    def _read_stamp(self) -> tuple[int, ...]:
+        try:
+            status = self._registry.stat()
+        except OSError:
+            return ()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+
+    def _unknown(self, name: str, problem: str) -> UnknownModel:
+        known = ", ".join(self._registered | self._unregistered) or "none"
+        return UnknownModel(f"The model {name!r} {problem}. Register it with create_model.py. Known models: {known}.")

@@ -1,0 +1,71 @@
+"""What a model's small files say about it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from batching.errors import ModelError
+from batching.records import ModelInfo, Weights
+from batching.settings import Loading, ModelSettings, Sampling, explain_all
+
+_GENERATION_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A missing file is an empty one."""
+    try:
+        contents = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}") from None
+    if not isinstance(contents, dict):
+        raise ModelError(f"{path} does not hold a JSON object.")
+    return contents
+
+
+def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """In transformers' present form, whichever form the file has."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)),
+        "original_max_position_embeddings": config.get(
+            "original_max_position_embeddings", config.get("max_position_embeddings", 2048)
+        ),
+        **{name: value for name, value in given.items() if value is not None},
+    }
+
+
+def native_context(config: dict[str, Any]) -> int:
+    rope, context = rope_parameters(config), int(config.get("max_position_embeddings", 2048))
+    if rope["rope_type"] == "yarn":  # users add YaRN to a config without raising its length
+        return max(context, int(rope["original_max_position_embeddings"] * rope.get("factor", 1)))
+    return context
+
+
+def describe_folder(name: str, folder: Path, created: int, *layers: ModelSettings) -> ModelInfo:
+    """`layers` of settings, the strongest first, go on top of the model's own."""
+    if not (folder / "config.json").is_file():
+        raise ModelError(f"{folder} is not a model's folder: it has no config.json.")
+    if not any(folder.glob("*.safetensors")):
+        raise ModelError(f"{folder} has no .safetensors files. Only those are loaded, never pickles such as .bin.")
+    config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+    try:
+        own = Sampling.model_validate({field: generation.get(field) for field in _GENERATION_DEFAULTS})
+    except ValidationError as error:
+        raise ModelError(f"{folder / 'generation_config.json'}: {explain_all(error)}") from None
+    settings = ModelSettings.layered(*layers, own)
+
+    end_tokens: set[int] = set()
+    for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
+        end_tokens.update(given if isinstance(given, list) else [] if given is None else [given])
+    config = config.get("text_config") or config
+    try:
+        vocabulary, context = int(config["vocab_size"]), settings.max_seq_len or native_context(config)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"{folder / 'config.json'} does not describe a language model: {error!r}") from None
+    weights = Weights(folder, Loading.model_validate(settings.model_dump()))
+    return ModelInfo(name, created, weights, settings, context, vocabulary, frozenset(end_tokens))

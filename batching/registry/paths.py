@@ -1,0 +1,15 @@
+"""Where things are, in a checkout and in an installed copy."""
+
+from pathlib import Path
+
+import platformdirs
+
+_PACKAGE = Path(__file__).parents[1]
+_IS_CHECKOUT = not (_PACKAGE / "templates").is_dir()  # the wheel carries the templates inside the package
+
+TEMPLATES = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "templates"
+
+
+def default_registry() -> Path:
+    folder = _PACKAGE.parent / "models" if _IS_CHECKOUT else platformdirs.user_data_path("batching")
+    return folder / "registry.json"

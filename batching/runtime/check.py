@@ -1,0 +1,160 @@
+"""`--check`: whether the tuned path can run here, and what to do where it cannot."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
+from functools import partial
+from importlib.util import find_spec
+from os import environ
+from pathlib import Path
+
+import torch
+
+from batching.errors import DeviceError
+from batching.ops.batch import Batch, LayerCache
+from batching.ops.kernels import Kernels, triton_kernels
+from batching.ops.products.base import Target
+from batching.ops.products.choice import INSTALL_HINTS, ProductChooser
+from batching.ops.quantized import Quantized, Run
+from batching.ops.sampling import Controls, SamplerState
+from batching.ops.verify import Examiner
+from batching.records import PAGE_TOKENS
+from batching.runtime.device import Device, open_device
+
+_TORCH_FIX = "Reinstall torch with the command that https://pytorch.org/get-started/locally gives for your CUDA."
+_KERNEL_FIX = (
+    "Install the Triton that torch asks for (`pip install --force-reinstall torch`), and delete ~/.triton/cache. "
+    "Until then plain torch stands in, slowly."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    subject: str
+    state: str
+    fix: str | None = None  # only a problem has one
+
+
+def check(device_name: str | None) -> bool:
+    """Print the findings. True if none is a problem; a machine without a card has none."""
+    findings = _examine_install(wants_card=device_name not in (None, "cpu"))
+    try:
+        device = open_device(device_name)
+    except DeviceError as error:
+        findings.append(Finding("device", str(error), "Name a card that `nvidia-smi -L` lists, or leave out --device."))
+    else:
+        findings.append(Finding("device", device.name))
+        if device.tuned:
+            with ThreadPoolExecutor(1, initializer=device.enter_thread) as thread:
+                findings += _examine_compiler() + thread.submit(examine_kernels, device).result()
+        else:
+            findings.append(Finding("kernels", "plain torch; a CPU has nothing to compile"))
+    for finding in findings:
+        print(f"{'PROBLEM' if finding.fix else 'ok':8}{finding.subject}: {finding.state}")
+        if finding.fix:
+            print(f"{'':8}Fix: {finding.fix}")
+    return not any(finding.fix for finding in findings)
+
+
+def _examine_install(wants_card: bool) -> list[Finding]:
+    build = f"{torch.__version__}, built for " + (
+        f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+    )
+    driver_fix = "Install NVIDIA's current driver (under WSL, on Windows), and reboot."
+    if not (program := shutil.which("nvidia-smi")):
+        state = "nvidia-smi is not installed; if there is an NVIDIA card, it needs its driver"
+        return [Finding("driver", state, driver_fix if wants_card else None), Finding("torch", build)]
+    report = subprocess.run([program], capture_output=True, text=True, check=False)
+    versions = re.search(r"Driver Version: ([\d.]+).*CUDA Version: ((\d+)[\d.]*)", report.stdout)
+    if report.returncode:
+        return [Finding("driver", (report.stdout + report.stderr).strip(), driver_fix), Finding("torch", build)]
+    driver = Finding("driver", f"{versions[1]}, for CUDA up to {versions[2]}" if versions else "installed")
+    if not torch.version.cuda:
+        return [driver, Finding("torch", build, _TORCH_FIX)]
+    if versions and int(versions[3]) < int(torch.version.cuda.split(".")[0]):
+        return [driver, Finding("torch", f"{build}, which is too new for the driver", f"{driver_fix} Or: {_TORCH_FIX}")]
+    if not torch.cuda.is_available():
+        return [
+            driver,
+            Finding("torch", f"{build}, and sees no card", "Check CUDA_VISIBLE_DEVICES, or Docker's --gpus."),
+        ]
+    return [driver, Finding("torch", build)]
+
+
+def _examine_compiler() -> list[Finding]:
+    """Triton builds its launcher with these."""
+    compiler = environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    return [
+        Finding("C compiler", compiler or "none", None if compiler else "Install one: `apt install build-essential`."),
+        Finding("Python.h", str(header), None if header.exists() else "Install it: `apt install python3-dev`."),
+    ]
+
+
+def examine_kernels(device: Device) -> list[Finding]:
+    try:
+        examiner = Examiner(triton_kernels(device.processors))
+    except ImportError as error:
+        return [Finding("Triton", str(error), INSTALL_HINTS["triton"])]
+    _call_each(examiner.kernels, device)
+    findings = [
+        Finding(f"{name} kernel", examiner.failures[name], _KERNEL_FIX)
+        if name in examiner.failures
+        else Finding(f"{name} kernel", "agrees with its twin")
+        for name in (field.name for field in fields(Kernels))
+    ]
+    for family in ("triton", "humming", *(["exllamav2"] if find_spec("exllamav2") else [])):
+        fix = _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
+        findings.append(_attempt(f"{family}'s quantized product", partial(_multiply, family, device), fix))
+    return [*findings, _attempt("CUDA graphs", partial(_capture, device), "Update the driver, or run with --eager.")]
+
+
+def _attempt(subject: str, test: Callable[[], None], fix: str) -> Finding:
+    try:
+        test()
+    except Exception as error:
+        return Finding(subject, str(error).removesuffix(fix).strip(), fix)
+    return Finding(subject, "works")
+
+
+def _call_each(kernels: Kernels, device: Device) -> None:
+    """One sequence decodes, and another has a prompt of seven tokens."""
+    with device.torch:
+        numbers, noise = partial(torch.tensor, dtype=torch.int32), partial(torch.randn, dtype=torch.float16)
+        batch = Batch(
+            numbers([0] + [1] * 7), numbers([9, *range(7)]), numbers([1, 0]), numbers([[1, 7]]), numbers([[0], [1]]), 2
+        )
+        cache = LayerCache(noise(2, 2, PAGE_TOKENS, 64), noise(2, 2, PAGE_TOKENS, 64))
+        qkv = kernels.add_norm(noise(8, 512), noise(8, 512), noise(512), 1e-6, None)
+        kernels.attend(kernels.rope_store(qkv, torch.rand(8, 2, 32), None, cache, batch), cache, batch, 100)
+        logits = kernels.activate(qkv, None)[:1]
+        controls, seen = torch.tensor([Controls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)]), torch.zeros(1, 256, dtype=torch.int8)
+        state = SamplerState(numbers([[0]]), numbers([0]), controls, numbers([[1, 2]]), torch.zeros(1, 256), seen)
+        kernels.sample(logits, numbers([0]), state, numbers([0]))
+
+
+def _multiply(family: str, device: Device) -> None:
+    with device.torch:
+        run = Run(4, 128, torch.randint(1 << 31, (32, 256), dtype=torch.int32), torch.rand(2, 256).half() / 100, None)
+    target = Target(
+        torch.float16, device.processors, device.capability, lambda tensor: tensor.to(device.torch, copy=True)
+    )
+    products = ProductChooser([family], family, target)
+    products.build([Quantized((run,), None)])
+    products.verify(compare=True)
+
+
+def _capture(device: Device) -> None:
+    counter = torch.zeros(1, device=device.torch)
+
+    def count() -> None:
+        counter.add_(1)
+
+    count()
+    device.capture(count)()
+    if counter.item() != 2:
+        raise DeviceError("A graph did not replay.")

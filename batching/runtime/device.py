@@ -1,0 +1,135 @@
+"""What differs between a CPU and a card. Everything above this file is the same code on both."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batching.errors import DeviceError
+from batching.scheduling.memory import GIB, Defaults
+
+log = logging.getLogger(__name__)
+
+Replay = Callable[[], None]
+
+
+class Device:
+    """A CPU."""
+
+    tuned = False  # Triton kernels, padded steps, graphs, and steps that finish after their launch
+    defaults = Defaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cpu")
+        self.name = "the CPU"
+        self.processors = torch.get_num_threads()
+        self.capability = 0, 0
+
+    def enter_thread(self) -> None:
+        torch.set_grad_enabled(False)
+
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def release_memory(self) -> None:
+        pass
+
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        """A tensor that can be copied to the device without waiting for it."""
+        return torch.from_numpy(array)
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        """A copy on the host, which may be read once a later mark has been waited for."""
+        return tensor.clone()
+
+    def mark(self) -> Any:
+        return time.perf_counter()
+
+    def wait_between(self, first: Any, last: Any) -> float:
+        """Wait for the last mark, and return the seconds since the first."""
+        return float(last - first)
+
+    def capture(self, body: Callable[[], None]) -> Replay:
+        """Record `body` without running it."""
+        raise DeviceError("A CPU has no graphs.")
+
+
+class Card(Device):
+    tuned = True
+    defaults = Defaults(step_tokens=2048, rows=256, cache_bytes=None)
+
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.torch = torch.device("cuda", index)
+        self.name = f"{self.torch} ({properties.name}, {properties.total_memory / GIB:.0f} GiB)"
+        self.processors = properties.multi_processor_count
+        self.capability = properties.major, properties.minor
+        self._stream: Any = None
+        self._graph_pool: Any = None
+
+    def enter_thread(self) -> None:
+        super().enter_thread()
+        torch.cuda.set_device(self.torch)
+        # Not the default stream, which cannot be captured. With one stream for all, an eager step warms up its capture.
+        self._stream = self._stream or torch.cuda.Stream(self.torch)
+        torch.cuda.set_stream(self._stream)
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self.torch)
+        return free - max(GIB * 3 // 4, total // 25)  # headroom for a desktop, and for the graphs themselves
+
+    def release_memory(self) -> None:
+        self._graph_pool = None  # a pool dies with its last graph
+        torch.cuda.synchronize(self.torch)
+        torch.cuda.empty_cache()
+
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        # torch recycles pinned blocks once their copies are done, which makes this a small ring of buffers.
+        return torch.from_numpy(array).pin_memory()
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True)
+
+    def mark(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def wait_between(self, first: Any, last: Any) -> float:
+        last.synchronize()
+        return float(first.elapsed_time(last)) / 1000
+
+    def capture(self, body: Callable[[], None]) -> Replay:
+        # Graphs never run at once and leave no result in their pool, so they all share one.
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        # Not torch.cuda.graph(), which would wait for the step in flight and empty the allocator's cache.
+        graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+        try:
+            body()
+        finally:
+            graph.capture_end()
+        return graph.replay
+
+
+def open_device(name: str | None) -> Device:
+    cards = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name is None and not cards):
+        why = "" if name else ", as torch finds no CUDA card (`--check` says why)"
+        log.info("Using the CPU%s.", why)
+        return Device()
+    match = re.fullmatch(r"cuda(?::(\d+))?", name or "cuda")
+    if match is None:
+        raise DeviceError(f"--device is {name!r}, and must be cpu, cuda or cuda:N.")
+    if (index := int(match[1] or 0)) >= cards:
+        raise DeviceError(f"--device is {name}, but torch finds {cards} CUDA cards. `--check` says why.")
+    card = Card(index)
+    log.info("Using %s.", card.name)
+    return card

@@ -1,0 +1,110 @@
+"""The one array that tells the device what a step does, and the padded sizes that let steps share graphs."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batching.ops.batch import TILE_TOKENS
+from batching.records import Capacity, Work
+
+_DECODE_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32)
+_MIXED_TOKENS = 16, 32, *range(64, 513, 64), *range(640, 2049, 128)
+_MIXED_SEQUENCES = 8, 32, 64, 128, 256
+
+Array = TypeVar("Array", Tensor, NDArray[np.int32])
+
+
+class Fields(NamedTuple, Generic[Array]):
+    # For each token:
+    token_rows: Array
+    token_offsets: Array  # past its row's computed tokens
+    # For each sequence:
+    rows: Array
+    counts: Array
+    decodes: Array
+    last_tokens: Array
+    sampled_rows: Array  # -1 where nothing is sampled
+    new_page_places: Array  # in the flattened page table
+    new_pages: Array
+    # Two for each tile:
+    tiles: Array
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    tokens: int
+    sequences: int
+    tiles: int
+
+    @classmethod
+    def exact(cls, work: tuple[Work, ...]) -> "Shape":
+        tiles = sum(-(-each.tokens // TILE_TOKENS) for each in work if each.tokens > 1)
+        return cls(sum(each.tokens for each in work), len(work), tiles)
+
+    def padded(self, capacity: Capacity) -> "Shape":
+        if not self.tiles:
+            size = _round_up(self.sequences, _DECODE_SIZES, capacity.rows)
+            return Shape(size, size, 0)
+        tokens = _round_up(self.tokens, _MIXED_TOKENS, capacity.step_tokens)
+        sequences = _round_up(self.sequences, _MIXED_SEQUENCES, min(tokens, capacity.rows))
+        return Shape(tokens, sequences, tokens // TILE_TOKENS + sequences)
+
+    @classmethod
+    def largest(cls, capacity: Capacity) -> "Shape":
+        return cls(capacity.step_tokens, capacity.rows, 1).padded(capacity)
+
+    @property
+    def words(self) -> int:
+        return sum(map(_aligned, self._lengths))
+
+    def split(self, array: Array) -> Fields[Array]:
+        starts = accumulate(map(_aligned, self._lengths), initial=0)
+        return Fields(*(array[start : start + length] for start, length in zip(starts, self._lengths, strict=False)))
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [self.tokens] * 2 + [self.sequences] * 7 + [2 * self.tiles]
+
+
+def encode(
+    work: tuple[Work, ...], shape: Shape, spare_row: int, table_width: int, spare_page: int
+) -> NDArray[np.int32]:
+    """Padding computes position 0 of the spare row, whose page table holds the spare page."""
+    array = np.zeros(shape.words, np.int32)
+    fields, count = shape.split(array), len(work)
+    fields.token_rows[:] = fields.rows[:] = spare_row
+    fields.sampled_rows[:], fields.new_page_places[:], fields.new_pages[:] = -1, spare_row * table_width, spare_page
+
+    fields.rows[:count] = [each.row for each in work]
+    fields.counts[:count] = [each.tokens for each in work]
+    fields.sampled_rows[:count] = [each.row if each.samples else -1 for each in work]
+    fields.decodes[:] = fields.counts == 1
+    ends = fields.counts.cumsum()
+    fields.last_tokens[:count] = ends[:count] - 1
+    fields.token_rows[: ends[-1]] = fields.rows.repeat(fields.counts)
+    fields.token_offsets[: ends[-1]] = np.arange(ends[-1]) - (ends - fields.counts).repeat(fields.counts)
+
+    tiles: list[int] = []
+    for index, each in enumerate(work):
+        if each.new_page:
+            fields.new_page_places[index] = each.row * table_width + each.new_page[0]
+            fields.new_pages[index] = each.new_page[1]
+        if each.tokens > 1:
+            for first in range(ends[index] - each.tokens, ends[index], TILE_TOKENS):
+                tiles += first, min(TILE_TOKENS, ends[index] - first)
+    fields.tiles[: len(tiles)] = tiles
+    return array
+
+
+def _round_up(count: int, sizes: tuple[int, ...], most: int) -> int:
+    return min(most, sizes[bisect_left(sizes, count)] if count <= sizes[-1] else -(-count // 512) * 512)
+
+
+def _aligned(words: int) -> int:
+    """Triton compiles anew for a pointer that is not a multiple of 16 bytes."""
+    return -(-words // 4) * 4

@@ -1,0 +1,73 @@
+"""The device's state for each running sequence. Its buffers never move, so graphs can refer to them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batching.ops.sampling import IN_PROMPT, IN_REPLY, Controls, SamplerState
+from batching.records import PAGE_TOKENS, Admission, Capacity
+from batching.runtime.device import Device
+from batching.settings import Sampling
+
+_GREEDY_BELOW = 1e-5
+
+
+def row_bytes(context_tokens: int, vocabulary: int) -> int:
+    return 4 * (context_tokens + context_tokens // PAGE_TOKENS) + 5 * vocabulary
+
+
+class Rows:
+    def __init__(self, capacity: Capacity, vocabulary: int, device: Device) -> None:
+        self.spare_row, self.spare_page = capacity.rows, capacity.pages
+        self._device = device
+        rows = capacity.rows + 1
+        with device.torch:
+            pages = -(-capacity.context_tokens // PAGE_TOKENS)
+            self.page_table = torch.full((rows, pages), self.spare_page, dtype=torch.int32)
+            self.state = SamplerState(
+                tokens=torch.zeros(rows, capacity.context_tokens, dtype=torch.int32),
+                lengths=torch.zeros(rows, dtype=torch.int32),
+                controls=torch.zeros(rows, len(Controls._fields), dtype=torch.float32),
+                seeds=torch.zeros(rows, 2, dtype=torch.int32),
+                offsets=torch.zeros(rows, vocabulary, dtype=torch.float32),
+                seen=torch.zeros(rows, vocabulary, dtype=torch.int8),
+            )
+
+    def admit(self, admission: Admission) -> None:
+        state, row, request = self.state, admission.row, admission.request
+        tokens, vocabulary = np.array(admission.tokens, np.int32), state.seen.shape[1]
+        controls = _controls(request.sampling, vocabulary)
+        self._write(self.page_table[row], np.array(admission.pages, np.int32))
+        self._write(state.tokens[row], tokens)
+        self._write(state.lengths[row:], np.array([admission.computed_tokens], np.int32))
+        self._write(state.controls[row], np.array(controls, np.float32))
+        self._write(state.seeds[row], np.array([request.seed], np.uint64).view(np.int32))
+        if controls.adjusted:
+            replied, counts = np.unique(tokens[len(request.prompt) :], return_counts=True)
+            offsets, seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int8)
+            offsets[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
+            offsets[replied] -= controls.presence + controls.frequency * counts
+            seen[tokens], seen[replied] = IN_PROMPT, IN_REPLY
+            self._write(state.offsets[row], offsets)
+            self._write(state.seen[row], seen)
+
+    def _write(self, target: Tensor, values: NDArray[Any]) -> None:
+        target[: len(values)].copy_(self._device.stage(values), non_blocking=True)
+
+
+def _controls(sampling: Sampling, vocabulary: int) -> Controls:
+    penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    return Controls(
+        temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0,
+        top_k=sampling.top_k if 0 < sampling.top_k < vocabulary else 0,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        top_a=sampling.top_a,
+        repetition=sampling.repetition_penalty,
+        presence=sampling.presence_penalty,
+        frequency=sampling.frequency_penalty,
+        adjusted=bool(penalized or sampling.logit_bias),
+    )

@@ -1,0 +1,75 @@
+"""A few steps on a small cache that reach every kernel of a model: first dry, to compile, then beside the twins."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import psutil
+
+from batching.model.config import DecoderConfig
+from batching.model.decoder import Decoder
+from batching.ops.kernels import Kernels
+from batching.ops.launch import Launch, diverted
+from batching.ops.products.choice import ProductChooser
+from batching.ops.verify import Examiner
+from batching.records import Capacity, LoadContext, ModelInfo, Request
+from batching.runtime.device import Device
+from batching.runtime.runner import DecoderRunner
+from batching.scheduling.scheduler import Scheduler
+from batching.settings import Sampling
+
+log = logging.getLogger(__name__)
+
+_CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
+# Prompt lengths and samplers. The steps are a prompt in two chunks, prompts beside a decode, then decodes alone.
+_REQUESTS = (
+    (5, Sampling(temperature=0)),
+    (140, Sampling(temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.2, presence_penalty=0.5)),
+    (2, Sampling(temperature=2, min_p=0.01, top_a=0.1, frequency_penalty=0.5, logit_bias={1: 2})),
+)
+
+
+class Trial:
+    def __init__(self, model: ModelInfo, decoder: Decoder, config: DecoderConfig, device: Device) -> None:
+        self._model, self._decoder, self._config, self._device = model, decoder, config, device
+
+    def list_launches(self, kernels: Kernels, products: ProductChooser) -> list[Launch]:
+        """One launch of each variant, none of them run."""
+        launches: dict[object, Launch] = {}
+        with diverted(lambda launch: launches.setdefault(launch.variant, launch)):
+            products.verify(compare=False)
+            self._run(kernels)
+        return list(launches.values())
+
+    def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:
+        """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""
+        products.verify(compare=True)
+        examiner = Examiner(kernels)
+        self._run(examiner.kernels)
+        for name, reason in examiner.failures.items():
+            log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
+        return examiner.survivors()
+
+    def _run(self, kernels: Kernels) -> None:
+        runner = DecoderRunner(self._decoder, self._config, _CAPACITY, kernels, self._device, graphs=False)
+        runner.cache.zero_()
+        scheduler = Scheduler(_CAPACITY, b"")
+        for seed, (length, sampling) in enumerate(_REQUESTS):
+            prompt = tuple((seed + 37 * place) % self._config.vocabulary for place in range(length))
+            scheduler.add(Request(self._model, prompt, sampling, seed, 3, frozenset()))
+        while plan := scheduler.plan():
+            runner.forward(plan)
+            runner.sample(plan)
+            scheduler.retire(runner.collect())
+
+
+def compile_all(launches: list[Launch], enter_thread: Callable[[], None], context: LoadContext) -> None:
+    """Off the device thread. Triton keeps the results on disk, so a later load compiles nothing."""
+    pool = ThreadPoolExecutor(psutil.cpu_count(logical=False), "compile", initializer=enter_thread)
+    try:
+        context.report("Compiling kernels", 0, len(launches))
+        # A failure here comes up again, and is dealt with, when the kernel is examined.
+        for done, _ in enumerate(as_completed([pool.submit(launch.compile) for launch in launches]), 1):
+            context.report("Compiling kernels", done, len(launches))
+    finally:
+        pool.shutdown(cancel_futures=True)
