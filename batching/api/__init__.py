@@ -1,0 +1,1 @@
+"""Routes and wire types. Domain errors become HTTP here."""

@@ -1,0 +1,59 @@
+"""The application: every dialect's routes, and the server's own."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from batching import __version__
+from batching.api.failures import classify
+from batching.api.openai.answers import error_body
+from batching.api.openai.routes import openai_routes
+from batching.api.responses import json_response
+from batching.engine.engine import Engine
+from batching.errors import BatchingError
+from batching.text.replies import Replies
+
+
+def create_app(engine: Engine, replies: Replies, *, cors: bool) -> ASGIApp:
+    app = FastAPI(title="batching", version=__version__, redoc_url=None)
+    app.include_router(openai_routes(engine, replies))
+
+    @app.get("/health", responses={503: {"description": "The model named by --model is not ready yet."}})
+    async def health(response: Response) -> dict[str, str]:
+        response.status_code, status = (200, "ready") if engine.ready.is_set() else (503, "loading")
+        return {"status": status}
+
+    @app.post("/unload")
+    async def unload() -> dict[str, str]:
+        """Running replies finish with `canceled`, waiting requests get 429, and a load in progress is called off."""
+        await engine.unload()
+        return {"status": "ok"}
+
+    for kind in (BatchingError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_failure)
+    outermost = _reading_bodies_as_json(app)
+    # Around the whole application, so that a browser can read a 500 too.
+    return (
+        CORSMiddleware(outermost, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]) if cors else outermost
+    )
+
+
+async def _answer_failure(request: Request, error: Exception) -> Response:
+    failure = classify(error)
+    response = json_response(error_body(failure), failure.status)
+    response.headers.update((isinstance(error, HTTPException) and error.headers) or {})
+    return response
+
+
+def _reading_bodies_as_json(app: ASGIApp) -> ASGIApp:
+    """`curl -d` without a header calls its JSON a form."""
+
+    async def relabel(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
+        await app(scope, receive, send)
+
+    return relabel

@@ -1,0 +1,43 @@
+"""Errors become HTTP here, once. A dialect only chooses the shape of the body."""
+
+from dataclasses import dataclass
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from batching.errors import BatchingError, ContextOverflow, InvalidRequest, TimedOut, UnknownModel, Unloaded
+from batching.settings import explain
+
+# The first match counts.
+_STATUSES: dict[type[BatchingError], tuple[int, str | None]] = {
+    ContextOverflow: (400, "context_length_exceeded"),
+    InvalidRequest: (400, None),
+    UnknownModel: (404, "model_not_found"),
+    TimedOut: (408, "timeout"),
+    Unloaded: (429, "model_unloaded"),
+    BatchingError: (500, "model_error"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    status: int
+    message: str
+    code: str | None = None
+    field: str | None = None
+
+
+def classify(error: Exception) -> Failure:
+    if isinstance(error, BatchingError):
+        status, code = next(answer for kind, answer in _STATUSES.items() if isinstance(error, kind))
+        return Failure(status, str(error), code, error.field if isinstance(error, InvalidRequest) else None)
+    if isinstance(error, RequestValidationError):
+        problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()[:3]]  # without "body"
+        if (first := problems[0])["type"] == "json_invalid":
+            return Failure(400, f"The body is not valid JSON, at character {first['loc'][0]}: {first['ctx']['error']}.")
+        if not first["loc"]:
+            return Failure(400, "The body must be a JSON object.")
+        return Failure(400, "; ".join(map(explain, problems)), field=str(first["loc"][0]))
+    if isinstance(error, HTTPException):
+        return Failure(error.status_code, error.detail)
+    return Failure(500, f"The server failed on this request: {type(error).__name__}: {error}")

@@ -1,0 +1,90 @@
+"""Sets a checkout up in .venv, and runs something there. It needs nothing but Python.
+
+python3 -m batching.bootstrap serve [the server's flags]
+python3 -m batching.bootstrap test [pytest's flags]
+python3 -m batching.bootstrap install [extras]
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = ROOT / ".venv"
+PYTHON = str(ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+CPU_TORCH = "torch==2.13.0+cpu"
+TORCH_BUILDS = "https://download.pytorch.org/whl"
+
+
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs, or None without a card."""
+    if not shutil.which("nvidia-smi"):
+        return None
+    report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False)
+    if report.returncode:
+        return None
+    version = re.search(r"CUDA Version: (\d+)", report.stdout)
+    return int(version[1]) if version else 13
+
+
+def pip(*arguments: str, required: bool = True) -> bool:
+    done = subprocess.run(
+        [PYTHON, "-m", "pip", "install", *arguments], cwd=ROOT, capture_output=not required, check=False
+    )
+    if required and done.returncode:
+        sys.exit("error: pip failed, as it says above.")
+    return not done.returncode
+
+
+def install(extras: list[str]) -> None:
+    cuda = driver_cuda()
+    if cuda and sys.platform == "linux":
+        extras = [*extras, "cu12" if cuda < 13 else "cu13"]
+    fingerprint = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()[:16]
+    stamps = [ENVIRONMENT / f"installed-{fingerprint}-{name}" for name in ("core", *extras)]
+    if all(stamp.exists() for stamp in stamps):
+        return
+
+    print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", flush=True)
+    if (
+        not Path(PYTHON).exists()
+        and subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=False).returncode
+    ):
+        shutil.rmtree(ENVIRONMENT, ignore_errors=True)
+        sys.exit("error: Python cannot make an environment. On Debian or Ubuntu: `apt install python3-venv`.")
+    # On Linux, torch's default build is for CUDA 13 and takes gigabytes. pip's own sources may have the small one.
+    if sys.platform == "linux" and cuda is None and not pip(CPU_TORCH, required=False):
+        pip("torch>=2.11", "--index-url", f"{TORCH_BUILDS}/cpu")
+    if "cu12" in extras:
+        pip("torch>=2.11", "--index-url", f"{TORCH_BUILDS}/cu128")
+    pip("--only-binary=:all:", "--editable", f".[{','.join(extras)}]" if extras else ".")
+    for stamp in stamps:
+        stamp.touch()
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("error: batching needs Python 3.11 or newer.")
+    command, arguments = sys.argv[1:2], sys.argv[2:]
+    if command == ["install"]:
+        install(arguments)
+        return
+    if command == ["serve"]:
+        install([])
+        program = [PYTHON, str(ROOT / "server.py"), *arguments]
+    elif command == ["test"]:
+        install(["test"])
+        program = [PYTHON, "-m", "pytest", *arguments]
+    else:
+        sys.exit(__doc__)
+    if os.name == "nt":  # where exec would return to the shell at once
+        sys.exit(subprocess.call(program))
+    os.execv(PYTHON, program)
+
+
+if __name__ == "__main__":
+    main()

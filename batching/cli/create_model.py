@@ -1,0 +1,31 @@
+"""Register a model under a name, or replace the entry of that name."""
+
+import re
+import time
+from pathlib import Path
+
+from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
+from batching.errors import BatchingError
+from batching.registry.folder import describe_folder
+from batching.registry.store import Entry, canonical, register
+from batching.settings import ModelSettings
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("name", metavar="name[:tag]", help="What requests call the model; the tag `latest` is implied.")
+    parser.add_argument("--model-dir", type=Path, required=True, metavar="DIR", help="The folder with config.json.")
+    parser.add_argument("--no-ollama", action="store_true", help="Import nothing from Ollama, as is always the case.")
+    add_flags(parser, ModelSettings, "settings of this model")
+    arguments = parser.parse_args()
+    if not re.fullmatch(r"[^\s:]+(:[^\s:]+)?", arguments.name):
+        parser.error(f"{arguments.name!r} is not name[:tag], without spaces")
+
+    name, folder = canonical(arguments.name), arguments.model_dir.expanduser().resolve()
+    try:
+        entry = Entry(model_dir=folder, created=int(time.time()), settings=read_model_flags(parser, arguments))
+        describe_folder(name, folder, entry.created, entry.settings)
+        register(arguments.registry, name, entry)
+    except BatchingError as error:
+        fail(error)
+    print(f"Registered {name} in {arguments.registry}")

@@ -1,0 +1,83 @@
+"""Flags, made from the declarations in settings.py."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from batching import __version__
+from batching.errors import BatchingError
+from batching.registry.paths import default_registry
+from batching.settings import ModelSettings, Record, explain
+from batching.text.template import locate
+
+R = TypeVar("R", bound=Record)
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"batching {__version__}")
+    parser.add_argument(
+        "--registry",
+        type=lambda path: Path(path).expanduser().absolute(),
+        default=default_registry(),
+        metavar="PATH",
+        help="The registry file (default: %(default)s).",
+    )
+    return parser
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def shown_default(field: FieldInfo) -> str | None:
+    is_plain = isinstance(field.default, int | float | str) and not isinstance(field.default, bool)
+    return str(field.default) if is_plain else None
+
+
+def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: str) -> None:
+    """Values stay text here; pydantic converts and checks them."""
+    group = parser.add_argument_group(title)
+    for name, field in declared.model_fields.items():
+        how: dict[str, Any] = {}
+        if field.annotation is bool:
+            how = {"action": "store_const", "const": True}
+        elif isinstance(field.default, tuple):
+            how = {"action": "append"}
+        elif isinstance(field.default, dict):
+            how = {"action": "extend", "type": _pairs, "metavar": "ID:BIAS"}
+        default = f" (default: {shown})" if (shown := shown_default(field)) else ""
+        group.add_argument(flag_of(name), help=f"{field.description}{default}", **how)
+
+
+def read_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace, declared: type[R]) -> R:
+    given = {name: getattr(arguments, name) for name in declared.model_fields}
+    for name, field in declared.model_fields.items():
+        if isinstance(field.default, dict) and given[name]:
+            given[name] = dict(given[name])
+    try:
+        return declared.model_validate(given)
+    except ValidationError as error:
+        parser.error("; ".join(explain({**each, "loc": [flag_of(str(each["loc"][0]))]}) for each in error.errors()))
+
+
+def read_model_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> ModelSettings:
+    if arguments.template:
+        arguments.template = locate(arguments.template)
+    return read_flags(parser, arguments, ModelSettings)
+
+
+def fail(error: BatchingError) -> NoReturn:
+    sys.exit(f"error: {error}")
+
+
+def _pairs(text: str) -> list[list[str]]:
+    pairs = [re.split("[:=]", pair) for pair in text.split(",")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not ID:BIAS")
+    return pairs

@@ -1,0 +1,58 @@
+"""Serve language models through OpenAI's API."""
+
+import logging
+import signal
+import sys
+
+from batching.cli.flags import add_flags, fail, flag_of, new_parser, read_flags, read_model_flags
+from batching.errors import BatchingError
+from batching.registry.catalog import Catalog
+from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings, ServerSettings
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--check", action="store_true", help="Check the driver, torch and the kernels, and exit.")
+    add_flags(parser, ServerSettings, "server")
+    add_flags(parser, ModelSettings, "settings of every model, over those in the registry")
+    arguments = parser.parse_args()
+    settings = read_flags(parser, arguments, ServerSettings)
+    _start_logging(settings.verbose)
+    try:
+        flags = read_model_flags(parser, arguments)
+        if settings.model is None and (lonely := sorted(SINGLE_MODEL_SETTINGS & flags.model_fields_set)):
+            parser.error(f"{flag_of(lonely[0])} applies to --model alone; for other models, give it to create_model.py")
+        if arguments.check:
+            from batching.runtime.check import check
+
+            sys.exit(0 if check(settings.device) else 1)
+        _serve(Catalog(arguments.registry, flags, settings.model), settings)
+    except BatchingError as error:
+        fail(error)
+
+
+def _serve(catalog: Catalog, settings: ServerSettings) -> None:
+    # Imported late: --help and a mistyped name do not wait for these.
+    from batching.cli.service import Service, listen
+
+    listener = listen(settings)
+    from batching.runtime.backend import TorchBackend
+    from batching.runtime.device import open_device
+
+    backend = TorchBackend(open_device(settings.device), eager=settings.eager)
+    # The device thread makes many short calls, and at the default would wait 5 ms for the GIL after each.
+    sys.setswitchinterval(1e-4)
+    # uvicorn raises the signal again once it has shut down. Then end at once, without waiting for a download.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    Service(catalog, backend, settings, listener).run()
+
+
+def _start_logging(verbose: bool) -> None:
+    if sys.stderr.isatty():
+        from rich.logging import RichHandler  # prints above the progress bars
+
+        logging.basicConfig(format="%(message)s", datefmt="%X", handlers=[RichHandler(show_path=False)])
+    else:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in ("batching", "uvicorn.access") if verbose else ("batching",):
+        logging.getLogger(name).setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -1,0 +1,81 @@
+"""Runs the engine and the HTTP server in one event loop."""
+
+import asyncio
+import json
+import shlex
+import socket
+
+import uvicorn
+
+from batching.api.app import create_app
+from batching.engine.engine import Engine
+from batching.errors import BatchingError
+from batching.records import Backend
+from batching.registry.catalog import Catalog
+from batching.settings import ServerSettings
+from batching.text.replies import Replies
+
+_SHUTDOWN_GRACE_S = 5
+
+
+def listen(settings: ServerSettings) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        raise BatchingError(
+            f"Cannot listen on {settings.host}:{settings.port}: {error}. See --host and --port."
+        ) from None
+
+
+class Service:
+    def __init__(self, catalog: Catalog, backend: Backend, settings: ServerSettings, listener: socket.socket) -> None:
+        self.engine = Engine(catalog, backend, settings)
+        self._replies = Replies(self.engine)
+        self._listener = listener
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            create_app(self.engine, self._replies, cors=settings.cors),
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=settings.verbose,
+            timeout_keep_alive=75,  # longer than clients keep an idle connection, or they would race its closing
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+        )
+        self._http = uvicorn.Server(config)
+
+    def run(self) -> None:
+        """Until a signal or `stop`. Raises if the model named at the start cannot be served."""
+        with asyncio.Runner(loop_factory=self._http.config.get_loop_factory()) as runner:
+            runner.run(self._serve())
+
+    def stop(self) -> None:
+        self._http.should_exit = True
+
+    async def _serve(self) -> None:
+        async with self.engine.running() as loop:
+            starting = asyncio.create_task(self._start())
+            for task in (loop, starting):
+                task.add_done_callback(lambda task: self.stop() if task.cancelled() or task.exception() else None)
+            await self._http.serve([self._listener])
+            for task in (loop, starting):
+                if task.done():
+                    task.result()
+
+    async def _start(self) -> None:
+        if name := self.engine.first_model:
+            await self._replies.prepare_for(name)
+        await self.engine.ready.wait()
+        names = [name] if name else [model.name for model in await self.engine.models()]
+        print(f"Ready at {self.url}", flush=True)
+        if names:
+            body = json.dumps({"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]})
+            print(
+                f"  curl {self.url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}",
+                flush=True,
+            )
+        else:
+            print(f"No model is registered yet: see create_model.py.\n  curl {self.url}/v1/models", flush=True)

@@ -1,0 +1,1 @@
+"""The inference loop, and the loading and swapping of models."""

@@ -1,0 +1,57 @@
+"""Carries one request's tokens from the loop to its reader."""
+
+import asyncio
+import math
+
+from batching.records import Delta, FinishReason, Logprobs, Request
+
+
+class Channel:
+    """Tokens pile up in one delta until it is due and read, so a slow reader costs no more than its reply."""
+
+    def __init__(self, request: Request, interval_s: float) -> None:
+        self.request = request
+        self.cached_tokens = 0
+        self.started = False
+        self._loop = asyncio.get_running_loop()
+        self._interval_s = interval_s
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._finish: FinishReason | None = None
+        self._error: Exception | None = None
+        self._due = asyncio.Event()
+        self._due_at = -math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def push(self, token: int, logprobs: Logprobs | None) -> None:
+        self.started = True
+        self._tokens.append(token)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+        if len(self._tokens) == 1:
+            if self._loop.time() >= self._due_at:
+                self._due.set()
+            else:
+                self._timer = self._loop.call_at(self._due_at, self._due.set)
+
+    def finish(self, reason: FinishReason) -> None:
+        self._finish = reason
+        self._due.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._due.set()
+
+    async def read(self) -> Delta:
+        await self._due.wait()
+        if self._timer:
+            self._timer.cancel()
+        if self._error is None:
+            self._due.clear()
+        elif not self._tokens:
+            raise self._error
+        delta = Delta(tuple(self._tokens), tuple(self._logprobs), self.cached_tokens, self._finish)
+        self._tokens.clear()
+        self._logprobs.clear()
+        self._due_at = self._loop.time() + self._interval_s
+        return delta

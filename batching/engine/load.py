@@ -1,0 +1,39 @@
+"""One load in progress: its way to the device thread, its progress bar, and the means to call it off."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor
+
+from rich import get_console
+from rich.progress import MofNCompleteColumn, Progress, TaskID
+
+from batching.errors import Unloaded
+from batching.records import Backend, ModelInfo, Runner, T
+
+log = logging.getLogger(__name__)
+
+
+class Load:
+    def __init__(self, model: ModelInfo, device_thread: Executor) -> None:
+        self.model = model
+        self.called_off = False
+        self._device_thread = device_thread
+        self._bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=True)
+        self._stages: dict[str, TaskID] = {}
+
+    def run(self, backend: Backend) -> Runner:
+        self._bars.disable = not get_console().is_terminal
+        with self._bars:
+            return backend.load(self.model, self)
+
+    def on_device(self, job: Callable[[], T]) -> T:
+        return self._device_thread.submit(job).result()
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        if self.called_off:
+            raise Unloaded(f"The load of {self.model.name} was called off.")
+        if stage not in self._stages:
+            self._stages[stage] = self._bars.add_task(stage)
+        self._bars.update(self._stages[stage], completed=done, total=total)
+        if self._bars.disable and (done == 0 or done * 4 // total > (done - 1) * 4 // total):
+            log.info("%s: %d of %d", stage, done, total)

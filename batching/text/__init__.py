@@ -1,0 +1,1 @@
+"""Conversations and prompts in, text out."""

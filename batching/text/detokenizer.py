@@ -1,0 +1,74 @@
+"""Turns one reply's tokens into text, as they come."""
+
+from collections.abc import Sequence
+
+from tokenizers.decoders import DecodeStream
+
+from batching.records import Delta, FinishReason, Logprobs
+from batching.text.events import Candidate, ScoredToken
+from batching.text.stops import StopFilter
+from batching.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], *, mid_text: bool) -> None:
+        """A reply that goes on `mid_text` keeps the leading space that some decoders drop from a text's start."""
+        self.finish: FinishReason | None = None
+        self.token_count = 0
+        self._tokenizer = tokenizer
+        self._stops = StopFilter(stops)
+        self._restart(mid_text)
+        self._decoded_characters = self._sent_characters = 0
+        self._scored: list[ScoredToken] = []
+
+    def feed(self, delta: Delta) -> tuple[str, tuple[ScoredToken, ...]]:
+        """The new text, and the logprobs of the tokens that begin in it. The result is the same for any split."""
+        text, spoken = "", len(delta.tokens) - (delta.finish == "stop")
+        for place, token in enumerate(delta.tokens):
+            self.token_count += 1
+            if place == spoken:
+                break
+            if delta.logprobs:
+                self._scored.append(self._score(token, delta.logprobs[place]))
+            text += self._stops.feed(self._decode(token))
+            if self._stops.stopped:
+                break
+        if delta.finish and not self._stops.stopped:
+            text += self._stops.feed(self._flush()) + self._stops.release()
+        self.finish = "stop" if self._stops.stopped else delta.finish
+
+        self._sent_characters += len(text)
+        everything = self.finish and not self._stops.stopped
+        due = tuple(scored for scored in self._scored if everything or scored.offset < self._sent_characters)
+        del self._scored[: len(due)]
+        return text, due
+
+    def _decode(self, token: int) -> str:
+        self._undecoded.append(token)
+        try:
+            text: str | None = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # A stray byte made a byte-fallback decoder disown text that it had given out.
+            text = self._tokenizer.backend.decode(self._undecoded)
+            self._restart(mid_text=True)
+        if text is None:
+            return ""
+        self._undecoded.clear()
+        self._decoded_characters += len(text)
+        return text
+
+    def _flush(self) -> str:
+        """The whole characters in tokens that end with part of one."""
+        return str(self._tokenizer.backend.decode(self._undecoded)).rstrip(_INCOMPLETE) if self._undecoded else ""
+
+    def _restart(self, mid_text: bool) -> None:
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._undecoded: list[int] = []
+        if mid_text:
+            self._stream.step(self._tokenizer.backend, self._tokenizer.any_word)
+
+    def _score(self, token: int, logprobs: Logprobs) -> ScoredToken:
+        piece = self._tokenizer.piece
+        top = tuple(Candidate(piece(other), logprob) for other, logprob in logprobs.top)
+        return ScoredToken(Candidate(piece(token), logprobs.chosen), top, self._decoded_characters)

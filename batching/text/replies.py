@@ -1,0 +1,139 @@
+"""The one call that a dialect makes. It owns the template, stop strings, `n` and usage."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from batching.errors import ContextOverflow, InvalidRequest
+from batching.records import Generator, ModelInfo, Request
+from batching.settings import Sampling
+from batching.text.detokenizer import Detokenizer
+from batching.text.events import Conversation, Event, Finish, RawPrompts, Text, Usage
+from batching.text.merge import merge
+from batching.text.template import ChatTemplate, chosen_template, own_template
+from batching.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices: seed 0's second choice must not be seed 1's first
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    request: Request
+    detokenizer: Detokenizer
+    counts_prompt: bool  # a prompt counts once, however many choices it has
+
+
+@dataclass(slots=True)
+class _Tally:
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def usage(self) -> Usage:
+        return Usage(self.prompt_tokens, self.cached_tokens, self.completion_tokens)
+
+
+class Replies:
+    def __init__(self, engine: Generator) -> None:
+        self._engine = engine
+        self._tokenizer = lru_cache(maxsize=8)(Tokenizer)
+        self._template = lru_cache(maxsize=32)(self._read_template)
+
+    async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
+        """Each choice's events end with one Finish. Closing the iterator aborts the work."""
+        model = await self._engine.describe(asked.options.model)
+        choices = await asyncio.to_thread(self._prepare, model, asked)
+        tally = _Tally(sum(len(choice.request.prompt) for choice in choices if choice.counts_prompt))
+        async with aclosing(merge([self._follow(*numbered, tally) for numbered in enumerate(choices)])) as events:
+            async for event in events:
+                yield event
+
+    async def prepare_for(self, name: str) -> None:
+        """Read a model's tokenizer and template ahead of its first request."""
+        model = await self._engine.describe(name)
+        await asyncio.to_thread(self._template, model.weights.folder, model.settings.template)
+
+    async def _follow(self, index: int, choice: _Choice, tally: _Tally) -> AsyncGenerator[Event, None]:
+        detokenizer = choice.detokenizer
+        async with aclosing(self._engine.generate(choice.request)) as deltas:
+            async for delta in deltas:
+                before = detokenizer.token_count
+                text, logprobs = detokenizer.feed(delta)
+                tally.completion_tokens += detokenizer.token_count - before
+                if choice.counts_prompt and not before:
+                    tally.cached_tokens += delta.cached_tokens
+                if detokenizer.finish:
+                    break
+                if text or logprobs:
+                    yield Text(index, text, logprobs, tally.usage())
+        # The work has stopped by now, however slow the reader is.
+        if text or logprobs:
+            yield Text(index, text, logprobs, tally.usage())
+        yield Finish(index, detokenizer.finish or "canceled", tally.usage())
+
+    def _prepare(self, model: ModelInfo, asked: Conversation | RawPrompts) -> list[_Choice]:
+        tokenizer, options = self._tokenizer(model.weights.folder), asked.options
+        sampling = Sampling.layered(options.sampling, model.settings)
+        _check_ids(sampling.logit_bias, model, "logit_bias")
+        if isinstance(asked, Conversation):
+            template = self._template(model.weights.folder, model.settings.template)
+            prompts, markers = [_render(asked, model, template, tokenizer)], template.stop
+        else:
+            prompts, markers = [_encode(prompt, tokenizer) for prompt in asked.prompts], ()
+
+        # Special tokens never show in the text, so a stop string that is one acts on the token.
+        def as_tokens(stops: Sequence[str]) -> frozenset[int]:
+            return frozenset(tokenizer.special_tokens[stop] for stop in stops if stop in tokenizer.special_tokens)
+
+        stops, end_tokens = sampling.stop, as_tokens(sampling.stop)
+        if not options.ignore_eos:
+            stops += markers
+            end_tokens |= model.end_tokens | tokenizer.end_tokens | as_tokens(markers)
+
+        seed = random.getrandbits(64) if options.seed is None else options.seed
+        choices: list[_Choice] = []
+        for prompt in prompts:
+            if not prompt:
+                raise InvalidRequest("prompt: It is empty.", "prompt")
+            ContextOverflow.check(len(prompt), model.context_tokens)
+            _check_ids(prompt, model, "prompt")
+            for place in range(options.n):
+                own_seed = (seed + len(choices) * _SEED_STRIDE) % (1 << 64)
+                request = Request(
+                    model, prompt, sampling, own_seed, options.max_tokens, end_tokens, options.top_logprobs
+                )
+                detokenizer = Detokenizer(tokenizer, stops, mid_text=isinstance(asked, RawPrompts))
+                choices.append(_Choice(request, detokenizer, counts_prompt=place == 0))
+        return choices
+
+    def _read_template(self, folder: Path, choice: str | None) -> ChatTemplate:
+        config = self._tokenizer(folder).config
+        return chosen_template(choice) if choice else own_template(folder, config)
+
+
+def _render(asked: Conversation, model: ModelInfo, template: ChatTemplate, tokenizer: Tokenizer) -> tuple[int, ...]:
+    messages = asked.messages
+    if model.settings.system_prompt and all(message["role"] != "system" for message in messages):
+        messages = ({"role": "system", "content": model.settings.system_prompt}, *messages)
+    text = template.render(messages, asked.tools, tokenizer.named_tokens)
+    log.debug("Prompt for %s: %r", model.name, text)
+    tokens = tokenizer.encode(text)
+    return tokens if template.is_models_own else tokenizer.opened(tokens)
+
+
+def _encode(prompt: str | tuple[int, ...], tokenizer: Tokenizer) -> tuple[int, ...]:
+    log.debug("Prompt: %r", prompt)
+    return tokenizer.opened(tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
+
+
+def _check_ids(tokens: Iterable[int], model: ModelInfo, field: str) -> None:
+    for token in tokens:
+        if not 0 <= token < model.vocabulary:
+            raise InvalidRequest(f"{field}: Token id {token} is outside 0 to {model.vocabulary - 1}.", field)

@@ -1,0 +1,111 @@
+"""Chat templates, in a sandbox, with what transformers offers them."""
+
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import TypeAdapter, ValidationError
+
+from batching.errors import InvalidRequest, ModelError
+from batching.registry.folder import read_json
+from batching.registry.paths import TEMPLATES
+from batching.text.events import Message
+
+log = logging.getLogger(__name__)
+
+
+class _GenerationTag(Extension):
+    """Marks the assistant's text for training; here it only has to parse."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_JINJA = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+_JINJA.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
+    value, ensure_ascii=ensure_ascii, **style
+)
+_JINJA.globals["raise_exception"] = _raise_exception
+_JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+
+@dataclass(frozen=True, slots=True)
+class ChatTemplate:
+    compiled: jinja2.Template
+    stop: tuple[str, ...]
+    is_models_own: bool  # then it writes BOS itself where the model wants one
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Any], named_tokens: Mapping[str, str]) -> str:
+        try:
+            return self.compiled.render(
+                messages=list(messages), tools=list(tools) or None, add_generation_prompt=True, **named_tokens
+            )
+        except Exception as error:  # a template can raise anything
+            raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
+
+
+def locate(choice: str) -> str:
+    """A built-in template's name, or a file's absolute path; either is checked."""
+    if choice.lower() in _built_in():
+        return choice.lower()
+    path = str(Path(choice).expanduser().absolute())
+    chosen_template(path)
+    return path
+
+
+def chosen_template(choice: str) -> ChatTemplate:
+    path = _built_in().get(choice) or Path(choice).expanduser()
+    if not path.is_file():
+        raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}.")
+    return _compile(_read(path), path, is_models_own=False)
+
+
+def own_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> ChatTemplate:
+    if (path := folder / "chat_template.jinja").is_file():
+        return _compile(_read(path), path, is_models_own=True)
+    source = read_json(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
+    if isinstance(source, list):
+        source = next((each["template"] for each in source if each["name"] == "default"), None)
+    if source:
+        return _compile(source, folder, is_models_own=True)
+    log.warning("%s has no chat template, so it gets ChatML. --template chooses another.", folder)
+    return chosen_template("chatml")
+
+
+def _built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(TEMPLATES.glob("*.jinja"))}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path} as UTF-8 text: {error}") from None
+
+
+def _compile(source: str, origin: Path, *, is_models_own: bool) -> ChatTemplate:
+    markers = re.match(r"\s*\{#-?\s*stop:\s*(\[.*?\])\s*-?#\}", source, re.DOTALL)
+    try:
+        stop = TypeAdapter(tuple[str, ...]).validate_json(markers[1] if markers else "[]")
+        return ChatTemplate(_JINJA.from_string(source), tuple(filter(None, stop)), is_models_own)
+    except ValidationError:
+        raise ModelError(f"The stop markers of the chat template in {origin} are no JSON list of strings.") from None
+    except jinja2.TemplateSyntaxError as error:
+        raise ModelError(f"The chat template in {origin} is not valid Jinja, at line {error.lineno}: {error}") from None

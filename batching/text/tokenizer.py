@@ -1,0 +1,72 @@
+"""A model's tokenizer, with what tokenizer_config.json adds to it."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from batching.errors import InvalidRequest, ModelError
+from batching.registry.folder import read_json
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(f"{folder} has no tokenizer.json. Copy it from the model that this one was made from.")
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ModelError(f"Cannot read {path}: {error}") from None
+        # Some files were saved with these on, which would cut or pad prompts in silence.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        for number, added in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            if int(number) == self.backend.get_vocab_size():
+                self.backend.add_tokens([tokenizers.AddedToken(**{k: v for k, v in added.items() if k != "__type"})])
+        self.named_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self.config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+        self._added = self.backend.get_added_tokens_decoder()
+        self.special_tokens = {token.content: number for number, token in self._added.items() if token.special}
+        end_token = self.backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        self.end_tokens = frozenset(() if end_token is None else (end_token,))
+
+        sample = self.backend.encode("a")
+        self._opening = tuple(sample.ids[: [*sample.special_tokens_mask, 0].index(0)])
+        self.any_word = list(self.encode("a"))
+        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """Special tokens written in the text are special tokens. None is added."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"The prompt holds half of a character, {text[error.start]!a}.") from None
+        # The batch call lets go of the GIL.
+        return tuple(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def opened(self, tokens: Sequence[int]) -> tuple[int, ...]:
+        """With one BOS in front, if this tokenizer adds one."""
+        return tuple(tokens) if tuple(tokens[: len(self._opening)]) == self._opening else (*self._opening, *tokens)
+
+    def piece(self, token: int) -> bytes:
+        text: str = self.backend.id_to_token(token) or ""  # a model's vocabulary may be padded
+        if token in self._added:
+            return text.encode()
+        if self._byte_level:
+            return bytes(_BYTE_OF.get(character, 0x3F) for character in text)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", text):
+            return bytes.fromhex(byte[1])
+        return text.replace("▁", " ").encode()
