@@ -1,0 +1,108 @@
+"""Measure any OpenAI-compatible server with streamed, greedy completions of random token prompts.
+
+Throughput is output tokens per second of wall time, so it includes the time that prompts take.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+
+import aiohttp
+
+
+@dataclass(frozen=True)
+class Workload:
+    session: aiohttp.ClientSession
+    url: str
+    model: str
+    highest_token: int
+
+    async def stream(self, prompt_tokens: int, reply_tokens: int) -> list[float]:
+        """When each chunk came, in seconds after the request was sent."""
+        request = {
+            "model": self.model,
+            "prompt": random.choices(range(300, self.highest_token + 1), k=prompt_tokens),
+            "max_tokens": reply_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        sent, times, chunk = time.perf_counter(), [], b"{}"
+        async with self.session.post(f"{self.url}/v1/completions", json=request) as response:
+            if response.status != 200:
+                raise RuntimeError(f"HTTP {response.status}: {await response.text()}")
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    times.append(time.perf_counter() - sent)
+                    chunk = line.removeprefix(b"data: ")
+        if (json.loads(chunk).get("usage") or {}).get("completion_tokens") != reply_tokens:
+            raise RuntimeError(f"A reply did not have {reply_tokens} tokens. It ended with {chunk.decode()}")
+        return times
+
+    async def tokens_per_s(self, clients: int, rounds: int, tokens: int) -> float:
+        async def one_after_another() -> None:
+            for _ in range(rounds):
+                await self.stream(tokens, tokens)
+
+        began = time.perf_counter()
+        await asyncio.gather(*(one_after_another() for _ in range(clients)))
+        return clients * rounds * tokens / (time.perf_counter() - began)
+
+    async def report_long_prompts(self) -> None:
+        first_token_s = statistics.median([(await self.stream(4096, 1))[0] for _ in range(5)])
+        print(f"first token of a 4,096-token prompt: {first_token_s * 1000:.0f} ms")
+
+        running = asyncio.gather(*(self.stream(256, 512) for _ in range(8)))
+        await asyncio.sleep(0.5)
+        await self.stream(4096, 1)
+        gap_s = max(later - earlier for times in await running for earlier, later in pairwise(times))
+        print(f"longest gap in 8 streams while it arrives: {gap_s * 1000:.0f} ms")
+
+        times = await self.stream(16000, 256)
+        print(f"1 client after 16,000 tokens: {255 / (times[-1] - times[0]):.0f} tok/s")
+
+
+async def measure(arguments: argparse.Namespace) -> None:
+    unlimited = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(connector=unlimited, timeout=aiohttp.ClientTimeout()) as session:
+        url = arguments.url.rstrip("/").removesuffix("/v1")
+        workload = Workload(session, url, arguments.model, arguments.highest_token)
+        for clients in arguments.clients:
+            await workload.tokens_per_s(clients, 1, arguments.tokens)  # warms up
+            rates = [
+                await workload.tokens_per_s(clients, arguments.rounds, arguments.tokens)
+                for _ in range(arguments.repeats)
+            ]
+            print(
+                f"{clients} clients: {statistics.median(rates):.0f} tok/s ({min(rates):.0f} to {max(rates):.0f})",
+                flush=True,
+            )
+        if arguments.long:
+            await workload.report_long_prompts()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
+    parser.add_argument("model")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 8, 32, 256])
+    parser.add_argument("--tokens", type=int, default=256, help="in each prompt, and in each reply")
+    parser.add_argument("--rounds", type=int, default=2, help="requests that each client sends in turn")
+    parser.add_argument("--repeats", type=int, default=3, help="measurements to take the median of")
+    parser.add_argument("--highest-token", type=int, default=39999, help="lower it for a small vocabulary")
+    parser.add_argument("--long", action="store_true", help="also measure long prompts (needs a context of 16,256)")
+    try:
+        asyncio.run(measure(parser.parse_args()))
+    except (RuntimeError, aiohttp.ClientError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import settings
+
+HAS_CARD = torch.cuda.is_available()
+if not HAS_CARD:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_CARD:
+        pytest.skip("there is no CUDA card")
+
+
+@pytest.fixture(scope="session")
+def triton():
+    if not find_spec("triton"):
+        (pytest.fail if os.environ.get("BATCHING_NEVER_SKIP") else pytest.skip)("Triton is not installed")
+
+
+@pytest.fixture(params=["interpreter", pytest.param("card", marks=pytest.mark.gpu)])
+def tuned_device(request, triton):
+    """A real card, or a CPU that acts as one and runs the Triton kernels in their interpreter."""
+    from batching.runtime.device import Card
+    from tests.support.devices import InterpretedCard
+
+    if request.param == "card":
+        return Card(0)
+    if HAS_CARD:
+        pytest.skip("the card runs this test instead")
+    return InterpretedCard()
+
+
+@pytest.fixture(scope="session")
+def tiny_server():
+    from tests.support.files import TINY
+    from tests.support.server import serve
+
+    with serve(TINY, stream_interval=0) as server:
+        yield server

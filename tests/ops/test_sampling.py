@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from batching.ops.kernels import TWINS, triton_kernels
+from batching.ops.sampling import IN_PROMPT, Controls, SamplerState
+from batching.records import NO_TOKEN
+
+PLAIN = Controls(1.0, 0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0, False)
+
+
+def state_for(controls, vocabulary):
+    rows = len(controls)
+    return SamplerState(
+        torch.zeros(rows, 8, dtype=torch.int32),
+        torch.zeros(rows, dtype=torch.int32),
+        torch.tensor(controls, dtype=torch.float32),
+        torch.arange(-rows, rows, dtype=torch.int32).view(rows, 2),
+        torch.zeros(rows, vocabulary),
+        torch.zeros(rows, vocabulary, dtype=torch.int8),
+    )
+
+
+def draw(kernels, logits, state, rows=None):
+    rows = torch.arange(len(logits)) if rows is None else torch.tensor(rows)
+    out = torch.full((len(logits),), -7, dtype=torch.int32)
+    kernels.sample(logits, rows.int(), state, out)
+    return out.tolist()
+
+
+def top_a(ids, scores):
+    shares = scores.softmax(1)
+    return scores.masked_fill(shares < 0.9 * shares.max() ** 2, -math.inf)
+
+
+@pytest.mark.parametrize(
+    ("changes", "warpers"),
+    [
+        ({}, []),
+        ({"temperature": 0.5}, [TemperatureLogitsWarper(0.5)]),
+        ({"top_k": 3}, [TopKLogitsWarper(3)]),
+        ({"top_p": 0.6}, [TopPLogitsWarper(0.6)]),
+        ({"top_p": 0.0}, [TopKLogitsWarper(1)]),
+        ({"min_p": 0.3}, [MinPLogitsWarper(0.3)]),
+        ({"top_a": 0.9}, [top_a]),
+        (
+            {"temperature": 2, "top_k": 8, "top_p": 0.7},
+            [TemperatureLogitsWarper(2.0), TopKLogitsWarper(8), TopPLogitsWarper(0.7)],
+        ),
+        ({"repetition": 3, "adjusted": True}, [RepetitionPenaltyLogitsProcessor(3.0)]),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_gives(changes, warpers):
+    logits, prompt = torch.randn(1, 16, generator=torch.Generator().manual_seed(1)), torch.arange(8)[None]
+    expected = logits.clone()
+    for warper in warpers:
+        expected = warper(prompt, expected)
+    expected, count = expected.softmax(1)[0], 1500
+    state = state_for([PLAIN._replace(**changes)] * count, 16)
+    state.seen[:, :8] = IN_PROMPT
+    found = torch.tensor(draw(TWINS, logits.expand(count, -1), state)).bincount(minlength=16) / count
+    assert torch.equal(found[expected == 0], expected[expected == 0])
+    assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
+
+
+def test_the_kernel_makes_the_twins_draws_and_leaves_the_same_state(tuned_device):
+    changes = [
+        {"temperature": 0},
+        {"temperature": 0, "repetition": 1.5, "presence": 0.7, "frequency": 0.4, "adjusted": True},
+        {},
+        {"temperature": 1e-5, "top_p": 0.5},
+        {"temperature": 3, "top_k": 1},
+        {"temperature": 3, "top_k": 50},
+        {"temperature": 3, "top_p": 0.05},
+        {"top_p": 0.0},
+        {"temperature": 2, "top_k": 900, "top_p": 0.5, "min_p": 0.05, "presence": -2, "adjusted": True},
+        {"temperature": 0.7, "top_a": 1.0},
+        {"min_p": 1.0},
+    ]
+    with tuned_device.torch:
+        torch.manual_seed(0)
+        controls = [PLAIN._replace(**each) for each in changes]
+        ours, theirs = state_for(controls, 5000), state_for(controls, 5000)
+        logits = (torch.randn(len(changes) + 1, 5000) * 16).round().half() / 8  # full of ties
+        logits[:, 7] = -math.inf
+        rows = [*reversed(range(len(changes))), -1]
+        for _ in range(4):
+            assert draw(triton_kernels(8), logits, ours, rows) == draw(TWINS, logits, theirs, rows)
+            ours.lengths.add_(1), theirs.lengths.add_(1)
+        torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("broken", [math.nan, math.inf])
+def test_logits_that_are_not_finite_give_no_token(broken, tuned_device):
+    with tuned_device.torch:
+        logits = torch.zeros(3, 100)
+        logits[:2, 50], logits[2, 9] = broken, 99
+        for kernels in (TWINS, triton_kernels(8)):
+            state = state_for([PLAIN._replace(temperature=0), PLAIN._replace(top_k=5, top_p=0.5), PLAIN], 100)
+            assert draw(kernels, logits, state) == [NO_TOKEN, NO_TOKEN, 9]

@@ -1,0 +1,43 @@
+import pytest
+
+from batching.errors import ModelError
+from batching.scheduling.memory import GIB, Costs, Defaults, Ledger, size_cache
+from tests.support.direct import describe
+from tests.support.files import TINY
+
+CARD, CPU = Defaults(2048, 256, None), Defaults(512, 64, 2 * GIB)
+
+
+def capacity(defaults, free_gib, token_bytes=128 << 10, **settings):
+    ledger = Ledger("the test", int(free_gib * GIB))
+    found = size_cache(
+        describe(TINY, **{"cache_tokens": None} | settings), Costs(token_bytes, 1000, 1000), defaults, ledger
+    )
+    return found, ledger
+
+
+def test_a_card_gives_the_cache_all_that_is_free():
+    found, ledger = capacity(CARD, 16)
+    assert 0 <= ledger.free_bytes < 16 * (128 << 10)
+    assert (found.rows, found.context_tokens) == (256, 2048)
+
+
+def test_a_cpu_takes_two_gib_or_one_full_context():
+    assert capacity(CPU, 16)[0].pages * 16 == 16384
+    assert capacity(CPU, 16, max_seq_len=50000)[0].pages * 16 == 50000
+
+
+def test_a_default_context_shrinks_and_says_so(caplog):
+    found, _ = capacity(CARD, 0.125)
+    assert found.context_tokens == found.pages * 16 < 1024
+    assert found.rows == 3
+    assert "shrinks from 2048" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "fix"),
+    [({"max_seq_len": 2048}, "--max-seq-len is 2048"), ({"cache_tokens": 4096}, "0.50 GiB needed.*--cache-tokens")],
+)
+def test_what_was_asked_for_and_does_not_fit_is_refused(settings, fix):
+    with pytest.raises(ModelError, match=fix):
+        capacity(CARD, 0.125, **settings)

@@ -1,0 +1,214 @@
+"""The scheduler against an imaginary device, which keeps in each cache slot the whole prefix that produced it."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from batching.errors import ContextOverflow
+from batching.records import PAGE_TOKENS, Capacity, Request, StepResult
+from batching.scheduling.pacing import Pacer
+from batching.scheduling.pages import PagePool
+from batching.scheduling.scheduler import Scheduler
+from batching.settings import Sampling
+
+END = 0
+
+
+def next_token(prefix):
+    return hash(tuple(prefix)) % 61
+
+
+def request(prompt, max_tokens=None, end_tokens=()):
+    return Request(None, tuple(prompt), Sampling(), 0, max_tokens, frozenset(end_tokens))
+
+
+def expected_reply(asked, context):
+    tokens = list(asked.prompt)
+    while len(tokens) < min(context, len(asked.prompt) + (asked.max_tokens or context)):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in asked.end_tokens:
+            break
+    return tokens[len(asked.prompt) :]
+
+
+class Bench:
+    def __init__(self, context=96, step_tokens=32, rows=4, pages=12, elapsed_s=0.0):
+        self.scheduler = Scheduler(Capacity(context, step_tokens, rows, pages), b"root")
+        self.replies, self.finishes, self.plans = {}, {}, []
+        self.in_flight = deque()
+        self._elapsed_s = elapsed_s
+        self._rows, self._slots = {}, {}
+
+    def add(self, asked):
+        sequence = self.scheduler.add(asked)
+        self.replies[sequence] = []
+        return sequence
+
+    def launch(self):
+        if plan := self.scheduler.plan():
+            assert 0 < sum(work.tokens for work in plan.work) <= self.scheduler.capacity.step_tokens
+            assert len({work.row for work in plan.work}) == len(plan.work)
+            assert sorted(plan.work, key=lambda work: work.tokens > 1) == list(plan.work)
+            self.in_flight.append(plan)
+            self.plans.append(plan)
+        self.check()
+        return plan
+
+    def retire(self):
+        plan = self.in_flight.popleft()
+        for each in plan.admissions:
+            self._rows[each.row] = {
+                "tokens": list(each.tokens),
+                "length": each.computed_tokens,
+                "pages": list(each.pages),
+            }
+        result = StepResult(tuple(map(self._compute, plan.work)), {}, self._elapsed_s)
+        for output in self.scheduler.retire(result):
+            assert output.sequence not in self.finishes
+            self.replies[output.sequence].append(output.token)
+            if output.finish:
+                self.finishes[output.sequence] = output.finish
+        self.check()
+
+    def drain(self):
+        for _ in range(20000):
+            if self.scheduler.idle:
+                return
+            while len(self.in_flight) < 2 and self.launch():
+                pass
+            assert self.in_flight, "work is left, but nothing can be planned"
+            self.retire()
+        pytest.fail("the work never ends")
+
+    def _compute(self, work):
+        row = self._rows[work.row]
+        if work.new_page:
+            assert work.new_page[0] == len(row["pages"])
+            row["pages"].append(work.new_page[1])
+        start, row["length"] = row["length"], row["length"] + work.tokens
+        assert row["length"] <= len(row["tokens"])
+        for position in range(row["length"]):
+            slot, prefix = (
+                (row["pages"][position // PAGE_TOKENS], position % PAGE_TOKENS),
+                row["tokens"][: position + 1],
+            )
+            if position >= start:
+                self._slots[slot] = prefix
+            assert self._slots[slot] == prefix, "a sequence reads what another wrote"
+        assert work.samples == (row["length"] == len(row["tokens"]))
+        if work.samples:
+            row["tokens"].append(next_token(row["tokens"]))
+        return (row["tokens"][-1],) if work.samples else ()
+
+    def check(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        holders = [*scheduler.running, *scheduler.leaving]
+        held = Counter(page for sequence in holders for page in sequence.pages)
+        assert pool.users == [held[page] for page in range(scheduler.capacity.pages)]
+        assert set(pool.free) == set(range(scheduler.capacity.pages)) - set(held)
+        assert len({sequence.row for sequence in holders}) == len(holders) <= scheduler.capacity.rows
+        assert all(sequence.in_flight for sequence in scheduler.leaving)
+        assert not any(sequence.pages for sequence in scheduler.waiting)
+        named = set(pool.by_name.values())
+        for sequence in holders:
+            for page in sequence.pages[sequence.computed_tokens // PAGE_TOKENS :]:
+                assert held[page] == 1 and page not in named, "a page that is still written is shared"
+
+
+def random_history(seed):
+    dice = random.Random(seed)
+    bench = Bench(
+        step_tokens=dice.choice([1, 7, 32, 200]), rows=dice.choice([1, 3, 8]), pages=dice.choice([6, 8, 12, 40])
+    )
+    stems = [[dice.randrange(1, 5) for _ in range(95)] for _ in range(2)]
+    canceled = set()
+    for _ in range(300):
+        action = dice.random()
+        if action < 0.08:
+            prompt = dice.choice(stems)[: dice.choice([1, 15, 16, 17, 32, 33, 70, 94])] + [9] * dice.randrange(2)
+            bench.add(request(prompt, dice.choice([1, 2, 17, 50, None]), dice.choice([(), (END,)])))
+        elif action < 0.10 and bench.replies:
+            sequence = dice.choice(list(bench.replies))
+            canceled.add(sequence)
+            bench.scheduler.end(sequence)
+            bench.check()
+        elif action < 0.6 and len(bench.in_flight) < 3:
+            bench.launch()
+        elif bench.in_flight:
+            bench.retire()
+    bench.drain()
+    return bench, canceled
+
+
+def test_any_history_leaks_no_page_shares_none_wrongly_and_ends_every_request():
+    preemptions = hits = 0
+    for seed in range(200):
+        bench, canceled = random_history(seed)
+        assert len(bench.scheduler.pool.free) == bench.scheduler.capacity.pages
+        for sequence, reply in bench.replies.items():
+            expected = expected_reply(sequence.request, 96)
+            assert reply == (expected[: len(reply)] if sequence in canceled else expected), seed
+            assert sequence in canceled or sequence in bench.finishes
+            hits += bool(sequence.cached_tokens)
+        preemptions += bench.scheduler.preemptions
+    assert preemptions > 100 and hits > 100, "these histories must reach the hard cases"
+
+
+def test_a_long_prompt_runs_in_chunks_beside_a_stream():
+    bench = Bench()
+    bench.add(request([1], 50))
+    bench.launch()
+    bench.add(request(range(70), 1))
+    assert [[work.tokens for work in bench.launch().work] for _ in range(3)] == [[1, 31], [1, 31], [1, 8]]
+
+
+def test_no_step_is_spent_past_max_tokens():
+    bench = Bench()
+    bench.add(request([1, 2, 3], 4))
+    bench.drain()
+    assert len(bench.plans) == 4
+
+
+def test_a_follow_up_reuses_the_pages_of_prompt_and_reply():
+    bench = Bench()
+    first = bench.add(request(range(20), 30))
+    bench.drain()
+    second = bench.add(request([*first.tokens, 5], 1))
+    bench.drain()
+    assert second.cached_tokens == 48
+    assert bench.plans[-1].work[0].tokens == 3
+
+
+def test_a_prompt_that_fills_the_context_is_refused():
+    with pytest.raises(ContextOverflow):
+        Bench().add(request(range(96)))
+
+
+def test_nameless_pages_are_reused_first_and_then_the_oldest_tail():
+    pool = PagePool(5)
+    first, second = [pool.take() for _ in range(2)], [pool.take() for _ in range(3)]
+    for page in (*first, *second[:2]):
+        pool.publish(page, bytes([page]))
+    pool.release(first)
+    pool.release(second)
+    assert [pool.take(), pool.take()] == [second[2], first[1]]
+    assert pool.find(bytes([page]) for page in first) == first[:1]
+
+
+@pytest.mark.parametrize(("tokens_per_s", "budget"), [(5000, 192), (40000, 1792), (100, 64)])
+def test_the_budget_beside_streams_follows_the_measured_speed(tokens_per_s, budget):
+    pacer = Pacer()
+    for _ in range(30):
+        tokens = pacer.budget_tokens(streams=8)
+        pacer.observe(tokens, tokens / tokens_per_s)
+    assert pacer.budget_tokens(streams=8) == budget
+
+
+def test_a_slow_device_gets_small_chunks_only_while_streams_run():
+    bench = Bench(context=2048, step_tokens=512, pages=200, elapsed_s=1.0)
+    bench.add(request(range(600), 40))
+    bench.add(request(range(1, 1500), 1))
+    bench.drain()
+    sizes = [sum(work.tokens for work in plan.work) for plan in bench.plans]
+    assert sizes[:2] == [512, 512] and max(sizes[5:]) == 64

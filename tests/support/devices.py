@@ -1,0 +1,105 @@
+"""CPUs that act as a card does, as far as a CPU can."""
+
+import dataclasses
+import math
+from collections import deque
+from functools import partial
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from batching.ops.kernels import TWINS, Kernels
+from batching.ops.launch import diverted
+from batching.runtime.backend import TorchBackend
+from batching.runtime.device import Device
+from batching.scheduling.memory import Defaults
+
+
+class PaddingCard(Device):
+    """Pads its steps as a card does; its graphs just run their body again."""
+
+    tuned = True
+    defaults = Defaults(step_tokens=128, rows=40, cache_bytes=64 << 20)
+
+    def __init__(self):
+        super().__init__()
+        self.capability, self.processors = (8, 6), 8
+
+    def capture(self, body):
+        return body
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a capture may not read a tensor on the host")
+        if op._schema.is_mutable:
+            self.steps.append(partial(op, *args, **kwargs))
+            return args[0]
+        if op.is_view:
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+
+        def again():
+            for old, new in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                old.copy_(new)
+
+        self.steps.append(again)
+        return result
+
+
+class InterpretedCard(PaddingCard):
+    """Its graphs are true recordings: a capture changes nothing, and a replay runs none of the model's Python."""
+
+    defaults = Defaults(step_tokens=16, rows=4, cache_bytes=1 << 20)
+
+    def capture(self, body):
+        steps = []
+        with _Recorder(steps), diverted(lambda launch: steps.append(launch.run)):
+            body()
+        return lambda: [step() for step in steps]
+
+
+class LateRunner:
+    """Runs a step only when it is collected, so that the next one is always planned before."""
+
+    def __init__(self, runner):
+        self.inner, self.capacity, self.asynchronous = runner, runner.capacity, True
+        self.close = runner.close
+        self.plans = []
+        self._pending = deque()
+        runner.cache.fill_(math.nan)
+
+    def forward(self, plan):
+        self.plans.append(plan)
+
+    def sample(self, plan):
+        self._pending.append(plan)
+
+    def collect(self):
+        plan = self._pending.popleft()
+        fresh = [work.new_page[1] for work in plan.work if work.new_page]
+        fresh += [page for each in plan.admissions for page in each.pages[each.computed_tokens // 16 :]]
+        self.inner.cache[:, :, fresh] = math.nan
+        self.inner.forward(plan)
+        self.inner.sample(plan)
+        return self.inner.collect()
+
+
+class HarshBackend(TorchBackend):
+    """The twins, with a card's padded steps, late completions, and NaN in every page that is taken from the pool."""
+
+    def __init__(self):
+        super().__init__(PaddingCard())
+
+    def _candidate_kernels(self):
+        return Kernels(*(partial(getattr(TWINS, field.name)) for field in dataclasses.fields(Kernels)))
+
+    def load(self, model, context):
+        return LateRunner(super().load(model, context))

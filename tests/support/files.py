@@ -1,0 +1,34 @@
+import json
+import shutil
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parents[2]
+MODELS = ROOT / "tests" / "models"
+TINY = MODELS / "tiny-fp16"
+QUANTIZED = ["tiny-exl2-low", "tiny-exl2-high", "tiny-gptq"]
+ANSWERS = json.loads((MODELS / "answers.json").read_bytes())
+COUNT = "Count to twelve."
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def variant(folder, source=TINY, **changes):
+    """A copy of a model, with keys merged into its JSON files, which are named without the suffix."""
+    shutil.copytree(source, folder)
+    for name, keys in changes.items():
+        path = folder / f"{name}.json"
+        path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | keys))
+    return folder
+
+
+def edit_weights(folder, edit):
+    [path] = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    return folder
+
+
+def recorded(name):
+    return load_file(MODELS / f"{name}.reference.safetensors")

@@ -1,0 +1,46 @@
+"""A backend that does only as much as a test allows, so that no test depends on how fast things happen."""
+
+import threading
+from functools import partial
+
+from batching.runtime.backend import TorchBackend
+from batching.runtime.device import Device
+
+
+class Gate:
+    def __init__(self):
+        self.passed = self.held = 0
+        self._limit = None
+        self._changed = threading.Condition()
+
+    def allow(self, count):
+        """Let `count` more through; None lets all."""
+        with self._changed:
+            self._limit = None if count is None else self.passed + count
+            self._changed.notify_all()
+
+    def enter(self):
+        with self._changed:
+            self.held += 1
+            self._changed.wait_for(lambda: self._limit is None or self.passed < self._limit, timeout=120)
+            self.held -= 1
+            self.passed += 1
+
+
+class GatedBackend(TorchBackend):
+    def __init__(self):
+        super().__init__(Device())
+        self.steps, self.loads = Gate(), Gate()
+        self.loaded, self.plans = [], []
+
+    def load(self, model, context):
+        self.loads.enter()
+        runner = super().load(model, context)
+        self.loaded.append(model.name)
+        runner.forward = partial(self._forward, runner.forward)
+        return runner
+
+    def _forward(self, forward, plan):
+        self.steps.enter()
+        self.plans.append(plan)
+        forward(plan)
