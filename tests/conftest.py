@@ -44,3 +44,10 @@ def tiny_server():
 
     with serve(TINY, stream_interval=0) as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def default_grad_mode():
+    """A test that acts as the device thread turns gradients off on its own thread."""
+    with torch.enable_grad():
+        yield

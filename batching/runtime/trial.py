@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 
 import psutil
 
@@ -38,7 +39,8 @@ class Trial:
         launches: dict[object, Launch] = {}
         with diverted(lambda launch: launches.setdefault(launch.variant, launch)):
             products.verify(compare=False)
-            self._run(kernels)
+            with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
+                self._run(kernels)
         return list(launches.values())
 
     def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:

@@ -1,0 +1,90 @@
+import openai
+import pytest
+
+from tests.support.files import ANSWERS, COUNT, TINY
+from tests.support.server import serve, user
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+
+
+def error_of(response, status):
+    assert response.status_code == status, response.text
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return response.json()["error"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "field", "value"),
+    [
+        ("completions", "prompt", [5, 384]),
+        ("completions", "prompt", [-1]),
+        ("completions", "prompt", [1.5]),
+        ("completions", "prompt", ""),
+        ("completions", "prompt", []),
+        ("completions", "prompt", None),
+        ("completions", "logit_bias", {"384": 1}),
+        ("completions", "logit_bias", {"-1": 1}),
+        ("completions", "logit_bias", {"the": 1}),
+        ("completions", "logit_bias", {"5": 101}),
+        ("completions", "temperature", -1),
+        ("completions", "temperature", float("nan")),
+        ("completions", "top_p", 1.5),
+        ("completions", "max_tokens", 0),
+        ("completions", "n", 0),
+        ("completions", "stop", 7),
+        ("completions", "logprobs", 21),
+        ("completions", "echo", True),
+        ("chat/completions", "messages", []),
+        ("chat/completions", "messages", [{"role": "wizard", "content": "x"}]),
+        ("chat/completions", "messages", IMAGE),
+        ("chat/completions", "response_format", {"type": "json_object"}),
+    ],
+)
+def test_a_bad_value_is_a_400_that_names_its_field(route, field, value, stream, tiny_server):
+    body = {"prompt": "x"} if route == "completions" else {"messages": user("x")}
+    error = error_of(tiny_server.post(route, **body | {field: value, "stream": stream}), 400)
+    assert error["param"] == field and error["message"].startswith(field)
+    assert tiny_server.say(COUNT, stop=",") == "one"
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b'"x"', b"\xff{}", b'{"prompt": "\\ud83d"}'])
+def test_a_body_that_is_no_request_is_a_400(content, tiny_server):
+    error_of(tiny_server.http.post("/v1/completions", content=content), 400)
+    assert tiny_server.say(COUNT) == ANSWERS[COUNT]
+
+
+def test_an_overflow_is_a_400_before_any_stream_starts(tiny_server):
+    with pytest.raises(openai.BadRequestError) as raised:
+        tiny_server.complete([5] * 2048, stream=True)
+    assert raised.value.code == "context_length_exceeded"
+    assert raised.value.body["message"].startswith("This model's maximum context length is 2048 tokens")
+
+
+@pytest.mark.parametrize("name", ["nope", str(TINY), "owner/repository"])
+def test_an_unknown_model_is_a_404_and_never_a_path_or_a_download(name, tiny_server):
+    error = error_of(tiny_server.post("completions", model=name, prompt="x", stream=True), 404)
+    assert error["code"] == "model_not_found" and "create_model.py" in error["message"]
+
+
+def test_unknown_routes_and_methods_have_the_same_shape(tiny_server):
+    error_of(tiny_server.http.get("/v1/nothing"), 404)
+    error_of(tiny_server.http.get("/v1/completions"), 405)
+
+
+def test_the_schema_documents_the_settings(tiny_server):
+    assert "swagger" in tiny_server.http.get("/docs").text
+    schema = tiny_server.http.get("/openapi.json").json()
+    assert schema["paths"].keys() == {"/v1/chat/completions", "/v1/completions", "/v1/models", "/health", "/unload"}
+    assert "likeliest" in schema["components"]["schemas"]["ChatBody"]["properties"]["top_a"]["description"]
+
+
+@pytest.mark.parametrize("cors", [False, True])
+def test_cors(cors):
+    with serve(cors=cors) as server:
+        headers = {"origin": "http://page.test", "access-control-request-method": "POST"}
+        for response in (
+            server.http.options("/v1/completions", headers=headers),
+            server.http.get("/x", headers=headers),
+        ):
+            assert response.headers.get("access-control-allow-origin") == ("*" if cors else None)

@@ -1,0 +1,37 @@
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from batching import __version__
+from tests.support.files import ANSWERS, COUNT, ROOT, TINY
+from tests.support.server import server_process
+
+
+@pytest.mark.slow
+def test_a_wheel_works_outside_the_checkout(tmp_path):
+    def run(*command, **options):
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    [wheel] = tmp_path.glob("*-py3-none-any.whl")
+    run(sys.executable, "-m", "venv", tmp_path / "env")
+    run(tmp_path / "env/bin/pip", "install", "--no-deps", wheel)
+    # This environment lends the dependencies, after the wheel's own files.
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    server, create = (tmp_path / "env/bin" / name for name in ("batching-server", "batching-create-model"))
+    outside = {
+        "cwd": tmp_path,
+        "env": os.environ | {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / "data"), "PYTHONPATH": ""},
+    }
+    assert run(server, "--version", **outside) == run(create, "--version", **outside) == f"batching {__version__}\n"
+    run(create, "--model-dir", TINY, "--template", "chatml", "tiny", **outside)
+    [registry] = tmp_path.rglob("batching/registry.json")
+    assert list(json.loads(registry.read_bytes())["models"]) == ["tiny"] and site not in registry.parents
+    with server_process("--model", "tiny", command=[server], **outside) as client:
+        assert client.say(COUNT) == ANSWERS[COUNT]

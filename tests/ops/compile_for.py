@@ -1,0 +1,63 @@
+"""Compile every kernel of some models for a card that is not there. Prints what was compiled, as JSON.
+
+python -m tests.ops.compile_for 86 FOLDER...
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from batching.ops.launch import diverted
+from batching.records import Request
+from batching.runtime.backend import TorchBackend
+from batching.runtime.trial import Trial
+from batching.scheduling.scheduler import Scheduler
+from batching.settings import Sampling
+from tests.support.devices import PaddingCard
+from tests.support.direct import load
+
+
+class AbsentDriver:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = self.get_current_stream = lambda *device: 0
+
+
+def main(architecture, folders):
+    triton.runtime.driver.set_active(AbsentDriver(architecture))
+    device, compiled = PaddingCard(), []
+    device.capability, device.processors = divmod(architecture, 10), 82
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["fn"].name)
+    Trial.examine = lambda self, kernels, products: kernels  # nothing can run here
+
+    for folder in folders:
+        kernels, began = {}, time.monotonic()
+
+        def note(launch, kernels=kernels):
+            kernel = launch.compile()
+            kernels[kernel.hash] = {
+                "name": kernel.name,
+                "shared": kernel.metadata.shared,
+                "mma": "mma" in kernel.asm["ptx"],
+            }
+
+        with diverted(lambda launch: None):
+            runner = load(folder, TorchBackend(device), kernels="triton", max_input_len=300, cache_tokens=4000)
+        at_load, load_s = len(compiled), time.monotonic() - began
+        scheduler = Scheduler(runner.capacity, b"")
+        for number in range(40):
+            scheduler.add(Request(None, (5,) * (1 + number), Sampling(), 0, 1 + number, frozenset()))
+        with diverted(note):
+            while plan := scheduler.plan():
+                runner.forward(plan)
+                runner.sample(plan)
+                scheduler.retire(runner.collect())
+        print(json.dumps({"kernels": list(kernels.values()), "late": compiled[at_load:], "load_s": load_s}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), map(Path, sys.argv[2:]))

@@ -1,0 +1,49 @@
+"""Each kernel compiles for real cards, within the shared memory that the smallest of them has."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from benchmarks.random_model import Shape, write
+from tests.support.direct import random_model
+from tests.support.files import MODELS, ROOT
+
+ARCHITECTURES = [80, 86, 89, 90, 120]
+KERNELS = {f"{name}_kernel" for name in ["add_norm", "rope_store", "decode", "merge", "prefill", "activate", "sample"]}
+
+
+def compile_for(architecture, *folders):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.compile_for", str(architecture), *folders]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def check_all(expected, *folders):
+    with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
+        found = dict(zip(ARCHITECTURES, pool.map(lambda each: compile_for(each, *folders), ARCHITECTURES), strict=True))
+    for architecture, models in found.items():
+        assert len(models) == len(folders)
+        assert {kernel["name"] for model in models for kernel in model["kernels"]} == expected
+        for model in models:
+            assert model["late"] == [], "serving compiled what the load did not"
+            for kernel in model["kernels"]:
+                assert kernel["shared"] <= 99 * 1024, (architecture, kernel)
+                assert kernel["mma"] == kernel["name"].startswith(("product", "decode", "prefill"))
+
+
+def test_a_gptq_model_with_the_heads_of_an_8b(triton, tmp_path):
+    write(tmp_path, Shape(layers=1, hidden=512, feed_forward=1024, kv_heads=1, vocabulary=5000), "gptq")
+    check_all(KERNELS | {"product_kernel"}, tmp_path)
+
+
+@pytest.mark.slow
+def test_mixed_widths_act_order_and_wide_bf16_heads(triton, tmp_path):
+    wide = random_model(tmp_path, "qwen3", torch.bfloat16, head_dim=256, max_position_embeddings=512)
+    check_all(KERNELS | {"product_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", wide)

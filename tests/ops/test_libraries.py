@@ -1,0 +1,111 @@
+"""humming and exllamav2 need a card. These stand-ins read their arguments as those libraries' sources do."""
+
+import json
+import sys
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+
+from batching.errors import ModelError
+from batching.model.formats import exl2
+from batching.ops.quantized import unpack
+from tests.support.devices import HarshBackend
+from tests.support.direct import load, logits_at, relative_error
+from tests.support.files import MODELS, recorded
+
+
+class HummingLayer(torch.nn.Module):
+    def __init__(self, shape_n, shape_k, weight_config, torch_dtype, pad_n_to_multiple, pad_k_to_multiple):
+        super().__init__()
+        self.bits, self.group = int(weight_config["dtype"].removeprefix("uint")), weight_config["group_size"] or shape_k
+        shapes = {"weight": (shape_n, shape_k * self.bits // 32), "weight_scale": (shape_n, shape_k // self.group)}
+        if weight_config["has_zero_point"]:
+            shapes["zero_point"] = (shape_n * self.bits // 32, shape_k // self.group)
+        for name, shape in shapes.items():
+            empty = torch.empty(shape, dtype=torch_dtype if name == "weight_scale" else torch.int32)
+            setattr(self, name, torch.nn.Parameter(empty, requires_grad=False))
+
+    def load_from_tensors(self, tensors):
+        self.load_state_dict(tensors)
+
+    def transform(self):
+        self.humming_config = "made by transform"
+
+    def forward(self, x, tuning_config):
+        assert sum(low < len(x) <= high for low, high, _ in json.loads(tuning_config)) == 1
+        zeros, scales = (
+            part.float().repeat_interleave(self.group, 1)
+            for part in (unpack(self.zero_point, self.bits), self.weight_scale)
+        )
+        return (x.float() @ ((unpack(self.weight.T, self.bits).T - zeros) * scales).T).to(x.dtype)
+
+
+class Exllamav2Extension:
+    def __init__(self):
+        self.matrices, self.ext_c = {}, self
+
+    def make_q_matrix(self, w, temp_dq, max_dq_rows):
+        assert all(tensor.is_contiguous() for tensor in w.values()) and "q_perm" not in w
+        if "q_weight" in w:
+            matrix = exl2.decode(w | {"q_invperm": torch.arange(1)}, 0, {}).dequantize()
+        else:
+            group = len(w["qweight"]) * 8 // len(w["scales"])
+            zeros, scales = (
+                part.float().repeat_interleave(group, 0) for part in (unpack(w["qzeros"].T, 4).T + 1, w["scales"])
+            )
+            matrix = (unpack(w["qweight"], 4) - zeros) * scales
+        assert len(temp_dq) >= matrix.numel() and max_dq_rows >= len(matrix)
+        self.matrices[id(matrix)] = matrix
+        return id(matrix)
+
+    def gemm_half_q_half(self, x, handle, out, force_cuda):
+        out.copy_(x.float() @ self.matrices[handle])
+
+    def free_q_matrix(self, handle):
+        del self.matrices[handle]
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(name, **contents):
+        module = ModuleType(name)
+        vars(module).update(contents)
+        monkeypatch.setitem(sys.modules, name, module if contents else None)
+
+    wrappers = [f"batching.ops.products.{name}" for name in ("humming", "exllamav2")]
+    for wrapper in wrappers:
+        sys.modules.pop(wrapper, None)
+    yield install
+    for wrapper in wrappers:
+        sys.modules.pop(wrapper, None)
+
+
+def logit_error(name, kernels):
+    runner, reference = load(MODELS / name, HarshBackend(), kernels=kernels).inner, recorded(name)
+    return relative_error(logits_at(runner, reference["input_ids"].tolist(), [55, 56]), reference["logits"][-2:])
+
+
+def test_humming_is_the_first_choice_for_gptq(install, caplog):
+    caplog.set_level("INFO")
+    install("humming", layer=SimpleNamespace())
+    install("humming.layer", HummingLayer=HummingLayer)
+    install("humming.tune", get_heuristics_config=lambda config, shape_m: {"for": shape_m})
+    assert logit_error("tiny-gptq", "auto") < 0.01
+    assert "14 quantized matrices run on humming's kernels" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "matrices"), [("tiny-exl2-high", 15), ("tiny-gptq", 14)])
+def test_exllamav2_can_be_selected(name, matrices, install, caplog):
+    caplog.set_level("INFO")
+    install("exllamav2", ext=Exllamav2Extension())
+    assert logit_error(name, "exllamav2") < 0.01
+    assert f"{matrices} quantized matrices run on exllamav2's kernels" in caplog.text
+
+
+def test_kernels_that_were_asked_for_must_be_there(install):
+    install("exllamav2")
+    with pytest.raises(ModelError, match=r"not available.*\[exllamav2\]"):
+        load(MODELS / "tiny-gptq", HarshBackend(), kernels="exllamav2")
+    with pytest.raises(ModelError, match="needs a CUDA card"):
+        load(MODELS / "tiny-gptq", kernels="exllamav2")

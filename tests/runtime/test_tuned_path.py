@@ -1,0 +1,187 @@
+"""The whole tuned path: on a card, or on a CPU with interpreted kernels and recorded graphs."""
+
+import dataclasses
+import logging
+
+import pytest
+import torch
+
+from batching.ops import kernels as kernel_sets
+from batching.ops.kernels import TWINS
+from batching.ops.products import planes
+from batching.records import Capacity
+from batching.runtime import trial
+from batching.runtime.backend import TorchBackend
+from batching.runtime.check import examine_kernels
+from batching.runtime.device import Card
+from batching.runtime.graphs import Graphs
+from batching.settings import Sampling
+from benchmarks.random_model import Shape, write
+from tests.engine.test_batching import mixed_prompts, run_all
+from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.direct import load, logits_at, random_model, reference_model, relative_error, shortfall
+from tests.support.files import ANSWERS, COUNT, MODELS, QUANTIZED, TINY, recorded
+from tests.support.server import serve
+
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def short_trial(triton, monkeypatch):
+    """The interpreter takes a quarter of a second for each tile of weights."""
+    from batching.ops.products.planes_triton import _Tile
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("batching.ops.products.choice._PROBED_TOKENS", (2,))
+        monkeypatch.setattr("batching.ops.products.planes_triton._TILES", [_Tile(16, 128, 1)])
+        monkeypatch.setattr(trial, "_CAPACITY", Capacity(16, 8, 3, 4))
+        monkeypatch.setattr(trial, "_REQUESTS", [(2, sampling) for _, sampling in trial._REQUESTS[1:2]])
+
+
+def assert_nothing_stood_in(runner, caplog):
+    assert not set(dataclasses.astuple(runner.kernels)) & set(dataclasses.astuple(TWINS))
+    assert "SLOW PATH" not in caplog.text
+    assert runner.graphs.replays > 0
+
+
+def small_model(folder, format):
+    write(folder, Shape(layers=1, hidden=128, feed_forward=256, kv_heads=1, vocabulary=288), format)
+    return folder
+
+
+def test_exl2_logits_through_kernels_and_graphs(tuned_device, short_trial, tmp_path, caplog):
+    folder, prompt, ends = small_model(tmp_path, "exl2"), [9, 8, 7, 6, 5], [3, 4, 5]
+    expected = logits_at(load(folder), prompt, ends)
+    runner = load(folder, TorchBackend(tuned_device))
+    assert relative_error(logits_at(runner, prompt, ends), expected) < 0.01
+    assert_nothing_stood_in(runner, caplog)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tiny-exl2-low", "tiny-gptq"])
+def test_recorded_logits_through_our_own_product(name, tuned_device, short_trial, monkeypatch):
+    monkeypatch.setattr(trial.Trial, "examine", lambda self, kernels, products: kernels)  # nothing may stand in
+    runner, reference = load(MODELS / name, TorchBackend(tuned_device, eager=True), kernels="triton"), recorded(name)
+    assert relative_error(logits_at(runner, reference["input_ids"].tolist(), [16]), reference["logits"][15:16]) < 0.01
+
+
+def test_requests_batch_through_kernels_and_graphs(tuned_device, short_trial, caplog):
+    with serve(TINY, backend=TorchBackend(tuned_device)) as server:
+        answer = server.chat(COUNT, n=3, max_tokens=7, logprobs=True)
+        assert [choice.message.content for choice in answer.choices] == [answer.choices[0].message.content] * 3
+        assert answer.choices[0].message.content.startswith("one, two,")
+        assert_nothing_stood_in(server.engine.resident.runner, caplog)
+
+
+def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
+    tuned_device.enter_thread()
+    findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
+    optional = [findings.pop(subject) for subject in list(findings) if subject.startswith(("humming", "exllamav2"))]
+    assert len(findings) == 7 and [each for each in findings.values() if each.fix] == []
+    assert all(each.state == "works" or "pip install" in each.fix for each in optional)
+
+
+@pytest.mark.parametrize("fault", ["raises", "is wrong", "writes wrongly"])
+@pytest.mark.parametrize("name", ["add_norm", "rope_store"])
+def test_a_faulty_kernel_is_replaced_by_its_twin_loudly(name, fault, caplog):
+    def faulty(*args):
+        out = getattr(TWINS, name)(*args)
+        if fault == "raises":
+            raise RuntimeError("no kernel image")
+        (out if fault == "is wrong" else args[1] if name == "add_norm" else args[3].values).mul_(1.1)
+        return out
+
+    class Backend(HarshBackend):
+        def _candidate_kernels(self):
+            return dataclasses.replace(super()._candidate_kernels(), **{name: faulty})
+
+    with serve(TINY, backend=Backend()) as server:
+        assert server.say(COUNT) == ANSWERS[COUNT]
+        kept = server.engine.resident.runner.inner.kernels
+        assert [
+            each.name for each in dataclasses.fields(kept) if getattr(kept, each.name) is getattr(TWINS, each.name)
+        ] == [name]
+    assert f"SLOW PATH: the {name} kernel is replaced" in caplog.text
+
+
+def test_a_product_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
+    tuned_device, short_trial, tmp_path, monkeypatch, caplog
+):
+    repack = planes.repack
+    monkeypatch.setattr(planes, "repack", lambda parts, adjacent: repack(parts, 6 - adjacent))
+    folder = small_model(tmp_path, "gptq")
+    runner = load(folder, TorchBackend(tuned_device), kernels="triton")
+    assert "SLOW PATH: triton's quantized products are replaced" in caplog.text
+    assert relative_error(logits_at(runner, [9, 8, 7], [3]), logits_at(load(folder), [9, 8, 7], [3])) < 0.01
+
+
+def test_without_triton_everything_runs_on_the_twins_and_says_so(monkeypatch, caplog):
+    def missing(processors):
+        raise ImportError("No module named 'triton'")
+
+    monkeypatch.setattr("batching.runtime.backend.triton_kernels", missing)
+    assert load(TINY, TorchBackend(PaddingCard())).kernels is kernel_sets.TWINS
+    assert "Triton is missing" in caplog.text and "without CUDA graphs" in caplog.text
+
+
+def test_a_failed_capture_runs_eagerly_with_one_warning(caplog):
+    class Refusing(PaddingCard):
+        def capture(self, body):
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    graphs, runs = Graphs(Refusing(), enabled=True), []
+    for key in (1, 1, 2):
+        graphs.run(key, lambda: runs.append(None))
+    assert (len(runs), graphs.eager_runs, graphs.replays) == (3, 3, 0)
+    assert caplog.text.count("could not be captured") == 1
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_eager_turns_graphs_off(eager):
+    backend = HarshBackend()
+    backend._eager = eager
+    with serve(TINY, backend=backend) as server:
+        assert server.say(COUNT) == ANSWERS[COUNT]
+        assert (server.engine.resident.runner.inner.graphs.replays == 0) == eager
+
+
+@gpu
+@pytest.mark.parametrize("kernels", ["auto", "triton", "humming", "exllamav2"])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_on_a_card_each_format_recites_and_matches_its_logits(name, kernels, caplog):
+    if kernels in ("humming", "exllamav2"):
+        pytest.importorskip(kernels)
+    caplog.set_level(logging.INFO)
+    reference = recorded(name)
+    runner = load(MODELS / name, TorchBackend(Card(0)), kernels=kernels)
+    assert relative_error(logits_at(runner, reference["input_ids"].tolist(), range(1, 57)), reference["logits"]) < 0.02
+    with serve(MODELS / name, backend=TorchBackend(Card(0)), kernels=kernels) as server:
+        assert {question: server.say(question) for question in ANSWERS} == ANSWERS
+        assert_nothing_stood_in(server.engine.resident.runner, caplog)
+    if kernels != "auto" and (kernels, "exl2" in name) != ("humming", True):
+        assert f"run on {kernels}'s kernels" in caplog.text
+
+
+@gpu
+@pytest.mark.parametrize(("dtype", "margin"), [("float16", 0.05), ("bfloat16", 0.3)])
+@pytest.mark.parametrize(("family", "config"), [("qwen3", {"head_dim": 128}), ("mistral", {"sliding_window": 50})])
+async def test_on_a_card_32_requests_stay_close_to_transformers(family, config, dtype, margin, tmp_path, caplog):
+    folder, prompts = random_model(tmp_path, family, max_position_embeddings=800, **config), mixed_prompts(32, 384, 600)
+    backend = TorchBackend(Card(0))
+    replies, scheduler = await run_all(
+        folder, backend, prompts, Sampling(temperature=0), cache_tokens=1600, dtype=dtype
+    )
+    reference = reference_model(folder)
+    assert max(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True)) < margin
+    assert "SLOW PATH" not in caplog.text and len(scheduler.pool.free) == scheduler.capacity.pages
+
+
+@gpu
+def test_on_a_card_twenty_loads_give_all_memory_back():
+    with serve(MODELS / "tiny-exl2-high", backend=TorchBackend(Card(0))) as server:
+        reserved = []
+        for _ in range(20):
+            assert server.say(COUNT) == ANSWERS[COUNT]
+            server.http.post("/unload")
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= reserved[0]
