@@ -8,6 +8,7 @@ from typing import Literal, Protocol, TypeVar
 from batching.settings import Loading, ModelSettings, Sampling
 
 PAGE_TOKENS = 16
+NO_WINDOW = 1 << 30
 NO_TOKEN = -1  # sampled in place of a token when the logits are not finite
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ class Weights:
     """What gets loaded. Models that differ only in request defaults have equal weights, and share one load."""
 
     folder: Path
+    stamp: int  # changes with the folder's files
     settings: Loading
 
 

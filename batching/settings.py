@@ -68,7 +68,7 @@ class Sampling(Record):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     """Added to the logit of a token id; as a flag, ID:BIAS, repeated or joined by commas."""
     stop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    """Text that ends the reply and is left out of it; repeat the flag for several."""
+    """Text that ends the reply and is left out of it; repeat the flag for several. Backslashes are literal."""
 
 
 class Loading(Record):

@@ -1,5 +1,7 @@
 """The application: every dialect's routes, and the server's own."""
 
+import asyncio
+
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.datastructures import MutableHeaders
@@ -17,13 +19,13 @@ from batching.errors import BatchingError
 from batching.text.replies import Replies
 
 
-def create_app(engine: Engine, replies: Replies, *, cors: bool) -> ASGIApp:
+def create_app(engine: Engine, replies: Replies, ready: asyncio.Event, *, cors: bool) -> ASGIApp:
     app = FastAPI(title="batching", version=__version__, redoc_url=None)
     app.include_router(openai_routes(engine, replies))
 
     @app.get("/health", responses={503: {"description": "The model named by --model is not ready yet."}})
     async def health(response: Response) -> dict[str, str]:
-        response.status_code, status = (200, "ready") if engine.ready.is_set() else (503, "loading")
+        response.status_code, status = (200, "ready") if ready.is_set() else (503, "loading")
         return {"status": status}
 
     @app.post("/unload")

@@ -6,9 +6,12 @@ from pathlib import Path
 
 from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
 from batching.errors import BatchingError
+from batching.model.config import read_config
 from batching.registry.folder import describe_folder
+from batching.registry.paths import expand
 from batching.registry.store import Entry, canonical, register
 from batching.settings import ModelSettings
+from batching.text.tokenizer import Tokenizer
 
 
 def main() -> None:
@@ -21,10 +24,13 @@ def main() -> None:
     if not re.fullmatch(r"[^\s:]+(:[^\s:]+)?", arguments.name):
         parser.error(f"{arguments.name!r} is not name[:tag], without spaces")
 
-    name, folder = canonical(arguments.name), arguments.model_dir.expanduser().resolve()
+    name, folder = canonical(arguments.name), expand(arguments.model_dir).resolve()
     try:
         entry = Entry(model_dir=folder, created=int(time.time()), settings=read_model_flags(parser, arguments))
+        # Each of these raises for a model that could not be served.
         describe_folder(name, folder, entry.created, entry.settings)
+        read_config(folder)
+        Tokenizer(folder)
         register(arguments.registry, name, entry)
     except BatchingError as error:
         fail(error)

@@ -3,7 +3,6 @@
 import argparse
 import re
 import sys
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from pydantic import ValidationError
@@ -11,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from batching import __version__
 from batching.errors import BatchingError
-from batching.registry.paths import default_registry
+from batching.registry.paths import default_registry, expand
 from batching.settings import ModelSettings, Record, explain
 from batching.text.template import locate
 
@@ -23,7 +22,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"batching {__version__}")
     parser.add_argument(
         "--registry",
-        type=lambda path: Path(path).expanduser().absolute(),
+        type=lambda path: expand(path).absolute(),
         default=default_registry(),
         metavar="PATH",
         help="The registry file (default: %(default)s).",

@@ -4,12 +4,13 @@ import asyncio
 import json
 import shlex
 import socket
+from contextlib import suppress
 
 import uvicorn
 
 from batching.api.app import create_app
 from batching.engine.engine import Engine
-from batching.errors import BatchingError
+from batching.errors import BatchingError, Unloaded
 from batching.records import Backend
 from batching.registry.catalog import Catalog
 from batching.settings import ServerSettings
@@ -30,14 +31,15 @@ def listen(settings: ServerSettings) -> socket.socket:
 
 class Service:
     def __init__(self, catalog: Catalog, backend: Backend, settings: ServerSettings, listener: socket.socket) -> None:
-        self.engine = Engine(catalog, backend, settings)
-        self._replies = Replies(self.engine)
+        self.engine = Engine(catalog, backend, settings.stream_interval)
+        self.ready = asyncio.Event()
+        self._replies = Replies(self.engine, settings.timeout)
         self._listener = listener
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
-            create_app(self.engine, self._replies, cors=settings.cors),
+            create_app(self.engine, self._replies, self.ready, cors=settings.cors),
             interface="asgi3",
             lifespan="off",
             log_config=None,
@@ -67,8 +69,10 @@ class Service:
 
     async def _start(self) -> None:
         if name := self.engine.first_model:
-            await self._replies.prepare_for(name)
-        await self.engine.ready.wait()
+            with suppress(Unloaded):
+                await self._replies.prepare_for(name)
+                await self.engine.load(name)
+        self.ready.set()
         names = [name] if name else [model.name for model in await self.engine.models()]
         print(f"Ready at {self.url}", flush=True)
         if names:

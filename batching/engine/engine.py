@@ -13,22 +13,21 @@ from contextlib import asynccontextmanager
 from batching.engine.channel import Channel
 from batching.engine.load import Load
 from batching.engine.resident import Resident
-from batching.errors import BatchingError, ModelError, TimedOut, Unloaded
+from batching.errors import BatchingError, ModelError, Unloaded
 from batching.records import Backend, Delta, ModelInfo, Request, T, Weights
 from batching.registry.catalog import Catalog
-from batching.settings import ServerSettings
+from batching.settings import Sampling
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, catalog: Catalog, backend: Backend, settings: ServerSettings) -> None:
+    def __init__(self, catalog: Catalog, backend: Backend, stream_interval_s: float) -> None:
         self.resident: Resident | None = None
         self.first_model = catalog.first_name
-        self.ready = asyncio.Event()  # set once that model has loaded
         self._catalog = catalog
         self._backend = backend
-        self._settings = settings
+        self._interval_s = stream_interval_s
         self._device_thread = ThreadPoolExecutor(1, "device", initializer=backend.enter_thread)
         # Requests that no scheduler has yet, oldest first.
         self._queue: OrderedDict[Channel, None] = OrderedDict()
@@ -38,7 +37,7 @@ class Engine:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
-        """Start the loop. Its task ends only if the model named at the start cannot be loaded."""
+        """Start the loop. Its task ends by itself only through a bug."""
         task = asyncio.create_task(self._run())
         try:
             yield task
@@ -57,18 +56,18 @@ class Engine:
         """Loaded models first."""
         return sorted(map(self._as_served, await self._catalog.all()), key=lambda m: not self._holds(m.weights))
 
+    async def load(self, name: str) -> None:
+        """In its turn, as a request for no tokens."""
+        async for _ in self.generate(Request(await self.describe(name), (), Sampling(), 0, 0, frozenset())):
+            pass
+
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        channel = Channel(request, self._settings.stream_interval)
+        channel = Channel(request, self._interval_s)
         self._queue[channel] = None
         self._wake.set()
         try:
             while True:
-                try:
-                    async with asyncio.timeout(self._settings.timeout):
-                        delta = await channel.read()
-                except TimeoutError:
-                    raise TimedOut(f"The request got nothing for {self._settings.timeout:g} s (--timeout).") from None
-                yield delta
+                yield (delta := await channel.read())
                 if delta.finish:
                     return
         finally:
@@ -86,6 +85,7 @@ class Engine:
             if self.resident:
                 self.resident.remove(channel)
         self._queue.clear()
+        self._catalog.turn_away_waiting()
         if self._load:
             self._load.called_off = True
         unloaded = self._unloaded = self._unloaded or asyncio.Event()
@@ -93,9 +93,6 @@ class Engine:
         await unloaded.wait()
 
     async def _run(self) -> None:
-        if self.first_model is not None:
-            await self._load_first_model()
-        self.ready.set()
         while True:
             self._wake.clear()
             # Behind a request for another model, even those for this one wait, or that request could starve.
@@ -111,13 +108,6 @@ class Engine:
                 await self._serve_next_model()
             else:
                 await self._wake.wait()
-
-    async def _load_first_model(self) -> None:
-        model = await self._catalog.fetch_first()
-        try:
-            await self._swap(model)
-        except Unloaded as called_off:
-            log.info("%s", called_off)
 
     async def _step(self, resident: Resident) -> None:
         try:
@@ -137,7 +127,6 @@ class Engine:
         except Unloaded:
             return
         except BatchingError as error:
-            log.error("%s", error)
             failure = error
         if self._unloaded:
             return
@@ -151,15 +140,13 @@ class Engine:
     async def _swap(self, model: ModelInfo) -> None:
         began = time.monotonic()
         self._load = load = Load(model, self._device_thread)
-        load.called_off = self._unloaded is not None
         try:
             await asyncio.to_thread(self._backend.inspect, model)  # a refusal leaves the loaded model in place
             await self._evict()
             log.info("Loading %s from %s", model.name, model.weights.folder)
             runner = await asyncio.to_thread(load.run, self._backend)
         except Exception as error:
-            if not isinstance(error, BatchingError):
-                log.exception("Loading %s failed.", model.name)
+            log.warning("Loading %s ended: %s", model.name, error, exc_info=not isinstance(error, BatchingError))
             # A new error, as this one's traceback holds the weights that were loaded so far.
             failure = (Unloaded if load.called_off else ModelError)(f"Cannot load {model.name}: {error}")
         else:

@@ -31,6 +31,9 @@ class Resident:
         self._steps: deque[_Step] = deque()
 
     def add(self, channel: Channel) -> None:
+        if channel.request.max_tokens == 0:
+            channel.finish("length")
+            return
         try:
             sequence = self.scheduler.add(channel.request)
         except ContextOverflow as overflow:  # the context shrank during the load

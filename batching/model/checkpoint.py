@@ -17,7 +17,8 @@ class Checkpoint:
         self._index: dict[str, str] = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
         self._files: dict[str, Path] = {}
         shards = set(self._index.values())
-        for path in sorted(folder.glob("*.safetensors"), key=lambda path: (path.name in shards, path)):
+        # macOS leaves a hidden ._ file beside each that it copies.
+        for path in sorted(folder.glob("[!.]*.safetensors"), key=lambda path: (path.name in shards, path)):
             self._files |= dict.fromkeys(self._open(path).keys(), path)
         self.size_bytes = sum(path.stat().st_size for path in set(self._files.values()))
 

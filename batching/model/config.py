@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from batching.errors import ModelError
-from batching.ops.attention import NO_WINDOW
+from batching.records import NO_WINDOW
 from batching.registry.folder import native_context, read_json, rope_parameters
 
 Json = dict[str, Any]
@@ -57,19 +57,24 @@ def read_config(folder: Path) -> DecoderConfig:
     family = FAMILIES.get(config.get("model_type", ""))
     if family is None:
         raise ModelError(f"Its architecture, {config.get('model_type')!r}, is not one of {', '.join(FAMILIES)}.")
-    config = family.defaults | config
+    # Null means not set, except that a null window is none.
+    config = family.defaults | {
+        key: value for key, value in config.items() if value is not None or key == "sliding_window"
+    }
     if config.get("hidden_act", "silu") != "silu":
         raise ModelError(f"Its activation is {config['hidden_act']!r}, and only silu is supported.")
     try:
-        heads = config["num_attention_heads"]
+        heads, hidden = int(config["num_attention_heads"]), int(config["hidden_size"])
         return DecoderConfig(
-            vocabulary=config["vocab_size"],
-            hidden=config["hidden_size"],
-            feed_forward=config["intermediate_size"],
+            vocabulary=int(config["vocab_size"]),
+            hidden=hidden,
+            feed_forward=int(config["intermediate_size"]),
             heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-            windows=tuple(family.window(config, layer) or NO_WINDOW for layer in range(config["num_hidden_layers"])),
+            kv_heads=int(config.get("num_key_value_heads", heads)),
+            head_dim=int(config.get("head_dim", hidden // heads)),
+            windows=tuple(
+                family.window(config, layer) or NO_WINDOW for layer in range(int(config["num_hidden_layers"]))
+            ),
             head_norm=family.head_norm,
             eps=float(config.get("rms_norm_eps", 1e-6)),
             tied_head=config.get("tie_word_embeddings", False),
@@ -80,3 +85,5 @@ def read_config(folder: Path) -> DecoderConfig:
         )
     except KeyError as missing:
         raise ModelError(f"{path} has no {missing}.") from None
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{path} has a value of the wrong kind: {error}") from None

@@ -6,8 +6,6 @@ from torch import Tensor
 
 from batching.ops.batch import Batch, LayerCache
 
-NO_WINDOW = 1 << 30
-
 
 def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int) -> Tensor:
     """[tokens, heads, head_dim] to [tokens, heads * head_dim]. A query sees `window` tokens, itself included."""

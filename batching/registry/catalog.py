@@ -7,10 +7,11 @@ import threading
 import time
 from pathlib import Path
 
-from batching.errors import BatchingError, InvalidRequest, RegistryError, UnknownModel
+from batching.errors import BatchingError, InvalidRequest, RegistryError, UnknownModel, Unloaded
 from batching.records import ModelInfo
 from batching.registry import hub
-from batching.registry.folder import describe_folder
+from batching.registry.folder import describe_folder, files_stamp
+from batching.registry.paths import expand
 from batching.registry.store import Entry, canonical, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
 
@@ -27,31 +28,44 @@ class Catalog:
         self._registered = read_registry(registry)
         self._unregistered: dict[str, Entry] = {}
         self._described: dict[str, ModelInfo] = {}
-        self._fetched = asyncio.Event()
+        self._download: asyncio.Task[None] | None = None
+        self._turned_away: asyncio.Future[None] | None = None
         self._needs_download = False
         self.first_name = None if first is None else self._name_first(first)
-
-    async def fetch_first(self) -> ModelInfo:
-        if self._needs_download and self.first_name:
-            self._add_unregistered(self.first_name, await asyncio.to_thread(hub.download, self.first_name))
-        self._fetched.set()
-        return await self.find(None)
 
     async def find(self, name: str | None) -> ModelInfo:
         name = canonical(name) if name else self.first_name
         if name is None:
             raise InvalidRequest("model: Field required, as the server was started without --model", "model")
         if self._needs_download and name == self.first_name:
-            await self._fetched.wait()
+            await self._wait_for_download(name)
         return await asyncio.to_thread(self._describe, name)
 
     async def all(self) -> list[ModelInfo]:
         return await asyncio.to_thread(self._describe_all)
 
+    def turn_away_waiting(self) -> None:
+        """End the waits for a download. It goes on, since it cannot be stopped and the next request will want it."""
+        if self._turned_away:
+            self._turned_away.set_result(None)
+            self._turned_away = None
+
+    async def _wait_for_download(self, name: str) -> None:
+        self._download = self._download or asyncio.create_task(self._fetch(name))
+        self._turned_away = self._turned_away or asyncio.get_running_loop().create_future()
+        await asyncio.wait([self._download, self._turned_away], return_when=asyncio.FIRST_COMPLETED)
+        if not self._download.done():
+            raise Unloaded(f"/unload came while {name} was downloading. Send the request again.")
+        self._download.result()
+
+    async def _fetch(self, name: str) -> None:
+        self._add_unregistered(name, await asyncio.to_thread(hub.download, name))
+        self._needs_download = False
+
     def _name_first(self, given: str) -> str:
         if canonical(given) in self._registered:
             return canonical(given)
-        if (folder := Path(given).expanduser()).is_dir():
+        if (folder := expand(given)).is_dir():
             # The last part as typed: a link keeps its own name.
             return self._add_unregistered(Path(os.path.normpath(folder.absolute())).name, folder)
         if not hub.is_hub_id(given):
@@ -60,6 +74,8 @@ class Catalog:
         return given
 
     def _add_unregistered(self, name: str, folder: Path) -> str:
+        if name in self._registered:
+            log.warning("%s is served as %s, in place of the registered model of that name.", folder, name)
         self._unregistered = {name: Entry(model_dir=folder.resolve(), created=int(time.time()))}
         return name
 
@@ -68,9 +84,10 @@ class Catalog:
             entries = self._entries()
             if name not in entries:
                 raise self._unknown(name, "does not exist")
-            if name not in self._described:
+            known = self._described.get(name)
+            if known is None or known.weights.stamp != files_stamp(known.weights.folder):
                 entry, flags = entries[name], self._flags if name == self.first_name else self._shared_flags
-                folder = (self._registry.parent / entry.model_dir.expanduser()).resolve()
+                folder = (self._registry.parent / expand(entry.model_dir)).resolve()
                 self._described[name] = describe_folder(name, folder, entry.created, flags, entry.settings)
             return self._described[name]
 

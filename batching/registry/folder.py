@@ -26,21 +26,31 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
+def files_stamp(folder: Path) -> int:
+    try:
+        files = [path.stat() for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".safetensors")]
+    except OSError:
+        return 0
+    return sum(file.st_mtime_ns + file.st_size for file in files)
+
+
 def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
     """In transformers' present form, whichever form the file has."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     return {
         "rope_type": given.get("type", "default"),
-        "rope_theta": config.get("rope_theta", (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)),
-        "original_max_position_embeddings": config.get(
-            "original_max_position_embeddings", config.get("max_position_embeddings", 2048)
-        ),
+        "rope_theta": float(config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta") or 1e4),
+        "original_max_position_embeddings": config.get("original_max_position_embeddings") or _stated_context(config),
         **{name: value for name, value in given.items() if value is not None},
     }
 
 
+def _stated_context(config: dict[str, Any]) -> int:
+    return int(config.get("max_position_embeddings") or 2048)
+
+
 def native_context(config: dict[str, Any]) -> int:
-    rope, context = rope_parameters(config), int(config.get("max_position_embeddings", 2048))
+    rope, context = rope_parameters(config), _stated_context(config)
     if rope["rope_type"] == "yarn":  # users add YaRN to a config without raising its length
         return max(context, int(rope["original_max_position_embeddings"] * rope.get("factor", 1)))
     return context
@@ -67,5 +77,7 @@ def describe_folder(name: str, folder: Path, created: int, *layers: ModelSetting
         vocabulary, context = int(config["vocab_size"]), settings.max_seq_len or native_context(config)
     except (KeyError, TypeError, ValueError) as error:
         raise ModelError(f"{folder / 'config.json'} does not describe a language model: {error!r}") from None
-    weights = Weights(folder, Loading.model_validate(settings.model_dump()))
+    if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
+        raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
+    weights = Weights(folder, files_stamp(folder), Loading.model_validate(settings.model_dump()))
     return ModelInfo(name, created, weights, settings, context, vocabulary, frozenset(end_tokens))

@@ -1,5 +1,6 @@
 """Where things are, in a checkout and in an installed copy."""
 
+import os
 from pathlib import Path
 
 import platformdirs
@@ -8,6 +9,11 @@ _PACKAGE = Path(__file__).parents[1]
 _IS_CHECKOUT = not (_PACKAGE / "templates").is_dir()  # the wheel carries the templates inside the package
 
 TEMPLATES = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "templates"
+
+
+def expand(path: str | Path) -> Path:
+    """Unlike Path.expanduser, this leaves an unknown ~user as it is, to be reported as missing."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def default_registry() -> Path:

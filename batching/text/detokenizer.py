@@ -19,6 +19,7 @@ class Detokenizer:
         self.token_count = 0
         self._tokenizer = tokenizer
         self._stops = StopFilter(stops)
+        self._specials_in_stops: set[str] = set()  # the filter must see these, although replies leave them out
         self._restart(mid_text)
         self._decoded_characters = self._sent_characters = 0
         self._scored: list[ScoredToken] = []
@@ -28,15 +29,16 @@ class Detokenizer:
         text, spoken = "", len(delta.tokens) - (delta.finish == "stop")
         for place, token in enumerate(delta.tokens):
             self.token_count += 1
-            if place == spoken:
-                break
             if delta.logprobs:
                 self._scored.append(self._score(token, delta.logprobs[place]))
-            text += self._stops.feed(self._decode(token))
+            if place < spoken:
+                text += self._stops.feed(self._decode(token))
             if self._stops.stopped:
                 break
         if delta.finish and not self._stops.stopped:
             text += self._stops.feed(self._flush()) + self._stops.release()
+        for special in self._specials_in_stops:
+            text = text.replace(special, "")
         self.finish = "stop" if self._stops.stopped else delta.finish
 
         self._sent_characters += len(text)
@@ -46,6 +48,10 @@ class Detokenizer:
         return text, due
 
     def _decode(self, token: int) -> str:
+        special = self._tokenizer.special_tokens.get(token)
+        if special and self._stops.mentions(special):
+            self._specials_in_stops.add(special)
+            return special
         self._undecoded.append(token)
         try:
             text: str | None = self._stream.step(self._tokenizer.backend, token)

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import random
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
-from batching.errors import ContextOverflow, InvalidRequest
-from batching.records import Generator, ModelInfo, Request
+from batching.errors import ContextOverflow, InvalidRequest, TimedOut, Unloaded
+from batching.records import Generator, ModelInfo, Request, T, Weights
 from batching.settings import Sampling
 from batching.text.detokenizer import Detokenizer
 from batching.text.events import Conversation, Event, Finish, RawPrompts, Text, Usage
@@ -41,61 +40,73 @@ class _Tally:
 
 
 class Replies:
-    def __init__(self, engine: Generator) -> None:
+    def __init__(self, engine: Generator, timeout_s: float) -> None:
         self._engine = engine
-        self._tokenizer = lru_cache(maxsize=8)(Tokenizer)
-        self._template = lru_cache(maxsize=32)(self._read_template)
+        self._timeout_s = timeout_s
+        self._tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(lambda weights: Tokenizer(weights.folder))
+        self._own_template: Callable[[Weights, bool], ChatTemplate] = lru_cache(16)(
+            lambda weights, with_tools: own_template(weights.folder, self._tokenizer(weights).config, with_tools)
+        )
 
     async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
         """Each choice's events end with one Finish. Closing the iterator aborts the work."""
-        model = await self._engine.describe(asked.options.model)
+        model = await self._in_time(self._engine.describe(asked.options.model))
         choices = await asyncio.to_thread(self._prepare, model, asked)
         tally = _Tally(sum(len(choice.request.prompt) for choice in choices if choice.counts_prompt))
-        async with aclosing(merge([self._follow(*numbered, tally) for numbered in enumerate(choices)])) as events:
-            async for event in events:
-                yield event
+        # One deadline for all choices: while some advance, the others may wait for a row.
+        async with aclosing(merge([self._follow(*numbered, tally) for numbered in enumerate(choices)])) as progress:
+            while (events := await self._in_time(anext(progress, None))) is not None:
+                for event in events:
+                    yield event
 
     async def prepare_for(self, name: str) -> None:
         """Read a model's tokenizer and template ahead of its first request."""
         model = await self._engine.describe(name)
-        await asyncio.to_thread(self._template, model.weights.folder, model.settings.template)
+        await asyncio.to_thread(self._tokenizer, model.weights)
+        await asyncio.to_thread(self._template, model, with_tools=False)
 
-    async def _follow(self, index: int, choice: _Choice, tally: _Tally) -> AsyncGenerator[Event, None]:
+    async def _in_time(self, awaited: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                return await awaited
+        except TimeoutError:
+            raise TimedOut(f"The request got nothing for {self._timeout_s:g} s (--timeout).") from None
+
+    async def _follow(self, index: int, choice: _Choice, tally: _Tally) -> AsyncGenerator[list[Event], None]:
+        """The events of each delta, which may be none."""
         detokenizer = choice.detokenizer
-        async with aclosing(self._engine.generate(choice.request)) as deltas:
-            async for delta in deltas:
-                before = detokenizer.token_count
-                text, logprobs = detokenizer.feed(delta)
-                tally.completion_tokens += detokenizer.token_count - before
-                if choice.counts_prompt and not before:
-                    tally.cached_tokens += delta.cached_tokens
-                if detokenizer.finish:
-                    break
-                if text or logprobs:
-                    yield Text(index, text, logprobs, tally.usage())
+        try:
+            async with aclosing(self._engine.generate(choice.request)) as deltas:
+                async for delta in deltas:
+                    before = detokenizer.token_count
+                    text, logprobs = detokenizer.feed(delta)
+                    tally.completion_tokens += detokenizer.token_count - before
+                    if choice.counts_prompt and not before:
+                        tally.cached_tokens += delta.cached_tokens
+                    events: list[Event] = [Text(index, text, logprobs, tally.usage())] if text or logprobs else []
+                    if detokenizer.finish:
+                        break
+                    yield events
+        except Unloaded:
+            if not tally.completion_tokens:  # otherwise the other choices keep their text
+                raise
+            events = []
         # The work has stopped by now, however slow the reader is.
-        if text or logprobs:
-            yield Text(index, text, logprobs, tally.usage())
-        yield Finish(index, detokenizer.finish or "canceled", tally.usage())
+        yield [*events, Finish(index, detokenizer.finish or "canceled", tally.usage())]
 
     def _prepare(self, model: ModelInfo, asked: Conversation | RawPrompts) -> list[_Choice]:
-        tokenizer, options = self._tokenizer(model.weights.folder), asked.options
+        tokenizer, options = self._tokenizer(model.weights), asked.options
         sampling = Sampling.layered(options.sampling, model.settings)
         _check_ids(sampling.logit_bias, model, "logit_bias")
         if isinstance(asked, Conversation):
-            template = self._template(model.weights.folder, model.settings.template)
+            template = self._template(model, bool(asked.tools))
             prompts, markers = [_render(asked, model, template, tokenizer)], template.stop
         else:
             prompts, markers = [_encode(prompt, tokenizer) for prompt in asked.prompts], ()
 
-        # Special tokens never show in the text, so a stop string that is one acts on the token.
-        def as_tokens(stops: Sequence[str]) -> frozenset[int]:
-            return frozenset(tokenizer.special_tokens[stop] for stop in stops if stop in tokenizer.special_tokens)
-
-        stops, end_tokens = sampling.stop, as_tokens(sampling.stop)
-        if not options.ignore_eos:
-            stops += markers
-            end_tokens |= model.end_tokens | tokenizer.end_tokens | as_tokens(markers)
+        stops, end_tokens = sampling.stop + markers, model.end_tokens | tokenizer.end_tokens
+        if options.ignore_eos:
+            stops, end_tokens = sampling.stop, frozenset()
 
         seed = random.getrandbits(64) if options.seed is None else options.seed
         choices: list[_Choice] = []
@@ -113,9 +124,9 @@ class Replies:
                 choices.append(_Choice(request, detokenizer, counts_prompt=place == 0))
         return choices
 
-    def _read_template(self, folder: Path, choice: str | None) -> ChatTemplate:
-        config = self._tokenizer(folder).config
-        return chosen_template(choice) if choice else own_template(folder, config)
+    def _template(self, model: ModelInfo, with_tools: bool) -> ChatTemplate:
+        choice = model.settings.template
+        return chosen_template(choice) if choice else self._own_template(model.weights, with_tools)
 
 
 def _render(asked: Conversation, model: ModelInfo, template: ChatTemplate, tokenizer: Tokenizer) -> tuple[int, ...]:

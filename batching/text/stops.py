@@ -21,6 +21,9 @@ class StopFilter:
         self._held = text[safe:]
         return text[:safe]
 
+    def mentions(self, text: str) -> bool:
+        return any(text in stop for stop in self._stops)
+
     def release(self) -> str:
         held, self._held = self._held, ""
         return held

@@ -6,11 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -18,7 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from batching.errors import InvalidRequest, ModelError
 from batching.registry.folder import read_json
-from batching.registry.paths import TEMPLATES
+from batching.registry.paths import TEMPLATES, expand
 from batching.text.events import Message
 
 log = logging.getLogger(__name__)
@@ -50,9 +52,12 @@ _JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern
 class ChatTemplate:
     compiled: jinja2.Template
     stop: tuple[str, ...]
+    reads_tools: bool
     is_models_own: bool  # then it writes BOS itself where the model wants one
 
     def render(self, messages: Sequence[Message], tools: Sequence[Any], named_tokens: Mapping[str, str]) -> str:
+        if tools and not self.reads_tools:
+            log.warning("A request has tools, but the chat template has no place for them.")
         try:
             return self.compiled.render(
                 messages=list(messages), tools=list(tools) or None, add_generation_prompt=True, **named_tokens
@@ -65,30 +70,32 @@ def locate(choice: str) -> str:
     """A built-in template's name, or a file's absolute path; either is checked."""
     if choice.lower() in _built_in():
         return choice.lower()
-    path = str(Path(choice).expanduser().absolute())
+    path = str(expand(choice).absolute())
     chosen_template(path)
     return path
 
 
 def chosen_template(choice: str) -> ChatTemplate:
-    path = _built_in().get(choice) or Path(choice).expanduser()
+    path = _built_in().get(choice) or expand(choice)
     if not path.is_file():
         raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}.")
     return _compile(_read(path), path, is_models_own=False)
 
 
-def own_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> ChatTemplate:
+def own_template(folder: Path, tokenizer_config: Mapping[str, Any], with_tools: bool) -> ChatTemplate:
     if (path := folder / "chat_template.jinja").is_file():
         return _compile(_read(path), path, is_models_own=True)
     source = read_json(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
     if isinstance(source, list):
-        source = next((each["template"] for each in source if each["name"] == "default"), None)
+        named = {each["name"]: each["template"] for each in source}
+        source = named["tool_use"] if with_tools and "tool_use" in named else named.get("default")
     if source:
         return _compile(source, folder, is_models_own=True)
     log.warning("%s has no chat template, so it gets ChatML. --template chooses another.", folder)
     return chosen_template("chatml")
 
 
+@cache
 def _built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(TEMPLATES.glob("*.jinja"))}
 
@@ -100,12 +107,16 @@ def _read(path: Path) -> str:
         raise ModelError(f"Cannot read {path} as UTF-8 text: {error}") from None
 
 
+@lru_cache(maxsize=32)  # by its text, so an edited file takes effect
 def _compile(source: str, origin: Path, *, is_models_own: bool) -> ChatTemplate:
     markers = re.match(r"\s*\{#-?\s*stop:\s*(\[.*?\])\s*-?#\}", source, re.DOTALL)
     try:
         stop = TypeAdapter(tuple[str, ...]).validate_json(markers[1] if markers else "[]")
-        return ChatTemplate(_JINJA.from_string(source), tuple(filter(None, stop)), is_models_own)
+        compiled, reads = _JINJA.from_string(source), find_undeclared_variables(_JINJA.parse(source))
     except ValidationError:
         raise ModelError(f"The stop markers of the chat template in {origin} are no JSON list of strings.") from None
     except jinja2.TemplateSyntaxError as error:
         raise ModelError(f"The chat template in {origin} is not valid Jinja, at line {error.lineno}: {error}") from None
+    if "messages" not in reads and not is_models_own:
+        raise ModelError(f"The chat template in {origin} never reads `messages`, so the model would not see them.")
+    return ChatTemplate(compiled, tuple(filter(None, stop)), "tools" in reads, is_models_own)

@@ -30,7 +30,9 @@ class Tokenizer:
         self.backend.no_padding()
 
         self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        for number, added in sorted(self.config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+        for number, added in sorted(
+            (self.config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])
+        ):
             if int(number) == self.backend.get_vocab_size():
                 self.backend.add_tokens([tokenizers.AddedToken(**{k: v for k, v in added.items() if k != "__type"})])
         self.named_tokens: dict[str, str] = {
@@ -39,7 +41,7 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._added = self.backend.get_added_tokens_decoder()
-        self.special_tokens = {token.content: number for number, token in self._added.items() if token.special}
+        self.special_tokens = {number: token.content for number, token in self._added.items() if token.special}
         end_token = self.backend.token_to_id(self.named_tokens.get("eos_token", ""))
         self.end_tokens = frozenset(() if end_token is None else (end_token,))
 

@@ -76,9 +76,13 @@ def test_held_back_text_is_released(tiny_server):
     assert streamed(chunks) == (" the the the", ["length"])
 
 
-def test_a_special_token_can_be_a_stop_string(tiny_server):
-    choice = tiny_server.complete("x", stop="<|im_start|>", logit_bias={"1": 100}).choices[0]
-    assert (choice.text, choice.finish_reason) == ("", "stop")
+@pytest.mark.parametrize(
+    ("stop", "text", "finish"),
+    [("<|im_end|>", "twelve.", "stop"), ("ve.<|im_end|>", "twel", "stop"), ("<|im_end|>never", "twelve.", "length")],
+)
+def test_stop_strings_see_special_tokens(stop, text, finish, tiny_server):
+    choice = tiny_server.chat(COUNT, stop=stop, max_tokens=42, extra_body={"ignore_eos": True}).choices[0]
+    assert (choice.message.content.split()[-1], choice.finish_reason) == (text, finish)
 
 
 def test_ignore_eos_runs_to_max_tokens(tiny_server):
@@ -173,7 +177,7 @@ def test_completion_logprobs_are_the_models_own(tiny_server):
 def test_chat_logprobs_carry_the_bytes_of_each_token(tiny_server):
     asked = {"logprobs": True, "top_logprobs": 3}
     whole = tiny_server.chat("Greet the world.", **asked).choices[0].logprobs.content
-    assert b"".join(bytes(entry.bytes) for entry in whole).decode() == ANSWERS["Greet the world."]
+    assert b"".join(bytes(entry.bytes) for entry in whole).decode() == ANSWERS["Greet the world."] + "<|im_end|>"
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in whole)
     assert all(math.exp(entry.logprob) > 0.5 for entry in whole)
     chunks = tiny_server.chat("Greet the world.", stream=True, **asked)

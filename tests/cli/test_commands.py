@@ -65,6 +65,7 @@ def test_a_folder_is_served_under_its_last_part_to_the_benchmark(tmp_path):
         ("server.py", "--template alpaca", 2, "--template applies to --model alone"),
         ("server.py", "--model x --template nope", 1, "alpaca, chatml"),
         ("create_model.py", "--model-dir tests name", 1, "no config.json"),
+        ("create_model.py", "--model-dir tests/models/tiny-fp16 --logit-bias 384:1 name", 1, "names token 384"),
         ("create_model.py", "--model-dir tests --logit-bias 5 name", 2, "ID:BIAS"),
         ("create_model.py", "--model-dir tests 'two words'", 2, "name[:tag]"),
     ],

@@ -10,7 +10,7 @@ from batching.records import Request
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.settings import ModelSettings, Sampling, ServerSettings
+from batching.settings import ModelSettings, Sampling
 from tests.support.devices import HarshBackend
 from tests.support.direct import random_model, reference_model, shortfall
 
@@ -31,14 +31,13 @@ def mixed_prompts(count, vocabulary, longest):
 
 async def run_all(folder, backend, prompts, sampling, **settings):
     catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
-    engine = Engine(catalog, backend, ServerSettings())
+    engine = Engine(catalog, backend, 0.03)
 
     async def reply(index, prompt):
         request = Request(await engine.describe(None), tuple(prompt), sampling, index, 20 + 2 * index, frozenset())
         return [token async for delta in engine.generate(request) for token in delta.tokens]
 
     async with engine.running():
-        await engine.ready.wait()
         replies = await asyncio.gather(*(reply(*numbered) for numbered in enumerate(prompts)))
         return replies, engine.resident.scheduler
 

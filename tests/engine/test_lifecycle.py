@@ -15,7 +15,7 @@ import torch
 from batching.registry.store import Entry, register
 from batching.settings import ModelSettings
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, edit_weights, variant
-from tests.support.gated import GatedBackend
+from tests.support.gated import Gate, GatedBackend
 from tests.support.server import serve, user, wait_until
 
 ENDLESS = {"max_tokens": 2000, "extra_body": {"ignore_eos": True}, "logit_bias": {70: 100}}
@@ -206,6 +206,30 @@ def test_unload_calls_off_a_load(first, registry, backend, threads):
         assert unloading.result().status_code == server.http.get("/health").status_code == 200
         assert backend.loaded == []
         assert server.complete("x", model="a", max_tokens=1).choices[0].text == "a"
+
+
+def test_unload_keeps_the_text_of_a_request_whose_other_choice_waits(backend, threads):
+    with serve(TINY, backend=backend, max_batch_size=1) as server:
+        backend.steps.allow(3)
+        stream = server.chat(COUNT, n=2, stream=True)
+        threads.submit(server.http.post, "/unload")
+        finishes = {chunk.choices[0].index: chunk.choices[0].finish_reason for chunk in stream}
+        assert finishes == {0: "canceled", 1: "canceled"}
+        backend.steps.allow(None)
+
+
+def test_a_download_holds_up_neither_other_models_nor_unload(registry, monkeypatch, threads):
+    download = Gate()
+    download.allow(0)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: download.enter() or TINY)
+    with serve("owner/tiny", registry=registry, wait=False) as server:
+        assert server.complete("x", model="a", max_tokens=1).choices[0].text == "a"
+        assert server.http.get("/health").status_code == 503
+        waiting = threads.submit(server.post, "completions", prompt="x")
+        wait_until(lambda: server.http.post("/unload").status_code == 200 and waiting.done())
+        assert waiting.result().status_code == 429
+        download.allow(None)
+        assert server.say(COUNT) == ANSWERS[COUNT]
 
 
 def test_a_request_that_gets_nothing_times_out(backend):

@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from batching.ops.attention import NO_WINDOW
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.kernels import TWINS, triton_kernels
 from batching.ops.rope import HeadNorm
+from batching.records import NO_WINDOW
 from tests.support.direct import relative_error
 
 # Position of the first token, and count: three decodes, a chunk of two tiles, a chunk that starts a prompt.

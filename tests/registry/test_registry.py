@@ -111,18 +111,18 @@ async def test_a_download_that_is_refused_says_what_to_do(raised, expected, mess
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(expected, match=message):
-        await Catalog(tmp_path / "r.json", ModelSettings(), "owner/tiny").fetch_first()
+        await Catalog(tmp_path / "r.json", ModelSettings(), "owner/tiny").find(None)
 
 
 async def test_a_folder_of_pickles_is_refused(tmp_path):
     folder = variant(tmp_path / "m")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(ModelError, match="never pickles"):
-        await Catalog(tmp_path / "r.json", ModelSettings(), f"{folder}/").fetch_first()
+        await Catalog(tmp_path / "r.json", ModelSettings(), f"{folder}/").find(None)
 
 
 async def test_a_model_whose_folder_is_gone_does_not_hide_the_others(tmp_path, caplog):
-    for name, folder in [("gone", tmp_path / "gone"), ("here", TINY)]:
+    for name, folder in [("gone", "~nobody-here/gone"), ("here", TINY)]:
         register(tmp_path / "r.json", name, Entry(model_dir=folder))
     assert [model.name for model in await Catalog(tmp_path / "r.json", ModelSettings(), None).all()] == ["here"]
     assert re.search("gone is left out.*no config.json", caplog.text)

@@ -71,7 +71,7 @@ def serve(model=None, *, backend=None, registry=None, wait=True, **settings):
         client = Client(service.url, catalog.first_name, service.engine)
         try:
             if wait:
-                wait_until(lambda: service.engine.ready.is_set() or not thread.is_alive())
+                wait_until(lambda: service.ready.is_set() or not thread.is_alive())
                 assert thread.is_alive(), "the server did not start"
             yield client
         finally:

@@ -12,7 +12,7 @@ from batching.errors import InvalidRequest, ModelError
 from batching.records import Delta
 from batching.text.replies import Replies
 from tests.support.direct import describe
-from tests.support.files import COUNT, MODELS, TINY, variant
+from tests.support.files import ANSWERS, COUNT, MODELS, TINY, variant
 from tests.support.server import serve, user
 
 TOKENIZER = Tokenizer.from_file(str(TINY / "tokenizer.json"))
@@ -39,7 +39,7 @@ class NotingEngine:
 async def request_for(folder, body, **settings):
     engine = NotingEngine(describe(folder, **settings))
     asked = (ChatBody if "messages" in body else CompletionBody)(**body).translate()
-    [_ async for _ in Replies(engine).reply(asked)]
+    [_ async for _ in Replies(engine, 600).reply(asked)]
     return engine.request
 
 
@@ -110,7 +110,8 @@ async def test_a_model_without_a_template_gets_chatml_its_markers_and_a_warning(
     folder = with_template(tmp_path, None)
     assert await prompt_for(TALK, folder) == await prompt_for(TALK)
     assert "no chat template" in caplog.text
-    assert (await request_for(folder, {"messages": TALK})).end_tokens == {1, 2}
+    with serve(folder) as server:
+        assert server.chat("x", logit_bias={1: 100}, max_tokens=9).usage.completion_tokens == 1
 
 
 def test_a_template_file_from_windows_with_its_own_stop_markers(tmp_path):
@@ -156,3 +157,38 @@ def test_each_of_several_end_tokens_ends_the_reply(tmp_path):
                 1,
             )
         assert server.complete("x", logit_bias={71: 100}).choices[0].finish_reason == "length"
+
+
+async def test_tools_choose_the_tool_use_template_and_are_never_dropped_in_silence(tmp_path, caplog):
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "{{ tools | length }}"}]
+    folder, body = with_template(tmp_path, named), {"messages": TALK, "tools": [{}, {}]}
+    assert TOKENIZER.decode((await request_for(folder, body)).prompt) == "2"
+    assert await prompt_for(TALK, folder) == "plain" and "no place for them" not in caplog.text
+    await request_for(folder, body, template="chatml")
+    assert "no place for them" in caplog.text
+
+
+@pytest.mark.parametrize("source", ["", "USER: {{ prompt }}"])
+async def test_a_chosen_template_that_drops_the_messages_is_refused(source, tmp_path):
+    (tmp_path / "t.jinja").write_text(source)
+    with pytest.raises(ModelError, match="never reads `messages`"):
+        await prompt_for(TALK, template=str(tmp_path / "t.jinja"))
+
+
+def test_edited_files_take_effect_at_the_next_request(tmp_path):
+    folder, template = variant(tmp_path / "m"), tmp_path / "t.jinja"
+    template.write_text("{{ messages[0].content }}")
+    with serve(folder, template=str(template)) as server:
+        assert server.chat("a", max_tokens=1).usage.prompt_tokens == 1
+        template.write_text("{{ messages[0].content }}<|im_end|>")
+        assert server.chat("a", max_tokens=1).usage.prompt_tokens == 2
+        (folder / "generation_config.json").write_text('{"eos_token_id": 70}')
+        assert server.complete("x", logit_bias={70: 100}).usage.completion_tokens == 1
+
+
+def test_a_folder_with_nulls_quoted_numbers_and_hidden_files(tmp_path):
+    config = {"rope_theta": None, "rms_norm_eps": None, "max_position_embeddings": None, "hidden_size": "256"}
+    folder = variant(tmp_path / "m", config=config, tokenizer_config={"added_tokens_decoder": None})
+    (folder / "._model.safetensors").write_bytes(b"left by macOS")
+    with serve(folder) as server:
+        assert server.say(COUNT) == ANSWERS[COUNT]

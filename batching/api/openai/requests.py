@@ -119,7 +119,7 @@ class ChatBody(_Body):
     def translate(self) -> Conversation:
         tools = () if (self.model_extra or {}).get("tool_choice") == "none" else tuple(self.tools)
         if tools:
-            _warn_once("Requests have tools. They reach the template, but the model's calls come back as text.")
+            _warn_once("Requests have tools. The model's calls to them come back as text.")
         options = self._options(None, self.top_logprobs if self.logprobs or self.top_logprobs else None)
         return Conversation(tuple(message.for_template() for message in self.messages), options, tools)
 
