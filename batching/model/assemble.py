@@ -38,7 +38,6 @@ class _Projection:
 class Assembler:
     checkpoint: Checkpoint
     config: DecoderConfig
-    device: torch.device
     target: Target
     quantized_product: Callable[[Sequence[Quantized]], Product]
     context: LoadContext
@@ -128,9 +127,9 @@ class Assembler:
         return Linear(side_by_side([_arranging(linear) for linear in apart if linear]), inputs, None, bias)
 
     def _decode(self, projection: _Projection, inputs: int) -> Tensor | Quantized:
-        tensors = {part: tensor.to(self.device) for part, tensor in projection.tensors.items()}
         if projection.format is None:
-            return tensors["weight"]
+            return projection.tensors["weight"]  # stays on the host, so a large head is never on the device twice
+        tensors = {part: tensor.to(self.target.device) for part, tensor in projection.tensors.items()}
         try:
             matrix = projection.format.decode(tensors, inputs, self.config.quantization)
         except ModelError as error:
@@ -145,7 +144,7 @@ class Assembler:
         dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
         parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
         if not parts:
-            return Linear(dense_product(torch.cat(dense), self.target), inputs)
+            return Linear(dense_product(torch.cat(dense) if dense[1:] else dense[0], self.target), inputs)
         order = parts[0].order
         padded = [part.outputs for part in parts] != outputs
         if dense or (len(parts) > 1 and padded) or not all(_same_order(part.order, order) for part in parts):

@@ -11,7 +11,7 @@ from batching.ops.launch import launch
 from batching.records import PAGE_TOKENS
 
 _MAX_SPLITS = 32
-_KEY_TILE_BYTES = 16384  # keys and values, double-buffered, then stay within 99 KB of shared memory
+_KEY_TILE_BYTES = 16384  # with the queries, keys and values then stay well within 99 KB of shared memory
 
 
 @jit

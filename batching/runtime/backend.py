@@ -131,9 +131,9 @@ class TorchBackend:
     def _load_decoder(self, source: _Source, context: LoadContext) -> tuple[Decoder, Kernels]:
         device, model, settings = self._device, source.model, source.model.weights.settings
         buffers = WeightBuffers(device.torch, source.weight_bytes)
-        target = Target(source.dtype, device.processors, device.capability, buffers.keep)
+        target = Target(device.torch, source.dtype, device.processors, device.capability, buffers.keep)
         products = ProductChooser(source.families, settings.kernels, target)
-        assembler = Assembler(source.checkpoint, source.config, device.torch, target, products.build, context)
+        assembler = Assembler(source.checkpoint, source.config, target, products.build, context)
         decoder = assembler.decoder(*rope_frequencies(source.config, settings, model.context_tokens))
 
         kernels = self._candidate_kernels()

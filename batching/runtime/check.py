@@ -141,7 +141,11 @@ def _multiply(family: str, device: Device) -> None:
     with device.torch:
         run = Run(4, 128, torch.randint(1 << 31, (32, 256), dtype=torch.int32), torch.rand(2, 256).half() / 100, None)
     target = Target(
-        torch.float16, device.processors, device.capability, lambda tensor: tensor.to(device.torch, copy=True)
+        device.torch,
+        torch.float16,
+        device.processors,
+        device.capability,
+        lambda tensor: tensor.to(device.torch, copy=True),
     )
     products = ProductChooser([family], family, target)
     products.build([Quantized((run,), None)])

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -114,8 +115,13 @@ class Card(Device):
         graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
         try:
             body()
-        finally:
-            graph.capture_end()
+        except Exception:
+            with suppress(Exception):  # a spoiled capture fails again here, and would hide the cause
+                graph.capture_end()
+            with suppress(Exception):  # and then leaves the allocator serving the graph's pool
+                torch._C._cuda_endAllocateToPool(self.torch.index, self._graph_pool)
+            raise
+        graph.capture_end()
         return graph.replay
 
 

@@ -29,6 +29,5 @@ class Graphs:
                 self._captured[key] = self._device.capture(body)
             except Exception as error:
                 self._enabled = False
-                log.warning(
-                    "SLOW PATH: a CUDA graph could not be captured, so steps without one run eagerly: %s", error
-                )
+                self._captured.clear()  # the failed graph may free a cuBLAS workspace that they use
+                log.warning("SLOW PATH: a CUDA graph could not be captured, so steps run eagerly: %s", error)

@@ -181,7 +181,12 @@ def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, thr
     with serve(TINY, backend=backend, max_batch_size=1) as server:
         backend.steps.allow(5)
         running = threads.submit(server.chat, COUNT)
-        wait_until(lambda: backend.steps.held and any(len(each.tokens) > 23 for each in server.scheduler.running))
+        wait_until(
+            lambda: (
+                backend.steps.held
+                and any(len(each.tokens) == len(each.request.prompt) + 5 for each in server.scheduler.running)
+            )
+        )
         waiting = threads.submit(server.post, "chat/completions", messages=user(COUNT), stream=True)
         wait_until(lambda: server.engine._queue or server.scheduler.waiting)
         unloading = threads.submit(server.http.post, "/unload")

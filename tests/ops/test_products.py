@@ -24,7 +24,9 @@ def chooser(families, device, dtype=torch.float16, capability=None):
     def keep(tensor):
         return tensor.to(device.torch, copy=True)
 
-    return ProductChooser(families, "auto", Target(dtype, device.processors, capability or device.capability, keep))
+    return ProductChooser(
+        families, "auto", Target(device.torch, dtype, device.processors, capability or device.capability, keep)
+    )
 
 
 def error_of(parts, device, tokens, **options):

@@ -5,6 +5,7 @@ from functools import partial
 
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from tests.support.server import PATIENCE_S
 
 
 class Gate:
@@ -22,7 +23,8 @@ class Gate:
     def enter(self):
         with self._changed:
             self.held += 1
-            self._changed.wait_for(lambda: self._limit is None or self.passed < self._limit, timeout=120)
+            opened = self._changed.wait_for(lambda: self._limit is None or self.passed < self._limit, PATIENCE_S)
+            assert opened, "the test never opened the gate"
             self.held -= 1
             self.passed += 1
 

@@ -20,7 +20,7 @@ from batching.runtime.device import Device
 from batching.settings import ModelSettings, ServerSettings
 from tests.support.files import ROOT
 
-PATIENCE_S = 600  # only a hang takes this long
+PATIENCE_S = 300  # only a hang takes this long
 
 
 def wait_until(condition):

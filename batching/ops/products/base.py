@@ -17,6 +17,7 @@ Product = Callable[[Tensor], Tensor]
 class Target:
     """Where products will run."""
 
+    device: torch.device
     dtype: torch.dtype
     processors: int
     capability: tuple[int, int]

@@ -109,7 +109,7 @@ class ProductChooser:
         self.used[family] += len(parts)
         key = family, tuple((part.layout, part.outputs) for part in parts)
         if family in INSTALL_HINTS and key not in self._probes:
-            x = torch.randn(7, parts[0].inputs, generator=torch.Generator().manual_seed(0))
-            x = x.to(parts[0].runs[0].words.device, self._target.dtype)
+            x = torch.randn(7, parts[0].inputs, generator=torch.Generator().manual_seed(0), device="cpu")
+            x = x.to(self._target.device, self._target.dtype)
             self._probes[key] = _Probe(family, product, x, twin.multiply(x.float(), parts))
         return product

@@ -10,7 +10,7 @@ from batching.ops.products.base import Product, Target
 from batching.ops.quantized import Quantized
 
 
-def keeps_half_weights(device: torch.device, dtype: torch.dtype) -> bool:
+def _keeps_half_weights(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether fbgemm can multiply fp32 activations by fp16 weights: at one row, that is thrice as fast as fp32."""
     vectorized = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     available = vectorized and "fbgemm" in torch.backends.quantized.supported_engines
@@ -18,8 +18,8 @@ def keeps_half_weights(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def dense_product(weight: Tensor, target: Target) -> Product:
-    """`weight` is [outputs, inputs]."""
-    if weight.element_size() == 2 and keeps_half_weights(weight.device, target.dtype):
+    """`weight` is [outputs, inputs], on any device."""
+    if weight.element_size() == 2 and _keeps_half_weights(target.device, target.dtype):
         packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
         return lambda x: multiply(x, packed)

@@ -38,7 +38,7 @@ class HummingProducts:
         }
         if zeros := [run.zeros.T for run in runs if run.zeros is not None]:
             tensors["zero_point"] = pack(torch.cat(zeros), first.bits)
-        with first.words.device:
+        with self._target.device:
             layer = HummingLayer(
                 shape_n=len(tensors["weight"]),
                 shape_k=first.rows,

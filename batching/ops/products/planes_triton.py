@@ -19,20 +19,21 @@ _MAX_SPLITS = 8
 
 
 @jit
-def _load_words(source: tl.tensor, UNITS: tl.constexpr, BITS: tl.constexpr) -> tl.tuple:
-    """The 2 * BITS words of each lane in UNITS units, in as few loads as can be."""
-    unit, lane = tl.arange(0, 32 * UNITS)[:, None] // 32, tl.arange(0, 32 * UNITS)[:, None] % 32
-    source += unit * 64 * BITS
-    words: tl.tuple = ()
-    for quad in tl.static_range(BITS // 2):
-        loaded = tl.load(source + quad * 128 + lane * 4 + tl.arange(0, 4)[None, :])
-        even, odd = tl.split(tl.reshape(loaded, (32 * UNITS, 2, 2)))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        words += first, second, third, fourth
-    if BITS % 2:
-        words += tl.split(tl.load(source + BITS // 2 * 128 + lane * 2 + tl.arange(0, 2)[None, :]))
-    return words
+def _columns(table: tl.tensor) -> tl.tuple:
+    """[lanes, n] as n tensors. Few wide loads, taken apart here, compile several times faster than many narrow ones."""
+    if table.shape[1] == 2:
+        columns = tl.split(table)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(table, (table.shape[0], 2, table.shape[1] // 2)), (0, 2, 1)))
+        columns = _columns(left) + _columns(right)
+    return columns
+
+
+@jit
+def _load_plane(units: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Each lane's 2 * WIDTH words."""
+    lane, word = tl.arange(0, units.shape[0])[:, None] % 32, tl.arange(0, 2 * WIDTH)[None, :]
+    return _columns(tl.load(units[:, None] + word // 4 * 128 + lane * min(4, 2 * WIDTH) + word % 4))
 
 
 @jit
@@ -41,24 +42,24 @@ def _as_half(bits: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _pair(words: tl.tuple, scales: tl.tuple, zeros: tl.tuple, PAIR: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def _pair(low: tl.tuple, high: tl.tuple, scales: tl.tuple, zeros: tl.tuple, PAIR: tl.constexpr) -> tl.tensor:
     """One of a lane's 32 pairs of weights: 16 of its lower output, then 16 of its upper."""
-    LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-    HIGH: tl.constexpr = BITS - LOW
+    LOW: tl.constexpr = len(low) // 2
+    HIGH: tl.constexpr = len(high) // 2
     # A field stays where it lies in its byte. The exponent makes that place the units, so fp16 reads BASE + field.
     PLACE: tl.constexpr = PAIR * LOW % 8
     BASE: tl.constexpr = 1 << (10 - PLACE)
-    both = words[PAIR * LOW // 16] >> (PAIR * LOW % 16 - PLACE)
+    both = low[PAIR * LOW // 16] >> (PAIR * LOW % 16 - PLACE)
     both = both & (0x10001 * ((1 << LOW) - 1) << PLACE) | 0x10001 * ((25 - PLACE) << 10)
     if HIGH > 0:
         DOWN: tl.constexpr = PAIR * HIGH % 16 - PLACE - LOW
-        high = words[2 * LOW + PAIR * HIGH // 16]
-        both |= (high >> DOWN if DOWN >= 0 else high << -DOWN) & (0x10001 * ((1 << HIGH) - 1) << (PLACE + LOW))
+        word = high[PAIR * HIGH // 16]
+        both |= (word >> DOWN if DOWN >= 0 else word << -DOWN) & (0x10001 * ((1 << HIGH) - 1) << (PLACE + LOW))
 
     QUARTER: tl.constexpr = PAIR % 16 // 4
     scale = _as_half(scales[QUARTER] >> (PAIR // 16 * 16))
     if len(zeros) == 0:
-        zero = tl.full(scale.shape, BASE + (1 << (BITS - 1)), tl.float16)
+        zero = tl.full(scale.shape, BASE + (1 << (LOW + HIGH - 1)), tl.float16)
     else:
         zero = _as_half(zeros[QUARTER] >> (PAIR // 16 * 16)) + tl.full((), BASE, tl.float16)
     return (tl.join(_as_half(both), _as_half(both >> 16)) - zero[:, None]) * scale[:, None]
@@ -66,15 +67,15 @@ def _pair(words: tl.tuple, scales: tl.tuple, zeros: tl.tuple, PAIR: tl.constexpr
 
 @jit
 def _pairs(
-    words: tl.tuple, scales: tl.tuple, zeros: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr, BITS: tl.constexpr
+    low: tl.tuple, high: tl.tuple, scales: tl.tuple, zeros: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:
     """Joined pairs. Each join adds an axis, so the pair's lowest bit comes first."""
     if COUNT == 1:
-        joined = _pair(words, scales, zeros, FIRST, BITS)
+        joined = _pair(low, high, scales, zeros, FIRST)
     else:
         joined = tl.join(
-            _pairs(words, scales, zeros, FIRST, COUNT // 2, BITS),
-            _pairs(words, scales, zeros, FIRST + COUNT // 2, COUNT // 2, BITS),
+            _pairs(low, high, scales, zeros, FIRST, COUNT // 2),
+            _pairs(low, high, scales, zeros, FIRST + COUNT // 2, COUNT // 2),
         )
     return joined
 
@@ -96,21 +97,21 @@ def _accumulate(
     """Add steps `begin` to `end` of one run to `total`, which is [outputs, tokens]."""
     BITS: tl.constexpr = KIND // 2
     UNITS: tl.constexpr = total.shape[0] // 16
-    levels = weights + tl.cdiv(run_inputs, 128) * 512 * BITS + first_unit * 8 + tl.arange(0, 32 * UNITS) // 4
+    LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
+    lanes = first_unit * 32 + tl.arange(0, 32 * UNITS)
+    levels = weights + tl.cdiv(run_inputs, 128) * 512 * BITS + lanes[:, None] // 4
     for step in range(begin, end):
-        words = _load_words(weights + (step * 8 + first_unit) * 64 * BITS, UNITS, BITS)
-        scales: tl.tuple = ()
-        zeros: tl.tuple = ()
-        for quarter in tl.static_range(4):
-            group = levels + ((step * 4 + quarter) >> group_shift) * 64 * (1 + KIND % 2)
-            scales += (tl.load(group),)
-            if KIND % 2:
-                zeros += (tl.load(group + 64),)
+        units = weights + (step * 8 + lanes // 32) * 64 * BITS
+        low = _load_plane(units, LOW)
+        high = _load_plane(units + 64 * LOW, BITS - LOW) if BITS > LOW else ()
+        groups = levels + ((step * 4 + tl.arange(0, 4)[None, :]) >> group_shift) * 64 * (1 + KIND % 2)
+        scales = _columns(tl.load(groups))
+        zeros = _columns(tl.load(groups + 64)) if KIND % 2 else ()
 
         # Two chained products, not one: Triton then gives each warp its own unit, and no weight changes lanes.
         for half in tl.static_range(2):
-            lower = _pairs(words, scales, zeros, 8 * half, 8, BITS)
-            upper = _pairs(words, scales, zeros, 8 * half + 16, 8, BITS)
+            lower = _pairs(low, high, scales, zeros, 8 * half, 8)
+            upper = _pairs(low, high, scales, zeros, 8 * half + 16, 8)
             # [unit, g, t, input in pair, three bits of the pair, upper]
             w = tl.reshape(tl.join(lower, upper), (UNITS, 8, 4, 2, 2, 2, 2, 2))
             w = tl.permute(w, (0, 7, 1, 6, 5, 4, 2, 3)) if ADJACENT == 2 else tl.permute(w, (0, 7, 1, 6, 5, 2, 4, 3))
