@@ -77,7 +77,7 @@ class TorchBackend:
         ledger = Ledger(device.name, context.on_device(device.free_bytes))
         costs = memory_costs(source.config, source.dtype, model.context_tokens)
         capacity = size_cache(model, costs, device.defaults, ledger)
-        # The twins of attention and of the cache write read lengths on the host, which a graph cannot do.
+        # The twins of attention and of sampling read tensors on the host, which a graph cannot do.
         graphs = not self._eager and kernels.attend is not TWINS.attend and kernels.sample is not TWINS.sample
         if device.tuned and not graphs and not self._eager:
             log.warning("SLOW PATH: steps run without CUDA graphs, since plain torch stands in for a kernel.")

@@ -204,7 +204,7 @@ def test_unload_calls_off_a_load(first, registry, backend, threads):
     backend.loads.allow(0)
     with serve(first, registry=registry, backend=backend, wait=False) as server:
         waiting = threads.submit(server.post, "completions", model="a", prompt="x")
-        wait_until(lambda: backend.loads.held and server.engine._queue)
+        wait_until(lambda: backend.loads.held and len(server.engine._queue) == 1 + bool(first))
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         backend.loads.allow(None)
