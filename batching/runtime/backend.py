@@ -20,7 +20,7 @@ from batching.ops.products.choice import ProductChooser, ProductFailure
 from batching.records import PAGE_TOKENS, LoadContext, ModelInfo
 from batching.runtime.device import Device
 from batching.runtime.runner import DecoderRunner, memory_costs
-from batching.runtime.trial import Trial, compile_all
+from batching.runtime.trial import Trial
 from batching.scheduling.memory import GIB, Ledger, size_cache
 
 log = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ class TorchBackend:
         kernels = self._candidate_kernels()
         if kernels is not TWINS:
             trial = Trial(model, decoder, source.config, device)
-            compile_all(context.on_device(lambda: trial.list_launches(kernels, products)), device.enter_thread, context)
+            trial.compile(kernels, products, context)
             kernels = context.on_device(lambda: trial.examine(kernels, products))
         for family, matrices in products.used.items():
             if family == "widened":

@@ -149,7 +149,8 @@ def _multiply(family: str, device: Device) -> None:
     )
     products = ProductChooser([family], family, target)
     products.build([Quantized((run,), None)])
-    products.verify(compare=True)
+    for probe in products.probes.values():
+        probe.run()
 
 
 def _capture(device: Device) -> None:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -34,18 +35,35 @@ class Trial:
     def __init__(self, model: ModelInfo, decoder: Decoder, config: DecoderConfig, device: Device) -> None:
         self._model, self._decoder, self._config, self._device = model, decoder, config, device
 
-    def list_launches(self, kernels: Kernels, products: ProductChooser) -> list[Launch]:
-        """One launch of each variant, none of them run."""
+    def compile(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
+        """Triton and humming keep their results on disk, so a later load compiles nothing."""
         launches: dict[object, Launch] = {}
-        with diverted(lambda launch: launches.setdefault(launch.variant, launch)):
-            products.verify(compare=False)
-            with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
-                self._run(kernels)
-        return list(launches.values())
+
+        def dry(job: Callable[[], None]) -> None:
+            with diverted(lambda launch: launches.setdefault(launch.variant, launch)):
+                job()
+
+        # Triton's launches are only noted here. humming compiles in its first call.
+        context.report("Preparing kernels", 0, total := len(products.probes) + 1)
+        for done, probe in enumerate(products.probes.values(), 1):
+            context.on_device(partial(dry, partial(probe.run, compare=False)))
+            context.report("Preparing kernels", done, total)
+        with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
+            context.on_device(partial(dry, partial(self._run, kernels)))
+        context.report("Preparing kernels", total, total)
+
+        pool = ThreadPoolExecutor(psutil.cpu_count(logical=False), "compile", initializer=self._device.enter_thread)
+        try:
+            context.report("Compiling kernels", 0, len(launches))
+            for done, _ in enumerate(as_completed([pool.submit(each.compile) for each in launches.values()]), 1):
+                context.report("Compiling kernels", done, len(launches))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:
         """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""
-        products.verify(compare=True)
+        for probe in products.probes.values():
+            probe.run()
         examiner = Examiner(kernels)
         self._run(examiner.kernels)
         for name, reason in examiner.failures.items():
@@ -63,15 +81,3 @@ class Trial:
             runner.forward(plan)
             runner.sample(plan)
             scheduler.retire(runner.collect())
-
-
-def compile_all(launches: list[Launch], enter_thread: Callable[[], None], context: LoadContext) -> None:
-    """Off the device thread. Triton keeps the results on disk, so a later load compiles nothing."""
-    pool = ThreadPoolExecutor(psutil.cpu_count(logical=False), "compile", initializer=enter_thread)
-    try:
-        context.report("Compiling kernels", 0, len(launches))
-        # A failure here comes up again, and is dealt with, when the kernel is examined.
-        for done, _ in enumerate(as_completed([pool.submit(launch.compile) for launch in launches]), 1):
-            context.report("Compiling kernels", done, len(launches))
-    finally:
-        pool.shutdown(cancel_futures=True)

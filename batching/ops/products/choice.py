@@ -3,7 +3,8 @@
 import importlib
 import logging
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -40,12 +41,32 @@ class ProductFailure(Exception):
         self.family = family
 
 
+@contextmanager
+def _blaming(family: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:  # other kernels would fare no better
+        raise
+    except Exception as error:
+        raise ProductFailure(family, error) from None
+
+
 @dataclass(frozen=True, slots=True)
-class _Probe:
+class Probe:
+    """Stands for all matrices of one shape and layout."""
+
     family: str
     product: Product
     x: Tensor  # a few rows, repeated to fill a batch
     expected: Tensor
+
+    def run(self, compare: bool = True) -> None:
+        for tokens in _PROBED_TOKENS:
+            rows = torch.arange(tokens, device=self.x.device) % len(self.x)
+            with _blaming(self.family):
+                found = self.product(self.x[rows])
+                if compare:
+                    require_agreement(found, self.expected[rows])
 
 
 class ProductChooser:
@@ -58,7 +79,7 @@ class ProductChooser:
         self._target = target
         self._opened: dict[str, Products | None] = {}
         self._objections: set[str] = set()
-        self._probes: dict[Hashable, _Probe] = {}
+        self.probes: dict[Hashable, Probe] = {}
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         for family in self._families:
@@ -70,20 +91,6 @@ class ProductChooser:
                 self._objections.add(family)
                 log.warning("%s's kernels are not used where %s.", family, objection)
         raise ModelError("No kernel can run its quantized weights.")
-
-    def verify(self, compare: bool) -> None:
-        """Run one matrix of each shape and layout at each batch size."""
-        for probe in self._probes.values():
-            for tokens in _PROBED_TOKENS:
-                rows = torch.arange(tokens, device=probe.x.device) % len(probe.x)
-                try:
-                    found = probe.product(probe.x[rows])
-                    if compare:
-                        require_agreement(found, probe.expected[rows])
-                except torch.OutOfMemoryError:
-                    raise
-                except Exception as error:
-                    raise ProductFailure(probe.family, error) from None
 
     def _open(self, family: str) -> Products | None:
         if family not in self._opened:
@@ -100,16 +107,12 @@ class ProductChooser:
         return self._opened[family]
 
     def _build(self, family: str, products: Products, parts: Sequence[Quantized]) -> Product:
-        try:
+        with _blaming(family):
             product = products.build(parts)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise ProductFailure(family, error) from None
         self.used[family] += len(parts)
         key = family, tuple((part.layout, part.outputs) for part in parts)
-        if family in INSTALL_HINTS and key not in self._probes:
+        if family in INSTALL_HINTS and key not in self.probes:
             x = torch.randn(7, parts[0].inputs, generator=torch.Generator().manual_seed(0), device="cpu")
             x = x.to(self._target.device, self._target.dtype)
-            self._probes[key] = _Probe(family, product, x, twin.multiply(x.float(), parts))
+            self.probes[key] = Probe(family, product, x, twin.multiply(x.float(), parts))
         return product
