@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.registry.folder import read_json
+from batching.registry.folder import read_json, weight_files
 
 
 class Checkpoint:
@@ -15,11 +15,12 @@ class Checkpoint:
         self._folder = folder
         # EXL2 folders often keep the index of the model that they were made from, so it only settles ties.
         self._index: dict[str, str] = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        self._files: dict[str, Path] = {}
         shards = set(self._index.values())
-        # macOS leaves a hidden ._ file beside each that it copies.
-        for path in sorted(folder.glob("[!.]*.safetensors"), key=lambda path: (path.name in shards, path)):
-            self._files |= dict.fromkeys(self._open(path).keys(), path)
+        paths = sorted(weight_files(folder), key=lambda path: path.name in shards)
+        self._opened = {path: self._open(path) for path in paths}
+        self._files: dict[str, Path] = {}
+        for path, file in self._opened.items():
+            self._files |= dict.fromkeys(file.keys(), path)
         self.size_bytes = sum(path.stat().st_size for path in set(self._files.values()))
 
     def __contains__(self, name: str) -> bool:
@@ -33,8 +34,8 @@ class Checkpoint:
             shard = self._index.get(name)
             hint = f" Its file, {shard}, is missing." if shard and not (self._folder / shard).exists() else ""
             raise ModelError(f"{self._folder} has no tensor {name}.{hint}")
-        # The copy reads the file now, on this thread, and lets go of its mapping.
-        tensor: Tensor = self._open(self._files[name]).get_tensor(name).clone()
+        # The copy reads the file now, on this thread, and does not keep its mapping alive.
+        tensor: Tensor = self._opened[self._files[name]].get_tensor(name).clone()
         if shape and tensor.shape != shape:
             raise self.mismatch(name, tuple(tensor.shape), shape)
         return tensor

@@ -26,6 +26,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
+def weight_files(folder: Path) -> list[Path]:
+    # macOS leaves a hidden ._ file beside each that it copies.
+    return sorted(folder.glob("[!.]*.safetensors"))
+
+
 def files_stamp(folder: Path) -> int:
     try:
         files = [path.stat() for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".safetensors")]
@@ -60,7 +65,7 @@ def describe_folder(name: str, folder: Path, created: int, *layers: ModelSetting
     """`layers` of settings, the strongest first, go on top of the model's own."""
     if not (folder / "config.json").is_file():
         raise ModelError(f"{folder} is not a model's folder: it has no config.json.")
-    if not any(folder.glob("*.safetensors")):
+    if not weight_files(folder):
         raise ModelError(f"{folder} has no .safetensors files. Only those are loaded, never pickles such as .bin.")
     config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
     try:

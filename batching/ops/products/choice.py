@@ -26,6 +26,7 @@ _FAMILIES = {
     "widened": ("dense", "WidenedProducts"),
     "torch": ("twin", "TwinProducts"),
 }
+_PLAIN_TORCH = "widened", "torch"  # these unpack as the twin does, so there is nothing to compare
 INSTALL_HINTS = {
     "humming": 'Install it with `pip install ".[cu13]"`, or `".[cu12]"` if torch is built for CUDA 12.',
     "triton": "Install a CUDA build of torch, which brings Triton.",
@@ -111,7 +112,7 @@ class ProductChooser:
             product = products.build(parts)
         self.used[family] += len(parts)
         key = family, tuple((part.layout, part.outputs) for part in parts)
-        if family in INSTALL_HINTS and key not in self.probes:
+        if family not in _PLAIN_TORCH and key not in self.probes:
             x = torch.randn(7, parts[0].inputs, generator=torch.Generator().manual_seed(0), device="cpu")
             x = x.to(self._target.device, self._target.dtype)
             self.probes[key] = Probe(family, product, x, twin.multiply(x.float(), parts))
