@@ -19,8 +19,8 @@ FinishReason = Literal["stop", "length", "canceled"]
 class Weights:
     """What gets loaded. Models that differ only in request defaults have equal weights, and share one load."""
 
-    folder: Path
-    stamp: int  # changes with the folder's files
+    path: Path  # a folder or a GGUF file
+    stamp: int  # changes with the files
     settings: Loading
 
 

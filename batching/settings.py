@@ -86,6 +86,10 @@ class Loading(Record):
     """Type of activations and cache; auto is float32 on a CPU, and on a GPU the model's own (float16 if quantized)."""
     kernels: Literal["auto", "humming", "triton", "exllamav2", "torch"] = "auto"
     """Whose kernels multiply quantized weights."""
+    load_in_4bit: bool = False
+    """Quantize a 16-bit model to 4 bits while loading it."""
+    load_in_8bit: bool = False
+    """Quantize a 16-bit model to 8 bits while loading it."""
     rope_alpha: float = Field(1.0, gt=0)
     """Stretch RoPE by raising its base (NTK)."""
     rope_scale: float = Field(1.0, gt=0)

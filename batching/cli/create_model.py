@@ -6,9 +6,10 @@ from pathlib import Path
 
 from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
 from batching.errors import BatchingError
-from batching.model.config import read_config
+from batching.families import read_config
 from batching.registry.folder import describe_folder
 from batching.registry.paths import expand
+from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, register
 from batching.settings import ModelSettings
 from batching.text.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ def main() -> None:
         entry = Entry(model_dir=folder, created=int(time.time()), settings=read_model_flags(parser, arguments))
         # Each of these raises for a model that could not be served.
         describe_folder(name, folder, entry.created, entry.settings)
-        read_config(folder)
+        read_config(open_source(folder).config)
         Tokenizer(folder)
         register(arguments.registry, name, entry)
     except BatchingError as error:

@@ -143,7 +143,7 @@ class Engine:
         try:
             await asyncio.to_thread(self._backend.inspect, model)  # a refusal leaves the loaded model in place
             await self._evict()
-            log.info("Loading %s from %s", model.name, model.weights.folder)
+            log.info("Loading %s from %s", model.name, model.weights.path)
             runner = await asyncio.to_thread(load.run, self._backend)
         except Exception as error:
             log.warning("Loading %s ended: %s", model.name, error, exc_info=not isinstance(error, BatchingError))

@@ -8,15 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.errors import ModelError
+from batching.families import DecoderConfig
 from batching.model.checkpoint import Checkpoint
-from batching.model.config import DecoderConfig
 from batching.model.decoder import Attention, Decoder, FeedForward
-from batching.model.formats import FORMATS, Format
 from batching.model.linear import Linear
 from batching.ops.products.base import Product, Target, side_by_side
 from batching.ops.products.dense import dense_product
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import Matrix, Quantized
 from batching.ops.rope import HeadNorm
 from batching.records import LoadContext
 
@@ -29,8 +27,7 @@ class _Projection:
 
     name: str
     outputs: int
-    format: Format | None  # None for 16 bits
-    tensors: dict[str, Tensor]
+    decode: Callable[[torch.device], Matrix]
     bias: Tensor | None
 
 
@@ -53,7 +50,7 @@ class Assembler:
         stored = self.checkpoint.read(_EMBEDDINGS, config.vocabulary, config.hidden)
         # Widening to fp32 waits for the lookup.
         embeddings = self._keep(stored if self.target.dtype == torch.float32 else stored.to(self.target.dtype))
-        if config.tied_head and "lm_head.weight" not in self.checkpoint and not self._format("lm_head"):
+        if config.tied_head and "lm_head.weight" not in self.checkpoint:
             head = Linear(self.context.on_device(partial(self._tied_product, embeddings)), config.hidden)
         else:
             head = self.linear(config.hidden, {"lm_head": config.vocabulary})
@@ -99,19 +96,11 @@ class Assembler:
             return lambda x: F.linear(x, embeddings)
         return dense_product(embeddings, self.target)
 
-    def _format(self, name: str) -> Format | None:
-        return next((format for format in FORMATS.values() if f"{name}.{format.required[0]}" in self.checkpoint), None)
-
     def _read(self, name: str, inputs: int, outputs: int) -> _Projection:
-        read, format = self.checkpoint.read, self._format(name)
-        if format is None:
-            tensors = {"weight": read(f"{name}.weight", outputs, inputs)}
-        else:
-            parts = [*format.required, *(part for part in format.optional if f"{name}.{part}" in self.checkpoint)]
-            tensors = {part: read(f"{name}.{part}") for part in parts}
+        read, decode = self.checkpoint.read, self.checkpoint.matrix(name, inputs, outputs)
         bias = read(f"{name}.bias")[:outputs] if f"{name}.bias" in self.checkpoint else None
         # Old GPTQ files give every layer a bias of zeros.
-        return _Projection(name, outputs, format, tensors, bias if bias is not None and bias.any() else None)
+        return _Projection(name, outputs, decode, bias if bias is not None and bias.any() else None)
 
     def _place(self, projections: list[_Projection], inputs: int) -> Linear:
         bias = None
@@ -119,25 +108,12 @@ class Assembler:
             parts = [torch.zeros(each.outputs) if each.bias is None else each.bias.float() for each in projections]
             bias = self.target.keep(torch.cat(parts).to(self.target.dtype))
 
-        matrices = [self._decode(each, inputs) for each in projections]
+        matrices = [each.decode(self.target.device) for each in projections]
         outputs = [each.outputs for each in projections]
         if fused := self._fuse(matrices, outputs, inputs):
             return Linear(fused.product, inputs, fused.order, bias)
         apart = [self._fuse([matrix], [count], inputs) for matrix, count in zip(matrices, outputs, strict=True)]
         return Linear(side_by_side([_arranging(linear) for linear in apart if linear]), inputs, None, bias)
-
-    def _decode(self, projection: _Projection, inputs: int) -> Tensor | Quantized:
-        if projection.format is None:
-            return projection.tensors["weight"]  # stays on the host, so a large head is never on the device twice
-        tensors = {part: tensor.to(self.target.device) for part, tensor in projection.tensors.items()}
-        try:
-            matrix = projection.format.decode(tensors, inputs, self.config.quantization)
-        except ModelError as error:
-            raise ModelError(f"{projection.name}: {error}") from None
-        if matrix.inputs != inputs or not 0 <= matrix.outputs - projection.outputs < 32:  # EXL2 pads its outputs
-            name = f"{projection.name}.{projection.format.required[0]}"
-            raise self.checkpoint.mismatch(name, (matrix.inputs, matrix.outputs), (inputs, projection.outputs))
-        return matrix
 
     def _fuse(self, matrices: list[Tensor | Quantized], outputs: list[int], inputs: int) -> Linear | None:
         """None unless all are dense, or all are quantized with their rows in one order. One matrix always fuses."""

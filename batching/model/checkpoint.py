@@ -1,51 +1,43 @@
-"""The tensors of a folder of safetensors files, by name."""
+"""What the decoder asks of a model's weight files, whatever their format.
 
-from collections.abc import Iterable
-from pathlib import Path
+Names and conventions are those of transformers' text-only model in memory, such as `model.layers.0.mlp.gate`. A
+checkpoint undoes whatever its format renames, reorders or folds in.
+"""
 
-from safetensors import SafetensorError, safe_open
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
 from torch import Tensor
 
-from batching.errors import ModelError
-from batching.registry.folder import read_json, weight_files
+from batching.ops.quantized import Matrix
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        # EXL2 folders often keep the index of the model that they were made from, so it only settles ties.
-        self._index: dict[str, str] = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        shards = set(self._index.values())
-        paths = sorted(weight_files(folder), key=lambda path: path.name in shards)
-        self._opened = {path: self._open(path) for path in paths}
-        self._files: dict[str, Path] = {}
-        for path, file in self._opened.items():
-            self._files |= dict.fromkeys(file.keys(), path)
-        self.size_bytes = sum(path.stat().st_size for path in set(self._files.values()))
+class Checkpoint(Protocol):
+    """Opening one reads no weight, and raises for a format that cannot load.
+
+    Its methods read the files. The functions that they return decode what was read, on the device thread.
+    """
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the language model's tensors, as they will be held."""
+
+    @property
+    def formats(self) -> frozenset[str]:
+        """The quantized formats in it."""
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def names(self) -> Iterable[str]:
-        return self._files
+        """A matrix answers to `<name>.weight` in every format."""
 
     def read(self, name: str, *shape: int) -> Tensor:
-        if name not in self._files:
-            shard = self._index.get(name)
-            hint = f" Its file, {shard}, is missing." if shard and not (self._folder / shard).exists() else ""
-            raise ModelError(f"{self._folder} has no tensor {name}.{hint}")
-        # The copy reads the file now, on this thread, and does not keep its mapping alive.
-        tensor: Tensor = self._opened[self._files[name]].get_tensor(name).clone()
-        if shape and tensor.shape != shape:
-            raise self.mismatch(name, tuple(tensor.shape), shape)
-        return tensor
+        """A small tensor, on the host. A quantized one is widened."""
 
-    def mismatch(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> ModelError:
-        return ModelError(f"{name} in {self._files[name]} has shape {found}, but config.json implies {expected}.")
+    def matrix(self, name: str, inputs: int, outputs: int) -> Callable[[torch.device], Matrix]:
+        """A 16-bit matrix stays on the host. A quantized one may have up to 31 outputs of padding."""
 
-    @staticmethod
-    def _open(path: Path) -> safe_open:
-        try:
-            return safe_open(path, "pt")
-        except (SafetensorError, OSError) as error:
-            raise ModelError(f"{path} is damaged or incomplete: {error}") from None
+    def experts(self, name: str, count: int, inputs: int, outputs: int) -> Callable[[torch.device], list[Matrix]]:
+        """One projection of all experts, such as `model.layers.0.mlp.experts.gate_proj`, in as few pieces as can be.
+
+        A piece holds whole experts, with their outputs side by side. Their biases are `<name>.bias`, [count, outputs].
+        """

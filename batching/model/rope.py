@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.model.config import DecoderConfig
+from batching.families import DecoderConfig
 from batching.settings import Loading
 
 # From the unscaled frequencies, the config and the context, to the frequencies and the gain on cosines and sines.

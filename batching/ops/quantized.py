@@ -1,7 +1,9 @@
 """The one description of a quantized matrix that every format is read into, and that every product is built from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +11,7 @@ from torch import Tensor
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """[words, n] int32 to [fields, n] uint8. Each column is one little-endian bit stream."""
-    fields = len(words) * 32 // bits
-    start = torch.arange(fields, device=words.device, dtype=torch.int32) * bits
+    start = torch.arange(len(words) * 32 // bits, device=words.device, dtype=torch.int32) * bits
     index, shift = start // 32, (start % 32)[:, None]
     values = words[index] >> shift
     if 32 % bits:  # a field may continue in the next word
@@ -30,32 +31,67 @@ def pack(values: Tensor, bits: int) -> Tensor:
     return words[:-1]
 
 
+BLOCK_ROWS = 256
+# The codebook of float8_e4m3fn. Its two NaNs are never a weight.
+FP8 = tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().nan_to_num().tolist())
+
+
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Adjacent rows of one width and group size. A weight is (field - zero) * scale; the last group may be short."""
+    """Adjacent rows of one width and group size; the last group may be short.
+
+    A weight is value * scale - minimum, where the value is `field - zero`, or else `codebook[field]`. With
+    `block_scales`, a group's scale and minimum are small integers, which each block of 256 rows multiplies by its own.
+    """
 
     bits: int
     group_size: int
     words: Tensor  # [rows * bits / 32, outputs] int32
-    scales: Tensor  # [groups, outputs] float16
-    zeros: Tensor | None  # [groups, outputs] uint8; None means 2 ** (bits - 1)
+    scales: Tensor  # [groups, outputs], any float type, or int8
+    zeros: Tensor | None = None  # [groups, outputs] uint8; None means 2 ** (bits - 1), or 0 where there are minimums
+    minimums: Tensor | None = None  # as the scales
+    block_scales: Tensor | None = None  # [blocks, outputs] float16
+    block_minimums: Tensor | None = None
+    codebook: tuple[float, ...] | None = None  # 16 values, or FP8
 
     @property
     def rows(self) -> int:
         return len(self.words) * 32 // self.bits
 
     @property
-    def layout(self) -> tuple[int, int, int, bool]:
-        return self.bits, self.group_size, self.rows, self.zeros is not None
+    def tensors(self) -> dict[str, Tensor]:
+        """By field. Each has one column for each output."""
+        return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)}
+
+    @property
+    def layout(self) -> Hashable:
+        return self.bits, self.group_size, self.rows, tuple(self.tensors), self.codebook
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Run":
+        changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}
+        return replace(self, **changed)
 
     def columns(self, chosen: slice) -> "Run":
-        zeros = None if self.zeros is None else self.zeros[:, chosen]
-        return Run(self.bits, self.group_size, self.words[:, chosen], self.scales[:, chosen], zeros)
+        return self.map(lambda tensor: tensor[:, chosen])
 
     def dequantize(self) -> Tensor:
-        groups = torch.arange(self.rows, device=self.words.device) // self.group_size
-        zeros = 1 << (self.bits - 1) if self.zeros is None else self.zeros[groups]
-        return (unpack(self.words, self.bits).float() - zeros) * self.scales[groups]
+        rows = torch.arange(self.rows, device=self.words.device)
+        groups, values = rows // self.group_size, unpack(self.words, self.bits)
+
+        def of_each_row(of_group: Tensor, of_block: Tensor | None) -> Tensor:
+            return of_group[groups].float() * (1 if of_block is None else of_block[rows // BLOCK_ROWS])
+
+        if self.codebook:
+            values = _on_device(self.codebook, rows.device)[values.int()]
+        elif self.minimums is None:
+            values = values.float() - (1 << (self.bits - 1) if self.zeros is None else self.zeros[groups])
+        weights = values * of_each_row(self.scales, self.block_scales)
+        return weights if self.minimums is None else weights - of_each_row(self.minimums, self.block_minimums)
+
+
+@cache  # a graph cannot capture the copy
+def _on_device(codebook: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(codebook, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +110,7 @@ class Quantized:
         return self.runs[0].words.shape[1]
 
     @property
-    def layout(self) -> tuple[tuple[int, int, int, bool], ...]:
+    def layout(self) -> Hashable:
         return tuple(run.layout for run in self.runs)
 
     def dequantize(self, columns: slice = slice(None)) -> Tensor:
@@ -85,3 +121,6 @@ class Quantized:
         """Slices that are small enough to unpack whole, each starting at a multiple of 128."""
         width = max(128, (1 << 23) // self.inputs // 128 * 128)
         return [slice(start, min(start + width, self.outputs)) for start in range(0, self.outputs, width)]
+
+
+Matrix = Tensor | Quantized  # a Tensor is [outputs, inputs]

@@ -85,7 +85,7 @@ class Catalog:
             if name not in entries:
                 raise self._unknown(name, "does not exist")
             known = self._described.get(name)
-            if known is None or known.weights.stamp != files_stamp(known.weights.folder):
+            if known is None or known.weights.stamp != files_stamp(known.weights.path):
                 entry, flags = entries[name], self._flags if name == self.first_name else self._shared_flags
                 folder = (self._registry.parent / expand(entry.model_dir)).resolve()
                 self._described[name] = describe_folder(name, folder, entry.created, flags, entry.settings)

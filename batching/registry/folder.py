@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from batching.errors import ModelError
+from batching.families import outline
 from batching.records import ModelInfo, Weights
 from batching.settings import Loading, ModelSettings, Sampling, explain_all
 
@@ -39,26 +40,12 @@ def files_stamp(folder: Path) -> int:
     return sum(file.st_mtime_ns + file.st_size for file in files)
 
 
-def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
-    """In transformers' present form, whichever form the file has."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return {
-        "rope_type": given.get("type", "default"),
-        "rope_theta": float(config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta") or 1e4),
-        "original_max_position_embeddings": config.get("original_max_position_embeddings") or _stated_context(config),
-        **{name: value for name, value in given.items() if value is not None},
-    }
-
-
-def _stated_context(config: dict[str, Any]) -> int:
-    return int(config.get("max_position_embeddings") or 2048)
-
-
-def native_context(config: dict[str, Any]) -> int:
-    rope, context = rope_parameters(config), _stated_context(config)
-    if rope["rope_type"] == "yarn":  # users add YaRN to a config without raising its length
-        return max(context, int(rope["original_max_position_embeddings"] * rope.get("factor", 1)))
-    return context
+class FolderSource:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder
+        self.config = read_json(folder / "config.json")
+        if stated := read_json(folder / "quantize_config.json") | (self.config.get("quantization_config") or {}):
+            self.config["quantization_config"] = stated
 
 
 def describe_folder(name: str, folder: Path, created: int, *layers: ModelSettings) -> ModelInfo:
@@ -77,11 +64,8 @@ def describe_folder(name: str, folder: Path, created: int, *layers: ModelSetting
     end_tokens: set[int] = set()
     for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
         end_tokens.update(given if isinstance(given, list) else [] if given is None else [given])
-    config = config.get("text_config") or config
-    try:
-        vocabulary, context = int(config["vocab_size"]), settings.max_seq_len or native_context(config)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"{folder / 'config.json'} does not describe a language model: {error!r}") from None
+    vocabulary, native_context = outline(config)
+    context = settings.max_seq_len or native_context
     if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
         raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
     weights = Weights(folder, files_stamp(folder), Loading.model_validate(settings.model_dump()))

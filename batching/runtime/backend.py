@@ -7,17 +7,18 @@ from dataclasses import dataclass
 import torch
 
 from batching.errors import ModelError
+from batching.families import DecoderConfig, read_config
 from batching.model.assemble import Assembler
 from batching.model.buffers import WeightBuffers
 from batching.model.checkpoint import Checkpoint
-from batching.model.config import DecoderConfig, read_config
 from batching.model.decoder import Decoder
-from batching.model.formats import FORMATS, check_supported
+from batching.model.formats.folder import FolderCheckpoint
 from batching.model.rope import rope_frequencies
 from batching.ops.kernels import TWINS, Kernels, triton_kernels
 from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser, ProductFailure
 from batching.records import PAGE_TOKENS, LoadContext, ModelInfo
+from batching.registry.source import open_source
 from batching.runtime.device import Device
 from batching.runtime.runner import DecoderRunner, memory_costs
 from batching.runtime.trial import Trial
@@ -99,12 +100,11 @@ class TorchBackend:
 
     def _open(self, model: ModelInfo) -> _Source:
         settings, tuned = model.weights.settings, self._device.tuned
-        config = read_config(model.weights.folder)
-        check_supported(config.quantization)
+        source = open_source(model.weights.path)
+        config = read_config(source.config)
         rope_frequencies(config, settings, model.context_tokens)
-        checkpoint = Checkpoint(model.weights.folder)
-        markers = {format.required[0]: name for name, format in FORMATS.items()}
-        formats = {markers.get(name.rpartition(".")[2]) for name in checkpoint.names()} - {None}
+        checkpoint = FolderCheckpoint(source)
+        formats = checkpoint.formats
 
         dtype_name: str = settings.dtype
         if dtype_name == "auto" and not tuned:

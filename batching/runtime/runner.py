@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.model.config import DecoderConfig
+from batching.families import DecoderConfig
 from batching.model.decoder import Decoder
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.kernels import Kernels

@@ -8,7 +8,7 @@ from functools import partial
 
 import psutil
 
-from batching.model.config import DecoderConfig
+from batching.families import DecoderConfig
 from batching.model.decoder import Decoder
 from batching.ops.kernels import Kernels
 from batching.ops.launch import Launch, diverted

@@ -43,9 +43,9 @@ class Replies:
     def __init__(self, engine: Generator, timeout_s: float) -> None:
         self._engine = engine
         self._timeout_s = timeout_s
-        self._tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(lambda weights: Tokenizer(weights.folder))
+        self._tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(lambda weights: Tokenizer(weights.path))
         self._own_template: Callable[[Weights, bool], ChatTemplate] = lru_cache(16)(
-            lambda weights, with_tools: own_template(weights.folder, self._tokenizer(weights).config, with_tools)
+            lambda weights, with_tools: own_template(weights.path, self._tokenizer(weights).config, with_tools)
         )
 
     async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:

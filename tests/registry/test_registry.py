@@ -63,7 +63,7 @@ async def test_a_registry_edited_by_hand_reads_as_meant_and_the_last_good_one_st
     catalog = Catalog(path, ModelSettings(), None)
     path.write_text("{")
     model = await catalog.find("m")
-    assert (model.weights.folder, model.settings.top_k, model.settings.stop) == (TINY, 7, ("x",))
+    assert (model.weights.path, model.settings.top_k, model.settings.stop) == (TINY, 7, ("x",))
     assert "last good registry" in caplog.text
 
 

@@ -7,10 +7,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from batching.ops.experts import Routes
 from batching.ops.quantized import Quantized
 
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
 Product = Callable[[Tensor], Tensor]
+# [tokens, inputs] or [slots, inputs], with inputs in their natural order, to [slots, outputs].
+ExpertProduct = Callable[[Tensor, Routes], Tensor]
 
 
 @dataclass(frozen=True, slots=True)

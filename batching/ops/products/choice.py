@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.ops.experts import Routes
 from batching.ops.products import twin
-from batching.ops.products.base import Product, Products, Target
-from batching.ops.quantized import Quantized
+from batching.ops.products.base import ExpertProduct, Product, Products, Target
+from batching.ops.quantized import Matrix, Quantized
 from batching.ops.verify import require_agreement
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,27 @@ class ProductChooser:
                 self._objections.add(family)
                 log.warning("%s's kernels are not used where %s.", family, objection)
         raise ModelError("No kernel can run its quantized weights.")
+
+    def build_experts(self, projections: Sequence[Sequence[Matrix]], count: int, bias: Tensor | None) -> ExpertProduct:
+        """One product for projections that share their input, each in pieces of whole experts.
+
+        An expert's outputs are its projections' side by side. `bias` is [count, outputs].
+        """
+
+        def widen(piece: Matrix) -> Tensor:
+            if isinstance(piece, Tensor):
+                return piece
+            return piece.dequantize()[slice(None) if piece.order is None else piece.order.argsort()].T
+
+        stacks = [torch.cat([widen(piece) for piece in pieces]).unflatten(0, (count, -1)) for pieces in projections]
+        weights = self._target.keep(torch.cat(stacks, dim=1).to(self._target.dtype))
+
+        def multiply(x: Tensor, routes: Routes) -> Tensor:
+            experts = routes.experts.flatten()
+            out = (weights[experts] @ x.repeat_interleave(len(experts) // len(x), dim=0)[:, :, None])[:, :, 0]
+            return out if bias is None else out + bias[experts].to(out.dtype)
+
+        return multiply
 
     def _open(self, family: str) -> Products | None:
         if family not in self._opened:

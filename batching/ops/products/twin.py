@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batching.ops.products.base import Product, Target
-from batching.ops.quantized import Quantized, Run
+from batching.ops.quantized import Quantized
 
 
 def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
@@ -22,9 +22,5 @@ class TwinProducts:
         return None
 
     def build(self, parts: Sequence[Quantized]) -> Product:
-        kept = [Quantized(tuple(map(self._keep_run, part.runs)), None) for part in parts]
+        kept = [Quantized(tuple(run.map(self._keep) for run in part.runs), None) for part in parts]
         return lambda x: multiply(x, kept)
-
-    def _keep_run(self, run: Run) -> Run:
-        zeros = None if run.zeros is None else self._keep(run.zeros)
-        return Run(run.bits, run.group_size, self._keep(run.words), self._keep(run.scales), zeros)

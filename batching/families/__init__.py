@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from batching.errors import ModelError
 from batching.records import NO_WINDOW
-from batching.registry.folder import native_context, read_json, rope_parameters
 
 Json = dict[str, Any]
 
@@ -48,12 +46,41 @@ class DecoderConfig:
     rope: Json
     native_context: int
     stored_dtype: str | None
-    quantization: Json
 
 
-def read_config(folder: Path) -> DecoderConfig:
-    path = folder / "config.json"
-    config = read_json(path)
+def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
+    """In transformers' present form, whichever form the file has."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": float(config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta") or 1e4),
+        "original_max_position_embeddings": config.get("original_max_position_embeddings") or _stated_context(config),
+        **{name: value for name, value in given.items() if value is not None},
+    }
+
+
+def _stated_context(config: dict[str, Any]) -> int:
+    return int(config.get("max_position_embeddings") or 2048)
+
+
+def native_context(config: dict[str, Any]) -> int:
+    rope, context = rope_parameters(config), _stated_context(config)
+    if rope["rope_type"] == "yarn":  # users add YaRN to a config without raising its length
+        return max(context, int(rope["original_max_position_embeddings"] * rope.get("factor", 1)))
+    return context
+
+
+def outline(config: Json) -> tuple[int, int]:
+    """The vocabulary and the context of any language model."""
+    config = config.get("text_config") or config
+    try:
+        return int(config["vocab_size"]), native_context(config)
+    except (KeyError, TypeError, ValueError) as error:
+        raise ModelError(f"Its config.json does not describe a language model: {error!r}") from None
+
+
+def read_config(config: Json) -> DecoderConfig:
+    path = "Its config.json"
     family = FAMILIES.get(config.get("model_type", ""))
     if family is None:
         raise ModelError(f"Its architecture, {config.get('model_type')!r}, is not one of {', '.join(FAMILIES)}.")
@@ -81,7 +108,6 @@ def read_config(folder: Path) -> DecoderConfig:
             rope=rope_parameters(config),
             native_context=native_context(config),
             stored_dtype=config.get("dtype") or config.get("torch_dtype"),
-            quantization=read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {}),
         )
     except KeyError as missing:
         raise ModelError(f"{path} has no {missing}.") from None

@@ -1,0 +1,29 @@
+"""Sends each token to its experts, and mixes what they return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Routes(NamedTuple):
+    """A slot is one token's visit to one expert: token t has slots t * top_k and up."""
+
+    experts: Tensor  # [tokens, top_k] int32
+    weights: Tensor  # [tokens, top_k] float32
+
+
+def route(logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
+    """The likeliest experts under a softmax of `logits`, [tokens, experts]. `gains` scales each expert's weight."""
+    weights, experts = logits.softmax(dim=1, dtype=torch.float32).topk(top_k)
+    if renormalize:
+        weights /= weights.sum(dim=1, keepdim=True)
+    return Routes(experts.int(), weights if gains is None else weights * gains[experts])
+
+
+def combine(slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+    """[slots, hidden] to [tokens, hidden], plus a shared expert's output times the sigmoid of its [tokens, 1] gate."""
+    mixed = (slots.view(*routes.weights.shape, -1) * routes.weights[:, :, None]).sum(dim=1)
+    if shared is not None and shared_gate is not None:
+        mixed += shared * shared_gate.float().sigmoid()
+    return mixed.to(slots.dtype)
