@@ -67,6 +67,11 @@ class Run:
     def layout(self) -> Hashable:
         return self.bits, self.group_size, self.rows, tuple(self.tensors), self.codebook
 
+    @property
+    def plain(self) -> bool:
+        """Whether a weight is (field - zero) * scale, as in GPTQ."""
+        return self.minimums is None and self.block_scales is None and self.codebook is None
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Run":
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}
         return replace(self, **changed)
@@ -116,6 +121,9 @@ class Quantized:
     def dequantize(self, columns: slice = slice(None)) -> Tensor:
         """[inputs, columns] float32, with rows in stored order."""
         return torch.cat([run.columns(columns).dequantize() for run in self.runs])
+
+    def columns(self, chosen: slice) -> "Quantized":
+        return Quantized(tuple(run.columns(chosen) for run in self.runs), self.order)
 
     def column_slices(self) -> list[slice]:
         """Slices that are small enough to unpack whole, each starting at a multiple of 128."""

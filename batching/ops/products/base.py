@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.ops.experts import Routes
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import Matrix, Quantized
 
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
 Product = Callable[[Tensor], Tensor]
@@ -27,6 +27,38 @@ class Target:
     keep: Callable[[Tensor], Tensor]  # copies a tensor into the model's weight buffers
 
 
+def outputs_of(matrix: Matrix) -> int:
+    return len(matrix) if isinstance(matrix, Tensor) else matrix.outputs
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Projections that share their input, each in pieces of whole experts."""
+
+    projections: Sequence[Sequence[Matrix]]
+    count: int
+    bias: Tensor | None  # [count, outputs], on the device
+
+    @property
+    def widths(self) -> list[int]:
+        """One expert's outputs, by projection."""
+        return [sum(map(outputs_of, pieces)) // self.count for pieces in self.projections]
+
+    def apart(self) -> list[tuple[Matrix, ...]]:
+        """Views of each expert's matrices."""
+        views = [
+            [
+                piece[first : first + width]
+                if isinstance(piece, Tensor)
+                else piece.columns(slice(first, first + width))
+                for piece in pieces
+                for first in range(0, outputs_of(piece), width)
+            ]
+            for pieces, width in zip(self.projections, self.widths, strict=True)
+        ]
+        return list(zip(*views, strict=True))
+
+
 class Products(Protocol):
     """Made once for a model, from a Target."""
 
@@ -35,6 +67,20 @@ class Products(Protocol):
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         """One product for matrices that share their input and its order; their outputs lie side by side."""
+
+
+def beyond_gptq(parts: Sequence[Quantized], dtype: torch.dtype) -> str | None:
+    """The objection of a library that takes integers, zero points and scales of `dtype`."""
+    for run in (run for part in parts for run in part.runs):
+        if not run.plain:
+            return "the weights have minimums, block scales or a codebook"
+        if run.group_size % 32:
+            return f"the weights are in groups of {run.group_size}"
+        if run.scales.dtype != dtype:
+            scales = run.scales.float()
+            if not (scales.to(dtype) - scales).norm() <= 0.004 * scales.norm():  # bf16's rounding passes
+                return f"the scales do not fit {str(dtype).removeprefix('torch.')}"
+    return None
 
 
 def side_by_side(products: Sequence[Product]) -> Product:

@@ -6,14 +6,16 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.ops.experts import Routes
 from batching.ops.products import twin
-from batching.ops.products.base import ExpertProduct, Product, Products, Target
+from batching.ops.products.base import ExpertProduct, Experts, Product, Products, Target
+from batching.ops.products.dense import dense_product
+from batching.ops.products.looped import looped, natural
 from batching.ops.quantized import Matrix, Quantized
 from batching.ops.verify import require_agreement
 
@@ -81,6 +83,7 @@ class ProductChooser:
         self._target = target
         self._opened: dict[str, Products | None] = {}
         self._objections: set[str] = set()
+        self._capturable = True
         self.probes: dict[Hashable, Probe] = {}
 
     def build(self, parts: Sequence[Quantized]) -> Product:
@@ -99,21 +102,22 @@ class ProductChooser:
 
         An expert's outputs are its projections' side by side. `bias` is [count, outputs].
         """
+        target = self._target
+        experts = Experts(projections, count, None if bias is None else target.keep(bias.to(target.dtype)))
+        family = next(family for family in self._families if family in _PLAIN_TORCH)
+        products = self._open(family)
+        assert products
+        each = [
+            natural(matrices, products.build, partial(dense_product, target=target)) for matrices in experts.apart()
+        ]
+        self._capturable = False
+        self.used += Counter({family: count * sum(isinstance(pieces[0], Quantized) for pieces in projections)})
+        return looped(each.__getitem__, sum(experts.widths), experts.bias)
 
-        def widen(piece: Matrix) -> Tensor:
-            if isinstance(piece, Tensor):
-                return piece
-            return piece.dequantize()[slice(None) if piece.order is None else piece.order.argsort()].T
-
-        stacks = [torch.cat([widen(piece) for piece in pieces]).unflatten(0, (count, -1)) for pieces in projections]
-        weights = self._target.keep(torch.cat(stacks, dim=1).to(self._target.dtype))
-
-        def multiply(x: Tensor, routes: Routes) -> Tensor:
-            experts = routes.experts.flatten()
-            out = (weights[experts] @ x.repeat_interleave(len(experts) // len(x), dim=0)[:, :, None])[:, :, 0]
-            return out if bias is None else out + bias[experts].to(out.dtype)
-
-        return multiply
+    @property
+    def capturable(self) -> bool:
+        """Whether a graph can hold every product built so far: none reads a tensor on the host."""
+        return self._capturable
 
     def _open(self, family: str) -> Products | None:
         if family not in self._opened:

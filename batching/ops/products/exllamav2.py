@@ -7,7 +7,7 @@ import torch
 from exllamav2 import ext
 from torch import Tensor
 
-from batching.ops.products.base import Product, Target, side_by_side
+from batching.ops.products.base import Product, Target, beyond_gptq, side_by_side
 from batching.ops.quantized import Quantized, pack
 
 # Up to this many tokens it times its first 200 calls for each shape, which a graph could not capture.
@@ -24,7 +24,7 @@ class _Matrix:
         else:
             run = part.runs[0]
             zeros = torch.full_like(run.scales, 8, dtype=torch.uint8) if run.zeros is None else run.zeros
-            tensors = {"qweight": run.words, "scales": run.scales, "qzeros": pack(zeros.T - 1, 4).T}
+            tensors = {"qweight": run.words, "scales": run.scales.half(), "qzeros": pack(zeros.T - 1, 4).T}
         # It shuffles these in place, adds to them, and keeps raw pointers to all of them and to the scratch.
         self._tensors = {name: target.keep(tensor) for name, tensor in tensors.items()}
         self._scratch, self._outputs = scratch, part.outputs
@@ -51,7 +51,7 @@ class Exllamav2Products:
                 return f"the weights are {run.bits}-bit GPTQ"
             if run.zeros is not None and not run.zeros.all():
                 return "a zero point is 0"
-        return None
+        return beyond_gptq(parts, torch.float16)
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         return side_by_side([self._matrix(part) for part in parts])
@@ -59,7 +59,7 @@ class Exllamav2Products:
     def _matrix(self, part: Quantized) -> _Matrix:
         weights = -(-part.inputs // 128) * 128 * part.outputs
         if len(self._scratch) < weights <= _MAX_SCRATCH_WEIGHTS or not len(self._scratch):
-            self._scratch = part.runs[0].scales.new_empty(min(weights, _MAX_SCRATCH_WEIGHTS))
+            self._scratch = part.runs[0].words.new_empty(min(weights, _MAX_SCRATCH_WEIGHTS), dtype=torch.float16)
         matrix = _Matrix(part, self._target, self._scratch)
         if part.exl2 and (part.inputs, part.outputs) not in self._tuned_shapes:
             self._tuned_shapes.add((part.inputs, part.outputs))

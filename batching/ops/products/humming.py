@@ -8,7 +8,7 @@ import torch
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 
-from batching.ops.products.base import Product, Target
+from batching.ops.products.base import Product, Target, beyond_gptq
 from batching.ops.quantized import Quantized, pack
 
 # Left alone, humming compiles up to 70 kernels for a model. Each of these serves the batches down to the one before.
@@ -27,14 +27,14 @@ class HummingProducts:
         run = parts[0].runs[0]
         if run.rows % run.group_size:
             return f"{run.rows} inputs are no whole number of groups of {run.group_size}"
-        return None
+        return beyond_gptq(parts, self._target.dtype)
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         runs, dtype = [part.runs[0] for part in parts], self._target.dtype
         first = runs[0]
         tensors = {
             "weight": torch.cat([run.words.T for run in runs]),
-            "weight_scale": torch.cat([run.scales.T for run in runs]).to(dtype),
+            "weight_scale": torch.cat([run.scales.T.to(dtype) for run in runs]),
         }
         if zeros := [run.zeros.T for run in runs if run.zeros is not None]:
             tensors["zero_point"] = pack(torch.cat(zeros), first.bits)

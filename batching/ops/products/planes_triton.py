@@ -211,6 +211,8 @@ class PlaneProducts:
             if len(part.runs) > planes.MAX_RUNS:
                 return f"a matrix has {len(part.runs)} runs"
             for run in part.runs:
+                if not run.plain:
+                    return "the weights have minimums, block scales or a codebook"
                 if run.bits not in planes.LOW_PLANE_BITS or run.group_size % 32 or run.rows % 32:
                     return f"a matrix has {run.rows} rows of {run.bits} bits in groups of {run.group_size}"
         return None

@@ -1,0 +1,37 @@
+"""Experts in plain torch: one product for each expert that was chosen. The choice is read on the host."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from batching.ops.experts import Routes
+from batching.ops.products.base import ExpertProduct, Product, side_by_side
+from batching.ops.quantized import Matrix, Quantized
+
+
+def natural(
+    matrices: Sequence[Matrix], quantized: Callable[[Sequence[Quantized]], Product], dense: Callable[[Tensor], Product]
+) -> Product:
+    """One product for an expert's matrices, which takes its input in natural order."""
+    tensors = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+    parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    if not parts:
+        return dense(torch.cat(tensors))
+    if not tensors and all(part.order is None for part in parts):
+        return quantized(parts)
+    if len(matrices) > 1:
+        return side_by_side([natural([matrix], quantized, dense) for matrix in matrices])
+    product, order = quantized(parts), parts[0].order
+    return lambda x: product(x[:, order])
+
+
+def looped(product_of: Callable[[int], Product], outputs: int, bias: Tensor | None) -> ExpertProduct:
+    def multiply(x: Tensor, routes: Routes) -> Tensor:
+        experts, slots = routes.experts.flatten().sort()
+        chosen, counts = experts.unique_consecutive(return_counts=True)
+        shares = x[slots // (len(slots) // len(x))].split(counts.tolist())
+        found = torch.cat([product_of(expert)(share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
+        return x.new_empty(len(slots), outputs).index_copy_(0, slots, found if bias is None else found + bias[experts])
+
+    return multiply
