@@ -1,0 +1,149 @@
+"""ggml's block types, which GGUF files hold. A row of the file is one output: blocks of 32 or 256 weights."""
+
+from collections.abc import Callable
+
+import gguf
+import torch
+from torch import Tensor
+
+from batching.model.formats.packing import E2M1, as_columns, as_words, in_slices, powers_of_two, slices
+from batching.ops.quantized import Matrix, Quantized, Run
+
+_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_IQ4 = tuple(map(float, gguf.quants.IQ4_NL.kvalues))
+
+
+def _fields(data: Tensor, bits: int, span: int) -> Tensor:
+    """Each `span` bytes hold `span` fields in their lowest bits, then as many in the next bits, and so on."""
+    shifts = torch.arange(0, 8, bits, device=data.device, dtype=torch.uint8)[:, None]
+    return (data.unflatten(-1, (-1, 1, span)) >> shifts & (1 << bits) - 1).flatten(-3)
+
+
+def _half(data: Tensor) -> Tensor:
+    return data.contiguous().view(torch.float16)
+
+
+def _run(bits: int, group: int, fields: Tensor, codebook: tuple[float, ...] | None = None, **rest: Tensor) -> Run:
+    columns = {name: as_columns(tensor) for name, tensor in rest.items()}
+    return Run(bits, group, as_words(fields, bits), codebook=codebook, **columns)
+
+
+# Each of these takes [outputs, blocks, bytes].
+
+
+def _q4_0(blocks: Tensor, codebook: tuple[float, ...] | None = None) -> Run:
+    scale, low = blocks.split([2, 16], -1)
+    return _run(4, 32, _fields(low, 4, 16), codebook, scales=_half(scale))
+
+
+def _q4_1(blocks: Tensor) -> Run:
+    scale, offset, low = blocks.split([2, 2, 16], -1)
+    return _run(4, 32, _fields(low, 4, 16), scales=_half(scale), minimums=-_half(offset))
+
+
+def _q5_0(blocks: Tensor) -> Run:
+    scale, high, low = blocks.split([2, 4, 16], -1)
+    return _run(5, 32, _fields(low, 4, 16) | _fields(high, 1, 1) << 4, scales=_half(scale))
+
+
+def _q5_1(blocks: Tensor) -> Run:
+    scale, offset, high, low = blocks.split([2, 2, 4, 16], -1)
+    return _run(5, 32, _fields(low, 4, 16) | _fields(high, 1, 1) << 4, scales=_half(scale), minimums=-_half(offset))
+
+
+def _q8_0(blocks: Tensor) -> Run:
+    scale, signed = blocks.split([2, 32], -1)
+    return _run(8, 32, signed ^ 128, scales=_half(scale))
+
+
+def _with_minimums(bits: int, group: int, fields: Tensor, scales: Tensor, minimums: Tensor, factors: Tensor) -> Run:
+    of_scales, of_minimums = _half(factors).split(1, -1)
+    small = {"scales": scales.char(), "minimums": minimums.char()}
+    return _run(bits, group, fields, None, **small, block_scales=of_scales, block_minimums=of_minimums)
+
+
+def _q2_k(blocks: Tensor) -> Run:
+    pairs, low, factors = blocks.split([16, 64, 4], -1)
+    return _with_minimums(2, 16, _fields(low, 2, 32), pairs & 15, pairs >> 4, factors)
+
+
+def _q3_k(blocks: Tensor) -> Run:
+    high, low, scales_low, scales_high, factor = blocks.split([32, 64, 8, 4, 2], -1)
+    scales = (_fields(scales_low, 4, 8) | _fields(scales_high, 2, 4) << 4).char() - 32
+    return _run(3, 16, _fields(low, 2, 32) | _fields(high, 1, 32) << 2, scales=scales, block_scales=_half(factor))
+
+
+def _six_bit_pairs(data: Tensor) -> tuple[Tensor, Tensor]:
+    """Eight scales and eight minimums. The last four of each keep their top bits above the first four."""
+    scales, minimums, rest = data.split(4, -1)
+    return (
+        torch.cat([scales & 63, rest & 15 | scales >> 6 << 4], -1),
+        torch.cat([minimums & 63, rest >> 4 | minimums >> 6 << 4], -1),
+    )
+
+
+def _q4_k(blocks: Tensor) -> Run:
+    factors, pairs, low = blocks.split([4, 12, 128], -1)
+    return _with_minimums(4, 32, _fields(low, 4, 32), *_six_bit_pairs(pairs), factors)
+
+
+def _q5_k(blocks: Tensor) -> Run:
+    factors, pairs, high, low = blocks.split([4, 12, 32, 128], -1)
+    return _with_minimums(5, 32, _fields(low, 4, 32) | _fields(high, 1, 32) << 4, *_six_bit_pairs(pairs), factors)
+
+
+def _q6_k(blocks: Tensor) -> Run:
+    low, high, scales, factor = blocks.split([128, 64, 16, 2], -1)
+    fields = _fields(low, 4, 64) | _fields(high, 2, 32) << 4
+    return _run(6, 16, fields, scales=scales.view(torch.int8), block_scales=_half(factor))
+
+
+def _iq4_xs(blocks: Tensor) -> Run:
+    factor, scales_high, scales_low, low = blocks.split([2, 2, 4, 128], -1)
+    scales = (_fields(scales_low, 4, 1) | _fields(scales_high, 2, 1) << 4).char() - 32
+    return _run(4, 32, _fields(low, 4, 16), _IQ4, scales=scales, block_scales=_half(factor))
+
+
+def _mxfp4(blocks: Tensor) -> Run:
+    exponent, low = blocks.split([1, 16], -1)
+    return _run(4, 32, _fields(low, 4, 16), E2M1, scales=powers_of_two(exponent))
+
+
+_RUNS: dict[str, Callable[[Tensor], Run]] = {
+    "Q4_0": _q4_0,
+    "Q4_1": _q4_1,
+    "Q5_0": _q5_0,
+    "Q5_1": _q5_1,
+    "Q8_0": _q8_0,
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": _q4_k,
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
+    "IQ4_NL": lambda blocks: _q4_0(blocks, _IQ4),
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
+}
+PACKED = frozenset(_RUNS)
+
+
+def decodable(type_name: str) -> bool:
+    # The gguf package has a class for each type that it can widen.
+    return type_name in _PLAIN or (
+        type_name in gguf.GGMLQuantizationType.__members__ and hasattr(gguf.quants, type_name)
+    )
+
+
+def decode(type_name: str, rows: Tensor, inputs: int, device: torch.device) -> Matrix:
+    """From [outputs, bytes] of uint8 on the host. What is not in `PACKED` stays there, as [outputs, inputs]."""
+    if type_name in _PLAIN:
+        return rows.view(_PLAIN[type_name])
+    kind = gguf.GGMLQuantizationType[type_name]
+    if type_name in PACKED:
+        blocks = rows.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
+        run = in_slices(len(rows), inputs, lambda chosen: _RUNS[type_name](blocks[chosen].to(device)))
+        return Quantized((run,), None)
+    widened = rows.new_empty(len(rows), inputs, dtype=torch.float16)
+    for chosen in slices(len(rows), inputs):
+        widened[chosen] = torch.from_numpy(gguf.quants.dequantize(rows[chosen].contiguous().numpy(), kind))
+    return widened

@@ -1,0 +1,49 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from batching.model.formats import ggml, packing
+from batching.ops.quantized import Quantized
+
+CPU = torch.device("cpu")
+TYPES = [kind.name for kind in gguf.GGMLQuantizationType]
+PLAIN = {"F32", "F16", "BF16"}
+
+
+def by_gguf(name, rows):
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.quants.dequantize(rows, gguf.GGMLQuantizationType[name]).astype(np.float32))
+
+
+def random_rows(name, outputs, inputs):
+    """Random bytes, less the blocks whose scales are too large or not a number."""
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+    count = outputs * inputs // weights
+    blocks = np.random.default_rng(0).integers(256, size=(8 * count, size), dtype=np.uint8)
+    return blocks[(by_gguf(name, blocks).abs() < 6e4).all(1).numpy()][:count].reshape(outputs, -1)
+
+
+def assert_decodes_as_gguf_does(name, rows):
+    expected = by_gguf(name, rows)
+    matrix = ggml.decode(name, torch.from_numpy(rows), expected.shape[1], CPU)
+    assert isinstance(matrix, Quantized) == (name in ggml.PACKED)
+    if isinstance(matrix, Quantized):
+        torch.testing.assert_close(matrix.dequantize().T, expected, rtol=0, atol=1e-37)
+        assert sum(tensor.nbytes for tensor in matrix.runs[0].tensors.values()) <= 1.15 * rows.nbytes or name == "Q2_K"
+    else:
+        assert torch.equal(matrix.float(), expected if name in PLAIN else expected.half().float())
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if ggml.decodable(name)])
+def test_random_blocks_decode_as_the_gguf_package_does(name, monkeypatch):
+    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 3 * 768)
+    assert_decodes_as_gguf_does(name, random_rows(name, 7, 768))
+
+
+def test_only_what_the_gguf_package_cannot_widen_is_not_decodable():
+    refused = [name for name in TYPES if not ggml.decodable(name)]
+    assert "Q8_K" in refused and not ggml.decodable("QuantError")
+    for name in refused:
+        with pytest.raises(NotImplementedError):
+            by_gguf(name, np.zeros((1, 1), np.uint8))
