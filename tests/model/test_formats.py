@@ -112,7 +112,7 @@ def test_an_exl2_folder_may_keep_the_index_of_its_source(tmp_path):
     ("config", "message"),
     [
         ({"model_type": "gpt2"}, "architecture, 'gpt2', is not one of llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "format, awq, is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "format, hqq, is not supported"),
         ({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "packed as marlin"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE scaling, 'spiral'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "has no 'factor'"),

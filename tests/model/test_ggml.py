@@ -37,8 +37,8 @@ def assert_decodes_as_gguf_does(name, rows):
 
 @pytest.mark.parametrize("name", [name for name in TYPES if ggml.decodable(name)])
 def test_random_blocks_decode_as_the_gguf_package_does(name, monkeypatch):
-    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 3 * 768)
-    assert_decodes_as_gguf_does(name, random_rows(name, 7, 768))
+    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 8 * 768)
+    assert_decodes_as_gguf_does(name, random_rows(name, 19, 768))
 
 
 def test_only_what_the_gguf_package_cannot_widen_is_not_decodable():

@@ -7,42 +7,24 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.ops.quantized import Quantized, Run, pack, unpack
+from batching.model.formats.packing import group_size, in_order, side_by_side
+from batching.ops.quantized import Quantized, Run, unpack
+from batching.registry.quantization import qweight_layout
 
-VARIANTS = "gptq", "gptq_v2"
 _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
-
-
-def variant(config: Mapping[str, Any]) -> str:
-    if config.get("is_marlin_format"):
-        return "marlin"
-    return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
 
 
 def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
     # The shapes give width and group size, which a config may set layer by layer.
-    words, scales = tensors["qweight"], tensors["scales"].half()
+    words, zeros, scales = (side_by_side(tensors[part]) for part in ("qweight", "qzeros", "scales"))
     bits = len(words) * 32 // inputs
     if bits not in (2, 3, 4, 8) or words.dtype != torch.int32:
         raise ModelError(f"{len(words)} rows of {words.dtype} are no GPTQ matrix of {inputs} inputs.")
-    group_size = inputs if len(scales) == 1 else 1 << (-(-inputs // len(scales)) - 1).bit_length()
-
-    order = None
-    if (groups := tensors.get("g_idx")) is not None:
-        group_size = int((groups == 0).sum())
-        regular = torch.arange(inputs, device=groups.device) // group_size
-        if not torch.equal(groups.long(), regular):  # act-order: sort the rows, so that a group's are adjacent
-            order = groups.argsort(stable=True)
-            if not torch.equal(groups[order].long(), regular):
-                raise ModelError("Its g_idx makes groups of unequal size.")
-            words = torch.cat([pack(unpack(part, bits)[order], bits) for part in words.split(1024, dim=1)], dim=1)
-    if -(-inputs // group_size) != len(scales):
-        raise ModelError(f"It has {len(scales)} rows of scales for {inputs} inputs in groups of {group_size}.")
-
-    zeros = _zero_points(tensors["qzeros"], bits, stored_minus_one=variant(config) == "gptq")
+    groups = tensors.get("g_idx")
+    size = group_size(inputs, len(scales)) if groups is None else max(1, int((groups == 0).sum()))
+    zeros = _zero_points(zeros, bits, stored_minus_one=qweight_layout(config) == "gptq")
     symmetric = bool((zeros == 1 << (bits - 1)).all())
-    run = Run(bits, group_size, words, scales, None if symmetric else zeros)
-    return Quantized((run,), None if order is None else order.int())
+    return in_order(Run(bits, size, words, scales.half(), None if symmetric else zeros), groups)
 
 
 def _zero_points(words: Tensor, bits: int, stored_minus_one: bool) -> Tensor:

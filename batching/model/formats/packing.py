@@ -1,11 +1,14 @@
 """From the layouts of files, which mostly hold one row for each output, to the columns of a `Run`."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from batching.ops.quantized import Run
+from batching.errors import ModelError
+from batching.ops.quantized import Matrix, Quantized, Run, unpack
 
 # The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -15,6 +18,37 @@ _SLICE_WEIGHTS = 1 << 23
 def as_columns(rows: Tensor) -> Tensor:
     """[outputs, ...] to [the rest, outputs]."""
     return rows.flatten(1).T
+
+
+def side_by_side(stack: Tensor) -> Tensor:
+    """[experts, rows, outputs] to [rows, experts * outputs]. One matrix stays as it is."""
+    return stack.movedim(-2, 0).flatten(1)
+
+
+def group_size(inputs: int, groups: int) -> int:
+    """A power of two, or all the inputs."""
+    size = inputs if groups == 1 else 1 << (-(-inputs // groups) - 1).bit_length()
+    if -(-inputs // size) != groups:
+        raise ModelError(f"{groups} scales make no equal groups of {inputs} inputs.")
+    return size
+
+
+def in_order(run: Run, groups: Tensor | None) -> Quantized:
+    """`groups` is a g_idx: each input's group. Under act-order, the rows are sorted so that a group's are adjacent."""
+    if groups is None:
+        return Quantized((run,), None)
+    regular = torch.arange(run.rows, device=groups.device) // run.group_size
+    if torch.equal(groups.long(), regular):
+        return Quantized((run,), None)
+    order = groups.argsort(stable=True)
+    if not torch.equal(groups[order].long(), regular):
+        raise ModelError("Its g_idx makes groups of unequal size.")
+
+    def sort(chosen: slice) -> Run:
+        part = run.columns(chosen)
+        return replace(part, words=as_words(unpack(part.words, run.bits)[order].T, run.bits))
+
+    return Quantized((in_slices(run.words.shape[1], run.rows, sort),), order.int())
 
 
 def as_words(fields: Tensor, bits: int) -> Tensor:
@@ -35,7 +69,7 @@ def powers_of_two(exponents: Tensor) -> Tensor:
 
 def slices(outputs: int, inputs: int) -> list[slice]:
     """Of outputs, small enough that temporary tensors do not matter."""
-    step = max(1, _SLICE_WEIGHTS // inputs)
+    step = max(8, _SLICE_WEIGHTS // inputs // 8 * 8)
     return [slice(start, start + step) for start in range(0, outputs, step)]
 
 
@@ -49,3 +83,17 @@ def in_slices(outputs: int, inputs: int, decode: Callable[[slice], Run]) -> Run:
             tensor[:, chosen] = part.tensors[name]
     assert whole is not None
     return whole
+
+
+def joined(pieces: list[Matrix], outputs: int) -> list[Matrix]:
+    """Pieces of experts with `outputs` each, without padding, and as one piece if they are alike."""
+    pieces = [
+        piece.columns(slice(outputs)) if isinstance(piece, Quantized) and piece.outputs % outputs else piece
+        for piece in pieces
+    ]
+    alike = [each for each in pieces if isinstance(each, Quantized) and each.order is None and len(each.runs) == 1]
+    if not 1 < len(alike) == len(pieces) or len({piece.layout for piece in alike}) > 1:
+        return pieces
+    runs = [piece.runs[0] for piece in alike]
+    tensors: dict[str, Any] = {name: torch.cat([run.tensors[name] for run in runs], 1) for name in runs[0].tensors}
+    return [Quantized((replace(runs[0], **tensors),), None)]
