@@ -9,6 +9,7 @@ from batching.errors import BatchingError
 from batching.families import read_config
 from batching.registry.folder import describe_folder
 from batching.registry.paths import expand
+from batching.registry.quantization import check_quantization
 from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, register
 from batching.settings import ModelSettings
@@ -30,7 +31,9 @@ def main() -> None:
         entry = Entry(model_dir=folder, created=int(time.time()), settings=read_model_flags(parser, arguments))
         # Each of these raises for a model that could not be served.
         describe_folder(name, folder, entry.created, entry.settings)
-        read_config(open_source(folder).config)
+        config = open_source(folder).config
+        read_config(config)
+        check_quantization(config)
         Tokenizer(folder)
         register(arguments.registry, name, entry)
     except BatchingError as error:
