@@ -7,7 +7,7 @@ from pathlib import Path
 from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
 from batching.errors import BatchingError
 from batching.families import read_config
-from batching.registry.folder import describe_folder
+from batching.registry.describe import describe_model
 from batching.registry.paths import expand
 from batching.registry.quantization import check_quantization
 from batching.registry.source import open_source
@@ -30,11 +30,11 @@ def main() -> None:
     try:
         entry = Entry(model_dir=folder, created=int(time.time()), settings=read_model_flags(parser, arguments))
         # Each of these raises for a model that could not be served.
-        describe_folder(name, folder, entry.created, entry.settings)
-        config = open_source(folder).config
-        read_config(config)
-        check_quantization(config)
-        Tokenizer(folder)
+        describe_model(name, folder, entry.created, entry.settings)
+        source = open_source(folder)
+        read_config(source.config)
+        check_quantization(source.config)
+        Tokenizer(source)
         register(arguments.registry, name, entry)
     except BatchingError as error:
         fail(error)

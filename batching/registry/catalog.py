@@ -10,8 +10,9 @@ from pathlib import Path
 from batching.errors import BatchingError, InvalidRequest, RegistryError, UnknownModel, Unloaded
 from batching.records import ModelInfo
 from batching.registry import hub
-from batching.registry.folder import describe_folder, files_stamp
+from batching.registry.describe import describe_model
 from batching.registry.paths import expand
+from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
 
@@ -85,10 +86,10 @@ class Catalog:
             if name not in entries:
                 raise self._unknown(name, "does not exist")
             known = self._described.get(name)
-            if known is None or known.weights.stamp != files_stamp(known.weights.path):
+            if known is None or known.weights.stamp != open_source(known.weights.path).stamp:
                 entry, flags = entries[name], self._flags if name == self.first_name else self._shared_flags
                 folder = (self._registry.parent / expand(entry.model_dir)).resolve()
-                self._described[name] = describe_folder(name, folder, entry.created, flags, entry.settings)
+                self._described[name] = describe_model(name, folder, entry.created, flags, entry.settings)
             return self._described[name]
 
     def _describe_all(self) -> list[ModelInfo]:

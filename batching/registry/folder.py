@@ -1,17 +1,14 @@
-"""What a model's small files say about it."""
+"""A model as transformers saves it: a folder of JSON and safetensors files."""
 
 import json
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from tokenizers import Tokenizer
 
 from batching.errors import ModelError
-from batching.families import outline
-from batching.records import ModelInfo, Weights
-from batching.settings import Loading, ModelSettings, Sampling, explain_all
-
-_GENERATION_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -27,46 +24,70 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path} as UTF-8 text: {error}") from None
+
+
 def weight_files(folder: Path) -> list[Path]:
     # macOS leaves a hidden ._ file beside each that it copies.
     return sorted(folder.glob("[!.]*.safetensors"))
 
 
-def files_stamp(folder: Path) -> int:
+def files_stamp(paths: Iterable[Path]) -> int:
     try:
-        files = [path.stat() for path in folder.iterdir() if path.suffix in (".json", ".jinja", ".safetensors")]
+        return sum(file.st_mtime_ns + file.st_size for file in map(Path.stat, paths))
     except OSError:
         return 0
-    return sum(file.st_mtime_ns + file.st_size for file in files)
 
 
 class FolderSource:
     def __init__(self, folder: Path) -> None:
         self.path = folder
-        self.config = read_json(folder / "config.json")
-        if stated := read_json(folder / "quantize_config.json") | (self.config.get("quantization_config") or {}):
-            self.config["quantization_config"] = stated
 
+    @property
+    def stamp(self) -> int:
+        return files_stamp(path for path in self.path.glob("*") if path.suffix in (".json", ".jinja", ".safetensors"))
 
-def describe_folder(name: str, folder: Path, created: int, *layers: ModelSettings) -> ModelInfo:
-    """`layers` of settings, the strongest first, go on top of the model's own."""
-    if not (folder / "config.json").is_file():
-        raise ModelError(f"{folder} is not a model's folder: it has no config.json.")
-    if not weight_files(folder):
-        raise ModelError(f"{folder} has no .safetensors files. Only those are loaded, never pickles such as .bin.")
-    config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
-    try:
-        own = Sampling.model_validate({field: generation.get(field) for field in _GENERATION_DEFAULTS})
-    except ValidationError as error:
-        raise ModelError(f"{folder / 'generation_config.json'}: {explain_all(error)}") from None
-    settings = ModelSettings.layered(*layers, own)
+    @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in weight_files(self.path))
 
-    end_tokens: set[int] = set()
-    for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
-        end_tokens.update(given if isinstance(given, list) else [] if given is None else [given])
-    vocabulary, native_context = outline(config)
-    context = settings.max_seq_len or native_context
-    if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
-        raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
-    weights = Weights(folder, files_stamp(folder), Loading.model_validate(settings.model_dump()))
-    return ModelInfo(name, created, weights, settings, context, vocabulary, frozenset(end_tokens))
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        folder = self.path
+        if not (folder / "config.json").is_file():
+            raise ModelError(f"{folder} is not a model's folder: it has no config.json, and no GGUF model.")
+        if not weight_files(folder):
+            raise ModelError(f"{folder} has no .safetensors files. Only those are loaded, never pickles such as .bin.")
+        config = read_json(folder / "config.json")
+        if stated := read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {}):
+            config["quantization_config"] = stated
+        return config
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(self.path / "generation_config.json")
+
+    @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return read_json(self.path / "special_tokens_map.json") | read_json(self.path / "tokenizer_config.json")
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        if (path := self.path / "chat_template.jinja").is_file():
+            return {"default": read_text(path)}
+        found = read_json(self.path / "chat_template.json").get("chat_template")
+        found = found or self.tokenizer_config.get("chat_template") or []
+        return {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}
+
+    def tokenizer(self) -> Tokenizer:
+        path = self.path / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(f"{self.path} has no tokenizer.json. Copy it from the model that this one was made from.")
+        try:
+            return Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ModelError(f"Cannot read {path}: {error}") from None

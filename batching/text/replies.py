@@ -10,6 +10,7 @@ from functools import lru_cache
 
 from batching.errors import ContextOverflow, InvalidRequest, TimedOut, Unloaded
 from batching.records import Generator, ModelInfo, Request, T, Weights
+from batching.registry.source import open_source
 from batching.settings import Sampling
 from batching.text.detokenizer import Detokenizer
 from batching.text.events import Conversation, Event, Finish, RawPrompts, Text, Usage
@@ -43,9 +44,11 @@ class Replies:
     def __init__(self, engine: Generator, timeout_s: float) -> None:
         self._engine = engine
         self._timeout_s = timeout_s
-        self._tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(lambda weights: Tokenizer(weights.path))
+        self._tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(
+            lambda weights: Tokenizer(open_source(weights.path))
+        )
         self._own_template: Callable[[Weights, bool], ChatTemplate] = lru_cache(16)(
-            lambda weights, with_tools: own_template(weights.path, self._tokenizer(weights).config, with_tools)
+            lambda weights, with_tools: own_template(open_source(weights.path), with_tools)
         )
 
     async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:

@@ -19,8 +19,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import TypeAdapter, ValidationError
 
 from batching.errors import InvalidRequest, ModelError
-from batching.registry.folder import read_json
+from batching.registry.folder import read_text
 from batching.registry.paths import TEMPLATES, expand
+from batching.registry.source import Source
 from batching.text.events import Message
 
 log = logging.getLogger(__name__)
@@ -79,32 +80,20 @@ def chosen_template(choice: str) -> ChatTemplate:
     path = _built_in().get(choice) or expand(choice)
     if not path.is_file():
         raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}.")
-    return _compile(_read(path), path, is_models_own=False)
+    return _compile(read_text(path), path, is_models_own=False)
 
 
-def own_template(folder: Path, tokenizer_config: Mapping[str, Any], with_tools: bool) -> ChatTemplate:
-    if (path := folder / "chat_template.jinja").is_file():
-        return _compile(_read(path), path, is_models_own=True)
-    source = read_json(folder / "chat_template.json").get("chat_template") or tokenizer_config.get("chat_template")
-    if isinstance(source, list):
-        named = {each["name"]: each["template"] for each in source}
-        source = named["tool_use"] if with_tools and "tool_use" in named else named.get("default")
-    if source:
-        return _compile(source, folder, is_models_own=True)
-    log.warning("%s has no chat template, so it gets ChatML. --template chooses another.", folder)
+def own_template(source: Source, with_tools: bool) -> ChatTemplate:
+    named = source.chat_templates
+    if text := named["tool_use"] if with_tools and "tool_use" in named else named.get("default"):
+        return _compile(text, source.path, is_models_own=True)
+    log.warning("%s has no chat template, so it gets ChatML. --template chooses another.", source.path)
     return chosen_template("chatml")
 
 
 @cache
 def _built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(TEMPLATES.glob("*.jinja"))}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise ModelError(f"Cannot read {path} as UTF-8 text: {error}") from None
 
 
 @lru_cache(maxsize=32)  # by its text, so an edited file takes effect

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import tokenizers
 
-from batching.errors import InvalidRequest, ModelError
-from batching.registry.folder import read_json
+from batching.errors import InvalidRequest
+from batching.registry.source import Source
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -17,27 +16,19 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise ModelError(f"{folder} has no tokenizer.json. Copy it from the model that this one was made from.")
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise ModelError(f"Cannot read {path}: {error}") from None
+    def __init__(self, source: Source) -> None:
+        self.backend = source.tokenizer()
         # Some files were saved with these on, which would cut or pad prompts in silence.
         self.backend.no_truncation()
         self.backend.no_padding()
 
-        self.config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        for number, added in sorted(
-            (self.config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])
-        ):
+        config = source.tokenizer_config
+        for number, added in sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
             if int(number) == self.backend.get_vocab_size():
                 self.backend.add_tokens([tokenizers.AddedToken(**{k: v for k, v in added.items() if k != "__type"})])
         self.named_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in self.config.items()
+            for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._added = self.backend.get_added_tokens_decoder()

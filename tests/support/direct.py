@@ -3,7 +3,7 @@
 import torch
 
 from batching.records import Admission, Request, StepPlan, Work
-from batching.registry.folder import describe_folder
+from batching.registry.describe import describe_model
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling
@@ -18,7 +18,7 @@ class InlineContext:
 
 
 def describe(folder, **settings):
-    return describe_folder(folder.name, folder, 0, ModelSettings(**{"cache_tokens": 1024} | settings))
+    return describe_model(folder.name, folder, 0, ModelSettings(**{"cache_tokens": 1024} | settings))
 
 
 def load(folder, backend=None, **settings):

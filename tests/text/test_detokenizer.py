@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
 from batching.records import Delta, Logprobs
+from batching.registry.source import open_source
 from batching.text.detokenizer import Detokenizer
 from batching.text.stops import StopFilter
 from batching.text.tokenizer import Tokenizer
 from tests.support.files import TINY
 
-BYTE_LEVEL = Tokenizer(TINY)
+BYTE_LEVEL = Tokenizer(open_source(TINY))
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def llama_style(tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("tokenizer")
     made.save(str(folder / "tokenizer.json"))
-    return Tokenizer(folder)
+    return Tokenizer(open_source(folder))
 
 
 def decode(tokenizer, tokens, size, stops=(), mid_text=False):
