@@ -111,7 +111,7 @@ SINGLE_MODEL_SETTINGS = frozenset({"template", "rope_alpha", "rope_scale"})
 
 class ServerSettings(Record):
     model: str | None = None
-    """Model to load at the start: a registered name, a folder or a Hugging Face id."""
+    """Model to load at the start: a registered name, a folder, a GGUF file or a Hugging Face id."""
     host: str = "127.0.0.1"
     """Address to listen on."""
     port: int = Field(8000, ge=0, le=65535)

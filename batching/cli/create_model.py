@@ -8,7 +8,7 @@ from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
 from batching.errors import BatchingError
 from batching.families import read_config
 from batching.registry.describe import describe_model
-from batching.registry.paths import expand
+from batching.registry.paths import expand, resolve
 from batching.registry.quantization import check_quantization
 from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, register
@@ -19,19 +19,21 @@ from batching.text.tokenizer import Tokenizer
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("name", metavar="name[:tag]", help="What requests call the model; the tag `latest` is implied.")
-    parser.add_argument("--model-dir", type=Path, required=True, metavar="DIR", help="The folder with config.json.")
+    parser.add_argument(
+        "--model-dir", type=Path, required=True, metavar="PATH", help="A model's folder, or a GGUF file."
+    )
     parser.add_argument("--no-ollama", action="store_true", help="Import nothing from Ollama, as is always the case.")
     add_flags(parser, ModelSettings, "settings of this model")
     arguments = parser.parse_args()
     if not re.fullmatch(r"[^\s:]+(:[^\s:]+)?", arguments.name):
         parser.error(f"{arguments.name!r} is not name[:tag], without spaces")
 
-    name, folder = canonical(arguments.name), expand(arguments.model_dir).resolve()
+    name, path = canonical(arguments.name), resolve(expand(arguments.model_dir))
     try:
-        entry = Entry(model_dir=folder, created=int(time.time()), settings=read_model_flags(parser, arguments))
+        entry = Entry(model_dir=path, created=int(time.time()), settings=read_model_flags(parser, arguments))
         # Each of these raises for a model that could not be served.
-        describe_model(name, folder, entry.created, entry.settings)
-        source = open_source(folder)
+        describe_model(name, path, entry.created, entry.settings)
+        source = open_source(path)
         read_config(source.config)
         check_quantization(source.config)
         Tokenizer(source)

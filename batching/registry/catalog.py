@@ -11,7 +11,8 @@ from batching.errors import BatchingError, InvalidRequest, RegistryError, Unknow
 from batching.records import ModelInfo
 from batching.registry import hub
 from batching.registry.describe import describe_model
-from batching.registry.paths import expand
+from batching.registry.gguf.files import model_name
+from batching.registry.paths import expand, resolve
 from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
@@ -66,18 +67,18 @@ class Catalog:
     def _name_first(self, given: str) -> str:
         if canonical(given) in self._registered:
             return canonical(given)
-        if (folder := expand(given)).is_dir():
+        if (path := expand(given)).exists():
             # The last part as typed: a link keeps its own name.
-            return self._add_unregistered(Path(os.path.normpath(folder.absolute())).name, folder)
+            return self._add_unregistered(model_name(Path(os.path.normpath(path.absolute())).name), path)
         if not hub.is_hub_id(given):
-            raise self._unknown(given, "is not a registered name, a folder or a Hugging Face id")
+            raise self._unknown(given, "is not a registered name, a folder, a GGUF file or a Hugging Face id")
         self._needs_download = True
-        return given
+        return canonical(given)
 
-    def _add_unregistered(self, name: str, folder: Path) -> str:
+    def _add_unregistered(self, name: str, path: Path) -> str:
         if name in self._registered:
-            log.warning("%s is served as %s, in place of the registered model of that name.", folder, name)
-        self._unregistered = {name: Entry(model_dir=folder.resolve(), created=int(time.time()))}
+            log.warning("%s is served as %s, in place of the registered model of that name.", path, name)
+        self._unregistered = {name: Entry(model_dir=resolve(path), created=int(time.time()))}
         return name
 
     def _describe(self, name: str) -> ModelInfo:
@@ -88,8 +89,8 @@ class Catalog:
             known = self._described.get(name)
             if known is None or known.weights.stamp != open_source(known.weights.path).stamp:
                 entry, flags = entries[name], self._flags if name == self.first_name else self._shared_flags
-                folder = (self._registry.parent / expand(entry.model_dir)).resolve()
-                self._described[name] = describe_model(name, folder, entry.created, flags, entry.settings)
+                path = resolve(self._registry.parent / expand(entry.model_dir))
+                self._described[name] = describe_model(name, path, entry.created, flags, entry.settings)
             return self._described[name]
 
     def _describe_all(self) -> list[ModelInfo]:

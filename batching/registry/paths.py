@@ -16,6 +16,11 @@ def expand(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def resolve(path: Path) -> Path:
+    """A file that is a link stays one: its name leads to a model's other parts, and its target's may not."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+
+
 def default_registry() -> Path:
     folder = _PACKAGE.parent / "models" if _IS_CHECKOUT else platformdirs.user_data_path("batching")
     return folder / "registry.json"

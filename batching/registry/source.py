@@ -5,7 +5,10 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
-from batching.registry.folder import FolderSource
+from batching.errors import ModelError
+from batching.registry.folder import FolderSource, weight_files
+from batching.registry.gguf.files import models_among
+from batching.registry.gguf.source import GgufSource
 
 
 class Source(Protocol):
@@ -40,4 +43,10 @@ class Source(Protocol):
 
 
 def open_source(path: Path) -> Source:
-    return FolderSource(path)
+    """`path` is a folder, or any file of a GGUF model. Safetensors win in a folder that has both."""
+    if not path.is_dir():
+        return GgufSource(path) if path.exists() or path.suffix == ".gguf" else FolderSource(path)
+    models = [] if weight_files(path) else models_among(file.name for file in path.glob("*"))
+    if len(models) > 1:
+        raise ModelError(f"{path} holds several GGUF models. Name one of them: {', '.join(models)}.")
+    return GgufSource(path / models[0]) if models else FolderSource(path)

@@ -13,11 +13,13 @@ from batching.model.buffers import WeightBuffers
 from batching.model.checkpoint import Checkpoint
 from batching.model.decoder import Decoder
 from batching.model.formats.folder import FolderCheckpoint
+from batching.model.gguf.checkpoint import GgufCheckpoint
 from batching.model.rope import rope_frequencies
 from batching.ops.kernels import TWINS, Kernels, triton_kernels
 from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser, ProductFailure
 from batching.records import PAGE_TOKENS, LoadContext, ModelInfo
+from batching.registry.gguf.source import GgufSource
 from batching.registry.source import open_source
 from batching.runtime.device import Device
 from batching.runtime.runner import DecoderRunner, memory_costs
@@ -103,7 +105,7 @@ class TorchBackend:
         source = open_source(model.weights.path)
         config = read_config(source.config)
         rope_frequencies(config, settings, model.context_tokens)
-        checkpoint = FolderCheckpoint(source)
+        checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
         formats = checkpoint.formats
 
         dtype_name: str = settings.dtype

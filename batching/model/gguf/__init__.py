@@ -1,0 +1,1 @@
+"""The weights of a GGUF file, as transformers has them."""

@@ -1,0 +1,46 @@
+"""What the names of GGUF files say: which are models, which belong together, and how each is quantized."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+_ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
+# Hidden files, vision towers, calibration data and draft layers, which lie beside models.
+_COMPANION = re.compile(r"^\.|mmproj|^imatrix|[-_.]imatrix\.gguf$|^mtp-", re.IGNORECASE)
+_TAG = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*", re.IGNORECASE)
+
+
+def model_name(file_name: str) -> str:
+    return _ENDING.sub("", file_name)
+
+
+def part_names(name: str) -> list[str]:
+    """All files of the model, in order, given any of them."""
+    ending = _ENDING.search(name)
+    if not ending or not ending[1]:
+        return [name]
+    return [f"{model_name(name)}-{part + 1:05}-of-{ending[1]}{name[-5:]}" for part in range(int(ending[1]))] or [name]
+
+
+def parts(path: Path) -> list[Path]:
+    """A link with a name of its own may lead to a part, which in Hugging Face's cache is a link to a nameless blob."""
+    step = path
+    while (names := part_names(step.name)) == [step.name]:
+        if not (step.is_symlink() and step.exists()):
+            return [path]
+        step = step.parent / step.readlink()
+    return [step.with_name(name) for name in names]
+
+
+def models_among(names: Iterable[str]) -> list[str]:
+    """The first file of each."""
+    found = (name for name in names if _ENDING.search(name) and not _COMPANION.search(PurePosixPath(name).name))
+    return sorted({part_names(name)[0] for name in found})
+
+
+def by_tag(names: Iterable[str]) -> dict[str, str]:
+    """Each model's first file, under its quantization, or under its whole name where that would be ambiguous."""
+    tags = {name: [model_name(name), *_TAG.findall(name)][-1] for name in models_among(names)}
+    uses = Counter(tag.upper() for tag in tags.values())
+    return {tag if uses[tag.upper()] == 1 else name[: -len(".gguf")]: name for name, tag in tags.items()}

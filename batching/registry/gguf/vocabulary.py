@@ -1,0 +1,154 @@
+"""The tokenizer that a GGUF file carries, rebuilt with the tokenizers library."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from batching.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# A file names one end token, where generation_config.json listed several.
+_TURN_ENDS = (
+    *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<EOT>", "<end_of_utterance>"),
+    "<\uff5cend▁of▁sentence\uff5c>",
+)
+_ENDS_IF_CONTROL = "</s>", "<eos>", "<|end|>"  # in some vocabularies these are ordinary text
+
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _words(letters: str, number: str) -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(ending: str, number: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+@dataclass(frozen=True, slots=True)
+class _Splitting:
+    patterns: tuple[str, ...]  # applied one after the other
+    nfc: bool = False
+    whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges would make of it
+    adds_bos: bool = False  # where the file does not say
+
+
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "default gpt-2 phi-2 olmo": _Splitting((_GPT2,)),
+        "smollm starcoder refact command-r": _Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3": _Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True, adds_bos=True),
+        "dbrx smaug-bpe": _Splitting((_words(r"\p{L}", r"\p{N}{1,3}"),)),
+        "qwen2 deepseek-r1-qwen megrez": _Splitting((_words(r"\p{L}", r"\p{N}"),), nfc=True),
+        "qwen35": _Splitting((_words(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
+        "tekken pixtral": _Splitting((_cased_words("", r"\p{N}"),), whole_words=True, adds_bos=True),
+        "gpt-4o llama4": _Splitting((_cased_words(f"{_ENDINGS}?", r"\p{N}{1,3}"),), whole_words=True),
+    }.items()
+    for name in names.split()
+}
+
+
+class Vocabulary:
+    def __init__(self, metadata: dict[str, Any], size: int | None = None) -> None:
+        """Ollama lists image tokens past the `size` of the embeddings."""
+        self._keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+        self._tokens: list[str] = self._keys["tokens"][:size]
+        self._types = self._keys.get("token_type") or [_NORMAL] * len(self._tokens)
+        self._model, self._pre = self._keys["model"], self._keys.get("pre", "default")
+        if self._model not in ("gpt2", "llama", "gemma4") or (self._model == "gpt2" and self._pre not in _SPLITTINGS):
+            name = self._pre if self._model == "gpt2" else self._model
+            raise ModelError(f"Its tokenizer, {name!r}, is not supported. Download the safetensors original instead.")
+        # Early Gemma 4 files wrongly say no.
+        self.adds_bos: bool = self._model == "gemma4" or self._keys.get(
+            "add_bos_token", self._model == "llama" or _SPLITTINGS[self._pre].adds_bos
+        )
+        self._numbers = {token: number for number, token in enumerate(self._tokens)}
+        self.named_tokens = {name: self._tokens[n] for key, name in _NAMED.items() for n in self._stated(key)}
+        self.end_tokens = self._end_tokens()
+
+    def tokenizer(self, origin: Path) -> Tokenizer:
+        tokenizer = self._byte_level(origin) if self._model == "gpt2" else self._sentence_pieces()
+        tokenizer.add_tokens(
+            [
+                AddedToken(token, special=kind != _USER_DEFINED, normalized=False)
+                for token, kind in zip(self._tokens, self._types, strict=False)
+                if token and kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            ]
+        )
+        if self.adds_bos and (bos := self._stated("bos")):
+            # Under an alias, since the template's syntax cannot spell every token.
+            opening = {"id": "bos", "ids": bos, "tokens": [self._tokens[bos[0]]]}
+            tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[opening])
+        return tokenizer
+
+    def _stated(self, *kinds: str) -> list[int]:
+        numbers = (self._keys.get(f"{kind}_token_id", -1) for kind in kinds)
+        return [number for number in numbers if 0 <= number < len(self._tokens)]
+
+    def _end_tokens(self) -> list[int]:
+        numbers = self._numbers
+        by_name = {numbers[name] for name in _TURN_ENDS if name in numbers}
+        by_name |= {
+            numbers[name] for name in _ENDS_IF_CONTROL if name in numbers and self._types[numbers[name]] == _CONTROL
+        }
+        ends = by_name | {*self._stated("eos", "eot", "eom"), *self._keys.get("eos_token_ids", ())}
+        if "<|return|>" in numbers:  # in Harmony, <|end|> closes the reasoning, and the answer follows
+            ends.discard(numbers.get("<|end|>"))
+        return sorted(ends)
+
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        return [(merge[: (gap := merge.index(" ", 1))], merge[gap + 1 :]) for merge in self._keys["merges"]]
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever two neighbours make the piece with the highest score."""
+        known, scores = self._numbers, self._keys.get("scores") or [0] * len(self._tokens)
+        best_first = sorted(range(len(self._tokens)), key=scores.__getitem__, reverse=True)
+        return [
+            (piece[:cut], piece[cut:])
+            for piece in (self._tokens[number] for number in best_first if self._types[number] == _NORMAL)
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in known and piece[cut:] in known
+        ]
+
+    def _byte_level(self, origin: Path) -> Tokenizer:
+        if self._pre == "default":
+            log.warning(
+                "%s does not say how its tokenizer splits words, so it gets GPT-2's rule, and REPLIES MAY BE WORSE. "
+                "Download a file that llama.cpp converted recently.",
+                origin,
+            )
+        splitting = _SPLITTINGS[self._pre]
+        tokenizer = Tokenizer(models.BPE(self._numbers, self._listed_merges(), ignore_merges=splitting.whole_words))
+        if self._keys.get("normalizer.nfc", splitting.nfc):
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer
+
+    def _sentence_pieces(self) -> Tokenizer:
+        merges = self._listed_merges() if self._model == "gemma4" else self._scored_merges()
+        unknown = self.named_tokens.get("unk_token")
+        tokenizer = Tokenizer(models.BPE(self._numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+        # Ollama's Gemma files do not say that they have none.
+        prefixed = self._keys.get(
+            "add_space_prefix", not self._keys.get("general.architecture", "").startswith("gemma")
+        )
+        scheme = self._keys.get("metaspace.prepend_scheme", "always") if prefixed else "never"
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefixed else steps)
+        return tokenizer
