@@ -44,6 +44,7 @@ class Request:
     max_tokens: int | None  # None runs to the end of the context
     end_tokens: frozenset[int]
     top_logprobs: int | None = None  # None reports no logprobs at all
+    shared_tokens: int = 0  # the system prompt and tools, with which other conversations will start too
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,9 @@ class Admission:
     request: Request
     tokens: tuple[int, ...]  # the prompt and, after a preemption, the reply so far
     computed_tokens: int  # found in the prefix cache
-    pages: tuple[int, ...]
+    page_tables: tuple[tuple[int, ...], ...]  # of the full layers, then of the windowed ones
+    state: int = 0  # its slot, if the model has recurrent layers
+    snapshot: int | None = None  # a slot to copy there first
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,13 +94,15 @@ class Work:
     tokens: int
     samples: bool
     top_logprobs: int | None = None
-    new_page: tuple[int, int] | None = None  # place in the row's page table, and page
+    new_pages: tuple[tuple[int, int, int], ...] = ()  # page table, place in it, and page
+    snapshot: int | None = None  # a slot to copy the row's state to afterwards
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     admissions: tuple[Admission, ...]
     work: tuple[Work, ...]  # single tokens first
+    vacated_rows: tuple[int, ...] = ()  # since the step before
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +118,14 @@ class Capacity:
     step_tokens: int
     rows: int
     pages: int
+    window: int = 0  # in tokens, if some layers free the pages behind theirs
+    window_pages: int = 0
+    states: int = 0  # of recurrent layers, snapshots included
+    reuses_prefixes: bool = True
+
+    @property
+    def table_pages(self) -> tuple[int, ...]:
+        return (self.pages, self.window_pages) if self.window else (self.pages,)
 
 
 class Runner(Protocol):

@@ -86,6 +86,8 @@ class Loading(Record):
     """Type of activations and cache; auto is float32 on a CPU, and on a GPU the model's own (float16 if quantized)."""
     kernels: Literal["auto", "humming", "triton", "exllamav2", "torch"] = "auto"
     """Whose kernels multiply quantized weights."""
+    embeddings: Literal["auto", "device", "host"] = "auto"
+    """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the card."""
     load_in_4bit: bool = False
     """Quantize a 16-bit model to 4 bits while loading it."""
     load_in_8bit: bool = False

@@ -1,115 +1,93 @@
-"""A decoder's shape, read from config.json by a short description of each family."""
+"""The families that the native decoder runs, each a short description read from config.json."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from batching.errors import ModelError
-from batching.records import NO_WINDOW
-
-Json = dict[str, Any]
-
-
-def _qwen_window(config: Json, layer: int) -> int | None:
-    types = config.get("layer_types")
-    windowed = types[layer] == "sliding_attention" if types else layer >= config.get("max_window_layers", 28)
-    return config.get("sliding_window", 4096) if config.get("use_sliding_window") and windowed else None
+from batching.families import gemma, gpt_oss, llama, qwen3_5
+from batching.families.blocks import DecoderConfig
+from batching.families.common import Json, native_context
 
 
 @dataclass(frozen=True, slots=True)
 class Family:
-    window: Callable[[Json, int], int | None] = lambda config, layer: None
-    head_norm: bool = False
-    defaults: Json = field(default_factory=dict)  # transformers' own, for what a file leaves out
+    describe: Callable[[Json], DecoderConfig]
+    defaults: Json = field(default_factory=dict)  # transformers' own, for what published files leave out
 
 
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(lambda config, layer: config.get("sliding_window", 4096), defaults={"num_key_value_heads": 8}),
-    "qwen2": Family(_qwen_window),
-    "qwen3": Family(_qwen_window, head_norm=True, defaults={"head_dim": 128}),
+_MISTRAL = {"num_key_value_heads": 8, "sliding_window": None}
+_QWEN3_5 = {"head_dim": 256, "partial_rotary_factor": 0.25}
+_GEMMA = {
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": True,
 }
+_GEMMA3 = _GEMMA | {"query_pre_attn_scalar": 256, "sliding_window": 4096, "vocab_size": 262208}
+_GEMMA4 = _GEMMA | {"rope_parameters": gemma.GEMMA4_ROPE, "vocab_size": 262144}
 
-
-@dataclass(frozen=True, slots=True)
-class DecoderConfig:
-    vocabulary: int
-    hidden: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    windows: tuple[int, ...]  # one for each layer
-    head_norm: bool
-    eps: float
-    tied_head: bool
-    rope: Json
-    native_context: int
-    stored_dtype: str | None
-
-
-def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
-    """In transformers' present form, whichever form the file has."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return {
-        "rope_type": given.get("type", "default"),
-        "rope_theta": float(config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta") or 1e4),
-        "original_max_position_embeddings": config.get("original_max_position_embeddings") or _stated_context(config),
-        **{name: value for name, value in given.items() if value is not None},
-    }
-
-
-def _stated_context(config: dict[str, Any]) -> int:
-    return int(config.get("max_position_embeddings") or 2048)
-
-
-def native_context(config: dict[str, Any]) -> int:
-    rope, context = rope_parameters(config), _stated_context(config)
-    if rope["rope_type"] == "yarn":  # users add YaRN to a config without raising its length
-        return max(context, int(rope["original_max_position_embeddings"] * rope.get("factor", 1)))
-    return context
+# By `model_type`.
+FAMILIES = {
+    "llama": Family(llama.llama),
+    "mistral": Family(llama.mistral, _MISTRAL | {"sliding_window": 4096}),
+    "ministral3": Family(llama.mistral, _MISTRAL | {"head_dim": 128, "rms_norm_eps": 1e-5}),
+    "mixtral": Family(llama.mixtral, _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    "qwen2": Family(llama.qwen2, {"sliding_window": 4096}),
+    "qwen3": Family(llama.qwen3, {"sliding_window": 4096, "head_dim": 128}),
+    "qwen3_moe": Family(llama.qwen3_moe, {"sliding_window": 4096}),
+    "qwen3_5_text": Family(qwen3_5.qwen3_5, _QWEN3_5),
+    "qwen3_5_moe_text": Family(qwen3_5.qwen3_5_moe, _QWEN3_5),
+    "gemma3_text": Family(gemma.gemma3, _GEMMA3),
+    "gemma4_text": Family(gemma.gemma4, _GEMMA4 | {"sliding_window": 512, "hidden_size_per_layer_input": 256}),
+    "gemma4_unified_text": Family(gemma.gemma4, _GEMMA4 | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}),
+    "gpt_oss": Family(gpt_oss.gpt_oss, {"head_dim": 64, "sliding_window": 128, "rope_theta": 1.5e5}),
+}
+# Vision models: the usual type of their text part, and whether its head is tied unless the file says otherwise.
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
+    "mistral3": ("mistral", True),
+}
 
 
 def outline(config: Json) -> tuple[int, int]:
     """The vocabulary and the context of any language model."""
-    config = config.get("text_config") or config
-    try:
-        return int(config["vocab_size"]), native_context(config)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ModelError(f"Its config.json does not describe a language model: {error!r}") from None
+    with _naming_the_fault():
+        text = _text_part(config)[1]
+        return int(text["vocab_size"]), native_context(text)
 
 
-def read_config(config: Json) -> DecoderConfig:
-    path = "Its config.json"
-    family = FAMILIES.get(config.get("model_type", ""))
-    if family is None:
-        raise ModelError(f"Its architecture, {config.get('model_type')!r}, is not one of {', '.join(FAMILIES)}.")
+def read_config(config: Json) -> DecoderConfig | None:
+    """None for an architecture that only transformers runs."""
+    with _naming_the_fault():
+        family, text = _text_part(config)
+        return family and family.describe(text)
+
+
+def _text_part(config: Json) -> tuple[Family | None, Json]:
+    model_type, text = config.get("model_type", ""), config.get("text_config") or config
+    if model_type in WRAPPERS:
+        usual_type, tied = WRAPPERS[model_type]
+        model_type = usual_type if text is config else text.get("model_type", usual_type)
+        tied = config.get("tie_word_embeddings", tied) or text.get("tie_word_embeddings", False)
+        text = {"dtype": config.get("dtype") or config.get("torch_dtype")} | text | {"tie_word_embeddings": tied}
+    family = FAMILIES.get(model_type)
     # Null means not set, except that a null window is none.
-    config = family.defaults | {
-        key: value for key, value in config.items() if value is not None or key == "sliding_window"
-    }
-    if config.get("hidden_act", "silu") != "silu":
-        raise ModelError(f"Its activation is {config['hidden_act']!r}, and only silu is supported.")
+    given = {key: value for key, value in text.items() if value is not None or key == "sliding_window"}
+    return family, (family.defaults if family else {}) | given
+
+
+@contextmanager
+def _naming_the_fault() -> Iterator[None]:
     try:
-        heads, hidden = int(config["num_attention_heads"]), int(config["hidden_size"])
-        return DecoderConfig(
-            vocabulary=int(config["vocab_size"]),
-            hidden=hidden,
-            feed_forward=int(config["intermediate_size"]),
-            heads=heads,
-            kv_heads=int(config.get("num_key_value_heads", heads)),
-            head_dim=int(config.get("head_dim", hidden // heads)),
-            windows=tuple(
-                family.window(config, layer) or NO_WINDOW for layer in range(int(config["num_hidden_layers"]))
-            ),
-            head_norm=family.head_norm,
-            eps=float(config.get("rms_norm_eps", 1e-6)),
-            tied_head=config.get("tie_word_embeddings", False),
-            rope=rope_parameters(config),
-            native_context=native_context(config),
-            stored_dtype=config.get("dtype") or config.get("torch_dtype"),
-        )
+        yield
     except KeyError as missing:
-        raise ModelError(f"{path} has no {missing}.") from None
-    except (TypeError, ValueError) as error:
-        raise ModelError(f"{path} has a value of the wrong kind: {error}") from None
+        raise ModelError(f"Its config.json has no {missing}.") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise ModelError(f"Its config.json has a value of the wrong kind: {error}") from None

@@ -1,77 +1,51 @@
-"""The decoder: blocks of attention and feed-forward around a residual stream."""
+"""The decoder: blocks around a residual stream."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from batching.families.blocks import DecoderConfig, Heads
+from batching.model.embeddings import Embeddings
 from batching.model.linear import Linear
-from batching.ops.batch import Batch, LayerCache
+from batching.model.rope import Rope
+from batching.model.step import Block, Placement, Step
 from batching.ops.kernels import Kernels
-from batching.ops.rope import HeadNorm
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
-    """What the blocks of one forward pass share."""
+class LayerInputs:
+    """Gemma 4's second embedding of a token, which has a part for each layer."""
 
-    kernels: Kernels
-    batch: Batch
-    rotation: Tensor
-    residual: Tensor
-    eps: float
-
-    def enter(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
-        """Add the last block's output to the residual, and project its norm."""
-        return linear(self.kernels.add_norm(x, self.residual, norm, self.eps, linear.order))
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
+    embeddings: Embeddings
+    projection: Linear
     norm: Tensor
-    qkv: Linear
-    head_norm: HeadNorm | None
-    out: Linear
-    window: int
 
-    def __call__(self, x: Tensor, cache: LayerCache, step: Step) -> Tensor:
-        qkv = step.enter(x, self.norm, self.qkv)
-        queries = step.kernels.rope_store(qkv, step.rotation, self.head_norm, cache, step.batch)
-        return self.out(self.out.arrange(step.kernels.attend(queries, cache, step.batch, self.window)))
-
-
-@dataclass(frozen=True, slots=True)
-class FeedForward:
-    norm: Tensor
-    gate_up: Linear
-    down: Linear
-
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self.down(step.kernels.activate(step.enter(x, self.norm, self.gate_up), self.down.order))
+    def __call__(self, tokens: Tensor, x: Tensor, eps: float, kernels: Kernels) -> Tensor:
+        projected = self.projection(self.projection.arrange(x)).mul_(x.shape[1] ** -0.5).view(-1, len(self.norm))
+        normed = kernels.add_norm(projected, None, self.norm, eps, None).view(len(x), -1, len(self.norm))
+        return normed.add_(self.embeddings(tokens, kernels).view(normed.shape)).mul_(0.5**0.5)
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
-    embeddings: Tensor
-    layers: tuple[tuple[Attention, FeedForward], ...]
+    config: DecoderConfig
+    embeddings: Embeddings
+    layer_inputs: LayerInputs | None
+    ropes: Mapping[Heads, Rope]
+    blocks: tuple[Block, ...]
     norm: Tensor
     head: Linear
-    frequencies: Tensor
-    rope_gain: float
-    eps: float
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.embeddings.index_select(0, tokens).to(self.norm.dtype)
-
-    def forward(
-        self, x: Tensor, wanted: Tensor, caches: Sequence[LayerCache], batch: Batch, kernels: Kernels
-    ) -> Tensor:
-        """From embeddings, [tokens, hidden], to the logits of the `wanted` tokens."""
-        angles = torch.outer(batch.positions, self.frequencies)
-        rotation = torch.stack((angles.cos(), angles.sin()), dim=1).mul_(self.rope_gain)
-        step = Step(kernels, batch, rotation, torch.zeros_like(x), self.eps)
-        for (attention, feed_forward), cache in zip(self.layers, caches, strict=True):
-            x = feed_forward(attention(x, cache, step), step)
+    def forward(self, tokens: Tensor, x: Tensor, wanted: Tensor, placement: Placement, kernels: Kernels) -> Tensor:
+        """From tokens and their embeddings, [tokens, hidden], to the logits of the `wanted` ones."""
+        eps, cap = self.config.eps, self.config.logit_cap
+        rotations = {heads: rope.at(placement.batches[heads].positions) for heads, rope in self.ropes.items()}
+        layer_inputs = self.layer_inputs(tokens, x, eps, kernels) if self.layer_inputs else None
+        step = Step(kernels, placement, rotations, torch.zeros_like(x), layer_inputs, eps)
+        for block in self.blocks:
+            x = block(x, step)
         x, residual = x.index_select(0, wanted), step.residual.index_select(0, wanted)
-        return self.head(kernels.add_norm(x, residual, self.norm, self.eps, self.head.order))
+        logits = self.head(kernels.add_norm(x, residual, self.norm, eps, self.head.order))
+        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits

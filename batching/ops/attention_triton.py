@@ -11,6 +11,8 @@ from batching.ops.launch import launch
 from batching.records import PAGE_TOKENS
 
 _MAX_SPLITS = 32
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_NO_SINK, _LOG2_E = tl.constexpr(-1e30), tl.constexpr(math.log2(math.e))
 _KEY_TILE_BYTES = 16384  # with the queries, keys and values then stay well within 99 KB of shared memory
 
 
@@ -22,25 +24,29 @@ def _scan(
     values: tl.tensor,
     pages: tl.tensor,
     kv_head: tl.tensor,
+    oldest: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Online softmax over positions `begin` to `end`: the mixed values, and the log2 of their total weight."""
+    """Online softmax over positions `begin` to `end`: the mixed values, and the log2 of their total weight.
+
+    Positions before `oldest` are not read. `sinks` has each query's score for nothing, or _NO_SINK.
+    """
     dims = tl.arange(0, q.shape[1])[None, :]
-    top = tl.full((q.shape[0],), -1e30, tl.float32)
-    total = tl.zeros((q.shape[0],), tl.float32)
+    top, total = sinks, (sinks > _NO_SINK).to(tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
     for start in range(begin, end, KEYS):
         positions = start + tl.arange(0, KEYS)
-        page = tl.load(pages + positions // PAGE, positions < end, 0).to(tl.int64)
-        at = (((page * KV_HEADS + kv_head) * PAGE + positions % PAGE) * DIM)[:, None] + dims
-        written = (positions < end)[:, None] & (dims < DIM)  # an unwritten slot may hold NaN
+        held = (positions >= oldest) & (positions < end)  # any other slot may hold NaN
+        page = tl.load(pages + positions // _PAGE, held, 0).to(tl.int64)
+        at = (((page * KV_HEADS + kv_head) * _PAGE + positions % _PAGE) * DIM)[:, None] + dims
+        written = held[:, None] & (dims < DIM)
         distance = q_positions[:, None] - positions[None, :]
         scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0))) * scale
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
@@ -64,13 +70,13 @@ def decode_kernel(
     table_width: int,
     window: int,
     scale: tl.tensor,
+    sinks: tl.tensor,
     decodes: tl.tensor,
     parts: tl.tensor,
     part_weights: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """One token, the query heads of one KV head, and one split of the context."""
@@ -84,14 +90,19 @@ def decode_kernel(
     q = tl.load(queries + heads[:, None] * DIM + dims, live, 0.0)
 
     position = tl.load(positions + token)
-    oldest = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
-    span = tl.cdiv(position + 1 - oldest, splits * KEYS) * KEYS  # whole tiles: only the last split ends inside one
-    begin = oldest + split * span
+    oldest = tl.maximum(position + 1 - window, 0)
+    origin = oldest // KEYS * KEYS
+    span = tl.cdiv(position + 1 - origin, splits * KEYS) * KEYS  # whole tiles: only the last split ends inside one
+    begin = origin + split * span
     end = tl.minimum(begin + span, position + 1)
     pages = page_table + tl.load(rows + token) * table_width
     q_positions = tl.zeros_like(members) + position
+    sunk = tl.full(members.shape, _NO_SINK, tl.float32)
+    if sinks is not None:
+        own = (members < GROUP) & (split == 0)
+        sunk = tl.where(own, tl.load(sinks + kv_head * GROUP + members, own, 0.0) * _LOG2_E, sunk)
     mixed, weight = _scan(
-        q, q_positions, keys, values, pages, kv_head, begin, end, window, scale, KV_HEADS, DIM, PAGE, KEYS
+        q, q_positions, keys, values, pages, kv_head, oldest, begin, end, window, scale, sunk, KV_HEADS, DIM, KEYS
     )
     if splits == 1:
         tl.store(out + heads[:, None] * DIM + dims, mixed, live)
@@ -133,19 +144,20 @@ def prefill_kernel(
     table_width: int,
     window: int,
     scale: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
     KEYS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One query head and one tile of a prompt."""
+    """One query head and one tile of a prompt, or for wide heads a part of one."""
     # Heads that share keys run together, and late tiles, which have the most work, start first.
     head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
-    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
-    if count == 0:
+    skipped = tl.program_id(2) * TILE
+    first, count = tl.load(tiles + 2 * tile) + skipped, tl.minimum(tl.load(tiles + 2 * tile + 1) - skipped, TILE)
+    if count <= 0:
         return
     members, dims = tl.arange(0, TILE), tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     at = ((first + members).to(tl.int64) * GROUP * KV_HEADS + head)[:, None] * DIM + dims
@@ -153,22 +165,40 @@ def prefill_kernel(
     q = tl.load(queries + at, live, 0.0)
 
     position = tl.load(positions + first)
-    begin, end = tl.maximum(position + 1 - window, 0) // KEYS * KEYS, position + count
+    oldest = tl.maximum(position + 1 - window, 0)
+    begin, end, kv_head = oldest // KEYS * KEYS, position + count, head // GROUP
+    sunk = tl.zeros((TILE,), tl.float32) + (_NO_SINK if sinks is None else tl.load(sinks + head) * _LOG2_E)
     pages = page_table + tl.load(rows + first) * table_width
     mixed, _ = _scan(
-        q, position + members, keys, values, pages, head // GROUP, begin, end, window, scale, KV_HEADS, DIM, PAGE, KEYS
+        q,
+        position + members,
+        keys,
+        values,
+        pages,
+        kv_head,
+        oldest,
+        begin,
+        end,
+        window,
+        scale,
+        sunk,
+        KV_HEADS,
+        DIM,
+        KEYS,
     )
     tl.store(out + at, mixed, live)
 
 
-def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, *, processors: int) -> Tensor:
+def attend(
+    queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None, *, processors: int
+) -> Tensor:
     _, heads, head_dim = queries.shape
     sequences, kv_heads, out = len(batch.decodes), batch.kv_heads, torch.empty_like(queries)
-    scale = math.log2(math.e) / math.sqrt(head_dim)
-    table = batch.page_table
-    args = queries, *cache, batch.rows, batch.positions, table, out, table.shape[1], window, scale
-    key_tile = min(64, _KEY_TILE_BYTES // (triton.next_power_of_2(head_dim) * queries.element_size()))
-    shape = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim, "PAGE": PAGE_TOKENS, "KEYS": key_tile}
+    table, scale = batch.page_table, scale * math.log2(math.e)
+    args = queries, *cache, batch.rows, batch.positions, table, out, table.shape[1], batch.window, scale, sinks
+    head_bytes = triton.next_power_of_2(head_dim) * queries.element_size()
+    key_tile = max(16, min(64, _KEY_TILE_BYTES // head_bytes))
+    shape = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim, "KEYS": key_tile}
 
     # A graph fixes the grid, so the splits depend on the batch size alone; each finds its share from the length.
     splits = max(1, min(_MAX_SPLITS, 2 * processors // (sequences * kv_heads)))
@@ -178,5 +208,7 @@ def attend(queries: Tensor, cache: LayerCache, batch: Batch, window: int, *, pro
     if splits > 1:
         launch(merge_kernel, (sequences, heads), *merged, out, splits, DIM=head_dim, MAX_SPLITS=_MAX_SPLITS)
     if tiles := len(batch.tiles):
-        launch(prefill_kernel, (heads, tiles), *args, batch.tiles, **shape, TILE=TILE_TOKENS, num_stages=3)
+        tile = min(TILE_TOKENS, 2 * _KEY_TILE_BYTES // head_bytes)
+        tuning = {"TILE": tile, "num_stages": 3 if head_dim <= 256 else 2, "num_warps": 4 if head_dim <= 128 else 8}
+        launch(prefill_kernel, (heads, tiles, TILE_TOKENS // tile), *args, batch.tiles, **shape, **tuning)
     return out.flatten(1)

@@ -24,7 +24,7 @@ class QueryGroup(NamedTuple):
 
     tokens: Tensor  # [tiles, queries]
     cache_rows: Tensor  # [tiles * kv_heads * context], into a cache viewed as [-1, head_dim]
-    distances: Tensor  # [tiles, 1, queries, context]: how far each key lies behind each query
+    visible: Tensor  # [tiles, 1, queries, context]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Batch:
     tiles: Tensor  # [tiles, 2]: first token and count, for the other tokens; a count of 0 is padding
     page_table: Tensor  # [rows, pages]
     kv_heads: int
+    window: int  # a query sees this many tokens, itself included; pages behind them may be gone
 
     # The rest serves the twins. It is computed once a step, and shared by all layers.
 
@@ -51,7 +52,7 @@ class Batch:
         alike = defaultdict(list)
         for first, count in spans:
             if count:
-                alike[count, max(64, positions[first] + count).bit_length()].append(first)
+                alike[count, max(64, min(positions[first], self.window) + count).bit_length()].append(first)
         groups = []
         for (count, length_bits), firsts in alike.items():
             for chosen in torch.tensor(firsts, device=self.rows.device).split(max(1, _GATHER_TOKENS >> length_bits)):
@@ -60,10 +61,12 @@ class Batch:
 
     def _group(self, tokens: Tensor) -> QueryGroup:
         queries = self.positions[tokens]
-        keys = torch.arange(int(queries.max()) + 1, device=tokens.device)
+        oldest = (queries[:, :1] + 1 - self.window).clamp_(min=0)
+        keys = oldest + torch.arange(int((queries - oldest).max()) + 1, device=tokens.device)
         # Slots past a sequence's end may hold NaN, which survives a mask. Read its last slot again instead.
         cache_rows = self._cache_rows(self.rows[tokens[:, 0]], keys.minimum(queries[:, -1:]))
-        return QueryGroup(tokens, cache_rows.flatten(), queries[:, None, :, None] - keys)
+        distances = queries[:, None, :, None] - keys[:, None, None]
+        return QueryGroup(tokens, cache_rows.flatten(), (distances >= 0) & (distances < self.window))
 
     def _cache_rows(self, rows: Tensor, positions: Tensor) -> Tensor:
         """[n] and [n, slots] to [n, kv_heads, slots]."""

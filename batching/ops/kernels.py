@@ -1,4 +1,4 @@
-"""The set of kernels that a model runs on, apart from its matrix products."""
+"""The set of kernels that a model runs on, apart from its matrix products. Each twin says what its kernel does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,27 +6,67 @@ from functools import partial
 
 from torch import Tensor
 
-from batching.ops import activation, attention, norm, rope, sampling
+from batching.families.blocks import Activation
+from batching.ops import activation, attention, delta, experts, lookup, norm, rope, sampling
 from batching.ops.batch import Batch, LayerCache
+
+# The twins that read tensors on the host, which a graph cannot do.
+_READ_ON_HOST = "attend", "convolve", "delta_rule", "look_up", "sample"
 
 
 @dataclass(frozen=True, slots=True)
 class Kernels:
-    add_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
-    rope_store: Callable[[Tensor, Tensor, rope.HeadNorm | None, LayerCache, Batch], Tensor]
-    attend: Callable[[Tensor, LayerCache, Batch, int], Tensor]
-    activate: Callable[[Tensor, Tensor | None], Tensor]
+    add_norm: Callable[[Tensor, Tensor | None, Tensor, float, Tensor | None], Tensor]
+    rope_store: Callable[[rope.Projected, Tensor, rope.HeadNorms, LayerCache, Batch], Tensor]
+    attend: Callable[[Tensor, LayerCache, Batch, float, Tensor | None], Tensor]
+    activate: Callable[[Tensor, Tensor, Activation, Tensor | None], Tensor]
+    convolve: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    delta_rule: Callable[[Tensor, Tensor, delta.Decay, Tensor, Tensor, bool], Tensor]
+    route: Callable[[Tensor, int, bool, Tensor | None], experts.Routes]
+    combine: Callable[[Tensor, experts.Routes, Tensor | None, Tensor | None], Tensor]
+    look_up: Callable[[lookup.HostTable, Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, sampling.SamplerState, Tensor], None]
 
+    @property
+    def capturable(self) -> bool:
+        return all(getattr(self, name) is not getattr(TWINS, name) for name in _READ_ON_HOST)
 
-TWINS = Kernels(norm.add_norm, rope.rope_store, attention.attend, activation.activate, sampling.sample)
+
+TWINS = Kernels(
+    norm.add_norm,
+    rope.rope_store,
+    attention.attend,
+    activation.activate,
+    delta.convolve,
+    delta.delta_rule,
+    experts.route,
+    experts.combine,
+    lookup.look_up,
+    sampling.sample,
+)
 
 
 def triton_kernels(processors: int) -> Kernels:
     # Imported late: torch's CPU build comes without Triton.
-    from batching.ops import activation_triton, attention_triton, norm_triton, rope_triton, sampling_triton
+    from batching.ops import (
+        activation_triton,
+        attention_triton,
+        delta_triton,
+        lookup_triton,
+        norm_triton,
+        rope_triton,
+        sampling_triton,
+    )
 
-    attend = partial(attention_triton.attend, processors=processors)
     return Kernels(
-        norm_triton.add_norm, rope_triton.rope_store, attend, activation_triton.activate, sampling_triton.sample
+        norm_triton.add_norm,
+        rope_triton.rope_store,
+        partial(attention_triton.attend, processors=processors),
+        activation_triton.activate,
+        delta_triton.convolve,
+        delta_triton.delta_rule,
+        experts.route,
+        experts.combine,
+        lookup_triton.look_up,
+        sampling_triton.sample,
     )

@@ -4,7 +4,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
-    """Add `x` to `residual` in place, and return the sum's norm with its columns in `order`."""
-    normed = F.rms_norm(residual.add_(x), weight.shape, weight, eps)
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
+    """Add `x` to `residual` in place, if there is one, and return the sum's norm with its columns in `order`.
+
+    `weight` is float32, since some families store it less one.
+    """
+    total = x if residual is None else residual.add_(x)
+    normed = F.rms_norm(total.float(), weight.shape, weight, eps).to(x.dtype)
     return normed if order is None else normed.index_select(1, order)

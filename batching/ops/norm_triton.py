@@ -21,19 +21,21 @@ def add_norm_kernel(
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(x + at, live, 0.0) + tl.load(residual + at, live, 0.0)
-    tl.store(residual + at, total, live)
+    total = tl.load(x + at, live, 0.0)
+    if residual is not None:
+        total += tl.load(residual + at, live, 0.0)
+        tl.store(residual + at, total, live)
     wide = total.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * tl.load(weight + columns, live, 0.0).to(tl.float32)
+    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * tl.load(weight + columns, live, 0.0)
     normed = normed.to(out.dtype.element_ty)
     if order is not None:
         normed = tl.gather(normed, tl.load(order + columns, live, 0), 0)
     tl.store(out + at, normed, live)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
     tokens, width = x.shape
     out, block = torch.empty_like(x), triton.next_power_of_2(width)
-    warps = 8 if block >= 2048 else 4
+    warps = max(1, min(8, block // 256))
     launch(add_norm_kernel, (tokens,), x, residual, weight, order, out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
     return out

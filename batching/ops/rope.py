@@ -9,28 +9,39 @@ from torch import Tensor
 from batching.ops.batch import Batch, LayerCache
 
 
-class HeadNorm(NamedTuple):
-    """An RMS norm over each query and key head, applied before the rotation."""
+class Projected(NamedTuple):
+    """Views of [tokens, heads, head_dim] into one tensor. A layer that reads another's cache has only queries."""
 
-    queries: Tensor  # [head_dim]
-    keys: Tensor
-    eps: float
+    queries: Tensor
+    keys: Tensor | None = None
+    values: Tensor | None = None
 
 
-def rope_store(qkv: Tensor, rotation: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch) -> Tensor:
-    """Store the rotated keys and the values, and return the rotated queries, [tokens, heads, head_dim].
+class HeadNorms(NamedTuple):
+    """Weights of RMS norms over each head, [head_dim], which come before the rotation."""
 
-    `rotation` is [tokens, 2, head_dim / 2]: cosines, then sines.
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    values: Tensor | None = None
+    eps: float = 0.0
+
+
+def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
+    """Store the rotated keys and the values, and return the rotated queries.
+
+    `rotation` is [tokens, 2, pairs]: cosines, then sines. It turns the first 2 * pairs numbers of each head.
     """
-    _, kv_heads, _, head_dim = cache.keys.shape
-    heads = qkv.view(len(qkv), -1, head_dim)
-    turned, values = heads[:, :-kv_heads].float(), heads[:, -kv_heads:]
-    if norm is not None:
-        turned = F.rms_norm(turned, (head_dim,), None, norm.eps)
-        turned[:, :-kv_heads] *= norm.queries
-        turned[:, -kv_heads:] *= norm.keys
-    (first, second), (cos, sin) = turned.chunk(2, dim=2), rotation.chunk(2, dim=1)
-    turned = torch.cat((first * cos - second * sin, second * cos + first * sin), dim=2).to(qkv.dtype)
-    cache.keys.view(-1, head_dim).index_copy_(0, batch.write_rows, turned[:, -kv_heads:].flatten(0, 1))
-    cache.values.view(-1, head_dim).index_copy_(0, batch.write_rows, values.flatten(0, 1))
-    return turned[:, :-kv_heads].contiguous()
+    (cos, sin), pairs = rotation.chunk(2, dim=1), rotation.shape[2]
+
+    def normed(x: Tensor, weight: Tensor | None) -> Tensor:
+        return x if weight is None else F.rms_norm(x.float(), weight.shape, weight, norms.eps)
+
+    def turned(x: Tensor) -> Tensor:
+        first, second, rest = x.tensor_split((pairs, 2 * pairs), dim=2)
+        return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=2)
+
+    if heads.keys is not None and heads.values is not None:
+        stored = turned(normed(heads.keys, norms.keys)), normed(heads.values, norms.values)
+        for part, x in zip(cache, stored, strict=True):
+            part.view(-1, x.shape[2]).index_copy_(0, batch.write_rows, x.flatten(0, 1).to(part.dtype))
+    return turned(normed(heads.queries, norms.queries)).to(heads.queries.dtype)

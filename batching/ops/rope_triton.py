@@ -5,44 +5,56 @@ from torch import Tensor
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.jit import jit
 from batching.ops.launch import launch
-from batching.ops.rope import HeadNorm
+from batching.ops.rope import HeadNorms, Projected
 from batching.records import PAGE_TOKENS
 
 
 @jit
-def _rotate(
+def _move(
     source: tl.tensor,
     target: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
+    rotation: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
-    """Rotate HEADS adjacent heads from `source` to `target`."""
-    heads, dims = tl.arange(0, triton.next_power_of_2(HEADS))[:, None], tl.arange(0, cos.shape[0])[None, :]
-    at, live = heads * 2 * HALF + dims, (heads < HEADS) & (dims < HALF)
-    first = tl.load(source + at, live, 0.0).to(tl.float32)
-    second = tl.load(source + HALF + at, live, 0.0).to(tl.float32)
+    """Norm and rotate HEADS heads, from `source` to `target`. Numbers past the rotated ones pair up unturned."""
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    pairs = tl.arange(0, triton.next_power_of_2(DIM // 2))[None, :]
+    live = (heads < HEADS) & (pairs < DIM // 2)
+    if PAIRS == 0 or 2 * PAIRS == DIM:
+        low, high = pairs, pairs + DIM // 2
+    else:
+        low, high = tl.where(pairs < PAIRS, pairs, pairs + PAIRS), pairs + tl.where(pairs < PAIRS, PAIRS, DIM // 2)
+    first = tl.load(source + heads * STRIDE + low, live, 0.0).to(tl.float32)
+    second = tl.load(source + heads * STRIDE + high, live, 0.0).to(tl.float32)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
-        first *= scale * tl.load(norm + dims, dims < HALF, 0.0).to(tl.float32)
-        second *= scale * tl.load(norm + HALF + dims, dims < HALF, 0.0).to(tl.float32)
-    tl.store(target + at, first * cos[None, :] - second * sin[None, :], live)
-    tl.store(target + HALF + at, second * cos[None, :] + first * sin[None, :], live)
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / DIM + eps)[:, None]
+        first *= scale * tl.load(norm + low, pairs < DIM // 2, 0.0)
+        second *= scale * tl.load(norm + high, pairs < DIM // 2, 0.0)
+    if PAIRS > 0:
+        cos, sin = tl.load(rotation + pairs, pairs < PAIRS, 1.0), tl.load(rotation + PAIRS + pairs, pairs < PAIRS, 0.0)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    tl.store(target + heads * DIM + low, first, live)
+    tl.store(target + heads * DIM + high, second, live)
 
 
 @jit
 def rope_store_kernel(
-    qkv: tl.tensor,
-    rotation: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    eps: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    rotation: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    value_norm: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
@@ -50,46 +62,39 @@ def rope_store_kernel(
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     """One token, one KV head, and the GROUP query heads that share it."""
-    HALF: tl.constexpr = DIM // 2
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    pairs, dims = tl.arange(0, triton.next_power_of_2(HALF)), tl.arange(0, triton.next_power_of_2(DIM))
-    cos = tl.load(rotation + token * DIM + pairs, pairs < HALF, 0.0)
-    sin = tl.load(rotation + token * DIM + HALF + pairs, pairs < HALF, 0.0)
-    position = tl.load(positions + token)
-    page = tl.load(page_table + tl.load(rows + token) * table_width + position // PAGE).to(tl.int64)
-    slot = ((page * KV_HEADS + head) * PAGE + position % PAGE) * DIM
-
-    qkv += token * (GROUP + 2) * KV_HEADS * DIM
-    target = queries + (token * KV_HEADS + head) * GROUP * DIM
-    _rotate(qkv + head * GROUP * DIM, target, cos, sin, query_norm, eps, GROUP, HALF)
-    key = qkv + (GROUP * KV_HEADS + head) * DIM
-    _rotate(key, keys + slot, cos, sin, key_norm, eps, 1, HALF)
-    tl.store(values + slot + dims, tl.load(key + KV_HEADS * DIM + dims, dims < DIM), dims < DIM)
+    rotation += token * 2 * PAIRS
+    source, target = token * TOKEN_STRIDE + head * GROUP * QUERY_STRIDE, (token * KV_HEADS + head) * GROUP * DIM
+    _move(queries + source, out + target, rotation, query_norm, eps, GROUP, QUERY_STRIDE, DIM, PAIRS)
+    if keys is not None:
+        position = tl.load(positions + token)
+        page = tl.load(page_table + tl.load(rows + token) * table_width + position // PAGE).to(tl.int64)
+        at, slot = token * TOKEN_STRIDE + head * DIM, ((page * KV_HEADS + head) * PAGE + position % PAGE) * DIM
+        _move(keys + at, key_cache + slot, rotation, key_norm, eps, 1, DIM, DIM, PAIRS)
+        _move(values + at, value_cache + slot, rotation, value_norm, eps, 1, DIM, DIM, 0)
 
 
-def rope_store(qkv: Tensor, rotation: Tensor, norm: HeadNorm | None, cache: LayerCache, batch: Batch) -> Tensor:
-    _, kv_heads, _, head_dim = cache.keys.shape
-    tokens, heads = len(qkv), qkv.shape[1] // head_dim - 2 * kv_heads
-    queries = qkv.new_empty(tokens, heads, head_dim)
+def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
+    tokens, count, head_dim = heads.queries.shape
+    out, group = heads.queries.new_empty(tokens, count, head_dim), count // batch.kv_heads
     launch(
         rope_store_kernel,
-        (tokens, kv_heads),
-        qkv,
-        rotation,
-        *(norm or (None, None, 0.0)),
-        queries,
-        *cache,
-        batch.rows,
-        batch.positions,
-        batch.page_table,
-        batch.page_table.shape[1],
-        GROUP=heads // kv_heads,
-        KV_HEADS=kv_heads,
+        (tokens, batch.kv_heads),
+        *(*heads, rotation, *norms, out, *cache),
+        *(batch.rows, batch.positions, batch.page_table, batch.page_table.shape[1]),
+        GROUP=group,
+        KV_HEADS=batch.kv_heads,
         DIM=head_dim,
+        PAIRS=rotation.shape[2],
+        TOKEN_STRIDE=heads.queries.stride(0),
+        QUERY_STRIDE=heads.queries.stride(1),
         PAGE=PAGE_TOKENS,
-        num_warps=1,
+        num_warps=1 if group * head_dim <= 1024 else 4,
     )
-    return queries
+    return out

@@ -62,7 +62,7 @@ class Examiner:
 
 def _form(value: Any) -> Hashable:
     if isinstance(value, Batch):
-        return _form((value.decodes, value.tiles))
+        return _form((value.decodes, value.tiles, value.window))
     if isinstance(value, tuple):
         return tuple(map(_form, value))
     return value.shape if isinstance(value, Tensor) else value
@@ -71,7 +71,9 @@ def _form(value: Any) -> Hashable:
 def _copy(value: Any) -> Any:
     if isinstance(value, tuple):
         return type(value)(*map(_copy, value))
-    return value.clone() if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):  # with its strides, which a kernel is compiled for
+        return value.new_empty_strided(value.shape, value.stride()).copy_(value)
+    return value
 
 
 def _tensors(value: Any) -> list[Tensor]:

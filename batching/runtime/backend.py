@@ -2,43 +2,30 @@
 
 import gc
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
-import torch
+from torch import Tensor
 
-from batching.errors import ModelError
-from batching.families import DecoderConfig, read_config
-from batching.model.assemble import Assembler
+from batching.families import read_config
+from batching.model.assemble import assemble
 from batching.model.buffers import WeightBuffers
-from batching.model.checkpoint import Checkpoint
 from batching.model.decoder import Decoder
-from batching.model.formats.folder import FolderCheckpoint
-from batching.model.gguf.checkpoint import GgufCheckpoint
-from batching.model.rope import rope_frequencies
+from batching.model.weights import WeightLoader
 from batching.ops.kernels import TWINS, Kernels, triton_kernels
+from batching.ops.lookup import HostTable
 from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser, ProductFailure
-from batching.records import PAGE_TOKENS, LoadContext, ModelInfo
-from batching.registry.gguf.source import GgufSource
+from batching.records import PAGE_TOKENS, LoadContext, ModelInfo, Runner
 from batching.registry.source import open_source
 from batching.runtime.device import Device
-from batching.runtime.runner import DecoderRunner, memory_costs
+from batching.runtime.recipe import Recipe, make_recipe
+from batching.runtime.runner import DecoderRunner
 from batching.runtime.trial import Trial
-from batching.scheduling.memory import GIB, Ledger, size_cache
+from batching.scheduling.costs import decoder_costs
+from batching.scheduling.memory import Ledger, size_cache
 
 log = logging.getLogger(__name__)
-
-_SMALLER_MODEL = "Use a smaller model, or one with fewer bits."
-
-
-@dataclass(frozen=True, slots=True)
-class _Source:
-    model: ModelInfo
-    config: DecoderConfig
-    checkpoint: Checkpoint
-    dtype: torch.dtype
-    families: list[str]  # of quantized products, best first
-    weight_bytes: int  # an estimate
 
 
 class TorchBackend:
@@ -56,91 +43,78 @@ class TorchBackend:
     def inspect(self, model: ModelInfo) -> None:
         self._open(model)
 
-    def load(self, model: ModelInfo, context: LoadContext) -> DecoderRunner:
-        source, device, settings = self._open(model), self._device, model.weights.settings
-        if model.context_tokens > source.config.native_context and settings.rope_alpha == settings.rope_scale == 1:
+    def load(self, model: ModelInfo, context: LoadContext) -> Runner:
+        runner = self._open(model)(context)
+        capacity = runner.capacity
+        log.info(
+            "%s: a context of %d tokens, up to %d requests at once, a cache of %d tokens",
+            *(model.name, capacity.context_tokens, capacity.rows, capacity.pages * PAGE_TOKENS),
+        )
+        return runner
+
+    def _open(self, model: ModelInfo) -> Callable[[LoadContext], Runner]:
+        source = open_source(model.weights.path)
+        if config := read_config(source.config):
+            return partial(self._load_native, make_recipe(model, source, config, self._device))
+        from batching.runtime.fallback import Fallback  # transformers takes seconds to import
+
+        return Fallback(model, source, self._device).load
+
+    def _load_native(self, recipe: Recipe, context: LoadContext) -> DecoderRunner:
+        device, model, settings = self._device, recipe.model, recipe.model.weights.settings
+        if model.context_tokens > recipe.config.native_context and settings.rope_alpha == settings.rope_scale == 1:
             log.warning(
                 "--max-seq-len is past the %d tokens that %s was trained for. See --rope-alpha and --rope-scale.",
-                source.config.native_context,
-                model.name,
+                *(recipe.config.native_context, model.name),
             )
-        Ledger(device.name, context.on_device(device.free_bytes)).grant("weights", source.weight_bytes, _SMALLER_MODEL)
+        ledger = Ledger(device.name, context.on_device(device.free_bytes))
+        recipe = recipe.fitted(device, ledger.free_bytes)
+        ledger.grant("weights", recipe.weight_bytes, "Use a smaller model, or one with fewer bits.")
         while True:
             try:
-                decoder, kernels = self._load_decoder(source, context)
+                decoder, kernels, capturable = self._load_decoder(recipe, context)
                 break
             except ProductFailure as failure:
                 log.warning(
                     "SLOW PATH: %s's quantized products are replaced. %s (see --check)", failure.family, failure
                 )
-                source.families.remove(failure.family)
+                recipe = recipe.without(failure.family)
             context.on_device(self.release_memory)
 
-        # Measured again, as repacking and libraries take what no estimate knows.
-        ledger = Ledger(device.name, context.on_device(device.free_bytes))
-        costs = memory_costs(source.config, source.dtype, model.context_tokens)
+        # Repacking and libraries take what no estimate knows.
+        ledger.correct("weights", context.on_device(device.free_bytes))
+        costs = decoder_costs(recipe.config, recipe.dtype.itemsize, model.context_tokens)
         capacity = size_cache(model, costs, device.defaults, ledger)
-        # The twins of attention and of sampling read tensors on the host, which a graph cannot do.
-        graphs = not self._eager and kernels.attend is not TWINS.attend and kernels.sample is not TWINS.sample
+        log.info("%s computes in %s. Memory: %s", model.name, str(recipe.dtype).removeprefix("torch."), ledger)
+        graphs = capturable and not self._eager
         if device.tuned and not graphs and not self._eager:
             log.warning("SLOW PATH: steps run without CUDA graphs, since plain torch stands in for a kernel.")
-        runner = context.on_device(
-            lambda: DecoderRunner(decoder, source.config, capacity, kernels, device, graphs=graphs)
-        )
+        runner = context.on_device(lambda: DecoderRunner(decoder, capacity, kernels, device, graphs=graphs))
         if graphs:
             context.on_device(runner.warm_up)
-        log.info(
-            "%s: %s, a context of %d tokens, up to %d requests at once, a cache of %d tokens (%.2f GiB)",
-            model.name,
-            str(source.dtype).removeprefix("torch."),
-            capacity.context_tokens,
-            capacity.rows,
-            capacity.pages * PAGE_TOKENS,
-            ledger.grants["cache"] / GIB,
-        )
         return runner
 
-    def _open(self, model: ModelInfo) -> _Source:
-        settings, tuned = model.weights.settings, self._device.tuned
-        source = open_source(model.weights.path)
-        config = read_config(source.config)
-        rope_frequencies(config, settings, model.context_tokens)
-        checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
-        formats = checkpoint.formats
+    def _load_decoder(self, recipe: Recipe, context: LoadContext) -> tuple[Decoder, Kernels, bool]:
+        """With the kernels that passed their trial, and whether a graph can hold a step."""
+        device, model = self._device, recipe.model
+        buffers = WeightBuffers(device.torch, recipe.weight_bytes)
+        target = Target(device.torch, recipe.dtype, device.processors, device.capability, buffers.keep)
+        products = ProductChooser(recipe.families, model.weights.settings.kernels, target)
 
-        dtype_name: str = settings.dtype
-        if dtype_name == "auto" and not tuned:
-            dtype_name = "float32"
-        elif dtype_name == "auto":
-            half = formats or config.stored_dtype == "float16" or self._device.capability < (8, 0)
-            dtype_name = "float16" if half else "bfloat16"
+        def home(table: Tensor, shared: bool) -> Tensor | HostTable:
+            if recipe.tables_on_host and not shared:
+                try:
+                    return HostTable(device.pin(table))
+                except RuntimeError as error:  # WSL pins little
+                    log.warning("Embeddings stay on the device, as the host could not pin them: %s", error)
+            return buffers.keep(table)
 
-        if not tuned and settings.kernels not in ("auto", "torch"):
-            raise ModelError(f"--kernels {settings.kernels} needs a CUDA card.")
-        # humming would need a thousand kernels for an EXL2 model.
-        families = ["widened"] if not tuned else ["triton"] if "exl2" in formats else ["humming", "triton"]
-        if settings.kernels != "auto":
-            families = [settings.kernels, *(["triton"] if tuned else [])]
-        families = list(dict.fromkeys([*families, "torch"]))
-
-        weight_bytes = checkpoint.size_bytes
-        if formats and families[0] == "widened":
-            attention = 2 * (config.heads + config.kv_heads) * config.head_dim
-            layer = config.hidden * (attention + 3 * config.feed_forward)
-            weight_bytes = 2 * (len(config.windows) * layer + 2 * config.vocabulary * config.hidden)
-        return _Source(model, config, checkpoint, getattr(torch, dtype_name), families, weight_bytes)
-
-    def _load_decoder(self, source: _Source, context: LoadContext) -> tuple[Decoder, Kernels]:
-        device, model, settings = self._device, source.model, source.model.weights.settings
-        buffers = WeightBuffers(device.torch, source.weight_bytes)
-        target = Target(device.torch, source.dtype, device.processors, device.capability, buffers.keep)
-        products = ProductChooser(source.families, settings.kernels, target)
-        assembler = Assembler(source.checkpoint, source.config, target, products.build, context)
-        decoder = assembler.decoder(*rope_frequencies(source.config, settings, model.context_tokens))
-
+        decoder = assemble(
+            WeightLoader(recipe.checkpoint, recipe.config, target, products, context), recipe.ropes, home
+        )
         kernels = self._candidate_kernels()
         if kernels is not TWINS:
-            trial = Trial(model, decoder, source.config, device)
+            trial = Trial(model, decoder, device)
             trial.compile(kernels, products, context)
             kernels = context.on_device(lambda: trial.examine(kernels, products))
         for family, matrices in products.used.items():
@@ -150,7 +124,7 @@ class TorchBackend:
                 log.warning("SLOW PATH: %d quantized matrices are unpacked by plain torch in every step.", matrices)
             else:
                 log.info("%d quantized matrices run on %s's kernels.", matrices, family)
-        return decoder, kernels
+        return decoder, kernels, kernels.capturable and products.capturable
 
     def _candidate_kernels(self) -> Kernels:
         if not self._device.tuned:

@@ -15,11 +15,15 @@ from pathlib import Path
 import torch
 
 from batching.errors import DeviceError
+from batching.families.blocks import SILU
 from batching.ops.batch import Batch, LayerCache
+from batching.ops.delta import Decay
 from batching.ops.kernels import Kernels, triton_kernels
+from batching.ops.lookup import HostTable
 from batching.ops.products.base import Target
 from batching.ops.products.choice import INSTALL_HINTS, ProductChooser
 from batching.ops.quantized import Quantized, Run
+from batching.ops.rope import HeadNorms, Projected
 from batching.ops.sampling import Controls, SamplerState
 from batching.ops.verify import Examiner
 from batching.records import PAGE_TOKENS
@@ -125,13 +129,20 @@ def _call_each(kernels: Kernels, device: Device) -> None:
     """One sequence decodes, and another has a prompt of seven tokens."""
     with device.torch:
         numbers, noise = partial(torch.tensor, dtype=torch.int32), partial(torch.randn, dtype=torch.float16)
-        batch = Batch(
-            numbers([0] + [1] * 7), numbers([9, *range(7)]), numbers([1, 0]), numbers([[1, 7]]), numbers([[0], [1]]), 2
-        )
+        sites = numbers([0] + [1] * 7), numbers([9, *range(7)]), numbers([1, 0]), numbers([[1, 7]])
+        batch, spans = Batch(*sites, numbers([[0], [1]]), 2, 100), numbers([[0, 1, 0, 9], [1, 7, 1, 0]])
         cache = LayerCache(noise(2, 2, PAGE_TOKENS, 64), noise(2, 2, PAGE_TOKENS, 64))
-        qkv = kernels.add_norm(noise(8, 512), noise(8, 512), noise(512), 1e-6, None)
-        kernels.attend(kernels.rope_store(qkv, torch.rand(8, 2, 32), None, cache, batch), cache, batch, 100)
-        logits = kernels.activate(qkv, None)[:1]
+        x = kernels.add_norm(noise(8, 512), noise(8, 512), torch.randn(512), 1e-6, None)
+        heads = Projected(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
+        kernels.attend(
+            kernels.rope_store(heads, torch.rand(8, 2, 32), HeadNorms(), cache, batch), cache, batch, 0.1, None
+        )
+        mixed = kernels.convolve(x[:, :96], torch.randn(4, 96), noise(2, 3, 96), spans)
+        decay = Decay(-torch.rand(1), torch.rand(1))
+        kernels.delta_rule(mixed, noise(8, 2), decay, torch.randn(2, 1, 32, 32), spans, True)
+        kernels.combine(noise(16, 64), kernels.route(noise(8, 16), 2, True, None), None, None)
+        kernels.look_up(HostTable(device.pin(numbers([[1, 2], [3, 4]]))), numbers([1, 0]))
+        logits = kernels.activate(x[:, :256], x[:, 256:], SILU, None)[:1]
         controls, seen = torch.tensor([Controls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)]), torch.zeros(1, 256, dtype=torch.int8)
         state = SamplerState(numbers([[0]]), numbers([0]), controls, numbers([[1, 2]]), torch.zeros(1, 256), seen)
         kernels.sample(logits, numbers([0]), state, numbers([0]))

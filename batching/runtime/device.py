@@ -45,6 +45,10 @@ class Device:
         """A tensor that can be copied to the device without waiting for it."""
         return torch.from_numpy(array)
 
+    def pin(self, tensor: Tensor) -> Tensor:
+        """A copy in the host's memory that kernels can read."""
+        return tensor.clone()
+
     def fetch(self, tensor: Tensor) -> Tensor:
         """A copy on the host, which may be read once a later mark has been waited for."""
         return tensor.clone()
@@ -90,10 +94,14 @@ class Card(Device):
         self._graph_pool = None  # a pool dies with its last graph
         torch.cuda.synchronize(self.torch)
         torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         # torch recycles pinned blocks once their copies are done, which makes this a small ring of buffers.
         return torch.from_numpy(array).pin_memory()
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
 
     def fetch(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)

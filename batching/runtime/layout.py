@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batching.ops.batch import TILE_TOKENS
-from batching.records import Capacity, Work
+from batching.records import PAGE_TOKENS, Capacity, Work
 
 _DECODE_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32)
 _MIXED_TOKENS = 16, 32, *range(64, 513, 64), *range(640, 2049, 128)
@@ -29,7 +29,8 @@ class Fields(NamedTuple, Generic[Array]):
     decodes: Array
     last_tokens: Array
     sampled_rows: Array  # -1 where nothing is sampled
-    new_page_places: Array  # in the flattened page table
+    # For each page that a step can take:
+    new_page_places: Array  # in the flattened page tables
     new_pages: Array
     # Two for each tile:
     tiles: Array
@@ -68,14 +69,17 @@ class Shape:
 
     @property
     def _lengths(self) -> list[int]:
-        return [self.tokens] * 2 + [self.sequences] * 7 + [2 * self.tiles]
+        return (
+            [self.tokens] * 2
+            + [self.sequences] * 5
+            + [2 * self.sequences + self.tokens // PAGE_TOKENS] * 2
+            + [2 * self.tiles]
+        )
 
 
-def encode(
-    work: tuple[Work, ...], shape: Shape, spare_row: int, table_width: int, spare_page: int
-) -> NDArray[np.int32]:
+def encode(work: tuple[Work, ...], shape: Shape, capacity: Capacity, table_width: int) -> NDArray[np.int32]:
     """Padding computes position 0 of the spare row, whose page table holds the spare page."""
-    array = np.zeros(shape.words, np.int32)
+    array, spare_row, spare_page = np.zeros(shape.words, np.int32), capacity.rows, capacity.pages
     fields, count = shape.split(array), len(work)
     fields.token_rows[:] = fields.rows[:] = spare_row
     fields.sampled_rows[:], fields.new_page_places[:], fields.new_pages[:] = -1, spare_row * table_width, spare_page
@@ -89,11 +93,13 @@ def encode(
     fields.token_rows[: ends[-1]] = fields.rows.repeat(fields.counts)
     fields.token_offsets[: ends[-1]] = np.arange(ends[-1]) - (ends - fields.counts).repeat(fields.counts)
 
+    taken = [(each.row, *new_page) for each in work for new_page in each.new_pages]
+    for index, (row, table, place, page) in enumerate(taken):
+        fields.new_page_places[index] = (table * (spare_row + 1) + row) * table_width + place
+        fields.new_pages[index] = page
+
     tiles: list[int] = []
     for index, each in enumerate(work):
-        if each.new_page:
-            fields.new_page_places[index] = each.row * table_width + each.new_page[0]
-            fields.new_pages[index] = each.new_page[1]
         if each.tokens > 1:
             for first in range(ends[index] - each.tokens, ends[index], TILE_TOKENS):
                 tiles += first, min(TILE_TOKENS, ends[index] - first)

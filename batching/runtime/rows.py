@@ -15,18 +15,15 @@ from batching.settings import Sampling
 _GREEDY_BELOW = 1e-5
 
 
-def row_bytes(context_tokens: int, vocabulary: int) -> int:
-    return 4 * (context_tokens + context_tokens // PAGE_TOKENS) + 5 * vocabulary
-
-
 class Rows:
     def __init__(self, capacity: Capacity, vocabulary: int, device: Device) -> None:
-        self.spare_row, self.spare_page = capacity.rows, capacity.pages
         self._device = device
-        rows = capacity.rows + 1
+        rows = capacity.rows + 1  # the last is for padding, and its tables hold the spare pages
         with device.torch:
-            pages = -(-capacity.context_tokens // PAGE_TOKENS)
-            self.page_table = torch.full((rows, pages), self.spare_page, dtype=torch.int32)
+            width = -(-capacity.context_tokens // (4 * PAGE_TOKENS)) * 4  # each table starts at a multiple of 16 bytes
+            tables = [torch.full((rows, width), spare, dtype=torch.int32) for spare in capacity.table_pages]
+            self.page_tables = torch.stack(tables)
+            self.states = torch.zeros(rows, dtype=torch.int32)
             self.state = SamplerState(
                 tokens=torch.zeros(rows, capacity.context_tokens, dtype=torch.int32),
                 lengths=torch.zeros(rows, dtype=torch.int32),
@@ -40,7 +37,9 @@ class Rows:
         state, row, request = self.state, admission.row, admission.request
         tokens, vocabulary = np.array(admission.tokens, np.int32), state.seen.shape[1]
         controls = _controls(request.sampling, vocabulary)
-        self._write(self.page_table[row], np.array(admission.pages, np.int32))
+        for table, pages in zip(self.page_tables, admission.page_tables, strict=True):
+            self._write(table[row], np.array(pages, np.int32))
+        self.states[row].fill_(admission.state)
         self._write(state.tokens[row], tokens)
         self._write(state.lengths[row:], np.array([admission.computed_tokens], np.int32))
         self._write(state.controls[row], np.array(controls, np.float32))

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import psutil
 
-from batching.families import DecoderConfig
 from batching.model.decoder import Decoder
 from batching.ops.kernels import Kernels
 from batching.ops.launch import Launch, diverted
@@ -32,8 +32,8 @@ _REQUESTS = (
 
 
 class Trial:
-    def __init__(self, model: ModelInfo, decoder: Decoder, config: DecoderConfig, device: Device) -> None:
-        self._model, self._decoder, self._config, self._device = model, decoder, config, device
+    def __init__(self, model: ModelInfo, decoder: Decoder, device: Device) -> None:
+        self._model, self._decoder, self._device = model, decoder, device
 
     def compile(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
         """Triton and humming keep their results on disk, so a later load compiles nothing."""
@@ -71,11 +71,12 @@ class Trial:
         return examiner.survivors()
 
     def _run(self, kernels: Kernels) -> None:
-        runner = DecoderRunner(self._decoder, self._config, _CAPACITY, kernels, self._device, graphs=False)
-        runner.cache.zero_()
-        scheduler = Scheduler(_CAPACITY, b"")
+        capacity = replace(_CAPACITY, states=_CAPACITY.rows)
+        runner = DecoderRunner(self._decoder, capacity, kernels, self._device, graphs=False)
+        runner.caches.zero()
+        scheduler = Scheduler(capacity, b"")
         for seed, (length, sampling) in enumerate(_REQUESTS):
-            prompt = tuple((seed + 37 * place) % self._config.vocabulary for place in range(length))
+            prompt = tuple((seed + 37 * place) % self._model.vocabulary for place in range(length))
             scheduler.add(Request(self._model, prompt, sampling, seed, 3, frozenset()))
         while plan := scheduler.plan():
             runner.forward(plan)

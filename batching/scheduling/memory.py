@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from batching.errors import ModelError
 from batching.records import PAGE_TOKENS, Capacity, ModelInfo
+from batching.scheduling.costs import Costs
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 _TOKENS_PER_ROW = 256  # by default, no more rows than the cache could fill with short conversations
+_USUAL_TOKENS, _FEW_CONVERSATIONS = 4096, 4
+_MOST_PAGES = 1 << 20  # a tiny model would otherwise fill a card with more pages than the host can list
 
 
 class Ledger:
@@ -23,6 +26,13 @@ class Ledger:
     @property
     def free_bytes(self) -> int:
         return self._total_bytes - sum(self.grants.values())
+
+    def __str__(self) -> str:
+        return ", ".join(f"{purpose} {size / GIB:.2f}" for purpose, size in self.grants.items()) + " GiB"
+
+    def correct(self, purpose: str, free_bytes: int) -> None:
+        """Charge `purpose` with the difference from what is measured to be free."""
+        self.grants[purpose] += self.free_bytes - free_bytes
 
     def grant(self, purpose: str, size_bytes: int, fix: str) -> None:
         if size_bytes > self.free_bytes:
@@ -42,30 +52,30 @@ class Defaults:
     cache_bytes: int | None  # None takes all that is free
 
 
-@dataclass(frozen=True, slots=True)
-class Costs:
-    """Bytes that a model needs for each..."""
-
-    cached_token: int
-    step_token: int
-    row: int
-
-
 def size_cache(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledger) -> Capacity:
-    """The pool always holds one full context, so the oldest sequence can always finish."""
+    """The pools always hold one full context, so the oldest sequence can always finish."""
     settings, context = model.weights.settings, model.context_tokens
+    page_bytes, context_pages = PAGE_TOKENS * costs.cached_token, -(-context // PAGE_TOKENS)
     step_tokens = settings.max_input_len or defaults.step_tokens
     ledger.grant("workspace", step_tokens * costs.step_token, "Lower --max-input-len.")
-    rows_that_fit = ledger.free_bytes // (costs.row + _TOKENS_PER_ROW * costs.cached_token)
-    rows = min(step_tokens, settings.max_batch_size or max(1, min(defaults.rows, rows_that_fit)))
+    free_before = ledger.free_bytes
+    window_pages, states = _size_slots(model, costs, defaults, ledger)
+    slot_bytes = free_before - ledger.free_bytes
+
+    rows = min(defaults.rows, ledger.free_bytes // (costs.row + _TOKENS_PER_ROW * costs.cached_token))
+    if settings.max_seq_len:
+        rows = min(rows, (ledger.free_bytes - (context_pages + 1) * page_bytes) // costs.row)
+    if states:
+        rows = min(rows, states * 3 // 4)  # or running sequences would leave no room for snapshots
+    rows = min(step_tokens, settings.max_batch_size or max(1, rows))
     ledger.grant("batch", rows * costs.row, "Lower --max-batch-size.")
 
-    page_bytes, context_pages = PAGE_TOKENS * costs.cached_token, -(-context // PAGE_TOKENS)
     pages = max(1, ledger.free_bytes // page_bytes - 1)  # one more page takes the writes of padding
     if settings.cache_tokens:
         pages = -(-settings.cache_tokens // PAGE_TOKENS)
     elif defaults.cache_bytes:
-        pages = min(pages, max(context_pages, defaults.cache_bytes // page_bytes))
+        pages = min(pages, max(context_pages, (defaults.cache_bytes - slot_bytes) // page_bytes))
+    pages = min(pages, _MOST_PAGES)
     ledger.grant("cache", (pages + 1) * page_bytes, "Lower --cache-tokens, or use a smaller model.")
 
     if pages < context_pages:
@@ -73,4 +83,32 @@ def size_cache(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledge
         if settings.max_seq_len:
             raise ModelError(f"--max-seq-len is {context}, but {room}. Lower it, or make room for a larger cache.")
         log.warning("The context of %s shrinks from %d tokens: %s.", model.name, context, room)
-    return Capacity(min(context, pages * PAGE_TOKENS), step_tokens, rows, pages)
+    return Capacity(min(context, pages * PAGE_TOKENS), step_tokens, rows, pages, costs.window, window_pages, states)
+
+
+def _size_slots(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledger) -> tuple[int, int]:
+    """Windowed pages and states. A slot is one window's pages and one state; a conversation runs in one and keeps one.
+
+    They get the share that a usual conversation needs. A context that was asked for goes first, and the model's own
+    leaves them a quarter of the memory.
+    """
+    settings, free = model.weights.settings, ledger.free_bytes
+    slot_pages = costs.window and -(-costs.window // PAGE_TOKENS) + 2
+    if not (slot_bytes := costs.state + slot_pages * PAGE_TOKENS * costs.window_token):
+        return 0, 0
+    if settings.cache_tokens:
+        conversations = settings.cache_tokens // _USUAL_TOKENS
+    else:
+        conversations = (defaults.cache_bytes or free) // (_USUAL_TOKENS * costs.cached_token + 2 * slot_bytes)
+    room = free - ((settings.cache_tokens or model.context_tokens) + 2 * PAGE_TOKENS) * costs.cached_token
+    if not (settings.cache_tokens or settings.max_seq_len):
+        room = max(room, free // 4)
+    slots = max(2, min(2 * max(_FEW_CONVERSATIONS, conversations), room // (slot_bytes + costs.row)))
+
+    states = min(slots, 4 * defaults.rows) if costs.state else 0
+    if states:
+        states = max(states, (settings.max_batch_size or 0) * 4 // 3 + 1)
+        ledger.grant("states", states * costs.state, "Lower --max-batch-size, or use a smaller model.")
+    if window_pages := min(slots * slot_pages, _MOST_PAGES):
+        ledger.grant("windows", (window_pages + 1) * PAGE_TOKENS * costs.window_token, "Use a smaller model.")
+    return window_pages, states

@@ -1,53 +1,89 @@
-"""The pool of KV pages, which is also the prefix cache."""
+"""The KV pages of one kind of attention layer. Full attention is the kind whose window never ends."""
 
-import hashlib
-from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-
-def page_name(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """A full page's name stands for all tokens up to its end."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
+from batching.records import PAGE_TOKENS
+from batching.scheduling.pool import Pool
+from batching.scheduling.sequence import Sequence
 
 
-class PagePool:
-    def __init__(self, pages: int) -> None:
-        self.users = [0] * pages
-        # In the order of reuse: nameless pages, then those that were released longest ago.
-        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(pages))
-        self.by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+@dataclass(slots=True)
+class Held:
+    first: int  # the place of `pages[0]` in the page table
+    pages: list[int]
 
-    def find(self, names: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix."""
-        pages = []
-        for name in names:
-            if (page := self.by_name.get(name)) is None:
-                break
-            pages.append(page)
-        return pages
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
 
-    def share(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self.free.pop(page, None)
-            self.users[page] += 1
 
-    def take(self) -> int:
-        page, _ = self.free.popitem(last=False)
-        if name := self._names.pop(page, None):
-            del self.by_name[name]
-        self.users[page] = 1
-        return page
+class Pages:
+    """A `point` is a place between two pages of a sequence, and counts the pages before it."""
 
-    def publish(self, page: int, name: bytes) -> None:
-        if self.by_name.setdefault(name, page) == page:
-            self._names[page] = name
+    def __init__(self, count: int, window: int) -> None:
+        self.pool = Pool(count)
+        self.held: dict[Sequence, Held] = {}
+        self._window = window
 
-    def release(self, pages: Sequence[int]) -> None:
-        # Last first: a prefix is of use without its tail, but not the other way round.
-        for page in reversed(pages):
-            self.users[page] -= 1
-            if not self.users[page]:
-                self.free[page] = None
-                self.free.move_to_end(page, last=page in self._names)
+    def resumes_at(self, sequence: Sequence, point: int) -> bool:
+        return all(sequence.name_of(place) in self.pool.by_name for place in reversed(self._seen_from(point)))
+
+    def refresh(self, sequence: Sequence, point: int) -> None:
+        self.pool.refresh(map(sequence.name_of, reversed(self._seen_from(point))))
+
+    def fits(self, sequence: Sequence, point: int) -> bool:
+        """Each other sequence is left a page to grow into, or the newcomer would soon be preempted."""
+        found, missing = self._needs(sequence, point)
+        return missing + sum(page in self.pool.free for page in found) + len(self.held) <= len(self.pool.free)
+
+    def open(self, sequence: Sequence, point: int) -> tuple[int, ...]:
+        """Its page table, in which the places behind the window are never read."""
+        found, missing = self._needs(sequence, point)
+        self.pool.share(found)
+        held = self.held[sequence] = Held(point - len(found), found + [self.pool.take() for _ in range(missing)])
+        return (0,) * held.first + tuple(held.pages)
+
+    def room_tokens(self, sequence: Sequence) -> int:
+        """A prompt leaves each other sequence a page, unless that leaves it none."""
+        free = len(self.pool.free)
+        spare = max(min(free, 1), free + 1 - len(self.held))
+        return (self.held[sequence].end + spare) * PAGE_TOKENS - sequence.planned_tokens
+
+    def extend(self, sequence: Sequence) -> list[tuple[int, int]]:
+        """Take pages for its planned tokens. Returns each one's place and page."""
+        held = self.held[sequence]
+        if sequence.planned_tokens <= held.end * PAGE_TOKENS:
+            return []
+        taken = [(place, self.pool.take()) for place in range(held.end, -(-sequence.planned_tokens // PAGE_TOKENS))]
+        held.pages += (page for _, page in taken)
+        return taken
+
+    def settle(self, sequence: Sequence, settled_before: int) -> None:
+        """Name its newly full pages, and free those behind the window. Of these, only a mark's stay findable."""
+        held = self.held[sequence]
+        self._publish(sequence, settled_before)
+        behind = held.pages[: self._seen_from(sequence.settled_pages).start - held.first]
+        for place, page in enumerate(behind, held.first):
+            if not any(place in self._seen_from(mark) for mark in sequence.marks):
+                self.pool.forget(page)
+        self.pool.release(behind)
+        held.first += len(behind)
+        del held.pages[: len(behind)]
+
+    def close(self, sequence: Sequence) -> None:
+        self._publish(sequence, self.held[sequence].first)  # a name may have been another's page, which is gone
+        self.pool.release(self.held.pop(sequence).pages)
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        held = self.held[sequence]
+        for place in range(start, sequence.settled_pages):
+            self.pool.publish(held.pages[place - held.first], sequence.name_of(place))
+
+    def _seen_from(self, point: int) -> range:
+        return range(max(0, point * PAGE_TOKENS + 1 - self._window) // PAGE_TOKENS, point)
+
+    def _needs(self, sequence: Sequence, point: int) -> tuple[list[int], int]:
+        """It starts with pages for all its tokens or for a whole window, so only growth can run short."""
+        found = [self.pool.by_name[sequence.name_of(place)] for place in self._seen_from(point)]
+        remaining = -(-len(sequence.tokens) // PAGE_TOKENS) - point
+        return found, min(remaining, max(1, self._window // PAGE_TOKENS + 1 - len(found)))

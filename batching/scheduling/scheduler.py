@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from batching.errors import ContextOverflow
 from batching.records import (
     NO_TOKEN,
-    PAGE_TOKENS,
     Admission,
     Capacity,
     FinishReason,
@@ -21,8 +20,8 @@ from batching.records import (
     StepResult,
     Work,
 )
+from batching.scheduling.cache import Cache
 from batching.scheduling.pacing import Pacer
-from batching.scheduling.pages import PagePool
 from batching.scheduling.sequence import Sequence
 
 
@@ -37,7 +36,7 @@ class Output:
 class Scheduler:
     def __init__(self, capacity: Capacity, root: bytes) -> None:
         self.capacity = capacity
-        self.pool = PagePool(capacity.pages)
+        self.cache = Cache(capacity)
         # Ordered sets, oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
@@ -45,6 +44,7 @@ class Scheduler:
         self.preemptions = 0
         self._root = root
         self._free_rows = list(reversed(range(capacity.rows)))
+        self._vacated_rows: list[int] = []
         self._in_flight: deque[list[tuple[Sequence, Work]]] = deque()
         self._pacer = Pacer()
 
@@ -73,10 +73,10 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.unplanned_tokens == 1]:
             if len(step) == self.capacity.step_tokens:
                 break
-            if not self._has_room(sequence):
+            if self._make_room(sequence):
+                step.append((sequence, self.cache.assign(sequence, 1)))
+            else:
                 short_of_pages = True
-            elif sequence in self.running:
-                step.append((sequence, self._assign(sequence, 1)))
 
         budget = self.capacity.step_tokens
         if step:
@@ -91,28 +91,30 @@ class Scheduler:
                 sequence = next(reversed(self.running))
             else:
                 break
-            work = self._assign(sequence, min(budget, sequence.unplanned_tokens))
-            step.append((sequence, work))
-            budget -= work.tokens
+            # Behind a window a prompt takes pages as it goes. Only the oldest preempts for them, and the others wait.
+            if room := self._make_room(sequence, preempt=sequence is next(iter(self.running))):
+                step.append(
+                    (sequence, work := self.cache.assign(sequence, min(budget, sequence.unplanned_tokens, room)))
+                )
+                budget -= work.tokens
+            else:
+                short_of_pages = True
 
         if not step:
             return None
         step.sort(key=lambda entry: entry[1].tokens > 1)
         self._in_flight.append(step)
-        return StepPlan(tuple(admissions), tuple(work for _, work in step))
+        vacated, self._vacated_rows = tuple(self._vacated_rows), []
+        return StepPlan(tuple(admissions), tuple(work for _, work in step), vacated)
 
     def retire(self, result: StepResult) -> list[Output]:
         """Take in the result of the oldest step in flight."""
         step, outputs = self._in_flight.popleft(), []
         self._pacer.observe(sum(work.tokens for _, work in step), result.elapsed_s)
         for index, ((sequence, work), sampled) in enumerate(zip(step, result.tokens, strict=True)):
-            full_pages = sequence.computed_tokens // PAGE_TOKENS
-            sequence.computed_tokens += work.tokens
-            sequence.samples_in_flight -= work.samples
+            self.cache.retire(sequence, work)
             # An end is seen one step late, and what that step did is discarded.
             if not sequence.ended:
-                for page in range(full_pages, sequence.computed_tokens // PAGE_TOKENS):
-                    self.pool.publish(sequence.pages[page], sequence.name_of(page))
                 logprobs = result.logprobs.get(index)
                 for place, token in enumerate(sampled):
                     outputs.append(
@@ -135,43 +137,24 @@ class Scheduler:
         return None
 
     def _admit(self, sequence: Sequence) -> Admission | None:
-        """A sequence gets pages for all its tokens at once, so only a growing reply can run short."""
         if not self._free_rows or any(not other.ended for other in self.leaving):  # the preempted go first
             return None
-        found = self.pool.find(sequence.reusable_names())
-        missing = -(-len(sequence.tokens) // PAGE_TOKENS) - len(found)
-        # Leave each running sequence a page to grow into, or the newcomer would soon be preempted.
-        if missing + sum(page in self.pool.free for page in found) + len(self.running) > len(self.pool.free):
-            return None
-        self.pool.share(found)
-        sequence.pages = found + [self.pool.take() for _ in range(missing)]
-        sequence.row = self._free_rows.pop()
-        sequence.computed_tokens = sequence.planned_tokens = len(found) * PAGE_TOKENS
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed_tokens
-        del self.waiting[sequence]
-        self.running[sequence] = None
-        return Admission(
-            sequence.row, sequence.request, tuple(sequence.tokens), sequence.computed_tokens, tuple(sequence.pages)
-        )
+        if admission := self.cache.admit(sequence, self._free_rows[-1]):
+            self._free_rows.pop()
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = admission.computed_tokens
+            del self.waiting[sequence]
+            self.running[sequence] = None
+        return admission
 
-    def _has_room(self, sequence: Sequence) -> bool:
-        """Whether its next token has a slot, or can get one. Preempts the youngest sequences to that end."""
-        if sequence.planned_tokens < len(sequence.pages) * PAGE_TOKENS:
-            return True
-        while not self.pool.free and not self.leaving and sequence in self.running:
+    def _make_room(self, sequence: Sequence, preempt: bool = True) -> int:
+        """The tokens that it has room for. If no step in flight will free pages, the youngest sequences must."""
+        while sequence in self.running:
+            if (room := self.cache.room_tokens(sequence)) or not preempt or self.leaving or sequence.in_flight:
+                return room
             self.preemptions += 1
             self._evict(next(reversed(self.running)))
-        return bool(self.pool.free) and sequence in self.running
-
-    def _assign(self, sequence: Sequence, tokens: int) -> Work:
-        samples, new_page = tokens == sequence.unplanned_tokens, None
-        sequence.planned_tokens += tokens
-        sequence.samples_in_flight += samples
-        if sequence.planned_tokens > len(sequence.pages) * PAGE_TOKENS:
-            new_page = len(sequence.pages), self.pool.take()
-            sequence.pages.append(new_page[1])
-        return Work(sequence.row, tokens, samples, sequence.request.top_logprobs if samples else None, new_page)
+        return 0
 
     def _evict(self, sequence: Sequence) -> None:
         del self.running[sequence]
@@ -181,9 +164,10 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         del self.leaving[sequence]
-        self.pool.release(sequence.pages)
+        self.cache.release(sequence)
         self._free_rows.append(sequence.row)
-        sequence.pages, sequence.row = [], -1
+        self._vacated_rows.append(sequence.row)
+        sequence.row = -1
         if not sequence.ended:
             self.waiting[sequence] = None
             self.waiting.move_to_end(sequence, last=False)

@@ -1,10 +1,10 @@
 """One request's progress through the scheduler."""
 
-from collections.abc import Iterator
+import hashlib
+from array import array
 from dataclasses import dataclass, field
 
 from batching.records import PAGE_TOKENS, Request
-from batching.scheduling.pages import page_name
 
 
 @dataclass(slots=True, eq=False)
@@ -16,7 +16,7 @@ class Sequence:
     cached_tokens: int | None = None  # what its first admission found
 
     row: int = -1
-    pages: list[int] = field(default_factory=list)
+    marks: list[int] = field(default_factory=list)  # in pages: where it resumed, then where others should be able to
     computed_tokens: int = 0  # by retired steps
     planned_tokens: int = 0  # by those and the steps in flight
     samples_in_flight: int = 0
@@ -33,14 +33,15 @@ class Sequence:
         length = len(self.tokens) + self.samples_in_flight
         return length - self.planned_tokens if length < self.limit_tokens else 0
 
+    @property
+    def settled_pages(self) -> int:
+        """Full pages of computed tokens. Steps that retire after its end may compute tokens that it never got."""
+        return min(self.computed_tokens, len(self.tokens)) // PAGE_TOKENS
+
     def name_of(self, page_index: int) -> bytes:
+        """A full page's name stands for all tokens up to its end."""
         while len(self._names) <= page_index:
             start = len(self._names) * PAGE_TOKENS
-            self._names.append(
-                page_name(self._names[-1] if start else self.root, self.tokens[start : start + PAGE_TOKENS])
-            )
+            tokens = array("i", self.tokens[start : start + PAGE_TOKENS]).tobytes()
+            self._names.append(hashlib.sha256((self._names[-1] if start else self.root) + tokens).digest())
         return self._names[page_index]
-
-    def reusable_names(self) -> Iterator[bytes]:
-        """The last token is always computed, since its logits are needed."""
-        return map(self.name_of, range((len(self.tokens) - 1) // PAGE_TOKENS))

@@ -12,7 +12,7 @@ from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling
 from tests.support.devices import HarshBackend
-from tests.support.direct import random_model, reference_model, shortfall
+from tests.support.direct import holds_nothing, random_model, reference_model, shortfall
 
 BACKENDS = {"cpu": lambda: TorchBackend(Device()), "as a card": HarshBackend}
 
@@ -52,7 +52,7 @@ async def test_32_greedy_requests_stay_close_to_transformers(backend, cache_toke
     assert [len(reply) for reply in replies] == list(range(20, 84, 2))
     assert max(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True)) < 0.001
     assert (scheduler.preemptions > 0) == (cache_tokens == 400)
-    assert len(scheduler.pool.free) == scheduler.capacity.pages
+    assert holds_nothing(scheduler)
 
 
 async def test_a_seeded_reply_depends_neither_on_neighbours_nor_on_preemption(folder):

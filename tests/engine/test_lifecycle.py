@@ -14,6 +14,7 @@ import torch
 
 from batching.registry.store import Entry, register
 from batching.settings import ModelSettings
+from tests.support.direct import holds_nothing
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, edit_weights, variant
 from tests.support.gated import Gate, GatedBackend
 from tests.support.server import serve, user, wait_until
@@ -77,7 +78,7 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(phase, steps, s
         backend.steps.allow(None)
         wait_until(lambda: server.scheduler.idle)
         assert backend.steps.passed <= steps + 2  # those that were in flight
-        assert len(server.scheduler.pool.free) == server.scheduler.capacity.pages
+        assert holds_nothing(server.scheduler)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -284,7 +285,7 @@ def test_twenty_loads_and_unloads_give_all_memory_back():
         marks = []
         for turn in range(21):
             server.say(COUNT, max_tokens=2)
-            server.engine.resident.runner.cache.zero_()  # makes its 128 MiB resident
+            server.engine.resident.runner.caches.zero()  # makes its 128 MiB resident
             server.http.post("/unload")
             if turn in (0, 20):
                 marks.append((live_tensors(), psutil.Process().memory_info().rss))

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from tests.support import families
 from tests.support.direct import load, logits_at, random_model, reference_logits, reference_model, relative_error
 
 LENGTH, ENDS = 160, [37, 38, 39, 110, 158, 159, 160]
@@ -75,3 +76,13 @@ def test_rope_alpha_and_scale_mean_what_they_do_in_exllamav2(tmp_path):
     plain = random_model(tmp_path / "b", "llama", **rope("default"))
     assert error_against(stretched, plain, rope_alpha=2.5, rope_scale=1.5) < 1e-4
     assert error_against(stretched, plain) > 0.01
+
+
+@pytest.mark.parametrize(
+    ("case", "wrapped"),
+    [(case, False) for case in families.CASES]
+    + [(case, True) for case, (model_type, _) in families.CASES.items() if model_type in families.WRAPPERS],
+)
+def test_hybrids_windows_and_experts_match_transformers(case, wrapped, tmp_path):
+    expected = reference_logits(families.family_model(tmp_path, case, wrapped), PROMPT)[[end - 1 for end in ENDS]]
+    assert relative_error(logits_at(load(tmp_path), PROMPT, ENDS), expected) < 1e-4

@@ -19,7 +19,15 @@ from batching.settings import Sampling
 from benchmarks.random_model import Shape, write
 from tests.engine.test_batching import mixed_prompts, run_all
 from tests.support.devices import HarshBackend, PaddingCard
-from tests.support.direct import load, logits_at, random_model, reference_model, relative_error, shortfall
+from tests.support.direct import (
+    holds_nothing,
+    load,
+    logits_at,
+    random_model,
+    reference_model,
+    relative_error,
+    shortfall,
+)
 from tests.support.files import ANSWERS, COUNT, MODELS, QUANTIZED, TINY, recorded
 from tests.support.server import serve
 
@@ -77,7 +85,7 @@ def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
     tuned_device.enter_thread()
     findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
     optional = [findings.pop(subject) for subject in list(findings) if subject.startswith(("humming", "exllamav2"))]
-    assert len(findings) == 7 and [each for each in findings.values() if each.fix] == []
+    assert len(findings) == 12 and [each for each in findings.values() if each.fix] == []
     assert all(each.state == "works" or "pip install" in each.fix for each in optional)
 
 
@@ -173,7 +181,7 @@ async def test_on_a_card_32_requests_stay_close_to_transformers(family, config, 
     )
     reference = reference_model(folder)
     assert max(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True)) < margin
-    assert "SLOW PATH" not in caplog.text and len(scheduler.pool.free) == scheduler.capacity.pages
+    assert "SLOW PATH" not in caplog.text and holds_nothing(scheduler)
 
 
 @gpu

@@ -1,7 +1,8 @@
 import pytest
 
 from batching.errors import ModelError
-from batching.scheduling.memory import GIB, Costs, Defaults, Ledger, size_cache
+from batching.scheduling.costs import Costs
+from batching.scheduling.memory import GIB, Defaults, Ledger, size_cache
 from tests.support.direct import describe
 from tests.support.files import TINY
 

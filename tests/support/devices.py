@@ -74,7 +74,8 @@ class LateRunner:
         self.close = runner.close
         self.plans = []
         self._pending = deque()
-        runner.cache.fill_(math.nan)
+        for tensor in (*runner.caches.pools.values(), *runner.caches.slots):
+            tensor.fill_(math.nan)
 
     def forward(self, plan):
         self.plans.append(plan)
@@ -84,9 +85,13 @@ class LateRunner:
 
     def collect(self):
         plan = self._pending.popleft()
-        fresh = [work.new_page[1] for work in plan.work if work.new_page]
-        fresh += [page for each in plan.admissions for page in each.pages[each.computed_tokens // 16 :]]
-        self.inner.cache[:, :, fresh] = math.nan
+        fresh = [(table, page) for work in plan.work for table, _, page in work.new_pages]
+        for each in plan.admissions:
+            fresh += [
+                (n, page) for n, pages in enumerate(each.page_tables) for page in pages[each.computed_tokens // 16 :]
+            ]
+        for heads, pool in self.inner.caches.pools.items():
+            pool[:, :, [page for table, page in fresh if table == self.inner.caches.table_of[heads]]] = math.nan
         self.inner.forward(plan)
         self.inner.sample(plan)
         return self.inner.collect()

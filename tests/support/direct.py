@@ -32,7 +32,7 @@ def logits_at(runner, tokens, ends):
     """Run a prompt in chunks that stop at `ends`, and return the logits of each chunk's last token."""
     request = Request(None, tuple(tokens), Sampling(), 0, 1, frozenset())
     pages = tuple(reversed(range(-(-len(tokens) // 16))))
-    found, admissions = [], (Admission(0, request, request.prompt, 0, pages),)
+    found, admissions = [], (Admission(0, request, request.prompt, 0, (pages,) * len(runner.capacity.table_pages)),)
     for start, end in zip([0, *ends], ends, strict=False):
         plan = StepPlan(admissions, (Work(0, end - start, samples=False),))
         runner.forward(plan)
@@ -41,6 +41,10 @@ def logits_at(runner, tokens, ends):
         found.append(runner.logits[0].float().cpu().clone())
         admissions = ()
     return torch.stack(found)
+
+
+def holds_nothing(scheduler):
+    return all(len(kind.pool.free) == len(kind.pool.users) for kind in scheduler.cache.kinds)
 
 
 def relative_error(found, expected):

@@ -1,0 +1,51 @@
+"""A table of embeddings, packed as its file has it, on the device or in the host's memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batching.errors import ModelError
+from batching.ops.kernels import Kernels
+from batching.ops.lookup import HostTable
+from batching.ops.quantized import Matrix, Run
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    table: Tensor | HostTable  # a token's row holds all that is needed to widen it
+    widen: Callable[[Tensor], Tensor]
+    gain: float
+    dtype: torch.dtype
+
+    def __call__(self, tokens: Tensor, kernels: Kernels) -> Tensor:
+        table = self.table
+        x = self.widen(
+            kernels.look_up(table, tokens) if isinstance(table, HostTable) else table.index_select(0, tokens)
+        )
+        return (x if self.gain == 1 else x.float() * self.gain).to(self.dtype).contiguous()
+
+
+def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """[tokens, n] int32, and the way back from some of those rows to their embeddings."""
+    if isinstance(matrix, Tensor):
+        dtype = matrix.dtype
+        return matrix.contiguous().view(torch.int32), lambda rows: rows.view(dtype)
+    if len(matrix.runs) > 1 or matrix.order is not None:
+        raise ModelError("Its embeddings are quantized with mixed widths or in another order, which is not supported.")
+
+    pieces, places, start = [], {}, 0
+    for name, tensor in matrix.runs[0].tensors.items():
+        stored = tensor.T.contiguous().flatten().view(torch.uint8).view(matrix.outputs, -1)
+        pieces.append(F.pad(stored, (0, -stored.shape[1] % 4)).view(torch.int32))
+        places[name] = slice(start, start := start + pieces[-1].shape[1]), tensor.dtype, len(tensor)
+    hollow: Run = matrix.runs[0].map(lambda tensor: torch.empty(0))
+
+    def widen(rows: Tensor) -> Tensor:
+        tensors: dict[str, Any] = {name: rows[:, at].view(dtype)[:, :n].T for name, (at, dtype, n) in places.items()}
+        return replace(hollow, **tensors).dequantize().T
+
+    return torch.cat(pieces, dim=1), widen

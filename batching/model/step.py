@@ -1,0 +1,48 @@
+"""What the blocks of one forward pass share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from batching.families.blocks import Heads
+from batching.model.linear import Linear
+from batching.model.rope import Rotation
+from batching.ops.batch import Batch, LayerCache
+from batching.ops.delta import DeltaCache
+from batching.ops.kernels import Kernels
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a step's tokens sit in the caches, which are found by the names of their blocks."""
+
+    batches: Mapping[Heads, Batch]
+    pages: Mapping[str, LayerCache]
+    spans: Tensor  # as `convolve` takes them; empty without recurrent layers
+    states: Mapping[str, DeltaCache]
+    has_prompts: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    kernels: Kernels
+    placement: Placement
+    rotations: Mapping[Heads, Rotation]
+    residual: Tensor
+    layer_inputs: Tensor | None  # [tokens, layers, width]
+    eps: float
+
+    def enter(self, x: Tensor, norm: Tensor, order: Tensor | None = None) -> Tensor:
+        """Add the last block's output to the residual, and return the sum's norm."""
+        return self.kernels.add_norm(x, self.residual, norm, self.eps, order)
+
+    def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
+        return linear(self.enter(x, norm, linear.order))
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.kernels.add_norm(x, None, weight, self.eps, None)
+
+
+# From the last block's output to its own, neither of which the residual holds yet.
+Block = Callable[[Tensor, Step], Tensor]

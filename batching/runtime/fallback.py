@@ -1,0 +1,139 @@
+"""Architectures that the native decoder lacks, run by transformers under the same scheduler and sampler.
+
+Each sequence has its own forward pass and a cache of transformers', so the scheduler's pages only count memory.
+"""
+
+import inspect
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from batching.errors import ModelError
+from batching.ops.kernels import TWINS
+from batching.records import Capacity, LoadContext, ModelInfo, StepPlan
+from batching.registry.quantization import quantization_of
+from batching.registry.source import Source
+from batching.runtime.device import Device
+from batching.runtime.recipe import choose_dtype
+from batching.runtime.sampler import SamplingRunner
+from batching.scheduling.costs import Costs, row_bytes
+from batching.scheduling.memory import Ledger, size_cache
+from batching.settings import Loading
+
+log = logging.getLogger(__name__)
+
+_NATIVE_SETTINGS = "embeddings", "kernels", "load_in_4bit", "load_in_8bit", "rope_alpha", "rope_scale"
+_CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"  # by architecture and version
+_GENERATORS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
+_LOADERS: list[tuple[Any, Any]] = [
+    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
+    (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, transformers.AutoModelForImageTextToText),
+]
+
+
+class Fallback:
+    """Making one reads no weight, and raises for a model that cannot load."""
+
+    def __init__(self, model: ModelInfo, source: Source, device: Device) -> None:
+        self._model, self._source, self._device = model, source, device
+        self._type = kind = source.config.get("model_type")
+        self._loader: Any = next((loader for types, loader in _LOADERS if kind in types), None)
+        if self._loader is None:
+            raise ModelError(
+                f"Its architecture, {kind!r}, is no language model of transformers {transformers.__version__}, "
+                "and no repository's own code is run. Upgrade transformers, or download a model of another family."
+            )
+        self._config: Any = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        classes = self._config.architectures or _GENERATORS
+        if getattr(self._config, "is_encoder_decoder", False) or not any(
+            name.endswith(_GENERATORS) for name in classes
+        ):
+            raise ModelError(f"Its architecture, {kind!r} ({classes[0]}), does not continue a text. Use a chat model.")
+
+        through = f"Its architecture, {kind!r}, runs through transformers"
+        if quantization_of(source.config):
+            raise ModelError(f"{through}, which is given no quantized weights. Download its 16-bit original instead.")
+        for name in _NATIVE_SETTINGS:
+            if getattr(model.weights.settings, name) != Loading.model_fields[name].default:
+                raise ModelError(f"{through}, where --{name.replace('_', '-')} does not work.")
+        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or model.context_tokens
+        if 0 < limit < model.context_tokens:
+            raise ModelError(f"{through}, where --max-seq-len can be at most {limit}.")
+
+    def load(self, context: LoadContext) -> "TransformersRunner":
+        model, device = self._model, self._device
+        log.warning(
+            "SLOW PATH: %s is not a native family, so transformers runs it, one sequence at a time, "
+            "without CUDA graphs or a prefix cache.",
+            self._type,
+        )
+        dtype = choose_dtype(model, device, prefers_float16=self._config.dtype == torch.float16)
+        stored_bytes = getattr(self._config.dtype, "itemsize", 4)
+        ledger = Ledger(device.name, context.on_device(device.free_bytes))
+        ledger.grant("weights", self._source.weight_bytes * dtype.itemsize // stored_bytes, "Use a smaller model.")
+        capacity = replace(size_cache(model, self._costs(dtype), device.defaults, ledger), reuses_prefixes=False)
+
+        context.report("Loading weights", 0, 1)
+        transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        network, report = self._loader.from_pretrained(
+            self._source.path, config=self._config, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):  # transformers would make them up
+            raise ModelError(f"{self._source.path} has no tensor {missing[0]}.")
+        context.report("Loading weights", 1, 1)
+        return context.on_device(lambda: TransformersRunner(network.to(device.torch), model, capacity, device))
+
+    def _costs(self, dtype: torch.dtype) -> Costs:
+        """As if every layer had full attention."""
+        text, model = self._config.get_text_config(), self._model
+        hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
+        keys = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", 0) or hidden // heads)
+        return Costs(
+            cached_token=2 * getattr(text, "num_hidden_layers", 32) * keys * dtype.itemsize,
+            step_token=(48 * hidden + model.vocabulary) * dtype.itemsize,
+            row=row_bytes(model.context_tokens, model.vocabulary, dtype.itemsize),
+        )
+
+
+@dataclass(slots=True)
+class _Progress:
+    computed_tokens: int = 0
+    cache: dict[str, Any] = field(default_factory=dict)  # as a keyword argument
+
+
+class TransformersRunner(SamplingRunner):
+    def __init__(self, network: Any, model: ModelInfo, capacity: Capacity, device: Device) -> None:
+        super().__init__(model.vocabulary, network.dtype, capacity, TWINS, device, graphs=False)
+        self._network = network
+        self._options = {"use_cache": True}
+        if "logits_to_keep" in inspect.signature(network.forward).parameters:
+            self._options["logits_to_keep"] = 1
+        self._progress: dict[int, _Progress] = {}  # by row
+
+    def forward(self, plan: StepPlan) -> None:
+        for row in plan.vacated_rows:
+            del self._progress[row]
+        self._begin(plan)
+        self._progress |= {admission.row: _Progress() for admission in plan.admissions}
+        state, self._sequences = self.rows.state, len(plan.work)
+        for index, work in enumerate(plan.work):
+            progress = self._progress[work.row]
+            end = progress.computed_tokens + work.tokens
+            while progress.computed_tokens < end:
+                logits = self._advance(progress, state.tokens[work.row, :end])
+            self.logits[index] = logits[: self.logits.shape[1]]
+            state.lengths[work.row] = end
+            self._sampled_rows[index] = work.row if work.samples else -1
+
+    def _advance(self, progress: _Progress, tokens: torch.Tensor) -> Any:
+        """A model that returns no cache starts over. A recurrent one may only know how to go on by single tokens."""
+        start = progress.computed_tokens if progress.cache else 0
+        end = start + 1 if start and getattr(self._network, "_is_stateful", False) else len(tokens)
+        output = self._network(input_ids=tokens[None, start:end].long(), **progress.cache, **self._options)
+        progress.computed_tokens = end
+        progress.cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        return output.logits[0, -1]

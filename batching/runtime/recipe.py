@@ -1,0 +1,82 @@
+"""How a model will be loaded into the native decoder, decided without reading a weight."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from batching.errors import ModelError
+from batching.families.blocks import DecoderConfig, Heads
+from batching.model.checkpoint import Checkpoint
+from batching.model.formats.folder import FolderCheckpoint
+from batching.model.gguf.checkpoint import GgufCheckpoint
+from batching.model.rope import Rope, make_ropes
+from batching.records import ModelInfo
+from batching.registry.gguf.source import GgufSource
+from batching.registry.source import Source
+from batching.runtime.device import Device
+from batching.scheduling.memory import GIB
+
+log = logging.getLogger(__name__)
+
+# It would need a thousand kernels for an EXL2 model, and the other formats grow in its layout or have no exact form.
+_HUMMING_FORMATS = {"gptq", "awq", "compressed-tensors", "rounded"}
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    model: ModelInfo
+    config: DecoderConfig
+    checkpoint: Checkpoint
+    ropes: dict[Heads, Rope]
+    dtype: torch.dtype
+    families: tuple[str, ...]  # of quantized products, best first
+    tables_on_host: bool = False  # the embeddings, unless the head multiplies by the same table
+
+    @property
+    def weight_bytes(self) -> int:
+        """An estimate, for the device."""
+        config, stored = self.config, self.checkpoint.size_bytes
+        if self.checkpoint.formats and self.families[0] == "widened":
+            return 2 * config.weights
+        return stored - stored * config.table_weights // config.weights if self.tables_on_host else stored
+
+    def fitted(self, device: Device, free_bytes: int) -> "Recipe":
+        """With the choices that depend on the free memory."""
+        size = self.weight_bytes
+        if self.families[0] == "widened" and self.checkpoint.size_bytes < free_bytes < size:
+            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", size / GIB)
+            return self.without("widened")
+        # A packed table cannot double as the head, so on the device it would be a second copy.
+        crowded = size > free_bytes // 3 or bool(self.checkpoint.formats and self.config.tied_head)
+        choice = self.model.weights.settings.embeddings
+        return replace(self, tables_on_host=device.tuned and (crowded if choice == "auto" else choice == "host"))
+
+    def without(self, family: str) -> "Recipe":
+        return replace(self, families=tuple(each for each in self.families if each != family))
+
+
+def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device: Device) -> Recipe:
+    settings = model.weights.settings
+    ropes = make_ropes(config, settings, model.context_tokens)
+    checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
+    half = (bool(checkpoint.formats) or config.stored_dtype == "float16") and not config.overflows_float16
+
+    if not device.tuned and settings.kernels not in ("auto", "torch"):
+        raise ModelError(f"--kernels {settings.kernels} needs a CUDA card.")
+    families = ["widened"]
+    if device.tuned:
+        families = ["humming", "triton"] if frozenset() < checkpoint.formats <= _HUMMING_FORMATS else ["triton"]
+    if settings.kernels != "auto":
+        families = [settings.kernels, *(["triton"] if device.tuned else [])]
+    dtype = choose_dtype(model, device, prefers_float16=half)
+    return Recipe(model, config, checkpoint, ropes, dtype, tuple(dict.fromkeys([*families, "torch"])))
+
+
+def choose_dtype(model: ModelInfo, device: Device, *, prefers_float16: bool) -> torch.dtype:
+    if (name := model.weights.settings.dtype) != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    if not device.tuned:
+        return torch.float32
+    return torch.float16 if prefers_float16 or device.capability < (8, 0) else torch.bfloat16

@@ -1,0 +1,67 @@
+"""The half of a runner that comes after the logits."""
+
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batching.ops.kernels import Kernels
+from batching.records import Capacity, StepPlan, StepResult
+from batching.runtime.device import Device
+from batching.runtime.graphs import Graphs
+from batching.runtime.logprobs import PendingLogprobs
+from batching.runtime.rows import Rows
+
+
+@dataclass(frozen=True, slots=True)
+class _Sampled:
+    plan: StepPlan
+    tokens: Tensor
+    logprobs: PendingLogprobs | None
+    marks: tuple[Any, Any]
+
+
+class SamplingRunner:
+    """A subclass's `forward` calls `_begin`, and fills `logits` and `_sampled_rows` for `_sequences` sequences."""
+
+    def __init__(
+        self, vocabulary: int, dtype: torch.dtype, capacity: Capacity, kernels: Kernels, device: Device, graphs: bool
+    ) -> None:
+        self.capacity = capacity
+        self.asynchronous = device.tuned
+        self.kernels = kernels
+        self.graphs = Graphs(device, enabled=graphs)
+        self.rows = Rows(capacity, vocabulary, device)
+        with device.torch:
+            self.logits = torch.empty(capacity.rows, vocabulary, dtype=dtype)
+            self._sampled_rows, self._tokens = (torch.zeros(capacity.rows, dtype=torch.int32) for _ in range(2))
+        self._device, self._sequences, self._began = device, 0, None
+        self._in_flight: deque[_Sampled] = deque()
+
+    def sample(self, plan: StepPlan) -> None:
+        count, device = self._sequences, self._device
+        self.graphs.run(count, partial(self._sample, count))
+        logprobs = PendingLogprobs.launch(plan.work, self.logits, self._tokens, device)
+        tokens = device.fetch(self._tokens[: len(plan.work)])
+        self._in_flight.append(_Sampled(plan, tokens, logprobs, (self._began, device.mark())))
+
+    def collect(self) -> StepResult:
+        step = self._in_flight.popleft()
+        elapsed_s = self._device.wait_between(*step.marks)
+        pairs = zip(step.plan.work, step.tokens.tolist(), strict=True)
+        tokens = tuple((token,) if work.samples else () for work, token in pairs)
+        return StepResult(tokens, step.logprobs.read() if step.logprobs else {}, elapsed_s)
+
+    def close(self) -> None:
+        vars(self).clear()  # whoever still refers to this runner holds no memory through it
+
+    def _begin(self, plan: StepPlan) -> None:
+        self._began = self._device.mark()
+        for admission in plan.admissions:
+            self.rows.admit(admission)
+
+    def _sample(self, count: int) -> None:
+        self.kernels.sample(self.logits[:count], self._sampled_rows[:count], self.rows.state, self._tokens)

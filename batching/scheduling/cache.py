@@ -1,0 +1,84 @@
+"""Every kind of cache that a model has, as one: where a sequence can resume, and where later ones should be able to.
+
+Full attention resumes after any page. Windowed and recurrent layers resume only where a sequence left them a mark.
+"""
+
+from batching.records import NO_WINDOW, PAGE_TOKENS, Admission, Capacity, Work
+from batching.scheduling.pages import Pages
+from batching.scheduling.sequence import Sequence
+from batching.scheduling.states import MARK_SPACING, States
+
+_STRIDE_PAGES = 4096 // PAGE_TOKENS
+# A template ends a prompt with a few tokens, such as an opened thought, that it leaves out of later turns.
+_FICKLE_TOKENS = 8
+
+
+class Cache:
+    def __init__(self, capacity: Capacity) -> None:
+        self.tables = [Pages(capacity.pages, NO_WINDOW)]
+        if capacity.window:
+            self.tables.append(Pages(capacity.window_pages, capacity.window))
+        self.states = States(capacity.states) if capacity.states else None
+        self.kinds: list[Pages | States] = [*self.tables, *([self.states] if self.states else [])]
+        self._reuses_prefixes = capacity.reuses_prefixes
+        # One long prompt must not push out every other's marks.
+        windows = capacity.window and capacity.window_pages * PAGE_TOKENS // capacity.window
+        self._most_strides = max(capacity.states, windows) // 4
+
+    def admit(self, sequence: Sequence, row: int) -> Admission | None:
+        known, names = 0, self.tables[0].pool.by_name
+        # The last token is always computed, since its logits are needed.
+        reusable = (len(sequence.tokens) - 1) // PAGE_TOKENS if self._reuses_prefixes else 0
+        while known < reusable and sequence.name_of(known) in names:
+            known += 1
+        point = known
+        while point and not all(kind.resumes_at(sequence, point) for kind in self.kinds[1:]):
+            point -= 1
+        if not all(kind.fits(sequence, point) for kind in self.kinds):
+            return None
+
+        # A conversation resumes further on, but keeps its system prompt's mark alive for the next one.
+        if 0 < (shared := sequence.request.shared_tokens // PAGE_TOKENS) < point:
+            for kind in self.kinds[1:]:
+                kind.refresh(sequence, shared)
+        sequence.row, sequence.marks = row, self._marks(sequence, point, known, shared)
+        sequence.computed_tokens = sequence.planned_tokens = point * PAGE_TOKENS
+        tables = tuple(table.open(sequence, point) for table in self.tables)
+        state, snapshot = self.states.open(sequence, point) if self.states else (0, None)
+        return Admission(row, sequence.request, tuple(sequence.tokens), point * PAGE_TOKENS, tables, state, snapshot)
+
+    def room_tokens(self, sequence: Sequence) -> int:
+        """The most that it can compute in the next step."""
+        return min([kind.room_tokens(sequence) for kind in self.kinds])
+
+    def assign(self, sequence: Sequence, tokens: int) -> Work:
+        samples = tokens == sequence.unplanned_tokens
+        sequence.planned_tokens += tokens
+        sequence.samples_in_flight += samples
+        new_pages = [(index, *taken) for index, table in enumerate(self.tables) for taken in table.extend(sequence)]
+        top_logprobs = sequence.request.top_logprobs if samples else None
+        snapshot = self.states.snapshot(sequence) if self.states else None
+        return Work(sequence.row, tokens, samples, top_logprobs, tuple(new_pages), snapshot)
+
+    def retire(self, sequence: Sequence, work: Work) -> None:
+        settled_before = sequence.settled_pages
+        sequence.computed_tokens += work.tokens
+        sequence.samples_in_flight -= work.samples
+        if sequence.settled_pages > settled_before:
+            for table in self.tables:
+                table.settle(sequence, settled_before)
+        if self.states and work.snapshot is not None:
+            self.states.settle(sequence, work.snapshot)
+
+    def release(self, sequence: Sequence) -> None:
+        for kind in self.kinds:
+            kind.close(sequence)
+
+    def _marks(self, sequence: Sequence, start: int, diverged: int, shared: int) -> list[int]:
+        end = (len(sequence.tokens) - _FICKLE_TOKENS) // PAGE_TOKENS
+        stride = max(_STRIDE_PAGES, -(-(end - start) // (self._most_strides + 1)))
+        marks = [start]
+        for mark in sorted({shared, diverged, end, *range(start + stride, end - MARK_SPACING, stride)}):
+            if mark >= marks[-1] + MARK_SPACING:
+                marks.append(mark)
+        return marks

@@ -1,0 +1,44 @@
+"""What a model's shape costs in memory."""
+
+from dataclasses import dataclass
+
+from batching.families.blocks import AttentionSpec, DecoderConfig, DeltaSpec
+from batching.records import PAGE_TOKENS
+
+_LEAST_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
+
+
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """Bytes that a model needs for each..."""
+
+    cached_token: int
+    step_token: int
+    row: int
+    window_token: int = 0
+    state: int = 0
+    window: int = 0  # in tokens; 0 where no layer frees its pages
+
+
+def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int) -> int:
+    """Tokens and two page tables; then the sampler's offsets and flags, logits thrice, and logprobs."""
+    return 4 * (context_tokens + 2 * context_tokens // PAGE_TOKENS) + vocabulary * (5 + 3 * item_bytes + 4)
+
+
+def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int) -> Costs:
+    window = config.window if config.window < context_tokens else 0
+    token_bytes = {True: 0, False: 0}  # by whether the layer frees its pages
+    for block in config.blocks:
+        if isinstance(block, AttentionSpec) and not block.borrows:
+            token_bytes[block.heads.window == window] += 2 * block.heads.kv_count * block.heads.dim * item_bytes
+    live_width = max(block.live_width(config.hidden) for block in config.blocks) + 4 * config.hidden
+    live_width += 4 * len(config.layers) * config.layer_input_width
+    return Costs(
+        cached_token=max(_LEAST_TOKEN_BYTES, token_bytes[False]),
+        # The eager allocator and the graphs' pool each hold a step's activations, and neither packs them perfectly.
+        step_token=3 * live_width * item_bytes,
+        row=row_bytes(context_tokens, config.vocabulary, item_bytes),
+        window_token=token_bytes[True],
+        state=sum(block.state_bytes(item_bytes) for block in config.blocks if isinstance(block, DeltaSpec)),
+        window=window,
+    )

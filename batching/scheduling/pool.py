@@ -1,0 +1,51 @@
+"""A pool of pages or of states. Those that have a name stay findable once they are free, which is the prefix cache."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class Pool:
+    def __init__(self, size: int) -> None:
+        self.users = [0] * size
+        # In the order of reuse: nameless slots, then those that were released longest ago.
+        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
+        self.by_name: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+
+    def share(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self.free.pop(slot, None)
+            self.users[slot] += 1
+
+    def take(self) -> int:
+        slot, _ = self.free.popitem(last=False)
+        self.forget(slot)
+        self.users[slot] = 1
+        return slot
+
+    def publish(self, slot: int, name: bytes) -> None:
+        # Of two with equal contents, one that is in use will last longer than one that is free.
+        if (other := self.by_name.get(name)) in self.free:
+            self.forget(other)
+        if self.by_name.setdefault(name, slot) == slot:
+            self._names[slot] = name
+
+    def forget(self, slot: int) -> None:
+        if name := self._names.pop(slot, None):
+            del self.by_name[name]
+        if slot in self.free:
+            self.free.move_to_end(slot, last=False)
+
+    def refresh(self, names: Iterable[bytes]) -> None:
+        """Make these the last to be reused."""
+        for name in names:
+            if (slot := self.by_name.get(name)) in self.free:
+                self.free.move_to_end(slot)
+
+    def release(self, slots: Sequence[int]) -> None:
+        # Last first: a prefix is of use without its tail, but not the other way round.
+        for slot in reversed(slots):
+            self.users[slot] -= 1
+            if not self.users[slot]:
+                self.free[slot] = None
+                self.free.move_to_end(slot, last=slot in self._names)
