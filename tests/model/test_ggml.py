@@ -2,9 +2,11 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from batching.model.formats import ggml, packing
 from batching.ops.quantized import Quantized
+from tests.support.files import MODELS
 
 CPU = torch.device("cpu")
 TYPES = [kind.name for kind in gguf.GGMLQuantizationType]
@@ -30,7 +32,8 @@ def assert_decodes_as_gguf_does(name, rows):
     assert isinstance(matrix, Quantized) == (name in ggml.PACKED)
     if isinstance(matrix, Quantized):
         torch.testing.assert_close(matrix.dequantize().T, expected, rtol=0, atol=1e-37)
-        assert sum(tensor.nbytes for tensor in matrix.runs[0].tensors.values()) <= 1.15 * rows.nbytes or name == "Q2_K"
+        growth = 1.2 if name == "Q2_K" else 1.06  # its four-bit scales and minimums take a byte each
+        assert sum(tensor.nbytes for tensor in matrix.runs[0].tensors.values()) <= growth * rows.nbytes
     else:
         assert torch.equal(matrix.float(), expected if name in PLAIN else expected.half().float())
 
@@ -39,6 +42,13 @@ def assert_decodes_as_gguf_does(name, rows):
 def test_random_blocks_decode_as_the_gguf_package_does(name, monkeypatch):
     monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 8 * 768)
     assert_decodes_as_gguf_does(name, random_rows(name, 19, 768))
+
+
+def test_blocks_that_llama_quantize_wrote_decode_as_the_gguf_package_does():
+    written = load_file(MODELS / "formats" / "ggml-blocks.safetensors")
+    assert written.keys() > ggml.PACKED
+    for name, rows in written.items():
+        assert_decodes_as_gguf_does(name, rows)
 
 
 def test_only_what_the_gguf_package_cannot_widen_is_not_decodable():

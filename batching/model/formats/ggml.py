@@ -6,7 +6,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from batching.model.formats.packing import E2M1, as_columns, as_words, in_slices, powers_of_two, slices
+from batching.model.formats.packing import E2M1, as_columns, as_words, bit_fields, in_slices, powers_of_two, slices
 from batching.ops.quantized import Matrix, Quantized, Run
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -15,8 +15,8 @@ _IQ4 = tuple(map(float, gguf.quants.IQ4_NL.kvalues))
 
 def _fields(data: Tensor, bits: int, span: int) -> Tensor:
     """Each `span` bytes hold `span` fields in their lowest bits, then as many in the next bits, and so on."""
-    shifts = torch.arange(0, 8, bits, device=data.device, dtype=torch.uint8)[:, None]
-    return (data.unflatten(-1, (-1, 1, span)) >> shifts & (1 << bits) - 1).flatten(-3)
+    spans = data.unflatten(-1, (-1, span))
+    return bit_fields(spans, bits).movedim(0, -2).flatten(-3)
 
 
 def _half(data: Tensor) -> Tensor:

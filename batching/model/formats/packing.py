@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batching.errors import ModelError
@@ -12,7 +13,7 @@ from batching.ops.quantized import Matrix, Quantized, Run, unpack
 
 # The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-_SLICE_WEIGHTS = 1 << 23
+_SLICE_WEIGHTS = 1 << 22
 
 
 def as_columns(rows: Tensor) -> Tensor:
@@ -51,13 +52,21 @@ def in_order(run: Run, groups: Tensor | None) -> Quantized:
     return Quantized((in_slices(run.words.shape[1], run.rows, sort),), order.int())
 
 
+def bit_fields(data: Tensor, bits: int) -> Tensor:
+    """[...] of uint8 to [8 / bits, ...], lowest bits first. Shifting bytes is slow on a CPU, so eight go at a time."""
+    flat = data.flatten()
+    eights = F.pad(flat, (0, -len(flat) % 8)).view(torch.int64)
+    shifted = eights >> torch.arange(0, 8, bits, device=data.device)[:, None]
+    return shifted.view(torch.uint8).bitwise_and_((1 << bits) - 1)[:, : len(flat)].unflatten(1, data.shape)
+
+
 def as_words(fields: Tensor, bits: int) -> Tensor:
     """[outputs, ...] of uint8 fields to a run's words. It does what `pack` does, eight fields at a time."""
     stream = fields.flatten(1).contiguous()
     if bits < 8:
         eights = stream.view(torch.int64)
         for lane, low in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):
-            eights = eights & low | (eights & ~low) >> lane * (8 - bits)
+            eights = (eights & ~low).bitwise_right_shift_(lane * (8 - bits)).bitwise_or_(eights & low)
         stream = eights.view(torch.uint8).unflatten(1, (-1, 8))[..., :bits].flatten(1).contiguous()
     return stream.view(torch.int32).T
 

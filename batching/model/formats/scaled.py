@@ -38,6 +38,8 @@ def decode_packed(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[st
 
 def by_output(grid: Tensor, shape: tuple[int, ...], config: Mapping[str, Any]) -> Tensor:
     """Values for a matrix, an output or a block, as [*shape, groups]. `shape` is (outputs,), or (experts, outputs)."""
+    if grid.shape[: len(shape) - 1] != shape[:-1]:
+        raise ModelError(f"Scales of shape {tuple(grid.shape)} do not fit {shape[0]} experts.")
     if grid.dim() <= len(shape):
         grid = grid.reshape(*shape[:-1], -1, 1)
     outputs, count, block = shape[-1], grid.shape[-2], block_shape(config)
