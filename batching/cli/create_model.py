@@ -9,7 +9,7 @@ from batching.errors import BatchingError
 from batching.families import read_config
 from batching.registry.describe import describe_model
 from batching.registry.paths import expand, resolve
-from batching.registry.quantization import check_quantization
+from batching.registry.quantization import check_quantization, quantization_of, rounding_bits
 from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, register
 from batching.settings import ModelSettings
@@ -36,6 +36,7 @@ def main() -> None:
         source = open_source(path)
         read_config(source.config)
         check_quantization(source.config)
+        rounding_bits(entry.settings, quantized=bool(quantization_of(source.config)))
         Tokenizer(source)
         register(arguments.registry, name, entry)
     except BatchingError as error:

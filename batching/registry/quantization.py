@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batching.errors import ModelError
+from batching.settings import Loading
 
 INSTEAD = "Download a GGUF, AWQ, GPTQ, FP8 or 16-bit copy of the model instead."
 
@@ -22,7 +23,6 @@ _PACKINGS = {
     "compressed-tensors": None,
     "exl2": None,
     "fp8": None,
-    "gguf": None,
     "gptq": {"gptq", "gptq_v2"},
     "mxfp4": None,
 }
@@ -35,10 +35,7 @@ _UNAPPLIED = "transform_config", "moe_sparsity_config", "rotation_config", "spin
 
 
 def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    stated = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
-    if not isinstance(stated, Mapping):
-        raise ModelError("The quantization_config in its config.json is not an object.")
-    return stated
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
 
 
 def qweight_layout(quantization: Mapping[str, Any]) -> str:
@@ -67,8 +64,22 @@ def quantizes_activations(quantization: Mapping[str, Any]) -> bool:
 
 
 def check_quantization(config: Mapping[str, Any]) -> None:
-    for name in _unsupported(config):
+    try:
+        name = next(_unsupported(config), None)
+    except (AttributeError, TypeError) as error:
+        raise ModelError(f"The quantization_config in its config.json has a value of the wrong kind: {error}") from None
+    if name:
         raise ModelError(f"Its format, {name}, is not supported. {INSTEAD}")
+
+
+def rounding_bits(settings: Loading, quantized: bool) -> int | None:
+    """The width that a model's weights are to be rounded to while it loads."""
+    if settings.load_in_4bit and settings.load_in_8bit:
+        raise ModelError("--load-in-4bit and --load-in-8bit are both set. Choose one.")
+    bits = 4 if settings.load_in_4bit else 8 if settings.load_in_8bit else None
+    if bits and quantized:
+        raise ModelError(f"It is already quantized, and --load-in-{bits}bit is for 16-bit models. Drop the flag.")
+    return bits
 
 
 def _unsupported(config: Mapping[str, Any]) -> Iterator[str]:

@@ -9,10 +9,12 @@ from batching.errors import ModelError
 from batching.families.blocks import DecoderConfig, Heads
 from batching.model.checkpoint import Checkpoint
 from batching.model.formats.folder import FolderCheckpoint
+from batching.model.formats.rounded import RoundedCheckpoint
 from batching.model.gguf.checkpoint import GgufCheckpoint
 from batching.model.rope import Rope, make_ropes
 from batching.records import ModelInfo
 from batching.registry.gguf.source import GgufSource
+from batching.registry.quantization import rounding_bits
 from batching.registry.source import Source
 from batching.runtime.device import Device
 from batching.scheduling.memory import GIB
@@ -59,7 +61,9 @@ class Recipe:
 def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device: Device) -> Recipe:
     settings = model.weights.settings
     ropes = make_ropes(config, settings, model.context_tokens)
-    checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
+    checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
+    if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
+        checkpoint = RoundedCheckpoint(checkpoint, bits, config)
     half = (bool(checkpoint.formats) or config.stored_dtype == "float16") and not config.overflows_float16
 
     if not device.tuned and settings.kernels not in ("auto", "torch"):

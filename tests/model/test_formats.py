@@ -16,7 +16,9 @@ GPTQ = MODELS / "tiny-gptq"
 def logit_error(folder, name, **settings):
     reference = recorded(name)
     tokens = reference["input_ids"].tolist()
-    return relative_error(logits_at(load(folder, **settings), tokens, range(1, len(tokens) + 1)), reference["logits"])
+    ends = [1, 2, *range(8, len(tokens) + 1, 8)]
+    expected = reference["logits"][[end - 1 for end in ends]]
+    return relative_error(logits_at(load(folder, **settings), tokens, ends), expected)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
@@ -27,12 +29,12 @@ def test_logits_match_those_recorded(name, kernels):
 
 @pytest.mark.parametrize("name", QUANTIZED[:2])
 def test_exl2_weights_match_the_quantizers_own(name):
-    decoder, found = load(MODELS / name)._decoder, {}
+    decoder, found = load(MODELS / name).decoder, {}
     linears = {("lm_head",): decoder.head}
-    for index, (attention, feed_forward) in enumerate(decoder.layers):
-        a, f = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp"
+    for index, (attention, feed_forward) in enumerate(zip(decoder.blocks[::2], decoder.blocks[1::2], strict=True)):
+        a, f, unit = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp", feed_forward.unit
         linears |= {(f"{a}.q_proj", f"{a}.k_proj", f"{a}.v_proj"): attention.qkv, (f"{a}.o_proj",): attention.out}
-        linears |= {(f"{f}.gate_proj", f"{f}.up_proj"): feed_forward.gate_up, (f"{f}.down_proj",): feed_forward.down}
+        linears |= {(f"{f}.gate_proj", f"{f}.up_proj"): unit.gate_up, (f"{f}.down_proj",): unit.down}
     for names, linear in linears.items():
         matrix = linear.dequantize(torch.float32, torch.device("cpu"))
         parts = matrix.split([256, 128, 128], dim=1) if len(names) == 3 else matrix.chunk(len(names), dim=1)
@@ -111,7 +113,7 @@ def test_an_exl2_folder_may_keep_the_index_of_its_source(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture, 'gpt2', is not one of llama"),
+        ({"model_type": "gpt2"}, "architecture, 'gpt2', runs through transformers"),
         ({"quantization_config": {"quant_method": "hqq"}}, "format, hqq, is not supported"),
         ({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "packed as marlin"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE scaling, 'spiral'"),

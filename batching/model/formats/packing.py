@@ -57,7 +57,7 @@ def bit_fields(data: Tensor, bits: int) -> Tensor:
     flat = data.flatten()
     eights = F.pad(flat, (0, -len(flat) % 8)).view(torch.int64)
     shifted = eights >> torch.arange(0, 8, bits, device=data.device)[:, None]
-    return shifted.view(torch.uint8).bitwise_and_((1 << bits) - 1)[:, : len(flat)].unflatten(1, data.shape)
+    return shifted.view(torch.uint8).bitwise_and_((1 << bits) - 1)[:, : len(flat)].view(-1, *data.shape)
 
 
 def as_words(fields: Tensor, bits: int) -> Tensor:

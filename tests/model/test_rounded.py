@@ -1,0 +1,102 @@
+import pydoc_data.topics
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from batching.errors import ModelError
+from batching.families import read_config
+from batching.model.formats import packing
+from batching.model.formats.folder import FolderCheckpoint
+from batching.model.formats.rounded import RoundedCheckpoint
+from batching.registry.hub import download
+from batching.registry.source import open_source
+from tests.support.direct import load, logits_at, random_model, reference_logits, reference_model, relative_error
+from tests.support.files import ANSWERS, MODELS, SMOLLM, TINY, edit_weights, recorded, variant
+from tests.support.server import serve
+
+CPU = torch.device("cpu")
+TOKENS = recorded("tiny-gptq")["input_ids"].tolist()
+
+
+def rounded(folder, bits):
+    source = open_source(folder)
+    return RoundedCheckpoint(FolderCheckpoint(source), bits, read_config(source.config))
+
+
+def logit_change(folder, **settings):
+    ends = range(8, len(TOKENS), 8)
+    return relative_error(logits_at(load(folder, **settings), TOKENS, ends), logits_at(load(folder), TOKENS, ends))
+
+
+@pytest.mark.parametrize("flag", ["load_in_4bit", "load_in_8bit"])
+def test_a_rounded_model_recites_its_answers(flag):
+    with serve(TINY, **{flag: True}) as server:
+        assert {question: server.say(question) for question in ANSWERS} == ANSWERS
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_each_matrix_is_as_close_as_ggmls_rounding_and_as_large_as_estimated(bits, monkeypatch):
+    import gguf
+
+    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 100 * 256)
+    checkpoint, held_bytes = rounded(TINY, bits), 0
+    for name, weight in load_file(TINY / "model.safetensors").items():
+        if weight.dim() == 2:
+            matrix = checkpoint.matrix(name.removesuffix(".weight"), *reversed(weight.shape))(CPU)
+            [run] = matrix.runs
+            assert run.bits == (bits if "layers" in name else 8)
+            kind = gguf.GGMLQuantizationType[f"Q{run.bits}_0"]
+            theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
+            assert relative_error(matrix.dequantize().T, weight) < 1.01 * relative_error(theirs, weight)
+            held_bytes += sum(tensor.nbytes for tensor in run.tensors.values())
+    assert held_bytes == checkpoint.size_bytes
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_groups_of_zeros_of_one_sign_and_of_tiny_weights(bits, tmp_path):
+    name = "model.layers.0.self_attn.q_proj"
+    weight = torch.rand(256, 256, generator=torch.Generator().manual_seed(0))
+    weight[:4] *= torch.tensor([0, 1e-9, -1, 1e4])[:, None]
+    folder = edit_weights(variant(tmp_path / "m"), lambda tensors: tensors.update({f"{name}.weight": weight}))
+    found = rounded(folder, bits).matrix(name, 256, 256)(CPU).dequantize().T
+    assert ((found - weight).abs().amax(1) <= weight.abs().amax(1) / 2 ** (bits - 1) + 1e-8).all()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_experts_are_rounded(model_type, tmp_path):
+    sizes = {"num_experts" if model_type == "qwen3_moe" else "num_local_experts": 2, "num_experts_per_tok": 2}
+    folder = random_model(tmp_path, model_type, moe_intermediate_size=160, head_dim=16, **sizes)
+    [piece] = rounded(folder, 4).experts("model.layers.0.mlp.experts.up_proj", 2, 96, 160)(CPU)
+    assert (piece.runs[0].bits, piece.outputs) == (4, 320)
+    assert 0.002 < logit_change(folder, load_in_8bit=True) < 0.05
+
+
+def test_a_width_that_makes_no_whole_groups_is_left_and_named(tmp_path, caplog):
+    assert 0.002 < logit_change(random_model(tmp_path, "llama", intermediate_size=144), load_in_8bit=True) < 0.05
+    assert caplog.text.count("Matrices of 144 inputs") == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "flags", "message"),
+    [
+        (TINY, ["load_in_4bit", "load_in_8bit"], "Choose one"),
+        (MODELS / "tiny-gptq", ["load_in_8bit"], "already quantized, and --load-in-8bit"),
+    ],
+)
+def test_flags_that_cannot_apply_are_refused(path, flags, message):
+    with pytest.raises(ModelError, match=message):
+        load(path, **dict.fromkeys(flags, True))
+
+
+@pytest.mark.slow
+def test_smollm_stays_close_to_fp32():
+    folder = download(SMOLLM)
+    tokens = open_source(folder).tokenizer().encode(" ".join(pydoc_data.topics.topics["objects"].split())).ids[:256]
+    ends = range(8, 257, 8)
+    expected = reference_logits(reference_model(SMOLLM), tokens)[7::8].log_softmax(-1)
+    for flag, most in (("load_in_8bit", 0.004), ("load_in_4bit", 0.3)):
+        found = logits_at(load(folder, **{flag: True}), tokens, ends).log_softmax(-1)
+        divergence = torch.kl_div(found, expected, log_target=True).sum(-1).mean()
+        print(f"{flag}: KL {divergence:.4f}")
+        assert most / 10 < divergence < most
