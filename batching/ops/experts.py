@@ -16,9 +16,8 @@ class Routes(NamedTuple):
 def route(logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
     """The likeliest experts under a softmax of `logits`, [tokens, experts]. `gains` scales each expert's weight."""
     # Of equal logits the first wins. A row of padding may hold NaN, which counts as the lowest.
-    experts = logits.nan_to_num(-torch.inf, torch.inf, -torch.inf).argsort(dim=1, descending=True, stable=True)[
-        :, :top_k
-    ]
+    comparable = logits.masked_fill(logits.isnan(), -torch.inf)
+    experts = comparable.argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
     weights = logits.softmax(dim=1, dtype=torch.float32).gather(1, experts)
     if renormalize:
         weights /= weights.sum(dim=1, keepdim=True)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """[words, n] int32 to [fields, n] uint8. Each column is one little-endian bit stream."""
-    start = torch.arange(len(words) * 32 // bits, device=words.device, dtype=torch.int32) * bits
-    index, shift = start // 32, (start % 32)[:, None]
-    values = words[index] >> shift
-    if 32 % bits:  # a field may continue in the next word
-        inside = (32 - shift).clamp(max=bits)
-        values = values & ((1 << inside) - 1) | words[(index + 1).clamp(max=len(words) - 1)] << inside
-    return (values & ((1 << bits) - 1)).to(torch.uint8)
+    stream = words.contiguous().view(-1, 1).view(torch.uint8).view(*words.shape, 4).mT.flatten(0, 1)  # [bytes, n]
+    start = torch.arange(len(words) * 32 // bits, device=words.device) * bits
+    index, shift = start // 8, (start % 8).byte()[:, None]
+    values = stream.index_select(0, index) >> shift
+    if 8 % bits:  # a field may continue in the next byte
+        values |= stream.index_select(0, (index + 1).clamp(max=len(stream) - 1)) << 1 << 7 - shift
+    return values.bitwise_and_((1 << bits) - 1)
 
 
 def pack(values: Tensor, bits: int) -> Tensor:

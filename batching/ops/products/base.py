@@ -1,8 +1,8 @@
 """What a family of matrix products provides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -26,6 +26,10 @@ class Target:
     capability: tuple[int, int]
     keep: Callable[[Tensor], Tensor]  # copies a tensor into the model's weight buffers
 
+    def reserve(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Room in those buffers, to be filled in place."""
+        return self.keep(torch.zeros((), dtype=dtype, device=self.device).expand(shape))
+
 
 def outputs_of(matrix: Matrix) -> int:
     return len(matrix) if isinstance(matrix, Tensor) else matrix.outputs
@@ -43,6 +47,17 @@ class Experts:
     def widths(self) -> list[int]:
         """One expert's outputs, by projection."""
         return [sum(map(outputs_of, pieces)) // self.count for pieces in self.projections]
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal for experts that the same kernels serve."""
+        forms = [
+            frozenset(
+                piece.shape[1] if isinstance(piece, Tensor) else (piece.layout, piece.order is None) for piece in pieces
+            )
+            for pieces in self.projections
+        ]
+        return *forms, *self.widths, self.count, self.bias is None
 
     def apart(self) -> list[tuple[Matrix, ...]]:
         """Views of each expert's matrices."""
@@ -67,6 +82,15 @@ class Products(Protocol):
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         """One product for matrices that share their input and its order; their outputs lie side by side."""
+
+
+@runtime_checkable
+class GroupedProducts(Protocol):
+    """Products that also multiply by all of a step's experts at once, and read nothing on the host."""
+
+    def objection_to_experts(self, experts: Experts) -> str | None: ...
+
+    def build_experts(self, experts: Experts) -> ExpertProduct: ...
 
 
 def beyond_gptq(parts: Sequence[Quantized], dtype: torch.dtype) -> str | None:

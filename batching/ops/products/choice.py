@@ -3,7 +3,7 @@
 import importlib
 import logging
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.ops.experts import Routes
 from batching.ops.products import twin
-from batching.ops.products.base import ExpertProduct, Experts, Product, Products, Target
+from batching.ops.products.base import ExpertProduct, Experts, GroupedProducts, Product, Products, Target
 from batching.ops.products.dense import dense_product
 from batching.ops.products.looped import looped, natural
 from batching.ops.quantized import Matrix, Quantized
@@ -30,6 +31,7 @@ _FAMILIES = {
     "torch": ("twin", "TwinProducts"),
 }
 _PLAIN_TORCH = "widened", "torch"  # these unpack as the twin does, so there is nothing to compare
+_WITHOUT_EXPERTS = "humming", "exllamav2"
 INSTALL_HINTS = {
     "humming": 'Install it with `pip install ".[cu13]"`, or `".[cu12]"` if torch is built for CUDA 12.',
     "triton": "Install a CUDA build of torch, which brings Triton.",
@@ -37,6 +39,8 @@ INSTALL_HINTS = {
 }
 # One batch for each range that some family has a kernel of its own for.
 _PROBED_TOKENS = 1, 13, 29, 61, 125, 253, 300
+_PROBED_SLOTS = 7, 13, 23  # for each expert, on average
+_SAMPLES = 7
 
 
 class ProductFailure(Exception):
@@ -60,17 +64,17 @@ class Probe:
     """Stands for all matrices of one shape and layout."""
 
     family: str
-    product: Product
-    x: Tensor  # a few rows, repeated to fill a batch
-    expected: Tensor
+    multiply: Callable[[Tensor], Tensor]  # takes indices of a few sample tokens, repeated to fill a batch
+    expected: Tensor  # for those few
+    batches: Sequence[int]
 
     def run(self, compare: bool = True) -> None:
-        for tokens in _PROBED_TOKENS:
-            rows = torch.arange(tokens, device=self.x.device) % len(self.x)
+        for tokens in self.batches:
+            rows = torch.arange(tokens, device=self.expected.device) % _SAMPLES
             with _blaming(self.family):
-                found = self.product(self.x[rows])
+                found = self.multiply(rows)
                 if compare:
-                    require_agreement(found, self.expected[rows])
+                    require_agreement(found, self.expected[rows].view_as(found))
 
 
 class ProductChooser:
@@ -90,11 +94,8 @@ class ProductChooser:
         for family in self._families:
             if (products := self._open(family)) is None:
                 continue
-            if (objection := products.objection(parts)) is None:
+            if self._accepts(family, products.objection(parts)):
                 return self._build(family, products, parts)
-            if family not in self._objections:
-                self._objections.add(family)
-                log.warning("%s's kernels are not used where %s.", family, objection)
         raise ModelError("No kernel can run its quantized weights.")
 
     def build_experts(self, projections: Sequence[Sequence[Matrix]], count: int, bias: Tensor | None) -> ExpertProduct:
@@ -104,20 +105,34 @@ class ProductChooser:
         """
         target = self._target
         experts = Experts(projections, count, None if bias is None else target.keep(bias.to(target.dtype)))
-        family = next(family for family in self._families if family in _PLAIN_TORCH)
-        products = self._open(family)
-        assert products
-        each = [
-            natural(matrices, products.build, partial(dense_product, target=target)) for matrices in experts.apart()
-        ]
-        self._capturable = False
-        self.used += Counter({family: count * sum(isinstance(pieces[0], Quantized) for pieces in projections)})
-        return looped(each.__getitem__, sum(experts.widths), experts.bias)
+        matrices = count * sum(isinstance(pieces[0], Quantized) for pieces in projections)
+        for family in self._families:
+            if family in _WITHOUT_EXPERTS or (products := self._open(family)) is None:
+                continue
+            if not isinstance(products, GroupedProducts):
+                dense, self._capturable = partial(dense_product, target=target), False
+                product = looped([natural(each, products.build, dense) for each in experts.apart()], experts.bias)
+            elif self._accepts(family, products.objection_to_experts(experts)):
+                with _blaming(family):
+                    product = products.build_experts(experts)
+                if (key := (family, experts.layout)) not in self.probes:
+                    self.probes[key] = self._probe_of_experts(family, product, experts)
+            else:
+                continue
+            self.used += Counter({family: matrices})
+            return product
+        raise ModelError("No kernel can run its experts.")
 
     @property
     def capturable(self) -> bool:
         """Whether a graph can hold every product built so far: none reads a tensor on the host."""
         return self._capturable
+
+    def _accepts(self, family: str, objection: str | None) -> bool:
+        if objection and family not in self._objections:
+            self._objections.add(family)
+            log.warning("%s's kernels are not used where %s.", family, objection)
+        return objection is None
 
     def _open(self, family: str) -> Products | None:
         if family not in self._opened:
@@ -139,7 +154,22 @@ class ProductChooser:
         self.used[family] += len(parts)
         key = family, tuple((part.layout, part.outputs) for part in parts)
         if family not in _PLAIN_TORCH and key not in self.probes:
-            x = torch.randn(7, parts[0].inputs, generator=torch.Generator().manual_seed(0), device="cpu")
-            x = x.to(self._target.device, self._target.dtype)
-            self.probes[key] = Probe(family, product, x, twin.multiply(x.float(), parts))
+            x = self._samples(parts[0].inputs)
+            self.probes[key] = Probe(
+                family, lambda rows: product(x[rows]), twin.multiply(x.float(), parts), _PROBED_TOKENS
+            )
         return product
+
+    def _probe_of_experts(self, family: str, product: ExpertProduct, experts: Experts) -> Probe:
+        piece, count = experts.projections[0][0], experts.count
+        x = self._samples(piece.shape[1] if isinstance(piece, Tensor) else piece.inputs)
+        # Each token visits two of the first, the middle and the last expert.
+        chosen = (torch.arange(2 * _SAMPLES, device=x.device, dtype=torch.int32) % 3 * (count - 1) // 2).view(-1, 2)
+        weights = torch.ones_like(chosen, dtype=torch.float32)
+        expected = twin.of_experts(experts)(x.float(), Routes(chosen, weights)).view(_SAMPLES, -1)
+        batches = 1, *(slots * count // 2 for slots in _PROBED_SLOTS)
+        return Probe(family, lambda rows: product(x[rows], Routes(chosen[rows], weights[rows])), expected, batches)
+
+    def _samples(self, inputs: int) -> Tensor:
+        x = torch.randn(_SAMPLES, inputs, generator=torch.Generator().manual_seed(0), device="cpu")
+        return x.to(self._target.device, self._target.dtype)

@@ -17,7 +17,7 @@ def natural(
     tensors = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
     parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     if not parts:
-        return dense(torch.cat(tensors))
+        return dense(torch.cat(tensors) if tensors[1:] else tensors[0])
     if not tensors and all(part.order is None for part in parts):
         return quantized(parts)
     if len(matrices) > 1:
@@ -26,12 +26,12 @@ def natural(
     return lambda x: product(x[:, order])
 
 
-def looped(product_of: Callable[[int], Product], outputs: int, bias: Tensor | None) -> ExpertProduct:
+def looped(products: Sequence[Product], bias: Tensor | None) -> ExpertProduct:
     def multiply(x: Tensor, routes: Routes) -> Tensor:
         experts, slots = routes.experts.flatten().sort()
         chosen, counts = experts.unique_consecutive(return_counts=True)
         shares = x[slots // (len(slots) // len(x))].split(counts.tolist())
-        found = torch.cat([product_of(expert)(share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
-        return x.new_empty(len(slots), outputs).index_copy_(0, slots, found if bias is None else found + bias[experts])
+        found = torch.cat([products[expert](share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
+        return torch.empty_like(found).index_copy_(0, slots, found if bias is None else found + bias[experts])
 
     return multiply

@@ -1,83 +1,32 @@
 """Our own quantized product: one launch for matrices that share an input, whatever their runs. See planes.py."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from functools import partial
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from batching.ops.experts import Routes
 from batching.ops.jit import jit
 from batching.ops.launch import launch
 from batching.ops.products import planes
-from batching.ops.products.base import Product, Target
+from batching.ops.products.base import ExpertProduct, Experts, Product, Target
+from batching.ops.products.grouped_triton import Tiler, arrange, find_tile, product_16, tile_for
+from batching.ops.products.unpack_triton import unpack_step
 from batching.ops.quantized import Quantized
 
 _TABLE_WIDTH = tl.constexpr(planes.TABLE_WIDTH)
 _MAX_SPLITS = 8
 
 
-@jit
-def _columns(table: tl.tensor) -> tl.tuple:
-    """[lanes, n] as n tensors. Few wide loads, taken apart here, compile several times faster than many narrow ones."""
-    if table.shape[1] == 2:
-        columns = tl.split(table)
-    else:
-        left, right = tl.split(tl.permute(tl.reshape(table, (table.shape[0], 2, table.shape[1] // 2)), (0, 2, 1)))
-        columns = _columns(left) + _columns(right)
-    return columns
-
-
-@jit
-def _load_plane(units: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """Each lane's 2 * WIDTH words."""
-    lane, word = tl.arange(0, units.shape[0])[:, None] % 32, tl.arange(0, 2 * WIDTH)[None, :]
-    return _columns(tl.load(units[:, None] + word // 4 * 128 + lane * min(4, 2 * WIDTH) + word % 4))
-
-
-@jit
-def _as_half(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.int16).to(tl.float16, bitcast=True)
-
-
-@jit
-def _pair(low: tl.tuple, high: tl.tuple, scales: tl.tuple, zeros: tl.tuple, PAIR: tl.constexpr) -> tl.tensor:
-    """One of a lane's 32 pairs of weights: 16 of its lower output, then 16 of its upper."""
-    LOW: tl.constexpr = len(low) // 2
-    HIGH: tl.constexpr = len(high) // 2
-    # A field stays where it lies in its byte. The exponent makes that place the units, so fp16 reads BASE + field.
-    PLACE: tl.constexpr = PAIR * LOW % 8
-    BASE: tl.constexpr = 1 << (10 - PLACE)
-    both = low[PAIR * LOW // 16] >> (PAIR * LOW % 16 - PLACE)
-    both = both & (0x10001 * ((1 << LOW) - 1) << PLACE) | 0x10001 * ((25 - PLACE) << 10)
-    if HIGH > 0:
-        DOWN: tl.constexpr = PAIR * HIGH % 16 - PLACE - LOW
-        word = high[PAIR * HIGH // 16]
-        both |= (word >> DOWN if DOWN >= 0 else word << -DOWN) & (0x10001 * ((1 << HIGH) - 1) << (PLACE + LOW))
-
-    QUARTER: tl.constexpr = PAIR % 16 // 4
-    scale = _as_half(scales[QUARTER] >> (PAIR // 16 * 16))
-    if len(zeros) == 0:
-        zero = tl.full(scale.shape, BASE + (1 << (LOW + HIGH - 1)), tl.float16)
-    else:
-        zero = _as_half(zeros[QUARTER] >> (PAIR // 16 * 16)) + tl.full((), BASE, tl.float16)
-    return (tl.join(_as_half(both), _as_half(both >> 16)) - zero[:, None]) * scale[:, None]
-
-
-@jit
-def _pairs(
-    low: tl.tuple, high: tl.tuple, scales: tl.tuple, zeros: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr
-) -> tl.tensor:
-    """Joined pairs. Each join adds an axis, so the pair's lowest bit comes first."""
-    if COUNT == 1:
-        joined = _pair(low, high, scales, zeros, FIRST)
-    else:
-        joined = tl.join(
-            _pairs(low, high, scales, zeros, FIRST, COUNT // 2),
-            _pairs(low, high, scales, zeros, FIRST + COUNT // 2, COUNT // 2),
-        )
-    return joined
+@triton.constexpr_function  # type: ignore[untyped-decorator]
+def _kind(kinds: Any, index: int) -> planes.Kind:
+    """A kernel's arguments must be plain tuples, and Triton 3.6 cannot hand those on."""
+    return planes.Kind(*kinds[index])
 
 
 @jit
@@ -86,38 +35,21 @@ def _accumulate(
     x: tl.tensor,
     live_tokens: tl.tensor,
     run_inputs: tl.tensor,
-    weights: tl.tensor,
-    first_unit: tl.tensor,
+    units: tl.tensor,
     group_shift: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
     KIND: tl.constexpr,
-    ADJACENT: tl.constexpr,
 ) -> tl.tensor:
-    """Add steps `begin` to `end` of one run to `total`, which is [outputs, tokens]."""
-    BITS: tl.constexpr = KIND // 2
-    UNITS: tl.constexpr = total.shape[0] // 16
-    LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-    lanes = first_unit * 32 + tl.arange(0, 32 * UNITS)
-    levels = weights + tl.cdiv(run_inputs, 128) * 512 * BITS + lanes[:, None] // 4
-    for step in range(begin, end):
-        units = weights + (step * 8 + lanes // 32) * 64 * BITS
-        low = _load_plane(units, LOW)
-        high = _load_plane(units + 64 * LOW, BITS - LOW) if BITS > LOW else ()
-        groups = levels + ((step * 4 + tl.arange(0, 4)[None, :]) >> group_shift) * 64 * (1 + KIND % 2)
-        scales = _columns(tl.load(groups))
-        zeros = _columns(tl.load(groups + 64)) if KIND % 2 else ()
-
+    """Add the steps from `begin` to `end` that one run has to `total`, which is [outputs, tokens]."""
+    steps = tl.cdiv(run_inputs, 128)
+    for step in range(tl.maximum(begin, 0), tl.minimum(end, steps)):
+        halves = unpack_step(units, step, steps, group_shift, KIND)
         # Two chained products, not one: Triton then gives each warp its own unit, and no weight changes lanes.
         for half in tl.static_range(2):
-            lower = _pairs(low, high, scales, zeros, 8 * half, 8)
-            upper = _pairs(low, high, scales, zeros, 8 * half + 16, 8)
-            # [unit, g, t, input in pair, three bits of the pair, upper]
-            w = tl.reshape(tl.join(lower, upper), (UNITS, 8, 4, 2, 2, 2, 2, 2))
-            w = tl.permute(w, (0, 7, 1, 6, 5, 4, 2, 3)) if ADJACENT == 2 else tl.permute(w, (0, 7, 1, 6, 5, 2, 4, 3))
             inputs = step * 128 + half * 64 + tl.arange(0, 64)
             given = tl.load(x[:, None] + inputs[None, :], live_tokens[:, None] & (inputs < run_inputs)[None, :], 0.0)
-            total = tl.dot(tl.reshape(w, (16 * UNITS, 64)), tl.trans(given.to(tl.float16)), total)
+            total = tl.dot(halves[half], tl.trans(given.to(tl.float16)), total)
     return total
 
 
@@ -129,116 +61,159 @@ def product_kernel(
     out: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
-    token_count: int,
+    slot_count: int,
     input_32s: int,
     output_count: int,
+    bias: tl.tensor,
+    experts: tl.tensor,
+    tiles: tl.tensor,
+    tiled: int,
+    row_slots: int,
     KINDS: tl.constexpr,
-    ADJACENT: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
-    """TOKENS tokens, OUTPUTS outputs of one block, and one split of the inputs."""
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    block, first_output = tl.program_id(1) * OUTPUTS // 128, tl.program_id(1) * OUTPUTS % 128
+    """TOKENS slots, OUTPUTS outputs of one block, and one split of the inputs. Without experts, a slot is a token."""
+    if experts is None:
+        expert, slots, piece = 0, tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
+        rows, live_slots = slots, slots < slot_count
+    else:
+        expert, slots, piece = find_tile(experts, tiles, tiled, TOKENS)
+        if expert < 0:
+            return
+        rows, live_slots = slots // row_slots, slots >= 0
+    table += (expert * tl.num_programs(1) + piece) * OUTPUTS // 128 * _TABLE_WIDTH
+    first_output, block_outputs, steps = piece * OUTPUTS % 128, tl.load(table + 1), tl.load(table + 2)
+    if first_output >= block_outputs:
+        return
     split, splits = tl.program_id(2), tl.num_programs(2)
-    table += block * _TABLE_WIDTH
-    steps = tl.load(table + 2)
     begin, end = split * steps // splits, (split + 1) * steps // splits
+    # Warps past the block's end repeat its last unit.
+    units = tl.minimum(first_output // 16 + tl.arange(0, 2 * OUTPUTS) // 32, (block_outputs - 1) // 16)
 
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    run, first_32 = table + 3, 0
+    run, first_32 = table + 4, 0
     while end > 0:
         kind, group_shift = tl.load(run), tl.load(run + 1)
-        # The rounding changes nothing, but proves the alignment that wide loads need.
-        run_inputs, first_word = tl.load(run + 2) // 32 * 32, tl.load(run + 3) // 64 * 64
-        run_steps = tl.cdiv(run_inputs, 128)
+        run_inputs = tl.load(run + 2) // 32 * 32  # this changes nothing, but proves the alignment that wide loads need
         for index in tl.static_range(len(KINDS)):
-            if kind == KINDS[index]:
+            if kind == index:
                 total = _accumulate(
                     total,
-                    x + (tokens.to(tl.int64) * input_32s + first_32) * 32,
-                    tokens < token_count,
+                    x + (rows.to(tl.int64) * input_32s + first_32) * 32,
+                    live_slots,
                     run_inputs,
-                    weights + first_word,
-                    first_output // 16,
+                    weights + (tl.load(run + 3) + units * tl.load(run + 4)).to(tl.int64) * 8,
                     group_shift,
-                    tl.maximum(begin, 0),
-                    tl.minimum(end, run_steps),
-                    KINDS[index],
-                    ADJACENT,
+                    begin,
+                    end,
+                    _kind(KINDS, index),
                 )
-        run, first_32, begin, end = run + 4, first_32 + run_inputs // 32, begin - run_steps, end - run_steps
+        run_steps = tl.cdiv(run_inputs, 128)
+        run, first_32, begin, end = run + 5, first_32 + run_inputs // 32, begin - run_steps, end - run_steps
 
-    outputs = first_output + tl.arange(0, OUTPUTS)
-    live = (outputs < tl.load(table + 1))[:, None] & (tokens < token_count)[None, :]
-    at = tokens.to(tl.int64)[None, :] * output_count + tl.load(table) + outputs[:, None]
+    outputs = first_output + tl.arange(0, OUTPUTS)[:, None]
+    live, columns = (outputs < block_outputs) & live_slots[None, :], tl.load(table) + outputs
+    at = slots.to(tl.int64)[None, :] * output_count + columns
     if splits > 1:
         # The last split to arrive adds them all, in a fixed order, so results do not vary from run to run.
         arrivals += tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partials + split * token_count * output_count + at, total, live)
+        tl.store(partials + split * slot_count * output_count + at, total, live)
         tl.debug_barrier()
         if tl.atomic_add(arrivals, 1, sem="acq_rel") != splits - 1:
             return
         tl.store(arrivals, 0)
         total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
         for part in range(splits):
-            total += tl.load(partials + part * token_count * output_count + at, live, 0.0, cache_modifier=".cg")
+            total += tl.load(partials + part * slot_count * output_count + at, live, 0.0, cache_modifier=".cg")
+    total *= tl.load(table + 3).to(tl.float32, bitcast=True)
+    if bias is not None:
+        total += tl.load(bias + expert * output_count + columns, outputs < block_outputs, 0.0)
     tl.store(out + at, total, live)
 
 
-class _Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    stages: int
-
-
-_TILES = _Tile(16, 64, 4), _Tile(32, 128, 3), _Tile(64, 128, 3)
+def _orders(pieces: Sequence[Quantized], width: int) -> Tensor:
+    """[experts, inputs], or empty if all take their inputs in natural order."""
+    if all(piece.order is None for piece in pieces):
+        return torch.empty(0)
+    natural = torch.arange(pieces[0].inputs, dtype=torch.int32, device=pieces[0].runs[0].words.device)
+    return torch.cat(
+        [(natural if each.order is None else each.order).expand(each.outputs // width, -1) for each in pieces]
+    )
 
 
 class PlaneProducts:
     def __init__(self, target: Target) -> None:
         self._target = target
-        # Before 3.8, Triton gives a lane four neighbouring inputs, except on Hopper. A wrong guess costs only speed.
-        old_triton = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
-        self._adjacent = 4 if old_triton and target.capability[0] != 9 else 2
         self._wanted_programs = 3 * target.processors
-        # The kernel holds a branch for each kind in the model, so all its matrices share a few compiled variants.
-        self._kinds: tuple[int, ...] = ()
         self._arrivals = target.keep(torch.zeros(self._wanted_programs, dtype=torch.int32))
+        self._tiler = Tiler()
 
     def objection(self, parts: Sequence[Quantized]) -> str | None:
-        for part in parts:
-            if len(part.runs) > planes.MAX_RUNS:
-                return f"a matrix has {len(part.runs)} runs"
-            for run in part.runs:
-                if not run.plain:
-                    return "the weights have minimums, block scales or a codebook"
-                if run.bits not in planes.LOW_PLANE_BITS or run.group_size % 32 or run.rows % 32:
-                    return f"a matrix has {run.rows} rows of {run.bits} bits in groups of {run.group_size}"
-        return None
+        return next(filter(None, map(planes.objection, parts)), None)
 
     def build(self, parts: Sequence[Quantized]) -> Product:
-        self._kinds = tuple(sorted({*self._kinds, *(planes.kind(run) for part in parts for run in part.runs)}))
-        weights, table = map(self._target.keep, planes.repack(parts, self._adjacent))
-        outputs = sum(part.outputs for part in parts)
-        return lambda x: self._multiply(x, weights, table, outputs)
+        return self._product([[part] for part in parts], 1, None, None)
 
-    def _multiply(self, x: Tensor, weights: Tensor, table: Tensor, outputs: int) -> Tensor:
-        tokens, inputs = x.shape
-        tile = next((tile for tile in _TILES if tokens <= tile.tokens), _TILES[-1])
-        grid = triton.cdiv(tokens, tile.tokens), len(table) * planes.BLOCK // tile.outputs
-        splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, self._wanted_programs // (grid[0] * grid[1])))
-        out = x.new_empty(tokens, outputs)
-        partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
-        launch(
-            product_kernel,
-            (*grid, splits),
-            *(x, weights, table, out, partials, self._arrivals, tokens, inputs // 32, outputs),
-            KINDS=self._kinds,
-            ADJACENT=self._adjacent,
-            TOKENS=tile.tokens,
-            OUTPUTS=tile.outputs,
-            num_warps=tile.outputs // 16,
-            num_stages=tile.stages,
-        )
-        return out
+    def objection_to_experts(self, experts: Experts) -> str | None:
+        for pieces, width in zip(experts.projections, experts.widths, strict=True):
+            parts = [piece for piece in pieces if isinstance(piece, Quantized)]
+            if parts and len(parts) < len(pieces):
+                return "only some experts are quantized"
+            if parts and width % planes.UNIT:
+                return f"an expert has {width} outputs"
+            if objection := self.objection(parts):
+                return objection
+        return None
+
+    def build_experts(self, experts: Experts) -> ExpertProduct:
+        count, widths = experts.count, experts.widths
+        dense = [[piece for piece in pieces if isinstance(piece, Tensor)] for pieces in experts.projections]
+        parts = [[piece for piece in pieces if isinstance(piece, Quantized)] for pieces in experts.projections]
+        if all(dense):
+            return product_16(dense, experts, self._target, self._tiler)
+        first, *rest = (_orders(pieces, width) for pieces, width in zip(parts, widths, strict=True))
+        if all(parts) and all(len(each) == len(first) and each.equal(first) for each in rest):
+            return self._product(parts, count, experts.bias, self._target.keep(first) if len(first) else None)
+        biases = [None] * len(widths) if experts.bias is None else map(self._target.keep, experts.bias.split(widths, 1))
+        apart = [
+            self.build_experts(Experts([each], count, bias))
+            for each, bias in zip(experts.projections, biases, strict=True)
+        ]
+        return lambda x, routes: torch.cat([product(x, routes) for product in apart], dim=1)
+
+    def _product(
+        self, projections: Sequence[Sequence[Quantized]], count: int, bias: Tensor | None, orders: Tensor | None
+    ) -> Callable[..., Tensor]:
+        weights, table, kinds = planes.repack(projections, count, partial(self._target.reserve, torch.int32))
+        table, constants = self._target.keep(table), tuple(map(astuple, kinds))
+        outputs = sum(piece.outputs for pieces in projections for piece in pieces) // count
+
+        def multiply(x: Tensor, routes: Routes | None = None) -> Tensor:
+            slots, inputs = routes.experts.numel() if routes else len(x), x.shape[1]
+            out = x.new_empty(slots, outputs)
+            if routes:
+                tile, tiles, tiled = self._tiler(x, routes, count)
+                x = x if orders is None else arrange(x, routes, orders)
+                grouping = routes.experts, tiled, len(tiled), slots // len(x)
+            else:
+                tile = tile_for(slots)
+                tiles, grouping = triton.cdiv(slots, tile.tokens), (None, None, 0, 1)
+            if tile.tokens > 8:  # or each warp would convert them all
+                x = x.half()
+            grid = tiles, table.shape[1] * planes.BLOCK // tile.outputs
+            splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, self._wanted_programs // (grid[0] * grid[1])))
+            partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
+            launch(
+                product_kernel,
+                (*grid, splits),
+                *(x, weights, table, out, partials, self._arrivals, slots, inputs // 32, outputs, bias, *grouping),
+                KINDS=constants,
+                TOKENS=tile.tokens,
+                OUTPUTS=tile.outputs,
+                num_warps=tile.outputs // 16,
+                num_stages=tile.stages,
+            )
+            return out
+
+        return multiply

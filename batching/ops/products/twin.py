@@ -1,17 +1,28 @@
 """The plain-torch twin of every quantized product. Weights stay packed, and are unpacked anew in each call."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from batching.ops.products.base import Product, Target
+from batching.ops.products.base import ExpertProduct, Experts, Product, Target
+from batching.ops.products.looped import looped, natural
 from batching.ops.quantized import Quantized
 
 
 def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
     pieces = [x @ part.dequantize(columns).to(x.dtype) for part in parts for columns in part.column_slices()]
     return torch.cat(pieces, dim=1)
+
+
+def of_experts(experts: Experts) -> ExpertProduct:
+    """It keeps the pieces where they are."""
+    each = [
+        natural(matrices, lambda parts: partial(multiply, parts=parts), lambda weight: lambda x: x @ weight.to(x).T)
+        for matrices in experts.apart()
+    ]
+    return looped(each, experts.bias)
 
 
 class TwinProducts:
