@@ -52,6 +52,7 @@ def triton_kernels(processors: int) -> Kernels:
         activation_triton,
         attention_triton,
         delta_triton,
+        experts_triton,
         lookup_triton,
         norm_triton,
         rope_triton,
@@ -65,8 +66,8 @@ def triton_kernels(processors: int) -> Kernels:
         activation_triton.activate,
         delta_triton.convolve,
         delta_triton.delta_rule,
-        experts.route,
-        experts.combine,
+        experts_triton.route,
+        experts_triton.combine,
         lookup_triton.look_up,
         sampling_triton.sample,
     )
