@@ -99,7 +99,7 @@ def decode_kernel(
     q_positions = tl.zeros_like(members) + position
     sunk = tl.full(members.shape, _NO_SINK, tl.float32)
     if sinks is not None:
-        own = (members < GROUP) & (split == 0)
+        own = members < tl.where(split == 0, GROUP, 0)
         sunk = tl.where(own, tl.load(sinks + kv_head * GROUP + members, own, 0.0) * _LOG2_E, sunk)
     mixed, weight = _scan(
         q, q_positions, keys, values, pages, kv_head, oldest, begin, end, window, scale, sunk, KV_HEADS, DIM, KEYS

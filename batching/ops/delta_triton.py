@@ -13,7 +13,7 @@ _CHUNK_TOKENS, _VALUE_COLUMNS = 32, 32
 @jit
 def _span(spans: tl.tensor) -> tl.tuple:
     at = spans + 4 * tl.program_id(0)
-    return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2).to(tl.int64), tl.load(at + 3) > 0
+    return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2).to(tl.int64), tl.load(at + 3)
 
 
 @jit
@@ -30,7 +30,7 @@ def convolve_kernel(
     TOKENS: tl.constexpr,
 ) -> None:
     """All of one sequence's tokens, so that no other program reads the recent inputs that this one replaces."""
-    first, count, slot, resumed = _span(spans)
+    first, count, slot, position = _span(spans)
     if count == 0:
         return
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -42,12 +42,12 @@ def convolve_kernel(
         total = tl.zeros((TOKENS, BLOCK), tl.float32)
         for tap in tl.static_range(KEPT + 1):
             given = _inputs(
-                x, recent, tokens + (tap - KEPT), channels, live & (tokens < count), resumed, STRIDE, CHANNELS
+                x, recent, tokens + (tap - KEPT), channels, live & (tokens < count), position, STRIDE, CHANNELS
             )
             total += given.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, live, 0.0)
         tl.store(out + (first + tokens) * CHANNELS + channels, total * tl.sigmoid(total), live & (tokens < count))
     back = tl.arange(0, triton.next_power_of_2(KEPT))[:, None] - KEPT
-    last = _inputs(x, recent, count + back, channels, live & (back < 0), resumed, STRIDE, CHANNELS)
+    last = _inputs(x, recent, count + back, channels, live & (back < 0), position, STRIDE, CHANNELS)
     tl.debug_barrier()
     tl.store(recent + back * CHANNELS + channels, last, live & (back < 0))
 
@@ -59,11 +59,11 @@ def _inputs(
     tokens: tl.tensor,
     channels: tl.tensor,
     live: tl.tensor,
-    resumed: tl.tensor,
+    position: tl.tensor,
     STRIDE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    earlier = tl.load(recent + tokens * CHANNELS + channels, live & (tokens < 0) & resumed, 0.0)
+    earlier = tl.load(recent + tokens * CHANNELS + channels, live & (tokens < 0) & (tokens >= -position), 0.0)
     return tl.where(tokens < 0, earlier, tl.load(x + tokens * STRIDE + channels, live & (tokens >= 0), 0.0))
 
 
@@ -119,13 +119,13 @@ def delta_step_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A sequence's only token, one value head, and some columns of its state."""
-    first, count, slot, resumed = _span(spans)
+    first, count, slot, position = _span(spans)
     if count != 1:
         return
     columns, tokens = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], first + tl.arange(0, 1)
     at, inside = _state_at(matrices, slot, columns, SHAPE)
     q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, tokens >= 0, columns, SHAPE)
-    state, k = tl.load(at, inside & resumed, 0.0) * tl.exp(log_decay)[:, None], tl.trans(k)
+    state, k = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0) * tl.exp(log_decay)[:, None], tl.trans(k)
     state += k * (strength[:, None] * (v - tl.sum(k * state, 0)[None, :]))
     tl.store(at, state, inside)
     out += (first * SHAPE[2] + tl.program_id(1)) * SHAPE[3]
@@ -160,12 +160,12 @@ def delta_chunk_kernel(
     LEVELS: tl.constexpr,
 ) -> None:
     """A piece of a prompt, 2 ** LEVELS tokens at a time, as the twin does it."""
-    first, count, slot, resumed = _span(spans)
+    first, count, slot, position = _span(spans)
     if count < 2:
         return
     columns, members = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, 1 << LEVELS)
     at, inside = _state_at(matrices, slot, columns, SHAPE)
-    state = tl.load(at, inside & resumed, 0.0)
+    state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
     for start in range(0, count, 1 << LEVELS):
         tokens, live = first + start + members, start + members < count
         q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, live, columns, SHAPE)

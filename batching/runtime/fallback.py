@@ -47,7 +47,10 @@ class Fallback:
                 f"Its architecture, {kind!r}, is no language model of transformers {transformers.__version__}, "
                 "and no repository's own code is run. Upgrade transformers, or download a model of another family."
             )
-        self._config: Any = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        try:
+            self._config: Any = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        except Exception as error:  # its errors share no base class
+            raise ModelError(f"transformers cannot read its config.json: {error}") from None
         classes = self._config.architectures or _GENERATORS
         if getattr(self._config, "is_encoder_decoder", False) or not any(
             name.endswith(_GENERATORS) for name in classes

@@ -103,9 +103,10 @@ class Replies:
         _check_ids(sampling.logit_bias, model, "logit_bias")
         if isinstance(asked, Conversation):
             template = self._template(model, bool(asked.tools))
-            prompts, markers = [_render(asked, model, template, tokenizer)], template.stop
+            prompt, shared_tokens = _render(asked, model, template, tokenizer)
+            prompts, markers = [prompt], template.stop
         else:
-            prompts, markers = [_encode(prompt, tokenizer) for prompt in asked.prompts], ()
+            prompts, markers, shared_tokens = [_encode(prompt, tokenizer) for prompt in asked.prompts], (), 0
 
         stops, end_tokens = sampling.stop + markers, model.end_tokens | tokenizer.end_tokens
         if options.ignore_eos:
@@ -121,7 +122,14 @@ class Replies:
             for place in range(options.n):
                 own_seed = (seed + len(choices) * _SEED_STRIDE) % (1 << 64)
                 request = Request(
-                    model, prompt, sampling, own_seed, options.max_tokens, end_tokens, options.top_logprobs
+                    model,
+                    prompt,
+                    sampling,
+                    own_seed,
+                    options.max_tokens,
+                    end_tokens,
+                    options.top_logprobs,
+                    shared_tokens,
                 )
                 detokenizer = Detokenizer(tokenizer, stops, mid_text=isinstance(asked, RawPrompts))
                 choices.append(_Choice(request, detokenizer, counts_prompt=place == 0))
@@ -132,14 +140,23 @@ class Replies:
         return chosen_template(choice) if choice else self._own_template(model.weights, with_tools)
 
 
-def _render(asked: Conversation, model: ModelInfo, template: ChatTemplate, tokenizer: Tokenizer) -> tuple[int, ...]:
+def _render(
+    asked: Conversation, model: ModelInfo, template: ChatTemplate, tokenizer: Tokenizer
+) -> tuple[tuple[int, ...], int]:
+    """The prompt, and about how many of its tokens come before the first user's words."""
     messages = asked.messages
     if model.settings.system_prompt and all(message["role"] != "system" for message in messages):
         messages = ({"role": "system", "content": model.settings.system_prompt}, *messages)
     text = template.render(messages, asked.tools, tokenizer.named_tokens)
     log.debug("Prompt for %s: %r", model.name, text)
     tokens = tokenizer.encode(text)
-    return tokens if template.is_models_own else tokenizer.opened(tokens)
+    opening = template.opening(messages, asked.tools, tokenizer.named_tokens)
+    return tokens if template.is_models_own else tokenizer.opened(tokens), _shared_tokens(tokenizer, opening)
+
+
+@lru_cache(maxsize=16)
+def _shared_tokens(tokenizer: Tokenizer, opening: str) -> int:
+    return max(0, len(tokenizer.encode(opening)) - 1)  # the last may merge with what follows
 
 
 def _encode(prompt: str | tuple[int, ...], tokenizer: Tokenizer) -> tuple[int, ...]:

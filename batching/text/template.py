@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +26,8 @@ from batching.registry.source import Source
 from batching.text.events import Message
 
 log = logging.getLogger(__name__)
+
+_ANY_WORDS = "(the first words of a user)"
 
 
 class _GenerationTag(Extension):
@@ -60,11 +63,23 @@ class ChatTemplate:
         if tools and not self.reads_tools:
             log.warning("A request has tools, but the chat template has no place for them.")
         try:
-            return self.compiled.render(
-                messages=list(messages), tools=list(tools) or None, add_generation_prompt=True, **named_tokens
-            )
+            return self._fill(messages, tools, named_tokens)
         except Exception as error:  # a template can raise anything
             raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
+
+    def opening(self, messages: Sequence[Message], tools: Sequence[Any], named_tokens: Mapping[str, str]) -> str:
+        """How every conversation with this system prompt and these tools starts; empty if the template will not say."""
+        system = takewhile(lambda message: message["role"] == "system", messages)
+        try:
+            text = self._fill([*system, {"role": "user", "content": _ANY_WORDS}], tools, named_tokens)
+        except Exception:
+            return ""
+        return text.rpartition(_ANY_WORDS)[0]
+
+    def _fill(self, messages: Sequence[Message], tools: Sequence[Any], named_tokens: Mapping[str, str]) -> str:
+        return self.compiled.render(
+            messages=list(messages), tools=list(tools) or None, add_generation_prompt=True, **named_tokens
+        )
 
 
 def locate(choice: str) -> str:

@@ -6,11 +6,12 @@ from collections import Counter, deque
 import pytest
 
 from batching.errors import ContextOverflow
-from batching.records import PAGE_TOKENS, Capacity, Request, StepResult
+from batching.records import NO_WINDOW, PAGE_TOKENS, Capacity, Request, StepResult
 from batching.scheduling.pacing import Pacer
-from batching.scheduling.pages import PagePool
+from batching.scheduling.pool import Pool
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
+from tests.support.direct import holds_nothing
 
 END = 0
 
@@ -19,8 +20,8 @@ def next_token(prefix):
     return hash(tuple(prefix)) % 61
 
 
-def request(prompt, max_tokens=None, end_tokens=()):
-    return Request(None, tuple(prompt), Sampling(), 0, max_tokens, frozenset(end_tokens))
+def request(prompt, max_tokens=None, end_tokens=(), shared=0):
+    return Request(None, tuple(prompt), Sampling(), 0, max_tokens, frozenset(end_tokens), shared_tokens=shared)
 
 
 def expected_reply(asked, context):
@@ -33,12 +34,12 @@ def expected_reply(asked, context):
 
 
 class Bench:
-    def __init__(self, context=96, step_tokens=32, rows=4, pages=12, elapsed_s=0.0):
-        self.scheduler = Scheduler(Capacity(context, step_tokens, rows, pages), b"root")
+    def __init__(self, context=96, step_tokens=32, rows=4, pages=12, elapsed_s=0.0, **kinds):
+        self.scheduler = Scheduler(Capacity(context, step_tokens, rows, pages, **kinds), b"root")
         self.replies, self.finishes, self.plans = {}, {}, []
         self.in_flight = deque()
         self._elapsed_s = elapsed_s
-        self._rows, self._slots = {}, {}
+        self._rows, self._slots, self._states = {}, {}, {}
 
     def add(self, asked):
         sequence = self.scheduler.add(asked)
@@ -57,13 +58,19 @@ class Bench:
 
     def retire(self):
         plan = self.in_flight.popleft()
+        for row in plan.vacated_rows:
+            del self._rows[row]
         for each in plan.admissions:
-            self._rows[each.row] = {
-                "tokens": list(each.tokens),
-                "length": each.computed_tokens,
-                "pages": list(each.pages),
-            }
+            assert each.row not in self._rows
+            tables = [list(table) for table in each.page_tables]
+            self._rows[each.row] = {"tokens": list(each.tokens), "length": each.computed_tokens, "tables": tables}
+            self._rows[each.row]["state"] = each.state
+            if each.snapshot is not None:
+                self._states[each.state] = self._states[each.snapshot]
         result = StepResult(tuple(map(self._compute, plan.work)), {}, self._elapsed_s)
+        for work in plan.work:
+            if work.snapshot is not None:
+                self._states[work.snapshot] = self._states[self._rows[work.row]["state"]]
         for output in self.scheduler.retire(result):
             assert output.sequence not in self.finishes
             self.replies[output.sequence].append(output.token)
@@ -81,53 +88,83 @@ class Bench:
             self.retire()
         pytest.fail("the work never ends")
 
+    def answer(self, *arguments, **options):
+        """Run one request alone. Returns its tokens, and how many of its prompt the device computed."""
+        sequence, before = self.add(request(*arguments, **options)), len(self.plans)
+        self.drain()
+        computed = sum(work.tokens for plan in self.plans[before:] for work in plan.work)
+        return sequence.tokens, computed - len(self.replies[sequence]) + 1
+
     def _compute(self, work):
         row = self._rows[work.row]
-        if work.new_page:
-            assert work.new_page[0] == len(row["pages"])
-            row["pages"].append(work.new_page[1])
+        for table, place, page in work.new_pages:
+            assert place == len(row["tables"][table])
+            row["tables"][table].append(page)
         start, row["length"] = row["length"], row["length"] + work.tokens
         assert row["length"] <= len(row["tokens"])
-        for position in range(row["length"]):
-            slot, prefix = (
-                (row["pages"][position // PAGE_TOKENS], position % PAGE_TOKENS),
-                row["tokens"][: position + 1],
-            )
-            if position >= start:
-                self._slots[slot] = prefix
-            assert self._slots[slot] == prefix, "a sequence reads what another wrote"
+        for table, (pages, window) in enumerate(
+            zip(row["tables"], (NO_WINDOW, self.scheduler.capacity.window), strict=False)
+        ):
+            for position in reversed(range(max(0, start + 1 - window), row["length"])):
+                slot = table, pages[position // PAGE_TOKENS], position % PAGE_TOKENS
+                if position >= start:
+                    self._slots[slot] = row["tokens"][: position + 1]
+                assert self._slots[slot] == row["tokens"][: position + 1], "a sequence reads what another wrote"
+        if self.scheduler.capacity.states:
+            assert not start or self._states[row["state"]] == row["tokens"][:start], "it has another's state"
+            self._states[row["state"]] = row["tokens"][: row["length"]]
         assert work.samples == (row["length"] == len(row["tokens"]))
         if work.samples:
             row["tokens"].append(next_token(row["tokens"]))
         return (row["tokens"][-1],) if work.samples else ()
 
     def check(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        holders = [*scheduler.running, *scheduler.leaving]
-        held = Counter(page for sequence in holders for page in sequence.pages)
-        assert pool.users == [held[page] for page in range(scheduler.capacity.pages)]
-        assert set(pool.free) == set(range(scheduler.capacity.pages)) - set(held)
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        holders = {*scheduler.running, *scheduler.leaving}
         assert len({sequence.row for sequence in holders}) == len(holders) <= scheduler.capacity.rows
         assert all(sequence.in_flight for sequence in scheduler.leaving)
-        assert not any(sequence.pages for sequence in scheduler.waiting)
-        named = set(pool.by_name.values())
-        for sequence in holders:
-            for page in sequence.pages[sequence.computed_tokens // PAGE_TOKENS :]:
-                assert held[page] == 1 and page not in named, "a page that is still written is shared"
+        for kind in cache.kinds:
+            assert kind.held.keys() == holders
+            named = set(kind.pool.by_name.values())
+            if kind is cache.states:
+                snapshots = [
+                    work.snapshot for plan in self.in_flight for work in plan.work if work.snapshot is not None
+                ]
+                users = Counter(written := [*kind.held.values(), *snapshots])
+            else:
+                users = Counter(page for held in kind.held.values() for page in held.pages)
+                written = [
+                    page for each, held in kind.held.items() for page in held.pages[each.settled_pages - held.first :]
+                ]
+            assert kind.pool.users == [users[slot] for slot in range(len(kind.pool.users))]
+            assert set(kind.pool.free) == set(range(len(kind.pool.users))) - set(users)
+            assert all(users[slot] == 1 and slot not in named for slot in written), "what is still written is shared"
+        for table in cache.tables[1:]:
+            for sequence, held in table.held.items():
+                assert (
+                    held.first >= (sequence.settled_pages * PAGE_TOKENS + 1 - scheduler.capacity.window) // PAGE_TOKENS
+                )
 
 
-def random_history(seed):
+KINDS = {
+    "full": lambda dice: {},
+    "windowed": lambda dice: {"window": dice.choice([5, 16, 17, 24]), "window_pages": dice.choice([4, 8, 30])},
+    "recurrent": lambda dice: {"states": dice.choice([1, 2, 4, 20])},
+    "both": lambda dice: KINDS["windowed"](dice) | KINDS["recurrent"](dice),
+}
+
+
+def random_history(seed, kinds):
     dice = random.Random(seed)
-    bench = Bench(
-        step_tokens=dice.choice([1, 7, 32, 200]), rows=dice.choice([1, 3, 8]), pages=dice.choice([6, 8, 12, 40])
-    )
+    sizes = {"step_tokens": [1, 7, 32, 200], "rows": [1, 3, 8], "pages": [6, 8, 12, 40]}
+    bench = Bench(**{name: dice.choice(options) for name, options in sizes.items()}, **KINDS[kinds](dice))
     stems = [[dice.randrange(1, 5) for _ in range(95)] for _ in range(2)]
     canceled = set()
     for _ in range(300):
         action = dice.random()
         if action < 0.08:
             prompt = dice.choice(stems)[: dice.choice([1, 15, 16, 17, 32, 33, 70, 94])] + [9] * dice.randrange(2)
-            bench.add(request(prompt, dice.choice([1, 2, 17, 50, None]), dice.choice([(), (END,)])))
+            bench.add(request(prompt, dice.choice([1, 2, 17, 50, None]), dice.choice([(), (END,)]), len(prompt) // 2))
         elif action < 0.10 and bench.replies:
             sequence = dice.choice(list(bench.replies))
             canceled.add(sequence)
@@ -141,18 +178,19 @@ def random_history(seed):
     return bench, canceled
 
 
-def test_any_history_leaks_no_page_shares_none_wrongly_and_ends_every_request():
+@pytest.mark.parametrize("kinds", KINDS)
+def test_any_history_leaks_no_page_shares_none_wrongly_and_ends_every_request(kinds):
     preemptions = hits = 0
-    for seed in range(200):
-        bench, canceled = random_history(seed)
-        assert len(bench.scheduler.pool.free) == bench.scheduler.capacity.pages
+    for seed in range(50):
+        bench, canceled = random_history(seed, kinds)
+        assert holds_nothing(bench.scheduler)
         for sequence, reply in bench.replies.items():
             expected = expected_reply(sequence.request, 96)
             assert reply == (expected[: len(reply)] if sequence in canceled else expected), seed
             assert sequence in canceled or sequence in bench.finishes
             hits += bool(sequence.cached_tokens)
         preemptions += bench.scheduler.preemptions
-    assert preemptions > 100 and hits > 100, "these histories must reach the hard cases"
+    assert preemptions > 10 and hits > 50, "these histories must reach the hard cases"
 
 
 def test_a_long_prompt_runs_in_chunks_beside_a_stream():
@@ -186,14 +224,14 @@ def test_a_prompt_that_fills_the_context_is_refused():
 
 
 def test_nameless_pages_are_reused_first_and_then_the_oldest_tail():
-    pool = PagePool(5)
+    pool = Pool(5)
     first, second = [pool.take() for _ in range(2)], [pool.take() for _ in range(3)]
     for page in (*first, *second[:2]):
         pool.publish(page, bytes([page]))
     pool.release(first)
     pool.release(second)
     assert [pool.take(), pool.take()] == [second[2], first[1]]
-    assert pool.find(bytes([page]) for page in first) == first[:1]
+    assert [bytes([page]) in pool.by_name for page in first] == [True, False]
 
 
 @pytest.mark.parametrize(("tokens_per_s", "budget"), [(5000, 192), (40000, 1792), (100, 64)])

@@ -72,7 +72,7 @@ class LateRunner:
     def __init__(self, runner):
         self.inner, self.capacity, self.asynchronous = runner, runner.capacity, True
         self.close = runner.close
-        self.plans = []
+        self.plans, self.sampled = [], []
         self._pending = deque()
         for tensor in (*runner.caches.pools.values(), *runner.caches.slots):
             tensor.fill_(math.nan)
@@ -94,7 +94,9 @@ class LateRunner:
             pool[:, :, [page for table, page in fresh if table == self.inner.caches.table_of[heads]]] = math.nan
         self.inner.forward(plan)
         self.inner.sample(plan)
-        return self.inner.collect()
+        result = self.inner.collect()
+        self.sampled += [token for tokens in result.tokens for token in tokens]
+        return result
 
 
 class HarshBackend(TorchBackend):
