@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.models.auto import modeling_auto
 
 from batching.errors import ModelError
@@ -104,15 +105,22 @@ class Fallback:
 
 @dataclass(slots=True)
 class _Progress:
-    computed_tokens: int = 0
+    planned_tokens: int = 0
+    cached_tokens: int = 0
     cache: dict[str, Any] = field(default_factory=dict)  # as a keyword argument
+
+    @property
+    def takes_chunks(self) -> bool:
+        """Only plain attention is sure to. Mamba, for one, forgets its state when it is given several tokens."""
+        layers = [layer for cache in self.cache.values() for layer in getattr(cache, "layers", [None])]
+        return bool(layers) and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
 class TransformersRunner(SamplingRunner):
     def __init__(self, network: Any, model: ModelInfo, capacity: Capacity, device: Device) -> None:
         super().__init__(model.vocabulary, network.dtype, capacity, TWINS, device, graphs=False)
         self._network = network
-        self._options = {"use_cache": True}
+        self._options: dict[str, int] = {"use_cache": True}
         if "logits_to_keep" in inspect.signature(network.forward).parameters:
             self._options["logits_to_keep"] = 1
         self._progress: dict[int, _Progress] = {}  # by row
@@ -125,18 +133,15 @@ class TransformersRunner(SamplingRunner):
         state, self._sequences = self.rows.state, len(plan.work)
         for index, work in enumerate(plan.work):
             progress = self._progress[work.row]
-            end = progress.computed_tokens + work.tokens
-            while progress.computed_tokens < end:
-                logits = self._advance(progress, state.tokens[work.row, :end])
-            self.logits[index] = logits[: self.logits.shape[1]]
+            end = progress.planned_tokens = progress.planned_tokens + work.tokens
             state.lengths[work.row] = end
             self._sampled_rows[index] = work.row if work.samples else -1
-
-    def _advance(self, progress: _Progress, tokens: torch.Tensor) -> Any:
-        """A model that returns no cache starts over. A recurrent one may only know how to go on by single tokens."""
-        start = progress.computed_tokens if progress.cache else 0
-        end = start + 1 if start and getattr(self._network, "_is_stateful", False) else len(tokens)
-        output = self._network(input_ids=tokens[None, start:end].long(), **progress.cache, **self._options)
-        progress.computed_tokens = end
-        progress.cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
-        return output.logits[0, -1]
+            if progress.cached_tokens and end - progress.cached_tokens > 1 and not progress.takes_chunks:
+                if not work.samples:
+                    continue
+                progress.cached_tokens, progress.cache = 0, {}  # so the whole prompt runs with its last chunk
+            tokens = state.tokens[work.row, progress.cached_tokens : end].long()
+            output = self._network(input_ids=tokens[None], **progress.cache, **self._options)
+            progress.cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+            progress.cached_tokens = end if progress.cache else 0
+            self.logits[index] = output.logits[0, -1, : self.logits.shape[1]]

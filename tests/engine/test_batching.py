@@ -34,10 +34,11 @@ async def run_all(folder, backend, prompts, sampling, **settings):
     engine = Engine(catalog, backend, 0.03)
 
     async def reply(index, prompt):
-        request = Request(await engine.describe(None), tuple(prompt), sampling, index, 20 + 2 * index, frozenset())
+        request = Request(model, tuple(prompt), sampling, index, 20 + 2 * index, frozenset())
         return [token async for delta in engine.generate(request) for token in delta.tokens]
 
     async with engine.running():
+        model = await engine.describe(None)  # once, so that the requests arrive in order
         replies = await asyncio.gather(*(reply(*numbered) for numbered in enumerate(prompts)))
         return replies, engine.resident.scheduler
 

@@ -37,7 +37,7 @@ def written(folder, model_type):
 async def test_a_chunked_batch_with_preemption_gives_transformers_own_tokens(model_type, tmp_path, caplog):
     folder, prompts = written(tmp_path, model_type), mixed_prompts(5, 384, 40) * 2
     replies, scheduler = await run_all(
-        folder, TorchBackend(Device()), prompts, Sampling(temperature=0), cache_tokens=128, max_input_len=24
+        folder, TorchBackend(Device()), prompts, Sampling(temperature=0), cache_tokens=128, max_input_len=12
     )
     reference = reference_model(folder)
     assert max(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True)) < 0.001
