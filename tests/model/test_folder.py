@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from batching.errors import ModelError
 from batching.model.formats.folder import FolderCheckpoint
+from batching.registry.folder import read_json
 from batching.registry.source import open_source
 from tests.support.files import edit_weights
 
@@ -67,3 +69,11 @@ def test_tensors_that_the_decoder_never_reads_are_not_counted(tmp_path):
     expected = saved(tmp_path, "qwen3_moe")
     extra = "mtp.layers.0.mlp.gate.weight", "layers.0.attention.wq.weight", "model.audio_tower.norm.weight"
     assert_holds(edit_weights(tmp_path, lambda tensors: tensors.update({n: torch.ones(9) for n in extra})), expected)
+
+
+def test_a_missing_shard_is_named_whatever_its_tensors_are_called(tmp_path):
+    saved(tmp_path, "mixtral", max_shard_size="8KB")
+    shards = read_json(tmp_path / "model.safetensors.index.json")["weight_map"]
+    (tmp_path / (shard := shards["model.layers.0.block_sparse_moe.experts.1.w2.weight"])).unlink()
+    with pytest.raises(ModelError, match=f"Its file, {shard}, is missing"):
+        FolderCheckpoint(open_source(tmp_path)).experts("model.layers.0.mlp.experts.down_proj", 3, 48, 32)

@@ -1,5 +1,6 @@
 import pydoc_data.topics
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,6 +17,7 @@ from tests.support.files import ANSWERS, MODELS, SMOLLM, TINY, edit_weights, rec
 from tests.support.server import serve
 
 CPU = torch.device("cpu")
+Q4_K_M = MODELS / "gguf" / "tiny-Q4_K_M.gguf"
 TOKENS = recorded("tiny-gptq")["input_ids"].tolist()
 
 
@@ -37,8 +39,6 @@ def test_a_rounded_model_recites_its_answers(flag):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_each_matrix_is_as_close_as_ggmls_rounding_and_as_large_as_estimated(bits, monkeypatch):
-    import gguf
-
     monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 100 * 256)
     checkpoint, held_bytes = rounded(TINY, bits), 0
     for name, weight in load_file(TINY / "model.safetensors").items():
@@ -72,6 +72,20 @@ def test_experts_are_rounded(model_type, tmp_path):
     assert 0.002 < logit_change(folder, load_in_8bit=True) < 0.05
 
 
+def test_a_16_bit_gguf_file_is_rounded(tmp_path):
+    reader, writer = gguf.GGUFReader(Q4_K_M), gguf.GGUFWriter(path := tmp_path / "f16.gguf", "llama")
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type).astype("float16"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert 0.001 < logit_change(path, load_in_8bit=True) < 0.02
+
+
 def test_a_width_that_makes_no_whole_groups_is_left_and_named(tmp_path, caplog):
     assert 0.002 < logit_change(random_model(tmp_path, "llama", intermediate_size=144), load_in_8bit=True) < 0.05
     assert caplog.text.count("Matrices of 144 inputs") == 1
@@ -82,6 +96,7 @@ def test_a_width_that_makes_no_whole_groups_is_left_and_named(tmp_path, caplog):
     [
         (TINY, ["load_in_4bit", "load_in_8bit"], "Choose one"),
         (MODELS / "tiny-gptq", ["load_in_8bit"], "already quantized, and --load-in-8bit"),
+        (Q4_K_M, ["load_in_4bit"], "already quantized, and --load-in-4bit"),
     ],
 )
 def test_flags_that_cannot_apply_are_refused(path, flags, message):
