@@ -104,7 +104,7 @@ class ModelSettings(Sampling, Loading):
     system_prompt: str | None = None
     """Used for conversations that have no system message."""
     template: str | None = None
-    """Chat template in place of the model's own: chatml, alpaca or a Jinja file."""
+    """Chat template to use instead: a Jinja file, or alpaca, chatml, gemma3, gemma4, harmony, llama3 or mistral."""
 
 
 # As server flags, these apply to --model alone.

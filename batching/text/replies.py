@@ -48,7 +48,7 @@ class Replies:
             lambda weights: Tokenizer(open_source(weights.path))
         )
         self._own_template: Callable[[Weights, bool], ChatTemplate] = lru_cache(16)(
-            lambda weights, with_tools: own_template(open_source(weights.path), with_tools)
+            lambda weights, with_tools: own_template(open_source(weights.path), self._tokenizer(weights), with_tools)
         )
 
     async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:

@@ -24,10 +24,20 @@ from batching.registry.folder import read_text
 from batching.registry.paths import TEMPLATES, expand
 from batching.registry.source import Source
 from batching.text.events import Message
+from batching.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _ANY_WORDS = "(the first words of a user)"
+# For a model without a template, as many in Ollama's store are: the first that its vocabulary has a token of.
+_BY_TOKEN = {
+    "<|im_start|>": "chatml",
+    "<|turn>": "gemma4",
+    "<start_of_turn>": "gemma3",
+    "<|channel|>": "harmony",
+    "<|start_header_id|>": "llama3",
+    "[SYSTEM_PROMPT]": "mistral",
+}
 
 
 class _GenerationTag(Extension):
@@ -98,12 +108,15 @@ def chosen_template(choice: str) -> ChatTemplate:
     return _compile(read_text(path), path, is_models_own=False)
 
 
-def own_template(source: Source, with_tools: bool) -> ChatTemplate:
+def own_template(source: Source, tokenizer: Tokenizer, with_tools: bool) -> ChatTemplate:
     named = source.chat_templates
     if text := named["tool_use"] if with_tools and "tool_use" in named else named.get("default"):
         return _compile(text, source.path, is_models_own=True)
-    log.warning("%s has no chat template, so it gets ChatML. --template chooses another.", source.path)
-    return chosen_template("chatml")
+    choice = next(
+        (name for token, name in _BY_TOKEN.items() if tokenizer.backend.token_to_id(token) is not None), "chatml"
+    )
+    log.warning("%s has no chat template, so it gets the built-in %s. --template chooses another.", source.path, choice)
+    return chosen_template(choice)
 
 
 @cache
