@@ -39,36 +39,37 @@ def download(name: str) -> Path:
 
 
 def _download_folder(repository: str) -> Path:
+    from huggingface_hub import list_repo_files
+
     second_copies = ["*/*", "consolidated*"]
     folder = _snapshot(repository, ["*.json", "*.jinja", "*.safetensors"], second_copies)
-    if not weight_files(folder) and (tags := by_tag(_file_names(repository))):
+    if not weight_files(folder) and (tags := by_tag(list_repo_files(repository))):
         raise UnknownModel(f"{repository} holds GGUF files. Choose one as {repository}:TAG, from {', '.join(tags)}.")
     return folder
 
 
 def _download_gguf(repository: str, tag: str) -> Path:
-    tags = by_tag(_file_names(repository))
-    by_capitals = {each.upper(): first for each, first in tags.items()}
-    if not (first := by_capitals.get(tag.upper()) or by_capitals.get(f"UD-{tag.upper()}")):
+    from huggingface_hub import list_repo_files
+
+    try:
+        tags = by_tag(list_repo_files(repository))
+    except Exception:  # out of reach, so only the cache can have it
+        cache = _snapshot(repository, [])
+        if first := _choose(by_tag(path.relative_to(cache).as_posix() for path in cache.rglob("*")), tag):
+            return cache / first
+        raise
+    if not (first := _choose(tags, tag)):
         choice = f"Its tags are {', '.join(tags)}" if tags else "It has no GGUF model, so name it without a tag"
         raise UnknownModel(f"{repository} has no tag {tag}. {choice}.")
     return _snapshot(repository, [glob.escape(part) for part in part_names(first)]) / first
 
 
+def _choose(tags: dict[str, str], tag: str) -> str | None:
+    by_capitals = {each.upper(): first for each, first in tags.items()}
+    return by_capitals.get(tag.upper()) or by_capitals.get(f"UD-{tag.upper()}")
+
+
 def _snapshot(repository: str, allowed: list[str], ignored: list[str] | None = None) -> Path:
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
 
-    return Path(str(huggingface_hub.snapshot_download(repository, allow_patterns=allowed, ignore_patterns=ignored)))
-
-
-def _file_names(repository: str) -> list[str]:
-    """Those in the cache, when the hub is out of reach."""
-    import huggingface_hub
-
-    try:
-        return huggingface_hub.list_repo_files(repository)
-    except Exception:
-        folder = _snapshot(repository, [])  # fetches nothing, and raises the hub's error unless there is a cache
-        if cached := [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]:
-            return cached
-        raise
+    return Path(str(snapshot_download(repository, allow_patterns=allowed, ignore_patterns=ignored)))

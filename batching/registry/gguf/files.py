@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 _ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Hidden files, vision towers, calibration data and draft layers, which lie beside models.
-_COMPANION = re.compile(r"^\.|mmproj|^imatrix|[-_.]imatrix\.gguf$|^mtp-", re.IGNORECASE)
+_COMPANION = re.compile(r"^\.|mmproj|^imatrix|\.imatrix\.gguf$|^mtp-", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*", re.IGNORECASE)
 
 

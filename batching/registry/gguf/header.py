@@ -112,7 +112,7 @@ def _parse(path: Path, cursor: _Cursor) -> Header:
         raise ModelError(f"{path} has GGUF version {version}. Download a little-endian file of version 2 or 3.")
     tensor_count, key_count = cursor.numbers("Q", 2)
     metadata = {cursor.strings()[0]: cursor.values(*cursor.numbers("I"))[0] for _ in range(key_count)}
-    listed = [
+    listed: list[tuple[Any, ...]] = [
         (*cursor.strings(), cursor.numbers("Q", *cursor.numbers("I")), *cursor.numbers("I"), *cursor.numbers("Q"))
         for _ in range(tensor_count)
     ]

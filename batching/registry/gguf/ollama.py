@@ -32,11 +32,13 @@ def standardize(header: Header) -> Header:
         metadata = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in metadata.items()}
         metadata["general.architecture"] = architecture = "gpt-oss"
         metadata.setdefault("gpt-oss.rope.scaling.type", "yarn")
+        if not metadata.get(original := "gpt-oss.rope.scaling.original_context_length"):
+            metadata[original] = int(metadata["gpt-oss.context_length"] / metadata["gpt-oss.rope.scaling.factor"])
         renames = renames | {r"\.ffn_norm\.": ".post_attention_norm."}
     for theirs, usual in _KEYS.items():
         if f"{architecture}.{theirs}" in metadata:
             metadata.setdefault(f"{architecture}.{usual}", metadata[f"{architecture}.{theirs}"])
-    if _OLLAMAS_GEMMA3 & metadata.keys() or "gemma3.attention.layer_norm_rms_epsilon" not in metadata:
+    if architecture == "gemma3":
         _correct_gemma3(metadata)
 
     if metadata.get("tokenizer.ggml.pre") == "gemma4":
@@ -52,6 +54,8 @@ def standardize(header: Header) -> Header:
 
 
 def _correct_gemma3(metadata: dict[str, Any]) -> None:
+    if not _OLLAMAS_GEMMA3 & metadata.keys() and "gemma3.attention.layer_norm_rms_epsilon" in metadata:
+        return  # llama.cpp wrote it
     if not 0 < metadata.get("gemma3.attention.sliding_window", 0) < metadata.get("gemma3.context_length", 0):
         return  # not one of Google's models
     if metadata["gemma3.context_length"] >= 131072:  # 4B and up, whose stretched RoPE goes unrecorded
