@@ -1,0 +1,106 @@
+"""Files that llama.cpp and Ollama wrote, against transformers' logits for the model that they were made from."""
+
+import gguf
+import pytest
+import torch
+
+from batching.model.gguf.checkpoint import GgufCheckpoint
+from batching.registry.source import open_source
+from tests.gguf.support import ENDS, FIXTURES, RECITER, rewrite
+from tests.support.direct import load, logits_at, relative_error
+from tests.support.files import recorded
+
+MODEL_TYPES = {
+    "llama.gguf": "llama",
+    "llama.ollama": "llama",
+    "mistral.gguf": "llama",
+    "mixtral.gguf": "mixtral",
+    "ministral3.gguf": "ministral3",
+    "ministral3.ollama": "ministral3",
+    "qwen2.gguf": "qwen2",
+    "qwen3-00002-of-00003.gguf": "qwen3",
+    "qwen3_moe.gguf": "qwen3_moe",
+    "qwen3_5.gguf": "qwen3_5_text",
+    "qwen3_5.ollama": "qwen3_5_text",
+    "qwen3_5_moe.gguf": "qwen3_5_moe_text",
+    "qwen3_5_moe.ollama": "qwen3_5_moe_text",
+    "qwen3_5_moe_wide.gguf": "qwen3_5_moe_text",
+    "gemma3.gguf": "gemma3_text",
+    "gemma3.ollama": "gemma3_text",
+    "gemma4.gguf": "gemma4_text",
+    "gemma4.ollama": "gemma4_text",
+    "gemma4_moe.gguf": "gemma4_text",
+    "gemma4_moe.ollama": "gemma4_text",
+    "gpt_oss.gguf": "gpt_oss",
+    "gpt_oss.ollama": "gpt_oss",
+    "gpt_oss.early-ollama": "gpt_oss",
+}
+
+
+def error_of(path, name, **settings):
+    reference = recorded(f"gguf/{name}")
+    found = logits_at(load(path, max_seq_len=64, **settings), reference["input_ids"].tolist(), ENDS)
+    return relative_error(found, reference["logits"])
+
+
+@pytest.mark.parametrize("file", MODEL_TYPES)
+def test_logits_are_those_of_transformers(file):
+    assert open_source(FIXTURES / file).config["model_type"] == MODEL_TYPES[file]
+    # A CPU rounds dequantized weights to 16 bits.
+    assert error_of(FIXTURES / file, file.split(".")[0].split("-")[0]) < (2e-3 if "wide" in file else 1e-4)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_the_reciter_has_its_recorded_logits(kernels):
+    reference = recorded("gguf/tiny-Q4_K_M")
+    found = logits_at(load(RECITER, kernels=kernels), reference["input_ids"].flatten().tolist(), ENDS)
+    assert relative_error(found, reference["logits"][[end - 1 for end in ENDS]]) < 2e-3
+
+
+def test_mistral_small_is_a_mistral_without_a_window(tmp_path):
+    stated = {name: field.contents() for name, field in gguf.GGUFReader(FIXTURES / "mistral.gguf").fields.items()}
+    keys = {name.replace("llama.", "mistral3."): value for name, value in stated.items() if name.startswith("llama.")}
+    # Ollama writes the scaling's keys even when there is none.
+    keys |= {"general.architecture": "mistral3", "mistral3.rope.scaling.factor": 0.0}
+    path = rewrite(FIXTURES / "mistral.gguf", tmp_path / "m.gguf", keys)
+    config = open_source(path).config
+    assert (config["model_type"], config["sliding_window"]) == ("mistral", None)
+    assert error_of(path, "mistral") < 1e-4
+
+
+def test_ollamas_earlier_name_for_gemmas_expert_scales(tmp_path):
+    def rename(tensors):
+        return {key.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"): t for key, t in tensors.items()}
+
+    assert error_of(rewrite(FIXTURES / "gemma4_moe.ollama", tmp_path / "blob", tensors=rename), "gemma4_moe") < 1e-4
+
+
+@pytest.mark.parametrize("layers", [26, 62])
+def test_what_gemma_3_files_leave_to_their_number_of_layers(layers, tmp_path):
+    keys = {"gemma3.block_count": layers, "gemma3.final_logit_softcapping": 30.0, "gemma3.context_length": 32768}
+    config = open_source(rewrite(FIXTURES / "gemma3.ollama", tmp_path / "blob", keys)).config
+    assert (config["query_pre_attn_scalar"], config["final_logit_softcapping"]) == {26: (16, None), 62: (8, 30)}[layers]
+    assert config["rope_parameters"]["full_attention"]["rope_type"] == "default"
+
+
+@pytest.mark.parametrize(("file", "left_out"), [("qwen3_5.gguf", ("blk.2.",)), ("qwen3_5.ollama", ("v.", "mtp."))])
+def test_draft_layers_and_vision_towers_are_not_counted(file, left_out):
+    stored = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(FIXTURES / file).tensors}
+    assert all(any(name.startswith(prefix) for name in stored) for prefix in left_out)
+    source = open_source(FIXTURES / file)
+    expected = sum(size for name, size in stored.items() if not name.startswith(left_out))
+    assert source.weight_bytes == GgufCheckpoint(source).size_bytes == expected
+
+
+def test_a_rare_type_is_widened_with_one_warning_that_says_what_it_costs(tmp_path, caplog):
+    name, kind = "blk.0.ffn_up.weight", gguf.GGMLQuantizationType.TQ2_0
+    weights = torch.randint(-1, 2, (512, 256), generator=torch.Generator().manual_seed(0)).float()
+    weights = weights[: open_source(RECITER).config["intermediate_size"]]
+    ternary = gguf.quantize(weights.numpy(), kind)
+    source = open_source(rewrite(RECITER, tmp_path / "m.gguf", tensors=lambda found: found | {name: (ternary, kind)}))
+    load(source.path)
+    checkpoint = GgufCheckpoint(source)
+    assert checkpoint.size_bytes == source.weight_bytes - ternary.nbytes + 2 * weights.numel()
+    [warning] = (message for message in caplog.messages if "TQ2_0" in message)
+    assert f"{checkpoint.size_bytes / 2**20:.1f} MiB instead of {source.weight_bytes / 2**20:.1f}" in warning
+    assert checkpoint.matrix("model.layers.0.mlp.up_proj", 256, len(weights))(torch.device("cpu")).equal(weights.half())
