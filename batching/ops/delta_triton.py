@@ -7,7 +7,7 @@ from batching.ops.jit import jit
 from batching.ops.launch import launch
 
 _CHANNELS, _CONV_TOKENS = 128, 16
-_CHUNK_TOKENS, _VALUE_COLUMNS = 32, 32
+_CHUNK_TOKENS, _COLUMNS = 32, 32
 
 
 @jit
@@ -133,15 +133,15 @@ def delta_step_kernel(
 
 
 @jit
-def _invert(below: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """The inverse of one plus the strictly lower part of `below`, in diagonal blocks that double.
+def _invert(above: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """The inverse of one plus the strictly upper part of `above`, in diagonal blocks that double.
 
     A power series would take as few products, but loses all precision where keys repeat.
     """
-    i, j = tl.arange(0, below.shape[0])[:, None], tl.arange(0, below.shape[0])[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j == 1) & (i > j), -below, 0.0))
+    i, j = tl.arange(0, above.shape[0])[:, None], tl.arange(0, above.shape[0])[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j == 1) & (i < j), -above, 0.0))
     for level in tl.static_range(1, LEVELS):
-        corners = tl.where(((i ^ j) >> level == 1) & (i > j), below, 0.0)
+        corners = tl.where(((i ^ j) >> level == 1) & (i < j), above, 0.0)
         inverse -= tl.dot(tl.dot(inverse, corners), inverse)
     return inverse
 
@@ -159,25 +159,32 @@ def delta_chunk_kernel(
     COLUMNS: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """A piece of a prompt, 2 ** LEVELS tokens at a time, as the twin does it."""
+    """A piece of a prompt, 2 ** LEVELS tokens at a time.
+
+    It is the twin's arithmetic transposed: the warps then split the state between them, and it stays in registers.
+    """
     first, count, slot, position = _span(spans)
     if count < 2:
         return
     columns, members = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, 1 << LEVELS)
     at, inside = _state_at(matrices, slot, columns, SHAPE)
+    NARROW: tl.constexpr = qkv.dtype.element_ty
+    at, inside = tl.trans(at), tl.trans(inside)
     state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
     for start in range(0, count, 1 << LEVELS):
         tokens, live = first + start + members, start + members < count
         q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, live, columns, SHAPE)
-        so_far, whole = tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
-        between = tl.exp(tl.minimum(so_far[:, None] - so_far[None, :], 0.0))
-        between = tl.where(members[:, None] >= members[None, :], between, 0.0)
-        inverse = _invert(strength[:, None] * between * tl.dot(k, tl.trans(k)), LEVELS)
-        updates = tl.dot(inverse, strength[:, None] * (v - tl.exp(so_far)[:, None] * tl.dot(k, state)))
-        mixed = tl.dot(between * tl.dot(q, tl.trans(k)), updates, tl.exp(so_far)[:, None] * tl.dot(q, state))
+        q, k, so_far, whole = tl.trans(q.to(NARROW)), k.to(NARROW), tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
+        between = tl.exp(tl.minimum(so_far[None, :] - so_far[:, None], 0.0))
+        between = tl.where(members[:, None] <= members[None, :], between, 0.0)
+        inverse = _invert(strength[None, :] * between * tl.dot(k, tl.trans(k)), LEVELS)
+        faded, before = tl.exp(so_far)[None, :], state.to(NARROW)
+        updates = tl.dot(strength[None, :] * (tl.trans(v) - faded * tl.dot(before, tl.trans(k))), inverse)
+        mixed = tl.dot(updates.to(NARROW), (between * tl.dot(k, q)).to(NARROW), faded * tl.dot(before, q))
         to = out + (tokens[:, None] * SHAPE[2] + tl.program_id(1)) * SHAPE[3] + columns
-        tl.store(to, mixed, live[:, None] & (columns < SHAPE[3]))
-        state = tl.dot(tl.trans(k), updates * tl.exp(tl.minimum(whole - so_far, 0.0))[:, None], state * tl.exp(whole))
+        tl.store(to, tl.trans(mixed), live[:, None] & (columns < SHAPE[3]))
+        lasting = updates * tl.exp(tl.minimum(whole - so_far, 0.0))[None, :]
+        state = tl.dot(lasting.to(NARROW), k, state * tl.exp(whole))
     tl.store(at, state, inside)
 
 
@@ -192,12 +199,9 @@ def delta_rule(qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, sp
     _, heads, key_dim, value_dim = matrices.shape
     out = qkv.new_empty(len(qkv), heads * value_dim)
     key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-    grid, args = (
-        (len(spans), heads, triton.cdiv(value_dim, _VALUE_COLUMNS)),
-        (qkv, controls, *decay, matrices, spans, out),
-    )
-    shape = {"SHAPE": (key_heads, key_dim, heads, value_dim), "COLUMNS": _VALUE_COLUMNS}
-    launch(delta_step_kernel, grid, *args, **shape)
+    args, shape = (qkv, controls, *decay, matrices, spans, out), (key_heads, key_dim, heads, value_dim)
+    grid, levels = (len(spans), heads, triton.cdiv(value_dim, _COLUMNS)), _CHUNK_TOKENS.bit_length() - 1
+    launch(delta_step_kernel, grid, *args, SHAPE=shape, COLUMNS=_COLUMNS)
     if prompts:
-        launch(delta_chunk_kernel, grid, *args, **shape, LEVELS=_CHUNK_TOKENS.bit_length() - 1, num_stages=1)
+        launch(delta_chunk_kernel, grid, *args, SHAPE=shape, COLUMNS=_COLUMNS, LEVELS=levels, num_stages=1)
     return out

@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.random_model import Shape, write
 from tests.support.direct import random_model
+from tests.support.families import family_model
 from tests.support.files import MODELS, ROOT
 
 ARCHITECTURES = [80, 86, 89, 90, 120]
@@ -35,7 +36,7 @@ def check_all(expected, *folders):
             assert model["late"] == [], "serving compiled what the load did not"
             for kernel in model["kernels"]:
                 assert kernel["shared"] <= 99 * 1024, (architecture, kernel)
-                assert kernel["mma"] == kernel["name"].startswith(("product", "decode", "prefill"))
+                assert kernel["mma"] == kernel["name"].startswith(("product", "decode", "prefill", "delta_chunk"))
 
 
 def test_a_gptq_model_with_the_heads_of_an_8b(triton, tmp_path):
@@ -47,3 +48,16 @@ def test_a_gptq_model_with_the_heads_of_an_8b(triton, tmp_path):
 def test_mixed_widths_act_order_and_wide_bf16_heads(triton, tmp_path):
     wide = random_model(tmp_path, "qwen3", torch.bfloat16, head_dim=256, max_position_embeddings=512)
     check_all(KERNELS | {"product_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", wide)
+
+
+@pytest.mark.slow
+def test_the_heads_of_qwen3_5_gemma4_and_gpt_oss(triton, tmp_path):
+    deltas = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+    shapes = {
+        "qwen3_5": deltas | {"num_attention_heads": 6, "num_key_value_heads": 1},
+        "gemma4 with experts": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8},
+        "gpt_oss": {"head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1},
+    }
+    for case, shape in shapes.items():
+        family_model(tmp_path / case, case, **shape)
+    check_all(KERNELS | {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel"}, *tmp_path.iterdir())

@@ -24,10 +24,12 @@ from tests.support.direct import (
     load,
     logits_at,
     random_model,
+    reference_logits,
     reference_model,
     relative_error,
     shortfall,
 )
+from tests.support.families import CASES, family_model
 from tests.support.files import ANSWERS, COUNT, MODELS, QUANTIZED, TINY, recorded
 from tests.support.server import serve
 
@@ -79,6 +81,16 @@ def test_requests_batch_through_kernels_and_graphs(tuned_device, short_trial, ca
         assert [choice.message.content for choice in answer.choices] == [answer.choices[0].message.content] * 3
         assert answer.choices[0].message.content.startswith("one, two,")
         assert_nothing_stood_in(server.engine.resident.runner, caplog)
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4 with layer inputs and shared caches", "gpt_oss"])
+def test_hybrids_windows_and_experts_through_kernels_and_graphs(case, tuned_device, short_trial, tmp_path, caplog):
+    """With embeddings on the host. Each size of step comes twice, so that the second replays the first's graph."""
+    reference, prompt, ends = family_model(tmp_path, case), list(range(9, 17)), [3, 6, 7, 8]
+    runner = load(tmp_path, TorchBackend(tuned_device), dtype="float16", embeddings="host", max_input_len=3)
+    expected = reference_logits(reference, prompt)[[end - 1 for end in ends]]
+    assert relative_error(logits_at(runner, prompt, ends), expected) < 0.02
+    assert_nothing_stood_in(runner, caplog)
 
 
 def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
@@ -181,6 +193,17 @@ async def test_on_a_card_32_requests_stay_close_to_transformers(family, config, 
     )
     reference = reference_model(folder)
     assert max(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True)) < margin
+    assert "SLOW PATH" not in caplog.text and holds_nothing(scheduler)
+
+
+@gpu
+@pytest.mark.parametrize("case", CASES)
+async def test_on_a_card_each_family_stays_close_to_transformers(case, tmp_path, caplog):
+    reference, prompts = family_model(tmp_path, case), mixed_prompts(16, 384, 200)
+    settings = {"cache_tokens": 640, "dtype": "float16", "embeddings": "host"}
+    replies, scheduler = await run_all(tmp_path, TorchBackend(Card(0)), prompts, Sampling(temperature=0), **settings)
+    # Rounding can send a token to another expert, so a few replies may stray further.
+    assert sorted(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True))[-4] < 0.05
     assert "SLOW PATH" not in caplog.text and holds_nothing(scheduler)
 
 
