@@ -120,6 +120,8 @@ class ServerSettings(Record):
     """Port to listen on; 0 takes a free one."""
     device: str | None = None
     """cpu, cuda or cuda:N; by default the first card, or else the CPU."""
+    memory_limit: float | None = Field(None, gt=0)
+    """Use the device as if it had only this many GiB."""
     eager: bool = False
     """Run without CUDA graphs."""
     stream_interval: float = Field(0.03, ge=0)

@@ -39,7 +39,7 @@ def _serve(catalog: Catalog, settings: ServerSettings) -> None:
     from batching.runtime.backend import TorchBackend
     from batching.runtime.device import open_device
 
-    backend = TorchBackend(open_device(settings.device), eager=settings.eager)
+    backend = TorchBackend(open_device(settings.device, settings.memory_limit), eager=settings.eager)
     # The device thread makes many short calls, and at the default would wait 5 ms for the GIL after each.
     sys.setswitchinterval(1e-4)
     # uvicorn raises the signal again once it has shut down. Then end at once, without waiting for a download.

@@ -19,12 +19,25 @@ log = logging.getLogger(__name__)
 
 Replay = Callable[[], None]
 
+_CONTEXT_BYTES = GIB // 2  # about what CUDA itself takes on a card
+
+
+def card_budget(total_bytes: int, reserved_bytes: int) -> int:
+    """What is left of a card that nobody else uses, when torch has reserved that much."""
+    return total_bytes - _CONTEXT_BYTES - reserved_bytes - _headroom(total_bytes)
+
+
+def _headroom(total_bytes: int) -> int:
+    """For a desktop, and for the graphs themselves."""
+    return max(GIB * 3 // 4, total_bytes // 25)
+
 
 class Device:
     """A CPU."""
 
     tuned = False  # Triton kernels, padded steps, graphs, and steps that finish after their launch
     defaults = Defaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
+    limit_bytes = 1 << 60
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -36,7 +49,7 @@ class Device:
         torch.set_grad_enabled(False)
 
     def free_bytes(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return int(min(psutil.virtual_memory().available, self.limit_bytes - psutil.Process().memory_info().rss))
 
     def release_memory(self) -> None:
         pass
@@ -88,7 +101,7 @@ class Card(Device):
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.torch)
-        return free - max(GIB * 3 // 4, total // 25)  # headroom for a desktop, and for the graphs themselves
+        return min(free - _headroom(total), card_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch)))
 
     def release_memory(self) -> None:
         self._graph_pool = None  # a pool dies with its last graph
@@ -133,7 +146,15 @@ class Card(Device):
         return graph.replay
 
 
-def open_device(name: str | None) -> Device:
+def open_device(name: str | None, limit_gib: float | None = None) -> Device:
+    device = _find_device(name)
+    if limit_gib:
+        device.limit_bytes = int(limit_gib * GIB)
+        device.name += f" under --memory-limit {limit_gib:g}"
+    return device
+
+
+def _find_device(name: str | None) -> Device:
     cards = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name is None and not cards):
         why = "" if name else ", as torch finds no CUDA card (`--check` says why)"

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from batching.errors import ModelError
@@ -42,3 +44,30 @@ def test_a_default_context_shrinks_and_says_so(caplog):
 def test_what_was_asked_for_and_does_not_fit_is_refused(settings, fix):
     with pytest.raises(ModelError, match=fix):
         capacity(CARD, 0.125, **settings)
+
+
+HYBRID = Costs(64 << 10, 1000, 1000, state=147 << 20)
+WINDOWED = Costs(80 << 10, 1000, 1000, window_token=800 << 10, window=1024)
+
+
+def sized(costs, free_gib, own_context=262144, **settings):
+    model = describe(TINY, **{"cache_tokens": None} | settings)
+    model = dataclasses.replace(model, context_tokens=settings.get("max_seq_len", own_context))
+    return size_cache(model, costs, CARD, Ledger("the test", int(free_gib * GIB)))
+
+
+def test_states_keep_a_quarter_from_the_models_own_context_but_yield_to_one_that_was_asked_for():
+    own, asked = sized(HYBRID, 6), sized(HYBRID, 6, max_seq_len=90000)
+    assert (own.states, own.rows) == (10, 7) and 70000 < own.context_tokens < 76000
+    assert (asked.states, asked.rows, asked.context_tokens) == (3, 2, 90000)
+
+
+def test_a_batch_size_that_was_asked_for_gets_its_states_or_is_refused():
+    assert sized(HYBRID, 6, max_batch_size=24).states > 24
+    with pytest.raises(ModelError, match=r"for the states.*--max-batch-size"):
+        sized(HYBRID, 6, max_batch_size=64)
+
+
+def test_windowed_layers_cost_their_windows_and_not_the_context():
+    found = sized(WINDOWED, 6, own_context=32768)
+    assert found.context_tokens == 32768 and found.window_pages * 16 < 5 * 1024

@@ -1,0 +1,149 @@
+"""Write a GGUF file with random weights and the shape of Qwen3.5 27B at Q4_K_M, or of 35B-A3B at IQ4_XS."""
+
+import argparse
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+from tokenizers import pre_tokenizers
+
+HEAD_DIM, KEY_HEADS, STATE_DIM = 256, 16, 128
+# Where a block has its 16-bit scales, and values for them that give weights of about 0.02.
+SCALES = {"Q4_K": (0, [1e-4, 7.5e-4]), "Q5_K": (0, [5e-5, 7.7e-4]), "Q6_K": (208, [1.5e-5]), "IQ4_XS": (0, [1.5e-5])}
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    value_heads: int
+    experts: int
+    usual_type: str
+    vocabulary: int = 248320
+
+
+SHAPES = {
+    "27b": Shape(64, 5120, 17408, 24, 4, 48, 0, "Q4_K"),
+    "35b-a3b": Shape(40, 2048, 512, 16, 2, 32, 256, "IQ4_XS"),
+}
+
+
+def tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], str | float]]:
+    """Each one's name, dimensions, and type or constant value. Some get more bits, much as llama-quantize gives them."""
+    hidden, wide, usual, values = shape.hidden, shape.feed_forward, shape.usual_type, shape.value_heads * STATE_DIM
+    channels, edge = values + 2 * KEY_HEADS * STATE_DIM, shape.layers // 8
+    yield "token_embd.weight", (shape.vocabulary, hidden), usual
+    yield "output.weight", (shape.vocabulary, hidden), "Q6_K"
+    yield "output_norm.weight", (hidden,), 1.0
+    for index in range(shape.layers):
+        favoured = not edge <= index < shape.layers - edge or (index - edge) % 3 == 2
+        value_type = down_type = "Q6_K" if favoured else usual
+        if usual == "IQ4_XS":
+            value_type, down_type = "Q5_K", "Q5_K" if index < edge else usual
+        own = {"attn_norm": ((hidden,), 1.0), "post_attention_norm": ((hidden,), 1.0)}
+        if index % 4 == 3:
+            queries, keys = shape.heads * HEAD_DIM, shape.kv_heads * HEAD_DIM
+            own |= {"attn_q": ((2 * queries, hidden), usual), "attn_output": ((hidden, queries), usual)}
+            own |= {"attn_k": ((keys, hidden), usual), "attn_v": ((keys, hidden), value_type)}
+            own |= {f"attn_{part}_norm": ((HEAD_DIM,), 1.0) for part in "qk"}
+        else:
+            own |= {"attn_qkv": ((channels, hidden), value_type), "attn_gate": ((values, hidden), usual)}
+            own |= {f"ssm_{part}": ((shape.value_heads, hidden), usual) for part in ("alpha", "beta")}
+            own |= {"ssm_conv1d": ((channels, 4), 0.3), "ssm_norm": ((STATE_DIM,), 1.0)}
+            own |= {"ssm_out": ((hidden, values), usual)}
+            yield f"blk.{index}.ssm_a", (shape.value_heads,), -0.1
+            yield f"blk.{index}.ssm_dt.bias", (shape.value_heads,), 0.0
+        for suffix, stack in ({"_exps": (shape.experts,), "_shexp": ()} if shape.experts else {"": ()}).items():
+            own |= {f"ffn_{part}{suffix}": ((*stack, wide, hidden), usual) for part in ("gate", "up")}
+            own |= {f"ffn_down{suffix}": ((*stack, hidden, wide), down_type)}
+        if shape.experts:
+            own |= {"ffn_gate_inp": ((shape.experts, hidden), "F32"), "ffn_gate_inp_shexp": ((hidden,), "F32")}
+        yield from ((f"blk.{index}.{name}.weight", *details) for name, details in own.items())
+
+
+def contents(dimensions: tuple[int, ...], kind: str | float, size_bytes: int, dice: np.random.Generator) -> np.ndarray:
+    if isinstance(kind, float):
+        return np.full(dimensions, kind, np.float32)
+    if kind == "F32":
+        return dice.standard_normal(dimensions, np.float32) * 0.02
+    blocks = dice.bit_generator.random_raw(-(-size_bytes // 8)).view(np.uint8)[:size_bytes]
+    (start, scales), block_bytes = SCALES[kind], gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+    blocks.reshape(-1, block_bytes)[:, start : start + 2 * len(scales)] = np.array(scales, np.float16).view(np.uint8)
+    return blocks
+
+
+def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    numbers = {
+        "block_count": shape.layers,
+        "context_length": 262144,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.feed_forward,
+        "full_attention_interval": 4,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": HEAD_DIM,
+        "attention.value_length": HEAD_DIM,
+        "rope.dimension_count": HEAD_DIM // 4,
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": STATE_DIM,
+        "ssm.group_count": KEY_HEADS,
+        "ssm.time_step_rank": shape.value_heads,
+        "ssm.inner_size": shape.value_heads * STATE_DIM,
+    }
+    if shape.experts:
+        numbers |= {"expert_count": shape.experts, "expert_used_count": 8}
+        numbers |= {f"expert_{kind}feed_forward_length": shape.feed_forward for kind in ("", "shared_")}
+    for key, number in numbers.items():
+        writer.add_uint32(f"{writer.arch}.{key}", number)
+    writer.add_rope_freq_base(1e7)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    writer.add_layer_norm_rms_eps(1e-6)
+
+    # Every token past the bytes is a whole word, so each one reaches a stream at once.
+    pieces = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġw"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list(pieces + [f"Ġw{number}" for number in range(shape.vocabulary - len(pieces))])
+    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (shape.vocabulary - 2))
+    writer.add_token_merges(["Ġ w"])
+    writer.add_eos_token_id(1)
+
+
+def write(path: Path, shape: Shape, hollow: bool = False) -> None:
+    """A hollow file has zeros for weights, which take no room on the disk."""
+    writer, listed = gguf.GGUFWriter(path, "qwen35moe" if shape.experts else "qwen35"), []
+    describe(writer, shape)
+    for name, dimensions, kind in tensors(shape):
+        stored = gguf.GGMLQuantizationType["F32" if isinstance(kind, float) else kind]
+        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[stored]
+        listed.append((dimensions, kind, math.prod(dimensions) // block_weights * block_bytes))
+        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), listed[-1][2], stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    dice = np.random.default_rng(0)
+    with path.open("r+b") as file:
+        file.seek(0, os.SEEK_END)
+        for dimensions, kind, size_bytes in listed:
+            file.seek(-file.tell() % writer.data_alignment + (size_bytes if hollow else 0), os.SEEK_CUR)
+            if not hollow:
+                file.write(contents(dimensions, kind, size_bytes, dice).data)
+        file.truncate()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--shape", choices=SHAPES, default="27b")
+    parser.add_argument("--layers", type=int)
+    arguments = parser.parse_args()
+    chosen = SHAPES[arguments.shape]
+    write(arguments.file, replace(chosen, layers=arguments.layers or chosen.layers))

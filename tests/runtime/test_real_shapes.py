@@ -1,0 +1,57 @@
+"""The models that a 24 GB card is bought for, as files with their real shapes and types."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from batching.families import read_config
+from batching.registry.source import open_source
+from batching.runtime.backend import TorchBackend
+from batching.runtime.device import Card, card_budget, open_device
+from batching.runtime.recipe import make_recipe
+from batching.scheduling.costs import decoder_costs
+from batching.scheduling.memory import GIB, Ledger, size_cache
+from benchmarks.random_hybrid import SHAPES, write
+from tests.support.devices import PaddingCard
+from tests.support.direct import describe
+from tests.support.server import serve
+
+MOST_GROWTH = 1.15  # of packed weights on the device, which the products' tests hold them to
+
+
+@pytest.mark.parametrize(("name", "context", "state_mib"), [("27b", 64000, 147), ("35b-a3b", 32000, 61)])
+def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_path):
+    write(path := tmp_path / "model.gguf", SHAPES[name], hollow=True)
+    model, source, card = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingCard()
+    ledger = Ledger("the card", card_budget(24 * GIB, 0))
+    recipe = make_recipe(model, source, read_config(source.config), card).fitted(card, ledger.free_bytes)
+    ledger.grant("weights", int(recipe.weight_bytes * MOST_GROWTH), "")
+    costs = decoder_costs(recipe.config, recipe.dtype.itemsize, context)
+    capacity = size_cache(model, costs, Card.defaults, ledger)
+    assert recipe.tables_on_host and round(costs.state / 2**20) == state_mib
+    assert capacity.context_tokens == context and capacity.step_tokens == 2048
+    assert capacity.rows >= 3 and capacity.states > capacity.rows
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "context"), [("27b", 64000), ("35b-a3b", 32000)])
+def test_on_a_card_a_random_model_fills_its_context_under_24_gib(name, context, tmp_path, caplog):
+    write(path := tmp_path / "model.gguf", SHAPES[name])
+    torch.cuda.reset_peak_memory_stats()
+    with serve(path, backend=TorchBackend(open_device("cuda", 24)), cache_tokens=None, max_seq_len=context) as server:
+        prompt = [300 + place % 5000 for place in range(context - 64)]
+        assert server.complete(prompt, max_tokens=64, extra_body={"ignore_eos": True}).usage.total_tokens == context
+        assert server.engine.resident.runner.graphs.replays and "SLOW PATH" not in caplog.text
+    path.unlink()
+    assert torch.cuda.max_memory_reserved() < 23.5 * GIB
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_small_file_of_the_same_kind_answers(name, tmp_path):
+    small = {"layers": 4, "hidden": 256, "feed_forward": 256, "heads": 2, "kv_heads": 1, "value_heads": 16}
+    shape = dataclasses.replace(SHAPES[name], **small, experts=SHAPES[name].experts // 32, vocabulary=1000)
+    write(path := tmp_path / "model.gguf", shape)
+    with serve(path) as server:
+        answer = server.complete("Hello", max_tokens=8, temperature=1, seed=0, extra_body={"ignore_eos": True})
+    assert answer.usage.completion_tokens == 8 and len(set(answer.choices[0].text.split())) > 2
