@@ -36,7 +36,7 @@ SHAPES = {
 
 
 def tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], str | float]]:
-    """Each one's name, dimensions, and type or constant value. Some get more bits, much as llama-quantize gives them."""
+    """Each one's name, dimensions, and type or constant value. The types are those that llama-quantize chooses."""
     hidden, wide, usual, values = shape.hidden, shape.feed_forward, shape.usual_type, shape.value_heads * STATE_DIM
     channels, edge = values + 2 * KEY_HEADS * STATE_DIM, shape.layers // 8
     yield "token_embd.weight", (shape.vocabulary, hidden), usual

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
 from batching.errors import BatchingError
-from batching.families import read_config
 from batching.registry.describe import describe_model
 from batching.registry.paths import expand, resolve
-from batching.registry.quantization import check_quantization, quantization_of, rounding_bits
 from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, register
+from batching.registry.support import check_support
 from batching.settings import ModelSettings
 from batching.text.tokenizer import Tokenizer
 
@@ -34,11 +33,11 @@ def main() -> None:
         # Each of these raises for a model that could not be served.
         describe_model(name, path, entry.created, entry.settings)
         source = open_source(path)
-        read_config(source.config)
-        check_quantization(source.config)
-        rounding_bits(entry.settings, quantized=bool(quantization_of(source.config)))
+        native = check_support(source, entry.settings)
         Tokenizer(source)
         register(arguments.registry, name, entry)
     except BatchingError as error:
         fail(error)
     print(f"Registered {name} in {arguments.registry}")
+    if not native:
+        print(f"{source.config.get('model_type')} is not a native family. It will run, slowly, if transformers has it.")

@@ -67,7 +67,7 @@ def read_config(config: Json) -> DecoderConfig | None:
     """None for an architecture that only transformers runs."""
     with _naming_the_fault():
         family, text = _text_part(config)
-        return family and family.describe(text)
+        return family.describe(text) if family else None
 
 
 def _text_part(config: Json) -> tuple[Family | None, Json]:

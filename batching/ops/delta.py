@@ -58,7 +58,7 @@ def delta_rule(qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, sp
     strength, log_decay = controls.float().chunk(2, dim=1)
     strength, log_decay = strength.sigmoid(), decay.rates * F.softplus(log_decay + decay.biases)
 
-    out = v.new_zeros(v.shape)
+    out: Tensor = v.new_zeros(v.shape)
     for tokens, slots, fresh in _alike(spans):
         state = matrices.index_select(0, slots).index_fill_(0, fresh, 0)
         for chunk in tokens.split(_CHUNK_TOKENS, dim=1):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """[words, n] int32 to [fields, n] uint8. Each column is one little-endian bit stream."""
-    stream = words.contiguous().view(-1, 1).view(torch.uint8).view(*words.shape, 4).mT.flatten(0, 1)  # [bytes, n]
+    stream = words.contiguous().flatten().view(torch.uint8).view(*words.shape, 4).mT.flatten(0, 1)  # [bytes, n]
     start = torch.arange(len(words) * 32 // bits, device=words.device) * bits
     index, shift = start // 8, (start % 8).byte()[:, None]
     values = stream.index_select(0, index) >> shift

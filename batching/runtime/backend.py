@@ -7,7 +7,6 @@ from functools import partial
 
 from torch import Tensor
 
-from batching.families import read_config
 from batching.model.assemble import assemble
 from batching.model.buffers import WeightBuffers
 from batching.model.decoder import Decoder
@@ -18,6 +17,7 @@ from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser, ProductFailure
 from batching.records import PAGE_TOKENS, LoadContext, ModelInfo, Runner
 from batching.registry.source import open_source
+from batching.registry.support import check_support
 from batching.runtime.device import Device
 from batching.runtime.recipe import Recipe, make_recipe
 from batching.runtime.runner import DecoderRunner
@@ -54,7 +54,7 @@ class TorchBackend:
 
     def _open(self, model: ModelInfo) -> Callable[[LoadContext], Runner]:
         source = open_source(model.weights.path)
-        if config := read_config(source.config):
+        if config := check_support(source, model.weights.settings):
             return partial(self._load_native, make_recipe(model, source, config, self._device))
         from batching.runtime.fallback import Fallback  # transformers takes seconds to import
 

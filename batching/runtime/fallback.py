@@ -16,18 +16,15 @@ from transformers.models.auto import modeling_auto
 from batching.errors import ModelError
 from batching.ops.kernels import TWINS
 from batching.records import Capacity, LoadContext, ModelInfo, StepPlan
-from batching.registry.quantization import quantization_of
 from batching.registry.source import Source
 from batching.runtime.device import Device
 from batching.runtime.recipe import choose_dtype
 from batching.runtime.sampler import SamplingRunner
 from batching.scheduling.costs import Costs, row_bytes
 from batching.scheduling.memory import Ledger, size_cache
-from batching.settings import Loading
 
 log = logging.getLogger(__name__)
 
-_NATIVE_SETTINGS = "embeddings", "kernels", "load_in_4bit", "load_in_8bit", "rope_alpha", "rope_scale"
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"  # by architecture and version
 _GENERATORS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 _LOADERS: list[tuple[Any, Any]] = [
@@ -58,15 +55,9 @@ class Fallback:
         ):
             raise ModelError(f"Its architecture, {kind!r} ({classes[0]}), does not continue a text. Use a chat model.")
 
-        through = f"Its architecture, {kind!r}, runs through transformers"
-        if quantization_of(source.config):
-            raise ModelError(f"{through}, which is given no quantized weights. Download its 16-bit original instead.")
-        for name in _NATIVE_SETTINGS:
-            if getattr(model.weights.settings, name) != Loading.model_fields[name].default:
-                raise ModelError(f"{through}, where --{name.replace('_', '-')} does not work.")
         limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or model.context_tokens
         if 0 < limit < model.context_tokens:
-            raise ModelError(f"{through}, where --max-seq-len can be at most {limit}.")
+            raise ModelError(f"It runs through transformers, where --max-seq-len can be at most {limit}.")
 
     def load(self, context: LoadContext) -> "TransformersRunner":
         model, device = self._model, self._device

@@ -25,7 +25,7 @@ class Pool:
 
     def publish(self, slot: int, name: bytes) -> None:
         # Of two with equal contents, one that is in use will last longer than one that is free.
-        if (other := self.by_name.get(name)) in self.free:
+        if (other := self.by_name.get(name, -1)) in self.free:
             self.forget(other)
         if self.by_name.setdefault(name, slot) == slot:
             self._names[slot] = name
@@ -39,7 +39,7 @@ class Pool:
     def refresh(self, names: Iterable[bytes]) -> None:
         """Make these the last to be reused."""
         for name in names:
-            if (slot := self.by_name.get(name)) in self.free:
+            if (slot := self.by_name.get(name, -1)) in self.free:
                 self.free.move_to_end(slot)
 
     def release(self, slots: Sequence[int]) -> None:

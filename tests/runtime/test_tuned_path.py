@@ -39,11 +39,12 @@ gpu = pytest.mark.gpu
 @pytest.fixture
 def short_trial(triton, monkeypatch):
     """The interpreter takes a quarter of a second for each tile of weights."""
-    from batching.ops.products.planes_triton import _Tile
+    from batching.ops.products.grouped_triton import Tile
 
     if not torch.cuda.is_available():
         monkeypatch.setattr("batching.ops.products.choice._PROBED_TOKENS", (2,))
-        monkeypatch.setattr("batching.ops.products.planes_triton._TILES", [_Tile(16, 128, 1)])
+        monkeypatch.setattr("batching.ops.products.grouped_triton._TILES", [Tile(16, 128, 1)])
+        monkeypatch.setattr("batching.ops.products.choice._PROBED_SLOTS", ())
         monkeypatch.setattr(trial, "_CAPACITY", Capacity(16, 8, 3, 4))
         monkeypatch.setattr(trial, "_REQUESTS", [(2, sampling) for _, sampling in trial._REQUESTS[1:2]])
 
@@ -93,6 +94,17 @@ def test_hybrids_windows_and_experts_through_kernels_and_graphs(case, tuned_devi
     assert_nothing_stood_in(runner, caplog)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe_wide", "gpt_oss"])
+def test_quantized_experts_from_llama_cpp_through_kernels_and_graphs(name, tuned_device, short_trial, caplog):
+    reference = recorded(f"gguf/{name}")
+    prompt = reference["input_ids"].tolist()[:3]
+    expected = logits_at(load(MODELS / "gguf" / f"{name}.gguf"), prompt, [2, 3])
+    runner = load(MODELS / "gguf" / f"{name}.gguf", TorchBackend(tuned_device), dtype="float16", max_input_len=2)
+    assert relative_error(logits_at(runner, prompt, [2, 3]), expected) < 0.02
+    assert_nothing_stood_in(runner, caplog)
+
+
 def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
     tuned_device.enter_thread()
     findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
@@ -127,8 +139,12 @@ def test_a_faulty_kernel_is_replaced_by_its_twin_loudly(name, fault, caplog):
 def test_a_product_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
     tuned_device, short_trial, tmp_path, monkeypatch, caplog
 ):
-    repack = planes.repack
-    monkeypatch.setattr(planes, "repack", lambda parts, adjacent: repack(parts, 6 - adjacent))
+    def spoiled(*arguments, repack=planes.repack):
+        words, table, kinds = repack(*arguments)
+        words[::5] = 0
+        return words, table, kinds
+
+    monkeypatch.setattr(planes, "repack", spoiled)
     folder = small_model(tmp_path, "gptq")
     runner = load(folder, TorchBackend(tuned_device), kernels="triton")
     assert "SLOW PATH: triton's quantized products are replaced" in caplog.text
