@@ -61,6 +61,7 @@ class Delta:
     logprobs: tuple[Logprobs, ...]  # one for each token, if asked for
     cached_tokens: int
     finish: FinishReason | None
+    queued_s: float = 0.0  # from its arrival until its first step, a swap included
 
 
 class Generator(Protocol):

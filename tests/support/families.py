@@ -86,7 +86,9 @@ def family_model(folder, case, wrapped=False, dtype=torch.float32, **changes):
         config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), vision_config=dict(tower))
     model = (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM).from_config(config).eval()
     for name, tensor in model.state_dict().items():
-        if "norm" in name or name.endswith(("scale", "scalar")):
+        if name.endswith("q_norm.weight") and "gemma4" in case:  # it alone scales the scores
+            tensor.uniform_(0.1, 0.3)
+        elif "norm" in name or name.endswith(("scale", "scalar")):
             tensor.add_(torch.rand_like(tensor) - 0.5)
         elif name.endswith("A_log"):  # slow decays, so that the state matters
             tensor.uniform_(-5, 0)
