@@ -4,21 +4,28 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT_BYTES = 256
-_MAX_SLAB_BYTES = 256 << 20
+_MAX_SLAB_BYTES = 1 << 30
 
 
 class WeightBuffers:
     def __init__(self, device: torch.device, expected_bytes: int) -> None:
         self._device = device
-        self._slab_bytes = min(_MAX_SLAB_BYTES, expected_bytes // 8)
+        self._missing_bytes = expected_bytes
+        self._least_slab_bytes = expected_bytes // 256
         self._unused: list[Tensor] = []  # the tail of each slab
 
     def keep(self, tensor: Tensor) -> Tensor:
         size = -(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self._unused.sort(key=len)  # the tightest fit
         slab = next((index for index, tail in enumerate(self._unused) if len(tail) >= size), -1)
         if slab < 0:
-            # A whole number of such tensors: layers repeat, so little of a slab is left over.
-            slab_bytes = max(1, self._slab_bytes // size) * size
-            self._unused.append(torch.empty(slab_bytes, dtype=torch.uint8, device=self._device))
+            self._unused.append(torch.empty(self._slab_bytes(size), dtype=torch.uint8, device=self._device))
+            self._missing_bytes -= len(self._unused[-1])
         place, self._unused[slab] = self._unused[slab][: tensor.nbytes], self._unused[slab][size:]
         return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def _slab_bytes(self, size: int) -> int:
+        """Tails are lost. So slabs shrink towards the end, and a tensor that would be one of only a few is alone."""
+        wanted = max(self._least_slab_bytes, min(64 * size, self._missing_bytes // 4))
+        count = min(wanted, _MAX_SLAB_BYTES) // size
+        return size * (count if count >= 16 else 1)

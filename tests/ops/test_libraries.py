@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 
 from batching.errors import ModelError
 from batching.model.formats import exl2
-from batching.ops.quantized import unpack
-from tests.support.devices import HarshBackend
+from batching.ops.quantized import Quantized, unpack
+from tests.ops.matrices import chooser, matrix, of_type
+from tests.support.devices import HarshBackend, PaddingCard
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, recorded
 
@@ -109,3 +111,22 @@ def test_kernels_that_were_asked_for_must_be_there(install):
         load(MODELS / "tiny-gptq", HarshBackend(), kernels="exllamav2")
     with pytest.raises(ModelError, match="needs a CUDA card"):
         load(MODELS / "tiny-gptq", kernels="exllamav2")
+
+
+@pytest.mark.parametrize("family", ["humming", "exllamav2"])
+def test_the_libraries_decline_what_is_more_than_gptq(family, install, caplog):
+    install("humming", layer=SimpleNamespace())
+    install("humming.layer", HummingLayer=HummingLayer)
+    install("humming.tune", get_heuristics_config=lambda config, shape_m: {})
+    install("exllamav2", ext=Exllamav2Extension())
+    run = matrix(32, (4, 32, 256, True)).runs[0]
+    run = replace(run, zeros=run.zeros.clamp(min=1))
+    wide, tiny = (Quantized((replace(run, scales=run.scales.bfloat16() * by),), None) for by in (1, 1e-7))
+    products = chooser([family, "torch"], PaddingCard())
+    for part in of_type("Q4_K", 32, 256), of_type("Q4_1", 32, 256), of_type("NF4", 32, 256), tiny:
+        products.build([part])
+    assert products.used == {"torch": 4} and "minimums, block scales or a codebook" in caplog.text
+    products.build([wide])
+    (probe,) = products.probes.values()
+    assert probe.family == family
+    probe.run()

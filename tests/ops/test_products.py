@@ -1,11 +1,15 @@
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 import torch
 
+from batching.model.buffers import WeightBuffers
+from batching.ops.launch import diverted
 from batching.ops.products import planes, twin
 from batching.ops.quantized import Quantized, pack, unpack
-from tests.ops.matrices import TYPES, chooser, matrix, of_type
+from tests.ops.matrices import TYPES, chooser, file_bits, matrix, of_type
+from tests.support.devices import PaddingCard
 from tests.support.direct import relative_error
 
 
@@ -71,3 +75,51 @@ def test_a_matrix_that_a_family_cannot_run_goes_to_the_next_with_a_warning(chang
         products.build([Quantized((change(of_type("Q2_K", 16, 256).runs[0]),), None)])
     assert products.used == {"torch": 1}
     assert "triton's kernels are not used where" in caplog.text and objection in caplog.text
+
+
+def slab_bytes(tensors):
+    return sum(slab.nbytes() for slab in {tensor.untyped_storage() for tensor in tensors})
+
+
+def held_bits(name, shapes, layers, experts=0):
+    """For each weight of a model, with the tables and the slabs' unused tails."""
+    parts, kept = [of_type(name, outputs * (experts or 1), inputs) for outputs, inputs in shapes], []
+    weights = layers * sum(part.inputs * part.outputs for part in parts)
+    buffers = WeightBuffers(torch.device("cpu"), int(weights * file_bits(name)) // 8)
+    products = chooser(["triton"], PaddingCard(), keep=lambda tensor: kept.append(buffers.keep(tensor)) or kept[-1])
+    for part in parts * layers:
+        products.build_experts([[part]], experts, None) if experts else products.build([part])
+    return 8 * slab_bytes(kept) / weights
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_weights_stay_near_the_size_of_their_file(name, triton):
+    most = 1.06 if name in ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS") else 1.15
+    assert 1 <= held_bits(name, [(112, 1024), (256, 768)], 32) / file_bits(name) <= most
+
+
+@pytest.mark.parametrize(("name", "shape"), [("MXFP4", (80, 2880)), ("Q5_0", (256, 704)), ("IQ4_XS", (704, 256))])
+def test_so_do_experts_whose_sides_are_no_multiple_of_128(name, shape, triton):
+    assert 1 <= held_bits(name, [shape], 24, experts=2) / file_bits(name) <= 1.15
+
+
+def test_slabs_waste_little_of_a_27b_that_mixes_two_types():
+    shapes = (16384, 5120), (5120, 6144), (34816, 5120), (5120, 17408)
+    bits = [6.5625 if (7 * place) % 11 < 3 else 4.625 for place in range(256)]
+    sizes = [int(each * rows * columns) // 8 for each, (rows, columns) in zip(bits, shapes * 64, strict=True)]
+    buffers = WeightBuffers(torch.device("meta"), int(sum(sizes) / 1.03))
+    kept = [buffers.keep(torch.empty(size, dtype=torch.uint8, device="meta")) for size in sizes]
+    assert 1 <= slab_bytes(kept) / sum(sizes) < 1.02
+
+
+def test_many_mixes_of_types_share_one_kernel(triton):
+    def variants(mixes):
+        products, found = chooser(["triton"], PaddingCard()), set()
+        built = [products.build([of_type(name, 16, 256) for name in mix]) for mix in mixes]
+        with diverted(lambda launch: found.add(launch.variant)):
+            for product in built:
+                product(torch.zeros(1, 256).half())
+        return len(found)
+
+    assert variants([["Q4_K"], ["Q6_K"], ["Q4_K", "Q6_K"], ["Q6_K", "Q4_K", "Q4_K"]]) == 3
+    assert variants(combinations(["Q4_K", "Q5_K", "Q6_K", "IQ4_XS"], 2)) == 1

@@ -45,8 +45,8 @@ def sort_kernel(experts: tl.tensor, tiles: tl.tensor, slot_count: int, tile_slot
 
 class Tiling(NamedTuple):
     tile: Tile
-    count: int
-    slots: Tensor  # [count, tile.tokens]; an empty one means that each slot is a tile
+    tiles: int
+    slots: Tensor  # [tiles, tile.tokens]; an empty one means that each slot is a tile
 
 
 class Tiler:

@@ -10,10 +10,12 @@ inputs sit at the same place in a word's two halves, where one mask turns both i
 """
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +46,11 @@ class Kind:
     low_bytes: int  # of a codebook's 16 values in fp16, the first lowest
     high_bytes: int
     offset: int  # added to those values
+
+    @property
+    def tag(self) -> int:
+        """Its name in a table, whichever other kinds a kernel holds."""
+        return zlib.crc32(repr(self).encode()) >> 1
 
 
 def kind(run: Run) -> Kind:
@@ -79,14 +86,13 @@ def objection(part: Quantized) -> str | None:
 
 def repack(
     projections: Sequence[Sequence[Quantized]], count: int, reserve: Callable[[int], Tensor]
-) -> tuple[Tensor, Tensor, tuple[Kind, ...]]:
+) -> tuple[Tensor, Tensor, frozenset[Kind]]:
     """All words, a table of [experts, blocks, TABLE_WIDTH], and the kinds. An ordinary matrix is one expert.
 
     A row holds the first output, the count of outputs, the count of steps and the fp32 gain. Then, for each run: its
-    kind's index, group shift and count of inputs, and its start and a unit's length, both in eights of words.
+    kind's tag, group shift and count of inputs, and its start and a unit's length, both in eights of words.
     """
     runs = [run for pieces in projections for piece in pieces for run in piece.runs]
-    kinds = tuple(sorted(set(map(kind, runs))))
     words = reserve(sum(-(-run.words.shape[1] // UNIT) * _unit_words(run) for run in runs))
     tables, first_word, first_output = [], 0, 0
     for pieces in projections:
@@ -97,10 +103,15 @@ def repack(
             starts = np.arange(0, width, BLOCK)
             first_units = (np.arange(0, piece.outputs, width)[:, None] + starts) // UNIT
             steps = sum(-(-run.rows // STEP) for run in piece.runs)
-            row = [first_output + starts, np.minimum(BLOCK, width - starts), steps, np.float32(gain).view(np.int32)]
+            row: list[Any] = [
+                first_output + starts,
+                np.minimum(BLOCK, width - starts),
+                steps,
+                np.float32(gain).view(np.int32),
+            ]
             for run in piece.runs:
                 length = _unit_words(run)
-                row += [kinds.index(kind(run)), _group_shift(run), run.rows]
+                row += [kind(run).tag, _group_shift(run), run.rows]
                 row += [(first_word + first_units * length) // 8, length // 8]
                 place = words[first_word : (first_word := first_word + units * length)].view(units, length)
                 for first in range(0, units, most := max(1, _SLICE_WEIGHTS // (UNIT * run.rows))):
@@ -109,7 +120,7 @@ def repack(
             rows.append(np.stack(np.broadcast_arrays(*row, *[0] * (TABLE_WIDTH - len(row))), axis=2))
         tables.append(np.concatenate(rows))
         first_output += width
-    return words, torch.from_numpy(np.concatenate(tables, axis=1)).int(), kinds
+    return words, torch.from_numpy(np.concatenate(tables, axis=1)).int(), frozenset(map(kind, runs))
 
 
 def _joined(pieces: list[Quantized]) -> Quantized:
@@ -119,7 +130,7 @@ def _joined(pieces: list[Quantized]) -> Quantized:
     runs = []
     for alike in zip(*(piece.runs for piece in pieces), strict=True):
         joined = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
-        runs.append(replace(alike[0], **joined))  # type: ignore[arg-type]
+        runs.append(replace(alike[0], **joined))
     return Quantized(tuple(runs), None)
 
 
@@ -129,7 +140,7 @@ def _gain(part: Quantized) -> float:
     for run in part.runs:
         floats = (run.scales, run.minimums) if run.block_scales is None else (run.block_scales, run.block_minimums)
         factor = 128 if run.block_scales is not None else 256 if run.codebook == FP8 else 1
-        bounds += [each.abs().max().float() * factor for each in floats if each is not None]
+        bounds += [each.float().abs().max() * factor for each in floats if each is not None]
     return 2.0 ** (math.frexp(max(float(torch.stack(bounds).max()), 2.0**-100))[1] - 6)
 
 
@@ -180,11 +191,9 @@ def _repack_run(run: Run, gain: float) -> list[Tensor]:
 
     starts = _stored_groups(run)
     groups = torch.arange(0, starts.stop, starts.step, device=words.device).clamp(max=run.rows - 1) // run.group_size
-    scales, minimums, zeros = (
-        each if each is None else each[groups] for each in (run.scales, run.minimums, run.zeros if form.zeros else None)
-    )
+    scales, minimums = run.scales[groups], None if run.minimums is None else run.minimums[groups]
     if run.block_scales is None:
-        return [words, halves(scales, minimums, zeros)]
+        return [words, halves(scales, minimums, run.zeros[groups] if form.zeros and run.zeros is not None else None)]
     small = by_lane(scales, minimums, form.groups).view(torch.uint8) ^ (128 if form.level_bits == 8 else 0)
     return [words, _words(small, form.level_bits).flatten(1), halves(run.block_scales, run.block_minimums)]
 
@@ -193,7 +202,7 @@ def _words(fields: Tensor, bits: int, paired: bool = True) -> Tensor:
     """Packs the last axis. If `paired`, even fields fill a word's low half and odd ones its high half."""
     if paired:
         fields = fields.unflatten(-1, (-1, 16 // bits, 2)).transpose(-1, -2).flatten(-3)
-    packed, *rest = fields.unflatten(-1, (-1, 8 // bits)).unbind(-1)
+    packed, *rest = torch.unflatten(fields, -1, (-1, 8 // bits)).unbind(-1)
     for place, more in enumerate(rest, 1):
         packed = packed.add(more, alpha=1 << place * bits)
     return packed.contiguous().view(torch.int32)

@@ -1,6 +1,6 @@
 """Our own quantized product: one launch for matrices that share an input, whatever their runs. See planes.py."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from batching.ops.quantized import Quantized
 
 _TABLE_WIDTH = tl.constexpr(planes.TABLE_WIDTH)
 _MAX_SPLITS = 8
+_AFFORDABLE_KERNELS = 8
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
@@ -94,10 +95,10 @@ def product_kernel(
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     run, first_32 = table + 4, 0
     while end > 0:
-        kind, group_shift = tl.load(run), tl.load(run + 1)
+        tag, group_shift = tl.load(run), tl.load(run + 1)
         run_inputs = tl.load(run + 2) // 32 * 32  # this changes nothing, but proves the alignment that wide loads need
         for index in tl.static_range(len(KINDS)):
-            if kind == index:
+            if tag == _kind(KINDS, index).tag:
                 total = _accumulate(
                     total,
                     x + (rows.to(tl.int64) * input_32s + first_32) * 32,
@@ -142,12 +143,35 @@ def _orders(pieces: Sequence[Quantized], width: int) -> Tensor:
     )
 
 
+class _Branches:
+    """Decides which kinds of run each kernel holds.
+
+    A kernel for just one matrix's kinds needs the fewest registers. But a model can mix kinds in so many ways that one
+    kernel for them all compiles sooner.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[frozenset[planes.Kind], Hashable] = {}
+
+    def add(self, kinds: frozenset[planes.Kind]) -> None:
+        if kinds not in self._held:
+            mixes = [*self._held, kinds]
+            every = kinds.union(*mixes)
+            # Compile time grows about so with the branches in a kernel.
+            apart = sum(len(mix) ** 1.4 for mix in mixes) <= max(len(every) ** 1.4, _AFFORDABLE_KERNELS)
+            self._held = {mix: tuple(map(astuple, sorted(mix if apart else every))) for mix in mixes}
+
+    def __getitem__(self, kinds: frozenset[planes.Kind]) -> Hashable:
+        return self._held[kinds]
+
+
 class PlaneProducts:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._wanted_programs = 3 * target.processors
         self._arrivals = target.keep(torch.zeros(self._wanted_programs, dtype=torch.int32))
         self._tiler = Tiler()
+        self._branches = _Branches(), _Branches()  # of ordinary matrices, and of experts
 
     def objection(self, parts: Sequence[Quantized]) -> str | None:
         return next(filter(None, map(planes.objection, parts)), None)
@@ -186,20 +210,22 @@ class PlaneProducts:
         self, projections: Sequence[Sequence[Quantized]], count: int, bias: Tensor | None, orders: Tensor | None
     ) -> Callable[..., Tensor]:
         weights, table, kinds = planes.repack(projections, count, partial(self._target.reserve, torch.int32))
-        table, constants = self._target.keep(table), tuple(map(astuple, kinds))
+        table, branches = self._target.keep(table), self._branches[count > 1]
+        branches.add(kinds)
         outputs = sum(piece.outputs for pieces in projections for piece in pieces) // count
 
         def multiply(x: Tensor, routes: Routes | None = None) -> Tensor:
             slots, inputs = routes.experts.numel() if routes else len(x), x.shape[1]
             out = x.new_empty(slots, outputs)
+            grouping: tuple[Tensor | int | None, ...] = None, None, 0, 1
             if routes:
                 tile, tiles, tiled = self._tiler(x, routes, count)
                 x = x if orders is None else arrange(x, routes, orders)
                 grouping = routes.experts, tiled, len(tiled), slots // len(x)
             else:
                 tile = tile_for(slots)
-                tiles, grouping = triton.cdiv(slots, tile.tokens), (None, None, 0, 1)
-            if tile.tokens > 8:  # or each warp would convert them all
+                tiles = triton.cdiv(slots, tile.tokens)
+            if tile.tokens > 8:  # each warp would convert them all, which for a few is cheaper than a launch
                 x = x.half()
             grid = tiles, table.shape[1] * planes.BLOCK // tile.outputs
             splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, self._wanted_programs // (grid[0] * grid[1])))
@@ -208,7 +234,7 @@ class PlaneProducts:
                 product_kernel,
                 (*grid, splits),
                 *(x, weights, table, out, partials, self._arrivals, slots, inputs // 32, outputs, bias, *grouping),
-                KINDS=constants,
+                KINDS=branches[kinds],
                 TOKENS=tile.tokens,
                 OUTPUTS=tile.outputs,
                 num_warps=tile.outputs // 16,

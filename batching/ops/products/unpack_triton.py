@@ -157,16 +157,9 @@ def _look_up(nibbles: tl.tensor, zero: tl.tensor, TABLE: tl.constexpr, UPPER: tl
 
 
 @jit
-def _pair(
-    low: tl.tuple,
-    high: tl.tuple,
-    scales: tl.tensor,
-    seconds: tl.tensor,
-    zero: tl.tensor,
-    KIND: tl.constexpr,
-    PAIR: tl.constexpr,
-) -> tl.tensor:
+def _pair(given: tl.tuple, KIND: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
     """One of the four pairs of weights that a lane has for each 32 inputs and output."""
+    low, high, scales, seconds, zero = given
     words = low[PAIR // 2]
     if KIND.fp8:
         words <<= 8 - PAIR % 2 * 8
@@ -209,10 +202,10 @@ def unpack_step(
     low = _load_plane(units + step * WORDS, KIND.low)
     high = _load_plane(units + step * WORDS + 64 * KIND.low, KIND.high) if KIND.high else ()
     scales, seconds = _load_levels(units + steps * WORDS, step, steps, group_shift, KIND)
-    pairs = ()
-    for pair in tl.static_range(4):
-        pairs += (_pair(low, high, scales, seconds, group_shift >> 8, KIND, pair),)
-    w = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
+    given = low, high, scales, seconds, group_shift >> 8
+    w = tl.join(
+        tl.join(_pair(given, KIND, 0), _pair(given, KIND, 2)), tl.join(_pair(given, KIND, 1), _pair(given, KIND, 3))
+    )
     w = tl.join(w.to(tl.int16), (w >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
     # [unit, g, t, half, 32 inputs, upper, two bits of the pair, input in pair]
     w = tl.reshape(w, (UNITS, 8, 4, 2, 2, 2, 2, 2, 2))

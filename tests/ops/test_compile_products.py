@@ -1,0 +1,40 @@
+"""The products compile for real cards, and their loops keep the weights in registers."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.files import ROOT
+
+EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "product", "product_16", "combine"]}
+# Between them they take every path of the decoding: planes, levels, codebooks and FP8.
+TYPES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32"
+
+
+def compiled(architecture, *cases):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.compile_products", str(architecture), *cases]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    for kernel in kernels:
+        assert kernel["shared"] <= 99 * 1024 and not kernel["detours"], kernel
+        if kernel["name"] == "product_16_kernel":
+            assert len(kernel["instructions_per_weight"]) == 1, kernel
+        if kernel["name"] == "product_kernel":
+            assert len(kernel["instructions_per_weight"]) == 1 + kernel["case"].count("+"), kernel
+            assert max(kernel["instructions_per_weight"]) < (5.5 if kernel["tokens"] == 1 else 6.5), kernel
+    return {kernel["name"] for kernel in kernels}
+
+
+def test_experts_for_one_card(triton):
+    assert compiled(86, "experts/IQ4_XS:1", "experts/16-bit:1") == EXPERTS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 120])
+def test_every_kind_and_the_experts(architecture, triton):
+    assert compiled(architecture, *TYPES, "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64") == EXPERTS
