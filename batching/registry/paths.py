@@ -9,6 +9,7 @@ _PACKAGE = Path(__file__).parents[1]
 _IS_CHECKOUT = not (_PACKAGE / "templates").is_dir()  # the wheel carries the templates inside the package
 
 TEMPLATES = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "templates"
+STATIC = TEMPLATES.with_name("static")
 
 
 def expand(path: str | Path) -> Path:

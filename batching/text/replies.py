@@ -17,6 +17,7 @@ from batching.text.events import Conversation, Event, Finish, RawPrompts, Text, 
 from batching.text.merge import merge
 from batching.text.template import ChatTemplate, chosen_template, own_template
 from batching.text.tokenizer import Tokenizer
+from batching.watch.requests import RequestLog, RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +31,9 @@ class _Choice:
     counts_prompt: bool  # a prompt counts once, however many choices it has
 
 
-@dataclass(slots=True)
-class _Tally:
-    prompt_tokens: int
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-
-    def usage(self) -> Usage:
-        return Usage(self.prompt_tokens, self.cached_tokens, self.completion_tokens)
-
-
 class Replies:
     def __init__(self, engine: Generator, timeout_s: float) -> None:
+        self.requests = RequestLog()
         self._engine = engine
         self._timeout_s = timeout_s
         self._tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(
@@ -53,14 +45,17 @@ class Replies:
 
     async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
         """Each choice's events end with one Finish. Closing the iterator aborts the work."""
-        model = await self._in_time(self._engine.describe(asked.options.model))
-        choices = await asyncio.to_thread(self._prepare, model, asked)
-        tally = _Tally(sum(len(choice.request.prompt) for choice in choices if choice.counts_prompt))
-        # One deadline for all choices: while some advance, the others may wait for a row.
-        async with aclosing(merge([self._follow(*numbered, tally) for numbered in enumerate(choices)])) as progress:
-            while (events := await self._in_time(anext(progress, None))) is not None:
-                for event in events:
-                    yield event
+        with self.requests.recording(asked.options.model) as record:
+            model = await self._in_time(self._engine.describe(asked.options.model))
+            record.model, record.known = model.name, True
+            choices = await asyncio.to_thread(self._prepare, model, asked)
+            record.choices = len(choices)
+            record.prompt_tokens = sum(len(choice.request.prompt) for choice in choices if choice.counts_prompt)
+            # One deadline for all choices: while some advance, the others may wait for a row.
+            async with aclosing(merge([self._follow(*each, record) for each in enumerate(choices)])) as progress:
+                while (events := await self._in_time(anext(progress, None))) is not None:
+                    for event in events:
+                        yield event
 
     async def prepare_for(self, name: str) -> None:
         """Read a model's tokenizer and template ahead of its first request."""
@@ -75,7 +70,7 @@ class Replies:
         except TimeoutError:
             raise TimedOut(f"The request got nothing for {self._timeout_s:g} s (--timeout).") from None
 
-    async def _follow(self, index: int, choice: _Choice, tally: _Tally) -> AsyncGenerator[list[Event], None]:
+    async def _follow(self, index: int, choice: _Choice, record: RequestRecord) -> AsyncGenerator[list[Event], None]:
         """The events of each delta, which may be none."""
         detokenizer = choice.detokenizer
         try:
@@ -83,19 +78,20 @@ class Replies:
                 async for delta in deltas:
                     before = detokenizer.token_count
                     text, logprobs = detokenizer.feed(delta)
-                    tally.completion_tokens += detokenizer.token_count - before
-                    if choice.counts_prompt and not before:
-                        tally.cached_tokens += delta.cached_tokens
-                    events: list[Event] = [Text(index, text, logprobs, tally.usage())] if text or logprobs else []
+                    record.completion_tokens += detokenizer.token_count - before
+                    if not before:
+                        record.begin_choice(delta, choice.counts_prompt)
+                    events: list[Event] = [Text(index, text, logprobs, _usage(record))] if text or logprobs else []
                     if detokenizer.finish:
                         break
                     yield events
         except Unloaded:
-            if not tally.completion_tokens:  # otherwise the other choices keep their text
+            if not record.completion_tokens:  # otherwise the other choices keep their text
                 raise
             events = []
         # The work has stopped by now, however slow the reader is.
-        yield [*events, Finish(index, detokenizer.finish or "canceled", tally.usage())]
+        record.finishes.append(reason := detokenizer.finish or "canceled")
+        yield [*events, Finish(index, reason, _usage(record))]
 
     def _prepare(self, model: ModelInfo, asked: Conversation | RawPrompts) -> list[_Choice]:
         tokenizer, options = self._tokenizer(model.weights), asked.options
@@ -138,6 +134,10 @@ class Replies:
     def _template(self, model: ModelInfo, with_tools: bool) -> ChatTemplate:
         choice = model.settings.template
         return chosen_template(choice) if choice else self._own_template(model.weights, with_tools)
+
+
+def _usage(record: RequestRecord) -> Usage:
+    return Usage(record.prompt_tokens, record.cached_tokens, record.completion_tokens)
 
 
 def _render(

@@ -1,0 +1,1 @@
+"""What the server tells about itself: request records, the status feed and metrics."""
