@@ -33,6 +33,7 @@ class ModelInfo:
     context_tokens: int
     vocabulary: int
     end_tokens: frozenset[int]
+    opening_turns: tuple[tuple[str, str], ...] = ()  # role and content, put after every chat's system prompt
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,11 +41,11 @@ def explain_all(error: ValidationError) -> str:
     return "; ".join(map(explain, error.errors()))
 
 
-def _listed(stop: Any) -> Any:
-    if isinstance(stop, str):
-        stop = [stop]
+def listed(texts: Any) -> Any:
+    if isinstance(texts, str):
+        texts = [texts]
     # An empty string would end every reply at once; chat UIs send it for an empty form field.
-    return [text for text in stop if text != ""] if isinstance(stop, list) else stop
+    return [text for text in texts if text != ""] if isinstance(texts, list) else texts
 
 
 class Sampling(Record):
@@ -67,7 +67,7 @@ class Sampling(Record):
     """Scales down the logits of tokens in the prompt or the reply; 1 is off."""
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     """Added to the logit of a token id; as a flag, ID:BIAS, repeated or joined by commas."""
-    stop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    stop: Annotated[tuple[str, ...], BeforeValidator(listed)] = ()
     """Text that ends the reply and is left out of it; repeat the flag for several. Backslashes are literal."""
 
 
@@ -104,7 +104,7 @@ class ModelSettings(Sampling, Loading):
     system_prompt: str | None = None
     """Used for conversations that have no system message."""
     template: str | None = None
-    """Chat template to use instead: a Jinja file, or alpaca, chatml, gemma3, gemma4, harmony, llama3 or mistral."""
+    """Chat template to use instead: a built-in one such as chatml, a file, Go text, or ollama for the imported one."""
 
 
 # As server flags, these apply to --model alone.

@@ -147,6 +147,9 @@ def _render(
     messages = asked.messages
     if model.settings.system_prompt and all(message["role"] != "system" for message in messages):
         messages = ({"role": "system", "content": model.settings.system_prompt}, *messages)
+    start = next((place for place, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    turns = ({"role": role, "content": content} for role, content in model.opening_turns)
+    messages = (*messages[:start], *turns, *messages[start:])
     text = template.render(messages, asked.tools, tokenizer.named_tokens)
     log.debug("Prompt for %s: %r", model.name, text)
     tokens = tokenizer.encode(text)
