@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +12,7 @@ from tests.support.files import ROOT
 
 EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "product", "product_16", "combine"]}
 # Between them they take every path of the decoding: planes, levels, codebooks and FP8.
-TYPES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32"
+CASES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32", "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64"
 
 
 def compiled(architecture, *cases):
@@ -31,10 +32,10 @@ def compiled(architecture, *cases):
 
 
 def test_experts_for_one_card(triton):
-    assert compiled(86, "experts/IQ4_XS:1", "experts/16-bit:1") == EXPERTS
+    assert compiled(86, "experts/IQ4_XS:1", "experts/16-bit:64") == EXPERTS
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 120])
-def test_every_kind_and_the_experts(architecture, triton):
-    assert compiled(architecture, *TYPES, "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64") == EXPERTS
+def test_every_kind_and_the_experts_for_each_card(triton):
+    with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
+        assert list(pool.map(lambda each: compiled(each, *CASES), [80, 86, 89, 90, 120])) == [EXPERTS] * 5

@@ -8,7 +8,7 @@ from batching.ops import experts as twins
 from batching.ops.experts import Routes
 from batching.ops.launch import diverted
 from batching.ops.products.choice import ProductFailure
-from batching.runtime.device import Device
+from batching.runtime.device import Card, Device
 from tests.ops.matrices import chooser, matrix, of_type
 from tests.support.direct import relative_error
 
@@ -68,6 +68,20 @@ def test_grouped_products(stack, tokens, tuned_device):
         found = products.build_experts(projections, COUNT, bias)(x, routes)
         assert relative_error(found, by_formula(projections, bias, x, routes)) < 1e-3
     assert products.capturable
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", ["16-bit", "Q4_K", "IQ4_XS"])
+def test_many_experts_in_every_tile(name, dtype):
+    """Too large for the interpreter, which has no bf16 either."""
+    card, count = Card(0), 64
+    with card.torch:
+        stack = [[torch.randn(count * 48, 512) if name == "16-bit" else of_type(name, count * 48, 512)]]
+        product = chooser(["triton"], card, dtype).build_experts(stack, count, None)
+        for tokens in 1, 8, 30, 250, 500, 2048:
+            x, routes = torch.randn(tokens, 512).to(dtype), random_routes(tokens, count)
+            assert relative_error(product(x, routes), by_formula(stack, torch.zeros(count, 48), x, routes)) < 0.01
 
 
 def test_experts_of_several_blocks_and_splits(tuned_device):
