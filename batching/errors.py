@@ -42,5 +42,9 @@ class Unloaded(BatchingError):
     """The request was still waiting when the model was unloaded."""
 
 
+class SwapTimeout(BatchingError):
+    pass
+
+
 class TimedOut(BatchingError):
     pass

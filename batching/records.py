@@ -1,6 +1,6 @@
 """The data that moves between the layers, and the two interfaces that it crosses. All of it can be pickled."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, TypeVar
@@ -130,8 +130,30 @@ class Capacity:
         return (self.pages, self.window_pages) if self.window else (self.pages,)
 
 
+@dataclass(frozen=True, slots=True)
+class Costs:
+    """Bytes that a model needs for each..."""
+
+    cached_token: int
+    step_token: int
+    row: int
+    window_token: int = 0
+    state: int = 0
+    window: int = 0  # in tokens; 0 where no layer frees its pages
+    reuses_prefixes: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    """What suits a kind of device."""
+
+    step_tokens: int
+    rows: int
+    cache_bytes: int | None  # None takes all that is free
+
+
 class Runner(Protocol):
-    """A loaded model, as the engine sees it. Only the device thread calls its methods."""
+    """A model's cache, buffers and graphs, as the engine sees it. Only the device thread calls its methods."""
 
     @property
     def capacity(self) -> Capacity: ...
@@ -139,6 +161,14 @@ class Runner(Protocol):
     @property
     def asynchronous(self) -> bool:
         """Whether a step goes on after `sample` has returned."""
+
+    @property
+    def slot_bytes(self) -> Sequence[int]:
+        """For each kind of cache that can be saved: full pages, then any windowed pages, then any states."""
+
+    def save(self, kind: int, slots: Sequence[int]) -> list[bytes]: ...
+
+    def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None: ...
 
     def forward(self, plan: StepPlan) -> None: ...
 
@@ -161,16 +191,57 @@ class LoadContext(Protocol):
         """Raises `Unloaded` if the load was called off."""
 
 
+class Handle(Protocol):
+    """A model's weights and kernels, which outlast its runners. The device thread calls all but `load`."""
+
+    @property
+    def weight_bytes(self) -> int:
+        """On the device. Before the load it is an estimate."""
+
+    @property
+    def costs(self) -> Costs: ...
+
+    @property
+    def cache_root(self) -> bytes:
+        """Stands for all besides tokens that shapes the contents of its pages."""
+
+    @property
+    def sleep_obstacle(self) -> str | None: ...
+
+    @property
+    def has_host_copy(self) -> bool: ...
+
+    def load(self, context: LoadContext) -> None: ...
+
+    def start(self, capacity: Capacity) -> Runner: ...
+
+    def sleep(self) -> None:
+        """Once its runner is closed. The host's copy stays after a wake, so that the next sleep copies nothing."""
+
+    def wake(self) -> None: ...
+
+    def drop_host_copy(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Backend(Protocol):
-    """Makes runners for one device."""
+    """One device."""
+
+    name: str
+    label: str
+    total_bytes: int
+    has_own_memory: bool  # apart from the host's
+    defaults: Defaults
 
     def enter_thread(self) -> None:
         """Called once, on the device thread."""
 
-    def inspect(self, model: ModelInfo) -> None:
-        """Raise, without reading a weight, if the model is of a kind that cannot load."""
+    def open(self, model: ModelInfo, room_bytes: int) -> Handle:
+        """Reads no weight, and raises if the model is of a kind that cannot load."""
 
-    def load(self, model: ModelInfo, context: LoadContext) -> Runner: ...
+    def free_bytes(self, grants: Mapping[str, int]) -> int:
+        """Measured on the device thread. Not all that has been granted is in use yet."""
 
-    def release_memory(self) -> None:
-        """Called on the device thread when a runner, whole or half built, has been dropped."""
+    def release_memory(self, thoroughly: bool) -> None:
+        """Called on the device thread when a runner has been dropped, and thoroughly when weights have."""

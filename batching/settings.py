@@ -4,6 +4,7 @@ The fields of `Sampling` are request fields too.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -122,6 +123,24 @@ class ServerSettings(Record):
     """cpu, cuda or cuda:N; by default the first card, or else the CPU."""
     memory_limit: float | None = Field(None, gt=0)
     """Use the device as if it had only this many GiB."""
+    max_loaded_models: int = Field(3, ge=1)
+    """Most models on the device at once, if they fit together."""
+    swap_wait: float = Field(10, ge=0)
+    """Seconds that a request for another model waits before the models in its way stop admitting."""
+    swap_timeout: float | None = Field(None, gt=0)
+    """Seconds after which a request that waits for its model gets a 503."""
+    idle_timeout: float | None = Field(None, gt=0)
+    """Seconds without a request after which a model goes to sleep."""
+    preload: tuple[str, ...] = ()
+    """Registered model to load and put to sleep at the start; repeat the flag for several."""
+    sleep_memory: float | None = Field(None, ge=0)
+    """GiB of host memory for the weights of sleeping models; by default half of it."""
+    prompt_cache_memory: float | None = Field(None, ge=0)
+    """GiB of host memory for the prompt cache; by default an eighth of it, up to 8."""
+    cache_dir: Path | None = None
+    """Folder in which the prompt cache outlives a restart."""
+    cache_dir_size: float = Field(32, gt=0)
+    """Most GiB in --cache-dir."""
     eager: bool = False
     """Run without CUDA graphs."""
     stream_interval: float = Field(0.03, ge=0)

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batching import __version__
+from batching.api.control import control_routes
 from batching.api.failures import classify
 from batching.api.openai.answers import error_body
 from batching.api.openai.routes import openai_routes
@@ -22,17 +23,12 @@ from batching.text.replies import Replies
 def create_app(engine: Engine, replies: Replies, ready: asyncio.Event, *, cors: bool) -> ASGIApp:
     app = FastAPI(title="batching", version=__version__, redoc_url=None)
     app.include_router(openai_routes(engine, replies))
+    app.include_router(control_routes(engine))
 
     @app.get("/health", responses={503: {"description": "The model named by --model is not ready yet."}})
     async def health(response: Response) -> dict[str, str]:
         response.status_code, status = (200, "ready") if ready.is_set() else (503, "loading")
         return {"status": status}
-
-    @app.post("/unload")
-    async def unload() -> dict[str, str]:
-        """Running replies finish with `canceled`, waiting requests get 429, and a load in progress is called off."""
-        await engine.unload()
-        return {"status": "ok"}
 
     for kind in (BatchingError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_failure)
@@ -46,7 +42,7 @@ def create_app(engine: Engine, replies: Replies, ready: asyncio.Event, *, cors: 
 async def _answer_failure(request: Request, error: Exception) -> Response:
     failure = classify(error)
     response = json_response(error_body(failure), failure.status)
-    response.headers.update((isinstance(error, HTTPException) and error.headers) or {})
+    response.headers.update((isinstance(error, HTTPException) and error.headers) or failure.headers)
     return response
 
 

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from batching.errors import BatchingError, ContextOverflow, InvalidRequest, TimedOut, UnknownModel, Unloaded
+from batching.errors import (
+    BatchingError,
+    ContextOverflow,
+    InvalidRequest,
+    SwapTimeout,
+    TimedOut,
+    UnknownModel,
+    Unloaded,
+)
 from batching.settings import explain
 
 # The first match counts.
@@ -15,6 +23,7 @@ _STATUSES: dict[type[BatchingError], tuple[int, str | None]] = {
     UnknownModel: (404, "model_not_found"),
     TimedOut: (408, "timeout"),
     Unloaded: (429, "model_unloaded"),
+    SwapTimeout: (503, "swap_timeout"),
     BatchingError: (500, "model_error"),
 }
 
@@ -25,6 +34,10 @@ class Failure:
     message: str
     code: str | None = None
     field: str | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Retry-After": "5"} if self.status == 503 else {}
 
 
 def classify(error: Exception) -> Failure:

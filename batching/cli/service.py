@@ -31,10 +31,10 @@ def listen(settings: ServerSettings) -> socket.socket:
 
 class Service:
     def __init__(self, catalog: Catalog, backend: Backend, settings: ServerSettings, listener: socket.socket) -> None:
-        self.engine = Engine(catalog, backend, settings.stream_interval)
+        self.engine = Engine(catalog, backend, settings)
         self.ready = asyncio.Event()
         self._replies = Replies(self.engine, settings.timeout)
-        self._listener = listener
+        self._listener, self._preload = listener, settings.preload
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -58,18 +58,27 @@ class Service:
         self._http.should_exit = True
 
     async def _serve(self) -> None:
-        async with self.engine.running() as loop:
-            starting = asyncio.create_task(self._start())
-            for task in (loop, starting):
-                task.add_done_callback(lambda task: self.stop() if task.cancelled() or task.exception() else None)
-            await self._http.serve([self._listener])
-            for task in (loop, starting):
-                if task.done():
-                    task.result()
+        # uvicorn raises a signal again when it lets go of it, which must wait until the prompt cache is saved.
+        with self._http.capture_signals():
+            async with self.engine.running() as loop:
+                starting = asyncio.create_task(self._start())
+                for task in (loop, starting):
+                    task.add_done_callback(lambda task: self.stop() if task.cancelled() or task.exception() else None)
+                await self._http.serve([self._listener])
+                for task in (loop, starting):
+                    if task.done():
+                        task.result()
+                starting.cancel()
 
     async def _start(self) -> None:
-        if name := self.engine.first_model:
-            with suppress(Unloaded):
+        name = self.engine.first_model
+        with suppress(Unloaded):
+            for sleeper in self._preload:  # a mistyped name ends the start before anything has loaded
+                await self._replies.prepare_for(sleeper)
+            for sleeper in self._preload:
+                await self.engine.load(sleeper)
+                await self.engine.sleep(sleeper)
+            if name:
                 await self._replies.prepare_for(name)
                 await self.engine.load(name)
         self.ready.set()

@@ -11,9 +11,9 @@ class Channel:
 
     def __init__(self, request: Request, interval_s: float) -> None:
         self.request = request
-        self.cached_tokens = 0
-        self.started = False
+        self.has_begun = self.started = False  # a step has computed some of it; it has a token
         self._loop = asyncio.get_running_loop()
+        self._arrived_at, self._queued_s, self._cached_tokens = self._loop.time(), 0.0, 0
         self._interval_s = interval_s
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -22,6 +22,14 @@ class Channel:
         self._due = asyncio.Event()
         self._due_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
+
+    def begin(self, cached_tokens: int) -> None:
+        if not self.has_begun:
+            self.has_begun, self._queued_s, self._cached_tokens = (
+                True,
+                self._loop.time() - self._arrived_at,
+                cached_tokens,
+            )
 
     def push(self, token: int, logprobs: Logprobs | None) -> None:
         self.started = True
@@ -50,7 +58,7 @@ class Channel:
             self._due.clear()
         elif not self._tokens:
             raise self._error
-        delta = Delta(tuple(self._tokens), tuple(self._logprobs), self.cached_tokens, self._finish)
+        delta = Delta(tuple(self._tokens), tuple(self._logprobs), self._cached_tokens, self._finish, self._queued_s)
         self._tokens.clear()
         self._logprobs.clear()
         self._due_at = self._loop.time() + self._interval_s

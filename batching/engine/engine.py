@@ -1,39 +1,66 @@
-"""The inference loop. It owns all scheduling state, so nothing here needs a lock."""
+"""Gives each request to its model, and decides which model is next. The event loop owns all state, so nothing locks."""
 
 import asyncio
 import dataclasses
-import gc
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+import psutil
 
 from batching.engine.channel import Channel
-from batching.engine.load import Load
-from batching.engine.resident import Resident
-from batching.errors import BatchingError, ModelError, Unloaded
-from batching.records import Backend, Delta, ModelInfo, Request, T, Weights
+from batching.engine.device_thread import DeviceThread
+from batching.engine.disk_cache import DiskCache
+from batching.engine.housing import Housing, Lodger
+from batching.engine.prompt_store import PromptStore
+from batching.engine.resident import Shared
+from batching.engine.status import Status, report
+from batching.errors import BatchingError, ModelError, SwapTimeout, Unloaded
+from batching.records import Backend, Delta, ModelInfo, Request, Weights
 from batching.registry.catalog import Catalog
-from batching.settings import Sampling
+from batching.registry.paths import expand
+from batching.scheduling.memory import GIB
+from batching.scheduling.placement import Placement
+from batching.settings import Sampling, ServerSettings
 
 log = logging.getLogger(__name__)
 
+_TICK_S = 0.1  # how often the clock is looked at while something waits for it
+
+
+@dataclass(slots=True)
+class _Wanted:
+    """The requests that wait for one model to be brought in, oldest first, each with its deadline."""
+
+    model: ModelInfo
+    since: float
+    channels: dict[Channel, asyncio.TimerHandle | None] = field(default_factory=dict)
+    lodger: Lodger | None = None  # as considered since the last move
+    outlives_requests: bool = False  # one was told to come back, and must then find the swap under way
+
+
+@dataclass(slots=True)
+class _Order:
+    sleep: bool
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
 
 class Engine:
-    def __init__(self, catalog: Catalog, backend: Backend, stream_interval_s: float) -> None:
-        self.resident: Resident | None = None
+    def __init__(self, catalog: Catalog, backend: Backend, settings: ServerSettings) -> None:
         self.first_model = catalog.first_name
-        self._catalog = catalog
-        self._backend = backend
-        self._interval_s = stream_interval_s
-        self._device_thread = ThreadPoolExecutor(1, "device", initializer=backend.enter_thread)
-        # Requests that no scheduler has yet, oldest first.
-        self._queue: OrderedDict[Channel, None] = OrderedDict()
-        self._load: Load | None = None
-        self._unloaded: asyncio.Event | None = None  # set while an unload is asked for
+        self._catalog, self._backend, self._settings = catalog, backend, settings
         self._wake = asyncio.Event()
+        host_bytes = psutil.virtual_memory().total
+        disk = DiskCache(expand(settings.cache_dir), int(settings.cache_dir_size * GIB)) if settings.cache_dir else None
+        store = PromptStore(_bytes(settings.prompt_cache_memory, min(8 * GIB, host_bytes // 8)), disk)
+        self._shared = Shared(DeviceThread(backend.enter_thread), store, time.monotonic, self._wake.set)
+        sleep_bytes = _bytes(settings.sleep_memory, host_bytes // 2)
+        self.housing = Housing(backend, self._shared, settings.max_loaded_models, sleep_bytes)
+        self._wanted: dict[Weights, _Wanted] = {}  # in the order in which they get their turn
+        self._orders: dict[Weights, _Order] = {}  # to leave the device
+        self._draining: set[Weights] = set()  # these admit nothing
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
@@ -42,140 +69,206 @@ class Engine:
         try:
             yield task
         finally:
-            if self._load:
-                self._load.called_off = True
-            task.cancel()
-            await asyncio.wait([task])
-            await self._evict()
-            self._device_thread.shutdown()
+            unloading = asyncio.create_task(self.unload())
+            await asyncio.wait([task, unloading], return_when=asyncio.FIRST_COMPLETED)
+            for each in (task, unloading):
+                each.cancel()
+            await asyncio.wait([task, unloading])
+            self._shared.device.shutdown()
+            self._shared.store.close()
+
+    @property
+    def waiting(self) -> list[Channel]:
+        """For their model to be brought in."""
+        return [channel for wanted in self._wanted.values() for channel in wanted.channels]
 
     async def describe(self, name: str | None) -> ModelInfo:
         return self._as_served(await self._catalog.find(name))
 
     async def models(self) -> list[ModelInfo]:
         """Loaded models first."""
-        return sorted(map(self._as_served, await self._catalog.all()), key=lambda m: not self._holds(m.weights))
+        return sorted(
+            map(self._as_served, await self._catalog.all()), key=lambda m: m.weights not in self.housing.residents
+        )
 
-    async def load(self, name: str) -> None:
+    async def status(self) -> Status:
+        models = await self.models()
+        return report(models, self.first_model, self.waiting, self.housing, self._backend, self._shared)
+
+    async def load(self, name: str | None) -> None:
         """In its turn, as a request for no tokens."""
         async for _ in self.generate(Request(await self.describe(name), (), Sampling(), 0, 0, frozenset())):
             pass
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        channel = Channel(request, self._interval_s)
-        self._queue[channel] = None
-        self._wake.set()
+        channel, weights = Channel(request, self._settings.stream_interval), request.model.weights
+        resident = self.housing.residents.get(weights)
+        if resident and not (resident.broken or weights in self._draining or weights in self._wanted):
+            resident.add(channel)
+        else:
+            self._enqueue(channel)
         try:
             while True:
                 yield (delta := await channel.read())
                 if delta.finish:
                     return
         finally:
-            self._queue.pop(channel, None)
-            if self.resident:
-                self.resident.remove(channel)
+            self._dequeue(channel)
+            if resident := self.housing.residents.get(weights):
+                resident.remove(channel)
 
-    async def unload(self) -> None:
-        """End all requests, call off a load in progress, and wait until the memory is free."""
-        for channel in [*self._queue, *(self.resident.sequences if self.resident else ())]:
-            if channel.started:
-                channel.finish("canceled")
-            else:
-                channel.fail(Unloaded("The model was unloaded while the request waited. Send it again."))
-            if self.resident:
-                self.resident.remove(channel)
-        self._queue.clear()
-        self._catalog.turn_away_waiting()
-        if self._load:
-            self._load.called_off = True
-        unloaded = self._unloaded = self._unloaded or asyncio.Event()
+    async def sleep(self, name: str | None = None) -> None:
+        """Once its running requests have ended. Without a name, all models."""
+        await self._order(await self._named(name), sleep=True)
+
+    async def unload(self, name: str | None = None) -> None:
+        """End its requests, call off its load, and wait until its memory is free. Without a name, all models."""
+        chosen = await self._named(name)
+        if name is None:
+            self._catalog.turn_away_waiting()
+        for weights in chosen:
+            wanted, resident = self._wanted.get(weights), self.housing.residents.get(weights)
+            for channel in [*(wanted.channels if wanted else ()), *(resident.sequences if resident else ())]:
+                if channel.started:
+                    channel.finish("canceled")
+                else:
+                    channel.fail(Unloaded("The model was unloaded while the request waited. Send it again."))
+                self._dequeue(channel)
+                if resident:
+                    resident.remove(channel)
+            self._wanted.pop(weights, None)
+            if self.housing.load and self.housing.load.model.weights == weights:
+                self.housing.load.called_off = True
+        await self._order(chosen, sleep=False)
+
+    async def _named(self, name: str | None) -> set[Weights]:
+        if name is not None:
+            return {(await self._catalog.find(name)).weights}
+        return {*self.housing.lodgers, *self._wanted, *([self.housing.load.model.weights] if self.housing.load else [])}
+
+    async def _order(self, chosen: set[Weights], sleep: bool) -> None:
+        orders = [self._orders.setdefault(weights, _Order(sleep)) for weights in chosen]
+        self._draining |= chosen
         self._wake.set()
-        await unloaded.wait()
+        for order in orders:
+            order.sleep &= sleep
+        for order in orders:
+            await order.done.wait()
+
+    def _enqueue(self, channel: Channel) -> None:
+        model, timeout_s, timer = channel.request.model, self._settings.swap_timeout, None
+        if timeout_s and channel.request.max_tokens != 0:
+            timer = asyncio.get_running_loop().call_later(timeout_s, self._time_out, channel)
+        self._wanted.setdefault(model.weights, _Wanted(model, self._shared.clock())).channels[channel] = timer
+        self._wake.set()
+
+    def _dequeue(self, channel: Channel) -> None:
+        wanted = self._wanted.get(weights := channel.request.model.weights)
+        if wanted and channel in wanted.channels:
+            if timer := wanted.channels.pop(channel):
+                timer.cancel()
+            if not (wanted.channels or wanted.outlives_requests):
+                del self._wanted[weights]
+                self._wake.set()
+
+    def _time_out(self, channel: Channel) -> None:
+        model = channel.request.model
+        self._wanted[model.weights].outlives_requests = True
+        self._dequeue(channel)
+        waited = f"{self._settings.swap_timeout:g} s (--swap-timeout)"
+        channel.fail(SwapTimeout(f"{model.name} was not ready within {waited}. It is on its way: try again."))
+
+    def _hand_over(self, weights: Weights, receive: Callable[[Channel], None]) -> None:
+        for channel, timer in wanted.channels.items() if (wanted := self._wanted.pop(weights, None)) else ():
+            if timer:
+                timer.cancel()
+            receive(channel)
 
     async def _run(self) -> None:
         while True:
             self._wake.clear()
-            # Behind a request for another model, even those for this one wait, or that request could starve.
-            while self.resident and self._queue and not self._unloaded and self._holds(self._next_model().weights):
-                self.resident.add(self._queue.popitem(last=False)[0])
-            if self.resident and not self.resident.scheduler.idle:
-                await self._step(self.resident)
-            elif self._unloaded:
-                await self._evict()
-                self._unloaded.set()
-                self._unloaded = None
-            elif self._queue:
-                await self._serve_next_model()
+            if await self._move():
+                for wanted in self._wanted.values():
+                    wanted.lodger = None
+            elif not self._wake.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_TICK_S if self._wanted or self._settings.idle_timeout else None):
+                        await self._wake.wait()
+
+    async def _move(self) -> bool:
+        """Make the most urgent move that is possible now, if there is one."""
+        housing, residents, idle_s = self.housing, self.housing.residents, self._settings.idle_timeout
+        wanted = next((each for weights, each in self._wanted.items() if weights not in residents), None)
+        for weights, lodger in housing.lodgers.items():
+            resident, newer = lodger.resident, wanted and wanted.model.weights
+            if (resident and resident.broken) or (
+                newer and newer.path == weights.path and newer.stamp != weights.stamp
+            ):
+                self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
+            elif resident and resident.idle and idle_s and self._shared.clock() - resident.active_at >= idle_s:
+                self._orders.setdefault(weights, _Order(sleep=True))
+
+        placement = housing.placement(wanted.lodger) if wanted and wanted.lodger else None
+        in_the_way = {weights: residents[weights] for weights in (placement.involved if placement else ())}
+        all_idle = all(resident.idle for resident in in_the_way.values())
+        # A model that has just come in gets its own turn, however long the next one has waited.
+        since = max([wanted.since if wanted else 0, *(resident.ready_at for resident in in_the_way.values())])
+        is_due = all_idle or self._shared.clock() - since >= self._settings.swap_wait
+        self._drain(*(in_the_way if is_due else ()))
+
+        for weights, order in self._orders.items():
+            if weights not in residents or residents[weights].idle:
+                while weights in housing.lodgers and (housing.lodgers[weights].grants or not order.sleep):
+                    await housing.move_out(weights, order.sleep)
+                self._orders.pop(weights).done.set()
+                return True
+        if wanted and all_idle:
+            return await self._bring_in(wanted, placement)
+        if not wanted and len(residents) == 1:
+            [(weights, resident)] = residents.items()
+            if housing.lodgers[weights].is_shrunk and resident.idle:  # its neighbours have left
+                self._draining.add(weights)
+                await housing.resize(weights, None)
+                return True
+        return False
+
+    def _drain(self, *in_the_way: Weights) -> None:
+        """Those, and all that are to leave, stop admitting. The others take their requests."""
+        self._draining = {*self._orders, *in_the_way}
+        for weights, resident in self.housing.residents.items():
+            if weights in self._draining:
+                for channel in resident.recall():
+                    self._enqueue(channel)
             else:
-                await self._wake.wait()
+                self._hand_over(weights, resident.add)
 
-    async def _step(self, resident: Resident) -> None:
+    async def _bring_in(self, wanted: _Wanted, placement: Placement[Weights] | None) -> bool:
+        """It is first considered, and moves in at a later call, if nothing has changed by then."""
+        model, failure = wanted.model, None
         try:
-            await resident.step()
-        except Exception as error:
-            # The device's buffers are in an unknown state; the next request loads the model afresh.
-            log.exception("A step failed, so the model is unloaded.")
-            for channel in resident.sequences:
-                channel.fail(ModelError(f"The model failed while running: {error}"))
-            await self._evict()
-
-    async def _serve_next_model(self) -> None:
-        """Load it, and start all that wait for it, wherever they are in the queue."""
-        model, failure = self._next_model(), None
-        try:
-            await self._swap(model)
+            if wanted.lodger and placement:
+                await self.housing.move_in(wanted.lodger, placement, on_room=self._drain)
+            else:
+                wanted.lodger = await self.housing.consider(model)
+                self._wake.set()
+                return False
         except Unloaded:
-            return
-        except BatchingError as error:
-            failure = error
-        if self._unloaded:
-            return
-        for channel in [channel for channel in self._queue if channel.request.model.weights == model.weights]:
-            del self._queue[channel]
-            if failure:
-                channel.fail(failure)
-            elif self.resident:
-                self.resident.add(channel)
-
-    async def _swap(self, model: ModelInfo) -> None:
-        began = time.monotonic()
-        self._load = load = Load(model, self._device_thread)
-        try:
-            await asyncio.to_thread(self._backend.inspect, model)  # a refusal leaves the loaded model in place
-            await self._evict()
-            log.info("Loading %s from %s", model.name, model.weights.path)
-            runner = await asyncio.to_thread(load.run, self._backend)
+            return True
         except Exception as error:
-            log.warning("Loading %s ended: %s", model.name, error, exc_info=not isinstance(error, BatchingError))
-            # A new error, as this one's traceback holds the weights that were loaded so far.
-            failure = (Unloaded if load.called_off else ModelError)(f"Cannot load {model.name}: {error}")
-        else:
-            self.resident = Resident(model.weights, runner, self._device_thread)
-            gc.freeze()  # a full collection would pause every stream
-            log.info("Loaded %s in %.1f s", model.name, time.monotonic() - began)
-            return
-        finally:
-            self._load = None
-        await self._on_device(self._backend.release_memory)
-        raise failure
-
-    async def _evict(self) -> None:
-        if self.resident:
-            runner, self.resident = self.resident.runner, None
-            gc.unfreeze()
-            await self._on_device(runner.close)
-            await self._on_device(self._backend.release_memory)
-
-    async def _on_device(self, job: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._device_thread.submit(job))
-
-    def _next_model(self) -> ModelInfo:
-        return next(iter(self._queue)).request.model
-
-    def _holds(self, weights: Weights) -> bool:
-        return self.resident is not None and self.resident.weights == weights
+            if not placement:
+                log.warning("%s is refused: %s", model.name, error, exc_info=not isinstance(error, BatchingError))
+            failure = ModelError(str(error) if placement else f"Cannot load {model.name}: {error}")
+        order = self._orders.get(model.weights)
+        if failure:
+            self._hand_over(model.weights, lambda channel: channel.fail(failure))
+        elif not order or order.sleep:  # before the next in line can push it out again
+            self._hand_over(model.weights, self.housing.residents[model.weights].add)
+        return True
 
     def _as_served(self, model: ModelInfo) -> ModelInfo:
-        if self.resident and self._holds(model.weights):
-            return dataclasses.replace(model, context_tokens=self.resident.runner.capacity.context_tokens)
-        return model
+        lodger = self.housing.lodgers.get(model.weights)
+        return dataclasses.replace(model, context_tokens=lodger.context_tokens) if lodger else model
+
+
+def _bytes(gib: float | None, default_bytes: int) -> int:
+    return default_bytes if gib is None else int(gib * GIB)

@@ -8,23 +8,26 @@ from rich import get_console
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from batching.errors import Unloaded
-from batching.records import Backend, ModelInfo, Runner, T
+from batching.records import Handle, ModelInfo, T
 
 log = logging.getLogger(__name__)
+
+_STAGE_ENDS = 0.0, 0.8, 0.85, 1.0  # weights, then on a card two stages for its kernels
 
 
 class Load:
     def __init__(self, model: ModelInfo, device_thread: Executor) -> None:
         self.model = model
         self.called_off = False
+        self.stage, self.progress = "Making room", 0.0
         self._device_thread = device_thread
         self._bars = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=True)
         self._stages: dict[str, TaskID] = {}
 
-    def run(self, backend: Backend) -> Runner:
+    def run(self, handle: Handle) -> None:
         self._bars.disable = not get_console().is_terminal
         with self._bars:
-            return backend.load(self.model, self)
+            handle.load(self)
 
     def on_device(self, job: Callable[[], T]) -> T:
         return self._device_thread.submit(job).result()
@@ -34,6 +37,8 @@ class Load:
             raise Unloaded(f"The load of {self.model.name} was called off.")
         if stage not in self._stages:
             self._stages[stage] = self._bars.add_task(stage)
+        start, end = _STAGE_ENDS[min(len(self._stages), len(_STAGE_ENDS) - 1) - 1 :][:2]
+        self.stage, self.progress = stage, start + (end - start) * done / max(1, total)
         self._bars.update(self._stages[stage], completed=done, total=total)
         if self._bars.disable and (done == 0 or done * 4 // total > (done - 1) * 4 // total):
             log.info("%s: %d of %d", stage, done, total)

@@ -1,17 +1,38 @@
-"""A loaded model: its runner, its scheduler, and the steps in flight between them."""
+"""A model that is ready to run: its runner, its scheduler, and the loop that keeps steps in flight between them."""
 
 import asyncio
+import logging
 from collections import deque
-from concurrent.futures import Executor, Future
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import islice
 
 from batching.engine.channel import Channel
+from batching.engine.device_thread import DeviceThread
+from batching.engine.keeper import Keeper
+from batching.engine.prompt_store import PromptStore
 from batching.errors import ContextOverflow, ModelError
-from batching.records import NO_TOKEN, Runner, StepPlan, StepResult, Weights
+from batching.records import NO_TOKEN, Runner, StepPlan, StepResult
 from batching.scheduling.scheduler import Scheduler
 from batching.scheduling.sequence import Sequence
 
+log = logging.getLogger(__name__)
+
 _STEPS_IN_FLIGHT = 2
+_STUCK_ON_A_CARD_S, _STUCK_ON_A_CPU_S = 60, 600
+
+
+@dataclass(slots=True)
+class Shared:
+    """What all residents have in common."""
+
+    device: DeviceThread
+    store: PromptStore
+    clock: Callable[[], float]
+    on_idle: Callable[[], None]
+    generated_tokens: int = 0
+    preemptions: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,16 +42,32 @@ class _Step:
 
 
 class Resident:
-    def __init__(self, weights: Weights, runner: Runner, device_thread: Executor) -> None:
-        self.weights = weights
+    def __init__(self, runner: Runner, cache_root: bytes, shared: Shared) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.capacity, root=repr(weights).encode())
+        self.scheduler = Scheduler(runner.capacity, cache_root)
         self.sequences: dict[Channel, Sequence] = {}
+        self.ready_at = self.active_at = shared.clock()
+        self.broken = False
+        self._shared, self._keeper = shared, Keeper(self.scheduler.cache, runner, shared.store, shared.device)
         self._channels: dict[Sequence, Channel] = {}
-        self._device_thread = device_thread
         self._steps: deque[_Step] = deque()
+        self._restoring: asyncio.Task[None] | None = None
+        self._has_stepped = self._closing = False
+        self._wake = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    @property
+    def idle(self) -> bool:
+        return self.broken or (self.scheduler.idle and not self._restoring)
+
+    @property
+    def stuck(self) -> bool:
+        patience_s = _STUCK_ON_A_CARD_S if self.runner.asynchronous else _STUCK_ON_A_CPU_S
+        return not self.idle and self._shared.clock() - self.active_at > patience_s
 
     def add(self, channel: Channel) -> None:
+        if self.idle:
+            self.active_at = self._shared.clock()
         if channel.request.max_tokens == 0:
             channel.finish("length")
             return
@@ -39,25 +76,89 @@ class Resident:
         except ContextOverflow as overflow:  # the context shrank during the load
             channel.fail(overflow)
         else:
+            sequence.restorable = bool(self._keeper.missing(sequence))
             self.sequences[channel], self._channels[sequence] = sequence, channel
+            self._wake.set()
 
     def remove(self, channel: Channel) -> None:
         if sequence := self.sequences.pop(channel, None):
             del self._channels[sequence]
             self.scheduler.end(sequence)
+            self._wake.set()
 
-    async def step(self) -> None:
-        """Keep the device supplied, and retire one step."""
-        while len(self._steps) < _STEPS_IN_FLIGHT and (plan := self.scheduler.plan()):
-            launched = self._device_thread.submit(self._launch, plan)
+    def recall(self) -> list[Channel]:
+        """Take back the requests that have not begun. Some always get to begin, or two models could swap for ever."""
+        waiting = self.scheduler.waiting if self._has_stepped else ()
+        channels = [self._channels[sequence] for sequence in waiting if sequence.cached_tokens is None]
+        for channel in channels:
+            self.remove(channel)
+        return channels
+
+    async def close(self) -> None:
+        """Once its requests have ended: save the prompt cache, and give back the memory."""
+        self._closing = True
+        self._wake.set()
+        await asyncio.shield(self._task)
+        await self._shared.device.run(self.runner.close)
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                self._restore_next()
+                self._launch_steps()
+                if self._steps:
+                    await self._retire(self._steps.popleft())
+                    continue
+                if self.idle:
+                    self._shared.on_idle()
+                    if await self._keeper.save_some():
+                        await asyncio.sleep(0)
+                        continue
+                    if self._closing:
+                        return
+                await self._wake.wait()
+        except Exception as error:
+            # The device's buffers are in an unknown state; the next request loads the model afresh.
+            log.exception("A step failed, so the model is unloaded.")
+            for channel in self.sequences:
+                channel.fail(ModelError(f"The model failed while running: {error}"))
+            self.broken = True
+            if self._restoring:
+                self._restoring.cancel()
+            self._shared.on_idle()
+
+    def _restore_next(self) -> None:
+        """The first in line gets its tokens back from the store, while the running ones go on."""
+        if self._restoring and self._restoring.done():
+            self._restoring.result()
+            self._restoring = None
+        first = next(iter(self.scheduler.waiting), None)
+        if first and first.restorable and not self._restoring and self.scheduler.cache.could_hold(first):
+            self._restoring = asyncio.create_task(self._restore(first))
+            self._restoring.add_done_callback(lambda task: self._wake.set())
+
+    async def _restore(self, sequence: Sequence) -> None:
+        await self._keeper.restore(sequence)
+        sequence.restorable = False
+
+    def _launch_steps(self) -> None:
+        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
+        while len(self._steps) < _STEPS_IN_FLIGHT and (plan := scheduler.plan()):
+            for sequence in islice(reversed(scheduler.running), len(plan.admissions)):
+                self._channels[sequence].begin(sequence.cached_tokens or 0)
+            launched = self._shared.device.submit(self._launch, plan)
             # A CPU's result is there when the launch returns, and must not queue behind the next launch.
             self._steps.append(_Step(launched, None if self.runner.asynchronous else self._collect(launched)))
-        step = self._steps.popleft()
-        result = await asyncio.wrap_future(step.collected or self._collect(step.launched))
+            self._has_stepped = True
+        self._shared.preemptions += scheduler.preemptions - preemptions
 
-        for output in self.scheduler.retire(result):
+    async def _retire(self, step: _Step) -> None:
+        outputs = self.scheduler.retire(await asyncio.wrap_future(step.collected or self._collect(step.launched)))
+        self.active_at = self._shared.clock()
+        self._shared.generated_tokens += len(outputs)
+        for output in outputs:
             channel = self._channels[output.sequence]
-            channel.cached_tokens = output.sequence.cached_tokens or 0
             if output.token == NO_TOKEN:
                 channel.fail(
                     ModelError("The model's logits are not finite. If it runs in float16, try another --dtype.")
@@ -78,4 +179,4 @@ class Resident:
             launched.result()  # raises what the launch raised
             return self.runner.collect()
 
-        return self._device_thread.submit(collect)
+        return self._shared.device.submit(collect)

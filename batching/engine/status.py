@@ -1,7 +1,14 @@
 """What the engine reports about itself."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from batching.engine.channel import Channel
+from batching.engine.housing import Housing
+from batching.engine.resident import Shared
+from batching.records import Backend, ModelInfo
 
 State = Literal["loaded", "loading", "asleep", "unloaded"]
 
@@ -43,3 +50,47 @@ class Status:
     generated_tokens: int
     swaps: int  # times that a model left the device to make room
     preemptions: int
+
+
+def report(
+    models: list[ModelInfo],
+    first: str | None,
+    waiting: list[Channel],
+    housing: Housing,
+    backend: Backend,
+    shared: Shared,
+) -> Status:
+    residents, grants, load = housing.residents.values(), housing.grants(), housing.load
+    channels = [*waiting, *(channel for resident in residents for channel in resident.sequences)]
+    counts = Counter((each.request.model.name, each.has_begun) for each in channels if each.request.max_tokens != 0)
+
+    def of(model: ModelInfo) -> ModelStatus:
+        running, waiting = counts[model.name, True], counts[model.name, False]
+        plain = ModelStatus(model.name, "unloaded", model.context_tokens, running, waiting)
+        if load and load.model.weights == model.weights:
+            return replace(plain, state="loading", stage=load.stage, progress=load.progress)
+        if not (lodger := housing.lodgers.get(model.weights)):
+            return plain
+        pool = lodger.resident.scheduler.cache.tables[0].pool if lodger.resident else None
+        return replace(
+            plain,
+            state="loaded" if lodger.grants else "asleep",
+            weight_bytes=lodger.handle.weight_bytes,
+            cache_bytes=_cache_bytes(lodger.grants),
+            cache_in_use=1 - len(pool.free) / len(pool.users) if pool else 0,
+        )
+
+    listed = tuple(map(of, models))
+    if first and all(model.name != first for model in models):
+        listed = (ModelStatus(first, "loading", 0, 0, 0, "Downloading"), *listed)
+    sizes = backend.total_bytes, grants["weights"], _cache_bytes(grants), grants["workspace"] + grants["batch"]
+    return Status(
+        listed,
+        (DeviceStatus(backend.label, backend.name, *sizes),),
+        any(resident.stuck for resident in residents),
+        *(grants["asleep"], shared.store.held_bytes, shared.generated_tokens, housing.swaps, shared.preemptions),
+    )
+
+
+def _cache_bytes(grants: Mapping[str, int]) -> int:
+    return sum(grants.get(purpose, 0) for purpose in ("cache", "windows", "states"))

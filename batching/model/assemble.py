@@ -31,8 +31,9 @@ def assemble(load: WeightLoader, ropes: Mapping[Heads, Rope], home: Home) -> Dec
     if width := config.layer_input_width:
         total = width * len(config.layers)
         table = load.checkpoint.matrix("model.embed_tokens_per_layer", total, config.vocabulary)
+        # It can be half of the model, so it is decoded on the host, where it usually stays.
         layer_inputs = LayerInputs(
-            load.context.on_device(lambda: _embeddings(table(load.target.device), width**0.5, False, load, home)),
+            load.context.on_device(lambda: _embeddings(table(torch.device("cpu")), width**0.5, False, load, home)),
             load.linear(hidden, {"model.per_layer_model_projection": total}),
             load.norm("model.per_layer_projection_norm", width),
         )

@@ -1,5 +1,7 @@
 """A model's weights are views into a few flat buffers, apart from the allocator's churn during a load."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,23 @@ class WeightBuffers:
         self._missing_bytes = expected_bytes
         self._least_slab_bytes = expected_bytes // 256
         self._unused: list[Tensor] = []  # the tail of each slab
+        self._slabs: list[Tensor] = []
+        self.host_copy: list[Tensor] = []
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self._slabs))
+
+    def sleep(self, to_host: Callable[[Tensor], Tensor]) -> None:
+        """Every view stays valid across a sleep, though its address changes."""
+        self.host_copy = self.host_copy or [to_host(slab) for slab in self._slabs]
+        for slab in self._slabs:
+            slab.untyped_storage().resize_(0)
+
+    def wake(self) -> None:
+        for slab, copy in zip(self._slabs, self.host_copy, strict=True):
+            slab.untyped_storage().resize_(len(slab))
+            slab.copy_(copy, non_blocking=True)
 
     def keep(self, tensor: Tensor) -> Tensor:
         size = -(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
@@ -20,6 +39,7 @@ class WeightBuffers:
         slab = next((index for index, tail in enumerate(self._unused) if len(tail) >= size), -1)
         if slab < 0:
             self._unused.append(torch.empty(self._slab_bytes(size), dtype=torch.uint8, device=self._device))
+            self._slabs.append(self._unused[-1])
             self._missing_bytes -= len(self._unused[-1])
         place, self._unused[slab] = self._unused[slab][: tensor.nbytes], self._unused[slab][size:]
         return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)

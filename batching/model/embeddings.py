@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batching.errors import ModelError
 from batching.ops.kernels import Kernels
 from batching.ops.lookup import HostTable
-from batching.ops.quantized import Matrix, Run
+from batching.ops.quantized import Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +36,16 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     if len(matrix.runs) > 1 or matrix.order is not None:
         raise ModelError("Its embeddings are quantized with mixed widths or in another order, which is not supported.")
 
-    pieces, places, start = [], {}, 0
-    for name, tensor in matrix.runs[0].tensors.items():
-        stored = tensor.T.contiguous().flatten().view(torch.uint8).view(matrix.outputs, -1)
-        pieces.append(F.pad(stored, (0, -stored.shape[1] % 4)).view(torch.int32))
-        places[name] = slice(start, start := start + pieces[-1].shape[1]), tensor.dtype, len(tensor)
-    hollow: Run = matrix.runs[0].map(lambda tensor: torch.empty(0))
+    run, places, start = matrix.runs[0], {}, 0
+    for name, tensor in run.tensors.items():
+        places[name] = slice(start, start := start - (-len(tensor) * tensor.itemsize // 4)), tensor.dtype, len(tensor)
+    table = run.words.new_zeros(matrix.outputs, start)
+    for (at, dtype, count), tensor in zip(places.values(), run.tensors.values(), strict=True):
+        table[:, at].view(dtype)[:, :count] = tensor.T
+    hollow = run.map(lambda tensor: torch.empty(0))
 
     def widen(rows: Tensor) -> Tensor:
         tensors: dict[str, Any] = {name: rows[:, at].view(dtype)[:, :n].T for name, (at, dtype, n) in places.items()}
         return replace(hollow, **tensors).dequantize().T
 
-    return torch.cat(pieces, dim=1), widen
+    return table, widen

@@ -66,7 +66,7 @@ def delta_rule(qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, sp
             mixed = _advance(state.flatten(0, 1), *(part.flatten(0, 1) for part in parts))
             out[chunk] = mixed.unflatten(0, (-1, heads)).transpose(1, 2)
         matrices.index_copy_(0, slots, state)
-    return (out.flatten(1) * key_dim**-0.5).to(qkv.dtype)
+    return out.flatten(1).mul_(key_dim**-0.5).to(qkv.dtype)
 
 
 def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:

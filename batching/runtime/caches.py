@@ -39,6 +39,12 @@ class Caches:
             )
             self.states = {block.name: DeltaCache(*own) for block, *own in zip(recurrent, *self.slots, strict=True)}
 
+        # In the scheduler's order. Each tensor is [layers, slots, ...].
+        self.kinds = [
+            [pool.flatten(0, 1) for heads, pool in self.pools.items() if self.table_of[heads] == table]
+            for table in range(len(capacity.table_pages))
+        ] + [list(self.slots)] * bool(self.slots)
+
     def copy_state(self, source: int, target: int) -> None:
         if source != target:
             for tensor in self.slots:

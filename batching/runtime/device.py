@@ -1,55 +1,49 @@
 """What differs between a CPU and a card. Everything above this file is the same code on both."""
 
 import logging
+import mmap
 import re
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from batching.errors import DeviceError
-from batching.scheduling.memory import GIB, Defaults
+from batching.scheduling.memory import CARD_DEFAULTS, CPU_DEFAULTS, GIB, card_budget, headroom
 
 log = logging.getLogger(__name__)
 
 Replay = Callable[[], None]
-
-_CONTEXT_BYTES = GIB // 2  # about what CUDA itself takes on a card
-
-
-def card_budget(total_bytes: int, reserved_bytes: int) -> int:
-    """What is left of a card that nobody else uses, when torch has reserved that much."""
-    return total_bytes - _CONTEXT_BYTES - reserved_bytes - _headroom(total_bytes)
-
-
-def _headroom(total_bytes: int) -> int:
-    """For a desktop, and for the graphs themselves."""
-    return max(GIB * 3 // 4, total_bytes // 25)
 
 
 class Device:
     """A CPU."""
 
     tuned = False  # Triton kernels, padded steps, graphs, and steps that finish after their launch
-    defaults = Defaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
+    defaults = CPU_DEFAULTS
     limit_bytes = 1 << 60
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
-        self.name = "the CPU"
+        self.name, self.label, self.total_bytes = "the CPU", "cpu", int(psutil.virtual_memory().total)
         self.processors = torch.get_num_threads()
         self.capability = 0, 0
 
     def enter_thread(self) -> None:
         torch.set_grad_enabled(False)
 
-    def free_bytes(self) -> int:
-        return int(min(psutil.virtual_memory().available, self.limit_bytes - psutil.Process().memory_info().rss))
+    def free_bytes(self, grants: Mapping[str, int]) -> int:
+        """A cache takes no memory until it is written, and sleeping models can be dropped."""
+        asleep, held = grants.get("asleep", 0), sum(grants.values()) - grants.get("asleep", 0)
+        available = int(psutil.virtual_memory().available) + asleep - (held - grants.get("weights", 0))
+        return min(available, self.limit_bytes - held)
 
     def release_memory(self) -> None:
         pass
@@ -59,7 +53,7 @@ class Device:
         return torch.from_numpy(array)
 
     def pin(self, tensor: Tensor) -> Tensor:
-        """A copy in the host's memory that kernels can read."""
+        """A copy in host memory that kernels can read and that copies quickly. Raises if there is no such memory."""
         return tensor.clone()
 
     def fetch(self, tensor: Tensor) -> Tensor:
@@ -80,12 +74,13 @@ class Device:
 
 class Card(Device):
     tuned = True
-    defaults = Defaults(step_tokens=2048, rows=256, cache_bytes=None)
+    defaults = CARD_DEFAULTS
 
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.torch = torch.device("cuda", index)
         self.name = f"{self.torch} ({properties.name}, {properties.total_memory / GIB:.0f} GiB)"
+        self.label, self.total_bytes = f"gpu{index}", properties.total_memory
         self.processors = properties.multi_processor_count
         self.capability = properties.major, properties.minor
         self._stream: Any = None
@@ -98,23 +93,31 @@ class Card(Device):
         self._stream = self._stream or torch.cuda.Stream(self.torch)
         torch.cuda.set_stream(self._stream)
 
-    def free_bytes(self) -> int:
-        torch.cuda.empty_cache()
+    def free_bytes(self, grants: Mapping[str, int]) -> int:
+        torch.cuda.empty_cache()  # so the workspace of eager steps looks free
         free, total = torch.cuda.mem_get_info(self.torch)
-        return min(free - _headroom(total), card_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch)))
+        limited = card_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch))
+        return min(free - headroom(total), limited) - grants.get("workspace", 0) // 2
 
     def release_memory(self) -> None:
         self._graph_pool = None  # a pool dies with its last graph
         torch.cuda.synchronize(self.torch)
         torch.cuda.empty_cache()
-        torch._C._host_emptyCache()
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         # torch recycles pinned blocks once their copies are done, which makes this a small ring of buffers.
         return torch.from_numpy(array).pin_memory()
 
     def pin(self, tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+        # Not pin_memory(), which rounds up to a power of two and keeps what is freed.
+        pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+        array, cudart = np.frombuffer(pages, np.uint8), torch.cuda.cudart()
+        if int(status := cudart.cudaHostRegister(array.ctypes.data, array.nbytes, 0)):
+            with suppress(RuntimeError):  # the next launch reports the error once more
+                torch.ones(1, device=self.torch)
+            raise RuntimeError(f"CUDA error {int(status)}")
+        weakref.finalize(array, _unpin, array.ctypes.data, pages).atexit = False
+        return torch.from_numpy(array).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def fetch(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)
@@ -144,6 +147,11 @@ class Card(Device):
             raise
         graph.capture_end()
         return graph.replay
+
+
+def _unpin(address: int, pages: mmap.mmap) -> None:
+    """`pages` stay mapped until this is done."""
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def open_device(name: str | None, limit_gib: float | None = None) -> Device:

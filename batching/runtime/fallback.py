@@ -5,7 +5,8 @@ Each sequence has its own forward pass and a cache of transformers', so the sche
 
 import inspect
 import logging
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,13 +16,12 @@ from transformers.models.auto import modeling_auto
 
 from batching.errors import ModelError
 from batching.ops.kernels import TWINS
-from batching.records import Capacity, LoadContext, ModelInfo, StepPlan
+from batching.records import Capacity, Costs, LoadContext, ModelInfo, StepPlan
 from batching.registry.source import Source
 from batching.runtime.device import Device
 from batching.runtime.recipe import choose_dtype
 from batching.runtime.sampler import SamplingRunner
-from batching.scheduling.costs import Costs, row_bytes
-from batching.scheduling.memory import Ledger, size_cache
+from batching.scheduling.costs import row_bytes
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,10 @@ _LOADERS: list[tuple[Any, Any]] = [
 ]
 
 
-class Fallback:
+class TransformersModel:
     """Making one reads no weight, and raises for a model that cannot load."""
+
+    cache_root, has_host_copy = b"", False
 
     def __init__(self, model: ModelInfo, source: Source, device: Device) -> None:
         self._model, self._source, self._device = model, source, device
@@ -58,29 +60,38 @@ class Fallback:
         limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or model.context_tokens
         if 0 < limit < model.context_tokens:
             raise ModelError(f"It runs through transformers, where --max-seq-len can be at most {limit}.")
+        self._dtype = choose_dtype(model, device, prefers_float16=self._config.dtype == torch.float16)
+        self.weight_bytes = source.weight_bytes * self._dtype.itemsize // getattr(self._config.dtype, "itemsize", 4)
+        self.costs = self._costs(self._dtype)
+        self.sleep_obstacle = "it runs through transformers" if device.tuned else None
+        self._network: Any = None
 
-    def load(self, context: LoadContext) -> "TransformersRunner":
-        model, device = self._model, self._device
+    def load(self, context: LoadContext) -> None:
         log.warning(
             "SLOW PATH: %s is not a native family, so transformers runs it, one sequence at a time, "
             "without CUDA graphs or a prefix cache.",
             self._type,
         )
-        dtype = choose_dtype(model, device, prefers_float16=self._config.dtype == torch.float16)
-        stored_bytes = getattr(self._config.dtype, "itemsize", 4)
-        ledger = Ledger(device.name, context.on_device(device.free_bytes))
-        ledger.grant("weights", self._source.weight_bytes * dtype.itemsize // stored_bytes, "Use a smaller model.")
-        capacity = replace(size_cache(model, self._costs(dtype), device.defaults, ledger), reuses_prefixes=False)
-
         context.report("Loading weights", 0, 1)
         transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
         network, report = self._loader.from_pretrained(
-            self._source.path, config=self._config, dtype=dtype, use_safetensors=True, output_loading_info=True
+            self._source.path, config=self._config, dtype=self._dtype, use_safetensors=True, output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):  # transformers would make them up
             raise ModelError(f"{self._source.path} has no tensor {missing[0]}.")
         context.report("Loading weights", 1, 1)
-        return context.on_device(lambda: TransformersRunner(network.to(device.torch), model, capacity, device))
+        self._network = context.on_device(lambda: network.to(self._device.torch))
+
+    def start(self, capacity: Capacity) -> "TransformersRunner":
+        return TransformersRunner(self._network, self._model, capacity, self._device)
+
+    def sleep(self) -> None:
+        """Only on a CPU, where the weights stay in place."""
+
+    wake = drop_host_copy = sleep
+
+    def close(self) -> None:
+        self._network = None
 
     def _costs(self, dtype: torch.dtype) -> Costs:
         """As if every layer had full attention."""
@@ -91,6 +102,7 @@ class Fallback:
             cached_token=2 * getattr(text, "num_hidden_layers", 32) * keys * dtype.itemsize,
             step_token=(48 * hidden + model.vocabulary) * dtype.itemsize,
             row=row_bytes(model.context_tokens, model.vocabulary, dtype.itemsize),
+            reuses_prefixes=False,
         )
 
 
@@ -108,6 +120,8 @@ class _Progress:
 
 
 class TransformersRunner(SamplingRunner):
+    slot_bytes = ()  # no kind of its cache can be saved
+
     def __init__(self, network: Any, model: ModelInfo, capacity: Capacity, device: Device) -> None:
         super().__init__(model.vocabulary, network.dtype, capacity, TWINS, device, graphs=False)
         self._network = network
@@ -115,6 +129,12 @@ class TransformersRunner(SamplingRunner):
         if "logits_to_keep" in inspect.signature(network.forward).parameters:
             self._options["logits_to_keep"] = 1
         self._progress: dict[int, _Progress] = {}  # by row
+
+    def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
+        raise IndexError(kind)
+
+    def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None:
+        raise IndexError(kind)
 
     def forward(self, plan: StepPlan) -> None:
         for row in plan.vacated_rows:

@@ -1,10 +1,12 @@
 """How a model will be loaded into the native decoder, decided without reading a weight."""
 
+import hashlib
 import logging
 from dataclasses import dataclass, replace
 
 import torch
 
+from batching import __version__
 from batching.errors import ModelError
 from batching.families.blocks import DecoderConfig, Heads
 from batching.model.checkpoint import Checkpoint
@@ -17,6 +19,7 @@ from batching.registry.gguf.source import GgufSource
 from batching.registry.quantization import rounding_bits
 from batching.registry.source import Source
 from batching.runtime.device import Device
+from batching.scheduling.costs import device_weight_bytes, keeps_tables_on_host
 from batching.scheduling.memory import GIB
 
 log = logging.getLogger(__name__)
@@ -33,32 +36,31 @@ class Recipe:
     ropes: dict[Heads, Rope]
     dtype: torch.dtype
     families: tuple[str, ...]  # of quantized products, best first
-    tables_on_host: bool = False  # the embeddings, unless the head multiplies by the same table
+    tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
 
     @property
     def weight_bytes(self) -> int:
         """An estimate, for the device."""
-        config, stored = self.config, self.checkpoint.size_bytes
         if self.checkpoint.formats and self.families[0] == "widened":
-            return 2 * config.weights
-        return stored - stored * config.table_weights // config.weights if self.tables_on_host else stored
+            return 2 * self.config.weights
+        return device_weight_bytes(self.config, self.checkpoint.size_bytes, self.tables_on_host)
 
-    def fitted(self, device: Device, free_bytes: int) -> "Recipe":
-        """With the choices that depend on the free memory."""
-        size = self.weight_bytes
-        if self.families[0] == "widened" and self.checkpoint.size_bytes < free_bytes < size:
-            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", size / GIB)
-            return self.without("widened")
-        # A packed table cannot double as the head, so on the device it would be a second copy.
-        crowded = size > free_bytes // 3 or bool(self.checkpoint.formats and self.config.tied_head)
-        choice = self.model.weights.settings.embeddings
-        return replace(self, tables_on_host=device.tuned and (crowded if choice == "auto" else choice == "host"))
+    @property
+    def cache_root(self) -> bytes:
+        weights, settings = self.model.weights, self.model.weights.settings
+        turns = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
+        rounding, frees_pages = (
+            (settings.load_in_4bit, settings.load_in_8bit),
+            self.config.window < self.model.context_tokens,
+        )
+        shaping = __version__, str(weights.path), weights.stamp, self.dtype, rounding, frees_pages, turns
+        return hashlib.sha256(repr(shaping).encode()).digest()
 
     def without(self, family: str) -> "Recipe":
         return replace(self, families=tuple(each for each in self.families if each != family))
 
 
-def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device: Device) -> Recipe:
+def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device: Device, room_bytes: int) -> Recipe:
     settings = model.weights.settings
     ropes = make_ropes(config, settings, model.context_tokens)
     checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
@@ -68,13 +70,24 @@ def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device:
 
     if not device.tuned and settings.kernels not in ("auto", "torch"):
         raise ModelError(f"--kernels {settings.kernels} needs a CUDA card.")
-    families = ["widened"]
+    families, size = ["widened"], checkpoint.size_bytes
+    if (
+        checkpoint.formats
+        and not device.tuned
+        and settings.kernels == "auto"
+        and size < room_bytes < 2 * config.weights
+    ):
+        log.warning("Its weights stay packed, as widened they would take %.1f GiB.", 2 * config.weights / GIB)
+        families = []
     if device.tuned:
         families = ["humming", "triton"] if frozenset() < checkpoint.formats <= _HUMMING_FORMATS else ["triton"]
     if settings.kernels != "auto":
         families = [settings.kernels, *(["triton"] if device.tuned else [])]
     dtype = choose_dtype(model, device, prefers_float16=half)
-    return Recipe(model, config, checkpoint, ropes, dtype, tuple(dict.fromkeys([*families, "torch"])))
+    if config.overflows_float16 and dtype == torch.float16:
+        log.warning("%s can overflow in float16. If its logits are not finite, use --dtype float32.", model.name)
+    on_host = device.tuned and keeps_tables_on_host(settings, config, size, bool(checkpoint.formats), room_bytes)
+    return Recipe(model, config, checkpoint, ropes, dtype, tuple(dict.fromkeys([*families, "torch"])), on_host)
 
 
 def choose_dtype(model: ModelInfo, device: Device, *, prefers_float16: bool) -> torch.dtype:

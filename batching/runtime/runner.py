@@ -1,5 +1,6 @@
 """Runs steps of the native decoder on one device."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -24,6 +25,19 @@ class DecoderRunner(SamplingRunner):
             self.caches = Caches(decoder.config, capacity, dtype)
             self._inputs = torch.zeros(Shape.largest(capacity).words, dtype=torch.int32)
         self._state_of: dict[int, int] = {}  # by row
+        self.slot_bytes = [sum(part[:, 0].nbytes for part in kind) for kind in self.caches.kinds]
+
+    def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
+        chosen, parts = torch.tensor(slots, device=self._device.torch), self.caches.kinds[kind]
+        rows = [part.transpose(0, 1).index_select(0, chosen).flatten(1).view(torch.uint8).cpu() for part in parts]
+        return [b"".join(each[index].numpy().data for each in rows) for index in range(len(slots))]
+
+    def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None:
+        chosen, parts = torch.tensor(slots, device=self._device.torch), self.caches.kinds[kind]
+        rows = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8).view(len(slots), -1)
+        for part, stored in zip(parts, rows.split([part[:, 0].nbytes for part in parts], dim=1), strict=True):
+            values = stored.to(part.device).flatten().view(part.dtype)
+            part.transpose(0, 1).index_copy_(0, chosen, values.view(len(slots), *part[:, 0].shape))
 
     def forward(self, plan: StepPlan) -> None:
         self._begin(plan)

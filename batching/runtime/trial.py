@@ -23,7 +23,8 @@ from batching.settings import Sampling
 log = logging.getLogger(__name__)
 
 _CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
-# Prompt lengths and samplers. The steps are a prompt in two chunks, prompts beside a decode, then decodes alone.
+# Prompt lengths and samplers. The steps are a prompt in two chunks, prompts beside a decode, then decodes alone,
+# and last a single one, for which torch gives views other strides.
 _REQUESTS = (
     (5, Sampling(temperature=0)),
     (140, Sampling(temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.2, presence_penalty=0.5)),
@@ -77,7 +78,7 @@ class Trial:
         scheduler = Scheduler(capacity, b"")
         for seed, (length, sampling) in enumerate(_REQUESTS):
             prompt = tuple((seed + 37 * place) % self._model.vocabulary for place in range(length))
-            scheduler.add(Request(self._model, prompt, sampling, seed, 3, frozenset()))
+            scheduler.add(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
         while plan := scheduler.plan():
             runner.forward(plan)
             runner.sample(plan)

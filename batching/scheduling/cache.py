@@ -3,6 +3,8 @@
 Full attention resumes after any page. Windowed and recurrent layers resume only where a sequence left them a mark.
 """
 
+from collections.abc import Callable
+
 from batching.records import NO_WINDOW, PAGE_TOKENS, Admission, Capacity, Work
 from batching.scheduling.pages import Pages
 from batching.scheduling.sequence import Sequence
@@ -11,6 +13,8 @@ from batching.scheduling.states import MARK_SPACING, States
 _STRIDE_PAGES = 4096 // PAGE_TOKENS
 # A template ends a prompt with a few tokens, such as an opened thought, that it leaves out of later turns.
 _FICKLE_TOKENS = 8
+
+Has = Callable[[int, bytes], bool]  # of a kind's index and a name
 
 
 class Cache:
@@ -26,26 +30,35 @@ class Cache:
         self._most_strides = max(capacity.states, windows) // 4
 
     def admit(self, sequence: Sequence, row: int) -> Admission | None:
-        known, names = 0, self.tables[0].pool.by_name
-        # The last token is always computed, since its logits are needed.
-        reusable = (len(sequence.tokens) - 1) // PAGE_TOKENS if self._reuses_prefixes else 0
-        while known < reusable and sequence.name_of(known) in names:
-            known += 1
-        point = known
-        while point and not all(kind.resumes_at(sequence, point) for kind in self.kinds[1:]):
-            point -= 1
+        point, known = self._resume_point(sequence, self._holds)
         if not all(kind.fits(sequence, point) for kind in self.kinds):
             return None
 
         # A conversation resumes further on, but keeps its system prompt's mark alive for the next one.
         if 0 < (shared := sequence.request.shared_tokens // PAGE_TOKENS) < point:
             for kind in self.kinds[1:]:
-                kind.refresh(sequence, shared)
+                kind.pool.refresh(map(sequence.name_of, reversed(kind.needed_at(shared))))
         sequence.row, sequence.marks = row, self._marks(sequence, point, known, shared)
         sequence.computed_tokens = sequence.planned_tokens = point * PAGE_TOKENS
         tables = tuple(table.open(sequence, point) for table in self.tables)
         state, snapshot = self.states.open(sequence, point) if self.states else (0, None)
         return Admission(row, sequence.request, tuple(sequence.tokens), point * PAGE_TOKENS, tables, state, snapshot)
+
+    def elsewhere(self, sequence: Sequence, stored: Has) -> list[tuple[int, list[bytes]]]:
+        """By kind, the `stored` names with which it would resume further on. Those that the pools have are kept."""
+        point, _ = self._resume_point(sequence, lambda kind, name: self._holds(kind, name) or stored(kind, name))
+        if point == self._resume_point(sequence, self._holds)[0]:
+            return []
+        missing = []
+        for index, kind in enumerate(self.kinds):
+            kind.pool.refresh(names := [sequence.name_of(place) for place in kind.needed_at(point)])
+            missing.append((index, [name for name in names if not self._holds(index, name)]))
+        return missing
+
+    def could_hold(self, sequence: Sequence) -> bool:
+        """Whether all its tokens would have room now, were none of them shared."""
+        pages = len(sequence.tokens) // PAGE_TOKENS
+        return not self.tables[0].held or all(len(kind.needed_at(pages)) <= len(kind.pool.free) for kind in self.kinds)
 
     def room_tokens(self, sequence: Sequence) -> int:
         """The most that it can compute in the next step."""
@@ -73,6 +86,23 @@ class Cache:
     def release(self, sequence: Sequence) -> None:
         for kind in self.kinds:
             kind.close(sequence)
+
+    def _holds(self, kind: int, name: bytes) -> bool:
+        return name in self.kinds[kind].pool.by_name
+
+    def _resume_point(self, sequence: Sequence, has: Has) -> tuple[int, int]:
+        """The last point that every kind can go on from, and the last that full attention could."""
+        # The last token is always computed, since its logits are needed.
+        known, reusable = 0, (len(sequence.tokens) - 1) // PAGE_TOKENS if self._reuses_prefixes else 0
+        while known < reusable and has(0, sequence.name_of(known)):
+            known += 1
+        others = list(enumerate(self.kinds))[1:]
+        for point in range(known, 0, -1):
+            if all(
+                has(index, sequence.name_of(at)) for index, kind in others for at in reversed(kind.needed_at(point))
+            ):
+                return point, known
+        return 0, known
 
     def _marks(self, sequence: Sequence, start: int, diverged: int, shared: int) -> list[int]:
         end = (len(sequence.tokens) - _FICKLE_TOKENS) // PAGE_TOKENS

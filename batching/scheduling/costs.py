@@ -1,23 +1,28 @@
 """What a model's shape costs in memory."""
 
-from dataclasses import dataclass
-
 from batching.families.blocks import AttentionSpec, DecoderConfig, DeltaSpec
-from batching.records import PAGE_TOKENS
+from batching.records import PAGE_TOKENS, Costs
+from batching.settings import Loading
 
 _LEAST_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
 
 
-@dataclass(frozen=True, slots=True)
-class Costs:
-    """Bytes that a model needs for each..."""
+def rounded_bytes(config: DecoderConfig, bits: int) -> int:
+    """Of a model under --load-in-4bit or -8bit. Groups of 32 take 19 or 34 bytes, and tables and head always 34."""
+    in_layers = sum(block.weights(config.hidden) for block in config.blocks)
+    return (in_layers * {4: 19, 8: 34}[bits] + (config.weights - in_layers) * 34) // 32
 
-    cached_token: int
-    step_token: int
-    row: int
-    window_token: int = 0
-    state: int = 0
-    window: int = 0  # in tokens; 0 where no layer frees its pages
+
+def keeps_tables_on_host(
+    settings: Loading, config: DecoderConfig, stored_bytes: int, packed: bool, room_bytes: int
+) -> bool:
+    """A packed table cannot double as the head, so on a card it would be a second copy."""
+    crowded = stored_bytes > room_bytes // 3 or (packed and config.tied_head)
+    return crowded if settings.embeddings == "auto" else settings.embeddings == "host"
+
+
+def device_weight_bytes(config: DecoderConfig, stored_bytes: int, tables_on_host: bool) -> int:
+    return stored_bytes - stored_bytes * config.table_weights // config.weights if tables_on_host else stored_bytes
 
 
 def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int) -> int:

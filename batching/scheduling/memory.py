@@ -1,22 +1,32 @@
 """Who holds a device's memory, and how much of it a model's cache gets."""
 
-import logging
-from dataclasses import dataclass
+from bisect import bisect_left
 
 from batching.errors import ModelError
-from batching.records import PAGE_TOKENS, Capacity, ModelInfo
-from batching.scheduling.costs import Costs
-
-log = logging.getLogger(__name__)
+from batching.records import PAGE_TOKENS, Capacity, Costs, Defaults, ModelInfo
+from batching.settings import Loading
 
 GIB = 1 << 30
+CPU_DEFAULTS = Defaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
+CARD_DEFAULTS = Defaults(step_tokens=2048, rows=256, cache_bytes=None)
+_CUDA_BYTES = GIB // 2  # about what CUDA itself takes on a card
 _TOKENS_PER_ROW = 256  # by default, no more rows than the cache could fill with short conversations
 _USUAL_TOKENS, _FEW_CONVERSATIONS = 4096, 4
 _MOST_PAGES = 1 << 20  # a tiny model would otherwise fill a card with more pages than the host can list
 
 
+def headroom(card_bytes: int) -> int:
+    """For a desktop, and for the graphs themselves."""
+    return max(GIB * 3 // 4, card_bytes // 25)
+
+
+def card_budget(card_bytes: int, reserved_bytes: int) -> int:
+    """What is left of a card that nobody else uses, when torch has reserved that much."""
+    return card_bytes - _CUDA_BYTES - reserved_bytes - headroom(card_bytes)
+
+
 class Ledger:
-    """One model's grants out of the memory that was free when its load began."""
+    """One model's grants out of the memory that was free when it came."""
 
     def __init__(self, device_name: str, free_bytes: int) -> None:
         self._device_name = device_name
@@ -27,13 +37,6 @@ class Ledger:
     def free_bytes(self) -> int:
         return self._total_bytes - sum(self.grants.values())
 
-    def __str__(self) -> str:
-        return ", ".join(f"{purpose} {size / GIB:.2f}" for purpose, size in self.grants.items()) + " GiB"
-
-    def correct(self, purpose: str, free_bytes: int) -> None:
-        """Charge `purpose` with the difference from what is measured to be free."""
-        self.grants[purpose] += self.free_bytes - free_bytes
-
     def grant(self, purpose: str, size_bytes: int, fix: str) -> None:
         if size_bytes > self.free_bytes:
             raise ModelError(
@@ -43,27 +46,42 @@ class Ledger:
         self.grants[purpose] = self.grants.get(purpose, 0) + size_bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Defaults:
-    """What suits a kind of device."""
-
-    step_tokens: int
-    rows: int
-    cache_bytes: int | None  # None takes all that is free
+def fit_alone(model: ModelInfo, weight_bytes: int, costs: Costs, defaults: Defaults, ledger: Ledger) -> Capacity:
+    ledger.grant("weights", weight_bytes, "Use a smaller model or one with fewer bits, such as --load-in-4bit makes.")
+    return size_cache(model, costs, defaults, ledger)
 
 
-def size_cache(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledger) -> Capacity:
-    """The pools always hold one full context, so the oldest sequence can always finish."""
-    settings, context = model.weights.settings, model.context_tokens
+def least_bytes(model: ModelInfo, costs: Costs, defaults: Defaults, capacity: Capacity) -> int:
+    """For a cache that still holds that context, and a few requests."""
+
+    def suffices(size_bytes: int) -> bool:
+        try:
+            smaller = size_cache(model, costs, defaults, Ledger("", size_bytes), capacity.context_tokens)
+        except ModelError:
+            return False
+        return smaller.rows >= min(capacity.rows, _FEW_CONVERSATIONS)
+
+    return bisect_left(range(1 << 42), True, key=suffices)
+
+
+def size_cache(
+    model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledger, promised: int | None = None
+) -> Capacity:
+    """The pools always hold one full context, so the oldest sequence can always finish.
+
+    A context that was asked for, or `promised` earlier, must fit. The model's own shrinks until it does.
+    """
+    settings, context = model.weights.settings, promised or model.context_tokens
+    is_firm = bool(promised or settings.max_seq_len)
     page_bytes, context_pages = PAGE_TOKENS * costs.cached_token, -(-context // PAGE_TOKENS)
     step_tokens = settings.max_input_len or defaults.step_tokens
     ledger.grant("workspace", step_tokens * costs.step_token, "Lower --max-input-len.")
     free_before = ledger.free_bytes
-    window_pages, states = _size_slots(model, costs, defaults, ledger)
+    window_pages, states = _size_slots(settings, context, is_firm, costs, defaults, ledger)
     slot_bytes = free_before - ledger.free_bytes
 
     rows = min(defaults.rows, ledger.free_bytes // (costs.row + _TOKENS_PER_ROW * costs.cached_token))
-    if settings.max_seq_len:
+    if is_firm:
         rows = min(rows, (ledger.free_bytes - (context_pages + 1) * page_bytes) // costs.row)
     if states:
         rows = min(rows, states * 3 // 4)  # or running sequences would leave no room for snapshots
@@ -78,21 +96,25 @@ def size_cache(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledge
     pages = min(pages, _MOST_PAGES)
     ledger.grant("cache", (pages + 1) * page_bytes, "Lower --cache-tokens, or use a smaller model.")
 
-    if pages < context_pages:
+    if is_firm and pages < context_pages:
         room = f"the cache holds only {pages * PAGE_TOKENS} tokens ({pages * page_bytes / GIB:.2f} GiB)"
-        if settings.max_seq_len:
-            raise ModelError(f"--max-seq-len is {context}, but {room}. Lower it, or make room for a larger cache.")
-        log.warning("The context of %s shrinks from %d tokens: %s.", model.name, context, room)
-    return Capacity(min(context, pages * PAGE_TOKENS), step_tokens, rows, pages, costs.window, window_pages, states)
+        raise ModelError(f"--max-seq-len is {context}, but {room}. Lower it, or make room for a larger cache.")
+    if pages < context_pages:
+        # Some of a card's pool is not promised, so that a small model can move in beside this one.
+        unpromised = 0 if settings.cache_tokens or defaults.cache_bytes else min(pages // 8, GIB // page_bytes)
+        context = (pages - unpromised) * PAGE_TOKENS
+    return Capacity(context, step_tokens, rows, pages, costs.window, window_pages, states, costs.reuses_prefixes)
 
 
-def _size_slots(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledger) -> tuple[int, int]:
+def _size_slots(
+    settings: Loading, context: int, is_firm: bool, costs: Costs, defaults: Defaults, ledger: Ledger
+) -> tuple[int, int]:
     """Windowed pages and states. A slot is one window's pages and one state; a conversation runs in one and keeps one.
 
     They get the share that a usual conversation needs. A context that was asked for goes first, and the model's own
-    leaves them a quarter of the memory.
+    leaves them a quarter of the memory, or up to half if that makes three slots.
     """
-    settings, free = model.weights.settings, ledger.free_bytes
+    free = ledger.free_bytes
     slot_pages = costs.window and -(-costs.window // PAGE_TOKENS) + 2
     if not (slot_bytes := costs.state + slot_pages * PAGE_TOKENS * costs.window_token):
         return 0, 0
@@ -100,9 +122,9 @@ def _size_slots(model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledg
         conversations = settings.cache_tokens // _USUAL_TOKENS
     else:
         conversations = (defaults.cache_bytes or free) // (_USUAL_TOKENS * costs.cached_token + 2 * slot_bytes)
-    room = free - ((settings.cache_tokens or model.context_tokens) + 2 * PAGE_TOKENS) * costs.cached_token
-    if not (settings.cache_tokens or settings.max_seq_len):
-        room = max(room, free // 4)
+    room = free - ((settings.cache_tokens or context) + 2 * PAGE_TOKENS) * costs.cached_token
+    if not (settings.cache_tokens or is_firm):
+        room = max(room, free // 4, min(free // 2, 3 * (slot_bytes + costs.row)))
     slots = max(2, min(2 * max(_FEW_CONVERSATIONS, conversations), room // (slot_bytes + costs.row)))
 
     states = min(slots, 4 * defaults.rows) if costs.state else 0

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from batching.records import PAGE_TOKENS
+from batching.records import NO_WINDOW, PAGE_TOKENS
 from batching.scheduling.pool import Pool
 from batching.scheduling.sequence import Sequence
+
+_LEAST_CHUNK_PAGES, _MOST_CHUNK_PAGES = 16, 512
 
 
 @dataclass(slots=True)
@@ -25,11 +27,9 @@ class Pages:
         self.held: dict[Sequence, Held] = {}
         self._window = window
 
-    def resumes_at(self, sequence: Sequence, point: int) -> bool:
-        return all(sequence.name_of(place) in self.pool.by_name for place in reversed(self._seen_from(point)))
-
-    def refresh(self, sequence: Sequence, point: int) -> None:
-        self.pool.refresh(map(sequence.name_of, reversed(self._seen_from(point))))
+    def needed_at(self, point: int) -> range:
+        """The places of the pages that a sequence needs to go on from there."""
+        return range(max(0, point * PAGE_TOKENS + 1 - self._window) // PAGE_TOKENS, point)
 
     def fits(self, sequence: Sequence, point: int) -> bool:
         """Each other sequence is left a page to grow into, or the newcomer would soon be preempted."""
@@ -44,9 +44,11 @@ class Pages:
         return (0,) * held.first + tuple(held.pages)
 
     def room_tokens(self, sequence: Sequence) -> int:
-        """A prompt leaves each other sequence a page, unless that leaves it none."""
+        """A prompt leaves each other sequence a page, unless that leaves it none. It takes few of the marks' pages."""
         free = len(self.pool.free)
         spare = max(min(free, 1), free + 1 - len(self.held))
+        if self._window != NO_WINDOW and sequence.unplanned_tokens > _LEAST_CHUNK_PAGES * PAGE_TOKENS:
+            spare = min(spare, max(_LEAST_CHUNK_PAGES, self.pool.nameless(_MOST_CHUNK_PAGES)))
         return (self.held[sequence].end + spare) * PAGE_TOKENS - sequence.planned_tokens
 
     def extend(self, sequence: Sequence) -> list[tuple[int, int]]:
@@ -62,11 +64,11 @@ class Pages:
         """Name its newly full pages, and free those behind the window. Of these, only a mark's stay findable."""
         held = self.held[sequence]
         self._publish(sequence, settled_before)
-        behind = held.pages[: self._seen_from(sequence.settled_pages).start - held.first]
+        behind = held.pages[: self.needed_at(sequence.settled_pages).start - held.first]
         for place, page in enumerate(behind, held.first):
-            if not any(place in self._seen_from(mark) for mark in sequence.marks):
+            if not any(place in self.needed_at(mark) for mark in sequence.marks):
                 self.pool.forget(page)
-        self.pool.release(behind)
+        self.pool.release(behind[::-1])  # the oldest are reused first
         held.first += len(behind)
         del held.pages[: len(behind)]
 
@@ -79,11 +81,8 @@ class Pages:
         for place in range(start, sequence.settled_pages):
             self.pool.publish(held.pages[place - held.first], sequence.name_of(place))
 
-    def _seen_from(self, point: int) -> range:
-        return range(max(0, point * PAGE_TOKENS + 1 - self._window) // PAGE_TOKENS, point)
-
     def _needs(self, sequence: Sequence, point: int) -> tuple[list[int], int]:
         """It starts with pages for all its tokens or for a whole window, so only growth can run short."""
-        found = [self.pool.by_name[sequence.name_of(place)] for place in self._seen_from(point)]
+        found = [self.pool.by_name[sequence.name_of(place)] for place in self.needed_at(point)]
         remaining = -(-len(sequence.tokens) // PAGE_TOKENS) - point
         return found, min(remaining, max(1, self._window // PAGE_TOKENS + 1 - len(found)))

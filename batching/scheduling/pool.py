@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 
 class Pool:
@@ -11,6 +12,11 @@ class Pool:
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
         self.by_name: dict[bytes, int] = {}
         self._names: dict[int, bytes] = {}
+        self.released: OrderedDict[int, bytes] = OrderedDict()  # named slots, until the prompt store has seen them
+
+    def nameless(self, most: int) -> int:
+        """How many slots, up to `most`, can be taken without losing a name."""
+        return sum(slot not in self._names for slot in islice(self.free, most))
 
     def share(self, slots: Iterable[int]) -> None:
         for slot in slots:
@@ -33,6 +39,7 @@ class Pool:
     def forget(self, slot: int) -> None:
         if name := self._names.pop(slot, None):
             del self.by_name[name]
+            self.released.pop(slot, None)
         if slot in self.free:
             self.free.move_to_end(slot, last=False)
 
@@ -41,6 +48,7 @@ class Pool:
         for name in names:
             if (slot := self.by_name.get(name, -1)) in self.free:
                 self.free.move_to_end(slot)
+                self._note(slot)
 
     def release(self, slots: Sequence[int]) -> None:
         # Last first: a prefix is of use without its tail, but not the other way round.
@@ -49,3 +57,17 @@ class Pool:
             if not self.users[slot]:
                 self.free[slot] = None
                 self.free.move_to_end(slot, last=slot in self._names)
+            self._note(slot)
+
+    def adopt(self, names: Sequence[bytes]) -> list[int]:
+        """Free slots under these names, for contents that come from elsewhere."""
+        slots = [self.take() for _ in names]
+        for slot, name in zip(slots, names, strict=True):
+            self.publish(slot, name)
+        self.release(slots)
+        return slots
+
+    def _note(self, slot: int) -> None:
+        if name := self._names.get(slot):
+            self.released[slot] = name
+            self.released.move_to_end(slot)

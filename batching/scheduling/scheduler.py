@@ -137,7 +137,8 @@ class Scheduler:
         return None
 
     def _admit(self, sequence: Sequence) -> Admission | None:
-        if not self._free_rows or any(not other.ended for other in self.leaving):  # the preempted go first
+        preempted = any(not other.ended for other in self.leaving)  # they go first
+        if not self._free_rows or preempted or sequence.restorable:
             return None
         if admission := self.cache.admit(sequence, self._free_rows[-1]):
             self._free_rows.pop()

@@ -14,6 +14,7 @@ class Sequence:
     limit_tokens: int  # the reply ends when `tokens` is this long
     root: bytes  # stands for all besides tokens that shapes its pages
     cached_tokens: int | None = None  # what its first admission found
+    restorable: bool = False  # it waits for pages from the prompt store
 
     row: int = -1
     marks: list[int] = field(default_factory=list)  # in pages: where it resumed, then where others should be able to

@@ -16,21 +16,19 @@ class States:
         self.held: dict[Sequence, int] = {}
         self._rolling: dict[Sequence, bytes] = {}  # the name of each reply's latest snapshot
 
-    def resumes_at(self, sequence: Sequence, point: int) -> bool:
-        return sequence.name_of(point - 1) in self.pool.by_name
-
-    def refresh(self, sequence: Sequence, point: int) -> None:
-        self.pool.refresh([sequence.name_of(point - 1)])
+    def needed_at(self, point: int) -> range:
+        """A snapshot has the name of the page before it."""
+        return range(point - 1, point)
 
     def fits(self, sequence: Sequence, point: int) -> bool:
         return bool(self.pool.free)
 
     def open(self, sequence: Sequence, point: int) -> tuple[int, int | None]:
         """Its slot, and the snapshot to copy there."""
-        snapshot = None
-        if point:
-            snapshot = self.pool.by_name[sequence.name_of(point - 1)]
-            self.refresh(sequence, point)
+        names = [sequence.name_of(point - 1)] if point else []
+        snapshot = self.pool.by_name[names[0]] if names else None
+        self._spare_openings()
+        self.pool.refresh(names)
         self.held[sequence] = self.pool.take()
         return self.held[sequence], snapshot
 
@@ -44,7 +42,7 @@ class States:
         point, beyond = divmod(sequence.planned_tokens, PAGE_TOKENS)
         if beyond or (point not in sequence.marks and not self._rolls(sequence, point)):
             return None
-        return self.pool.take() if self.pool.free else None
+        return self.pool.take() if len(self.pool.free) > self._spare_openings() else None
 
     def settle(self, sequence: Sequence, snapshot: int) -> None:
         if (point := sequence.settled_pages) * PAGE_TOKENS == sequence.computed_tokens:
@@ -56,6 +54,13 @@ class States:
     def close(self, sequence: Sequence) -> None:
         self._rolling.pop(sequence, None)
         self.pool.release([self.held.pop(sequence)])
+
+    def _spare_openings(self) -> int:
+        """Keep the snapshots after the running sequences' system prompts from being next in line. Counts them."""
+        points = {each: each.request.shared_tokens // PAGE_TOKENS for each in self.held}
+        names = {each.name_of(point - 1) for each, point in points.items() if point} & self.pool.by_name.keys()
+        self.pool.refresh(names)
+        return len(names)
 
     def _rolls(self, sequence: Sequence, point: int) -> bool:
         """Nobody knows where a reply will end, so one snapshot follows it from page to page, if slots are plenty."""

@@ -10,7 +10,7 @@ from batching.records import Request
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.settings import ModelSettings, Sampling
+from batching.settings import ModelSettings, Sampling, ServerSettings
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, random_model, reference_model, shortfall
 
@@ -31,7 +31,7 @@ def mixed_prompts(count, vocabulary, longest):
 
 async def run_all(folder, backend, prompts, sampling, **settings):
     catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
-    engine = Engine(catalog, backend, 0.03)
+    engine = Engine(catalog, backend, ServerSettings())
 
     async def reply(index, prompt):
         request = Request(model, tuple(prompt), sampling, index, 20 + 2 * index, frozenset())
@@ -40,7 +40,7 @@ async def run_all(folder, backend, prompts, sampling, **settings):
     async with engine.running():
         model = await engine.describe(None)  # once, so that the requests arrive in order
         replies = await asyncio.gather(*(reply(*numbered) for numbered in enumerate(prompts)))
-        return replies, engine.resident.scheduler
+        return replies, engine.housing.residents[model.weights].scheduler
 
 
 @pytest.mark.parametrize("cache_tokens", [16384, 400])

@@ -4,7 +4,6 @@ import gc
 import json
 import math
 import socket
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
@@ -16,44 +15,10 @@ from batching.registry.store import Entry, register
 from batching.settings import ModelSettings
 from tests.support.direct import holds_nothing
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, edit_weights, variant
-from tests.support.gated import Gate, GatedBackend
+from tests.support.gated import Gate
 from tests.support.server import serve, user, wait_until
 
 ENDLESS = {"max_tokens": 2000, "extra_body": {"ignore_eos": True}, "logit_bias": {70: 100}}
-
-
-@pytest.fixture
-def backend():
-    backend = GatedBackend()
-    yield backend
-    backend.steps.allow(None)
-    backend.loads.allow(None)
-
-
-@pytest.fixture
-def threads():
-    with ThreadPoolExecutor(16) as pool:
-        yield pool
-
-
-@pytest.fixture
-def registry(tmp_path):
-    def always(token):
-        def edit(tensors):
-            # Every position has the same embedding, and only one token's logit answers to it.
-            for name in [
-                name for name in tensors if name.endswith(("o_proj.weight", "down_proj.weight", "head.weight"))
-            ]:
-                tensors[name].zero_()
-            tensors["model.embed_tokens.weight"].fill_(1)
-            tensors["lm_head.weight"][token] = tensors["model.norm.weight"]
-
-        return edit
-
-    path = tmp_path / "registry.json"
-    for created, (name, token) in enumerate([("a", 67), ("b", 68)], 100):
-        register(path, name, Entry(model_dir=edit_weights(variant(tmp_path / name), always(token)), created=created))
-    return path
 
 
 @contextmanager
@@ -74,7 +39,7 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(phase, steps, s
         with raw_request(server, prompt=[5] * 300, max_tokens=1000, ignore_eos=True, stream=stream, n=2):
             wait_until(lambda: backend.steps.held)
             assert any(work.samples for plan in backend.plans for work in plan.work) == (phase == "reply")
-        wait_until(lambda: not server.engine.resident.sequences)
+        wait_until(lambda: not server.resident.sequences)
         backend.steps.allow(None)
         wait_until(lambda: server.scheduler.idle)
         assert backend.steps.passed <= steps + 2  # those that were in flight
@@ -88,8 +53,8 @@ def test_a_client_that_leaves_while_waiting_never_runs(stream, backend):
         first = server.complete("x", stream=True, **ENDLESS | {"max_tokens": 20})
         wait_until(lambda: backend.steps.held)
         with raw_request(server, prompt=[5], stream=stream):
-            wait_until(lambda: server.engine._queue or server.scheduler.waiting)
-        wait_until(lambda: not server.engine._queue and not server.scheduler.waiting)
+            wait_until(lambda: server.engine.waiting or server.scheduler.waiting)
+        wait_until(lambda: not server.engine.waiting and not server.scheduler.waiting)
         backend.steps.allow(None)
         list(first)
         assert sum(len(plan.admissions) for plan in backend.plans) == 1
@@ -101,7 +66,7 @@ def test_a_short_request_sent_during_a_long_stream_ends_before_it(backend, threa
         with server.complete("x", stream=True, **ENDLESS):
             wait_until(lambda: backend.steps.held)
             short = threads.submit(server.say, COUNT)
-            wait_until(lambda: server.engine._queue or len(server.engine.resident.sequences) == 2)
+            wait_until(lambda: server.engine.waiting or len(server.resident.sequences) == 2)
             backend.steps.allow(100)
             assert short.result() == ANSWERS[COUNT]
             assert len(server.scheduler.running) == 1
@@ -130,27 +95,12 @@ def test_requests_for_two_models_are_each_answered_by_their_own(registry, backen
         backend.loads.allow(0)
         names = ["a", "b:latest"] * 6
         answers = [threads.submit(server.complete, "x", model=name, max_tokens=3) for name in names]
-        wait_until(lambda: len(server.engine._queue) == len(names))
+        wait_until(lambda: len(server.engine.waiting) == len(names))
         backend.loads.allow(None)
         assert [answer.result().choices[0].text for answer in answers] == [name[0] * 3 for name in names]
         assert sorted(backend.loaded) == ["a", "b"]
         listed = [(model.id, model.created, model.max_model_len) for model in server.openai.models.list()]
-        assert listed[0][0] == backend.loaded[-1] and sorted(listed) == [("a", 100, 2048), ("b", 101, 2048)]
-
-
-def test_a_swap_waits_for_running_work_and_later_requests_wait_for_the_swap(registry, backend, threads):
-    with serve("a", registry=registry, backend=backend) as server:
-        backend.steps.allow(3)
-        running = server.complete("x", max_tokens=30, stream=True)
-        wait_until(lambda: backend.steps.held)
-        others = []
-        for name in "ba":
-            others.append(threads.submit(server.complete, "x", model=name, max_tokens=2))
-            wait_until(lambda: len(server.engine._queue) == len(others))
-        backend.steps.allow(None)
-        assert "".join(chunk.choices[0].text for chunk in running) == "a" * 30
-        assert [other.result().choices[0].text for other in others] == ["bb", "aa"]
-        assert backend.loaded == ["a", "b", "a"]
+        assert sorted(listed) == [("a", 100, 2048), ("b", 101, 2048)]
 
 
 def test_entries_that_differ_only_in_request_defaults_share_a_load(registry, backend):
@@ -164,18 +114,19 @@ def test_a_model_that_cannot_load_fails_its_own_requests_only(registry, backend,
     register(registry, "odd", Entry(model_dir=variant(tmp_path / "odd", config={"model_type": "odd"})))
     register(registry, "short", Entry(model_dir=variant(tmp_path / "short", config={"num_hidden_layers": 3})))
     with serve("a", registry=registry, backend=backend) as server:
-        for name, cause, loads in [("odd", "architecture", 1), ("short", "has no tensor", 2)]:
+        for name, cause, loads in [("odd", "architecture", 1), ("short", "has no tensor", 1)]:
             with pytest.raises(openai.InternalServerError, match=f"Cannot load {name}.*{cause}"):
                 server.complete("x", model=name, stream=True)
             assert server.complete("x", max_tokens=1).choices[0].text == "a"
             assert len(backend.loaded) == loads
 
 
-def test_a_context_that_shrinks_during_the_load_is_enforced_and_listed(registry):
+def test_a_context_that_shrinks_during_the_load_is_enforced_and_listed(registry, caplog):
     with serve(registry=registry, cache_tokens=64) as server:
         with pytest.raises(openai.BadRequestError, match="context length is 64 tokens"):
             server.complete([5] * 64, model="b")
         assert server.openai.models.list().data[0].max_model_len == 64
+    assert "The context of b shrinks from 2048" in caplog.text
 
 
 def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, threads):
@@ -189,14 +140,14 @@ def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, thr
             )
         )
         waiting = threads.submit(server.post, "chat/completions", messages=user(COUNT), stream=True)
-        wait_until(lambda: server.engine._queue or server.scheduler.waiting)
+        wait_until(lambda: server.engine.waiting or server.scheduler.waiting)
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         choice = running.result().choices[0]
         assert choice.finish_reason == "canceled"
         assert choice.message.content and ANSWERS[COUNT].startswith(choice.message.content)
         backend.steps.allow(None)
-        assert unloading.result().json() == {"status": "ok"} and server.engine.resident is None
+        assert unloading.result().json() == {"status": "ok"} and server.resident is None
         assert server.say(COUNT) == ANSWERS[COUNT]
 
 
@@ -205,7 +156,7 @@ def test_unload_calls_off_a_load(first, registry, backend, threads):
     backend.loads.allow(0)
     with serve(first, registry=registry, backend=backend, wait=False) as server:
         waiting = threads.submit(server.post, "completions", model="a", prompt="x")
-        wait_until(lambda: backend.loads.held and len(server.engine._queue) == 1 + bool(first))
+        wait_until(lambda: backend.loads.held and len(server.engine.waiting) == 1 + bool(first))
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         backend.loads.allow(None)
@@ -260,7 +211,7 @@ def test_a_silent_stream_is_kept_alive_and_a_later_error_is_an_event(backend, mo
 
 def test_a_failed_step_fails_its_requests_and_the_next_one_loads_afresh(backend):
     with serve(TINY, backend=backend) as server:
-        server.engine.resident.runner.sample = lambda plan: 1 / 0
+        server.resident.runner.sample = lambda plan: 1 / 0
         with pytest.raises(openai.InternalServerError, match="division by zero"):
             server.say(COUNT)
         assert server.say(COUNT) == ANSWERS[COUNT]
@@ -285,7 +236,7 @@ def test_twenty_loads_and_unloads_give_all_memory_back():
         marks = []
         for turn in range(21):
             server.say(COUNT, max_tokens=2)
-            server.engine.resident.runner.caches.zero()  # makes its 128 MiB resident
+            server.resident.runner.caches.zero()  # makes its 128 MiB resident
             server.http.post("/unload")
             if turn in (0, 20):
                 marks.append((live_tensors(), psutil.Process().memory_info().rss))

@@ -61,7 +61,7 @@ def test_what_cannot_run_is_refused_before_a_weight_is_read(config, settings, me
     folder = variant(tmp_path / "m", written(tmp_path / "source", "gpt2"), config=config)
     (folder / "model.safetensors").write_bytes(b"never read")
     with pytest.raises(ModelError, match=message):
-        TorchBackend(Device()).inspect(describe(folder, **settings))
+        TorchBackend(Device()).open(describe(folder, **settings), 1 << 30)
 
 
 def test_a_missing_tensor_is_not_made_up(tmp_path):

@@ -8,10 +8,10 @@ import torch
 from batching.families import read_config
 from batching.registry.source import open_source
 from batching.runtime.backend import TorchBackend
-from batching.runtime.device import Card, card_budget, open_device
+from batching.runtime.device import Card, open_device
 from batching.runtime.recipe import make_recipe
 from batching.scheduling.costs import decoder_costs
-from batching.scheduling.memory import GIB, Ledger, size_cache
+from batching.scheduling.memory import GIB, Ledger, card_budget, size_cache
 from benchmarks.random_hybrid import SHAPES, write
 from tests.support.devices import PaddingCard
 from tests.support.direct import describe
@@ -25,7 +25,7 @@ def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_pa
     write(path := tmp_path / "model.gguf", SHAPES[name], hollow=True)
     model, source, card = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingCard()
     ledger = Ledger("the card", card_budget(24 * GIB, 0))
-    recipe = make_recipe(model, source, read_config(source.config), card).fitted(card, ledger.free_bytes)
+    recipe = make_recipe(model, source, read_config(source.config), card, ledger.free_bytes)
     ledger.grant("weights", int(recipe.weight_bytes * MOST_GROWTH), "")
     costs = decoder_costs(recipe.config, recipe.dtype.itemsize, context)
     capacity = size_cache(model, costs, Card.defaults, ledger)
@@ -42,7 +42,7 @@ def test_on_a_card_a_random_model_fills_its_context_under_24_gib(name, context, 
     with serve(path, backend=TorchBackend(open_device("cuda", 24)), cache_tokens=None, max_seq_len=context) as server:
         prompt = [300 + place % 5000 for place in range(context - 64)]
         assert server.complete(prompt, max_tokens=64, extra_body={"ignore_eos": True}).usage.total_tokens == context
-        assert server.engine.resident.runner.graphs.replays and "SLOW PATH" not in caplog.text
+        assert server.resident.runner.graphs.replays and "SLOW PATH" not in caplog.text
     path.unlink()
     assert torch.cuda.max_memory_reserved() < 23.5 * GIB
 

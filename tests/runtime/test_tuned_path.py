@@ -81,7 +81,7 @@ def test_requests_batch_through_kernels_and_graphs(tuned_device, short_trial, ca
         answer = server.chat(COUNT, n=3, max_tokens=7, logprobs=True)
         assert [choice.message.content for choice in answer.choices] == [answer.choices[0].message.content] * 3
         assert answer.choices[0].message.content.startswith("one, two,")
-        assert_nothing_stood_in(server.engine.resident.runner, caplog)
+        assert_nothing_stood_in(server.resident.runner, caplog)
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4 with layer inputs and shared caches", "gpt_oss"])
@@ -129,7 +129,7 @@ def test_a_faulty_kernel_is_replaced_by_its_twin_loudly(name, fault, caplog):
 
     with serve(TINY, backend=Backend()) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
-        kept = server.engine.resident.runner.inner.kernels
+        kept = server.resident.runner.inner.kernels
         assert [
             each.name for each in dataclasses.fields(kept) if getattr(kept, each.name) is getattr(TWINS, each.name)
         ] == [name]
@@ -155,7 +155,7 @@ def test_without_triton_everything_runs_on_the_twins_and_says_so(monkeypatch, ca
     def missing(processors):
         raise ImportError("No module named 'triton'")
 
-    monkeypatch.setattr("batching.runtime.backend.triton_kernels", missing)
+    monkeypatch.setattr("batching.runtime.native.triton_kernels", missing)
     assert load(TINY, TorchBackend(PaddingCard())).kernels is kernel_sets.TWINS
     assert "Triton is missing" in caplog.text and "without CUDA graphs" in caplog.text
 
@@ -178,7 +178,7 @@ def test_eager_turns_graphs_off(eager):
     backend._eager = eager
     with serve(TINY, backend=backend) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
-        assert (server.engine.resident.runner.inner.graphs.replays == 0) == eager
+        assert (server.resident.runner.inner.graphs.replays == 0) == eager
 
 
 @gpu
@@ -193,7 +193,7 @@ def test_on_a_card_each_format_recites_and_matches_its_logits(name, kernels, cap
     assert relative_error(logits_at(runner, reference["input_ids"].tolist(), range(1, 57)), reference["logits"]) < 0.02
     with serve(MODELS / name, backend=TorchBackend(Card(0)), kernels=kernels) as server:
         assert {question: server.say(question) for question in ANSWERS} == ANSWERS
-        assert_nothing_stood_in(server.engine.resident.runner, caplog)
+        assert_nothing_stood_in(server.resident.runner, caplog)
     if kernels != "auto" and (kernels, "exl2" in name) != ("humming", True):
         assert f"run on {kernels}'s kernels" in caplog.text
 

@@ -45,3 +45,17 @@ def test_long_replies_do_not_push_out_the_system_prompt(bench):
         bench.add(request([*SYSTEM, ending], 400, shared=200))
     bench.drain()
     assert bench.answer([*SYSTEM, 9], 1, shared=200)[1] == 201 - 192
+
+
+def test_a_burst_does_not_push_out_the_system_prompts_snapshot():
+    bench = Bench(context=1024, step_tokens=64, rows=3, pages=400, states=4)
+    bench.answer([*SYSTEM, 0], 1, shared=200)
+    burst = [bench.add(request([*SYSTEM, *[ending] * 60], 40, shared=200)) for ending in range(1, 9)]
+    bench.drain()
+    assert [sequence.cached_tokens for sequence in burst] == [192] * 8
+
+
+def test_large_chunks_do_not_push_out_the_windows_at_marks():
+    bench = Bench(context=2048, step_tokens=1024, pages=400, window=256, window_pages=90)
+    computed = [bench.answer([*range(400), *[ending] * 1200], 1, shared=400)[1] for ending in range(2)]
+    assert computed == [1600, 1200]

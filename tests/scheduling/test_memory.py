@@ -3,8 +3,8 @@ import dataclasses
 import pytest
 
 from batching.errors import ModelError
-from batching.scheduling.costs import Costs
-from batching.scheduling.memory import GIB, Defaults, Ledger, size_cache
+from batching.records import Costs, Defaults
+from batching.scheduling.memory import GIB, Ledger, size_cache
 from tests.support.direct import describe
 from tests.support.files import TINY
 
@@ -30,11 +30,9 @@ def test_a_cpu_takes_two_gib_or_one_full_context():
     assert capacity(CPU, 16, max_seq_len=50000)[0].pages * 16 == 50000
 
 
-def test_a_default_context_shrinks_and_says_so(caplog):
+def test_a_default_context_shrinks_and_leaves_some_of_the_pool_unpromised():
     found, _ = capacity(CARD, 0.125)
-    assert found.context_tokens == found.pages * 16 < 1024
-    assert found.rows == 3
-    assert "shrinks from 2048" in caplog.text
+    assert (found.context_tokens, found.pages * 16, found.rows) == (880, 992, 3)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +56,7 @@ def sized(costs, free_gib, own_context=262144, **settings):
 
 def test_states_keep_a_quarter_from_the_models_own_context_but_yield_to_one_that_was_asked_for():
     own, asked = sized(HYBRID, 6), sized(HYBRID, 6, max_seq_len=90000)
-    assert (own.states, own.rows) == (10, 7) and 70000 < own.context_tokens < 76000
+    assert (own.states, own.rows) == (10, 7) and 70000 < own.pages * 16 < 76000
     assert (asked.states, asked.rows, asked.context_tokens) == (3, 2, 90000)
 
 

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from batching.ops.kernels import TWINS, Kernels
 from batching.ops.launch import diverted
+from batching.records import Defaults
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.scheduling.memory import Defaults
 
 
 class PaddingCard(Device):
@@ -28,6 +28,23 @@ class PaddingCard(Device):
 
     def capture(self, body):
         return body
+
+
+class SmallCard(PaddingCard):
+    """Its cache takes all that is free, as a card's does. `taken_bytes` stands for another program."""
+
+    defaults = Defaults(step_tokens=16, rows=4, cache_bytes=None)
+
+    def __init__(self, mib):
+        super().__init__()
+        self.total_bytes, self.taken_bytes, self.pinned_bytes = int(mib * 2**20), 0, 0
+
+    def free_bytes(self, grants):
+        return self.total_bytes - self.taken_bytes - sum(grants.values()) + grants.get("asleep", 0)
+
+    def pin(self, tensor):
+        self.pinned_bytes += tensor.nbytes
+        return super().pin(tensor)
 
 
 class _Recorder(TorchDispatchMode):
@@ -71,11 +88,19 @@ class LateRunner:
 
     def __init__(self, runner):
         self.inner, self.capacity, self.asynchronous = runner, runner.capacity, True
-        self.close = runner.close
+        self.close, self.slot_bytes = runner.close, runner.slot_bytes
         self.plans, self.sampled = [], []
-        self._pending = deque()
+        self._pending, self._early = deque(), deque()
         for tensor in (*runner.caches.pools.values(), *runner.caches.slots):
             tensor.fill_(math.nan)
+
+    def save(self, kind, slots):
+        self._catch_up()
+        return self.inner.save(kind, slots)
+
+    def restore(self, kind, slots, contents):
+        self._catch_up()
+        self.inner.restore(kind, slots, contents)
 
     def forward(self, plan):
         self.plans.append(plan)
@@ -84,7 +109,14 @@ class LateRunner:
         self._pending.append(plan)
 
     def collect(self):
-        plan = self._pending.popleft()
+        return self._early.popleft() if self._early else self._run(self._pending.popleft())
+
+    def _catch_up(self):
+        """A card keeps the order of its jobs."""
+        while self._pending:
+            self._early.append(self._run(self._pending.popleft()))
+
+    def _run(self, plan):
         fresh = [(table, page) for work in plan.work for table, _, page in work.new_pages]
         for each in plan.admissions:
             fresh += [
@@ -108,5 +140,8 @@ class HarshBackend(TorchBackend):
     def _candidate_kernels(self):
         return Kernels(*(partial(getattr(TWINS, field.name)) for field in dataclasses.fields(Kernels)))
 
-    def load(self, model, context):
-        return LateRunner(super().load(model, context))
+    def open(self, model, room_bytes):
+        handle = super().open(model, room_bytes)
+        handle._candidate_kernels = self._candidate_kernels
+        handle.start = lambda capacity, start=handle.start: LateRunner(start(capacity))
+        return handle

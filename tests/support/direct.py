@@ -6,6 +6,7 @@ from batching.records import Admission, Request, StepPlan, Work
 from batching.registry.describe import describe_model
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from batching.scheduling.memory import Ledger, size_cache
 from batching.settings import ModelSettings, Sampling
 
 
@@ -25,7 +26,9 @@ def load(folder, backend=None, **settings):
     backend = backend or TorchBackend(Device())
     with torch.no_grad():
         backend.enter_thread()
-        return backend.load(describe(folder, **settings), InlineContext())
+        handle = backend.open(model := describe(folder, **settings), backend.free_bytes({}))
+        handle.load(InlineContext())
+        return handle.start(size_cache(model, handle.costs, backend.defaults, Ledger("", backend.free_bytes({}))))
 
 
 def logits_at(runner, tokens, ends):

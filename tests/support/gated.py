@@ -3,6 +3,7 @@
 import threading
 from functools import partial
 
+from batching.ops.kernels import TWINS
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from tests.support.server import PATIENCE_S
@@ -30,17 +31,27 @@ class Gate:
 
 
 class GatedBackend(TorchBackend):
-    def __init__(self):
-        super().__init__(Device())
+    def __init__(self, device=None):
+        super().__init__(device or Device())
         self.steps, self.loads = Gate(), Gate()
-        self.loaded, self.plans = [], []
+        self.loaded, self.started, self.plans = [], [], []  # names when read from files, and when given a cache
 
-    def load(self, model, context):
-        self.loads.enter()
-        runner = super().load(model, context)
-        self.loaded.append(model.name)
-        runner.forward = partial(self._forward, runner.forward)
-        return runner
+    def open(self, model, room_bytes):
+        handle = super().open(model, room_bytes)
+
+        def load(context, load=handle.load):
+            self.loads.enter()
+            load(context)
+            self.loaded.append(model.name)
+
+        def start(capacity, start=handle.start):
+            runner = start(capacity)
+            runner.forward = partial(self._forward, runner.forward)
+            self.started.append(model.name)
+            return runner
+
+        handle.load, handle.start, handle._candidate_kernels = load, start, lambda: TWINS
+        return handle
 
     def _forward(self, forward, plan):
         self.steps.enter()

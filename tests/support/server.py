@@ -37,12 +37,21 @@ def user(text):
 class Client:
     def __init__(self, url, model, engine=None):
         self.url, self.model, self.engine = url, model, engine
-        self.http = httpx.Client(base_url=url, timeout=PATIENCE_S, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE_S, trust_env=False, limits=httpx.Limits())
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
 
     @property
+    def loop(self):
+        return self.engine._wake._loop
+
+    @property
+    def resident(self):
+        """The model that came last, if any is loaded."""
+        return next(reversed(self.engine.housing.residents.values()), None)
+
+    @property
     def scheduler(self):
-        return self.engine.resident.scheduler
+        return self.resident.scheduler
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", content=json.dumps(body))
@@ -59,13 +68,15 @@ class Client:
 
 
 @contextmanager
-def serve(model=None, *, backend=None, registry=None, wait=True, **settings):
+def serve(model=None, *, backend=None, registry=None, wait=True, clock=None, **settings):
     own = {name: settings.pop(name) for name in list(settings) if name in ServerSettings.model_fields}
     server_settings = ServerSettings(model=model and str(model), port=0, **own)
     flags = ModelSettings(**{"cache_tokens": 8192} | settings)
     with tempfile.TemporaryDirectory() as folder:
         catalog = Catalog(registry or Path(folder, "registry.json"), flags, server_settings.model)
         service = Service(catalog, backend or TorchBackend(Device()), server_settings, listen(server_settings))
+        if clock:
+            service.engine._shared.clock = clock
         thread = threading.Thread(target=service.run)
         thread.start()
         client = Client(service.url, catalog.first_name, service.engine)

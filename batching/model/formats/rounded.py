@@ -10,6 +10,7 @@ from batching.families.blocks import DecoderConfig
 from batching.model.checkpoint import Checkpoint
 from batching.model.formats.packing import as_words, in_slices
 from batching.ops.quantized import Matrix, Quantized, Run
+from batching.scheduling.costs import rounded_bytes
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +37,7 @@ def _to_4_bits(groups: Tensor) -> Run:
     return Run(4, _GROUP, as_words(fields.byte(), 4), scales.half().T, zeros[..., 0].byte().T)
 
 
-# By width: the rounding, and the bytes of one group.
-_ROUNDINGS = {4: (_to_4_bits, 19), 8: (_to_8_bits, 34)}
+_ROUNDINGS = {4: _to_4_bits, 8: _to_8_bits}
 
 
 class RoundedCheckpoint:
@@ -45,9 +45,7 @@ class RoundedCheckpoint:
         self._plain, self._bits = plain, bits
         self._odd_widths: set[int] = set()
         self.formats = frozenset({"rounded"})
-        in_layers = sum(block.weights(config.hidden) for block in config.blocks)
-        per_token = config.hidden * (1 + ("lm_head.weight" in plain)) + config.layer_input_width * len(config.layers)
-        self.size_bytes = (in_layers * _ROUNDINGS[bits][1] + config.vocabulary * per_token * _ROUNDINGS[8][1]) // _GROUP
+        self.size_bytes = rounded_bytes(config, bits)
 
     def __contains__(self, name: str) -> bool:
         return name in self._plain
@@ -71,7 +69,7 @@ class RoundedCheckpoint:
                 self._odd_widths.add(inputs)
                 log.warning("Matrices of %d inputs, such as %s, are not quantized: groups hold 32.", inputs, name)
             return weight
-        rounding = _ROUNDINGS[8 if name in _ALWAYS_8_BITS else self._bits][0]
+        rounding = _ROUNDINGS[8 if name in _ALWAYS_8_BITS else self._bits]
         groups = weight.unflatten(1, (-1, _GROUP))
         return Quantized(
             (in_slices(outputs, inputs, lambda chosen: rounding(groups[chosen].to(device).float())),), None

@@ -1,0 +1,36 @@
+"""Routes that move models to and from the device."""
+
+from fastapi import APIRouter
+
+from batching.engine.engine import Engine
+from batching.settings import Record
+
+_DONE = {"status": "ok"}
+
+
+class Named(Record):
+    model: str | None = None
+
+
+def control_routes(engine: Engine) -> APIRouter:
+    router = APIRouter(tags=["Models"])
+
+    @router.post("/load")
+    async def load(body: Named | None = None) -> dict[str, str]:
+        """Answers when the model is ready. Without a name, it loads the one that --model names."""
+        await engine.load(body.model if body else None)
+        return _DONE
+
+    @router.post("/sleep")
+    async def sleep(body: Named | None = None) -> dict[str, str]:
+        """Moves the model, or all models, to host memory once the running requests have ended."""
+        await engine.sleep(body.model if body else None)
+        return _DONE
+
+    @router.post("/unload")
+    async def unload(body: Named | None = None) -> dict[str, str]:
+        """Frees the model, or all models. Running replies finish with `canceled`, and waiting requests get 429."""
+        await engine.unload(body.model if body else None)
+        return _DONE
+
+    return router

@@ -1,0 +1,232 @@
+"""Where each model is, on the device or asleep on the host, and the moves between. One move happens at a time."""
+
+import asyncio
+import gc
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import psutil
+
+from batching.engine.load import Load
+from batching.engine.resident import Resident, Shared
+from batching.errors import BatchingError, ModelError, Unloaded
+from batching.records import PAGE_TOKENS, Backend, Capacity, Handle, ModelInfo, Weights
+from batching.scheduling.memory import GIB, Ledger, fit_alone, least_bytes, size_cache
+from batching.scheduling.placement import Occupant, Placement, place
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class Lodger:
+    model: ModelInfo
+    handle: Handle
+    is_read: bool = False
+    context_tokens: int = 0  # what it is to advertise, or last did
+    least_bytes: int = 0  # for a cache that holds that context
+    grants: dict[str, int] = field(default_factory=dict)  # on the device
+    resident: Resident | None = None
+    is_shrunk: bool = False
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self.grants.values())
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.held_bytes - self.grants.get("weights", 0)
+
+
+class Housing:
+    def __init__(self, backend: Backend, shared: Shared, most_models: int, sleep_bytes: int) -> None:
+        self.lodgers: dict[Weights, Lodger] = {}  # the sleeping ones fell asleep in this order
+        self.load: Load | None = None
+        self.swaps = 0
+        self._backend, self._shared, self._device = backend, shared, shared.device
+        self._most_models, self._sleep_bytes = most_models, sleep_bytes
+        self._free_bytes = 0  # as last measured
+
+    @property
+    def residents(self) -> dict[Weights, Resident]:
+        return {weights: lodger.resident for weights, lodger in self.lodgers.items() if lodger.resident}
+
+    def grants(self) -> Counter[str]:
+        """On the device by purpose, and on the host as `asleep`."""
+        total = sum((Counter(lodger.grants) for lodger in self.lodgers.values()), Counter[str]())
+        total["asleep"] = sum(lodger.handle.weight_bytes for lodger in self.lodgers.values() if not lodger.grants)
+        return total
+
+    async def consider(self, model: ModelInfo) -> Lodger:
+        """Raises, with no weight read and no other model moved, if it cannot load or would not fit even alone."""
+        room_bytes = await self._measure() + sum(lodger.held_bytes for lodger in self.lodgers.values())
+        lodger = self.lodgers.get(model.weights)
+        lodger = lodger or Lodger(model, await asyncio.to_thread(self._backend.open, model, room_bytes))
+        ledger = Ledger(self._backend.name, room_bytes)
+        self._promise(
+            lodger, fit_alone(model, lodger.handle.weight_bytes, lodger.handle.costs, self._backend.defaults, ledger)
+        )
+        return lodger
+
+    def placement(self, newcomer: Lodger) -> Placement[Weights]:
+        """Idle models leave first, and of those the one that was used longest ago."""
+        ranked = sorted(self.residents.items(), key=lambda each: (not each[1].idle, each[1].active_at))
+        occupants = [
+            Occupant(weights, each.held_bytes, max(0, each.cache_bytes - each.least_bytes))
+            for weights, _ in ranked
+            if (each := self.lodgers[weights])
+        ]
+        return place(
+            newcomer.handle.weight_bytes + newcomer.least_bytes, self._free_bytes, occupants, self._most_models
+        )
+
+    async def move_in(self, newcomer: Lodger, placement: Placement[Weights], on_room: Callable[[], None]) -> None:
+        """The models that `placement` involves must be idle until `on_room` is called."""
+        name, began, was_read = newcomer.model.name, time.monotonic(), newcomer.is_read
+        self.load = load = Load(newcomer.model, self._device)
+        try:
+            for weights in placement.leaving:
+                self.swaps += 1
+                await self.move_out(weights, sleep=True, sparing=newcomer)
+            for weights, given_bytes in placement.shrinking.items():
+                await self.resize(weights, self.lodgers[weights].cache_bytes - given_bytes)
+            on_room()
+            await self._bring(newcomer, load)
+        except Exception as error:
+            log.warning("Loading %s ended: %s", name, error, exc_info=not isinstance(error, BatchingError))
+            # A new error, as this one's traceback holds the weights that were loaded so far.
+            failure = (Unloaded if load.called_off else ModelError)(f"Cannot load {name}: {error}")
+        else:
+            log.info("%s %s in %.2f s", "Woke" if was_read else "Loaded", name, time.monotonic() - began)
+            return
+        finally:
+            self.load = None
+        self.lodgers[newcomer.model.weights] = newcomer
+        await self.move_out(newcomer.model.weights, sleep=was_read and not load.called_off)
+        raise failure
+
+    async def move_out(self, weights: Weights, sleep: bool, sparing: Lodger | None = None) -> None:
+        lodger, name = self.lodgers[weights], self.lodgers[weights].model.name
+        sleep = sleep and not (lodger.resident and lodger.resident.broken)
+        await self._stop(lodger)
+        if sleep and lodger.grants:
+            if obstacle := await self._put_to_sleep(lodger, sparing):
+                log.warning("%s is unloaded instead of put to sleep: %s.", name, obstacle)
+            sleep = not obstacle
+        lodger.grants = {}
+        del self.lodgers[weights]
+        if sleep:
+            self.lodgers[weights] = lodger
+        else:
+            gc.unfreeze()
+            await self._device.run(lodger.handle.close)
+        await self._device.run(partial(self._backend.release_memory, thoroughly=not sleep))
+        log.info("%s is %s.", name, "asleep" if sleep else "unloaded")
+
+    async def resize(self, weights: Weights, cache_bytes: int | None) -> None:
+        """Rebuild its pools, in that much or in all that is free. Its prompt cache comes back from the store."""
+        lodger = self.lodgers[weights]
+        await self._stop(lodger)
+        await self._device.run(partial(self._backend.release_memory, thoroughly=False))
+        try:
+            await self._start(lodger, cache_bytes)
+        except Exception as error:  # another program took the memory
+            log.warning("%s cannot stay loaded: %s", lodger.model.name, error)
+        if not lodger.resident:
+            await self.move_out(weights, sleep=True)
+
+    async def _bring(self, lodger: Lodger, load: Load) -> None:
+        model, handle = lodger.model, lodger.handle
+        if not self._backend.has_own_memory:
+            await self._trim_host(lodger, wanted_bytes=lodger.least_bytes + handle.weight_bytes * (not lodger.is_read))
+        # A game may have taken memory while the other models drained.
+        ledger = Ledger(self._backend.name, await self._measure())
+        ledger.grant("weights", handle.weight_bytes, "Close other programs that use it.")
+        if lodger.is_read:
+            load.stage, lodger.grants = "Waking", ledger.grants
+            await self._device.run(handle.wake)
+        else:
+            log.info("Loading %s from %s", model.name, model.weights.path)
+            await asyncio.to_thread(load.run, handle)
+            gc.freeze()  # a full collection would pause every stream
+        lodger.is_read, lodger.grants = True, {"weights": handle.weight_bytes}
+        self.lodgers[model.weights] = lodger
+        # What it would have alone, now that the weights' true size is known.
+        others_bytes = sum(each.held_bytes for each in self.lodgers.values() if each is not lodger)
+        ledger = Ledger(self._backend.name, await self._measure() + others_bytes)
+        self._promise(lodger, size_cache(model, handle.costs, self._backend.defaults, ledger))
+        await self._start(lodger, None)
+        await self._trim_host(lodger)
+
+    async def _start(self, lodger: Lodger, cache_bytes: int | None) -> None:
+        model, handle, defaults = lodger.model, lodger.handle, self._backend.defaults
+        free_bytes = await self._measure()
+        ledger = Ledger(self._backend.name, min(free_bytes, cache_bytes or free_bytes))
+        is_alone = not (cache_bytes or self.residents or lodger.is_shrunk)
+        promised = None if is_alone or ledger.free_bytes < lodger.least_bytes else lodger.context_tokens
+        capacity = size_cache(model, handle.costs, defaults, ledger, promised)
+        runner = await self._device.run(partial(handle.start, capacity))
+        lodger.grants |= ledger.grants
+        lodger.is_shrunk = self._backend.has_own_memory and bool(cache_bytes or self.residents)
+        lodger.resident = Resident(runner, handle.cache_root, self._shared)
+        self._promise(lodger, capacity)
+        if capacity.context_tokens < model.context_tokens:
+            log.warning("The context of %s shrinks from %d tokens, to fit in memory.", model.name, model.context_tokens)
+        log.info(
+            "%s: a context of %d tokens, up to %d requests at once, a cache of %d tokens. Memory: %s",
+            *(model.name, capacity.context_tokens, capacity.rows, capacity.pages * PAGE_TOKENS),
+            ", ".join(f"{purpose} {size / GIB:.2f}" for purpose, size in lodger.grants.items()) + " GiB",
+        )
+
+    async def _stop(self, lodger: Lodger) -> None:
+        if resident := lodger.resident:
+            lodger.resident = None
+            await resident.close()
+            lodger.grants = {"weights": lodger.grants["weights"]}
+
+    def _promise(self, lodger: Lodger, capacity: Capacity) -> None:
+        lodger.context_tokens = capacity.context_tokens
+        lodger.least_bytes = least_bytes(lodger.model, lodger.handle.costs, self._backend.defaults, capacity)
+
+    async def _put_to_sleep(self, lodger: Lodger, sparing: Lodger | None) -> str | None:
+        """Returns what stood in the way."""
+        handle = lodger.handle
+        if handle.sleep_obstacle:
+            return handle.sleep_obstacle
+        if handle.weight_bytes > self._sleep_bytes:
+            return f"its weights take {handle.weight_bytes / GIB:.2f} GiB, which is more than --sleep-memory"
+        copy_bytes = handle.weight_bytes if self._backend.has_own_memory and not handle.has_host_copy else 0
+        if not await self._trim_host(sparing, falling_asleep=lodger, wanted_bytes=copy_bytes):
+            return f"the host does not have {copy_bytes / GIB:.2f} GiB free"
+        try:
+            await self._device.run(handle.sleep)
+        except Exception as error:
+            return str(error)
+        return None
+
+    async def _trim_host(
+        self, sparing: Lodger | None, falling_asleep: Lodger | None = None, wanted_bytes: int = 0
+    ) -> bool:
+        """Keep to the budget and make `wanted_bytes` free: the copies of loaded models go first, then sleeping ones."""
+        while True:
+            # One that is about to wake does not count, or two that take turns would push each other out.
+            counted = [
+                each
+                for each in self.lodgers.values()
+                if each is falling_asleep or (each.handle.has_host_copy if each.grants else each is not sparing)
+            ]
+            has_room = not wanted_bytes or psutil.virtual_memory().available > wanted_bytes * 9 // 8
+            candidates = sorted((each for each in counted if each is not falling_asleep), key=lambda e: not e.grants)
+            if not candidates or (has_room and sum(each.handle.weight_bytes for each in counted) <= self._sleep_bytes):
+                return has_room
+            if candidates[0].grants:
+                await self._device.run(candidates[0].handle.drop_host_copy)
+            else:
+                await self.move_out(candidates[0].model.weights, sleep=False)
+
+    async def _measure(self) -> int:
+        self._free_bytes = await self._device.run(partial(self._backend.free_bytes, self.grants()))
+        return self._free_bytes

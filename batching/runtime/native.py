@@ -1,0 +1,145 @@
+"""A model in the native decoder: its weights, and the kernels that passed their trial."""
+
+import gc
+import logging
+
+from torch import Tensor
+
+from batching.model.assemble import assemble
+from batching.model.buffers import WeightBuffers
+from batching.model.decoder import Decoder
+from batching.model.weights import WeightLoader
+from batching.ops.kernels import TWINS, Kernels, triton_kernels
+from batching.ops.lookup import HostTable
+from batching.ops.products.base import Target
+from batching.ops.products.choice import ProductChooser, ProductFailure
+from batching.records import Capacity, LoadContext
+from batching.runtime.device import Device
+from batching.runtime.recipe import Recipe
+from batching.runtime.runner import DecoderRunner
+from batching.runtime.trial import Trial
+from batching.scheduling.costs import decoder_costs
+
+log = logging.getLogger(__name__)
+
+
+class NativeModel:
+    def __init__(self, recipe: Recipe, device: Device, eager: bool) -> None:
+        self.weight_bytes, self.cache_root = recipe.weight_bytes, recipe.cache_root
+        self.costs = decoder_costs(recipe.config, recipe.dtype.itemsize, recipe.model.context_tokens)
+        self.sleep_obstacle: str | None = None
+        self._recipe, self._device, self._graphs = recipe, device, not eager
+        self._buffers = WeightBuffers(device.torch, 0)
+        self._can_pin = True
+
+    @property
+    def has_host_copy(self) -> bool:
+        return bool(self._buffers.host_copy)
+
+    def load(self, context: LoadContext) -> None:
+        recipe, model, settings = self._recipe, self._recipe.model, self._recipe.model.weights.settings
+        del self._recipe  # it holds the files open
+        if model.context_tokens > recipe.config.native_context and settings.rope_alpha == settings.rope_scale == 1:
+            log.warning(
+                "--max-seq-len is past the %d tokens that %s was trained for. See --rope-alpha and --rope-scale.",
+                *(recipe.config.native_context, model.name),
+            )
+        while True:
+            try:
+                self._decoder, self._kernels, capturable = self._load_decoder(recipe, context)
+                break
+            except ProductFailure as failure:
+                log.warning(
+                    "SLOW PATH: %s's quantized products are replaced. %s (see --check)", failure.family, failure
+                )
+                recipe = recipe.without(failure.family)
+            self._buffers = WeightBuffers(self._device.torch, 0)
+            context.on_device(gc.collect)
+            context.on_device(self._device.release_memory)
+        log.info("%s computes in %s.", model.name, str(recipe.dtype).removeprefix("torch."))
+        if self._device.tuned:
+            self.weight_bytes = self._buffers.size_bytes
+            if self._graphs and not capturable:
+                log.warning("SLOW PATH: steps run without CUDA graphs, since plain torch stands in for a kernel.")
+        self._graphs &= capturable
+
+    def start(self, capacity: Capacity) -> DecoderRunner:
+        runner = DecoderRunner(self._decoder, capacity, self._kernels, self._device, graphs=self._graphs)
+        if self._graphs:
+            runner.warm_up()
+        return runner
+
+    def sleep(self) -> None:
+        if self._device.tuned:  # a CPU's weights are on the host as it is
+            self._buffers.sleep(self._to_host)
+
+    def wake(self) -> None:
+        if self._device.tuned:
+            began = self._device.mark()
+            self._buffers.wake()
+            elapsed_s = self._device.wait_between(began, self._device.mark())
+            log.info(
+                "Copied %.2f GB to the device at %.1f GB/s.",
+                self.weight_bytes / 1e9,
+                self.weight_bytes / 1e9 / elapsed_s,
+            )
+
+    def drop_host_copy(self) -> None:
+        self._buffers.host_copy = []
+
+    def close(self) -> None:
+        self._buffers = WeightBuffers(self._device.torch, 0)
+        for name in ("_recipe", "_decoder"):
+            vars(self).pop(name, None)
+
+    def _to_host(self, slab: Tensor) -> Tensor:
+        if self._can_pin:
+            try:
+                return self._device.pin(slab)
+            except RuntimeError as error:  # WSL pins little
+                self._can_pin = False
+                log.warning("Waking will be slower, as the host could not pin the weights: %s", error)
+        return slab.to("cpu", copy=True)
+
+    def _load_decoder(self, recipe: Recipe, context: LoadContext) -> tuple[Decoder, Kernels, bool]:
+        """With the kernels that passed their trial, and whether a graph can hold a step."""
+        device, model = self._device, recipe.model
+        buffers = self._buffers = WeightBuffers(device.torch, recipe.weight_bytes)
+        target = Target(device.torch, recipe.dtype, device.processors, device.capability, buffers.keep)
+        products = ProductChooser(recipe.families, model.weights.settings.kernels, target)
+
+        def home(table: Tensor, shared: bool) -> Tensor | HostTable:
+            if recipe.tables_on_host and not shared:
+                try:
+                    return HostTable(device.pin(table))
+                except RuntimeError as error:  # WSL pins little
+                    log.warning("Embeddings stay on the device, as the host could not pin them: %s", error)
+            return buffers.keep(table)
+
+        decoder = assemble(
+            WeightLoader(recipe.checkpoint, recipe.config, target, products, context), recipe.ropes, home
+        )
+        kernels = self._candidate_kernels()
+        if kernels is not TWINS:
+            trial = Trial(model, decoder, device)
+            trial.compile(kernels, products, context)
+            kernels = context.on_device(lambda: trial.examine(kernels, products))
+        for family, matrices in products.used.items():
+            if family == "widened":
+                log.warning("A CPU has no quantized kernels: %d matrices are widened to 16 bits in memory.", matrices)
+            elif family == "torch":
+                log.warning("SLOW PATH: %d quantized matrices are unpacked by plain torch in every step.", matrices)
+            else:
+                log.info("%d quantized matrices run on %s's kernels.", matrices, family)
+        if products.used["exllamav2"]:
+            self.sleep_obstacle = "exllamav2's kernels hold the addresses of its weights"
+        return decoder, kernels, kernels.capturable and products.capturable
+
+    def _candidate_kernels(self) -> Kernels:
+        if not self._device.tuned:
+            return TWINS
+        try:
+            return triton_kernels(self._device.processors)
+        except ImportError as error:
+            log.warning("SLOW PATH: plain torch replaces every kernel, as Triton is missing: %s (see --check)", error)
+            return TWINS

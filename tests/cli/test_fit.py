@@ -1,0 +1,57 @@
+"""What fits, told without torch."""
+
+import os
+import re
+
+import pytest
+
+from batching.cli.fit import describe_fit
+from batching.errors import DeviceError, ModelError
+from benchmarks.random_hybrid import SHAPES, write
+from tests.support.direct import describe, load
+from tests.support.files import TINY
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    write(path := tmp_path_factory.mktemp("fit") / "model.gguf", SHAPES["27b"], hollow=True)
+    return path
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA GeForce RTX 3090, 24576'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+
+def test_a_27b_hybrid_on_a_24_gib_card(hybrid, card):
+    said = describe_fit(describe(hybrid, cache_tokens=None), None, None)
+    assert "RTX 3090 (24 GiB)" in said and "64.0 KiB a token, and up to 146.8 MiB a request" in said
+    assert int(re.search(r"([\d,]+) tokens, shrunk from 262,144", said)[1].replace(",", "")) > 64000
+
+
+@pytest.mark.parametrize(
+    ("limit", "settings", "message"),
+    [
+        (12, {}, r"under --memory-limit 12 for the weights: 14\.\d+ GiB needed, 10\.75 GiB free"),
+        (None, {"max_seq_len": 200000}, r"--max-seq-len is 200000, but the cache holds only \d+ tokens"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(limit, settings, message, hybrid, card):
+    with pytest.raises(ModelError, match=message):
+        describe_fit(describe(hybrid, cache_tokens=None, **settings), None, limit)
+
+
+def test_on_a_cpu_it_says_what_a_load_then_finds():
+    capacity, said = (
+        load(TINY, cache_tokens=None).capacity,
+        describe_fit(describe(TINY, cache_tokens=None), "cpu", None),
+    )
+    assert f"{capacity.rows} requests, which share {capacity.pages * 16:,} tokens" in said
+
+
+def test_a_card_that_is_not_there_needs_a_limit(card):
+    assert "a card under --memory-limit 8" in describe_fit(describe(TINY), "cuda:3", 8)
+    with pytest.raises(DeviceError, match="lists 1 cards"):
+        describe_fit(describe(TINY), "cuda:3", None)

@@ -1,0 +1,228 @@
+"""Several models on one device, through the server. The clock and the device move only when a test says so."""
+
+import asyncio
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from batching.registry.store import Entry, register
+from batching.scheduling.placement import Occupant, place
+from batching.settings import ModelSettings
+from tests.support.devices import SmallCard
+from tests.support.files import ANSWERS, COUNT, MODELS, TINY, variant
+from tests.support.gated import GatedBackend
+from tests.support.server import serve, wait_until
+
+WEIGHTS_MIB, CONTEXT_MIB = 2.7, 2  # of the tiny model in float16
+ON_A_CARD = {"cache_tokens": None, "dtype": "float16", "embeddings": "device"}
+
+
+class Clock:
+    now = 0
+
+    def __call__(self):
+        return self.now
+
+
+def letters(server, model, count=2):
+    return server.complete("x", model=model, max_tokens=count).choices[0].text
+
+
+def status(server):
+    return asyncio.run_coroutine_threadsafe(server.engine.status(), server.loop).result()
+
+
+def states(server):
+    return {model.name: model.state for model in status(server).models}
+
+
+def test_200_alternating_requests_get_their_own_model_within_two_swaps(registry, backend):
+    with serve("a", registry=registry, backend=backend, clock=Clock(), max_loaded_models=1) as server:
+        backend.steps.allow(0)
+        names = ["a", "b"] * 100
+        with ThreadPoolExecutor(201) as pool:
+            first = pool.submit(letters, server, "a")
+            wait_until(lambda: backend.steps.held)
+            body = {"prompt": "x", "max_tokens": 2, "temperature": 0}
+            answers = [pool.submit(server.post, "completions", model=name, **body) for name in names]
+            wait_until(lambda: sum(model.running + model.waiting for model in status(server).models) == 201)
+            backend.steps.allow(None)
+            assert [answer.result().json()["choices"][0]["text"] for answer in answers] == [2 * each for each in names]
+        assert first.result() == "aa" and 1 <= status(server).swaps <= 2
+
+
+def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry, backend, threads):
+    settings = {"clock": (clock := Clock()), "max_loaded_models": 1, "max_batch_size": 2, "swap_wait": 5}
+    with serve("a", registry=registry, backend=backend, **settings) as server:
+        backend.steps.allow(0)
+        answers = [threads.submit(letters, server, "a", 30)]
+        wait_until(lambda: backend.steps.held)
+        answers.append(threads.submit(letters, server, "b"))
+        wait_until(lambda: server.engine.waiting)
+        clock.now = 4
+        answers += [threads.submit(letters, server, "a", 30) for _ in range(3)]
+        wait_until(lambda: len(server.resident.sequences) == 4)
+        backend.steps.allow(3)
+        wait_until(lambda: len(server.scheduler.running) == 2)
+        clock.now = 5
+        wait_until(lambda: len(server.engine.waiting) == 3)  # the two that had not begun are taken back
+        answers.append(threads.submit(letters, server, "a", 30))
+        wait_until(lambda: len(server.engine.waiting) == 4)
+        backend.steps.allow(None)
+        assert [answer.result()[0] for answer in answers] == list("abaaaa")
+        assert [each.request.model.name for plan in backend.plans for each in plan.admissions] == list("aabaaa")
+        assert backend.started == ["a", "b", "a"] and backend.loaded == ["a", "b"]
+
+
+def test_without_any_wait_both_models_still_get_on(registry, threads):
+    with serve(registry=registry, max_loaded_models=1, max_batch_size=1, swap_wait=0) as server:
+        assert list(threads.map(lambda name: letters(server, name), "ab" * 8)) == ["aa", "bb"] * 8
+
+
+def test_a_wait_past_swap_timeout_is_a_503_and_the_swap_goes_on(registry, backend, threads):
+    with serve("a", registry=registry, backend=backend, max_loaded_models=1, swap_timeout=0.05) as server:
+        backend.steps.allow(0)
+        running = threads.submit(letters, server, "a")
+        wait_until(lambda: backend.steps.held)
+        refused = server.post("completions", model="b", prompt="x", stream=True)
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "5")
+        assert "--swap-timeout" in refused.json()["error"]["message"]
+        backend.steps.allow(None)
+        wait_until(lambda: states(server) == {"a": "asleep", "b": "loaded"})
+        assert (running.result(), letters(server, "b")) == ("aa", "bb")
+
+
+def test_a_model_serves_while_another_loads_beside_it(registry, backend, threads):
+    with serve("a", registry=registry, backend=backend) as server:
+        backend.loads.allow(0)
+        other = threads.submit(letters, server, "b")
+        wait_until(lambda: backend.loads.held)
+        assert letters(server, "a") == "aa" and states(server) == {"a": "loaded", "b": "loading"}
+        backend.loads.allow(None)
+        assert other.result() == "bb" and states(server) == {"a": "loaded", "b": "loaded"}
+
+
+def test_on_a_card_a_pool_shrinks_to_admit_a_model_and_grows_when_it_has_left(registry):
+    backend = GatedBackend(SmallCard(24))
+    with serve("a", registry=registry, backend=backend, **ON_A_CARD) as server:
+        whole = server.scheduler.capacity.pages
+        server.complete([5] * 100, model="a", max_tokens=1)
+        assert letters(server, "b") == "bb" and states(server) == {"a": "loaded", "b": "loaded"}
+        pools = [resident.scheduler.capacity for resident in server.engine.housing.residents.values()]
+        assert all(each.context_tokens == 2048 and whole / 4 < each.pages < whole / 2 for each in pools)
+        assert server.complete([5] * 100, model="a", max_tokens=1).usage.prompt_tokens_details.cached_tokens == 96
+        server.http.post("/unload", json={"model": "b"})
+        wait_until(lambda: backend.started == list("aaba") and server.resident)
+        assert server.scheduler.capacity.pages == whole
+
+
+def test_on_a_card_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothing(tmp_path):
+    for name, source in (("a", TINY), ("b", MODELS / "tiny-gptq")):
+        register(tmp_path / "registry.json", name, Entry(model_dir=variant(tmp_path / name, source)))
+    backend = GatedBackend(card := SmallCard(WEIGHTS_MIB + CONTEXT_MIB + 1))
+    with serve("a", registry=tmp_path / "registry.json", backend=backend, kernels="torch", **ON_A_CARD) as server:
+        [first] = server.engine.housing.lodgers.values()
+        pinned = []
+        for name in "baba":
+            assert server.say(COUNT, model=name, max_tokens=4) == "one, t"
+            assert (first.handle._decoder.norm.untyped_storage().nbytes() == 0) == (name == "b")
+            pinned.append(card.pinned_bytes)
+        assert backend.loaded == ["a", "b"] and pinned[1] == pinned[3] > pinned[0] > 0
+
+
+def test_free_memory_is_measured_at_each_wake(registry, caplog):
+    with serve("a", registry=registry, backend=GatedBackend(card := SmallCard(8)), **ON_A_CARD) as server:
+        server.http.post("/sleep")
+        card.taken_bytes = 7 << 20
+        with pytest.raises(openai.InternalServerError, match="Not enough memory"):
+            letters(server, "a")
+        assert states(server)["a"] == "asleep"
+        card.taken_bytes = 4 << 20
+        assert letters(server, "a") == "aa" and server.openai.models.list().data[0].max_model_len < 1024
+        assert "The context of a shrinks from 2048" in caplog.text
+
+
+def test_a_model_that_cannot_fit_is_refused_and_the_loaded_one_keeps_serving(registry):
+    register(registry, "long", Entry(model_dir=registry.parent / "b", settings=ModelSettings(max_seq_len=100000)))
+    backend = GatedBackend(SmallCard(8))
+    with serve("a", registry=registry, backend=backend, **ON_A_CARD) as server:
+        with pytest.raises(openai.InternalServerError, match=r"--max-seq-len is 100000, but .* only \d+ tokens"):
+            letters(server, "long")
+        assert letters(server, "a") == "aa" and backend.started == ["a"]
+
+
+@pytest.mark.parametrize(("budget_mib", "loads"), [(0, "abab"), (3, "ab")])
+def test_sleeping_models_keep_to_their_budget(budget_mib, loads, registry, backend, caplog):
+    shutil.copytree(registry.parent / "b", registry.parent / "c")
+    register(registry, "c", Entry(model_dir=registry.parent / "c"))
+    with serve(registry=registry, backend=backend, max_loaded_models=1, sleep_memory=budget_mib / 1024) as server:
+        assert [letters(server, name) for name in "ababc"] == ["aa", "bb", "aa", "bb", "bb"]
+        assert backend.loaded == [*loads, "c"]
+        assert states(server) == {"a": "unloaded", "b": "asleep" if budget_mib else "unloaded", "c": "loaded"}
+    assert ("more than --sleep-memory" in caplog.text) == (budget_mib == 0)
+
+
+def test_preload_idle_timeout_and_the_routes(registry, backend):
+    clock = Clock()
+    with serve("a", registry=registry, backend=backend, clock=clock, preload=["b"], idle_timeout=60) as server:
+        assert states(server) == {"a": "loaded", "b": "asleep"}
+        clock.now = 59
+        assert server.http.post("/load", json={"model": "b"}).json() == {"status": "ok"}
+        assert states(server) == {"a": "loaded", "b": "loaded"}
+        clock.now = 60
+        wait_until(lambda: states(server) == {"a": "asleep", "b": "loaded"})
+        server.http.post("/sleep", json={"model": "b"})
+        server.http.post("/unload", json={"model": "a"})
+        assert states(server) == {"a": "unloaded", "b": "asleep"}
+        assert letters(server, "b") == "bb" and backend.loaded == ["b", "a"]
+        for route in ("/load", "/sleep", "/unload"):
+            assert server.http.post(route, json={"model": "c"}).status_code == 404
+        assert states(server)["b"] == "loaded"
+
+
+def test_sleep_lets_running_replies_end(registry, backend, threads):
+    with serve("a", registry=registry, backend=backend) as server:
+        backend.steps.allow(2)
+        running = threads.submit(letters, server, "a", 20)
+        wait_until(lambda: backend.steps.held)
+        sleeping = threads.submit(server.http.post, "/sleep")
+        wait_until(lambda: server.engine._orders)
+        backend.steps.allow(None)
+        assert (running.result(), sleeping.result().status_code, states(server)["a"]) == ("a" * 20, 200, "asleep")
+
+
+def test_changed_files_replace_the_loaded_model(registry, backend):
+    with serve("a", registry=registry, backend=backend) as server:
+        shutil.copy(registry.parent / "b" / "model.safetensors", registry.parent / "a")
+        assert letters(server, "a") == "bb" and len(server.engine.housing.lodgers) == 1
+
+
+def test_a_step_that_never_ends_is_reported_as_stuck(backend, threads):
+    with serve(TINY, backend=backend, clock=(clock := Clock())) as server:
+        clock.now = 5000
+        backend.steps.allow(0)
+        answer = threads.submit(server.say, COUNT)
+        wait_until(lambda: backend.steps.held)
+        assert not status(server).stuck
+        clock.now += 601
+        assert status(server).stuck
+        backend.steps.allow(None)
+        assert answer.result() == ANSWERS[COUNT] and not status(server).stuck
+
+
+@pytest.mark.parametrize(
+    ("needed", "free", "most", "leaving", "shrinking"),
+    [
+        (5, 5, 3, [], {}),
+        (5, 5, 2, ["small"], {}),
+        (10, 0, 3, [], {"large": 12}),
+        (22, 0, 3, ["small"], {"large": 20}),
+        (60, 0, 3, ["large"], {}),
+        (71, 0, 3, ["small", "large"], {}),
+    ],
+)
+def test_as_few_models_as_possible_make_room(needed, free, most, leaving, shrinking):
+    found = place(needed, free, [Occupant("small", 2, 0), Occupant("large", 70, 20)], most)
+    assert (found.leaving, found.shrinking) == (leaving, shrinking)
