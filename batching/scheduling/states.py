@@ -21,7 +21,9 @@ class States:
         return range(point - 1, point)
 
     def fits(self, sequence: Sequence, point: int) -> bool:
-        return bool(self.pool.free)
+        """Rather than take a system prompt's snapshot, it waits for the slot of one that is in flight."""
+        in_flight = len(self.pool.users) - len(self.pool.free) - len(self.held)
+        return len(self.pool.free) > (self._spare_openings() if in_flight else 0)
 
     def open(self, sequence: Sequence, point: int) -> tuple[int, int | None]:
         """Its slot, and the snapshot to copy there."""
