@@ -46,7 +46,9 @@ def main(architecture, folders):
             }
 
         with diverted(lambda launch: None):
-            runner = load(folder, TorchBackend(device), kernels="triton", max_input_len=300, cache_tokens=4000)
+            runner = load(
+                folder, TorchBackend(device), kernels="triton", embeddings="host", max_input_len=300, cache_tokens=4000
+            )
         at_load, load_s = len(compiled), time.monotonic() - began
         scheduler = Scheduler(runner.capacity, b"")
         for number in range(40):

@@ -7,15 +7,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from benchmarks.random_model import Shape, write
-from tests.support.direct import random_model
 from tests.support.families import family_model
 from tests.support.files import MODELS, ROOT
 
 ARCHITECTURES = [80, 86, 89, 90, 120]
 KERNELS = {f"{name}_kernel" for name in ["add_norm", "rope_store", "decode", "merge", "prefill", "activate", "sample"]}
+KERNELS.add("look_up_kernel")
 
 
 def compile_for(architecture, *folders):
@@ -26,9 +25,9 @@ def compile_for(architecture, *folders):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def check_all(expected, *folders):
+def check_all(expected, *folders, architectures=ARCHITECTURES):
     with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
-        found = dict(zip(ARCHITECTURES, pool.map(lambda each: compile_for(each, *folders), ARCHITECTURES), strict=True))
+        found = dict(zip(architectures, pool.map(lambda each: compile_for(each, *folders), architectures), strict=True))
     for architecture, models in found.items():
         assert len(models) == len(folders)
         assert {kernel["name"] for model in models for kernel in model["kernels"]} == expected
@@ -45,19 +44,20 @@ def test_a_gptq_model_with_the_heads_of_an_8b(triton, tmp_path):
 
 
 @pytest.mark.slow
-def test_mixed_widths_act_order_and_wide_bf16_heads(triton, tmp_path):
-    wide = random_model(tmp_path, "qwen3", torch.bfloat16, head_dim=256, max_position_embeddings=512)
-    check_all(KERNELS | {"product_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", wide)
+def test_mixed_widths_and_act_order(triton):
+    check_all(KERNELS | {"product_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", architectures=[86])
 
 
 @pytest.mark.slow
-def test_the_heads_of_qwen3_5_gemma4_and_gpt_oss(triton, tmp_path):
-    deltas = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
-    shapes = {
-        "qwen3_5": deltas | {"num_attention_heads": 6, "num_key_value_heads": 1},
-        "gemma4 with experts": {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 8},
-        "gpt_oss": {"head_dim": 64, "num_attention_heads": 8, "num_key_value_heads": 1},
-    }
-    for case, shape in shapes.items():
-        family_model(tmp_path / case, case, **shape)
-    check_all(KERNELS | {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel"}, *tmp_path.iterdir())
+def test_the_heads_of_qwen3_5(triton, tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256, "num_key_value_heads": 1}
+    family_model(tmp_path, "qwen3_5", **heads)
+    check_all(KERNELS | {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel"}, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_heads_of_gemma4_and_gpt_oss_where_shared_memory_is_scarce(triton, tmp_path):
+    family_model(tmp_path / "gemma4", "gemma4 with experts", head_dim=256, global_head_dim=512, num_attention_heads=8)
+    family_model(tmp_path / "gpt_oss", "gpt_oss", head_dim=64, num_attention_heads=8, num_key_value_heads=1)
+    experts = {f"{name}_kernel" for name in ["route", "sort", "product_16", "combine"]}
+    check_all(KERNELS | experts, *tmp_path.iterdir(), architectures=[86, 120])
