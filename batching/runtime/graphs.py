@@ -24,7 +24,11 @@ class Graphs:
             return
         self.eager_runs += 1
         body()
-        if self._enabled:  # the device works on that run meanwhile
+        self.capture(key, body)  # the device works on that run meanwhile
+
+    def capture(self, key: Hashable, body: Callable[[], None]) -> None:
+        """Without running it, so its kernels must have run before."""
+        if self._enabled:
             try:
                 self._captured[key] = self._device.capture(body)
             except Exception as error:

@@ -30,7 +30,7 @@ class NativeModel:
         self.sleep_obstacle: str | None = None
         self._recipe, self._device, self._graphs = recipe, device, not eager
         self._buffers = WeightBuffers(device.torch, 0)
-        self._can_pin = True
+        self._can_pin, self._has_run = True, False
 
     @property
     def has_host_copy(self) -> bool:
@@ -66,7 +66,8 @@ class NativeModel:
     def start(self, capacity: Capacity) -> DecoderRunner:
         runner = DecoderRunner(self._decoder, capacity, self._kernels, self._device, graphs=self._graphs)
         if self._graphs:
-            runner.warm_up()
+            runner.warm_up(self._has_run)
+        self._has_run = True
         return runner
 
     def sleep(self) -> None:

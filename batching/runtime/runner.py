@@ -51,9 +51,13 @@ class DecoderRunner(SamplingRunner):
             if work.snapshot is not None:
                 self.caches.copy_state(self._state_of[work.row], work.snapshot)
 
-    def warm_up(self) -> None:
-        """Run the largest step, all padding. Its graph sizes the pool that later ones fit into."""
-        self._launch_forward(StepPlan((), ()), Shape.largest(self.capacity))
+    def warm_up(self, has_run: bool) -> None:
+        """Capture the largest step, whose graph sizes the pool that later ones fit into. It runs once for a model."""
+        shape = Shape.largest(self.capacity)
+        if has_run:
+            self.graphs.capture(shape, partial(self._forward, shape))
+        else:
+            self._launch_forward(StepPlan((), ()), shape)
 
     def _launch_forward(self, plan: StepPlan, shape: Shape) -> None:
         self._sequences = shape.sequences

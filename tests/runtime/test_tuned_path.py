@@ -105,6 +105,20 @@ def test_quantized_experts_from_llama_cpp_through_kernels_and_graphs(name, tuned
     assert_nothing_stood_in(runner, caplog)
 
 
+@pytest.mark.slow
+def test_a_model_wakes_with_its_packed_weights_and_new_graphs(tuned_device, short_trial, tmp_path, caplog):
+    backend = TorchBackend(tuned_device)
+    with serve(small_model(tmp_path, "gptq"), backend=backend, max_input_len=2, embeddings="host") as server:
+        scores = []
+        for _ in range(2):
+            scores.append(server.complete([9, 8], max_tokens=3, logprobs=0).choices[0].logprobs.token_logprobs)
+            assert server.resident.runner.graphs.replays
+            server.http.post("/sleep")
+            [lodger] = server.engine.housing.lodgers.values()
+            assert lodger.handle.has_host_copy and not lodger.handle._decoder.norm.untyped_storage().nbytes()
+    assert scores[0] == pytest.approx(scores[1], abs=0.01) and "SLOW PATH" not in caplog.text
+
+
 def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
     tuned_device.enter_thread()
     findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
