@@ -143,5 +143,8 @@ class HarshBackend(TorchBackend):
     def open(self, model, room_bytes):
         handle = super().open(model, room_bytes)
         handle._candidate_kernels = self._candidate_kernels
+        # Products in plain torch too, which these graphs can hold, as they only run their body again.
+        handle._recipe = dataclasses.replace(handle._recipe, families=("torch",))
+        handle._load_decoder = lambda *arguments, load=handle._load_decoder: (*load(*arguments)[:2], True)
         handle.start = lambda capacity, start=handle.start: LateRunner(start(capacity))
         return handle
