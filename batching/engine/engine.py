@@ -28,6 +28,7 @@ from batching.settings import Sampling, ServerSettings
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.1  # how often the clock is looked at while something waits for it
+_LISTING_PATIENCE_S = 0.25
 
 
 @dataclass(slots=True)
@@ -61,6 +62,8 @@ class Engine:
         self._wanted: dict[Weights, _Wanted] = {}  # in the order in which they get their turn
         self._orders: dict[Weights, _Order] = {}  # to leave the device
         self._draining: set[Weights] = set()  # these admit nothing
+        self._listed: list[ModelInfo] = []
+        self._listing: asyncio.Task[list[ModelInfo]] | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
@@ -87,12 +90,15 @@ class Engine:
 
     async def models(self) -> list[ModelInfo]:
         """Loaded models first."""
-        return sorted(
-            map(self._as_served, await self._catalog.all()), key=lambda m: m.weights not in self.housing.residents
-        )
+        self._listed = await self._catalog.all()
+        return self._listed_as_served()
 
     async def status(self) -> Status:
-        models = await self.models()
+        """Always quick: while the files are slow to list, it reports on the models that were listed last."""
+        if not self._listing or self._listing.done():
+            self._listing = asyncio.create_task(self.models())
+        await asyncio.wait([self._listing], timeout=_LISTING_PATIENCE_S)
+        models = self._listed_as_served()
         return report(models, self.first_model, self.waiting, self.housing, self._backend, self._shared)
 
     async def load(self, name: str | None) -> None:
@@ -264,6 +270,9 @@ class Engine:
         elif not order or order.sleep:  # before the next in line can push it out again
             self._hand_over(model.weights, self.housing.residents[model.weights].add)
         return True
+
+    def _listed_as_served(self) -> list[ModelInfo]:
+        return sorted(map(self._as_served, self._listed), key=lambda m: m.weights not in self.housing.residents)
 
     def _as_served(self, model: ModelInfo) -> ModelInfo:
         lodger = self.housing.lodgers.get(model.weights)
