@@ -15,6 +15,7 @@ from batching.api.failures import classify
 from batching.api.openai.answers import error_body
 from batching.api.openai.routes import openai_routes
 from batching.api.responses import json_response
+from batching.api.watch import watch_routes
 from batching.engine.engine import Engine
 from batching.errors import BatchingError
 from batching.text.replies import Replies
@@ -24,11 +25,7 @@ def create_app(engine: Engine, replies: Replies, ready: asyncio.Event, *, cors: 
     app = FastAPI(title="batching", version=__version__, redoc_url=None)
     app.include_router(openai_routes(engine, replies))
     app.include_router(control_routes(engine))
-
-    @app.get("/health", responses={503: {"description": "The model named by --model is not ready yet."}})
-    async def health(response: Response) -> dict[str, str]:
-        response.status_code, status = (200, "ready") if ready.is_set() else (503, "loading")
-        return {"status": status}
+    app.include_router(watch_routes(engine, replies.requests, ready))
 
     for kind in (BatchingError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_failure)

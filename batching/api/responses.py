@@ -32,7 +32,7 @@ class DeferredJSON(Response):
         async def respond() -> None:
             await json_response(await self._produce())(scope, receive, send)
 
-        await _while_connected(respond(), receive)
+        await while_connected(respond(), receive)
 
 
 class EventStream(Response):
@@ -45,7 +45,7 @@ class EventStream(Response):
         self._sent_at = asyncio.get_running_loop().time()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _while_connected(self._stream(send), receive)
+        await while_connected(self._stream(send), receive)
 
     async def _stream(self, send: Send) -> None:
         keep_alive, last = asyncio.create_task(self._keep_alive(send)), ""
@@ -83,9 +83,9 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": frame.encode(), "more_body": more})
 
 
-async def _while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     async def disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
+        while (await receive())["type"] not in ("http.disconnect", "websocket.disconnect"):
             pass
 
     working, leaving = asyncio.create_task(work), asyncio.create_task(disconnect())

@@ -41,7 +41,7 @@ class Service:
         config = uvicorn.Config(
             create_app(self.engine, self._replies, self.ready, cors=settings.cors),
             interface="asgi3",
-            lifespan="off",
+            lifespan="on",
             log_config=None,
             access_log=settings.verbose,
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or they would race its closing

@@ -88,14 +88,7 @@ class RequestLog:
 def _write_line(record: RequestRecord) -> None:
     """The name is escaped, so that it cannot start a line. An error's message is left out: it may quote the prompt."""
     seconds = {"queued": record.queued_s, "first_token": record.first_token_s, "total": record.total_s}
-    log.info(
-        "Request %d: model=%r outcome=%s prompt=%d cached=%d completion=%d %s%s",
-        record.number,
-        record.model,
-        record.outcome,
-        record.prompt_tokens,
-        record.cached_tokens,
-        record.completion_tokens,
-        " ".join(f"{name}={value:.3f}s" for name, value in seconds.items() if value is not None),
-        f" tok/s={record.tokens_per_s:.1f}" if record.tokens_per_s else "",
-    )
+    figures = f"prompt={record.prompt_tokens} cached={record.cached_tokens} completion={record.completion_tokens}"
+    figures += "".join(f" {name}={value:.3f}s" for name, value in seconds.items() if value is not None)
+    figures += f" tok/s={record.tokens_per_s:.1f}" if record.tokens_per_s else ""
+    log.info("Request %d: model=%r outcome=%s %s", record.number, record.model, record.outcome, figures)

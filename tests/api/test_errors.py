@@ -75,7 +75,8 @@ def test_unknown_routes_and_methods_have_the_same_shape(tiny_server):
 def test_the_schema_documents_the_settings(tiny_server):
     assert "swagger" in tiny_server.http.get("/docs").text
     schema = tiny_server.http.get("/openapi.json").json()
-    assert schema["paths"].keys() == {"/v1/chat/completions", "/v1/completions", "/v1/models", "/health", "/unload"}
+    own = {"/health", "/metrics", "/load", "/sleep", "/unload"}
+    assert schema["paths"].keys() == {"/v1/chat/completions", "/v1/completions", "/v1/models", *own}
     assert "likeliest" in schema["components"]["schemas"]["ChatBody"]["properties"]["top_a"]["description"]
 
 

@@ -35,3 +35,5 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     assert list(json.loads(registry.read_bytes())["models"]) == ["tiny"] and site not in registry.parents
     with server_process("--model", "tiny", command=[server], **outside) as client:
         assert client.say(COUNT) == ANSWERS[COUNT]
+        for path in (ROOT / "static").rglob("*.*"):
+            assert client.http.get(path.relative_to(ROOT).as_posix()).content == path.read_bytes()

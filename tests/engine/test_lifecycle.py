@@ -80,7 +80,7 @@ def test_health_is_503_until_the_model_is_ready_and_requests_wait_for_it(backend
         assert server.http.get("/health").status_code == 503
         backend.loads.allow(None)
         assert early.result() == ANSWERS[COUNT]
-        assert server.http.get("/health").json() == {"status": "ready"}
+        assert server.http.get("/health").json()["status"] == "ready"
 
 
 def test_without_a_model_health_is_200_and_requests_must_name_one():

@@ -1,0 +1,58 @@
+"""The status page and its feed, the metrics and the health check."""
+
+import asyncio
+import mimetypes
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import APIRouter, FastAPI, Request, Response, WebSocket, WebSocketDisconnect
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.staticfiles import StaticFiles
+
+from batching.api.responses import json_response, while_connected
+from batching.engine.engine import Engine
+from batching.registry.paths import STATIC
+from batching.watch.feed import Feed, health
+from batching.watch.metrics import Metrics
+from batching.watch.requests import RequestLog
+
+mimetypes.add_type("text/javascript", ".js")  # Windows may call it text/plain, which browsers will not run
+_PAGE_HEADERS = {"cache-control": "no-cache", "content-security-policy": "default-src 'self'"}
+
+
+def watch_routes(engine: Engine, requests: RequestLog, ready: asyncio.Event) -> APIRouter:
+    feed, metrics, files = Feed(engine.status, requests, ready), Metrics(), StaticFiles(directory=STATIC)
+    requests.readers.append(metrics.count)
+
+    @asynccontextmanager
+    async def sampling(app: FastAPI) -> AsyncIterator[None]:
+        task = asyncio.create_task(feed.run())
+        yield
+        task.cancel()
+
+    router = APIRouter(tags=["Watching"], lifespan=sampling)
+
+    @router.get("/health", responses={503: {"description": "The first models are still loading, or a step is stuck."}})
+    async def check_health() -> Response:
+        status = await engine.status()
+        body = {"status": health(status, ready), "models": {model.name: model.state for model in status.models}}
+        return json_response(body, 200 if body["status"] == "ready" else 503)
+
+    @router.get("/metrics", response_class=Response)
+    async def prometheus_metrics() -> Response:
+        return Response(metrics.render(await engine.status()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @router.websocket("/ws/status")
+    async def follow_status(socket: WebSocket) -> None:
+        await socket.accept()
+        with suppress(WebSocketDisconnect):
+            await while_connected(feed.follow(socket.send_text), socket.receive)
+
+    @router.get("/", include_in_schema=False)
+    @router.get("/static/{path:path}", include_in_schema=False)
+    async def page(request: Request) -> Response:
+        response = await files.get_response(request.path_params.get("path", "index.html"), request.scope)
+        response.headers.update(_PAGE_HEADERS)
+        return response
+
+    return router

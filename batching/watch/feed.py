@@ -1,0 +1,97 @@
+"""Samples the engine once a second, and makes one message for all who listen."""
+
+import asyncio
+import json
+import logging
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any
+
+from batching.engine.status import Status
+from batching.watch.requests import RequestLog, RequestRecord
+
+log = logging.getLogger(__name__)
+
+INTERVAL_S = 1.0
+HISTORY_SAMPLES = 300
+_RECORD_FIELDS = ("number", "arrived", "model", "outcome", "queued_s", "first_token_s", "total_s", "tokens_per_s")
+_TOKEN_FIELDS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+
+
+def health(status: Status, ready: asyncio.Event) -> str:
+    return "stuck" if status.stuck else "ready" if ready.is_set() else "loading"
+
+
+class Feed:
+    def __init__(self, status: Callable[[], Awaitable[Status]], requests: RequestLog, ready: asyncio.Event) -> None:
+        self._status, self._requests, self._ready = status, requests, ready
+        self._history: dict[tuple[str, str], deque[tuple[float, float | None]]]
+        self._history = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
+        self._totals, self._answered = Counter[str](), Counter[str]()  # since the start, and since the last sample
+        self._sampled_at, self._generated_tokens = time.monotonic(), 0
+        self._message, self._replaced = "", asyncio.Event()
+        requests.readers.append(self._count)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                self._message = json.dumps(self._sample(await self._status()), separators=(",", ":"))
+            except Exception:
+                log.exception("The status could not be sampled.")
+            else:
+                self._replaced.set()
+                self._replaced = asyncio.Event()
+            await asyncio.sleep(INTERVAL_S)
+
+    async def follow(self, send: Callable[[str], Awaitable[None]]) -> None:
+        """Starts with the latest message. Each holds the whole history, so a slow reader can skip some."""
+        while True:
+            replaced = self._replaced
+            if self._message:
+                await send(self._message)
+            await replaced.wait()
+
+    def _count(self, record: RequestRecord) -> None:
+        if record.first_token_s is not None:
+            tokens = {name: getattr(record, name) for name in _TOKEN_FIELDS}
+            self._totals.update(requests=1, **tokens)
+            self._answered.update(requests=1, first_token_ms=round(record.first_token_s * 1000), **tokens)
+
+    def _sample(self, status: Status) -> dict[str, Any]:
+        now, unix_s, answered = time.monotonic(), round(time.time(), 1), self._answered
+        values = {
+            ("queues", "run"): sum(model.running for model in status.models),
+            ("queues", "wait"): sum(model.waiting for model in status.models),
+            ("rates", "tok/s"): _ratio(status.generated_tokens - self._generated_tokens, now - self._sampled_at) or 0,
+            ("first_tokens", "ms"): _ratio(answered["first_token_ms"], answered["requests"]),
+            ("cache_hits", "%"): _ratio(100 * answered["cached_tokens"], answered["prompt_tokens"]),
+        }
+        for device in status.devices:
+            used_bytes = device.weight_bytes + device.cache_bytes + device.workspace_bytes
+            values["mems", device.label] = _ratio(used_bytes, 1 << 30)
+        self._sampled_at, self._generated_tokens, self._answered = now, status.generated_tokens, Counter()
+
+        charts = defaultdict(list)
+        for (chart, name), value in values.items():
+            (points := self._history[chart, name]).append((unix_s, value))
+            charts[chart].append({"name": name, "x": [x for x, _ in points], "y": [y for _, y in points]})
+        fields = _RECORD_FIELDS + _TOKEN_FIELDS
+        return {
+            "model": _headline(status),
+            **charts,
+            **asdict(status),
+            "status": health(status, self._ready),
+            "totals": {name: self._totals[name] for name in ("requests", *_TOKEN_FIELDS)},
+            "requests": [{name: getattr(record, name) for name in fields} for record in self._requests.recent],
+        }
+
+
+def _ratio(amount: float, per: float) -> float | None:
+    return round(amount / per, 3) if per else None
+
+
+def _headline(status: Status) -> str | None:
+    loading = [f"{model.name} {model.progress:.1%}" for model in status.models if model.state == "loading"]
+    return next(iter(loading + [model.name for model in status.models if model.state == "loaded"]), None)

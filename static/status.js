@@ -1,0 +1,134 @@
+// Follows /ws/status and shows each message.
+
+import { chart } from "./chart.js";
+import { offerModels } from "./chat.js";
+import { $, enable, isEnabled, post, showRows, write } from "./page.js";
+
+const [SILENCE_MS, RETRY_MS] = [8000, 1000];
+const ACTIONS = { load: ["asleep", "unloaded"], sleep: ["loaded"], unload: ["loaded", "loading", "asleep"] };
+const CHARTS = {
+  rates: { top: 10 },
+  queues: { top: 2 },
+  first_tokens: { dots: true, top: 100, label: (ms) => seconds(ms / 1000), margin: 48 },
+  cache_hits: { dots: true, top: 100, label: (y) => `${y}%`, margin: 40 },
+  mems: { top: 0.1, least: 0.01, label: (y) => `${y} GiB`, margin: 54 },
+};
+const charts = Object.entries(CHARTS).map(([name, options]) => [name, chart($(`#${name} figure`), options)]);
+
+const number = (value, digits = 0) => value?.toLocaleString("en", { maximumFractionDigits: digits }) ?? "–";
+const percent = (share) => (Number.isFinite(share) ? `${number(100 * share)}%` : "–");
+const seconds = (s) => (s == null ? "–" : s < 1 ? `${number(1000 * s)} ms` : `${number(s, s < 10 ? 2 : 1)} s`);
+const bytes = (n) => (n < 2 ** 30 ? `${number(n / 2 ** 20, n < 1e7 ? 1 : 0)} MiB` : `${number(n / 2 ** 30, 1)} GiB`);
+
+function showState(element, state, more = "") {
+  element.dataset.state = state;
+  write(element, state + more);
+}
+
+function showTiles({ rates, queues, requests, totals, generated_tokens }) {
+  const waits = requests.map((each) => each.first_token_s).filter((s) => s !== null).sort((a, b) => a - b);
+  const tiles = {
+    rates: [number(rates[0].y.at(-1)), `${number(generated_tokens)} in all`],
+    queues: [number(queues[0].y.at(-1)), `${number(queues[1].y.at(-1))} waiting`],
+    first_tokens: [seconds(waits[waits.length >> 1]), `median of ${waits.length}`],
+    cache_hits: [percent(totals.cached_tokens / totals.prompt_tokens), `of ${number(totals.prompt_tokens)} tokens`],
+  };
+  for (const name in tiles) tiles[name].forEach((text, place) => write($(`#${name} p`).children[place], text));
+}
+
+function showModels(models) {
+  const list = $("#models ul");
+  // Loaded models come first, but no row moves under the pointer or the focus.
+  if (list.matches(":hover, :focus-within")) {
+    const places = new Map([...list.children].map((row, place) => [row.dataset.key, place]));
+    models.sort((a, b) => (places.get(a.name) ?? places.size) - (places.get(b.name) ?? places.size));
+  }
+  showRows(list, models, (model) => model.name, (row, model) => {
+    const details = [
+      model.stage,
+      model.running && `${model.running} running`,
+      model.waiting && `${model.waiting} waiting`,
+      model.context_tokens && `${number(model.context_tokens)} context`,
+      model.weight_bytes && `${bytes(model.weight_bytes)} weights`,
+      model.cache_bytes && `${bytes(model.cache_bytes)} cache, ${percent(model.cache_in_use)} in use`,
+    ];
+    write($(".name", row), model.name);
+    write($(".detail", row), details.filter(Boolean).join(" · "));
+    showState($(".state", row), model.state, model.state === "loading" ? ` ${percent(model.progress)}` : "");
+    $("progress", row).value = model.progress;
+    for (const button of row.querySelectorAll("button")) {
+      button.setAttribute("aria-label", `${button.textContent} ${model.name}`);
+      enable(button, ACTIONS[button.value].includes(model.state));
+    }
+  });
+}
+
+function showMemory({ devices, asleep_bytes, prompt_cache_bytes }) {
+  showRows($("#mems ul"), devices, (device) => device.label, (row, device) => {
+    const uses = { Weights: device.weight_bytes, Cache: device.cache_bytes, Workspace: device.workspace_bytes };
+    const used = Object.values(uses).reduce((sum, each) => sum + each);
+    write($(".name", row), device.label === "cpu" ? device.name : `${device.label} · ${device.name}`);
+    write($(".detail", row), `${bytes(used)} of ${bytes(device.total_bytes)}`);
+    Object.entries(uses).forEach(([use, size], place) => {
+      $(".meter", row).children[place].style.width = `${(100 * size) / device.total_bytes}%`;
+      write($(".legend", row).children[place], `${use} ${bytes(size)}`);
+    });
+  });
+  write($("#host"), `On the host: ${bytes(asleep_bytes)} asleep, ${bytes(prompt_cache_bytes)} of prompt cache`);
+}
+
+function showRequests(requests) {
+  showRows($("#requests tbody"), requests, (each) => `${each.number} ${each.arrived}`, (row, each) => {
+    const cells = [
+      new Date(1000 * each.arrived).toTimeString().slice(0, 8),
+      each.model || "–",
+      each.outcome.replaceAll("_", " "),
+      ...[each.prompt_tokens, each.cached_tokens, each.completion_tokens].map((tokens) => number(tokens)),
+      ...[each.queued_s, each.first_token_s, each.total_s].map(seconds),
+      number(each.tokens_per_s),
+    ];
+    cells.forEach((text, place) => write(row.cells[place], text));
+    row.cells[1].title = each.model;
+    row.cells[2].dataset.state = each.outcome;
+  });
+}
+
+function show(message) {
+  showState($("#health"), message.status);
+  showTiles(message);
+  showModels(message.models);
+  offerModels(message.models.map((model) => model.name));
+  showMemory(message);
+  showRequests(message.requests);
+  for (const [name, draw] of charts) draw(message[name]);
+}
+
+// A link that dies without closing shows only as silence.
+function connect() {
+  const socket = new WebSocket(new URL("ws/status", location.href).href.replace(/^http/, "ws"));
+  let watchdog = setTimeout(retry, SILENCE_MS);
+  function retry() {
+    clearTimeout(watchdog);
+    socket.onmessage = socket.onclose = null;
+    socket.close();
+    showState($("#health"), "disconnected", ", retrying");
+    setTimeout(connect, RETRY_MS);
+  }
+  socket.onclose = retry;
+  socket.onmessage = ({ data }) => {
+    clearTimeout(watchdog);
+    watchdog = setTimeout(retry, SILENCE_MS);
+    show(JSON.parse(data));
+  };
+}
+
+$("#models ul").addEventListener("click", async ({ target }) => {
+  if (!target.matches("button") || !isEnabled(target)) return;
+  const [model, alert] = [target.closest("li").dataset.key, $("#models .error")];
+  write(alert, "");
+  target.ariaBusy = true; // it may wait for running requests
+  await post(target.value, { model }).catch((error) => write(alert, error.message));
+  target.ariaBusy = false;
+});
+
+connect();

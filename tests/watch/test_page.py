@@ -1,0 +1,194 @@
+"""The status page in Chromium, against the real server."""
+
+import os
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from starlette.responses import Response
+
+from batching.cli import service
+from tests.support.files import ANSWERS, COUNT, TINY
+from tests.support.server import PATIENCE_S, serve, wait_until
+from tests.watch.support import NAME, message_where, registry_of
+
+pytestmark = pytest.mark.slow
+expect.set_options(timeout=PATIENCE_S * 100)
+
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+MARKUP = "<img src=x onerror=alert(1)>  <b>&amp;"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("BATCHING_NEVER_SKIP") else pytest.skip)("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--disable-sync", "--no-first-run"])
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on a script's error, on whatever the page's policy blocks, and on a second host."""
+    page, problems, hosts = browser.new_page(), [], set()
+    page.on("pageerror", problems.append)
+    page.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
+    page.on("request", lambda request: hosts.add(request.url.split("/")[2]))
+    yield page
+    page.close()
+    assert not problems and len(hosts) == 1
+
+
+def visit(page, url):
+    page.goto(url)
+    expect(page.locator("#health")).to_have_text("ready")
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_the_buttons_load_sleep_and_unload_behind_a_prefix(page, start, backend, tmp_path, monkeypatch):
+    def behind_prefix(*arguments, create_app=service.create_app, **options):
+        app = create_app(*arguments, **options)
+
+        async def proxy(scope, receive, send):
+            path = scope.get("path", "/a/b/")  # the lifespan has none
+            target = app if path.startswith("/a/b/") else Response(status_code=404)
+            await target(scope | {"path": path.removeprefix("/a/b")}, receive, send)
+
+        return proxy
+
+    monkeypatch.setattr(service, "create_app", behind_prefix)
+    missing = []
+    page.on("response", lambda response: response.status == 404 and missing.append(response.url))
+    visit(page, start(registry=registry_of(tmp_path, "a", "b")).url + "/a/b/")
+    row = page.locator("#models li[data-key=b]")
+    backend.loads.allow(0)
+    button(page, "Load b").click()
+    expect(button(page, "Load b")).to_have_attribute("aria-busy", "true")
+    expect(row.locator(".state")).to_have_text(re.compile(r"loading \d+%"))
+    expect(row.get_by_role("progressbar")).to_be_visible()
+    backend.loads.allow(None)
+    expect(row.locator(".state")).to_have_text("loaded")
+    expect(row).to_contain_text(re.compile(r"MiB weights · [\d.]+ MiB cache"))
+    expect(page.locator("#mems .legend")).to_have_text(re.compile(r"Weights (?!0 )[\d.]+ MiBCache (?!0 )"))
+    expect(button(page, "Load b")).to_be_disabled()
+
+    for action, state in (("Sleep", "asleep"), ("Unload", "unloaded")):
+        page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        expect(row.locator(".state")).to_have_text(state)
+        expect(button(page, f"{action} b")).to_be_focused()
+    expect(page.locator("#models li[data-key=a] .state")).to_have_text("unloaded")
+    say(page, COUNT)
+    expect(page.locator("#requests td").nth(1)).to_have_text("a")
+    assert not missing
+
+
+def test_an_update_neither_swallows_a_click_nor_moves_its_row(page, start, tmp_path):
+    server = start(registry=registry_of(tmp_path, "a", "b"))
+    visit(page, server.url)
+    button(page, "Load a").hover()
+    page.mouse.down()
+    server.http.post("/load", json={"model": "b"})  # which would put b first
+    expect(page.locator("#models .state")).to_have_text(["unloaded", "loaded"])
+    page.mouse.up()
+    expect(page.locator("#models .state")).to_have_text(["loaded", "loaded"])
+
+
+def test_the_chat_streams_stops_and_remembers(page, start, backend, tmp_path):
+    server = start("b", registry=registry_of(tmp_path, "a", "b"), temperature=0, stream_interval=0)
+    message_where(server, lambda message: message["model"] == "b")
+    visit(page, server.url)
+    expect(page.get_by_role("combobox")).to_have_value("b")
+    replies, outcomes = page.locator(".assistant"), page.locator("#requests td.state")
+    backend.steps.allow(5)
+    say(page, COUNT)
+    expect(replies).to_contain_text("one")
+    expect(page.locator("#queues b")).to_have_text("1")
+    expect(page.get_by_label("Message")).to_be_focused()
+    button(page, "Stop").click()
+    expect(outcomes).to_have_text(["disconnected"])
+    backend.steps.allow(None)
+    part = replies.text_content()
+    assert ANSWERS[COUNT].startswith(part) and part != ANSWERS[COUNT]
+
+    with page.expect_request("**/completions") as sent:
+        say(page, COUNT)
+    assert [message["content"] for message in sent.value.post_data_json["messages"]] == [COUNT, part, COUNT]
+    expect(outcomes).to_have_count(2)
+    expect(button(page, "Send")).to_be_enabled()
+    expect(page.locator("#first_tokens b")).to_have_text(re.compile(r"[\d.]+ m?s"))
+    expect(page.locator("#cache_hits b")).to_have_text(re.compile(r"\d+%"))
+
+    button(page, "Clear").click()
+    say(page, "Greet the world.")
+    expect(replies).to_have_text([ANSWERS["Greet the world."]])
+
+
+def test_names_errors_and_output_are_text(page, start, backend, tmp_path, monkeypatch):
+    server = start(MARKUP, registry=registry_of(tmp_path, MARKUP), temperature=0)
+    visit(page, server.url)
+    say(page, "Think, then add 2 and 3.")
+    expect(page.locator(".assistant")).to_have_text(ANSWERS["Think, then add 2 and 3."])  # which has <think> in it
+    server.post("completions", model="<img src=y>", prompt="x")
+    expect(page.locator("#requests td:nth-child(2)")).to_have_text(["<img src=y>", MARKUP])
+    for shown in ("#models .name", "option"):
+        expect(page.locator(shown)).to_have_text(MARKUP)
+
+    button(page, f"Unload {MARKUP}").click()
+    monkeypatch.setattr(backend.loads, "enter", lambda: int("<img src=z>"))
+    button(page, f"Load {MARKUP}").click()
+    say(page, MARKUP)
+    for shown in ("#models .error", "#chat .error"):
+        expect(page.locator(shown)).to_contain_text("<img src=z>")
+    expect(page.locator(".user").last).to_have_text(MARKUP)
+    assert page.locator("main img, think").count() == 0
+
+
+def test_it_says_when_the_server_is_gone_and_finds_the_next(page, monkeypatch):
+    with serve(TINY) as server:
+        visit(page, server.url)
+        server.say(COUNT)
+        expect(page.locator("#requests tbody")).to_contain_text(NAME)
+    expect(page.locator("#health")).to_contain_text("disconnected")
+    same_port = {"port": server.http.base_url.port}
+    monkeypatch.setattr("tests.support.server.listen", lambda given: service.listen(given.model_copy(update=same_port)))
+    with serve():
+        expect(page.locator("#health")).to_have_text("ready")
+        expect(page.get_by_text("No model is registered")).to_be_visible()
+        expect(page.get_by_text("No request has ended")).to_be_visible()
+
+
+def test_silence_counts_as_a_lost_connection(page, start, monkeypatch):
+    monkeypatch.setattr("batching.watch.feed.INTERVAL_S", PATIENCE_S)
+    page.clock.install(time=0)
+    page.clock.pause_at(1)
+    visit(page, start().url)
+    page.clock.run_for(8500)
+    expect(page.locator("#health")).to_contain_text("disconnected")
+    page.clock.run_for(1000)
+    expect(page.locator("#health")).to_have_text("ready")
+
+
+def test_fifty_long_names_fit_a_phone_in_light_and_dark(page, start, tmp_path):
+    names = [f"{place}-{'VeryLong' * 15}" for place in range(50)]
+    server = start(registry=registry_of(tmp_path, *names))
+    server.post("completions", model=names[0], prompt="x")
+    visit(page, server.url)
+    expect(page.locator("#models li")).to_have_count(50)
+    expect(page.locator("canvas")).to_have_count(5)
+    for width in (1280, 700, 320):
+        page.set_viewport_size({"width": width, "height": 640})
+        wait_until(lambda: page.evaluate("document.documentElement.scrollWidth <= innerWidth"))
+        button(page, f"Load {names[-1]}").click(trial=True)
+    for scheme, colour in {"dark": "rgb(16, 19, 24)", "light": "rgb(244, 245, 247)"}.items():
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", colour)
