@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
@@ -64,7 +64,7 @@ _JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern
 
 @dataclass(frozen=True, slots=True)
 class ChatTemplate:
-    compiled: jinja2.Template
+    write: Callable[..., str]  # takes what transformers gives a template
     stop: tuple[str, ...]
     reads_tools: bool
     is_models_own: bool  # then it writes BOS itself where the model wants one
@@ -87,25 +87,28 @@ class ChatTemplate:
         return text.rpartition(_ANY_WORDS)[0]
 
     def _fill(self, messages: Sequence[Message], tools: Sequence[Any], named_tokens: Mapping[str, str]) -> str:
-        return self.compiled.render(
+        return self.write(
             messages=list(messages), tools=list(tools) or None, add_generation_prompt=True, **named_tokens
         )
 
 
 def locate(choice: str) -> str:
-    """A built-in template's name, or a file's absolute path; either is checked."""
-    if choice.lower() in _built_in():
+    """A template's name, its Go text, or a file's absolute path; each is checked."""
+    if choice.lower() in (*_built_in(), "ollama"):
         return choice.lower()
-    path = str(expand(choice).absolute())
-    chosen_template(path)
-    return path
+    choice = choice if "{{" in choice else str(expand(choice).absolute())
+    chosen_template(choice)
+    return choice
 
 
 def chosen_template(choice: str) -> ChatTemplate:
+    if "{{" in choice:
+        return _compile_go(choice)
     path = _built_in().get(choice) or expand(choice)
     if not path.is_file():
-        raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}.")
-    return _compile(read_text(path), path, is_models_own=False)
+        raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}, ollama.")
+    text = read_text(path)
+    return _compile_go(text) if path.suffix == ".gotmpl" else _compile(text, path, is_models_own=False)
 
 
 def own_template(source: Source, tokenizer: Tokenizer, with_tools: bool) -> ChatTemplate:
@@ -124,6 +127,13 @@ def _built_in() -> dict[str, Path]:
     return {path.stem: path for path in sorted(TEMPLATES.glob("*.jinja"))}
 
 
+@lru_cache(maxsize=32)
+def _compile_go(source: str) -> ChatTemplate:
+    from batching.text.go_template import GoTemplate  # only a server that has such a model waits for gotpl
+
+    return ChatTemplate(GoTemplate(source).write, (), ".Tools" in source, is_models_own=False)
+
+
 @lru_cache(maxsize=32)  # by its text, so an edited file takes effect
 def _compile(source: str, origin: Path, *, is_models_own: bool) -> ChatTemplate:
     markers = re.match(r"\s*\{#-?\s*stop:\s*(\[.*?\])\s*-?#\}", source, re.DOTALL)
@@ -136,4 +146,4 @@ def _compile(source: str, origin: Path, *, is_models_own: bool) -> ChatTemplate:
         raise ModelError(f"The chat template in {origin} is not valid Jinja, at line {error.lineno}: {error}") from None
     if "messages" not in reads and not is_models_own:
         raise ModelError(f"The chat template in {origin} never reads `messages`, so the model would not see them.")
-    return ChatTemplate(compiled, tuple(filter(None, stop)), "tools" in reads, is_models_own)
+    return ChatTemplate(compiled.render, tuple(filter(None, stop)), "tools" in reads, is_models_own)

@@ -1,0 +1,127 @@
+"""Ollama's Go templates, with the data and functions that Ollama gives them."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date, timedelta
+from typing import Any
+
+import gotpl
+
+from batching.errors import ModelError
+from batching.settings import listed
+from batching.text.events import Message
+
+_ACTION = re.compile(r"\{\{-?\s*(/\*.*?\*/.*?|.*?)\}\}", re.DOTALL)
+_TYPESCRIPT = {"integer": "number", "array": "any[]", "object": "Record<string, any>"}
+_TYPESCRIPT |= {name: name for name in ("string", "number", "boolean", "null")}
+_UNSET = {"Think": False, "ThinkLevel": "", "IsThinkSet": False, "Response": ""}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+class _List(list[Any]):
+    __str__ = _json
+
+
+class _Types(list[str]):
+    def __str__(self) -> str:
+        return f"[{' '.join(self)}]" if len(self) > 1 else "".join(self)
+
+
+class _Object(dict[str, Any]):
+    """Prints as JSON, and answers to Go's names for its keys."""
+
+    __str__ = _json
+
+    def __gotemplate_lookup__(self, field: str) -> Any:
+        found = self.get(field, self.get(field[0].lower() + field[1:], "" if field == "Description" else _List()))
+        is_property = not self.keys() & {"function", "properties"}  # which may have several types
+        return _Types(listed(found)) if field == "Type" and is_property else found
+
+
+def _go(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _Object({key: _go(each) for key, each in value.items()})
+    return _List(map(_go, value)) if isinstance(value, list) else value
+
+
+def _typescript(schema: _Object) -> str:
+    types = [_TYPESCRIPT.get(name, "any") for name in listed(schema.get("type", []))]
+    return " | ".join([*map(_typescript, schema.get("anyOf", []))] or types) or "any"
+
+
+_FUNCTIONS: dict[str, Any] = {
+    "json": _json,
+    "currentDate": lambda *_: str(date.today()),
+    "yesterdayDate": lambda *_: str(date.today() - timedelta(days=1)),
+    "toTypeScriptType": _typescript,
+}
+_SANDBOX = gotpl.SandboxPolicy(allow_functions=_FUNCTIONS, default_budget=gotpl.ExecutionBudget(1 << 26, 1 << 20, 100))
+
+
+class GoTemplate:
+    def __init__(self, source: str) -> None:
+        self._whole = _parse(source)
+        actions = " ".join(action for action in _ACTION.findall(source) if not action.startswith("/*"))
+        self._last_turn: gotpl.Template | None = None
+        if ".Messages" not in actions:
+            if ".Prompt" not in actions:
+                raise ModelError("The Go template reads neither .Messages nor .Prompt, so the model would see no chat.")
+            source += "" if ".Response" in actions else "{{ .Response }}"
+            self._whole, self._last_turn = _parse(source), _parse(_up_to_response(source))
+
+    def write(self, messages: Sequence[Message], tools: Sequence[Any] | None, **_: Any) -> str:
+        merged = _merged(messages)
+        if not self._last_turn:
+            system = "\n\n".join(message["Content"] for message in merged if message["Role"] == "system")
+            return self._whole.render(_UNSET | {"System": system, "Messages": merged, "Tools": _go(tools or [])})
+        turns: list[dict[str, str]] = [{}]
+        for message in merged:
+            if not (field := {"system": "System", "user": "Prompt", "assistant": "Response"}.get(message["Role"])):
+                raise ValueError(f"It has no place for the role {message['Role']}.")
+            if field != "Response" and (turns[-1].get("Response") or turns[-1].get("Prompt")):
+                turns.append({})
+            turns[-1][field] = message["Content"]
+        *earlier, last = (_UNSET | {"System": "", "Prompt": ""} | turn for turn in turns)
+        return "".join(map(self._whole.render, earlier)) + self._last_turn.render(last)
+
+
+def _parse(source: str) -> gotpl.Template:
+    try:
+        # Only this mode lets a map print itself, which Ollama's tools do as JSON.
+        return gotpl.Template(source, functions=_FUNCTIONS, format_mode="python", sandbox=_SANDBOX)
+    except gotpl.TemplateError as error:
+        raise ModelError(f"The Go template is not valid ({error}). A Jinja template must be in a file.") from None
+
+
+def _up_to_response(source: str) -> str:
+    depth = 0
+    for action in _ACTION.finditer(source):
+        if re.match(r"(if|range|with|define|block|end)\b", action[1]):
+            depth += -1 if action[1].startswith("end") else 1
+        elif ".Response" in action[1] and not action[1].startswith(("else", "/*")):
+            return source[: action.end()] + "{{ end }}" * depth
+    return source
+
+
+def _merged(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    merged: list[dict[str, Any]] = []
+    called: dict[str, str] = {}
+    for message in messages:
+        calls = []
+        for index, call in enumerate(message.get("tool_calls", ())):
+            called[call.get("id", "")] = name = call["function"]["name"]
+            function = {"Index": index, "Name": name, "Arguments": _go(call["function"]["arguments"])}
+            calls.append({"ID": call.get("id", ""), "Function": function})
+        role, answered = message["role"], message.get("tool_call_id", "")
+        if merged and merged[-1]["Role"] == role != "tool":
+            merged[-1]["Content"] += "\n\n" + message["content"]
+            merged[-1]["ToolCalls"] += calls
+            continue
+        tool = message.get("name") or called.get(answered, "") if role == "tool" else ""
+        texts = {"Role": role, "Content": message["content"], "Thinking": message.get("reasoning_content", "")}
+        merged.append(texts | {"ToolCalls": calls, "ToolName": tool, "ToolCallID": answered})
+    return merged
