@@ -1,43 +1,118 @@
-"""Register a model under a name, or replace the entry of that name."""
+"""Register a model under a name; list, show, update and remove entries; take over those of other programs."""
 
+import argparse
+import logging
 import re
+import sys
 import time
-from pathlib import Path
+from typing import Any
 
-from batching.cli.flags import add_flags, fail, new_parser, read_model_flags
-from batching.errors import BatchingError
-from batching.registry.describe import describe_model
-from batching.registry.paths import expand, resolve
-from batching.registry.source import open_source
-from batching.registry.store import Entry, canonical, register
-from batching.registry.support import check_support
-from batching.settings import ModelSettings
-from batching.text.tokenizer import Tokenizer
+from batching.cli.flags import add_flags, fail, flag_of, new_parser, read_flags, read_model_flags
+from batching.cli.registrar import Registrar
+from batching.errors import BatchingError, UnknownModel
+from batching.registry.ollama.imported import Imported
+from batching.registry.ollama.manifests import REGISTRY, from_registry
+from batching.registry.ollama.modelfile import read_modelfile
+from batching.registry.paths import expand
+from batching.registry.predecessor import read_models_json
+from batching.registry.scan import scan
+from batching.registry.store import Entry, canonical, read_registry
+from batching.settings import ModelSettings, ServerSettings
+
+_ENTRY_FLAGS = "model_dir", "revision", "alias", "unset", "modelfile", "ollama_registry", *ModelSettings.model_fields
 
 
-def main() -> None:
-    parser = new_parser(__doc__)
-    parser.add_argument("name", metavar="name[:tag]", help="What requests call the model; the tag `latest` is implied.")
-    parser.add_argument(
-        "--model-dir", type=Path, required=True, metavar="PATH", help="A model's folder, or a GGUF file."
-    )
-    parser.add_argument("--no-ollama", action="store_true", help="Import nothing from Ollama, as is always the case.")
-    add_flags(parser, ModelSettings, "settings of this model")
-    arguments = parser.parse_args()
-    if not re.fullmatch(r"[^\s:]+(:[^\s:]+)?", arguments.name):
-        parser.error(f"{arguments.name!r} is not name[:tag], without spaces")
-
-    name, path = canonical(arguments.name), resolve(expand(arguments.model_dir))
+def main(argv: list[str] | None = None) -> None:
+    parser = _parser()
+    given = parser.parse_args(argv)
+    if not (given.name or given.update) and (stray := [each for each in _ENTRY_FLAGS if getattr(given, each)]):
+        parser.error(f"{flag_of(stray[0])} needs a name to register, or --update NAME")
+    machine = read_flags(parser, given, ServerSettings)
+    registrar = Registrar(given.registry, machine.device, machine.memory_limit)
+    logging.basicConfig(format="warning: %(message)s")
     try:
-        entry = Entry(model_dir=path, created=int(time.time()), settings=read_model_flags(parser, arguments))
-        # Each of these raises for a model that could not be served.
-        describe_model(name, path, entry.created, entry.settings)
-        source = open_source(path)
-        native = check_support(source, entry.settings)
-        Tokenizer(source)
-        register(arguments.registry, name, entry)
-    except BatchingError as error:
+        read_registry(given.registry)  # a broken one is reported before any work
+        if given.list:
+            registrar.list()
+        elif given.show:
+            registrar.show(given.show)
+        elif given.remove:
+            registrar.remove(given.remove)
+        elif given.scan or given.models_json:
+            registrar.add_new(scan() if given.scan else read_models_json(given.models_json))
+        else:
+            _save(registrar, parser, given)
+    except (BatchingError, OSError) as error:
         fail(error)
-    print(f"Registered {name} in {arguments.registry}")
-    if not native:
-        print(f"{source.config.get('model_type')} is not a native family. It will run, slowly, if transformers has it.")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command takes it up again.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = new_parser(__doc__)
+    action = parser.add_argument_group("what to do").add_mutually_exclusive_group(required=True).add_argument
+    action("name", nargs="?", type=_name, metavar="name[:tag]", help="Register, or replace, the model of this name.")
+    action("--update", type=canonical, metavar="NAME", help="Change what the other flags give, and keep the rest.")
+    action("--remove", type=canonical, metavar="NAME", help="Remove an alias, or an entry and its download.")
+    action("--show", type=canonical, metavar="NAME", help="Print an entry, and what fits.")
+    action("--list", action="store_true", help="Print every name.")
+    action("--scan", action="store_true", help="Register what Ollama, LM Studio and Hugging Face's cache hold.")
+    action("--import", dest="models_json", type=expand, metavar="FILE", help="exllamav2-openai-server's models.json.")
+    flag = parser.add_argument_group("the entry").add_argument
+    flag("--model-dir", metavar="SOURCE", help="A folder, a GGUF file, owner/repo[:TAG][@REVISION] or s3://prefix.")
+    flag("--revision", help="A branch, tag or commit on Hugging Face.")
+    flag("--alias", action="append", type=_name, default=[], help="Another name for it; repeat the flag for several.")
+    flag("--unset", action="append", type=_setting, default=[], metavar="SETTING", help="A setting to drop, or ollama.")
+    flag("--modelfile", type=expand, metavar="FILE", help="Import from an Ollama Modelfile.")
+    flag("--ollama-registry", metavar="URL", help=f"Where to look the name up (default: {REGISTRY}).")
+    flag("--no-ollama", action="store_true", help="Do not ask Ollama's registry.")
+    add_flags(parser, ServerSettings, "the machine to tell what fits on", only=("device", "memory_limit"))
+    add_flags(parser, ModelSettings, "settings of this model")
+    return parser
+
+
+def _save(registrar: Registrar, parser: argparse.ArgumentParser, given: argparse.Namespace) -> None:
+    settings, source = read_model_flags(parser, given), given.model_dir
+    is_update = bool(given.update or (given.alias and not source and not given.modelfile))
+    name = ollama_name = registrar.owner(given.update or given.name) if is_update else given.name
+    imported = Imported()
+    if given.modelfile:
+        ollama_name, imported = read_modelfile(given.modelfile)
+        base = given.modelfile.parent / expand(ollama_name or "")
+        if ollama_name and (base.exists() or re.search(r"^[./~]|\\|\.gguf$", ollama_name)):
+            source, ollama_name = source or (None if is_update else str(base)), None
+    if not source and not is_update:
+        parser.error("--model-dir is required, unless a Modelfile's FROM names a file. --update changes an entry")
+    if given.revision:
+        if not source or "@" in source or source.startswith("s3://") or expand(source).exists():
+            parser.error("--revision goes with a Hugging Face id that has no @REVISION")
+        source += f"@{given.revision}"
+
+    fields: dict[str, Any] = registrar.obtain(source, settings) if source else {}
+    if ollama_name and not given.no_ollama and (given.modelfile or given.ollama_registry or not is_update):
+        imported = imported.over(from_registry(given.ollama_registry or REGISTRY, ollama_name))
+    fields |= {"ollama": imported} if imported != Imported() else {}
+    fields |= {} if is_update else {"created": int(time.time())}
+
+    def change(before: Entry | None) -> Entry:
+        if is_update and not before:
+            raise UnknownModel(f"{name} was removed meanwhile.")
+        kept = before.model_dump(exclude_unset=True) if before and is_update else {}
+        kept["settings"] = {key: value for key, value in kept.get("settings", {}).items() if key not in given.unset}
+        kept["settings"] |= settings.model_dump(exclude_unset=True)
+        kept["aliases"] = tuple(dict.fromkeys([*(before.aliases if before else ()), *given.alias])) or None
+        return Entry.model_validate(kept | ({"ollama": None} if "ollama" in given.unset else {}) | fields)
+
+    registrar.save(name, change)
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[^\s:]+(:[^\s:]+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not name[:tag], without spaces")
+    return canonical(text)
+
+
+def _setting(text: str) -> str:
+    if (name := text.replace("-", "_")) not in (*ModelSettings.model_fields, "ollama"):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a setting, such as top-k, nor ollama")
+    return name

@@ -3,13 +3,13 @@
 import argparse
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from batching import __version__
-from batching.errors import BatchingError
 from batching.registry.paths import default_registry, expand
 from batching.settings import ModelSettings, Record, explain
 from batching.text.template import locate
@@ -39,10 +39,11 @@ def shown_default(field: FieldInfo) -> str | None:
     return str(field.default) if is_plain else None
 
 
-def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: str) -> None:
+def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: str, only: Sequence[str] = ()) -> None:
     """Values stay text here; pydantic converts and checks them."""
     group = parser.add_argument_group(title)
-    for name, field in declared.model_fields.items():
+    for name in only or declared.model_fields:
+        field = declared.model_fields[name]
         how: dict[str, Any] = {}
         if field.annotation is bool:
             how = {"action": "store_const", "const": True}
@@ -55,7 +56,7 @@ def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: st
 
 
 def read_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace, declared: type[R]) -> R:
-    given = {name: getattr(arguments, name) for name in declared.model_fields}
+    given: dict[str, Any] = {name: getattr(arguments, name, None) for name in declared.model_fields}
     for name, field in declared.model_fields.items():
         if isinstance(field.default, dict) and given[name]:
             given[name] = dict(given[name])
@@ -71,7 +72,7 @@ def read_model_flags(parser: argparse.ArgumentParser, arguments: argparse.Namesp
     return read_flags(parser, arguments, ModelSettings)
 
 
-def fail(error: BatchingError) -> NoReturn:
+def fail(error: Exception) -> NoReturn:
     sys.exit(f"error: {error}")
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from batching.errors import BatchingError, InvalidRequest, RegistryError, UnknownModel, Unloaded
@@ -12,9 +13,10 @@ from batching.records import ModelInfo
 from batching.registry import hub
 from batching.registry.describe import describe_model
 from batching.registry.gguf.files import model_name
+from batching.registry.gguf.source import forget_headers
 from batching.registry.paths import expand, resolve
 from batching.registry.source import open_source
-from batching.registry.store import Entry, canonical, read_registry
+from batching.registry.store import Entry, canonical, owners, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,8 @@ class Catalog:
         self._stamp = self._read_stamp()
         self._registered = read_registry(registry)
         self._unregistered: dict[str, Entry] = {}
-        self._described: dict[str, ModelInfo] = {}
+        self._described: dict[str, tuple[tuple[Entry, int], ModelInfo | None]] = {}  # None after an error
+        self._listing: asyncio.Task[list[ModelInfo]] | None = None
         self._download: asyncio.Task[None] | None = None
         self._turned_away: asyncio.Future[None] | None = None
         self._needs_download = False
@@ -41,10 +44,15 @@ class Catalog:
             raise InvalidRequest("model: Field required, as the server was started without --model", "model")
         if self._needs_download and name == self.first_name:
             await self._wait_for_download(name)
-        return await asyncio.to_thread(self._describe, name)
+        return await asyncio.to_thread(self._find, name)
 
     async def all(self) -> list[ModelInfo]:
-        return await asyncio.to_thread(self._describe_all)
+        """Aliases too. Callers share a listing: the first reads every header, and must not use up the threads."""
+        if self._listing and not self._listing.done():  # it may have begun before a change to the registry
+            await asyncio.wait([self._listing])
+        if not self._listing or self._listing.done():
+            self._listing = asyncio.create_task(asyncio.to_thread(self._describe_all))
+        return list(await asyncio.shield(self._listing))
 
     def turn_away_waiting(self) -> None:
         """End the waits for a download. It goes on, since it cannot be stopped and the next request will want it."""
@@ -65,7 +73,7 @@ class Catalog:
         self._needs_download = False
 
     def _name_first(self, given: str) -> str:
-        if canonical(given) in self._registered:
+        if canonical(given) in owners(self._registered):
             return canonical(given)
         if (path := expand(given)).exists():
             # The last part as typed: a link keeps its own name.
@@ -76,42 +84,53 @@ class Catalog:
         return canonical(given)
 
     def _add_unregistered(self, name: str, path: Path) -> str:
-        if name in self._registered:
+        if name in owners(self._registered):
             log.warning("%s is served as %s, in place of the registered model of that name.", path, name)
         self._unregistered = {name: Entry(model_dir=resolve(path), created=int(time.time()))}
         return name
 
-    def _describe(self, name: str) -> ModelInfo:
-        with self._lock:
-            entries = self._entries()
-            if name not in entries:
-                raise self._unknown(name, "does not exist")
-            known = self._described.get(name)
-            if known is None or known.weights.stamp != open_source(known.weights.path).stamp:
-                entry, flags = entries[name], self._flags if name == self.first_name else self._shared_flags
-                path = resolve(self._registry.parent / expand(entry.model_dir))
-                self._described[name] = describe_model(name, path, entry.created, flags, entry.settings)
-            return self._described[name]
+    def _find(self, name: str) -> ModelInfo:
+        entries = self._entries()
+        if not (owner := owners(entries).get(name)):
+            raise self._unknown(name, "does not exist")
+        model = self._describe(owner, entries[owner], retry=True)
+        assert model
+        return model if name == owner else replace(model, name=name)
 
     def _describe_all(self) -> list[ModelInfo]:
-        with self._lock:
-            names = list(self._entries())
-        models = []
-        for name in names:
+        entries, before, models = self._entries(), dict(self._described), {}
+        for name, entry in entries.items():
             try:
-                models.append(self._describe(name))
+                models[name] = self._describe(name, entry, retry=False)
             except BatchingError as error:
                 log.warning("%s is left out of the list of models: %s", name, error)
-        return models
+        if self._described != before:
+            forget_headers()
+        return [replace(model, name=name) for name, owner in owners(entries).items() if (model := models.get(owner))]
+
+    def _describe(self, name: str, entry: Entry, retry: bool) -> ModelInfo | None:
+        """Without `retry`, an error is raised once, and then None is returned until the entry or its files change."""
+        path = entry.path(self._registry)
+        state = entry, _stamp_of(path)
+        known_state, model = self._described.get(name, (None, None))
+        if state != known_state or (retry and not model):
+            flags = self._flags if self.first_name in (name, *entry.aliases) else self._shared_flags
+            model = None
+            try:
+                model = describe_model(name, path, entry.created, flags, entry.settings, imported=entry.ollama)
+            finally:
+                self._described[name] = state, model
+        return model
 
     def _entries(self) -> dict[str, Entry]:
-        if (stamp := self._read_stamp()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._registered, self._described = read_registry(self._registry), {}
-            except RegistryError as error:
-                log.error("%s. The last good registry stays in use.", error)
-        return self._registered | self._unregistered
+        with self._lock:
+            if (stamp := self._read_stamp()) != self._stamp:
+                self._stamp = stamp
+                try:
+                    self._registered = read_registry(self._registry)
+                except RegistryError as error:
+                    log.error("The last good registry stays in use. %s", error)
+            return self._registered | self._unregistered
 
     def _read_stamp(self) -> tuple[int, ...]:
         try:
@@ -121,5 +140,12 @@ class Catalog:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
     def _unknown(self, name: str, problem: str) -> UnknownModel:
-        known = ", ".join(self._registered | self._unregistered) or "none"
+        known = ", ".join(owners(self._registered | self._unregistered)) or "none"
         return UnknownModel(f"The model {name!r} {problem}. Register it with create_model.py. Known models: {known}.")
+
+
+def _stamp_of(path: Path) -> int:
+    try:
+        return open_source(path).stamp
+    except BatchingError:
+        return 0

@@ -1,5 +1,6 @@
 """What the server knows of a model before it is loaded."""
 
+from functools import lru_cache
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -7,28 +8,42 @@ from pydantic import ValidationError
 from batching.errors import ModelError
 from batching.families import outline
 from batching.records import ModelInfo, Weights
+from batching.registry.ollama.imported import Imported
 from batching.registry.source import open_source
 from batching.settings import Loading, ModelSettings, Sampling, explain_all
 
 _GENERATION_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+_NOTHING = Imported()
 
 
-def describe_model(name: str, path: Path, created: int, *layers: ModelSettings) -> ModelInfo:
-    """`layers` of settings, the strongest first, go on top of the model's own."""
+def describe_model(
+    name: str, path: Path, created: int, *layers: ModelSettings, imported: Imported = _NOTHING
+) -> ModelInfo:
+    """`layers` of settings, the strongest first, go on top of the imported ones, and those on the model's own."""
     source = open_source(path)
-    stamp, config, generation = source.stamp, source.config, source.generation_config
+    stamp = source.stamp
+    own, end_tokens, vocabulary, native_context, has_template = _read_facts(source.path, stamp)
+    settings = ModelSettings.layered(*layers, imported.settings, own)
+    if settings.template == "ollama" and not imported.template:
+        raise ModelError(f"--template is ollama, but no template was imported for {name}. See --modelfile.")
+    if settings.template == "ollama" or not (settings.template or has_template):
+        settings = settings.model_copy(update={"template": imported.template})
+    if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
+        raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
+    weights = Weights(source.path, stamp, Loading.model_validate(settings.model_dump()))
+    context, turns = settings.max_seq_len or native_context, tuple((t.role, t.content) for t in imported.messages)
+    return ModelInfo(name, created, weights, settings, context, vocabulary, end_tokens, opening_turns=turns)
+
+
+@lru_cache(maxsize=1024)  # small, unlike the header that they come from
+def _read_facts(path: Path, stamp: int) -> tuple[Sampling, frozenset[int], int, int, bool]:
+    source = open_source(path)
+    config, generation = source.config, source.generation_config
     try:
         own = Sampling.model_validate({field: generation.get(field) for field in _GENERATION_DEFAULTS})
     except ValidationError as error:
         raise ModelError(f"The sampling defaults in {source.path}: {explain_all(error)}") from None
-    settings = ModelSettings.layered(*layers, own)
-
     end_tokens: set[int] = set()
     for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
         end_tokens.update(given if isinstance(given, list) else [] if given is None else [given])
-    vocabulary, native_context = outline(config)
-    context = settings.max_seq_len or native_context
-    if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
-        raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
-    weights = Weights(source.path, stamp, Loading.model_validate(settings.model_dump()))
-    return ModelInfo(name, created, weights, settings, context, vocabulary, frozenset(end_tokens))
+    return own, frozenset(end_tokens), *outline(config), "default" in source.chat_templates

@@ -1,6 +1,8 @@
 """A model as transformers saves it: a folder of JSON and safetensors files."""
 
+import glob
 import json
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +45,27 @@ def files_stamp(paths: Iterable[Path]) -> int:
         return 0
 
 
+def read_folder_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if stated := read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {}):
+        config["quantization_config"] = stated
+    return config
+
+
+def check_whole(folder: Path) -> None:
+    """By the shards' names, since quantizers often leave the original's index in place."""
+    from safetensors import SafetensorError, safe_open
+
+    for path in weight_files(folder):
+        shard = re.fullmatch(r"(.*)-\d+(-of-(\d+)\.safetensors)", path.name)
+        if shard and len(list(folder.glob(f"{glob.escape(shard[1])}-*{shard[2]}"))) < int(shard[3]):
+            raise ModelError(f"{folder} lacks some of its {int(shard[3])} shards. Finish its download.")
+        try:
+            safe_open(path, "numpy")
+        except (OSError, SafetensorError) as error:
+            raise ModelError(f"{path} is damaged or incomplete: {error}. Download it again.") from None
+
+
 class FolderSource:
     def __init__(self, folder: Path) -> None:
         self.path = folder
@@ -58,14 +81,13 @@ class FolderSource:
     @cached_property
     def config(self) -> dict[str, Any]:
         folder = self.path
+        if not folder.exists():
+            raise ModelError(f"{folder} does not exist.")
         if not (folder / "config.json").is_file():
             raise ModelError(f"{folder} is not a model's folder: it has no config.json, and no GGUF model.")
         if not weight_files(folder):
             raise ModelError(f"{folder} has no .safetensors files. Only those are loaded, never pickles such as .bin.")
-        config = read_json(folder / "config.json")
-        if stated := read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {}):
-            config["quantization_config"] = stated
-        return config
+        return read_folder_config(folder)
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -2,25 +2,53 @@
 
 import glob
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from batching.errors import BatchingError, ModelError, UnknownModel
+from batching.registry.downloads import Check, Downloads, choose_files
 from batching.registry.folder import weight_files
-from batching.registry.gguf.files import by_tag, part_names
+from batching.registry.gguf.files import by_tag, choose_tag
+
+_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^\s:@]+))?(?:@([^\s:]+))?")
 
 
 def is_hub_id(name: str) -> bool:
-    """`owner/repo`, or `owner/repo:TAG` for one of its GGUF models."""
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[^\s:]+)?", name) is not None and not name.endswith(".gguf")
+    """`owner/repo`, then `:TAG` for one of its GGUF models, then `@REVISION`."""
+    return _ID.fullmatch(name) is not None and not name.endswith(".gguf")
 
 
 def download(name: str) -> Path:
     """Into Hugging Face's own cache, with its progress bars and the user's token. No pickle or code is fetched."""
+    with _asking_for(name) as (repository, tag, revision):
+        return _download_gguf(repository, tag, revision) if tag else _download_folder(repository, revision)
+
+
+def fetch(name: str, downloads: Downloads, check: Check) -> Path:
+    """For the registry. Weights that are in Hugging Face's cache already are used there."""
+    from huggingface_hub import list_repo_files, model_info, snapshot_download, try_to_load_from_cache
+
+    with _asking_for(name) as (repository, tag, revision):
+        commit = model_info(repository, revision=revision).sha
+        small, weights = choose_files(repository, list_repo_files(repository, revision=commit), tag)
+
+        def get(names: list[str], folder: Path | None) -> Path:
+            patterns = [glob.escape(each) for each in names]
+            return Path(str(snapshot_download(repository, revision=commit, allow_patterns=patterns, local_dir=folder)))
+
+        if all(isinstance(try_to_load_from_cache(repository, each, revision=commit), str) for each in weights):
+            return get(small + weights, None) / ("" if small else weights[0])
+        return downloads.fetch(repository, str(commit), small, weights, get, check)
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[tuple[str, str, str | None]]:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
-    repository, _, tag = name.partition(":")
+    repository, tag, revision = _ID.findall(name)[0]
     try:
-        return _download_gguf(repository, tag) if tag else _download_folder(repository)
+        yield repository, tag, revision or None
     except BatchingError:
         raise
     except GatedRepoError:
@@ -28,48 +56,40 @@ def download(name: str) -> Path:
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
             "then run `hf auth login` or set HF_TOKEN."
         ) from None
-    except Exception as error:  # its errors share no base class
-        found = (
-            "has no such model, or it is private" if isinstance(error, RepositoryNotFoundError) else f"says: {error}"
-        )
+    except RepositoryNotFoundError:
         raise UnknownModel(
-            f"{repository} is neither registered nor a folder, and Hugging Face {found}. "
+            f"{repository} is no folder, and Hugging Face has no such model, or it is private. "
             "Register a model with create_model.py."
         ) from None
+    except Exception as error:  # its errors share no base class
+        raise UnknownModel(f"{name} is no folder, and its download from Hugging Face failed: {error}") from None
 
 
-def _download_folder(repository: str) -> Path:
+def _download_folder(repository: str, revision: str | None) -> Path:
     from huggingface_hub import list_repo_files
 
     second_copies = ["*/*", "consolidated*"]
-    folder = _snapshot(repository, ["*.json", "*.jinja", "*.safetensors"], second_copies)
-    if not weight_files(folder) and (tags := by_tag(list_repo_files(repository))):
-        raise UnknownModel(f"{repository} holds GGUF files. Choose one as {repository}:TAG, from {', '.join(tags)}.")
+    folder = _snapshot(repository, revision, ["*.json", "*.jinja", "*.safetensors"], second_copies)
+    if not weight_files(folder):
+        choose_files(repository, list_repo_files(repository, revision=revision), "")  # says what it has instead
     return folder
 
 
-def _download_gguf(repository: str, tag: str) -> Path:
+def _download_gguf(repository: str, tag: str, revision: str | None) -> Path:
     from huggingface_hub import list_repo_files
 
     try:
-        tags = by_tag(list_repo_files(repository))
+        listed = list_repo_files(repository, revision=revision)
     except Exception:  # out of reach, so only the cache can have it
-        cache = _snapshot(repository, [])
-        if first := _choose(by_tag(path.relative_to(cache).as_posix() for path in cache.rglob("*")), tag):
+        cache = _snapshot(repository, revision, [])
+        if first := choose_tag(by_tag(path.relative_to(cache).as_posix() for path in cache.rglob("*")), tag):
             return cache / first
         raise
-    if not (first := _choose(tags, tag)):
-        choice = f"Its tags are {', '.join(tags)}" if tags else "It has no GGUF model, so name it without a tag"
-        raise UnknownModel(f"{repository} has no tag {tag}. {choice}.")
-    return _snapshot(repository, [glob.escape(part) for part in part_names(first)]) / first
+    _, parts = choose_files(repository, listed, tag)
+    return _snapshot(repository, revision, [glob.escape(part) for part in parts]) / parts[0]
 
 
-def _choose(tags: dict[str, str], tag: str) -> str | None:
-    by_capitals = {each.upper(): first for each, first in tags.items()}
-    return by_capitals.get(tag.upper()) or by_capitals.get(f"UD-{tag.upper()}")
-
-
-def _snapshot(repository: str, allowed: list[str], ignored: list[str] | None = None) -> Path:
+def _snapshot(repository: str, revision: str | None, allowed: list[str], ignored: list[str] | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(str(snapshot_download(repository, allow_patterns=allowed, ignore_patterns=ignored)))
+    return Path(str(snapshot_download(repository, revision=revision, allow_patterns=allowed, ignore_patterns=ignored)))

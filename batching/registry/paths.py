@@ -1,6 +1,7 @@
 """Where things are, in a checkout and in an installed copy."""
 
 import os
+import re
 from pathlib import Path
 
 import platformdirs
@@ -10,16 +11,19 @@ _IS_CHECKOUT = not (_PACKAGE / "templates").is_dir()  # the wheel carries the te
 
 TEMPLATES = (_PACKAGE.parent if _IS_CHECKOUT else _PACKAGE) / "templates"
 STATIC = TEMPLATES.with_name("static")
+WSL_DRIVES = Path("/mnt")
 
 
 def expand(path: str | Path) -> Path:
     """Unlike Path.expanduser, this leaves an unknown ~user as it is, to be reported as missing."""
+    if os.name != "nt" and (windows := re.fullmatch(r"([A-Za-z]):[\\/]+(.*)", str(path))):
+        return WSL_DRIVES / windows[1].lower() / windows[2].replace("\\", "/")
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def resolve(path: Path) -> Path:
     """A file that is a link stays one: its name leads to a model's other parts, and its target's may not."""
-    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+    return path.parent.resolve() / path.name if os.path.isfile(path) else path.resolve()  # noqa: PTH113
 
 
 def default_registry() -> Path:

@@ -44,8 +44,11 @@ class Source(Protocol):
 
 def open_source(path: Path) -> Source:
     """`path` is a folder, or any file of a GGUF model. Safetensors win in a folder that has both."""
-    if not path.is_dir():
-        return GgufSource(path) if path.exists() or path.suffix == ".gguf" else FolderSource(path)
+    try:
+        if not path.is_dir():
+            return GgufSource(path) if path.exists() or path.suffix == ".gguf" else FolderSource(path)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error}") from None
     models = [] if weight_files(path) else models_among(file.name for file in path.glob("*"))
     if len(models) > 1:
         raise ModelError(f"{path} holds several GGUF models. Name one of them: {', '.join(models)}.")

@@ -1,24 +1,39 @@
 """The registry file."""
 
-import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated
 
 from filelock import FileLock
-from pydantic import ConfigDict, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationError
 
 from batching.errors import RegistryError
-from batching.settings import ModelSettings, Record, explain_all
+from batching.registry.edited import EditedJson
+from batching.registry.ollama.imported import Imported
+from batching.registry.paths import expand, resolve
+from batching.settings import ModelSettings, Record, explain, listed
 
 VERSION = 1
+
+
+def canonical(name: str) -> str:
+    return name.removesuffix(":latest")
 
 
 class Entry(Record):
     model_config = ConfigDict(extra="forbid")
 
     model_dir: Path
+    source: str | None = None  # where it was downloaded from, or which program's store has it
     created: int = 0  # Unix seconds
+    aliases: Annotated[tuple[Annotated[str, AfterValidator(canonical)], ...], BeforeValidator(listed)] = ()
     settings: ModelSettings = ModelSettings()
+    ollama: Imported = Imported()
+
+    def path(self, registry: Path) -> Path:
+        return resolve(registry.parent / expand(self.model_dir))
 
 
 class _Contents(Record):
@@ -28,38 +43,59 @@ class _Contents(Record):
     models: dict[str, Entry]
 
 
-def canonical(name: str) -> str:
-    return name.removesuffix(":latest")
+def owners(entries: dict[str, Entry]) -> dict[str, str]:
+    """The name of the entry that answers to each name and alias."""
+    return {each: name for name, entry in entries.items() for each in (name, *entry.aliases)}
 
 
 def read_registry(path: Path) -> dict[str, Entry]:
-    try:
-        stored = json.loads(path.read_bytes())
-        if isinstance(stored, dict) and str(stored.get("version", VERSION)) != str(VERSION):
-            raise RegistryError(
-                f"{path} has format version {stored['version']}, and this release reads version {VERSION}. Upgrade."
-            )
-        return {canonical(name): entry for name, entry in _Contents.model_validate(stored).models.items()}
-    except FileNotFoundError:
+    if not os.path.lexists(path):
         return {}
+    file = EditedJson(path)
+    if isinstance(file.value, dict) and (version := file.value.get("version", VERSION)) not in (VERSION, str(VERSION)):
+        raise file.fault(["version"], f"It has format version {version}, and this release reads {VERSION}. Upgrade.")
+    try:
+        entries = _Contents.model_validate(file.value).models
     except ValidationError as error:
-        raise RegistryError(f"{path} is not a valid registry: {explain_all(error)}") from None
-    except (OSError, ValueError) as error:
-        raise RegistryError(f"Cannot read {path}: {error}") from None
+        problem = error.errors()[0]
+        raise file.fault(problem["loc"], f"This is not a valid registry: {explain(problem)}") from None
+    if clash := _clash(entries):
+        raise file.fault(["models", clash[0]], clash[1])
+    return {canonical(name): entry for name, entry in entries.items()}
 
 
-def register(path: Path, name: str, entry: Entry) -> None:
-    """Add or replace an entry. A reader, or a crash, sees the whole old file or the whole new one."""
+@contextmanager
+def editing(path: Path) -> Iterator[dict[str, Entry]]:
+    """The entries, to change under a lock. A reader, or a crash, sees the whole old file or the whole new one."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path = path.resolve()  # replace a link's target, not the link
         with FileLock(f"{path}.lock"):
-            contents = _Contents(version=VERSION, models=read_registry(path) | {canonical(name): entry})
+            entries = read_registry(path)
+            yield entries
+            if clash := _clash(entries):
+                raise RegistryError(f"{clash[1]} Choose another name, or free this one with --remove.")
+            contents = _Contents(version=VERSION, models=entries).model_dump_json(indent=2, exclude_unset=True)
             draft = path.with_name(f"{path.name}.new")
             with draft.open("w", encoding="utf-8") as file:
-                file.write(contents.model_dump_json(indent=2, exclude_unset=True) + "\n")
+                file.write(contents + "\n")
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
     except OSError as error:
         raise RegistryError(f"Cannot write {path}: {error}") from None
+
+
+def register(path: Path, name: str, entry: Entry) -> None:
+    """Add or replace an entry."""
+    with editing(path) as entries:
+        entries[canonical(name)] = entry
+
+
+def _clash(entries: dict[str, Entry]) -> tuple[str, str] | None:
+    taken: dict[str, str] = {}
+    for name, entry in entries.items():
+        for each in (canonical(name), *entry.aliases):
+            if taken.setdefault(each, name) != name:
+                return name, f"{each!r} cannot name both {taken[each]} and {name}."
+    return None

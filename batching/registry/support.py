@@ -1,5 +1,8 @@
 """Which models run with which settings, as far as their small files tell."""
 
+import re
+from typing import Any
+
 from batching.errors import ModelError
 from batching.families import read_config
 from batching.families.blocks import DecoderConfig
@@ -12,11 +15,18 @@ _NATIVE_SETTINGS = "embeddings", "kernels", "load_in_4bit", "load_in_8bit", "rop
 
 def check_support(source: Source, settings: Loading) -> DecoderConfig | None:
     """Raises for what cannot be served. None means that transformers must run the model."""
-    config, quantized = read_config(source.config), bool(quantization_of(source.config))
-    check_quantization(source.config)
+    return check_config(source.config, settings)
+
+
+def check_config(stated: dict[str, Any], settings: Loading) -> DecoderConfig | None:
+    config, quantized = read_config(stated), bool(quantization_of(stated))
+    check_quantization(stated)
     rounding_bits(settings, quantized)
     if config is None:
-        through = f"Its architecture, {source.config.get('model_type')!r}, can only run through transformers"
+        kind = str(stated.get("architectures") or "CausalLM")
+        if stated.get("is_encoder_decoder") or not re.search("CausalLM|LMHead|ConditionalGeneration", kind):
+            raise ModelError(f"Its architecture, {stated.get('model_type')!r}, is no causal language model.")
+        through = f"Its architecture, {stated.get('model_type')!r}, can only run through transformers"
         if quantized:
             raise ModelError(f"{through}, which is given no quantized weights. Download its 16-bit original instead.")
         for name in _NATIVE_SETTINGS:

@@ -30,7 +30,7 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
         "env": os.environ | {"HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path / "data"), "PYTHONPATH": ""},
     }
     assert run(server, "--version", **outside) == run(create, "--version", **outside) == f"batching {__version__}\n"
-    run(create, "--model-dir", TINY, "--template", "chatml", "tiny", **outside)
+    run(create, "--model-dir", TINY, "--no-ollama", "--template", "chatml", "tiny", **outside)
     [registry] = tmp_path.rglob("batching/registry.json")
     assert list(json.loads(registry.read_bytes())["models"]) == ["tiny"] and site not in registry.parents
     with server_process("--model", "tiny", command=[server], **outside) as client:

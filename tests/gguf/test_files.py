@@ -43,7 +43,7 @@ def test_a_file_recites_through_the_server_under_its_name():
 
 def test_a_blob_is_registered_without_torch_and_served(tmp_path):
     blob, registry = shutil.copy(RECITER, tmp_path / "sha256-0123"), tmp_path / "r.json"
-    arguments = "tiny", "--model-dir", blob, "--registry", registry
+    arguments = "tiny", "--no-ollama", "--model-dir", blob, "--registry", registry
     done = run_script("create_model.py", *arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0, done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -54,5 +54,7 @@ def test_a_malformed_config_is_named(stated):
 )
 def test_create_model_registers_nothing_that_could_not_load(stated, flags, message, tmp_path):
     folder = variant(tmp_path / "m", MODELS / "tiny-awq", config={"quantization_config": stated})
-    made = run_script("create_model.py", "--registry", tmp_path / "r.json", "--model-dir", folder, *flags, "m")
+    made = run_script(
+        "create_model.py", "--registry", tmp_path / "r.json", "--model-dir", folder, "--no-ollama", *flags, "m"
+    )
     assert made.returncode == 1 and message in made.stderr and not (tmp_path / "r.json").exists()

@@ -44,6 +44,13 @@ def test_writers_at_once_lose_nothing(tmp_path):
         ('{"version": 2, "other": 1}', "format version 2"),
         ('{"version": 1, "models": {"m": {"model_dir": "x", "settings": {"temprature": 1}}}}', "m.settings.temprature"),
         ("[]", "not a valid registry"),
+        ('{"version": 1, "models": {"m": {"model_dir": "{\\"x",\n"settings": {\n"top_p": 7}}}}', "line 3: .*top_p"),
+        ('{"version": 1, "models": {"a": {"model_dir": "x"},\n"m": {\n"created": 1}}}', "line 2: .*model_dir"),
+        ('{"version": 1, "models": {"m": {"model_dir": "x"},\n"m": {"model_dir": "y"}}}', "line 2: .*given twice"),
+        (
+            '{"version": 1, "models": {"m": {"model_dir": "x"},\n"n": {"model_dir": "y", "aliases": "m"}}}',
+            "line 2: 'm'",
+        ),
     ],
 )
 def test_a_broken_registry_is_reported_and_never_overwritten(text, message, tmp_path):
@@ -92,7 +99,9 @@ async def test_precedence_is_request_flags_registry_and_the_models_own_files(tmp
 
 def test_an_id_is_served_under_that_id_and_not_written_to_the_registry(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: asked.append(options) or TINY)
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda name, revision, **options: asked.append(options) or TINY
+    )
     with serve("owner/tiny", registry=tmp_path / "r.json") as server:
         assert [model.id for model in server.openai.models.list()] == ["owner/tiny"]
         assert server.say(COUNT, model="owner/tiny") == ANSWERS[COUNT]
@@ -125,4 +134,4 @@ async def test_a_model_whose_folder_is_gone_does_not_hide_the_others(tmp_path, c
     for name, folder in [("gone", "~nobody-here/gone"), ("here", TINY)]:
         register(tmp_path / "r.json", name, Entry(model_dir=folder))
     assert [model.name for model in await Catalog(tmp_path / "r.json", ModelSettings(), None).all()] == ["here"]
-    assert re.search("gone is left out.*no config.json", caplog.text)
+    assert re.search("gone is left out.*does not exist", caplog.text)

@@ -44,3 +44,8 @@ def by_tag(names: Iterable[str]) -> dict[str, str]:
     tags = {name: [model_name(name), *_TAG.findall(name)][-1] for name in models_among(names)}
     uses = Counter(tag.upper() for tag in tags.values())
     return {tag if uses[tag.upper()] == 1 else name[: -len(".gguf")]: name for name, tag in tags.items()}
+
+
+def choose_tag(tags: dict[str, str], tag: str) -> str | None:
+    by_capitals = {each.upper(): first for each, first in tags.items()}
+    return by_capitals.get(tag.upper()) or by_capitals.get(f"UD-{tag.upper()}")

@@ -1,7 +1,7 @@
 """A GGUF model, in one file or several, as a Source."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +42,16 @@ class GgufSource:
     def __init__(self, path: Path) -> None:
         self._parts = tuple(files.parts(path))
         self.path = self._parts[0]
+        self._cached: _Contents | None = None
 
     @property
     def stamp(self) -> int:
         return files_stamp(self._parts)
 
-    @cached_property
+    @property  # Python 3.11's cached_property would make all models wait for one lock
     def _contents(self) -> _Contents:
-        return _read(self._parts, self.stamp)
+        self._cached = self._cached or _read(self._parts, self.stamp)
+        return self._cached
 
     @property
     def tensors(self) -> dict[str, Stored]:
@@ -91,6 +93,10 @@ class GgufSource:
             return vocabulary.tokenizer(self.path)
         except Exception as error:  # tokenizers raises nothing narrower
             raise ModelError(f"The tokenizer in {self.path} is damaged: {error!r}. Download it again.") from None
+
+
+def forget_headers() -> None:
+    _read.cache_clear()
 
 
 @lru_cache(maxsize=2)  # a load opens its source several times, and a large vocabulary takes 100 MB

@@ -1,0 +1,133 @@
+"""What create_model.py does to the registry, and what it says."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from batching.cli.fit import describe_fit
+from batching.errors import ModelError, UnknownModel
+from batching.registry import hub, s3
+from batching.registry.describe import describe_model
+from batching.registry.downloads import Downloads
+from batching.registry.folder import check_whole
+from batching.registry.paths import expand, resolve
+from batching.registry.scan import Found
+from batching.registry.source import open_source
+from batching.registry.store import Entry, editing, owners, read_registry
+from batching.registry.support import check_config, check_support
+from batching.settings import ModelSettings
+from batching.text.template import chosen_template
+from batching.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Registrar:
+    registry: Path
+    device: str | None
+    memory_limit_gib: float | None
+
+    def obtain(self, source: str, settings: ModelSettings) -> dict[str, object]:
+        """The fields of an entry that say where its files are."""
+        if not source.startswith("s3://") and (expand(source).exists() or not hub.is_hub_id(source)):
+            return {"model_dir": resolve(expand(source)), "source": None}
+        fetch = s3.fetch if source.startswith("s3://") else hub.fetch
+        path = fetch(source, Downloads(self.registry), lambda config: check_config(config, settings))
+        print(f"The files of {source} are in {path}")
+        return {"model_dir": path, "source": source}
+
+    def save(self, name: str, change: Callable[[Entry | None], Entry]) -> None:
+        with editing(self.registry) as entries:
+            before = entries.get(name)
+            entries[name] = change(before)
+            report = self._examine(name, entries[name])
+        print(f"{'Updated' if before else 'Registered'} {name} in {self.registry}\n{report}")
+        if before:
+            self._discard(before)
+
+    def add_new(self, found: Found) -> None:
+        """An entry is never replaced. One that follows a program's store moves on when the store drops its files."""
+        added = skipped = 0
+        for name, read in found:
+            try:
+                entry = read()
+                with editing(self.registry) as entries:
+                    if before := entries.get(owners(entries).get(name, name)):
+                        path = before.path(self.registry)
+                        if name not in entries or not before.source or before.source != entry.source or path.exists():
+                            raise ModelError(f"That name is registered already, for {path}.")
+                        entry = before.model_copy(update={"model_dir": entry.model_dir, "ollama": entry.ollama})
+                    entries[name] = entry.model_copy(update={"created": entry.created or int(time.time())})
+                    report = self._examine(name, entry)
+            except ModelError as error:
+                print(f"Skipped {name}: {error}")
+                skipped += 1
+            else:
+                print(f"Registered {name}\n{report}")
+                added += 1
+        print(f"{added} registered in {self.registry}, and {skipped} skipped.")
+
+    def remove(self, name: str) -> None:
+        with editing(self.registry) as entries:
+            entry = entries[owner := self.owner(name)]
+            if name == owner:
+                del entries[name]
+            else:
+                entries[owner] = entry.model_copy(update={"aliases": tuple(a for a in entry.aliases if a != name)})
+        print(f"Removed {name}" if name == owner else f"Removed {name}, an alias of {owner}")
+        self._discard(entry)
+
+    def list(self) -> None:
+        entries = read_registry(self.registry)
+        labels = {n: f"{n} ({', '.join(each.aliases)})" if each.aliases else n for n, each in sorted(entries.items())}
+        for name, label in labels.items():
+            path = entries[name].path(self.registry)
+            print(f"{label:{max(map(len, labels.values()))}}  {path}{'' if path.exists() else '  (missing)'}")
+        if not entries:
+            print(f"{self.registry} has no models. Add one with --model-dir, or try --scan.")
+
+    def show(self, name: str) -> None:
+        entry = read_registry(self.registry)[name := self.owner(name)]
+        print(name, entry.model_dump_json(indent=2, exclude_unset=True, exclude_none=True))
+        try:
+            print(self._examine(name, entry))
+        except ModelError as error:
+            print(f"It cannot be served: {error}")
+
+    def owner(self, name: str) -> str:
+        if not (owner := owners(read_registry(self.registry)).get(name)):
+            raise UnknownModel(f"{name} is not in {self.registry}. --list shows what is; --model-dir adds a model.")
+        return owner
+
+    def _examine(self, name: str, entry: Entry) -> str:
+        """Raises for a model that could not be served."""
+        model = describe_model(name, entry.path(self.registry), entry.created, entry.settings, imported=entry.ollama)
+        source, template = open_source(model.weights.path), model.settings.template
+        is_native = check_support(source, model.settings)
+        check_whole(source.path)
+        Tokenizer(source)
+        lines = [describe_fit(model, self.device, self.memory_limit_gib)]
+        if template:
+            chosen_template(template)
+        if imported := [field for field, value in entry.ollama if value]:
+            lines.append(f"From Ollama: {', '.join(imported)}.")
+        if entry.ollama.template and not template:
+            lines.append("Chats use the model's own template; --template ollama chooses the imported one.")
+        if not is_native:
+            lines.append("It is of no native family. It will run, slowly, if transformers has its architecture.")
+        if unused := ", ".join(entry.ollama.unused_params):
+            log.warning("%s: Ollama's %s cannot be applied, as this server has no such setting.", name, unused)
+        return "\n".join(lines)
+
+    def _discard(self, entry: Entry) -> None:
+        downloads = Downloads(self.registry)
+        if download := downloads.holding(entry.path(self.registry)):
+            with editing(self.registry) as entries:  # so that no entry starts to use it meanwhile
+                templates = [expand(file) for each in entries.values() if (file := each.settings.template)]
+                in_use = [each.path(self.registry) for each in entries.values()] + templates
+                if download not in map(downloads.holding, in_use):
+                    downloads.delete(download)
+                    print(f"Deleted the download in {download}")

@@ -1,0 +1,87 @@
+"""The folder of a registry's downloads. Each gets its name only once it is whole, and lists what it brought."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from batching.errors import ModelError, UnknownModel
+from batching.registry.folder import read_folder_config, read_json
+from batching.registry.gguf.files import by_tag, choose_tag, part_names
+
+Check = Callable[[dict[str, Any]], object]  # given config.json, raises if the weights are not worth fetching
+
+_LIST = ".downloaded"
+_TOP_LEVEL = re.compile(r"(?!consolidated|\.)[^/\\:]+\.(json|jinja|safetensors)")  # Mistral publishes a second copy
+
+
+def choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], list[str]]:
+    """The small files and the weights. None is a pickle or code, and no name leads out of a folder."""
+    tags = by_tag(name for name in names if not re.search(r"^/|(^|/)\.\./|[\\:]", name))
+    if tag:
+        if not (first := choose_tag(tags, tag)):
+            choice = f"Its tags are {', '.join(tags)}" if tags else "It has no GGUF model, so name it without a tag"
+            raise UnknownModel(f"{origin} has no tag {tag}. {choice}.")
+        return [], part_names(first)
+    wanted = [name for name in names if _TOP_LEVEL.fullmatch(name)]
+    weights = [name for name in wanted if name.endswith(".safetensors")]
+    if not weights and tags:
+        raise UnknownModel(f"{origin} holds GGUF files. Choose one as {origin}:TAG, from {', '.join(tags)}.")
+    if not weights or not {"config.json", "tokenizer.json"} <= set(wanted):
+        raise ModelError(
+            f"{origin} lacks config.json, tokenizer.json or .safetensors files; pickles such as .bin are never "
+            "fetched. If its widths are branches, as with EXL2, name one with @REVISION."
+        )
+    return [name for name in wanted if name not in weights], weights
+
+
+class Downloads:
+    def __init__(self, registry: Path) -> None:
+        self.folder = registry.resolve().with_suffix(".downloads").resolve()
+
+    def fetch(
+        self, origin: str, version: str, small: list[str], weights: list[str], get: Callable[..., object], check: Check
+    ) -> Path:
+        """`get(names, folder)` is called again after an interruption, and may keep the files that it had finished."""
+        digest = hashlib.sha256(repr((origin, version, weights)).encode()).hexdigest()[:12]
+        whole = self.folder / "-".join([*re.findall(r"\w[\w.-]*", origin)[-2:], digest])
+        partial = whole.with_name(f"{whole.name}.partial")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{whole}.lock"):
+            if not all((whole / name).exists() for name in small + weights):
+                with suppress(FileNotFoundError):
+                    whole.rename(partial)  # to mend it
+                if small:
+                    get(small, partial)
+                    try:
+                        check(read_folder_config(partial))
+                    except ModelError:
+                        _delete(partial, small)
+                        raise
+                get(weights, partial)
+                (partial / _LIST).write_text(json.dumps({"files": small + weights}))
+                partial.rename(whole)
+        return whole if small else whole / weights[0]
+
+    def holding(self, path: Path) -> Path | None:
+        """The download that `path` is part of."""
+        inside = (each for each in (path.resolve(), *path.resolve().parents) if each.parent == self.folder)
+        return next((each for each in inside if (each / _LIST).exists()), None)
+
+    def delete(self, download: Path) -> None:
+        _delete(download, [*read_json(download / _LIST)["files"], _LIST])
+
+
+def _delete(folder: Path, names: list[str]) -> None:
+    shutil.rmtree(folder / ".cache" / "huggingface", ignore_errors=True)  # that client's notes on these files
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+    for each in [*sorted(folder.rglob("*"), reverse=True), folder]:
+        with suppress(OSError):  # what the user added stays
+            each.rmdir()

@@ -1,0 +1,1 @@
+"""What Ollama keeps beside a model: its template, system prompt, parameters and opening messages."""

@@ -1,0 +1,52 @@
+"""Ollama's values, kept under Ollama's names."""
+
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError, field_validator
+
+from batching.settings import ModelSettings, Record, Sampling, explain_all
+
+_SETTING_OF = {name: name for name in Sampling.model_fields} | {
+    "num_ctx": "max_seq_len",
+    "repeat_penalty": "repetition_penalty",
+}
+
+
+class Turn(Record):
+    role: Literal["system", "user", "assistant"]
+    content: str = ""
+
+
+class Imported(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    template: str | None = Field(None, pattern=r"\{\{")  # Go's; without an action it would pass for a file's name
+    system: str | None = None
+    params: dict[str, Any] = {}
+    messages: tuple[Turn, ...] = ()  # every conversation starts with these
+
+    @field_validator("params")
+    @classmethod
+    def _check(cls, params: dict[str, Any]) -> dict[str, Any]:
+        try:
+            _as_settings(params, None)
+        except ValidationError as error:
+            raise ValueError(explain_all(error)) from None
+        return params
+
+    def over(self, base: "Imported") -> "Imported":
+        params = base.params | self.params
+        return Imported.layered(Imported(params=params) if params else self, self, base)
+
+    @property
+    def settings(self) -> ModelSettings:
+        return _as_settings(self.params, self.system)
+
+    @property
+    def unused_params(self) -> list[str]:
+        return [name for name in self.params if name not in _SETTING_OF]
+
+
+def _as_settings(params: dict[str, Any], system: str | None) -> ModelSettings:
+    known = {_SETTING_OF[name]: value for name, value in params.items() if name in _SETTING_OF}
+    return ModelSettings.model_validate(known | {"system_prompt": system})

@@ -1,0 +1,51 @@
+"""Ollama's Modelfile."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from batching.errors import ModelError
+from batching.registry.edited import read_edited
+from batching.registry.ollama.imported import Imported
+from batching.settings import explain_all
+
+_START = re.compile(r"^[ \t]*[^#\s]", re.MULTILINE)
+# Quotes close only at the end of a line, and nothing is escaped.
+_INSTRUCTION = re.compile(
+    r"(?:(parameter|message)[ \t]+(\w+)|(from|template|system|adapter|renderer|parser|license|requires|draft))[ \t]+"
+    r'(?:"""(?s:(.*?))"""|"(?!"")(?s:(.*?))"|([^"\s].*?))[ \t]*$',
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def read_modelfile(path: Path) -> tuple[str | None, Imported]:
+    """What its first FROM names, and the rest."""
+    text, place = read_edited(path), 0
+    first: dict[str, str] = {}
+    values: dict[str, Any] = {}
+    while start := _START.search(text, place):
+        where = f"{path}, line {len(text[: start.end()].splitlines())}"
+        if not (found := _INSTRUCTION.match(text, start.end() - 1)):
+            raise ModelError(
+                f"{where}: This is no instruction with a value, or its quotes never close at a line's end."
+            )
+        word, key, value, place = (found[1] or found[3]).lower(), found[2], found[found.lastindex or 0], found.end()
+        if word == "adapter":
+            raise ModelError(f"{where}: LoRA adapters are not supported. Use a model that has it merged in.")
+        first.setdefault(word, value)
+        if word == "parameter":
+            params = values.setdefault("params", {})
+            params[key] = [*params.get(key, []), value] if key == "stop" else value
+        elif word == "message":
+            values.setdefault("messages", []).append({"role": key.lower(), "content": value})
+        elif word in ("template", "system"):
+            values[word] = value
+        try:
+            Imported.model_validate(values)
+        except ValidationError as error:
+            raise ModelError(f"{where}: {explain_all(error)}") from None
+    if "renderer" in first:  # Ollama's own code writes the prompt
+        values.pop("template", None)
+    return first.get("from"), Imported.model_validate(values)

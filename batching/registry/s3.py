@@ -1,0 +1,45 @@
+"""Models under an s3:// prefix."""
+
+from pathlib import Path
+
+from batching.errors import BatchingError, ModelError
+from batching.registry.downloads import Check, Downloads, choose_files
+from batching.registry.gguf.files import by_tag, part_names
+
+
+def fetch(url: str, downloads: Downloads, check: Check) -> Path:
+    """`url` is a prefix, a prefix with `:TAG`, or a GGUF object."""
+    from fsspec.callbacks import TqdmCallback
+    from s3fs import S3FileSystem
+
+    prefix, _, tag = url.removeprefix("s3://").rstrip("/").partition(":")
+    prefix, _, only = prefix.rpartition("/") if prefix.endswith(".gguf") else (prefix, "", "")
+    bucket = S3FileSystem(skip_instance_cache=True)
+
+    def get(names: list[str], folder: Path) -> None:
+        for name in names:
+            if not (path := folder / name).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with TqdmCallback({"desc": name, "unit": "B", "unit_scale": True}) as progress:
+                    bucket.get_file(f"{prefix}/{name}", f"{path}.part", callback=progress)
+                if Path(f"{path}.part").stat().st_size != objects[name]["size"]:
+                    raise ModelError(f"{name} in {url} changed while it was downloading. Try again.")
+                Path(f"{path}.part").replace(path)
+
+    try:
+        objects = {key.removeprefix(f"{prefix}/"): each for key, each in bucket.find(prefix, detail=True).items()}
+        if not (names := [name for name in objects if not only or name in part_names(only)]):
+            raise ModelError(f"There is nothing at {url}.")
+        if not tag and len(tags := by_tag(names)) == 1 and not any(name.endswith(".safetensors") for name in names):
+            [tag] = tags
+        small, weights = choose_files(f"s3://{prefix}", names, tag)
+        version = repr([(objects[name].get("ETag"), objects[name]["size"]) for name in small + weights])
+        return downloads.fetch(prefix, version, small, weights, get, check)
+    except BatchingError:
+        raise
+    except KeyError as part:
+        raise ModelError(f"{url} lacks {part}.") from None
+    except Exception as error:  # those of s3fs, botocore and aiohttp share no base class
+        raise ModelError(
+            f"Cannot download {url}: {error}. See the AWS_* variables, such as AWS_ENDPOINT_URL."
+        ) from None
