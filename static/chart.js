@@ -20,7 +20,8 @@ export function chart(figure, { dots = false, top = 1, least = 1, label = compac
       y: { range: (_, low, high) => [0, Math.max(top, high * 1.04)] },
     },
     axes: [
-      { ...axis, size: 22, gap: 8, space: 44, incrs: [30, 60, 120, 300, 3600], grid: { show: false },
+      { ...axis, size: 22, gap: 8, space: 44, grid: { show: false },
+        incrs: (_, axisIndex, oldest) => (oldest < -90 ? [60, 120, 300, 3600] : [30, 60]),
         values: (_, ticks) => ticks.map((s) => (s === 0 ? "now" : s % 60 ? `${-s} s` : `${-s / 60} min`)) },
       { ...axis, size: margin, space: 22, incrs: STEPS.filter((step) => step >= least),
         grid: { stroke: () => colour("line"), width: 1 },

@@ -67,7 +67,7 @@ function showMemory({ devices, asleep_bytes, prompt_cache_bytes }) {
   showRows($("#mems ul"), devices, (device) => device.label, (row, device) => {
     const uses = { Weights: device.weight_bytes, Cache: device.cache_bytes, Workspace: device.workspace_bytes };
     const used = Object.values(uses).reduce((sum, each) => sum + each);
-    write($(".name", row), device.label === "cpu" ? device.name : `${device.label} · ${device.name}`);
+    write($(".name", row), device.label === "cpu" ? "CPU" : `${device.label} · ${device.name}`);
     write($(".detail", row), `${bytes(used)} of ${bytes(device.total_bytes)}`);
     Object.entries(uses).forEach(([use, size], place) => {
       $(".meter", row).children[place].style.width = `${(100 * size) / device.total_bytes}%`;
@@ -80,12 +80,12 @@ function showMemory({ devices, asleep_bytes, prompt_cache_bytes }) {
 function showRequests(requests) {
   showRows($("#requests tbody"), requests, (each) => `${each.number} ${each.arrived}`, (row, each) => {
     const cells = [
-      new Date(1000 * each.arrived).toTimeString().slice(0, 8),
+      new Date(1000 * (each.arrived + each.total_s)).toTimeString().slice(0, 8),
       each.model || "–",
       each.outcome.replaceAll("_", " "),
       ...[each.prompt_tokens, each.cached_tokens, each.completion_tokens].map((tokens) => number(tokens)),
       ...[each.queued_s, each.first_token_s, each.total_s].map(seconds),
-      number(each.tokens_per_s),
+      number(each.tokens_per_s, each.tokens_per_s < 10 ? 1 : 0),
     ];
     cells.forEach((text, place) => write(row.cells[place], text));
     row.cells[1].title = each.model;
