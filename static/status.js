@@ -111,7 +111,7 @@ function connect() {
     clearTimeout(watchdog);
     socket.onmessage = socket.onclose = null;
     socket.close();
-    showState($("#health"), "disconnected", ", retrying");
+    showState($("#health"), "disconnected");
     setTimeout(connect, RETRY_MS);
   }
   socket.onclose = retry;

@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from typing import Any
+from functools import cache, partial
 
 from batching.engine.status import Status
 from batching.watch.requests import RequestLog, RequestRecord
@@ -31,16 +31,18 @@ class Feed:
         self._history = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
         self._totals, self._answered = Counter[str](), Counter[str]()  # since the start, and since the last sample
         self._sampled_at, self._generated_tokens = time.monotonic(), 0
-        self._message, self._replaced = "", asyncio.Event()
+        self._message: Callable[[], str] | None = None  # written only if somebody listens, and then once
+        self._replaced = asyncio.Event()
         requests.readers.append(self._count)
 
     async def run(self) -> None:
         while True:
             try:
-                self._message = json.dumps(self._sample(await self._status()), separators=(",", ":"))
+                self._sample(status := await self._status())
             except Exception:
                 log.exception("The status could not be sampled.")
             else:
+                self._message = cache(partial(self._write, status, list(self._requests.recent)))
                 self._replaced.set()
                 self._replaced = asyncio.Event()
             await asyncio.sleep(INTERVAL_S)
@@ -50,7 +52,7 @@ class Feed:
         while True:
             replaced = self._replaced
             if self._message:
-                await send(self._message)
+                await send(self._message())
             await replaced.wait()
 
     def _count(self, record: RequestRecord) -> None:
@@ -59,7 +61,7 @@ class Feed:
             self._totals.update(requests=1, **tokens)
             self._answered.update(requests=1, first_token_ms=round(record.first_token_s * 1000), **tokens)
 
-    def _sample(self, status: Status) -> dict[str, Any]:
+    def _sample(self, status: Status) -> None:
         now, unix_s, answered = time.monotonic(), round(time.time(), 1), self._answered
         values = {
             ("queues", "run"): sum(model.running for model in status.models),
@@ -72,20 +74,22 @@ class Feed:
             used_bytes = device.weight_bytes + device.cache_bytes + device.workspace_bytes
             values["mems", device.label] = _ratio(used_bytes, 1 << 30)
         self._sampled_at, self._generated_tokens, self._answered = now, status.generated_tokens, Counter()
+        for series, value in values.items():
+            self._history[series].append((unix_s, value))
 
+    def _write(self, status: Status, recent: list[RequestRecord]) -> str:
         charts = defaultdict(list)
-        for (chart, name), value in values.items():
-            (points := self._history[chart, name]).append((unix_s, value))
+        for (chart, name), points in self._history.items():
             charts[chart].append({"name": name, "x": [x for x, _ in points], "y": [y for _, y in points]})
-        fields = _RECORD_FIELDS + _TOKEN_FIELDS
-        return {
+        message = {
             "model": _headline(status),
             **charts,
             **asdict(status),
             "status": health(status, self._ready),
             "totals": {name: self._totals[name] for name in ("requests", *_TOKEN_FIELDS)},
-            "requests": [{name: getattr(record, name) for name in fields} for record in self._requests.recent],
+            "requests": [{name: getattr(record, name) for name in _RECORD_FIELDS + _TOKEN_FIELDS} for record in recent],
         }
+        return json.dumps(message, separators=(",", ":"))
 
 
 def _ratio(amount: float, per: float) -> float | None:
