@@ -29,6 +29,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"{flag_of(stray[0])} needs a name to register, or --update NAME")
     machine = read_flags(parser, given, ServerSettings)
     registrar = Registrar(given.registry, machine.device, machine.memory_limit)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logging.basicConfig(format="warning: %(message)s")
     try:
         read_registry(given.registry)  # a broken one is reported before any work
@@ -78,8 +79,8 @@ def _save(registrar: Registrar, parser: argparse.ArgumentParser, given: argparse
     imported = Imported()
     if given.modelfile:
         ollama_name, imported = read_modelfile(given.modelfile)
-        base = given.modelfile.parent / expand(ollama_name or "")
-        if ollama_name and (base.exists() or re.search(r"^[./~]|\\|\.gguf$", ollama_name)):
+        base = given.modelfile.parent / expand(ollama_name)
+        if base.exists() or re.search(r"^[./~]|\\|\.gguf$", ollama_name):
             source, ollama_name = source or (None if is_update else str(base)), None
     if not source and not is_update:
         parser.error("--model-dir is required, unless a Modelfile's FROM names a file. --update changes an entry")

@@ -143,6 +143,12 @@ def test_a_broken_modelfile_is_reported_with_its_line(line, message, tmp_path):
         read_modelfile(path)
 
 
+def test_an_empty_modelfile_is_refused(tmp_path):
+    (tmp_path / "Modelfile").touch()
+    with pytest.raises(BatchingError, match="no FROM"):
+        read_modelfile(tmp_path / "Modelfile")
+
+
 def test_from_names_the_files_and_a_model_without_a_template_gets_the_imported_one(create, tmp_path):
     variant(tmp_path / "m", tokenizer_config={"chat_template": None})
     shouting = GO_CHATML.replace("{{ .Content }}", COUNT)

@@ -20,7 +20,7 @@ _INSTRUCTION = re.compile(
 )
 
 
-def read_modelfile(path: Path) -> tuple[str | None, Imported]:
+def read_modelfile(path: Path) -> tuple[str, Imported]:
     """What its first FROM names, and the rest."""
     text, place = read_edited(path), 0
     first: dict[str, str] = {}
@@ -46,6 +46,8 @@ def read_modelfile(path: Path) -> tuple[str | None, Imported]:
             Imported.model_validate(values)
         except ValidationError as error:
             raise ModelError(f"{where}: {explain_all(error)}") from None
+    if not first.get("from"):
+        raise ModelError(f"{path} has no FROM line, which every Modelfile needs.")
     if "renderer" in first:  # Ollama's own code writes the prompt
         values.pop("template", None)
-    return first.get("from"), Imported.model_validate(values)
+    return first["from"], Imported.model_validate(values)
