@@ -82,8 +82,8 @@ class Service:
                 await self._replies.prepare_for(name)
                 await self.engine.load(name)
         self.ready.set()
-        names = [name] if name else [model.name for model in await self.engine.models()]
         print(f"Ready at {self.url}", flush=True)
+        names = [name] if name else [model.name for model in await self.engine.models()]
         if names:
             body = json.dumps({"model": names[0], "messages": [{"role": "user", "content": "Hello!"}]})
             print(
