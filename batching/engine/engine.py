@@ -149,7 +149,14 @@ class Engine:
 
     async def _named(self, name: str | None) -> set[Weights]:
         if name is not None:
-            return {(await self._catalog.find(name)).weights}
+            # A model may have been loaded under that name before the registry changed.
+            earlier = {weights for weights, lodger in self.housing.lodgers.items() if lodger.model.name == name}
+            try:
+                return earlier | {(await self._catalog.find(name)).weights}
+            except BatchingError:
+                if not earlier:
+                    raise
+                return earlier
         return {*self.housing.lodgers, *self._wanted, *([self.housing.load.model.weights] if self.housing.load else [])}
 
     async def _order(self, chosen: set[Weights], sleep: bool) -> None:
@@ -205,13 +212,10 @@ class Engine:
         """Make the most urgent move that is possible now, if there is one."""
         housing, residents, idle_s = self.housing, self.housing.residents, self._settings.idle_timeout
         wanted = next((each for weights, each in self._wanted.items() if weights not in residents), None)
-        for weights, lodger in housing.lodgers.items():
-            resident, newer = lodger.resident, wanted and wanted.model.weights
-            if (resident and resident.broken) or (
-                newer and newer.path == weights.path and newer.stamp != weights.stamp
-            ):
+        for weights, resident in residents.items():
+            if resident.broken:
                 self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
-            elif resident and resident.idle and idle_s and self._shared.clock() - resident.active_at >= idle_s:
+            elif resident.idle and idle_s and self._shared.clock() - resident.active_at >= idle_s:
                 self._orders.setdefault(weights, _Order(sleep=True))
 
         placement = housing.placement(wanted.lodger) if wanted and wanted.lodger else None
@@ -228,7 +232,8 @@ class Engine:
                     await housing.move_out(weights, order.sleep)
                 self._orders.pop(weights).done.set()
                 return True
-        if wanted and all_idle:
+        # A model that is leaving for good goes first, so that the newcomer gets its memory.
+        if wanted and all_idle and all(order.sleep for order in self._orders.values()):
             return await self._bring_in(wanted, placement)
         if not wanted and len(residents) == 1:
             [(weights, resident)] = residents.items()
@@ -242,11 +247,11 @@ class Engine:
         """Those, and all that are to leave, stop admitting. The others take their requests."""
         self._draining = {*self._orders, *in_the_way}
         for weights, resident in self.housing.residents.items():
-            if weights in self._draining:
+            if weights not in self._draining and not resident.broken:
+                self._hand_over(weights, resident.add)
+            elif weights not in self._orders or self._orders[weights].sleep:  # or they would only load it again
                 for channel in resident.recall():
                     self._enqueue(channel)
-            else:
-                self._hand_over(weights, resident.add)
 
     async def _bring_in(self, wanted: _Wanted, placement: Placement[Weights] | None) -> bool:
         """It is first considered, and moves in at a later call, if nothing has changed by then."""
@@ -255,6 +260,11 @@ class Engine:
             if wanted.lodger and placement:
                 await self.housing.move_in(wanted.lodger, placement, on_room=self._drain)
             else:
+                await self._retire_outdated()
+                if model.weights not in self.housing.lodgers and await self._files_changed(model):
+                    changed = Unloaded(f"The files of {model.name} changed while the request waited. Send it again.")
+                    self._hand_over(model.weights, lambda channel: channel.fail(changed))
+                    return True
                 wanted.lodger = await self.housing.consider(model)
                 self._wake.set()
                 return False
@@ -273,6 +283,21 @@ class Engine:
 
     def _listed_as_served(self) -> list[ModelInfo]:
         return sorted(map(self._as_served, self._listed), key=lambda m: m.weights not in self.housing.residents)
+
+    async def _retire_outdated(self) -> None:
+        """Order out the models whose name now stands for other files or settings, or for nothing."""
+        for weights, lodger in list(self.housing.lodgers.items()):
+            if weights not in self._wanted and await self._current(lodger.model) != weights:
+                self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
+
+    async def _files_changed(self, model: ModelInfo) -> bool:
+        current = await self._current(model)
+        return current is not None and current.path == model.weights.path and current.stamp != model.weights.stamp
+
+    async def _current(self, model: ModelInfo) -> Weights | None:
+        with suppress(BatchingError):
+            return (await self._catalog.find(model.name)).weights
+        return None
 
     def _as_served(self, model: ModelInfo) -> ModelInfo:
         lodger = self.housing.lodgers.get(model.weights)

@@ -72,8 +72,10 @@ class Housing:
         return lodger
 
     def placement(self, newcomer: Lodger) -> Placement[Weights]:
-        """Idle models leave first, and of those the one that was used longest ago."""
-        ranked = sorted(self.residents.items(), key=lambda each: (not each[1].idle, each[1].active_at))
+        """Idle models leave first, by last use. Busy ones go by arrival, an order that holds while one drains."""
+        ranked = sorted(
+            self.residents.items(), key=lambda each: (0, each[1].active_at) if each[1].idle else (1, each[1].ready_at)
+        )
         occupants = [
             Occupant(weights, each.held_bytes, max(0, each.cache_bytes - each.least_bytes))
             for weights, _ in ranked
@@ -92,7 +94,7 @@ class Housing:
                 self.swaps += 1
                 await self.move_out(weights, sleep=True, sparing=newcomer)
             for weights, given_bytes in placement.shrinking.items():
-                await self.resize(weights, self.lodgers[weights].cache_bytes - given_bytes)
+                await self.resize(weights, self.lodgers[weights].cache_bytes - given_bytes, newcomer)
             on_room()
             await self._bring(newcomer, load)
         except Exception as error:
@@ -126,7 +128,7 @@ class Housing:
         await self._device.run(partial(self._backend.release_memory, thoroughly=not sleep))
         log.info("%s is %s.", name, "asleep" if sleep else "unloaded")
 
-    async def resize(self, weights: Weights, cache_bytes: int | None) -> None:
+    async def resize(self, weights: Weights, cache_bytes: int | None, sparing: Lodger | None = None) -> None:
         """Rebuild its pools, in that much or in all that is free. Its prompt cache comes back from the store."""
         lodger = self.lodgers[weights]
         await self._stop(lodger)
@@ -136,7 +138,7 @@ class Housing:
         except Exception as error:  # another program took the memory
             log.warning("%s cannot stay loaded: %s", lodger.model.name, error)
         if not lodger.resident:
-            await self.move_out(weights, sleep=True)
+            await self.move_out(weights, sleep=True, sparing=sparing)
 
     async def _bring(self, lodger: Lodger, load: Load) -> None:
         model, handle = lodger.model, lodger.handle

@@ -5,7 +5,7 @@ import mmap
 import re
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -35,6 +35,7 @@ class Device:
         self.name, self.label, self.total_bytes = "the CPU", "cpu", int(psutil.virtual_memory().total)
         self.processors = torch.get_num_threads()
         self.capability = 0, 0
+        self.graphs: weakref.WeakKeyDictionary[object, dict[Hashable, Replay]] = weakref.WeakKeyDictionary()  # by owner
 
     def enter_thread(self) -> None:
         torch.set_grad_enabled(False)
@@ -71,12 +72,18 @@ class Device:
         """Record `body` without running it."""
         raise DeviceError("A CPU has no graphs.")
 
+    def drop_graphs(self) -> None:
+        """Those of all models: a graph that dies frees the cuBLAS workspace that the others use."""
+        for captured in self.graphs.values():
+            captured.clear()
+
 
 class Card(Device):
     tuned = True
     defaults = CARD_DEFAULTS
 
     def __init__(self, index: int) -> None:
+        super().__init__()
         properties = torch.cuda.get_device_properties(index)
         self.torch = torch.device("cuda", index)
         self.name = f"{self.torch} ({properties.name}, {properties.total_memory / GIB:.0f} GiB)"
@@ -99,8 +106,12 @@ class Card(Device):
         limited = card_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch))
         return min(free - headroom(total), limited) - grants.get("workspace", 0) // 2
 
-    def release_memory(self) -> None:
+    def drop_graphs(self) -> None:
+        torch.cuda.synchronize(self.torch)
+        super().drop_graphs()
         self._graph_pool = None  # a pool dies with its last graph
+
+    def release_memory(self) -> None:
         torch.cuda.synchronize(self.torch)
         torch.cuda.empty_cache()
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 
-from batching.runtime.device import Device, Replay
+from batching.runtime.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +14,9 @@ class Graphs:
         self.eager_runs = 0
         self._device = device
         self._enabled = enabled
-        self._captured: dict[Hashable, Replay] = {}
+        self._captured = device.graphs.setdefault(self, {})
+        # Captured before any other, as it sizes the pool that the others then fit into.
+        self.largest: tuple[Hashable, Callable[[], None]] | None = None
 
     def run(self, key: Hashable, body: Callable[[], None]) -> None:
         """For one key, `body` must always make the same launches on the same buffers."""
@@ -24,14 +26,12 @@ class Graphs:
             return
         self.eager_runs += 1
         body()
-        self.capture(key, body)  # the device works on that run meanwhile
-
-    def capture(self, key: Hashable, body: Callable[[], None]) -> None:
-        """Without running it, so its kernels must have run before."""
-        if self._enabled:
-            try:
-                self._captured[key] = self._device.capture(body)
-            except Exception as error:
-                self._enabled = False
-                self._captured.clear()  # the failed graph may free a cuBLAS workspace that they use
-                log.warning("SLOW PATH: a CUDA graph could not be captured, so steps run eagerly: %s", error)
+        # The device works on that run meanwhile.
+        for each, launches in filter(None, (self.largest, (key, body))):
+            if self._enabled and each not in self._captured:
+                try:
+                    self._captured[each] = self._device.capture(launches)
+                except Exception as error:
+                    self._enabled = False
+                    self._device.drop_graphs()
+                    log.warning("SLOW PATH: a CUDA graph could not be captured, so steps run eagerly: %s", error)

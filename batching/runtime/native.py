@@ -65,8 +65,8 @@ class NativeModel:
 
     def start(self, capacity: Capacity) -> DecoderRunner:
         runner = DecoderRunner(self._decoder, capacity, self._kernels, self._device, graphs=self._graphs)
-        if self._graphs:
-            runner.warm_up(self._has_run)
+        if self._graphs and not self._has_run:  # a wake cannot spare the time
+            runner.warm_up()
         self._has_run = True
         return runner
 

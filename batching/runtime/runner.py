@@ -24,6 +24,8 @@ class DecoderRunner(SamplingRunner):
         with device.torch:
             self.caches = Caches(decoder.config, capacity, dtype)
             self._inputs = torch.zeros(Shape.largest(capacity).words, dtype=torch.int32)
+        if graphs:
+            self.graphs.largest = Shape.largest(capacity), partial(self._forward, Shape.largest(capacity))
         self._state_of: dict[int, int] = {}  # by row
         self.slot_bytes = [sum(part[:, 0].nbytes for part in kind) for kind in self.caches.kinds]
 
@@ -51,13 +53,9 @@ class DecoderRunner(SamplingRunner):
             if work.snapshot is not None:
                 self.caches.copy_state(self._state_of[work.row], work.snapshot)
 
-    def warm_up(self, has_run: bool) -> None:
-        """Capture the largest step, whose graph sizes the pool that later ones fit into. It runs once for a model."""
-        shape = Shape.largest(self.capacity)
-        if has_run:
-            self.graphs.capture(shape, partial(self._forward, shape))
-        else:
-            self._launch_forward(StepPlan((), ()), shape)
+    def warm_up(self) -> None:
+        """Run the largest step, all padding."""
+        self._launch_forward(StepPlan((), ()), Shape.largest(self.capacity))
 
     def _launch_forward(self, plan: StepPlan, shape: Shape) -> None:
         self._sequences = shape.sequences

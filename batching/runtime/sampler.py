@@ -56,6 +56,7 @@ class SamplingRunner:
         return StepResult(tokens, step.logprobs.read() if step.logprobs else {}, elapsed_s)
 
     def close(self) -> None:
+        self._device.drop_graphs()
         vars(self).clear()  # whoever still refers to this runner holds no memory through it
 
     def _begin(self, plan: StepPlan) -> None:

@@ -10,7 +10,8 @@ import pytest
 from batching.registry.store import Entry, register
 from batching.scheduling.placement import Occupant, place
 from batching.settings import ModelSettings
-from tests.support.devices import SmallCard
+from tests.support.devices import HarshBackend, PaddingCard, SmallCard
+from tests.support.direct import load, logits_at
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, wait_until
@@ -197,6 +198,55 @@ def test_changed_files_replace_the_loaded_model(registry, backend):
     with serve("a", registry=registry, backend=backend) as server:
         shutil.copy(registry.parent / "b" / "model.safetensors", registry.parent / "a")
         assert letters(server, "a") == "bb" and len(server.engine.housing.lodgers) == 1
+
+
+def test_changed_settings_replace_the_loaded_model_and_a_removed_one_can_be_unloaded(registry, backend):
+    with serve(registry=registry, backend=backend) as server:
+        letters(server, "a")
+        register(registry, "a", Entry(model_dir=registry.parent / "a", settings=ModelSettings(max_seq_len=64)))
+        assert letters(server, "a") == "aa" and len(server.engine.housing.lodgers) == 1
+        registry.unlink()
+        assert server.http.post("/unload", json={"model": "a"}).status_code == 200 and not server.resident
+
+
+def test_a_request_that_waited_for_files_that_have_changed_is_told_so(registry, backend, threads):
+    with serve("a", registry=registry, backend=backend, clock=Clock(), max_loaded_models=1) as server:
+        backend.steps.allow(0)
+        running = threads.submit(letters, server, "a")
+        wait_until(lambda: backend.steps.held)
+        waiting = threads.submit(server.post, "completions", model="b", prompt="x")
+        wait_until(lambda: server.engine.waiting)
+        shutil.copy(registry.parent / "a" / "model.safetensors", registry.parent / "b")
+        backend.steps.allow(None)
+        assert running.result() == "aa" and waiting.result().status_code == 429
+        assert letters(server, "b") == "aa"
+
+
+def test_the_choice_among_busy_models_holds_however_their_steps_alternate(registry, backend, threads):
+    """Or each would get its requests back before it had drained, and a third model would starve."""
+    register(registry, "c", Entry(model_dir=variant(registry.parent / "c")))
+    with serve(registry=registry, backend=backend, clock=(clock := Clock()), max_loaded_models=2) as server:
+        for name in "cab":
+            clock.now += 1
+            letters(server, name)
+        housing = server.engine.housing
+        backend.steps.allow(0)
+        answers = [threads.submit(letters, server, name) for name in "ab"]
+        wait_until(lambda: all(resident.sequences for resident in housing.residents.values()))
+        [sleeper] = (lodger for lodger in housing.lodgers.values() if not lodger.resident)
+        for resident in housing.residents.values():
+            resident.active_at += 10
+            assert [weights.path.name for weights in housing.placement(sleeper).leaving] == ["a"]
+        backend.steps.allow(None)
+        assert [answer.result() for answer in answers] == ["aa", "bb"]
+
+
+def test_closing_one_model_drops_the_graphs_of_all():
+    card = PaddingCard()
+    staying, leaving = (load(TINY, HarshBackend(card)).inner for _ in range(2))
+    leaving.close()
+    logits_at(staying, [1, 2, 3], [1, 2, 3])
+    assert (staying.graphs.replays, len(card.graphs[staying.graphs])) == (4, 3)  # the largest, and a step's two
 
 
 def test_a_step_that_never_ends_is_reported_as_stuck(backend, threads):

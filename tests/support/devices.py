@@ -134,8 +134,8 @@ class LateRunner:
 class HarshBackend(TorchBackend):
     """The twins, with a card's padded steps, late completions, and NaN in every page that is taken from the pool."""
 
-    def __init__(self):
-        super().__init__(PaddingCard())
+    def __init__(self, card=None):
+        super().__init__(card or PaddingCard())
 
     def _candidate_kernels(self):
         return Kernels(*(partial(getattr(TWINS, field.name)) for field in dataclasses.fields(Kernels)))
