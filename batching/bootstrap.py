@@ -78,7 +78,10 @@ def main() -> None:
         program = [PYTHON, str(ROOT / "server.py"), *arguments]
     elif command == ["test"]:
         install(["test"])
-        program = [PYTHON, "-m", "pytest", *arguments]
+        # A process for each core, but only one on a card, where each model takes all free memory.
+        workers = 0 if driver_cuda() else min(os.cpu_count() or 1, 6)
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        program = [PYTHON, "-m", "pytest", f"--numprocesses={workers}", "--dist=worksteal", *arguments]
     else:
         sys.exit(__doc__)
     if os.name == "nt":  # where exec would return to the shell at once

@@ -22,6 +22,7 @@ class Weights:
     path: Path  # a folder or a GGUF file
     stamp: int  # changes with the files
     settings: Loading
+    default_context: int | None = None  # in place of the model's own; unlike --max-seq-len, it shrinks to fit
 
 
 @dataclass(frozen=True, slots=True)

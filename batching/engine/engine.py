@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -13,11 +13,12 @@ import psutil
 from batching.engine.channel import Channel
 from batching.engine.device_thread import DeviceThread
 from batching.engine.disk_cache import DiskCache
-from batching.engine.housing import Housing, Lodger
+from batching.engine.housing import Housing
 from batching.engine.prompt_store import PromptStore
+from batching.engine.queue import SwapQueue, Wanted
 from batching.engine.resident import Shared
 from batching.engine.status import Status, report
-from batching.errors import BatchingError, ModelError, SwapTimeout, Unloaded
+from batching.errors import BatchingError, ModelError, Unloaded
 from batching.records import Backend, Delta, ModelInfo, Request, Weights
 from batching.registry.catalog import Catalog
 from batching.registry.paths import expand
@@ -29,17 +30,6 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 0.1  # how often the clock is looked at while something waits for it
 _LISTING_PATIENCE_S = 0.25
-
-
-@dataclass(slots=True)
-class _Wanted:
-    """The requests that wait for one model to be brought in, oldest first, each with its deadline."""
-
-    model: ModelInfo
-    since: float
-    channels: dict[Channel, asyncio.TimerHandle | None] = field(default_factory=dict)
-    lodger: Lodger | None = None  # as considered since the last move
-    outlives_requests: bool = False  # one was told to come back, and must then find the swap under way
 
 
 @dataclass(slots=True)
@@ -59,7 +49,7 @@ class Engine:
         self._shared = Shared(DeviceThread(backend.enter_thread), store, time.monotonic, self._wake.set)
         sleep_bytes = _bytes(settings.sleep_memory, host_bytes // 2)
         self.housing = Housing(backend, self._shared, settings.max_loaded_models, sleep_bytes)
-        self._wanted: dict[Weights, _Wanted] = {}  # in the order in which they get their turn
+        self.queue = SwapQueue(settings.swap_timeout, self._wake.set)
         self._orders: dict[Weights, _Order] = {}  # to leave the device
         self._draining: set[Weights] = set()  # these admit nothing
         self._listed: list[ModelInfo] = []
@@ -80,11 +70,6 @@ class Engine:
             self._shared.device.shutdown()
             self._shared.store.close()
 
-    @property
-    def waiting(self) -> list[Channel]:
-        """For their model to be brought in."""
-        return [channel for wanted in self._wanted.values() for channel in wanted.channels]
-
     async def describe(self, name: str | None) -> ModelInfo:
         return self._as_served(await self._catalog.find(name))
 
@@ -99,7 +84,7 @@ class Engine:
             self._listing = asyncio.create_task(self.models())
         await asyncio.wait([self._listing], timeout=_LISTING_PATIENCE_S)
         models = self._listed_as_served()
-        return report(models, self.first_model, self.waiting, self.housing, self._backend, self._shared)
+        return report(models, self.first_model, self.queue.channels, self.housing, self._backend, self._shared)
 
     async def load(self, name: str | None) -> None:
         """In its turn, as a request for no tokens."""
@@ -109,17 +94,17 @@ class Engine:
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         channel, weights = Channel(request, self._settings.stream_interval), request.model.weights
         resident = self.housing.residents.get(weights)
-        if resident and not (resident.broken or weights in self._draining or weights in self._wanted):
+        if resident and not (resident.broken or weights in self._draining or weights in self.queue.wanted):
             resident.add(channel)
         else:
-            self._enqueue(channel)
+            self.queue.add(channel, self._shared.clock())
         try:
             while True:
                 yield (delta := await channel.read())
                 if delta.finish:
                     return
         finally:
-            self._dequeue(channel)
+            self.queue.remove(channel)
             if resident := self.housing.residents.get(weights):
                 resident.remove(channel)
 
@@ -133,16 +118,14 @@ class Engine:
         if name is None:
             self._catalog.turn_away_waiting()
         for weights in chosen:
-            wanted, resident = self._wanted.get(weights), self.housing.residents.get(weights)
-            for channel in [*(wanted.channels if wanted else ()), *(resident.sequences if resident else ())]:
+            resident = self.housing.residents.get(weights)
+            for channel in [*self.queue.take(weights), *(resident.sequences if resident else ())]:
                 if channel.started:
                     channel.finish("canceled")
                 else:
                     channel.fail(Unloaded("The model was unloaded while the request waited. Send it again."))
-                self._dequeue(channel)
                 if resident:
                     resident.remove(channel)
-            self._wanted.pop(weights, None)
             if self.housing.load and self.housing.load.model.weights == weights:
                 self.housing.load.called_off = True
         await self._order(chosen, sleep=False)
@@ -157,7 +140,11 @@ class Engine:
                 if not earlier:
                     raise
                 return earlier
-        return {*self.housing.lodgers, *self._wanted, *([self.housing.load.model.weights] if self.housing.load else [])}
+        return {
+            *self.housing.lodgers,
+            *self.queue.wanted,
+            *([self.housing.load.model.weights] if self.housing.load else []),
+        }
 
     async def _order(self, chosen: set[Weights], sleep: bool) -> None:
         orders = [self._orders.setdefault(weights, _Order(sleep)) for weights in chosen]
@@ -168,50 +155,25 @@ class Engine:
         for order in orders:
             await order.done.wait()
 
-    def _enqueue(self, channel: Channel) -> None:
-        model, timeout_s, timer = channel.request.model, self._settings.swap_timeout, None
-        if timeout_s and channel.request.max_tokens != 0:
-            timer = asyncio.get_running_loop().call_later(timeout_s, self._time_out, channel)
-        self._wanted.setdefault(model.weights, _Wanted(model, self._shared.clock())).channels[channel] = timer
-        self._wake.set()
-
-    def _dequeue(self, channel: Channel) -> None:
-        wanted = self._wanted.get(weights := channel.request.model.weights)
-        if wanted and channel in wanted.channels:
-            if timer := wanted.channels.pop(channel):
-                timer.cancel()
-            if not (wanted.channels or wanted.outlives_requests):
-                del self._wanted[weights]
-                self._wake.set()
-
-    def _time_out(self, channel: Channel) -> None:
-        model = channel.request.model
-        self._wanted[model.weights].outlives_requests = True
-        self._dequeue(channel)
-        waited = f"{self._settings.swap_timeout:g} s (--swap-timeout)"
-        channel.fail(SwapTimeout(f"{model.name} was not ready within {waited}. It is on its way: try again."))
-
-    def _hand_over(self, weights: Weights, receive: Callable[[Channel], None]) -> None:
-        for channel, timer in wanted.channels.items() if (wanted := self._wanted.pop(weights, None)) else ():
-            if timer:
-                timer.cancel()
-            receive(channel)
+    def _hand_over(self, weights: Weights) -> None:
+        for channel in self.queue.take(weights):
+            self.housing.residents[weights].add(channel)
 
     async def _run(self) -> None:
         while True:
             self._wake.clear()
             if await self._move():
-                for wanted in self._wanted.values():
+                for wanted in self.queue.wanted.values():
                     wanted.lodger = None
             elif not self._wake.is_set():
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_TICK_S if self._wanted or self._settings.idle_timeout else None):
+                    async with asyncio.timeout(_TICK_S if self.queue.wanted or self._settings.idle_timeout else None):
                         await self._wake.wait()
 
     async def _move(self) -> bool:
         """Make the most urgent move that is possible now, if there is one."""
         housing, residents, idle_s = self.housing, self.housing.residents, self._settings.idle_timeout
-        wanted = next((each for weights, each in self._wanted.items() if weights not in residents), None)
+        wanted = next((each for weights, each in self.queue.wanted.items() if weights not in residents), None)
         for weights, resident in residents.items():
             if resident.broken:
                 self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
@@ -248,12 +210,12 @@ class Engine:
         self._draining = {*self._orders, *in_the_way}
         for weights, resident in self.housing.residents.items():
             if weights not in self._draining and not resident.broken:
-                self._hand_over(weights, resident.add)
+                self._hand_over(weights)
             elif weights not in self._orders or self._orders[weights].sleep:  # or they would only load it again
                 for channel in resident.recall():
-                    self._enqueue(channel)
+                    self.queue.add(channel, self._shared.clock())
 
-    async def _bring_in(self, wanted: _Wanted, placement: Placement[Weights] | None) -> bool:
+    async def _bring_in(self, wanted: Wanted, placement: Placement[Weights] | None) -> bool:
         """It is first considered, and moves in at a later call, if nothing has changed by then."""
         model, failure = wanted.model, None
         try:
@@ -263,7 +225,7 @@ class Engine:
                 await self._retire_outdated()
                 if model.weights not in self.housing.lodgers and await self._files_changed(model):
                     changed = Unloaded(f"The files of {model.name} changed while the request waited. Send it again.")
-                    self._hand_over(model.weights, lambda channel: channel.fail(changed))
+                    self.queue.fail(model.weights, changed)
                     return True
                 wanted.lodger = await self.housing.consider(model)
                 self._wake.set()
@@ -276,9 +238,9 @@ class Engine:
             failure = ModelError(str(error) if placement else f"Cannot load {model.name}: {error}")
         order = self._orders.get(model.weights)
         if failure:
-            self._hand_over(model.weights, lambda channel: channel.fail(failure))
+            self.queue.fail(model.weights, failure)
         elif not order or order.sleep:  # before the next in line can push it out again
-            self._hand_over(model.weights, self.housing.residents[model.weights].add)
+            self._hand_over(model.weights)
         return True
 
     def _listed_as_served(self) -> list[ModelInfo]:
@@ -287,7 +249,7 @@ class Engine:
     async def _retire_outdated(self) -> None:
         """Order out the models whose name now stands for other files or settings, or for nothing."""
         for weights, lodger in list(self.housing.lodgers.items()):
-            if weights not in self._wanted and await self._current(lodger.model) != weights:
+            if weights not in self.queue.wanted and await self._current(lodger.model) != weights:
                 self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
 
     async def _files_changed(self, model: ModelInfo) -> bool:

@@ -30,7 +30,8 @@ def describe_model(
         settings = settings.model_copy(update={"template": imported.template})
     if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
         raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
-    weights = Weights(source.path, stamp, Loading.model_validate(settings.model_dump()))
+    loading = Loading.model_validate(ModelSettings.layered(*layers).model_dump())
+    weights = Weights(source.path, stamp, loading, None if loading.max_seq_len else settings.max_seq_len)
     context, turns = settings.max_seq_len or native_context, tuple((t.role, t.content) for t in imported.messages)
     return ModelInfo(name, created, weights, settings, context, vocabulary, end_tokens, opening_turns=turns)
 

@@ -86,12 +86,6 @@ def editing(path: Path) -> Iterator[dict[str, Entry]]:
         raise RegistryError(f"Cannot write {path}: {error}") from None
 
 
-def register(path: Path, name: str, entry: Entry) -> None:
-    """Add or replace an entry."""
-    with editing(path) as entries:
-        entries[canonical(name)] = entry
-
-
 def _clash(entries: dict[str, Entry]) -> tuple[str, str] | None:
     taken: dict[str, str] = {}
     for name, entry in entries.items():

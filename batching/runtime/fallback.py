@@ -26,7 +26,6 @@ from batching.scheduling.costs import row_bytes
 log = logging.getLogger(__name__)
 
 _CACHE_NAMES = "cache", "past_key_values", "cache_params", "state"  # by architecture and version
-_GENERATORS = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 _LOADERS: list[tuple[Any, Any]] = [
     (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
     (modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, transformers.AutoModelForImageTextToText),
@@ -51,12 +50,6 @@ class TransformersModel:
             self._config: Any = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
         except Exception as error:  # its errors share no base class
             raise ModelError(f"transformers cannot read its config.json: {error}") from None
-        classes = self._config.architectures or _GENERATORS
-        if getattr(self._config, "is_encoder_decoder", False) or not any(
-            name.endswith(_GENERATORS) for name in classes
-        ):
-            raise ModelError(f"Its architecture, {kind!r} ({classes[0]}), does not continue a text. Use a chat model.")
-
         limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or model.context_tokens
         if 0 < limit < model.context_tokens:
             raise ModelError(f"It runs through transformers, where --max-seq-len can be at most {limit}.")

@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batching.registry.store import Entry, register
-from tests.support.files import edit_weights, variant
+from batching.registry.store import Entry
+from tests.support.files import edit_weights, register, variant
 from tests.support.gated import GatedBackend
 
 

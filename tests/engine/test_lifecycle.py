@@ -11,10 +11,10 @@ import psutil
 import pytest
 import torch
 
-from batching.registry.store import Entry, register
+from batching.registry.store import Entry
 from batching.settings import ModelSettings
 from tests.support.direct import holds_nothing
-from tests.support.files import ANSWERS, COUNT, MODELS, TINY, edit_weights, variant
+from tests.support.files import ANSWERS, COUNT, MODELS, TINY, edit_weights, register, variant
 from tests.support.gated import Gate
 from tests.support.server import serve, user, wait_until
 
@@ -53,8 +53,8 @@ def test_a_client_that_leaves_while_waiting_never_runs(stream, backend):
         first = server.complete("x", stream=True, **ENDLESS | {"max_tokens": 20})
         wait_until(lambda: backend.steps.held)
         with raw_request(server, prompt=[5], stream=stream):
-            wait_until(lambda: server.engine.waiting or server.scheduler.waiting)
-        wait_until(lambda: not server.engine.waiting and not server.scheduler.waiting)
+            wait_until(lambda: server.engine.queue.channels or server.scheduler.waiting)
+        wait_until(lambda: not server.engine.queue.channels and not server.scheduler.waiting)
         backend.steps.allow(None)
         list(first)
         assert sum(len(plan.admissions) for plan in backend.plans) == 1
@@ -66,7 +66,7 @@ def test_a_short_request_sent_during_a_long_stream_ends_before_it(backend, threa
         with server.complete("x", stream=True, **ENDLESS):
             wait_until(lambda: backend.steps.held)
             short = threads.submit(server.say, COUNT)
-            wait_until(lambda: server.engine.waiting or len(server.resident.sequences) == 2)
+            wait_until(lambda: server.engine.queue.channels or len(server.resident.sequences) == 2)
             backend.steps.allow(100)
             assert short.result() == ANSWERS[COUNT]
             assert len(server.scheduler.running) == 1
@@ -95,7 +95,7 @@ def test_requests_for_two_models_are_each_answered_by_their_own(registry, backen
         backend.loads.allow(0)
         names = ["a", "b:latest"] * 6
         answers = [threads.submit(server.complete, "x", model=name, max_tokens=3) for name in names]
-        wait_until(lambda: len(server.engine.waiting) == len(names))
+        wait_until(lambda: len(server.engine.queue.channels) == len(names))
         backend.loads.allow(None)
         assert [answer.result().choices[0].text for answer in answers] == [name[0] * 3 for name in names]
         assert sorted(backend.loaded) == ["a", "b"]
@@ -140,7 +140,7 @@ def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, thr
             )
         )
         waiting = threads.submit(server.post, "chat/completions", messages=user(COUNT), stream=True)
-        wait_until(lambda: server.engine.waiting or server.scheduler.waiting)
+        wait_until(lambda: server.engine.queue.channels or server.scheduler.waiting)
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         choice = running.result().choices[0]
@@ -156,7 +156,7 @@ def test_unload_calls_off_a_load(first, registry, backend, threads):
     backend.loads.allow(0)
     with serve(first, registry=registry, backend=backend, wait=False) as server:
         waiting = threads.submit(server.post, "completions", model="a", prompt="x")
-        wait_until(lambda: backend.loads.held and len(server.engine.waiting) == 1 + bool(first))
+        wait_until(lambda: backend.loads.held and len(server.engine.queue.channels) == 1 + bool(first))
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         backend.loads.allow(None)

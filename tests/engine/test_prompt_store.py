@@ -8,11 +8,11 @@ import stat
 import pytest
 
 from batching.engine.disk_cache import DiskCache
-from batching.registry.store import Entry, register
+from batching.registry.store import Entry
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, reference_logits
 from tests.support.families import VOCABULARY, family_model
-from tests.support.files import TINY
+from tests.support.files import TINY, register
 from tests.support.server import serve, server_process, wait_until
 
 HISTORY = random.Random(0).choices(range(3, VOCABULARY), k=2000)

@@ -10,12 +10,12 @@ from batching.engine.engine import Engine
 from batching.errors import SwapTimeout, Unloaded
 from batching.records import Request
 from batching.registry.catalog import Catalog
-from batching.registry.store import Entry, register
+from batching.registry.store import Entry
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling, ServerSettings
 from tests.support.devices import SmallCard
 from tests.support.direct import holds_nothing, load, logits_at
-from tests.support.files import edit_weights, variant
+from tests.support.files import edit_weights, register, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import PATIENCE_S
 
@@ -93,7 +93,7 @@ async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(cas
             if outcome and not isinstance(outcome, asyncio.CancelledError | Unloaded | SwapTimeout):
                 raise outcome
         residents = engine.housing.residents.values()
-        assert not engine.waiting and not any(resident.sequences for resident in residents)
+        assert not engine.queue.channels and not any(resident.sequences for resident in residents)
         await engine.unload()
         assert all(holds_nothing(resident.scheduler) for resident in residents)
         assert not engine.housing.lodgers and not engine.housing.grants().total()

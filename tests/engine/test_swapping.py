@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from batching.registry.store import Entry, register
+from batching.registry.store import Entry
 from batching.scheduling.placement import Occupant, place
 from batching.settings import ModelSettings
 from tests.support.devices import HarshBackend, PaddingCard, SmallCard
 from tests.support.direct import load, logits_at
-from tests.support.files import ANSWERS, COUNT, MODELS, TINY, variant
+from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, wait_until
 
@@ -61,16 +61,16 @@ def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry
         answers = [threads.submit(letters, server, "a", 30)]
         wait_until(lambda: backend.steps.held)
         answers.append(threads.submit(letters, server, "b"))
-        wait_until(lambda: server.engine.waiting)
+        wait_until(lambda: server.engine.queue.channels)
         clock.now = 4
         answers += [threads.submit(letters, server, "a", 30) for _ in range(3)]
         wait_until(lambda: len(server.resident.sequences) == 4)
         backend.steps.allow(3)
         wait_until(lambda: len(server.scheduler.running) == 2)
         clock.now = 5
-        wait_until(lambda: len(server.engine.waiting) == 3)  # the two that had not begun are taken back
+        wait_until(lambda: len(server.engine.queue.channels) == 3)  # the two that had not begun are taken back
         answers.append(threads.submit(letters, server, "a", 30))
-        wait_until(lambda: len(server.engine.waiting) == 4)
+        wait_until(lambda: len(server.engine.queue.channels) == 4)
         backend.steps.allow(None)
         assert [answer.result()[0] for answer in answers] == list("abaaaa")
         assert [each.request.model.name for plan in backend.plans for each in plan.admissions] == list("aabaaa")
@@ -215,7 +215,7 @@ def test_a_request_that_waited_for_files_that_have_changed_is_told_so(registry, 
         running = threads.submit(letters, server, "a")
         wait_until(lambda: backend.steps.held)
         waiting = threads.submit(server.post, "completions", model="b", prompt="x")
-        wait_until(lambda: server.engine.waiting)
+        wait_until(lambda: server.engine.queue.channels)
         shutil.copy(registry.parent / "a" / "model.safetensors", registry.parent / "b")
         backend.steps.allow(None)
         assert running.result() == "aa" and waiting.result().status_code == 429

@@ -13,6 +13,7 @@ from tests.support.files import ROOT
 EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "product", "product_16", "combine"]}
 # Between them they take every path of the decoding: planes, levels, codebooks and FP8.
 CASES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32", "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64"
+FEW = "experts/IQ4_XS:1", "experts/16-bit:64"
 
 
 def compiled(architecture, *cases):
@@ -32,10 +33,11 @@ def compiled(architecture, *cases):
 
 
 def test_experts_for_one_card(triton):
-    assert compiled(86, "experts/IQ4_XS:1", "experts/16-bit:64") == EXPERTS
+    assert compiled(86, *FEW) == EXPERTS
 
 
 @pytest.mark.slow
-def test_every_kind_and_the_experts_for_each_card(triton):
+def test_the_experts_for_each_card_and_every_kind_for_both_generations_of_instructions(triton):
+    cases = {86: CASES, 90: CASES} | dict.fromkeys([80, 89, 120], FEW)
     with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
-        assert list(pool.map(lambda each: compiled(each, *CASES), [80, 86, 89, 90, 120])) == [EXPERTS] * 5
+        assert list(pool.map(lambda each: compiled(each, *cases[each]), cases)) == [EXPERTS] * 5

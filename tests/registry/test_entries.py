@@ -10,10 +10,10 @@ import pytest
 
 from batching.registry.catalog import Catalog
 from batching.registry.gguf import source as gguf_source
-from batching.registry.store import Entry, register
+from batching.registry.store import Entry
 from batching.settings import ModelSettings
 from tests.gguf.support import RECITER
-from tests.support.files import ANSWERS, COUNT, TINY, variant
+from tests.support.files import ANSWERS, COUNT, TINY, register, variant
 from tests.support.server import PATIENCE_S, serve
 
 

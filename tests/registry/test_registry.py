@@ -8,9 +8,9 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from batching.errors import ModelError, RegistryError, UnknownModel
 from batching.registry.catalog import Catalog
-from batching.registry.store import Entry, read_registry, register
+from batching.registry.store import Entry, read_registry
 from batching.settings import ModelSettings
-from tests.support.files import ANSWERS, COUNT, TINY, variant
+from tests.support.files import ANSWERS, COUNT, TINY, register, variant
 from tests.support.server import serve
 from tests.text.test_prompts import request_for
 

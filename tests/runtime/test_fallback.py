@@ -50,7 +50,7 @@ async def test_a_chunked_batch_with_preemption_gives_transformers_own_tokens(mod
     ("config", "settings", "message"),
     [
         ({"model_type": "house_blend", "auto_map": {"AutoConfig": "code.Config"}}, {}, "'house_blend', is no language"),
-        ({"model_type": "bert", "architectures": ["BertModel"]}, {}, r"\(BertModel\), does not continue a text"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, {}, "is no causal language model"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "Download its 16-bit original"),
         ({"n_layer": "two"}, {}, "transformers cannot read its config.json"),
         ({}, {"load_in_4bit": True}, "--load-in-4bit does not work"),

@@ -4,6 +4,8 @@ import pytest
 
 from batching.errors import ModelError
 from batching.records import Costs, Defaults
+from batching.registry.describe import describe_model
+from batching.registry.ollama.imported import Imported
 from batching.scheduling.memory import GIB, Ledger, size_cache
 from tests.support.direct import describe
 from tests.support.files import TINY
@@ -69,3 +71,9 @@ def test_a_batch_size_that_was_asked_for_gets_its_states_or_is_refused():
 def test_windowed_layers_cost_their_windows_and_not_the_context():
     found = sized(WINDOWED, 6, own_context=32768)
     assert found.context_tokens == 32768 and found.window_pages * 16 < 5 * 1024
+
+
+def test_a_context_imported_from_ollama_shrinks_as_the_models_own_does():
+    model = describe_model("m", TINY, 0, imported=Imported(params={"num_ctx": 1500}))
+    contexts = [size_cache(model, Costs(1 << 20, 1, 1), CARD, Ledger("", gib * GIB)).context_tokens for gib in (1, 2)]
+    assert contexts[0] < 1024 and contexts[1] == 1500

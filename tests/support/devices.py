@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from batching.families.blocks import ExpertsSpec
 from batching.ops.kernels import TWINS, Kernels
 from batching.ops.launch import diverted
 from batching.records import Defaults
@@ -143,8 +144,9 @@ class HarshBackend(TorchBackend):
     def open(self, model, room_bytes):
         handle = super().open(model, room_bytes)
         handle._candidate_kernels = self._candidate_kernels
-        # Products in plain torch too, which these graphs can hold, as they only run their body again.
-        handle._recipe = dataclasses.replace(handle._recipe, families=("torch",))
-        handle._load_decoder = lambda *arguments, load=handle._load_decoder: (*load(*arguments)[:2], True)
+        if any(isinstance(block, ExpertsSpec) for block in handle._recipe.config.blocks):
+            # In plain torch too, which these graphs can hold, as they only run their body again.
+            handle._recipe = dataclasses.replace(handle._recipe, families=("torch",))
+            handle._load_decoder = lambda *arguments, load=handle._load_decoder: (*load(*arguments)[:2], True)
         handle.start = lambda capacity, start=handle.start: LateRunner(start(capacity))
         return handle

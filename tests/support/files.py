@@ -4,6 +4,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from batching.registry.store import canonical, editing
+
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "tests" / "models"
 TINY = MODELS / "tiny-fp16"
@@ -28,6 +30,11 @@ def edit_weights(folder, edit):
     edit(tensors)
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
     return folder
+
+
+def register(path, name, entry):
+    with editing(path) as entries:
+        entries[canonical(name)] = entry
 
 
 def recorded(name):

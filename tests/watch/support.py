@@ -4,9 +4,9 @@ import time
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.sync.client import connect
 
-from batching.registry.store import Entry, register
+from batching.registry.store import Entry
 from batching.settings import ModelSettings
-from tests.support.files import TINY
+from tests.support.files import TINY, register
 from tests.support.server import PATIENCE_S
 
 NAME = TINY.name

@@ -1,0 +1,62 @@
+"""The requests that wait for their model to be brought in, grouped by model."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from batching.engine.channel import Channel
+from batching.engine.housing import Lodger
+from batching.errors import SwapTimeout
+from batching.records import ModelInfo, Weights
+
+
+@dataclass(slots=True)
+class Wanted:
+    model: ModelInfo
+    since: float
+    channels: dict[Channel, asyncio.TimerHandle | None] = field(default_factory=dict)  # oldest first, with deadlines
+    lodger: Lodger | None = None  # as considered since the last move
+    outlives_requests: bool = False  # one was told to come back, and must then find the swap under way
+
+
+class SwapQueue:
+    def __init__(self, timeout_s: float | None, on_change: Callable[[], None]) -> None:
+        self.wanted: dict[Weights, Wanted] = {}  # in the order in which they get their turn
+        self._timeout_s, self._on_change = timeout_s, on_change
+
+    @property
+    def channels(self) -> list[Channel]:
+        return [channel for wanted in self.wanted.values() for channel in wanted.channels]
+
+    def add(self, channel: Channel, now: float) -> None:
+        model, timer = channel.request.model, None
+        if self._timeout_s and channel.request.max_tokens != 0:
+            timer = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out, channel)
+        self.wanted.setdefault(model.weights, Wanted(model, now)).channels[channel] = timer
+        self._on_change()
+
+    def remove(self, channel: Channel) -> None:
+        wanted = self.wanted.get(weights := channel.request.model.weights)
+        if wanted and channel in wanted.channels:
+            if timer := wanted.channels.pop(channel):
+                timer.cancel()
+            if not (wanted.channels or wanted.outlives_requests):
+                del self.wanted[weights]
+                self._on_change()
+
+    def take(self, weights: Weights) -> list[Channel]:
+        channels = wanted.channels if (wanted := self.wanted.pop(weights, None)) else {}
+        for timer in filter(None, channels.values()):
+            timer.cancel()
+        return list(channels)
+
+    def fail(self, weights: Weights, error: Exception) -> None:
+        for channel in self.take(weights):
+            channel.fail(error)
+
+    def _time_out(self, channel: Channel) -> None:
+        model = channel.request.model
+        self.wanted[model.weights].outlives_requests = True
+        self.remove(channel)
+        waited = f"{self._timeout_s:g} s (--swap-timeout)"
+        channel.fail(SwapTimeout(f"{model.name} was not ready within {waited}. It is on its way: try again."))
