@@ -109,7 +109,7 @@ class ModelSettings(Sampling, Loading):
 
 
 # As server flags, these apply to --model alone.
-SINGLE_MODEL_SETTINGS = frozenset({"template", "rope_alpha", "rope_scale"})
+SINGLE_MODEL_SETTINGS = frozenset({"template", "rope_alpha", "rope_scale", "load_in_4bit", "load_in_8bit"})
 
 
 class ServerSettings(Record):

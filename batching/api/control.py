@@ -1,6 +1,7 @@
 """Routes that move models to and from the device."""
 
 from fastapi import APIRouter
+from pydantic import ConfigDict
 
 from batching.engine.engine import Engine
 from batching.settings import Record
@@ -9,6 +10,8 @@ _DONE = {"status": "ok"}
 
 
 class Named(Record):
+    model_config = ConfigDict(extra="forbid")  # a mistyped key would otherwise mean all models
+
     model: str | None = None
 
 

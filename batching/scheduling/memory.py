@@ -47,7 +47,7 @@ class Ledger:
 
 
 def fit_alone(model: ModelInfo, weight_bytes: int, costs: Costs, defaults: Defaults, ledger: Ledger) -> Capacity:
-    ledger.grant("weights", weight_bytes, "Use a smaller model or one with fewer bits, such as --load-in-4bit makes.")
+    ledger.grant("weights", weight_bytes, "Use a smaller model or fewer bits (--load-in-4bit, for a 16-bit one).")
     return size_cache(model, costs, defaults, ledger)
 
 

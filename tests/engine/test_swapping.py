@@ -180,6 +180,7 @@ def test_preload_idle_timeout_and_the_routes(registry, backend):
         assert letters(server, "b") == "bb" and backend.loaded == ["b", "a"]
         for route in ("/load", "/sleep", "/unload"):
             assert server.http.post(route, json={"model": "c"}).status_code == 404
+            assert server.http.post(route, json={"name": "b"}).status_code == 400
         assert states(server)["b"] == "loaded"
 
 
