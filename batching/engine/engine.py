@@ -218,15 +218,17 @@ class Engine:
     async def _bring_in(self, wanted: Wanted, placement: Placement[Weights] | None) -> bool:
         """It is first considered, and moves in at a later call, if nothing has changed by then."""
         model, failure = wanted.model, None
+        # New files would be read under the old ones' name, and get their prompt cache.
+        if model.weights not in self.housing.lodgers and await self._files_changed(model):
+            changed = Unloaded(f"The files of {model.name} changed while the request waited. Send it again.")
+            self.queue.fail(model.weights, changed)
+        if self.queue.wanted.get(model.weights) is not wanted:
+            return True
         try:
             if wanted.lodger and placement:
                 await self.housing.move_in(wanted.lodger, placement, on_room=self._drain)
             else:
                 await self._retire_outdated()
-                if model.weights not in self.housing.lodgers and await self._files_changed(model):
-                    changed = Unloaded(f"The files of {model.name} changed while the request waited. Send it again.")
-                    self.queue.fail(model.weights, changed)
-                    return True
                 wanted.lodger = await self.housing.consider(model)
                 self._wake.set()
                 return False

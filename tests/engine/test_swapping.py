@@ -32,6 +32,7 @@ def letters(server, model, count=2):
 
 
 def status(server):
+    server.openai.models.list()  # the status does not wait for a listing
     return asyncio.run_coroutine_threadsafe(server.engine.status(), server.loop).result()
 
 
@@ -61,7 +62,8 @@ def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry
         answers = [threads.submit(letters, server, "a", 30)]
         wait_until(lambda: backend.steps.held)
         answers.append(threads.submit(letters, server, "b"))
-        wait_until(lambda: server.engine.queue.channels)
+        # Behind the held step wait its result, the next step with its result, and the measurement for b.
+        wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)
         clock.now = 4
         answers += [threads.submit(letters, server, "a", 30) for _ in range(3)]
         wait_until(lambda: len(server.resident.sequences) == 4)
