@@ -184,8 +184,7 @@ class DecoderConfig:
             self.table_weights + self.vocabulary * self.hidden + sum(each.weights(self.hidden) for each in self.blocks)
         )
 
-    @property
-    def window(self) -> int:
-        """Of the layers that free their pages, or else 0. Without a full layer beside them, they keep all."""
+    def window(self, context_tokens: int) -> int:
+        """Of the layers that free their pages, or else 0. That takes a full layer beside them, and a longer context."""
         windows = {block.heads.window for block in self.blocks if isinstance(block, AttentionSpec)}
-        return min(windows) if len(windows) == 2 and NO_WINDOW in windows else 0
+        return min(windows) if len(windows) == 2 and NO_WINDOW in windows and min(windows) < context_tokens else 0

@@ -49,11 +49,8 @@ class Recipe:
     def cache_root(self) -> bytes:
         weights, settings = self.model.weights, self.model.weights.settings
         turns = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
-        rounding, frees_pages = (
-            (settings.load_in_4bit, settings.load_in_8bit),
-            self.config.window < self.model.context_tokens,
-        )
-        shaping = __version__, str(weights.path), weights.stamp, self.dtype, rounding, frees_pages, turns
+        rounding, window = (settings.load_in_4bit, settings.load_in_8bit), self.config.window(self.model.context_tokens)
+        shaping = __version__, str(weights.path), weights.stamp, self.dtype, rounding, window, turns
         return hashlib.sha256(repr(shaping).encode()).digest()
 
     def without(self, family: str) -> "Recipe":

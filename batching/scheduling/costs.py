@@ -31,7 +31,7 @@ def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int) -> int:
 
 
 def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int) -> Costs:
-    window = config.window if config.window < context_tokens else 0
+    window = config.window(context_tokens)
     token_bytes = {True: 0, False: 0}  # by whether the layer frees its pages
     for block in config.blocks:
         if isinstance(block, AttentionSpec) and not block.borrows:
