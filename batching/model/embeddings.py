@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.ops.ggml import GRID_TYPES
 from batching.ops.kernels import Kernels
 from batching.ops.lookup import HostTable
-from batching.ops.quantized import Matrix
+from batching.ops.quantized import Blocks, Matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     if isinstance(matrix, Tensor):
         dtype = matrix.dtype
         return matrix.contiguous().view(torch.int32), lambda rows: rows.view(dtype)
+    if matrix.blocks and matrix.blocks.type_name in GRID_TYPES:
+        return _blocks_as_rows(matrix.blocks)
     if len(matrix.runs) > 1 or matrix.order is not None:
         raise ModelError("Its embeddings are quantized with mixed widths or in another order, which is not supported.")
 
@@ -49,3 +53,12 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         return replace(hollow, **tensors).dequantize().T
 
     return table, widen
+
+
+def _blocks_as_rows(blocks: Blocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    row_bytes, empty = blocks.data.shape[1], replace(blocks, data=torch.empty(0))
+
+    def widen(rows: Tensor) -> Tensor:
+        return empty.decode(replace(empty, data=rows.view(torch.uint8)[:, :row_bytes])).dequantize().T
+
+    return F.pad(blocks.data, (0, -row_bytes % 4)).view(torch.int32), widen

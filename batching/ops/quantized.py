@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -76,7 +76,7 @@ class Run:
         changed: dict[str, Any] = {name: change(tensor) for name, tensor in self.tensors.items()}
         return replace(self, **changed)
 
-    def columns(self, chosen: slice) -> "Run":
+    def columns(self, chosen: slice | Tensor) -> "Run":
         return self.map(lambda tensor: tensor[:, chosen])
 
     def dequantize(self) -> Tensor:
@@ -100,30 +100,61 @@ def _on_device(codebook: tuple[float, ...], device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
+class Blocks:
+    """A matrix in one of ggml's types, exactly as a GGUF file holds it."""
+
+    type_name: str
+    data: Tensor  # [outputs, bytes] uint8
+    inputs: int
+    decode: Callable[["Blocks"], Run]
+
+    def columns(self, chosen: slice | Tensor) -> "Blocks":
+        return replace(self, data=self.data[chosen])
+
+
+@dataclass(frozen=True)
 class Quantized:
-    runs: tuple[Run, ...]
+    """A quantized matrix. Kernels that know ggml's types take its `blocks`, if it has them, and others its `runs`."""
+
+    stored: tuple[Run, ...] | Blocks
     order: Tensor | None  # [inputs] int32: stored row i multiplies input order[i]
     # An EXL2 file's own tensors, which exllamav2's kernels take as they are.
     exl2: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
+    def blocks(self) -> Blocks | None:
+        return self.stored if isinstance(self.stored, Blocks) else None
+
+    @cached_property
+    def runs(self) -> tuple[Run, ...]:
+        """Blocks are decoded on first use. Those of a grid type grow to 8 bits."""
+        return (self.stored.decode(self.stored),) if isinstance(self.stored, Blocks) else self.stored
+
+    @property
     def inputs(self) -> int:
-        return sum(run.rows for run in self.runs)
+        return self.blocks.inputs if self.blocks else sum(run.rows for run in self.runs)
 
     @property
     def outputs(self) -> int:
-        return self.runs[0].words.shape[1]
+        return len(self.blocks.data) if self.blocks else self.runs[0].words.shape[1]
 
     @property
     def layout(self) -> Hashable:
-        return tuple(run.layout for run in self.runs)
+        return (self.blocks.type_name, self.inputs) if self.blocks else tuple(run.layout for run in self.runs)
 
     def dequantize(self, columns: slice = slice(None)) -> Tensor:
         """[inputs, columns] float32, with rows in stored order."""
-        return torch.cat([run.columns(columns).dequantize() for run in self.runs])
+        return torch.cat([run.dequantize() for run in self.columns(columns).runs])
 
-    def columns(self, chosen: slice) -> "Quantized":
-        return Quantized(tuple(run.columns(chosen) for run in self.runs), self.order)
+    def columns(self, chosen: slice | Tensor) -> "Quantized":
+        stored = self.blocks.columns(chosen) if self.blocks else tuple(run.columns(chosen) for run in self.runs)
+        return Quantized(stored, self.order)
+
+    def copied(self, copy: Callable[[Tensor], Tensor]) -> "Quantized":
+        """The same weights, with each stored tensor passed through `copy`."""
+        if self.blocks:
+            return Quantized(replace(self.blocks, data=copy(self.blocks.data)), self.order)
+        return Quantized(tuple(run.map(copy) for run in self.runs), self.order)
 
     def column_slices(self) -> list[slice]:
         """Slices that are small enough to unpack whole, each starting at a multiple of 128."""

@@ -136,7 +136,8 @@ class NativeModel:
         """With the kernels that passed their trial, and whether a graph can hold a step."""
         device, model = self._device, recipe.model
         buffers = self._buffers = WeightBuffers(device.torch, recipe.weight_bytes)
-        target = Target(device.torch, recipe.dtype, device.processors, device.capability, buffers.keep)
+        precise = model.weights.settings.dtype == "float32"
+        target = Target(device.torch, recipe.dtype, device.processors, device.capability, buffers.keep, precise)
         products = ProductChooser(recipe.families, model.weights.settings.kernels, target)
 
         def home(table: Tensor, shared: bool) -> Tensor | HostTable:
@@ -165,7 +166,7 @@ class NativeModel:
                 log.info("%d quantized matrices run on %s's kernels.", matrices, family)
         if products.used["exllamav2"]:
             self.sleep_obstacle = "exllamav2's kernels hold the addresses of its weights"
-        return decoder, kernels, kernels.capturable and products.capturable if device.tuned else "cpu" in products.used
+        return decoder, kernels, products.capturable and (kernels.capturable if device.tuned else kernels is not TWINS)
 
     def _candidate_kernels(self) -> Kernels:
         if not self._device.tuned:

@@ -10,7 +10,6 @@ from tests.support.files import MODELS
 
 CPU = torch.device("cpu")
 TYPES = [kind.name for kind in gguf.GGMLQuantizationType]
-PLAIN = {"F32", "F16", "BF16"}
 
 
 def by_gguf(name, rows):
@@ -32,10 +31,9 @@ def assert_decodes_as_gguf_does(name, rows):
     assert isinstance(matrix, Quantized) == (name in ggml.PACKED)
     if isinstance(matrix, Quantized):
         torch.testing.assert_close(matrix.dequantize().T, expected, rtol=0, atol=1e-37)
-        growth = 1.2 if name == "Q2_K" else 1.06  # its four-bit scales and minimums take a byte each
-        assert sum(tensor.nbytes for tensor in matrix.runs[0].tensors.values()) <= growth * rows.nbytes
+        assert matrix.blocks.data.nbytes == rows.nbytes
     else:
-        assert torch.equal(matrix.float(), expected if name in PLAIN else expected.half().float())
+        assert torch.equal(matrix.float(), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in TYPES if ggml.decodable(name)])
@@ -46,7 +44,7 @@ def test_random_blocks_decode_as_the_gguf_package_does(name, monkeypatch):
 
 def test_blocks_that_llama_quantize_wrote_decode_as_the_gguf_package_does():
     written = load_file(MODELS / "formats" / "ggml-blocks.safetensors")
-    assert written.keys() > ggml.PACKED
+    assert written.keys() >= {"Q4_K", "IQ4_XS", "IQ3_S", "TQ2_0"}
     for name, rows in written.items():
         assert_decodes_as_gguf_does(name, rows)
 

@@ -4,11 +4,12 @@ import gguf
 import torch
 
 from batching.model.formats import ggml
+from batching.ops.ggml import GRID_TYPES
 from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser
 from batching.ops.quantized import FP8, Quantized, Run, pack
 
-TYPES = [*sorted(ggml.PACKED), "AWQ", "NF4", "FP8", "FP8 by row"]
+TYPES = [*sorted(ggml.PACKED - GRID_TYPES - {"TQ1_0", "TQ2_0", "NVFP4"}), "AWQ", "NF4", "FP8", "FP8 by row"]
 _NF4 = tuple(torch.special.ndtri(torch.linspace(0.03, 0.97, 16)).div(1.881).tolist())  # spaced much as NF4 is
 
 

@@ -69,7 +69,7 @@ def test_every_width_with_a_short_last_group(bits, group_size, has_zeros, kernel
 def test_matrices_side_by_side_whose_runs_and_scales_differ(kernels):
     first = matrix(161, (8, 32, 32, False), (5, 64, 160, False), (3, 128, 64, False))
     bf16 = [run.map(lambda each: each.bfloat16() if each.is_floating_point() else each) for run in first.runs]
-    assert product_error(first, of_type("Q4_K", 24, 256), dataclasses.replace(first, runs=tuple(bf16))) < 1e-4
+    assert product_error(first, of_type("Q4_K", 24, 256), dataclasses.replace(first, stored=tuple(bf16))) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "NF4", "FP8"])

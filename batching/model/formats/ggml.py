@@ -6,8 +6,10 @@ import gguf
 import torch
 from torch import Tensor
 
-from batching.model.formats.packing import E2M1, as_columns, as_words, bit_fields, in_slices, powers_of_two, slices
-from batching.ops.quantized import Matrix, Quantized, Run
+from batching.model.formats import ggml_grids
+from batching.model.formats.packing import E2M1, as_columns, as_words, bit_fields, in_slices, powers_of_two
+from batching.ops.ggml import block_size
+from batching.ops.quantized import Blocks, Matrix, Quantized, Run
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _IQ4 = tuple(map(float, gguf.quants.IQ4_NL.kvalues))
@@ -109,6 +111,30 @@ def _mxfp4(blocks: Tensor) -> Run:
     return _run(4, 32, _fields(low, 4, 16), E2M1, scales=powers_of_two(exponent))
 
 
+def _nvfp4(blocks: Tensor) -> Run:
+    scales, low = blocks.split([4, 32], -1)
+    # Unsigned E4M3 is the top of an fp16 that is 256 times smaller. Its NaN counts as zero.
+    small = _half((scales.masked_fill(scales == 127, 0) & 127).short() << 7)
+    return _run(4, 16, _fields(low, 4, 8), E2M1, scales=small * 256)
+
+
+def _ternary(digits: Tensor, scale: Tensor) -> Run:
+    """Digits 0, 1 and 2 stand for -1, 0 and 1."""
+    return _run(2, 256, digits, scales=_half(scale), minimums=_half(scale))
+
+
+def _tq1_0(blocks: Tensor) -> Run:
+    """A byte is a fraction in base 3. Multiplying it by 3 moves its next digit up."""
+    *spans, scale = blocks.split([32, 16, 4, 2], -1)
+    moved = [span * 3**place for span, digits in zip(spans, (5, 5, 4), strict=True) for place in range(digits)]
+    return _ternary((torch.cat(moved, -1).short() * 3 >> 8).byte(), scale)
+
+
+def _tq2_0(blocks: Tensor) -> Run:
+    low, scale = blocks.split([64, 2], -1)
+    return _ternary(_fields(low, 2, 32), scale)
+
+
 _RUNS: dict[str, Callable[[Tensor], Run]] = {
     "Q4_0": _q4_0,
     "Q4_1": _q4_1,
@@ -123,27 +149,25 @@ _RUNS: dict[str, Callable[[Tensor], Run]] = {
     "IQ4_NL": lambda blocks: _q4_0(blocks, _IQ4),
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
+    "NVFP4": _nvfp4,
+    "TQ1_0": _tq1_0,
+    "TQ2_0": _tq2_0,
+    **ggml_grids.DECODERS,
 }
 PACKED = frozenset(_RUNS)
 
 
 def decodable(type_name: str) -> bool:
-    # The gguf package has a class for each type that it can widen.
-    return type_name in _PLAIN or (
-        type_name in gguf.GGMLQuantizationType.__members__ and hasattr(gguf.quants, type_name)
-    )
+    return type_name in _PLAIN or type_name in PACKED
 
 
 def decode(type_name: str, rows: Tensor, inputs: int, device: torch.device) -> Matrix:
-    """From [outputs, bytes] of uint8 on the host. What is not in `PACKED` stays there, as [outputs, inputs]."""
+    """From [outputs, bytes] of uint8 on the host. A matrix of floats stays there, as [outputs, inputs]."""
     if type_name in _PLAIN:
         return rows.view(_PLAIN[type_name])
-    kind = gguf.GGMLQuantizationType[type_name]
-    if type_name in PACKED:
-        blocks = rows.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
-        run = in_slices(len(rows), inputs, lambda chosen: _RUNS[type_name](blocks[chosen].to(device)))
-        return Quantized((run,), None)
-    widened = rows.new_empty(len(rows), inputs, dtype=torch.float16)
-    for chosen in slices(len(rows), inputs):
-        widened[chosen] = torch.from_numpy(gguf.quants.dequantize(rows[chosen].contiguous().numpy(), kind))
-    return widened
+    return Quantized(Blocks(type_name, rows.to(device), inputs, _as_run), None)
+
+
+def _as_run(matrix: Blocks) -> Run:
+    blocks = matrix.data.unflatten(1, (-1, block_size(matrix.type_name)[1]))
+    return in_slices(len(blocks), matrix.inputs, lambda chosen: _RUNS[matrix.type_name](blocks[chosen]))

@@ -1,10 +1,7 @@
 """The tensors of a GGUF model, by name."""
 
-import logging
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -17,10 +14,7 @@ from batching.ops.quantized import Matrix, Quantized
 from batching.registry.gguf.header import Stored
 from batching.registry.gguf.source import GgufSource
 
-log = logging.getLogger(__name__)
-
 _HOST = torch.device("cpu")
-_warn_once = lru_cache(maxsize=8)(log.warning)  # a load opens its checkpoint twice
 
 
 class GgufCheckpoint:
@@ -37,16 +31,8 @@ class GgufCheckpoint:
 
         types = {stored.type_name for stored in source.tensors.values()}
         self.formats = frozenset({"gguf"} if types & ggml.PACKED else ())
-        rare = types - ggml.PACKED - {"F32", "F16", "BF16"}
-        widened = {name: 2 * math.prod(each.shape) for name, each in source.tensors.items() if each.type_name in rare}
-        sizes = {name: stored.size_bytes for name, stored in source.tensors.items()} | widened
+        sizes = {name: stored.size_bytes for name, stored in source.tensors.items()}
         self.size_bytes, self.layer_bytes = sum(sizes.values()), by_layer(sizes.items())
-        if rare:
-            _warn_once(
-                f"{self._path} has {len(widened)} tensors of {', '.join(sorted(rare))}, which are widened to 16 bits: "
-                f"its weights take {self.size_bytes / 2**20:,.1f} MiB instead of {source.weight_bytes / 2**20:,.1f}. "
-                "The K-quants, IQ4_NL and IQ4_XS stay packed."
-            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._views

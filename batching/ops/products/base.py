@@ -25,6 +25,7 @@ class Target:
     processors: int
     capability: tuple[int, int]
     keep: Callable[[Tensor], Tensor]  # copies a tensor into the model's weight buffers
+    precise: bool = False  # activations may not be rounded to 8 bits
 
     def reserve(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Room in those buffers, to be filled in place."""

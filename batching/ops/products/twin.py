@@ -33,5 +33,5 @@ class TwinProducts:
         return None
 
     def build(self, parts: Sequence[Quantized]) -> Product:
-        kept = [Quantized(tuple(run.map(self._keep) for run in part.runs), None) for part in parts]
+        kept = [part.copied(self._keep) for part in parts]
         return lambda x: multiply(x, kept)

@@ -13,8 +13,9 @@ from batching.families.shards import Cut, Shard
 from batching.model.checkpoint import Checkpoint
 from batching.model.linear import Linear
 from batching.model.weights import WeightLoader
+from batching.ops.ggml import block_size
 from batching.ops.products.base import outputs_of
-from batching.ops.quantized import BLOCK_ROWS, Matrix, Quantized
+from batching.ops.quantized import Matrix, Quantized
 from batching.runtime.parallel.team import Team
 from batching.runtime.recipe import Recipe
 
@@ -92,25 +93,29 @@ class ShardLoader(WeightLoader):
 def _some_outputs(matrix: Matrix, cut: Cut) -> Matrix:
     """Of each expert, if it holds several."""
     chosen = (torch.arange(outputs_of(matrix) // cut.total)[:, None] * cut.total + torch.tensor(cut.kept)).flatten()
-    if isinstance(matrix, Tensor):
-        return matrix[chosen]
-    return Quantized(tuple(run.map(lambda tensor: tensor[:, chosen]) for run in matrix.runs), matrix.order)
+    return matrix[chosen] if isinstance(matrix, Tensor) else matrix.columns(chosen)
 
 
 def _obstacle(matrix: Matrix, count: int) -> str | None:
     """Why it cannot be cut after every `count` inputs."""
     if isinstance(matrix, Tensor):
         return None
-    if matrix.order is not None or len(matrix.runs) > 1:
+    if matrix.order is not None or (not matrix.blocks and len(matrix.runs) > 1):
         return "they are stored out of order, as by act-order or EXL2"
-    run = matrix.runs[0]
-    unit = max(32, BLOCK_ROWS if run.block_scales is not None else run.group_size * (run.group_size < run.rows))
+    if matrix.blocks:
+        unit = block_size(matrix.blocks.type_name)[0]
+    else:
+        run = matrix.runs[0]
+        unit = max(32, run.group_size * (run.group_size < run.rows))
     return f"they are quantized {unit} at a time, and a rank would get {count}" if count % unit else None
 
 
 def _some_inputs(matrix: Matrix, rank: int, count: int) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[:, rank * count : (rank + 1) * count].contiguous()
+    if blocks := matrix.blocks:
+        data = blocks.data.chunk(blocks.inputs // count, dim=1)[rank].contiguous()
+        return Quantized(replace(blocks, data=data, inputs=count), None)
     run = matrix.runs[0]
     # A table of one row holds the scales of whole channels.
     run = run.map(lambda tensor: tensor.chunk(run.rows // count)[rank].contiguous() if len(tensor) > 1 else tensor)

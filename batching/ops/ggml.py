@@ -1,0 +1,23 @@
+"""What kernels need to know of ggml's block types. The figures and tables come from the gguf package."""
+
+from functools import cache
+
+import gguf
+import torch
+from torch import Tensor
+
+# They store indices into a grid, and no `Run` holds them in their own size.
+GRID_TYPES = frozenset({"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"})
+
+
+def block_size(type_name: str) -> tuple[int, int]:
+    """The weights and the bytes in one block."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+
+
+@cache
+def grid_of(type_name: str) -> Tensor:
+    """[entries, 4 or 8] int8, on the host. IQ1's entries are -1, 0 or 1, and the others' are magnitudes."""
+    quant = getattr(gguf.quants, type_name)
+    quant.init_grid()
+    return torch.from_numpy(quant.grid[0, 0].astype("int8"))
