@@ -1,15 +1,19 @@
 """Random matrices of every stored type, and products to run them on."""
 
-import gguf
+import math
+
 import torch
 
 from batching.model.formats import ggml
-from batching.ops.ggml import GRID_TYPES
+from batching.ops.ggml import block_size
 from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser
 from batching.ops.quantized import FP8, Quantized, Run, pack
 
-TYPES = [*sorted(ggml.PACKED - GRID_TYPES - {"TQ1_0", "TQ2_0", "NVFP4"}), "AWQ", "NF4", "FP8", "FP8 by row"]
+TYPES = [*sorted(ggml.PACKED), "AWQ", "NF4", "FP8", "FP8 by row"]
+# Where a block's fp16 factors start, for the types that do not have just one, in front.
+_FACTORS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
+_FACTORS |= dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2))
 _NF4 = tuple(torch.special.ndtri(torch.linspace(0.03, 0.97, 16)).div(1.881).tolist())  # spaced much as NF4 is
 
 
@@ -27,17 +31,39 @@ def matrix(outputs, *runs):
 
 def file_bits(name):
     if name in ggml.PACKED:
-        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
+        weights, size = block_size(name)
         return 8 * size / weights
     return {"AWQ": 4 + 20 / 128, "NF4": 4.127}.get(name, 8)
 
 
+def random_blocks(name, count, scale):
+    """[count, bytes] of a ggml type: random bytes, whose floats are drawn anew, near `scale`."""
+    blocks = torch.randint(256, (count, block_size(name)[1]), dtype=torch.uint8)
+
+    def factors():
+        return (torch.randn(count, 1) * scale).half().view(torch.uint8)
+
+    if name == "MXFP4":
+        blocks[:, 0] = 125 + round(math.log2(scale)) + blocks[:, 0] % 4
+    elif name == "NVFP4":  # E4M3 holds nothing much below 1 / 64
+        blocks[:, :4] = (torch.rand(count, 4) * max(scale, 1 / 16)).to(torch.float8_e4m3fn).view(torch.uint8)
+    elif name == "IQ1_M":  # its factor lies in the top nibbles of the last four words
+        factor = factors()
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | torch.stack([factor << 4, factor & 240], dim=2).flatten(1)
+    else:
+        for start in _FACTORS.get(name, (0,)):
+            blocks[:, start : start + 2] = factors()
+    return blocks
+
+
 def of_type(name, outputs, inputs, scale=1e-3):
-    """ggml's types are decoded from random bytes. All floats are then drawn anew, near `scale`."""
+    """A random matrix whose floats are near `scale`. One of ggml's types has `blocks`, as from a GGUF file."""
     if name in ggml.PACKED:
-        rows = torch.randint(256, (outputs, int(inputs * file_bits(name)) // 8), dtype=torch.uint8)
-        run = ggml.decode(name, rows, inputs, rows.device).runs[0]
-    elif name == "AWQ":
+        count, rest = divmod(inputs, block_size(name)[0])
+        assert not rest, f"{inputs} inputs are no whole number of {name}'s blocks"
+        rows = random_blocks(name, outputs * count, scale).view(outputs, -1)
+        return ggml.decode(name, rows, inputs, rows.device)
+    if name == "AWQ":
         run = matrix(outputs, (4, 128, inputs, True)).runs[0]
     elif name == "NF4":
         run = Run(

@@ -16,6 +16,7 @@ from batching.ops.batch import LayerCache
 from batching.ops.cpu import layers, library
 from batching.ops.cpu.calls import record
 from batching.ops.cpu.layers import cpu_kernels
+from batching.ops.ggml import GRID_TYPES
 from batching.ops.kernels import TWINS
 from batching.ops.products import twin
 from batching.ops.rope import HeadNorms, Projected
@@ -23,12 +24,14 @@ from batching.records import NO_WINDOW, SLOT_RANKS
 from batching.runtime.backend import TorchBackend
 from batching.runtime.check import check
 from batching.runtime.device import Device
-from tests.ops.matrices import TYPES, chooser, file_bits, matrix, of_type
+from tests.ops import matrices
+from tests.ops.matrices import chooser, file_bits, matrix, of_type
 from tests.ops.test_kernels import PADDING, mixed_step
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY
 from tests.support.server import serve
 
+TYPES = [name for name in matrices.TYPES if name not in {*GRID_TYPES, "TQ1_0", "TQ2_0", "NVFP4"}]
 GPTQ = MODELS / "tiny-gptq"
 BEST = library.instruction_flags()
 

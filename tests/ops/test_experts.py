@@ -70,6 +70,21 @@ def test_grouped_products(stack, tokens, tuned_device):
     assert products.capturable
 
 
+@pytest.mark.parametrize("chosen", [[[-1, -1]], [[-1, 2]], [[3, 0], [-1, -1], [0, 1]] + [[-1, -1]] * 9])
+@pytest.mark.parametrize(
+    ("family", "stack"), [("triton", "16-bit"), ("triton", "one order for both"), ("torch", "MXFP4")]
+)
+def test_slots_without_an_expert_are_skipped(family, stack, chosen, tuned_device):
+    with tuned_device.torch:
+        projections, bias = STACKS[stack](), torch.randn(COUNT, 2 * WIDTH)
+        routes = Routes(torch.tensor(chosen).int(), torch.ones(len(chosen), 2))
+        x, routed = torch.randn(len(chosen), INPUTS).half(), routes.experts.flatten() >= 0
+        found = chooser([family], tuned_device).build_experts(projections, COUNT, bias)(x, routes)
+        expected = by_formula(projections, bias, x, routes)
+    assert found.shape == expected.shape
+    torch.testing.assert_close(found[routed].float(), expected[routed], rtol=0.01, atol=0.03)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", ["16-bit", "Q4_K", "IQ4_XS"])
@@ -92,14 +107,19 @@ def test_experts_of_several_blocks_and_splits(tuned_device):
         assert relative_error(found, by_formula(projections, torch.zeros(3, 144), x, routes)) < 1e-3
 
 
-@pytest.mark.parametrize(("count", "tokens", "lean"), [(5, 1100, 0), (5, 90, 50), (40, 11, 0)])
-def test_each_slot_is_in_one_tile_of_its_own_expert(count, tokens, lean, tuned_device):
+@pytest.mark.parametrize(("count", "tokens", "lean", "padding"), [(5, 1100, 0, 0), (5, 90, 50, 70), (40, 11, 0, 3)])
+def test_each_routed_slot_is_in_one_tile_of_its_own_expert(count, tokens, lean, padding, tuned_device):
     from batching.ops.products.grouped_triton import Tiler
 
     with tuned_device.torch:
         routes = twins.route(torch.randn(tokens, count) + lean * torch.arange(count), 2, True, None)
-        tiles = Tiler()(torch.empty(tokens, 1), routes, count).slots
-    assert tiles[tiles != -1].sort().values.tolist() == list(range(2 * tokens))
+        routes.experts[:padding] = -1
+        launches = []
+        with diverted(launches.append):
+            tiles = Tiler()(torch.empty(tokens, 1), routes, count).slots
+        tiles.fill_(-2)  # shows a place that the sort leaves unwritten
+        launches[0].run()
+    assert tiles[tiles != -1].sort().values.tolist() == list(range(2 * padding, 2 * tokens))
     experts = routes.experts.flatten()[tiles]
     assert ((tiles == -1) | (experts == experts[:, :1]) & (tiles[:, :1] != -1)).all()
 

@@ -5,12 +5,16 @@ import pytest
 import torch
 
 from batching.model.buffers import WeightBuffers
+from batching.ops.ggml import GRID_TYPES
 from batching.ops.launch import diverted
 from batching.ops.products import planes, twin
 from batching.ops.quantized import Quantized, pack, unpack
-from tests.ops.matrices import TYPES, chooser, file_bits, matrix, of_type
+from tests.ops import matrices
+from tests.ops.matrices import chooser, file_bits, matrix, of_type
 from tests.support.devices import PaddingCard
 from tests.support.direct import relative_error
+
+TYPES = [name for name in matrices.TYPES if name not in {*GRID_TYPES, "TQ1_0", "TQ2_0", "NVFP4"}]
 
 
 def error_of(parts, device, tokens, dtype=torch.float16, calls=1):
@@ -40,7 +44,12 @@ def test_every_width_with_a_short_last_group(bits, group_size, has_zeros, tuned_
 @pytest.mark.parametrize("name", TYPES)
 def test_every_stored_type(name, tuned_device):
     with tuned_device.torch:
-        assert error_of([of_type(name, 40, 512 if name.endswith(("K", "XS")) else 192)], tuned_device, 3) < 1e-3
+        assert (
+            error_of(
+                [of_type(name, 40, 512 if name.endswith(("K", "S", "M")) or "TQ" in name else 192)], tuned_device, 3
+            )
+            < 1e-3
+        )
 
 
 @pytest.mark.parametrize(("name", "scale"), [("FP8", 1e-9), ("MXFP4", 1e-9), ("MXFP4", 1e6), ("Q6_K", 100)])

@@ -13,6 +13,7 @@ from batching.ops.quantized import Matrix, Quantized
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
 Product = Callable[[Tensor], Tensor]
 # [tokens, inputs] or [slots, inputs], with inputs in their natural order, to [slots, outputs].
+# A slot whose expert is -1 is skipped, and its outputs are undefined.
 ExpertProduct = Callable[[Tensor, Routes], Tensor]
 
 

@@ -116,7 +116,8 @@ class ProductChooser:
             elif self._accepts(family, products.objection_to_experts(experts)):
                 with _blaming(family):
                     product = products.build_experts(experts)
-                if (key := (family, experts.layout)) not in self.probes:
+                key = family, experts.layout
+                if family not in _UNPROBED and key not in self.probes:
                     self.probes[key] = self._probe_of_experts(family, product, experts)
             else:
                 continue

@@ -27,18 +27,23 @@ def tile_for(tokens: int) -> Tile:
 
 @jit
 def sort_kernel(experts: tl.tensor, tiles: tl.tensor, slot_count: int, tile_slots: int, BLOCK: tl.constexpr) -> None:
-    """One expert's tiles: its slots, then -1. Where they start follows from the count of earlier experts' slots."""
+    """One expert's tiles: its slots, then -1. Where they start follows from the count of earlier experts' slots.
+
+    Slots without an expert are in no tile. The last program fills the tiles that they leave over with -1.
+    """
     expert, block = tl.program_id(0), tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, slot_count, BLOCK):
-        earlier += tl.load(experts + first + block, first + block < slot_count, expert) < expert
+        chosen = tl.load(experts + first + block, first + block < slot_count, -1)
+        earlier += (chosen >= 0) & (chosen < expert)
     before, found = tl.sum(earlier), 0
     start = tl.minimum(before, before // tile_slots + expert) * tile_slots
     for first in range(0, slot_count, BLOCK):
         mine = (tl.load(experts + first + block, first + block < slot_count, -1) == expert).to(tl.int32)
         tl.store(tiles + start + found + tl.cumsum(mine) - 1, first + block, mine == 1)
         found += tl.sum(mine)
-    end = tl.minimum(before + found, (before + found) // tile_slots + expert + 1) * tile_slots
+    covered = tl.where(expert == tl.num_programs(0) - 1, slot_count, before + found)
+    end = tl.minimum(covered, covered // tile_slots + expert + 1) * tile_slots
     for first in range(start + found, end, BLOCK):
         tl.store(tiles + first + block, -1, first + block < end)
 
@@ -86,8 +91,11 @@ def arrange_kernel(
     x: tl.tensor, experts: tl.tensor, orders: tl.tensor, out: tl.tensor, row_slots: int, inputs: int
 ) -> None:
     slot, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    expert = tl.load(experts + slot)
+    if expert < 0:
+        return
     live = columns < inputs
-    order = tl.load(orders + tl.load(experts + slot) * inputs + columns, live, 0)
+    order = tl.load(orders + expert * inputs + columns, live, 0)
     tl.store(out + slot * inputs + columns, tl.load(x + slot // row_slots * inputs + order), live)
 
 

@@ -29,9 +29,14 @@ def natural(
 def looped(products: Sequence[Product], bias: Tensor | None) -> ExpertProduct:
     def multiply(x: Tensor, routes: Routes) -> Tensor:
         experts, slots = routes.experts.flatten().sort()
+        total = len(slots)
+        # Slots without an expert come first. If all are such, expert 0 runs on one, to give the result its width.
+        skipped = min(int((experts < 0).sum()), total - 1)
+        experts, slots = experts[skipped:].clamp(min=0), slots[skipped:]
         chosen, counts = experts.unique_consecutive(return_counts=True)
-        shares = x[slots // (len(slots) // len(x))].split(counts.tolist())
+        shares = x[slots // (total // len(x))].split(counts.tolist())
         found = torch.cat([products[expert](share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
-        return torch.empty_like(found).index_copy_(0, slots, found if bias is None else found + bias[experts])
+        out = found.new_zeros(total, found.shape[1])
+        return out.index_copy_(0, slots, found if bias is None else found + bias[experts])
 
     return multiply
