@@ -2,10 +2,12 @@
 
 import logging
 import mmap
+import statistics
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batching.ops.cpu.calls import record
+from batching.runtime.gpu_cache import gpu_cache_folder
 from batching.scheduling.devices import choose_devices
 from batching.scheduling.memory import CARD_DEFAULTS, CPU_DEFAULTS, GIB, card_budget, headroom
 from batching.settings import ServerSettings
@@ -22,6 +25,9 @@ from batching.settings import ServerSettings
 log = logging.getLogger(__name__)
 
 Replay = Callable[[], None]
+
+_TIMED_RUNS = 5
+_HEAD_START_CYCLES = 1_000_000  # about half a millisecond
 
 
 class Device:
@@ -31,6 +37,7 @@ class Device:
     defaults = CPU_DEFAULTS
     limit_bytes = 1 << 60
     worker_bytes = 0  # what a tensor-parallel worker holds of a card, which counts towards the limit
+    cache_folder: Path | None = None  # of a real GPU's launch shapes and kernel faults
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
@@ -77,6 +84,19 @@ class Device:
         """Wait for the last mark, and return the seconds since the first."""
         return float(last - first)
 
+    def time(self, job: Callable[[], object]) -> float:
+        """The median of the seconds that the device spends on `job`."""
+        marks = []
+        for _ in range(_TIMED_RUNS):
+            self._before_timed_run()
+            began = self.mark()
+            job()
+            marks.append((began, self.mark()))
+        return statistics.median(self.wait_between(*pair) for pair in marks)
+
+    def _before_timed_run(self) -> None:
+        pass
+
     def capture(self, body: Callable[[], None]) -> Replay | None:
         """Record `body` without running it. None if it must always run itself."""
         return record(body, self._recording_pool)
@@ -101,6 +121,8 @@ class Card(Device):
         self.label, self.total_bytes = f"gpu{index}", properties.total_memory
         self.processors = properties.multi_processor_count
         self.capability = properties.major, properties.minor
+        self.cache_folder = gpu_cache_folder(properties.name)
+        self._l2_bytes: int = properties.L2_cache_size
         self._stream: Any = None
         self._graph_pool: Any = None
 
@@ -166,6 +188,12 @@ class Card(Device):
     def wait_between(self, first: Any, last: Any) -> float:
         last.synchronize()
         return float(first.elapsed_time(last)) / 1000
+
+    def _before_timed_run(self) -> None:
+        # In a real step, other layers' weights have passed through the L2 cache since.
+        torch.empty(self._l2_bytes // 2, dtype=torch.float32, device=self.torch).sum()
+        # The host queues the job meanwhile, so that Python's time is not counted.
+        torch.cuda._sleep(_HEAD_START_CYCLES)
 
     def capture(self, body: Callable[[], None]) -> Replay:
         # Graphs never run at once and leave no result in their pool, so they all share one.

@@ -156,6 +156,7 @@ class NativeModel:
         if device.tuned and kernels is not TWINS:
             trial = Trial(model, decoder, device)
             trial.compile(kernels, products, context)
+            trial.tune(products, context)
             kernels = context.on_device(lambda: trial.examine(kernels, products))
         for family, matrices in products.used.items():
             if family == "widened":

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,8 @@ from batching.ops.adapters import example, size_unit
 from batching.ops.kernels import Kernels
 from batching.ops.launch import Launch, diverted
 from batching.ops.products.choice import ProductChooser
-from batching.ops.verify import Examiner
+from batching.ops.tuning import Tuner
+from batching.ops.verify import Examiner, require_agreement
 from batching.records import Capacity, LoadContext, ModelInfo, Request, StepPlan, StepResult, Work
 from batching.runtime.device import Device
 from batching.runtime.layout import Shape
@@ -41,13 +42,17 @@ _REQUESTS = (
 class Trial:
     def __init__(self, model: ModelInfo, decoder: Layers, device: Device) -> None:
         self._model, self._decoder, self._device = model, decoder, device
+        self._tuner: Tuner | None = None
+        if device.cache_folder:
+            self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
 
     def compile(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
         """Triton and humming keep their results on disk, so a later load compiles nothing."""
         launches: dict[object, Launch] = {}
 
         def dry(job: Callable[[], None]) -> None:
-            with diverted(lambda launch: launches.setdefault(launch.variant, launch)):
+            listing = self._tuner.listing() if self._tuner else nullcontext()
+            with listing, diverted(lambda launch: launches.setdefault(launch.variant, launch)):
                 job()
 
         # Triton's launches are only noted here. humming compiles in its first call.
@@ -66,6 +71,16 @@ class Trial:
                 context.report("Compiling kernels", done, len(launches))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def tune(self, products: ProductChooser, context: LoadContext) -> None:
+        """Choose the launch shapes that `compile` found no choice for."""
+        if self._tuner is None or not self._tuner.has_open_offers:
+            return
+        jobs = [partial(probe.run, compare=False) for probe in products.probes.values()]
+        for done, job in enumerate(jobs):
+            context.report("Tuning kernels", done, len(jobs))
+            context.on_device(self._tuner.timing()(job))
+        context.report("Tuning kernels", len(jobs), len(jobs))
 
     def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:
         """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""

@@ -1,0 +1,150 @@
+"""Chooses launch shapes by timing a few on the user's GPU, once, and keeps the choices on disk.
+
+A kernel's wrapper puts all that depends on the shape into a function, and hands it over with its candidates:
+
+    def run(tile: Tile) -> Tensor:
+        out = x.new_empty(...)
+        launch(kernel, grid_for(tile), x, out, TOKENS=tile.tokens, num_warps=tile.warps)
+        return out
+
+    return tuned(x.device, ("matmul", inputs, outputs, size_class, x.dtype), (default, other), run)
+
+- The key holds all that should change the choice, and nothing finer: a key that the load does not reach gets the first
+  candidate. So it names a class of batch sizes, never the size. The first call with a key is the one that is timed.
+- The key and the candidates are hashable, and their `repr` is the same in every process.
+- `run` is called many times with the same inputs, and must give the same result each time.
+- Each distinct kernel among the candidates costs a compilation in a model's first load. Offer two or three.
+- A candidate that cannot launch, or whose result differs from the first one's, is passed over with a warning.
+
+Only a load times anything, within `Tuner.timing`. At any other time `tuned` is a dictionary lookup and one call of
+`run`, so it is safe in a request and in a graph capture. A choice never changes while the process lives.
+"""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+Candidate = TypeVar("Candidate", bound=Hashable)
+Offer = tuple[Hashable, tuple[Any, ...]]  # a key and its candidates
+Timer = Callable[[Callable[[], object]], float]  # the seconds that the GPU spends on a job
+Chooser = Callable[[Offer, Callable[[Any], Tensor]], Any]
+
+_LEAST_GAIN = 0.03  # a smaller lead over the default is noise
+
+_choices: defaultdict[torch.device, dict[Offer, Any]] = defaultdict(dict)
+_chooser: ContextVar[Chooser | None] = ContextVar("launch_shape_chooser", default=None)
+
+
+def tuned(
+    device: torch.device, key: Hashable, candidates: tuple[Candidate, ...], run: Callable[[Candidate], Tensor]
+) -> Tensor:
+    """Call `run` with the candidate that was chosen for `key` on this device."""
+    offer, choices = (key, candidates), _choices[device]
+    if offer in choices:
+        return run(choices[offer])
+    chooser = _chooser.get()
+    if chooser is not None and len(candidates) > 1:
+        return run(chooser(offer, run))
+    # The default is now compiled and perhaps captured, so a later load must not choose another.
+    choices[offer] = candidates[0]
+    return run(candidates[0])
+
+
+class Tuner:
+    """Makes the choices for one GPU during a load, and keeps them in a file."""
+
+    def __init__(
+        self, device: torch.device, file: Path, timer: Timer, require_agreement: Callable[[Tensor, Tensor], None]
+    ) -> None:
+        self._choices, self._file = _choices[device], file
+        self._timer, self._require_agreement = timer, require_agreement
+        self._stored = self._read()
+        self._unsaved: dict[str, str] = {}
+        self.has_open_offers = False  # whether `listing` has met a key that needs timing
+
+    def listing(self) -> AbstractContextManager[None]:
+        """For a dry run: where no choice is stored, every candidate makes its launches, so that all get compiled."""
+        return _choosing_with(self._list)
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Time each offer on this thread that has no stored choice."""
+        with _choosing_with(self._time):
+            yield
+        self._save()
+
+    def _recall(self, offer: Offer) -> bool:
+        for candidate in offer[1]:
+            if repr(candidate) == self._stored.get(repr(offer)):
+                self._choices[offer] = candidate
+        return offer in self._choices
+
+    def _list(self, offer: Offer, run: Callable[[Any], Tensor]) -> Any:
+        if self._recall(offer):
+            return self._choices[offer]
+        self.has_open_offers = True
+        default, *others = offer[1]
+        for candidate in others:
+            run(candidate)
+        return default
+
+    def _time(self, offer: Offer, run: Callable[[Any], Tensor]) -> Any:
+        if self._recall(offer):
+            return self._choices[offer]
+        key, (default, *others) = offer
+        expected = run(default)
+        seconds = {default: self._timer(partial(run, default)) * (1 - _LEAST_GAIN)}
+        for candidate in others:
+            try:
+                self._require_agreement(run(candidate), expected)
+                seconds[candidate] = self._timer(partial(run, candidate))
+            except torch.OutOfMemoryError:  # that says nothing lasting about the candidate
+                raise
+            except Exception as error:
+                log.warning("The launch shape %s is not used for %s: %s", candidate, key, error)
+        best = min(seconds, key=seconds.__getitem__)
+        self._choices[offer] = best
+        self._unsaved[repr(offer)] = repr(best)
+        return best
+
+    def _read(self) -> dict[str, str]:
+        with suppress(OSError, ValueError):  # what is missing or damaged is timed again
+            stored = json.loads(self._file.read_text())
+            if isinstance(stored, dict):
+                return stored
+        return {}
+
+    def _save(self) -> None:
+        if not self._unsaved:
+            return
+        merged = self._read() | self._unsaved  # another process may have added its own
+        self._unsaved = {}
+        try:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=self._file.parent) as folder:  # so no other process sees half a file
+                draft = Path(folder, self._file.name)
+                draft.write_text(json.dumps(merged, indent=1))
+                draft.replace(self._file)
+        except OSError as error:
+            log.warning("The next start will time launch shapes again, as they could not be saved: %s", error)
+
+
+@contextmanager
+def _choosing_with(chooser: Chooser) -> Iterator[None]:
+    token = _chooser.set(chooser)
+    try:
+        yield
+    finally:
+        _chooser.reset(token)
