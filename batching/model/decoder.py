@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.families.blocks import DecoderConfig, Heads
 from batching.model.embeddings import Embeddings
 from batching.model.linear import Adapt, Linear
-from batching.model.rope import Rope
+from batching.model.rope import Rope, Rotation
 from batching.model.step import Block, Placement, Step
 from batching.model.vision.tower import Tower
 from batching.ops.kernels import Kernels
@@ -45,7 +45,7 @@ class Layers:
         """From [tokens, hidden] to the last block's output, and the residual that does not hold it yet."""
         moved = placement.rope_positions
         rotations = {
-            heads: self.ropes[heads].at(batch.positions if moved is None else moved)
+            heads: _rotation(self.ropes[heads], batch.positions if moved is None else moved, kernels)
             for heads, batch in placement.batches.items()
         }
         step = Step(kernels, placement, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
@@ -74,3 +74,9 @@ class Decoder(Layers):
     def logits(self, states: Tensor) -> Tensor:
         logits, cap = self.head(self.head.arrange(states)), self.config.logit_cap
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _rotation(rope: Rope, positions: Tensor, kernels: Kernels) -> Rotation:
+    if rope.sharpening:  # the kernel makes no gain for the queries
+        return rope.at(positions)
+    return Rotation(kernels.rope_table(positions, rope.frequencies, rope.gain), None)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from batching.families.blocks import Heads
+from batching.families.blocks import SILU, Heads
 from batching.model.linear import Adapt, Linear
 from batching.model.rope import Rotation
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.delta import DeltaCache
-from batching.ops.kernels import Kernels
+from batching.ops.experts import Routes
+from batching.ops.kernels import TWINS, Kernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,11 +20,12 @@ class Placement:
 
     batches: Mapping[Heads, Batch]
     pages: Mapping[str, LayerCache]
-    spans: Tensor  # as `convolve` takes them; empty without recurrent layers
+    spans: Tensor  # as `convolve` takes them; zeros without recurrent layers
     states: Mapping[str, DeltaCache]
     has_prompts: bool
     rope_positions: Tensor | None = None  # where they are not the batches': [tokens], or [tokens, pairs]
     adapt: Adapt | None = None  # only if some token has an adapter
+    real_tokens: Tensor | None = None  # only in a padded step: the count of tokens before the padding
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,18 @@ class Step:
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.kernels.add_norm(x, None, weight, self.eps, None)
+
+    def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, order: Tensor | None) -> Tensor:
+        """Where there is no fused kernel, the two that it stands for still beat plain torch."""
+        if self.kernels.gated_norm is not TWINS.gated_norm:
+            return self.kernels.gated_norm(x, gate, weight, self.eps, order)
+        normed = self.norm(x.view(-1, len(weight)), weight).view(len(x), -1)
+        return self.kernels.activate(gate, normed, SILU, order)
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
+        if self.placement.real_tokens is None:
+            return self.kernels.route(logits, top_k, renormalize, gains)
+        return self.kernels.route(logits, top_k, renormalize, gains, self.placement.real_tokens)
 
 
 # From the last block's output to its own, neither of which the residual holds yet.

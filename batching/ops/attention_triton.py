@@ -1,4 +1,7 @@
+"""Paged attention: one kernel for the sequences that decode, and one for the tiles of prompts."""
+
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -8,12 +11,48 @@ from torch import Tensor
 from batching.ops.batch import PEAK_CODE, TILE_TOKENS, Batch, LayerCache
 from batching.ops.jit import jit
 from batching.ops.launch import launch
+from batching.ops.tuning import tuned
 from batching.records import PAGE_TOKENS
 
-_MAX_SPLITS = 32
 _PAGE, _PEAK_CODE = tl.constexpr(PAGE_TOKENS), tl.constexpr(PEAK_CODE)
 _NO_SINK, _LOG2_E = tl.constexpr(-1e30), tl.constexpr(math.log2(math.e))
-_KEY_TILE_BYTES = 16384  # with the queries, keys and values then stay well within 99 KB of shared memory
+_MAX_SPLITS = tl.constexpr(64)
+_LEAST_SPLIT_KEYS = tl.constexpr(64)  # a shorter split saves less than its merge costs
+_ROWS_AT_ONCE = tl.constexpr(128)
+_MOST_WAVES = 4
+
+
+class DecodeShape(NamedTuple):
+    """A launch shape of the decode kernel."""
+
+    keys: int  # in a tile
+    stages: int
+    waves: int  # a step's contexts are cut into about this many programs for each processor
+
+
+class PrefillShape(NamedTuple):
+    """A launch shape of the prefill kernel."""
+
+    queries: int
+    keys: int
+    stages: int
+    warps: int
+
+
+# By the most bytes in a head. All fit in 99 KB of shared memory. A tile's address comes from the page table, which
+# takes stages of its own: it needs five for two tiles to be in flight.
+_DECODE_SHAPES = {
+    256: (DecodeShape(32, 5, 4), DecodeShape(32, 5, 2), DecodeShape(64, 5, 2)),
+    512: (DecodeShape(32, 5, 2), DecodeShape(32, 5, 1), DecodeShape(32, 5, 4)),
+    1024: (DecodeShape(16, 5, 2), DecodeShape(16, 5, 1)),
+    2048: (DecodeShape(16, 2, 2),),
+}
+_PREFILL_SHAPES = {
+    256: (PrefillShape(128, 32, 5, 8), PrefillShape(128, 64, 5, 8)),
+    512: (PrefillShape(32, 32, 5, 4), PrefillShape(64, 32, 3, 8)),
+    1024: (PrefillShape(32, 16, 2, 8),),
+    2048: (PrefillShape(16, 16, 2, 8),),
+}
 
 
 @jit
@@ -65,6 +104,76 @@ def _scan(
 
 
 @jit
+def _lengths(sequences: tl.tuple, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """How many keys each of these tokens sees, or 0 if it does not decode."""
+    decodes, positions, count, window = sequences
+    live &= tokens < count
+    return tl.load(decodes + tokens, live, 0) * tl.minimum(tl.load(positions + tokens, live, 0) + 1, window)
+
+
+@jit
+def _splits(lengths: tl.tensor, slots_per_key: tl.tensor) -> tl.tensor:
+    """A context's share of the slots, or 0 if it stays whole."""
+    fair = (lengths.to(tl.float32) * slots_per_key).to(tl.int32)
+    splits = tl.minimum(tl.minimum(fair, lengths // _LEAST_SPLIT_KEYS), _MAX_SPLITS)
+    return tl.where(splits > 1, splits, 0)
+
+
+@jit
+def _find_work(sequences: tl.tuple, slot: tl.tensor, split_slots: tl.tensor) -> tl.tuple:
+    """This slot's token, which split of its context it takes, and of how many. 0 splits means no work.
+
+    A graph fixes the grid, so every program derives the same plan from the lengths. The first `split_slots` slots go to
+    the long contexts, in proportion to their lengths. Each later one has a context that stays whole.
+    """
+    count, members = sequences[2], tl.arange(0, _ROWS_AT_ONCE)
+    totals = tl.zeros((_ROWS_AT_ONCE,), tl.int32)
+    for first in range(0, count, _ROWS_AT_ONCE):
+        totals += _lengths(sequences, first + members, members >= 0)
+    # The half keeps a whole share from being rounded down, and cannot make the shares add up to one more.
+    slots_per_key = (split_slots + 0.5) / tl.maximum(tl.sum(totals), 1)
+
+    token = slot - split_slots
+    length = _lengths(sequences, token, token >= 0)
+    split, splits = 0, ((length > 0) & (_splits(length, slots_per_key) == 0)).to(tl.int32)
+    if slot < split_slots:
+        taken, found = 0, 0
+        for first in range(0, count, _ROWS_AT_ONCE):
+            shares = _splits(_lengths(sequences, first + members, members >= 0), slots_per_key)
+            places = slot - taken - tl.cumsum(shares) + shares
+            packed = (first + members) << 16 | places << 8 | shares  # so that one reduction finds all three
+            found += tl.sum(tl.where((places >= 0) & (places < shares), packed, 0))
+            taken += tl.sum(shares)
+        token, split, splits = found >> 16, found >> 8 & 255, found & 255
+    return token, split, splits
+
+
+@jit
+def _merge(
+    parts: tl.tensor, weights: tl.tensor, splits: tl.tensor, out: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    """Mix the splits' results, [splits, GROUP, DIM], by the log2 of their weights. The order is fixed."""
+    MEMBERS: tl.constexpr = triton.next_power_of_2(GROUP)
+    DIMS: tl.constexpr = triton.next_power_of_2(DIM)
+    AT_ONCE: tl.constexpr = max(1, min(8, 4096 // (MEMBERS * DIMS)))
+    members, dims = tl.arange(0, MEMBERS)[:, None], tl.arange(0, DIMS)[None, :]
+    live = (members < GROUP) & (dims < DIM)
+    top, total = tl.full((MEMBERS, 1), _NO_SINK, tl.float32), tl.zeros((MEMBERS, 1), tl.float32)
+    mixed = tl.zeros((MEMBERS, DIMS), tl.float32)
+    for first in range(0, splits, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):  # unrolled, so that their loads overlap
+            at = (first + offset) * GROUP + members
+            exists = (at < splits * GROUP) & (members < GROUP)
+            # Other processors wrote these, so the loads pass by this one's cache.
+            weight = tl.load(weights + at, exists, -float("inf"), cache_modifier=".cg")
+            part = tl.load(parts + at * DIM + dims, exists & (dims < DIM), 0.0, cache_modifier=".cg")
+            new_top = tl.maximum(top, weight)
+            share, decay = tl.exp2(weight - new_top), tl.exp2(top - new_top)
+            top, total, mixed = new_top, total * decay + share, mixed * decay + part * share
+    tl.store(out + members * DIM + dims, mixed / tl.maximum(total, 1e-30), live)
+
+
+@jit
 def decode_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -80,29 +189,33 @@ def decode_kernel(
     scale: tl.tensor,
     sinks: tl.tensor,
     decodes: tl.tensor,
-    parts: tl.tensor,
+    parts: tl.tensor,  # [KV_HEADS, split_slots, GROUP, DIM]
     part_weights: tl.tensor,
+    arrivals: tl.tensor,  # [KV_HEADS, split_slots]: zeros, which it leaves so
+    split_slots: int,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One token, the query heads of one KV head, and one split of the context."""
-    token, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    if tl.load(decodes + token) == 0:
+    """One token, the query heads of one KV head, and one split of the context. The last split to end merges them."""
+    kv_head, slot = tl.program_id(0), tl.program_id(1)
+    sequences = decodes, positions, tl.num_programs(1) - split_slots, window
+    token, split, splits = _find_work(sequences, slot, split_slots)
+    if splits == 0:
         return
     members = tl.arange(0, triton.next_power_of_2(max(GROUP, 16)))
     dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    heads = (token * KV_HEADS + kv_head) * GROUP + members
+    first_head = (token * KV_HEADS + kv_head) * GROUP
     live = (members < GROUP)[:, None] & (dims < DIM)
-    q = tl.load(queries + heads[:, None] * DIM + dims, live, 0.0)
+    q = tl.load(queries + (first_head + members)[:, None] * DIM + dims, live, 0.0)
 
     position = tl.load(positions + token)
     oldest = tl.maximum(position + 1 - window, 0)
     origin = oldest // KEYS * KEYS
-    span = tl.cdiv(position + 1 - origin, splits * KEYS) * KEYS  # whole tiles: only the last split ends inside one
-    begin = origin + split * span
-    end = tl.minimum(begin + span, position + 1)
+    tiles = tl.cdiv(position + 1 - origin, KEYS)  # whole tiles: only the last split ends inside one
+    begin = origin + tiles * split // splits * KEYS
+    end = tl.minimum(origin + tiles * (split + 1) // splits * KEYS, position + 1)
     pages = page_table + tl.load(rows + token) * table_width
     at = tl.zeros_like(members) + position
     sunk = tl.full(members.shape, _NO_SINK, tl.float32)
@@ -126,32 +239,18 @@ def decode_kernel(
         DIM,
         KEYS,
     )
+    out += first_head * DIM
     if splits == 1:
-        tl.store(out + heads[:, None] * DIM + dims, mixed, live)
-    else:
-        tl.store(parts + (heads * splits + split)[:, None] * DIM + dims, mixed, live)
-        tl.store(part_weights + heads * splits + split, weight, members < GROUP)
-
-
-@jit
-def merge_kernel(
-    decodes: tl.tensor,
-    parts: tl.tensor,
-    part_weights: tl.tensor,
-    out: tl.tensor,
-    splits: int,
-    DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-) -> None:
-    if tl.load(decodes + tl.program_id(0)) == 0:
+        tl.store(out + members[:, None] * DIM + dims, mixed, live)
         return
-    head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    split, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, triton.next_power_of_2(DIM))
-    weights = tl.load(part_weights + head * splits + split, split < splits, -float("inf"))
-    weights = tl.exp2(weights - tl.max(weights))
-    live = (split < splits)[:, None] & (dims < DIM)[None, :]
-    mixed = tl.load(parts + (head * splits + split)[:, None] * DIM + dims[None, :], live, 0.0)
-    tl.store(out + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+    first_part = kv_head * split_slots + slot - split
+    parts, part_weights = parts + first_part * GROUP * DIM, part_weights + first_part * GROUP
+    tl.store(parts + (split * GROUP + members)[:, None] * DIM + dims, mixed, live)
+    tl.store(part_weights + split * GROUP + members, weight, members < GROUP)
+    tl.debug_barrier()  # every warp's stores come before the arrival
+    if tl.atomic_add(arrivals + first_part, 1, sem="acq_rel") == splits - 1:
+        tl.store(arrivals + first_part, 0)
+        _merge(parts, part_weights, splits, out, GROUP, DIM)
 
 
 @jit
@@ -215,27 +314,42 @@ def prefill_kernel(
     tl.store(out + at, mixed, live)
 
 
-def attend(
-    queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None, *, processors: int
-) -> Tensor:
-    _, heads, head_dim = queries.shape
-    sequences, kv_heads, out = len(batch.decodes), batch.kv_heads, torch.empty_like(queries)
-    table, scale = batch.page_table, scale * math.log2(math.e)
-    args = queries, *cache, batch.rows, batch.positions, table, out, table.shape[1], batch.window, scale, sinks
-    head_bytes = triton.next_power_of_2(head_dim) * queries.element_size()
-    key_tile = max(16, min(64, _KEY_TILE_BYTES // head_bytes))
-    shape = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim, "KEYS": key_tile}
+class PagedAttention:
+    """`attend` for one GPU. It owns the counters through which the splits of a context find the last to end."""
 
-    # A graph fixes the grid, so the splits depend on the batch size alone; each finds its share from the length.
-    splits = max(1, min(_MAX_SPLITS, 2 * processors // (sequences * kv_heads)))
-    parts = queries.new_empty(sequences * heads * splits, head_dim, dtype=torch.float32)
-    merged = batch.decodes, parts, parts.new_empty(len(parts))
-    launch(decode_kernel, (sequences, kv_heads, splits), *args, *merged, **shape, num_stages=3)
-    if splits > 1:
-        launch(merge_kernel, (sequences, heads), *merged, out, splits, DIM=head_dim, MAX_SPLITS=_MAX_SPLITS)
-    if tiles := len(batch.tiles):
-        tile = min(TILE_TOKENS, 2 * _KEY_TILE_BYTES // head_bytes)
-        tuning = {"TILE": tile, "num_stages": 3 if head_dim <= 256 else 2, "num_warps": 4 if head_dim <= 128 else 8}
-        horizons = batch.positions if batch.horizons is None else batch.horizons  # one compiled kernel serves both
-        launch(prefill_kernel, (heads, tiles, TILE_TOKENS // tile), *args, batch.tiles, horizons, **shape, **tuning)
-    return out.flatten(1)
+    def __init__(self, processors: int) -> None:
+        self._processors = processors
+        self._arrivals: Tensor | None = None
+
+    def __call__(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
+        _, heads, head_dim = queries.shape
+        kv_heads, table, out = batch.kv_heads, batch.page_table, torch.empty_like(queries)
+        scale *= math.log2(math.e)
+        args = queries, *cache, batch.rows, batch.positions, table, out, table.shape[1], batch.window, scale, sinks
+        sizes: dict[str, Any] = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim}
+        if self._arrivals is None:  # in the load's first call, and so outside any graph
+            self._arrivals = batch.rows.new_zeros(_MOST_WAVES * self._processors)
+
+        def decode(shape: DecodeShape) -> Tensor:
+            split_slots = shape.waves * self._processors // kv_heads
+            parts = queries.new_empty(max(1, split_slots * heads), head_dim, dtype=torch.float32)
+            merging = parts, parts.new_empty(len(parts)), self._arrivals, split_slots
+            grid = kv_heads, split_slots + len(batch.decodes)
+            launch(
+                decode_kernel, grid, *args, batch.decodes, *merging, **sizes, KEYS=shape.keys, num_stages=shape.stages
+            )
+            return out
+
+        def prefill(shape: PrefillShape) -> Tensor:
+            horizons = batch.positions if batch.horizons is None else batch.horizons  # one compiled kernel serves both
+            grid = heads, len(batch.tiles), TILE_TOKENS // shape.queries
+            options = {"KEYS": shape.keys, "TILE": shape.queries, "num_stages": shape.stages, "num_warps": shape.warps}
+            launch(prefill_kernel, grid, *args, batch.tiles, horizons, **sizes, **options)
+            return out
+
+        head_bytes = max(256, triton.next_power_of_2(head_dim) * queries.element_size())
+        form = heads, kv_heads, head_dim, queries.dtype, cache.keys.dtype, sinks is not None
+        tuned(queries.device, ("decode", *form), _DECODE_SHAPES[head_bytes], decode)
+        if len(batch.tiles):
+            tuned(queries.device, ("prefill", *form), _PREFILL_SHAPES[head_bytes], prefill)
+        return out.flatten(1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batching.records import PAGE_TOKENS
 
-TILE_TOKENS = 64  # queries in one tile of the prefill kernel
+TILE_TOKENS = 128  # queries in one tile of the prefill kernel
 PEAK_CODE = 127
 _GATHER_TOKENS = 16384  # the twin copies out about this much context at a time
 

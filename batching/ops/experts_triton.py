@@ -17,6 +17,8 @@ def route_kernel(
     gains: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
+    real_tokens: tl.tensor,
+    is_padded: int,
     stride: int,
     COUNT: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -35,21 +37,26 @@ def route_kernel(
     shares /= tl.sum(tl.where(chosen, shares, 0.0) if RENORMALIZE else shares)
     if gains is not None:
         shares *= tl.load(gains + each, chosen, 0.0)
-    tl.store(experts + token * TOP_K + ranks, each, chosen)
-    tl.store(weights + token * TOP_K + ranks, shares, chosen)
+    is_real = token < tl.load(real_tokens, is_padded != 0, token + 1)
+    tl.store(experts + token * TOP_K + ranks, tl.where(is_real, each, -1), chosen)
+    tl.store(weights + token * TOP_K + ranks, tl.where(is_real, shares, 0.0), chosen)
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
+def route(
+    logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None, real_tokens: Tensor | None = None
+) -> Routes:
     tokens, count = logits.shape
     routes = Routes(*(logits.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32)))
     constants = {"COUNT": count, "TOP_K": top_k, "RENORMALIZE": renormalize, "BLOCK": triton.next_power_of_2(count)}
-    launch(route_kernel, (tokens,), logits, gains, *routes, logits.stride(0), **constants, num_warps=1)
+    padding = (routes.experts, 0) if real_tokens is None else (real_tokens, 1)  # one compiled kernel serves both
+    launch(route_kernel, (tokens,), logits, gains, *routes, *padding, logits.stride(0), **constants, num_warps=1)
     return routes
 
 
 @jit
 def combine_kernel(
     slots: tl.tensor,
+    experts: tl.tensor,
     weights: tl.tensor,
     shared: tl.tensor,
     shared_gate: tl.tensor,
@@ -61,9 +68,10 @@ def combine_kernel(
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     live, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
+    routed = columns < tl.where(tl.load(experts + token * TOP_K) >= 0, WIDTH, 0)  # the slots of padding are undefined
     for rank in tl.static_range(TOP_K):
         slot = token * TOP_K + rank
-        total += tl.load(slots + slot * WIDTH + columns, live, 0.0) * tl.load(weights + slot)
+        total += tl.load(slots + slot * WIDTH + columns, routed, 0.0) * tl.load(weights + slot)
     if shared is not None:
         gate = tl.sigmoid(tl.load(shared_gate + token * gate_stride).to(tl.float32))
         total += tl.load(shared + token * WIDTH + columns, live, 0.0) * gate
@@ -74,6 +82,6 @@ def combine(slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: T
     (tokens, top_k), width = routes.weights.shape, slots.shape[1]
     out = slots.new_empty(tokens, width)
     shared, stride = (None, 0) if shared_gate is None else (shared, shared_gate.stride(0))
-    arguments = slots, routes.weights, shared, shared_gate, out, stride
+    arguments = slots, *routes, shared, shared_gate, out, stride
     launch(combine_kernel, (tokens, triton.cdiv(width, _BLOCK)), *arguments, WIDTH=width, TOP_K=top_k, BLOCK=_BLOCK)
     return out

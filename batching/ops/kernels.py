@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
@@ -22,11 +21,13 @@ class Kernels:
     activate: Callable[[Tensor, Tensor, Activation, Tensor | None], Tensor]
     convolve: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, delta.Decay, Tensor, Tensor, bool], Tensor]
-    route: Callable[[Tensor, int, bool, Tensor | None], experts.Routes]
+    route: Callable[..., experts.Routes]
     combine: Callable[[Tensor, experts.Routes, Tensor | None, Tensor | None], Tensor]
     look_up: Callable[[lookup.HostTable, Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, sampling.SamplerState, Tensor], None]
     adapt: Callable[..., None]
+    gated_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
+    rope_table: Callable[[Tensor, Tensor, float], Tensor]
 
     @property
     def capturable(self) -> bool:
@@ -45,6 +46,8 @@ TWINS = Kernels(
     lookup.look_up,
     sampling.sample,
     adapters.adapt,
+    norm.gated_norm,
+    rope.rope_table,
 )
 
 
@@ -65,7 +68,7 @@ def triton_kernels(processors: int) -> Kernels:
     return Kernels(
         norm_triton.add_norm,
         rope_triton.rope_store,
-        partial(attention_triton.attend, processors=processors),
+        attention_triton.PagedAttention(processors),
         activation_triton.activate,
         delta_triton.convolve,
         delta_triton.delta_rule,
@@ -74,4 +77,6 @@ def triton_kernels(processors: int) -> Kernels:
         lookup_triton.look_up,
         sampling_triton.sample,
         adapters_triton.adapt,
+        norm_triton.gated_norm,
+        rope_triton.rope_table,
     )

@@ -26,6 +26,12 @@ class HeadNorms(NamedTuple):
     eps: float = 0.0
 
 
+def rope_table(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    """The rotation that `rope_store` takes. `positions` is [tokens], or [tokens, pairs] if each pair has its own."""
+    angles = positions.view(len(positions), -1) * frequencies
+    return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(gain)
+
+
 def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
     """Store the rotated keys and the values, and return the rotated queries.
 

@@ -12,6 +12,36 @@ _PEAK_CODE = tl.constexpr(PEAK_CODE)
 
 
 @jit
+def rope_table_kernel(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    gain: tl.tensor,
+    token_stride: int,
+    pair_stride: int,
+    PAIRS: tl.constexpr,
+) -> None:
+    token, pairs = tl.program_id(0), tl.arange(0, triton.next_power_of_2(PAIRS))
+    live = pairs < PAIRS
+    position = tl.load(positions + token * token_stride + pairs * pair_stride, live, 0).to(tl.float32)
+    angles = position * tl.load(frequencies + pairs, live, 0.0)
+    out += token * 2 * PAIRS + pairs
+    tl.store(out, tl.cos(angles) * gain, live)
+    tl.store(out + PAIRS, tl.sin(angles) * gain, live)
+
+
+def rope_table(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    tokens, pairs = len(positions), len(frequencies)
+    out = frequencies.new_empty(tokens, 2, pairs)
+    if pairs:
+        strides = positions.view(tokens, -1).expand(tokens, pairs).stride()
+        launch(
+            rope_table_kernel, (tokens,), positions, frequencies, out, float(gain), *strides, PAIRS=pairs, num_warps=2
+        )
+    return out
+
+
+@jit
 def _move(
     source: tl.tensor,
     target: tl.tensor,

@@ -104,7 +104,7 @@ class Tuner:
         if self._recall(offer):
             return self._choices[offer]
         key, (default, *others) = offer
-        expected = run(default)
+        expected = run(default).clone()  # the candidates may share an output
         seconds = {default: self._timer(partial(run, default)) * (1 - _LEAST_GAIN)}
         for candidate in others:
             try:

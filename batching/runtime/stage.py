@@ -12,7 +12,7 @@ from batching.records import PAGE_TOKENS, Capacity, StepPlan
 from batching.runtime.adapters import Adapted, AdapterSlots
 from batching.runtime.caches import Caches
 from batching.runtime.device import Device
-from batching.runtime.layout import Fields, Shape, encode
+from batching.runtime.layout import SPAN_WORDS, Fields, Shape, encode
 
 _MOST_RECORDED_TOKENS = 32  # on a CPU; Python is a small share of a larger step
 
@@ -29,7 +29,7 @@ class Stage:
             self.caches = Caches(layers.config, capacity, layers.dtype)
             self._inputs = torch.zeros(Shape.most_words(capacity), dtype=torch.int32)
             tables = [torch.full((rows, width), spare, dtype=torch.int32) for spare in capacity.table_pages]
-            self._tables, self._states = torch.stack(tables), torch.zeros(rows, dtype=torch.int32)
+            self._tables = torch.stack(tables)
         self.adapters = AdapterSlots(layers, capacity, kernels, device)
         self._state_of: dict[int, int] = {}  # by row
 
@@ -39,12 +39,12 @@ class Stage:
         for admission in plan.admissions:
             for table, pages in zip(self._tables, admission.page_tables, strict=True):
                 table[admission.row, : len(pages)].copy_(stage(np.array(pages, np.int32)), non_blocking=True)
-            self._states[admission.row].fill_(admission.state)
             self._state_of[admission.row] = admission.state
             if admission.snapshot is not None:
                 self.caches.copy_state(admission.snapshot, admission.state)
         shape = exact.padded(self._capacity) if self.padded else exact
-        inputs = encode(plan.work, shape, self._capacity, self._tables.shape[2])
+        state_of = self._state_of if self.caches.states else None
+        inputs = encode(plan.work, shape, self._capacity, self._tables.shape[2], state_of)
         self._inputs[: len(inputs)].copy_(stage(inputs), non_blocking=True)
         return shape, self.adapters.stage(plan)
 
@@ -58,18 +58,16 @@ class Stage:
         self, fields: Fields[Tensor], adapted: Adapted | None, horizons: Tensor | None, rope_positions: Tensor | None
     ) -> Placement:
         """This part runs inside the step's graph."""
-        caches, tables, spans = self.caches, self._tables, fields.counts[:0]
-        tables.view(-1).scatter_(0, fields.new_page_places.long(), fields.new_pages)
-        if caches.states:
-            own = self._states.index_select(0, fields.rows), fields.places - fields.counts, fields.guessed
-            spans = torch.stack((fields.last_tokens - fields.counts + 1, fields.counts, *own), dim=1)
+        caches, tables, spans = self.caches, self._tables, fields.spans.view(-1, SPAN_WORDS)
+        tables.view(-1).scatter_(0, fields.new_page_places.view(torch.int64), fields.new_pages)
         sites = fields.token_rows, fields.positions, fields.decodes, fields.tiles.view(-1, 2)
         batches = {
             heads: Batch(*sites, tables[table], heads.kv_count, heads.window, horizons if heads.two_way else None)
             for heads, table in caches.table_of.items()
         }
         adapt = self.adapters.hook(adapted, fields.token_rows) if adapted else None
-        return Placement(batches, caches.pages, spans, caches.states, len(fields.tiles) > 0, rope_positions, adapt)
+        has_prompts, real_tokens = len(fields.tiles) > 0, fields.real_tokens if self.padded else None
+        return Placement(batches, caches.pages, spans, caches.states, has_prompts, rope_positions, adapt, real_tokens)
 
     def end(self, plan: StepPlan) -> None:
         for work in plan.work:

@@ -1,4 +1,4 @@
-"""Each kernel compiles for real cards, within the shared memory that the smallest of them has."""
+"""Each kernel compiles for real cards, within their shared memory."""
 
 import json
 import os
@@ -13,7 +13,10 @@ from tests.support.families import family_model
 from tests.support.files import MODELS, ROOT
 
 ARCHITECTURES = [80, 86, 89, 90, 120]
-KERNELS = {f"{name}_kernel" for name in ["add_norm", "rope_store", "decode", "merge", "prefill", "activate", "sample"]}
+SHARED_KIB = {90: 227}  # its asynchronous dots take buffers of their own
+KERNELS = {
+    f"{name}_kernel" for name in ["add_norm", "rope_store", "decode", "rope_table", "prefill", "activate", "sample"]
+}
 KERNELS |= {"look_up_kernel", "summarize_kernel", "shrink_kernel", "expand_kernel"}
 
 
@@ -34,7 +37,7 @@ def check_all(expected, *folders, architectures=ARCHITECTURES):
         for model in models:
             assert model["late"] == [], "serving compiled what the load did not"
             for kernel in model["kernels"]:
-                assert kernel["shared"] <= 99 * 1024, (architecture, kernel)
+                assert kernel["shared"] <= SHARED_KIB.get(architecture, 99) * 1024, (architecture, kernel)
                 multiplying = "product", "decode", "prefill", "delta_chunk", "shrink", "expand"
                 assert kernel["mma"] == kernel["name"].startswith(multiplying)
 
@@ -60,7 +63,7 @@ def test_mixed_widths_and_act_order(triton):
 def test_the_heads_of_qwen3_5(triton, tmp_path):
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256, "num_key_value_heads": 1}
     family_model(tmp_path, "qwen3_5", **heads)
-    check_all(KERNELS | {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel"}, tmp_path)
+    check_all(KERNELS | {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel", "gated_norm_kernel"}, tmp_path)
 
 
 @pytest.mark.slow

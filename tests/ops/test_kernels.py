@@ -1,5 +1,6 @@
 """Each Triton kernel against its twin, and the twin of attention against a formula."""
 
+# ruff: noqa: F811
 import dataclasses
 import math
 
@@ -7,12 +8,16 @@ import pytest
 import torch
 
 from batching.families.blocks import SILU, Activation
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.adapters import example
+from batching.ops.batch import TILE_TOKENS, Batch, LayerCache
 from batching.ops.delta import Decay
 from batching.ops.kernels import TWINS, triton_kernels
+from batching.ops.launch import diverted
+from batching.ops.lookup import HostTable
 from batching.ops.rope import HeadNorms, Projected
 from batching.records import NO_WINDOW
 from tests.support.direct import relative_error
+from tests.support.dtypes import dtype, roundings  # noqa: F401
 
 # Position of the first token, and count: three decodes, a chunk of two tiles, a chunk that starts a prompt.
 SEQUENCES = [(0, 1), (127, 1), (200, 1), (70, 67), (0, 5)]
@@ -26,14 +31,15 @@ def on_device(tuned_device):
         yield
 
 
-def noise(*shape):
-    return torch.randn(shape, dtype=torch.float16)
+@pytest.fixture
+def noise(dtype):
+    return lambda *shape: torch.randn(shape, dtype=dtype)
 
 
-def mixed_step(kv_heads, head_dim, window=NO_WINDOW):
+def mixed_step(noise, kv_heads, head_dim, window=NO_WINDOW):
     """Pages in random order, with NaN in every slot that no token has reached or that is behind the window."""
     table = torch.randperm(6 * 13, dtype=torch.int32).view(6, 13)
-    cache = LayerCache(*torch.full((2, 6 * 13, kv_heads, 16, head_dim), math.nan, dtype=torch.float16))
+    cache = LayerCache(*torch.full((2, 6 * 13, kv_heads, 16, head_dim), math.nan, dtype=noise(0).dtype))
     rows, positions = [], []
     for row, (start, count) in enumerate([*SEQUENCES, (0, 0)]):
         rows, positions = rows + [row] * count, positions + list(range(start, start + count))
@@ -46,29 +52,69 @@ def mixed_step(kv_heads, head_dim, window=NO_WINDOW):
 
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("width", [256, 1100])
-def test_norm_and_activation(width, ordered):
+def test_norm_and_activation(width, ordered, noise, dtype):
     kernels, order = triton_kernels(8), torch.randperm(width, dtype=torch.int32) if ordered else None
     x, weight, residual = noise(3, width), torch.randn(width), noise(3, width) * 100
     own_residual = residual.clone()
     found = kernels.add_norm(x, own_residual, weight, 1e-5, order)
-    assert relative_error(found, TWINS.add_norm(x, residual, weight, 1e-5, order)) < 1e-3
+    assert relative_error(found, TWINS.add_norm(x, residual, weight, 1e-5, order)) < roundings(1, dtype)
     assert torch.equal(own_residual, residual)
-    assert relative_error(*(each.add_norm(x, None, weight, 1e-5, order) for each in (kernels, TWINS))) < 1e-3
+    assert relative_error(*(each.add_norm(x, None, weight, 1e-5, order) for each in (kernels, TWINS))) < roundings(
+        1, dtype
+    )
     gate, up = (noise(3, 2 * width) * 3).chunk(2, dim=1)
     by_head = noise(3, 4, width // 2)[:, :, width // 4 :]
     for arguments in [
         *((gate, up, kind) for kind in (SILU, Activation("gelu"), Activation("clamped", 1.702, 2.0))),
         (by_head, up, Activation("sigmoid")),
     ]:
-        assert relative_error(*(each.activate(*arguments, order) for each in (kernels, TWINS))) < 1e-3
+        assert relative_error(*(each.activate(*arguments, order) for each in (kernels, TWINS))) < roundings(1, dtype)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize(("heads", "head_dim"), [(12, 128), (3, 40)])
+def test_the_norm_of_each_head_with_its_gate(heads, head_dim, ordered, noise, dtype):
+    width = heads * head_dim
+    order = torch.randperm(width, dtype=torch.int32) if ordered else None
+    arguments = noise(3, width), noise(3, 2 * width)[:, width:], torch.randn(head_dim), 1e-5, order
+    assert relative_error(*(each.gated_norm(*arguments) for each in (triton_kernels(8), TWINS))) < roundings(1, dtype)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 20)])
+def test_the_table_of_rotations_is_exact_at_far_positions(shape):
+    arguments = torch.randint(1 << 20, shape, dtype=torch.int32), 1e4 ** -torch.linspace(0, 1, 20), 1.2
+    found, expected = (each.rope_table(*arguments) for each in (triton_kernels(8), TWINS))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def test_padding_gets_no_expert_and_its_slots_are_not_read(noise, dtype):
+    logits, slots, shared = noise(4, 16), noise(8, 80), (noise(4, 80), noise(4, 1))
+    slots[4:] = math.nan
+    whole = TWINS.route(logits, 2, True, None)
+    expected = TWINS.combine(slots, whole, *shared)[:2]
+    for kernels in (TWINS, triton_kernels(8)):
+        routes = kernels.route(logits, 2, True, None, torch.tensor([2], dtype=torch.int32))
+        assert routes.experts.tolist() == [*whole.experts[:2].tolist(), [-1, -1], [-1, -1]]
+        found = kernels.combine(slots, routes, *shared)
+        assert relative_error(found[:2], expected) < roundings(1, dtype) and found.isfinite().all()
+
+
+def test_adapters_and_the_lookup(dtype, tuned_device):
+    x, before, *rest = example(dtype, 512, 256, 64)
+    found, expected = before.clone(), before.clone()
+    triton_kernels(8).adapt(x, found, *rest, 256, 64)
+    TWINS.adapt(x, expected, *rest, 256, 64)
+    assert relative_error(found, expected) < roundings(2, dtype) < relative_error(before, expected)
+    table, rows = HostTable(tuned_device.pin(before.view(torch.int32).cpu())), torch.tensor([2, 0], dtype=torch.int32)
+    assert torch.equal(triton_kernels(8).look_up(table, rows).view(dtype), before[rows])
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs", "form"),
     [(4, 2, 64, 32, "plain"), (3, 1, 80, 40, "normed"), (2, 1, 48, 6, "gated"), (2, 1, 32, 16, "borrowing")],
 )
-def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, form):
-    cache, batch = mixed_step(kv_heads, head_dim)
+def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, form, noise, dtype):
+    cache, batch = mixed_step(noise, kv_heads, head_dim)
     own_cache, tokens = LayerCache(*(part.clone() for part in cache[:2])), len(batch.rows)
     qkv, rotation = noise(tokens, 2 * heads + 2 * kv_heads, head_dim), torch.randn(tokens, 2, pairs)
     qkv[-PADDING:], rotation[-PADDING:] = qkv[0], rotation[0]  # padding all writes one slot
@@ -76,8 +122,10 @@ def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, form):
     projected = Projected(asking[:, ::2] if form == "gated" else asking[:, :heads], *stored * (form != "borrowing"))
     norms = HeadNorms() if form == "plain" else HeadNorms(*torch.randn(3, head_dim), 1e-6)
     found = triton_kernels(8).rope_store(projected, rotation, norms, own_cache, batch)
-    assert relative_error(found, TWINS.rope_store(projected, rotation, norms, cache, batch)) < 1e-3
-    torch.testing.assert_close(own_cache[:2], cache[:2], equal_nan=True, atol=0.01, rtol=0.01)
+    assert relative_error(found, TWINS.rope_store(projected, rotation, norms, cache, batch)) < roundings(1, dtype)
+    torch.testing.assert_close(
+        own_cache[:2], cache[:2], equal_nan=True, atol=roundings(10, dtype), rtol=roundings(10, dtype)
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,8 +138,8 @@ def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, form):
         (1, 1, 512, 70, 6, False),
     ],
 )
-def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, processors, has_sinks):
-    cache, batch = mixed_step(kv_heads, head_dim, window)
+def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, processors, has_sinks, noise, dtype):
+    cache, batch = mixed_step(noise, kv_heads, head_dim, window)
     scale, sinks = 0.9 * head_dim**-0.5, torch.randn(heads) * 3 if has_sinks else None
     queries, expected = noise(len(batch.rows), heads, head_dim) * 2, []
     for token in range(len(queries) - PADDING):
@@ -104,12 +152,14 @@ def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, processors
         expected.append(torch.einsum("hs,shd->hd", weights, values).flatten())
     for kernels in (TWINS, triton_kernels(processors)):
         found = kernels.attend(queries, cache, batch, scale, sinks)[:-PADDING]
-        assert max(map(relative_error, found, expected)) < 3e-3
+        assert max(map(relative_error, found, expected)) < roundings(3, dtype)
 
 
 @pytest.mark.parametrize(("head_dim", "window", "processors"), [(64, NO_WINDOW, 18), (80, 50, 1)])
-def test_an_8_bit_cache_is_written_and_read_within_a_rounding_of_the_16_bit_one(head_dim, window, processors):
-    full, batch = mixed_step(2, head_dim, window)
+def test_an_8_bit_cache_is_written_and_read_within_a_rounding_of_the_16_bit_one(
+    head_dim, window, processors, noise, dtype
+):
+    full, batch = mixed_step(noise, 2, head_dim, window)
     qkv, rotation = noise(len(batch.rows), 8, head_dim), torch.rand(len(batch.rows), 2, head_dim // 2)
     qkv *= torch.rand(len(qkv), 8, 1) * 2
     qkv[1], qkv[-PADDING:], rotation[-PADDING:] = 0, qkv[0], rotation[0]
@@ -121,13 +171,69 @@ def test_an_8_bit_cache_is_written_and_read_within_a_rounding_of_the_16_bit_one(
         queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
         results.append(kernels.attend(queries, cache, batch, head_dim**-0.5, None)[:-PADDING])
     assert max(map(relative_error, results[1], results[0])) < 0.03
-    assert max(map(relative_error, results[2], results[1])) < 5e-3
-    assert relative_error(small[1].keys, small[0].keys) < 1e-3
+    assert max(map(relative_error, results[2], results[1])) < roundings(5, dtype)
+    assert relative_error(small[1].keys, small[0].keys) < roundings(1, dtype)
+
+
+def decodes_of(noise, lengths, window=NO_WINDOW):
+    """A length of 0 is padding. The sequences share pages, and each starts at another."""
+    cache, pages = LayerCache(noise(32, 1, 16, 16), noise(32, 1, 16, 16)), -(-max(lengths) // 16)
+    rows, lengths = torch.arange(len(lengths), dtype=torch.int32), torch.tensor(lengths, dtype=torch.int32)
+    table = (rows[:, None] + torch.arange(pages, dtype=torch.int32) * 7) % 32
+    batch = Batch(rows, (lengths - 1).clamp(min=0), (lengths > 0).int(), rows.new_zeros(0, 2), table, 1, window)
+    return noise(len(rows), 2, 16) * 2, cache, batch, 0.25, None
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window"), [([40, 0, 700, 1, 300], NO_WINDOW), ([900, 5], 200), ([0] * 127 + [300, 300], NO_WINDOW)]
+)
+def test_decodes_are_split_and_merged_in_one_launch_again_and_again(lengths, window, noise, dtype):
+    kernels, real = triton_kernels(3), [index for index, length in enumerate(lengths) if length]
+    for _ in range(2):
+        arguments = decodes_of(noise, lengths, window)
+        found, expected = (each.attend(*arguments)[real] for each in (kernels, TWINS))
+        assert max(map(relative_error, found, expected)) < roundings(3, dtype)
+
+
+def test_one_long_context_among_short_ones_gets_its_share_of_the_programs(noise):
+    """Each split leaves its weight, and with equal scores that is the log2 of its count of keys."""
+    queries, *rest = decodes_of(noise, [100] * 7 + [2100] + [100] * 8)
+    launches = []
+    with diverted(launches.append):
+        triton_kernels(4).attend(queries.zero_(), *rest)
+    [launch] = launches
+    weights = launch.args[launch.kernel.arg_names.index("part_weights")].fill_(math.nan)
+    launch.run()
+    keys = weights[~weights.isnan()][::2].exp2().round()
+    assert keys.sum() == 2100 and keys.max() <= 256
+
+
+def test_every_launch_shape_of_attention_takes_a_whole_tile(noise, dtype, monkeypatch):
+    from batching.ops import attention_triton
+
+    queries, cache, batch, *rest = decodes_of(noise, [200, 3 + TILE_TOKENS])
+    rows, positions = torch.tensor([0] + [1] * TILE_TOKENS).int(), torch.tensor([199, *range(3, 3 + TILE_TOKENS)]).int()
+    tiles = torch.tensor([[1, TILE_TOKENS]], dtype=torch.int32)
+    batch = dataclasses.replace(batch, rows=rows, positions=positions, decodes=batch.decodes[:1], tiles=tiles)
+    queries, offered = noise(len(rows), 2, 16), []
+    expected = TWINS.attend(queries, cache, batch, *rest)
+
+    def try_each(device, key, candidates, run):
+        own = slice(0, 1) if key[0] == "decode" else slice(1, None)
+        for candidate in candidates:
+            out = run(candidate)
+            assert relative_error(out[own].flatten(1), expected[own]) < roundings(3, dtype)
+            out.fill_(math.nan)
+            offered.append(candidate)
+
+    monkeypatch.setattr(attention_triton, "tuned", try_each)
+    triton_kernels(2).attend(queries, cache, batch, *rest)
+    assert len(offered) > 2
 
 
 @pytest.mark.parametrize("window", [NO_WINDOW, 20])
-def test_the_tokens_of_an_image_see_each_other_across_tiles(window):
-    cache, batch = mixed_step(2, 32, window)
+def test_the_tokens_of_an_image_see_each_other_across_tiles(window, noise, dtype):
+    cache, batch = mixed_step(noise, 2, 32, window)
     horizons = batch.positions.clone()
     horizons[8:69], horizons[70:73] = horizons[68].item(), 2
     queries, batch, expected = noise(len(horizons), 2, 32) * 2, dataclasses.replace(batch, horizons=horizons), []
@@ -139,7 +245,9 @@ def test_the_tokens_of_an_image_see_each_other_across_tiles(window):
         weights = (torch.einsum("hd,shd->hs", queries[token].float(), keys) * 0.2).softmax(1)
         expected.append(torch.einsum("hs,shd->hd", weights, values).flatten())
     for kernels in (TWINS, triton_kernels(8)):
-        assert max(map(relative_error, kernels.attend(queries, cache, batch, 0.2, None)[:-PADDING], expected)) < 3e-3
+        assert max(
+            map(relative_error, kernels.attend(queries, cache, batch, 0.2, None)[:-PADDING], expected)
+        ) < roundings(3, dtype)
 
 
 # First token, count, slot, position and guesses: a decode, a first token, pieces of two prompts, and padding.
@@ -154,14 +262,14 @@ def stale(states):
 
 
 @pytest.mark.parametrize(("width", "spans"), [(2, SPANS), (4, SPANS), (4, DRAFTS)])
-def test_the_convolution_goes_on_from_the_recent_inputs(width, spans):
+def test_the_convolution_goes_on_from_the_recent_inputs(width, spans, noise, dtype):
     x, weight, before = noise(74, 200)[:, :144], torch.randn(width, 144), stale(noise(5, width - 1, 144))
     for kernels in (TWINS, triton_kernels(8)):
         found = kernels.convolve(x, weight, recent := before.clone(), torch.tensor(spans, dtype=torch.int32))
         for first, count, slot, _, guessed in spans[:-1]:
             inputs = torch.cat((before[slot].nan_to_num(), x[first : first + count + guessed]))
             expected = torch.nn.functional.silu((inputs.unfold(0, width, 1) * weight.T).sum(2))
-            assert relative_error(found[first : first + count + guessed], expected) < 2e-3
+            assert relative_error(found[first : first + count + guessed], expected) < roundings(2, dtype)
             assert torch.equal(recent[slot], inputs[count : count + width - 1])
         assert torch.equal(recent[2], before[2])
 
@@ -170,7 +278,7 @@ def test_the_convolution_goes_on_from_the_recent_inputs(width, spans):
     ("key_dim", "value_dim", "repeating", "spans"),
     [(24, 40, False, SPANS), (128, 16, True, SPANS), (24, 16, False, DRAFTS)],
 )
-def test_the_delta_rule_in_steps_and_in_chunks(key_dim, value_dim, repeating, spans):
+def test_the_delta_rule_in_steps_and_in_chunks(key_dim, value_dim, repeating, spans, noise, dtype):
     """Against transformers' token-by-token form. A repeated key that hardly decays is the hard case for chunks."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
@@ -193,6 +301,6 @@ def test_the_delta_rule_in_steps_and_in_chunks(key_dim, value_dim, repeating, sp
         found = kernels.delta_rule(qkv, controls, decay, matrices, given, spans is SPANS)
         for first, count, slot, _, guessed in spans[:-1]:
             out, state = expected(first, count + guessed, slot)[0], expected(first, count, slot)[1]
-            assert relative_error(found[first : first + count + guessed], out[0].flatten(1)) < 0.01
-            assert relative_error(matrices[slot], state[0]) < 0.01
+            assert relative_error(found[first : first + count + guessed], out[0].flatten(1)) < roundings(10, dtype)
+            assert relative_error(matrices[slot], state[0]) < roundings(10, dtype)
         assert torch.equal(matrices[2], before[2])

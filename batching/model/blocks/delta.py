@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from batching.families.blocks import SILU, DeltaSpec
+from batching.families.blocks import DeltaSpec
 from batching.model.step import Step
 from batching.model.weights import WeightLoader
 from batching.ops.delta import Decay
@@ -29,5 +29,4 @@ class DeltaNet:
         qkv = kernels.convolve(qkv, self._taps, recent, spans)
         controls = step.multiply(self._controls, x)
         mixed = kernels.delta_rule(qkv, controls, self._decay, matrices, spans, step.placement.has_prompts)
-        mixed = step.norm(mixed.view(-1, spec.value_dim), self._head_norm).view(len(x), -1)
-        return step.multiply(self._out, kernels.activate(gate, mixed, SILU, self._out.order))
+        return step.multiply(self._out, step.gated_norm(mixed, gate, self._head_norm, self._out.order))

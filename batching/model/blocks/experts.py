@@ -35,7 +35,7 @@ class Experts:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         x = step.enter(x, self._norm)
-        routes = step.kernels.route(self._router(x), self._spec.top_k, self._spec.renormalize, None)
+        routes = step.route(self._router(x), self._spec.top_k, self._spec.renormalize, None)
         slots = self.units(x, routes, step)
         if self._shared is None:
             return step.kernels.combine(slots, routes, None, None)
@@ -54,6 +54,6 @@ class SideExperts:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         logits = step.multiply(self._router, step.norm(step.residual, self._router_norm))
-        routes = step.kernels.route(logits, self._top_k, True, self._gains)
+        routes = step.route(logits, self._top_k, True, self._gains)
         slots = self.units(step.norm(step.residual, self._norm), routes, step)
         return x.add_(step.norm(step.kernels.combine(slots, routes, None, None), self._out_norm))
