@@ -316,6 +316,18 @@ class Adapting(Protocol):
         """On any thread. What it returns puts the adapter into those slots, on the device thread."""
 
 
+@runtime_checkable
+class CapturingAhead(Protocol):
+    """A runner that can use idle time to capture the graphs of steps that have not come yet."""
+
+    @property
+    def has_graphs_to_capture(self) -> bool:
+        """On any thread."""
+
+    def capture_next(self) -> None:
+        """Called with no step in flight. It takes about as long as one eager step and its capture."""
+
+
 class LoadContext(Protocol):
     """What a load, which runs on a thread of its own, may ask of the engine."""
 

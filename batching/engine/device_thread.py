@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from batching.errors import DeviceLost
+from batching.errors import DeviceError, DeviceLost
 from batching.records import Backend, T
 
 log = logging.getLogger(__name__)
@@ -54,12 +54,12 @@ class DeviceThread(ThreadPoolExecutor):
         self.check()
         try:
             return job()
-        except Exception:
+        except Exception as first:
             try:
                 self._backend.release_memory(thoroughly=False)  # which waits for the device
             except Exception as error:
                 log.exception("The device no longer answers.")
-                cause = str(error).partition("\n")[0]
+                cause = str(first if isinstance(first, DeviceError) else error).partition("\n")[0]  # it names a kernel
                 self.loss = f"The server has lost {self._backend.name}, and must be restarted: {cause}"
             self.check()
             raise

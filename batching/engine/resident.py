@@ -15,7 +15,7 @@ from batching.engine.keeper import Keeper
 from batching.engine.prompt_store import PromptStore
 from batching.engine.turns import AdapterTurns
 from batching.errors import DeviceLost, InvalidRequest, ModelError, is_out_of_memory
-from batching.records import NO_TOKEN, Runner, StepPlan, StepResult
+from batching.records import NO_TOKEN, CapturingAhead, Runner, StepPlan, StepResult
 from batching.scheduling.scheduler import MOST_SHRINKS, Scheduler
 from batching.scheduling.sequence import Sequence
 
@@ -38,6 +38,7 @@ class Shared:
     requeue: Callable[[Channel], None]
     owns_process: bool = False  # and so its garbage collector and its terminal
     speculates: bool = False
+    steps: int = 0  # retired, of all models
     generated_tokens: int = 0
     preemptions: int = 0
     guesses: dict[str, int] = field(default_factory=lambda: {"accepted": 0, "rejected": 0})
@@ -62,6 +63,7 @@ class Resident:
         self._steps: deque[_Step] = deque()
         self._restoring: asyncio.Task[None] | None = None
         self._has_stepped = self._closing = False
+        self._steps_when_quiet = shared.steps
         self._wake = asyncio.Event()
         self._turns = AdapterTurns(runner, shared.device, self._wake.set)
         self._task = asyncio.create_task(self._run())
@@ -154,6 +156,8 @@ class Resident:
                         continue
                     if self._closing:
                         return
+                    if await self._capture_ahead():
+                        continue
                 await self._wake.wait()
         except Exception as error:
             self._break(error)
@@ -189,6 +193,18 @@ class Resident:
             await asyncio.wait_for(self._wake.wait(), _QUIET_S)
         return not self._wake.is_set()
 
+    async def _capture_ahead(self) -> bool:
+        """Capture one graph, unless that would stall another model's streams. False once none is left."""
+        runner, shared = self.runner, self._shared
+        if not isinstance(runner, CapturingAhead) or not runner.has_graphs_to_capture:
+            return False
+        if self._steps_when_quiet == shared.steps:
+            await shared.device.run(runner.capture_next)
+        else:
+            self._steps_when_quiet = shared.steps
+            await self._stays_quiet()
+        return True
+
     def _restore_next(self) -> None:
         """The first in line gets its tokens back from the store, while the running ones go on."""
         if self._restoring and self._restoring.done():
@@ -222,6 +238,7 @@ class Resident:
             self._shared.guesses["accepted"] += accepted
             self._shared.guesses["rejected"] += sum(len(work.draft) for work in step.plan.work) - accepted
         self.active_at = self._shared.clock()
+        self._shared.steps += 1
         self._shared.generated_tokens += len(outputs)
         for output in outputs:
             channel = self._channels[output.sequence]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,11 +29,17 @@ def require_agreement(found: Tensor, expected: Tensor) -> None:
 
 
 class Examiner:
-    """`kernels` act as the twins do, and on the side try each candidate once for every form of call."""
+    """`kernels` act as the twins do, and on the side try each candidate once for every form of call.
 
-    def __init__(self, candidates: Kernels) -> None:
+    Each try runs within `guard`, which is given the kernel's name.
+    """
+
+    def __init__(
+        self, candidates: Kernels, guard: Callable[[str], AbstractContextManager[object]] = nullcontext
+    ) -> None:
+        self.examined: set[str] = set()
         self.failures: dict[str, str] = {}
-        self._candidates = candidates
+        self._candidates, self._guard = candidates, guard
         self._tried: set[Hashable] = set()
         self.kernels = Kernels(**{field.name: self._examining(field.name) for field in dataclasses.fields(Kernels)})
 
@@ -44,17 +51,19 @@ class Examiner:
 
         def examine(*args: Any) -> Any:
             form = name, _form(args)
-            if form in self._tried or name in self.failures:
+            if form in self._tried or name in self.failures or candidate is twin:
                 return twin(*args)
             self._tried.add(form)
             copies = [_copy(arg) for arg in args]  # kernels write to their arguments
             expected = twin(*args)
-            try:
-                found = candidate(*copies)
-                for pair in zip(_tensors((found, *copies)), _tensors((expected, *args)), strict=True):
-                    require_agreement(*pair)
-            except Exception as error:
-                self.failures[name] = f"{type(error).__name__}: {error}"
+            with self._guard(name):
+                try:
+                    found = candidate(*copies)
+                    for pair in zip(_tensors((found, *copies)), _tensors((expected, *args)), strict=True):
+                        require_agreement(*pair)
+                except Exception as error:
+                    self.failures[name] = f"{type(error).__name__}: {error}"
+            self.examined.add(name)
             return expected
 
         return examine

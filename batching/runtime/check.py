@@ -4,7 +4,7 @@ import re
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from functools import partial
@@ -32,8 +32,10 @@ from batching.ops.sampling import Controls, SamplerState
 from batching.ops.verify import Examiner, require_agreement
 from batching.records import PAGE_TOKENS
 from batching.runtime.device import Device, open_device
+from batching.runtime.faults import KernelFault, KernelFaults, matmul_name
 
 _TORCH_FIX = "Reinstall torch with the command that https://pytorch.org/get-started/locally gives for your CUDA."
+_DEVICE_FIX = "See whether `nvidia-smi` shows an error or a full GPU. Otherwise update the driver."
 _KERNEL_FIX = (
     "Install the Triton that torch asks for (`pip install --force-reinstall torch`), and delete ~/.triton/cache. "
     "Until then plain torch stands in, slowly."
@@ -54,11 +56,12 @@ def check(device_name: str | None) -> bool:
         device = open_device(device_name)
     except DeviceError as error:
         findings.append(Finding("device", str(error), "Name a card that `nvidia-smi -L` lists, or leave out --device."))
+    except RuntimeError as error:  # CUDA could not start
+        findings.append(Finding("device", _first_line(error), _DEVICE_FIX))
     else:
         findings.append(Finding("device", device.name))
         if device.tuned:
-            with ThreadPoolExecutor(1, initializer=device.enter_thread) as thread:
-                findings += _examine_compiler() + thread.submit(examine_kernels, device).result()
+            findings += _examine_compiler() + _examine_on_own_thread(device)
         else:
             findings.append(_examine_cpu(device))
     for finding in findings:
@@ -104,21 +107,60 @@ def _examine_compiler() -> list[Finding]:
 
 
 def examine_kernels(device: Device) -> list[Finding]:
+    """It raises nothing. After a fault the GPU answers no more, so what was still to come goes untried."""
+    findings: list[Finding] = []
     try:
-        examiner = Examiner(triton_kernels(device.processors))
+        for finding in _examine_gpu(device, KernelFaults(device)):
+            findings.append(finding)
+    except KernelFault as fault:
+        findings.append(Finding(_subject(fault.kernel), str(fault), "Run --check again, to try the other kernels."))
+    except Exception as error:
+        findings.append(Finding("kernels", _first_line(error), _DEVICE_FIX))
+    return findings
+
+
+def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
+    try:
+        examiner = Examiner(faults.sound(triton_kernels(device.processors)), faults.guard)
     except ImportError as error:
-        return [Finding("Triton", str(error), INSTALL_HINTS["triton"])]
+        yield Finding("Triton", str(error), INSTALL_HINTS["triton"])
+        return
     _call_each(examiner.kernels, device)
-    findings = [
-        Finding(f"{name} kernel", examiner.failures[name], _KERNEL_FIX)
-        if name in examiner.failures
-        else Finding(f"{name} kernel", "agrees with its twin")
-        for name in (field.name for field in fields(Kernels))
-    ]
+    for name in (field.name for field in fields(Kernels)):
+        if name in faults:
+            yield Finding(_subject(name), faults.reason(name), faults.remedy(name))
+        elif name in examiner.failures:
+            yield Finding(_subject(name), examiner.failures[name], _KERNEL_FIX)
+        elif name in examiner.examined:
+            yield Finding(_subject(name), "agrees with its twin")
     for family in ("triton", "humming", *(["exllamav2"] if find_spec("exllamav2") else [])):
-        fix = _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
-        findings.append(_attempt(f"{family}'s quantized product", partial(_multiply, family, device), fix))
-    return [*findings, _attempt("CUDA graphs", partial(_capture, device), "Update the driver, or run with --eager.")]
+        name, fix = matmul_name(family), _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
+        if name in faults:
+            yield Finding(_subject(name), faults.reason(name), faults.remedy(name))
+            continue
+        with faults.guard(name):
+            finding = _attempt(_subject(name), partial(_multiply, family, device), fix)
+        yield finding
+    yield _attempt("CUDA graphs", partial(_capture, device), "Update the driver, or run with --eager.")
+
+
+def _subject(kernel: str) -> str:
+    family = kernel.removesuffix(matmul_name(""))
+    return f"{kernel} kernel" if family == kernel else f"{family}'s quantized product"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def _examine_on_own_thread(device: Device) -> list[Finding]:
+    """A caller's thread keeps its stream."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(device.enter_thread).result()
+        except RuntimeError as error:  # this is where CUDA first needs memory on the GPU
+            return [Finding("CUDA", _first_line(error), _DEVICE_FIX)]
+        return thread.submit(examine_kernels, device).result()
 
 
 def _examine_cpu(device: Device) -> Finding:
@@ -151,9 +193,9 @@ def _call_each(kernels: Kernels, device: Device, dtype: torch.dtype = torch.floa
         cache = LayerCache(noise(2, 2, PAGE_TOKENS, 64), noise(2, 2, PAGE_TOKENS, 64))
         x = kernels.add_norm(noise(8, 512), noise(8, 512), torch.randn(512), 1e-6, None)
         heads = Projected(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
-        kernels.attend(
-            kernels.rope_store(heads, torch.rand(8, 2, 32), HeadNorms(), cache, batch), cache, batch, 0.1, None
-        )
+        rotation = kernels.rope_table(batch.positions, torch.rand(32), 1.0)
+        kernels.attend(kernels.rope_store(heads, rotation, HeadNorms(), cache, batch), cache, batch, 0.1, None)
+        kernels.gated_norm(x, noise(8, 512), torch.randn(128), 1e-6, None)
         mixed = kernels.convolve(x[:, :96], torch.randn(4, 96), noise(2, 3, 96), spans)
         decay = Decay(-torch.rand(1), torch.rand(1))
         kernels.delta_rule(mixed, noise(8, 2), decay, torch.randn(2, 1, 32, 32), spans, True)

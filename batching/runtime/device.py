@@ -1,5 +1,6 @@
 """What differs between a CPU and a card. Everything above this file is the same code on both."""
 
+import gc
 import logging
 import mmap
 import statistics
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 Replay = Callable[[], None]
 
+_spoiled_graphs: list[Any] = []  # never freed, as the allocator of pinned memory may still refer to them
+
 _TIMED_RUNS = 5
 _HEAD_START_CYCLES = 1_000_000  # about half a millisecond
 
@@ -34,6 +37,7 @@ class Device:
     """A CPU."""
 
     tuned = False  # Triton kernels, padded steps, and steps that finish after their launch
+    captures_ahead = False  # whether graphs are captured for steps that have not come yet
     defaults = CPU_DEFAULTS
     limit_bytes = 1 << 60
     worker_bytes = 0  # what a tensor-parallel worker holds of a card, which counts towards the limit
@@ -46,6 +50,7 @@ class Device:
         self.capability = 0, 0
         self.launches = {"graph": 0, "eager": 0}
         self.graphs = weakref.WeakKeyDictionary[object, dict[Hashable, Replay | None]]()  # by owner
+        self.graph_drops = 0
         self._recording_pool: list[mmap.mmap] = []
 
     def enter_thread(self) -> None:
@@ -61,6 +66,9 @@ class Device:
         asleep, held = grants.get("asleep", 0), sum(grants.values()) - grants.get("asleep", 0)
         available = int(psutil.virtual_memory().available) + asleep - (held - grants.get("weights", 0))
         return min(available, self.limit_bytes - held)
+
+    def synchronize(self) -> None:
+        """Wait for all that has been launched. Raises RuntimeError if a kernel has faulted, then and ever after."""
 
     def release_memory(self) -> None:
         pass
@@ -106,10 +114,13 @@ class Device:
         for captured in self.graphs.values():
             captured.clear()
         self._recording_pool = []
+        self.graph_drops += 1
 
 
 class Card(Device):
-    tuned = True
+    """An NVIDIA GPU."""
+
+    tuned = captures_ahead = True
     defaults = CARD_DEFAULTS
     _entered = weakref.WeakSet["Card"]()  # CUDA takes none of the other cards' memory
 
@@ -125,6 +136,8 @@ class Card(Device):
         self._l2_bytes: int = properties.L2_cache_size
         self._stream: Any = None
         self._graph_pool: Any = None
+        # Only `drop_graphs` may destroy one, however its owner ends: it takes along what the other graphs use.
+        self._living_graphs: list[Any] = []
 
     def enter_thread(self) -> None:
         super().enter_thread()
@@ -152,14 +165,18 @@ class Card(Device):
     def drop_graphs(self) -> None:
         cards = {self, *self._entered}  # torch may free the workspaces of all cards at once
         for card in cards:
-            torch.cuda.synchronize(card.torch)
+            card.synchronize()
         for card in cards:
             Device.drop_graphs(card)
+            card._living_graphs.clear()
             card._graph_pool = None  # a pool dies with its last graph
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch)
 
     def release_memory(self) -> None:
         for card in {self, *self._entered}:
-            torch.cuda.synchronize(card.torch)
+            card.synchronize()
         torch.cuda.empty_cache()
 
     def stage(self, array: NDArray[Any]) -> Tensor:
@@ -199,18 +216,50 @@ class Card(Device):
         # Graphs never run at once and leave no result in their pool, so they all share one.
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        # Not torch.cuda.graph(), which would wait for the step in flight and empty the allocator's cache.
-        graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-        try:
-            body()
-        except Exception:
-            with suppress(Exception):  # a spoiled capture fails again here, and would hide the cause
-                graph.capture_end()
-            with suppress(Exception):  # and then leaves the allocator serving the graph's pool
-                torch._C._cuda_endAllocateToPool(self.torch.index, self._graph_pool)
-            raise
-        graph.capture_end()
+        self._living_graphs.append(graph)
+        with _collector_paused():
+            # Not torch.cuda.graph(), which would wait for the step in flight and empty the allocator's cache.
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            try:
+                body()
+            except BaseException:
+                with suppress(RuntimeError):  # a spoiled capture fails again here, and would hide the cause
+                    self._end_capture(graph)
+                raise
+            self._end_capture(graph)
         return graph.replay
+
+    def _end_capture(self, graph: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch 2.11 stops halfway. The allocator goes on serving the graph's pool, and asks the graph when to.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self.torch.index, self._graph_pool)
+            _spoiled_graphs.append(graph)
+            self._graph_pool = None
+            self._reset_generator()
+            raise
+
+    def _reset_generator(self) -> None:
+        """CUDA's random generator refuses every eager draw until some capture has ended well."""
+        graph, scratch = torch.cuda.CUDAGraph(), torch.empty(1, device=self.torch)
+        self._living_graphs.append(graph)
+        graph.capture_begin(capture_error_mode="thread_local")
+        scratch.zero_()  # torch warns of an empty graph
+        graph.capture_end()
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """What it frees may call CUDA, as a graph or pinned memory does, which spoils a capture on the same thread."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _unpin(address: int, pages: mmap.mmap) -> None:

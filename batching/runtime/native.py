@@ -2,10 +2,11 @@
 
 import gc
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from torch import Tensor
 
+from batching.families.blocks import ExpertsSpec
 from batching.model.assemble import assemble, assemble_layers
 from batching.model.buffers import WeightBuffers
 from batching.model.decoder import Decoder, Layers
@@ -17,6 +18,7 @@ from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser, ProductFailure
 from batching.records import Capacity, LoadContext
 from batching.runtime.device import Device
+from batching.runtime.faults import KernelFaults, matmul_name
 from batching.runtime.recipe import Recipe
 from batching.runtime.runner import DecoderRunner
 from batching.runtime.split.leg import Leg
@@ -70,6 +72,8 @@ class NativeModel:
                 "--max-seq-len is past the %d tokens that %s was trained for. See --rope-alpha and --rope-scale.",
                 *(recipe.config.native_context, model.name),
             )
+        self._faults = KernelFaults(self._device)
+        recipe = self._without_faulted_products(recipe)
         while True:
             try:
                 self._decoder, self._kernels, capturable = self._load_decoder(recipe, context)
@@ -132,6 +136,25 @@ class NativeModel:
                 log.warning("Waking will be slower, as the host could not pin the weights: %s", error)
         return slab.to("cpu", copy=True)
 
+    def _without_faulted_products(self, recipe: Recipe) -> Recipe:
+        has_experts = any(isinstance(block, ExpertsSpec) for block in recipe.config.blocks)
+        for family in recipe.families if recipe.checkpoint.formats or has_experts else ():
+            if family == "torch":  # it takes whatever is left
+                break
+            if matmul_name(family) in self._faults:
+                self._warn_of_fault(f"{family}'s quantized products are replaced", matmul_name(family))
+                recipe = recipe.without(family)
+        return recipe
+
+    def _without_faulted_kernels(self, kernels: Kernels) -> Kernels:
+        for name in (field.name for field in fields(kernels)):
+            if name in self._faults:
+                self._warn_of_fault(f"the {name} kernel is replaced by plain torch", name)
+        return self._faults.sound(kernels)
+
+    def _warn_of_fault(self, consequence: str, kernel: str) -> None:
+        log.warning("SLOW PATH: %s. %s %s", consequence, self._faults.reason(kernel), self._faults.remedy(kernel))
+
     def _load_decoder(self, recipe: Recipe, context: LoadContext) -> tuple[Layers, Kernels, bool]:
         """With the kernels that passed their trial, and whether a graph can hold a step."""
         device, model = self._device, recipe.model
@@ -152,11 +175,16 @@ class NativeModel:
         decoder = assemble(load, recipe.ropes, home) if recipe.config.has_ends else assemble_layers(load, recipe.ropes)
         if recipe.tower and isinstance(decoder, Decoder):
             decoder = replace(decoder, tower=Tower(recipe.tower, target, context))
-        kernels = self._candidate_kernels() if device.tuned or "cpu" in recipe.families else TWINS
+        if device.tuned and model.weights.settings.kernels == "torch":
+            log.warning("SLOW PATH: plain torch replaces every kernel, as --kernels torch asks.")
+            kernels = TWINS
+        else:
+            kernels = self._candidate_kernels() if device.tuned or "cpu" in recipe.families else TWINS
         if device.tuned and kernels is not TWINS:
-            trial = Trial(model, decoder, device)
+            kernels = self._without_faulted_kernels(kernels)
+            trial = Trial(model, decoder, device, self._faults)
             trial.compile(kernels, products, context)
-            trial.tune(products, context)
+            trial.tune(kernels, products, context)
             kernels = context.on_device(lambda: trial.examine(kernels, products))
         for family, matrices in products.used.items():
             if family == "widened":

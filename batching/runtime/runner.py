@@ -1,5 +1,6 @@
 """Runs steps of the native decoder on one device."""
 
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 
@@ -32,6 +33,7 @@ class DecoderRunner(SamplingRunner):
         if self.stage.padded:
             largest = Shape.largest(capacity), None, False, False
             self.graphs.largest = largest, partial(self._forward, *largest)
+        self._unrehearsed, self._graph_drops = deque[Shape](), -1
 
     @property
     def slot_bytes(self) -> list[int]:
@@ -56,8 +58,34 @@ class DecoderRunner(SamplingRunner):
         self.stage.end(plan)
 
     def warm_up(self) -> None:
-        """Run the largest step, all padding."""
-        self._launch_forward(StepPlan((), ()), Shape.largest(self.capacity))
+        """Capture the largest step and the common ones, so that the first requests do not wait for that."""
+        shapes = Shape.every(self.capacity) if self._device.captures_ahead else []
+        # Even if a capture fails: tensor-parallel workers must all make the same steps.
+        for shape in dict.fromkeys([Shape.largest(self.capacity), *(each for each in shapes if each.is_common)]):
+            self._rehearse(shape)
+        self._unrehearsed = deque(each for each in shapes if not each.is_common)
+        self._graph_drops = self._device.graph_drops
+
+    @property
+    def has_graphs_to_capture(self) -> bool:
+        if not (self._device.captures_ahead and self.graphs.enabled):
+            return False
+        return self._graph_drops != self._device.graph_drops or bool(self._unrehearsed)
+
+    def capture_next(self) -> None:
+        if self._graph_drops != self._device.graph_drops:  # after a wake, or once another runner has closed
+            self._unrehearsed, self._graph_drops = deque(Shape.every(self.capacity)), self._device.graph_drops
+        if self.has_graphs_to_capture:
+            self._rehearse(self._unrehearsed.popleft())
+
+    def _rehearse(self, shape: Shape) -> None:
+        """Run a step that is all padding. It changes no sequence, and counts in no metric."""
+        launches, replays = dict(self._device.launches), self.graphs.replays
+        self._launch_forward(StepPlan((), ()), shape)
+        self._launch_sampler()
+        self._device.synchronize()  # or a request could come to wait behind many of these
+        self._device.launches.update(launches)
+        self.graphs.replays = replays
 
     def _launch_forward(self, plan: StepPlan, exact: Shape, has_images: bool = False) -> None:
         shape, adapted = self.stage.begin(plan, exact)
@@ -77,13 +105,12 @@ class DecoderRunner(SamplingRunner):
         self, shape: Shape, fields: Fields[Tensor], adapted: Adapted | None, has_images: bool
     ) -> tuple[Overlaid, Placement]:
         # The host may not have seen the last token yet, so tokens come from the rows.
-        rows, positions = self.rows.state.tokens, fields.positions
-        tokens = rows.view(-1).index_select(0, positions.add(fields.token_rows, alpha=rows.shape[1]))
+        tokens = self.rows.state.tokens.view(-1).index_select(0, fields.token_places)
         if shape.stepwise:
             tokens = torch.where(fields.guesses < 0, tokens, fields.guesses)
         given = Overlaid(tokens, self.decoder.embeddings(tokens, self.kernels))
         if self._images:
-            given = self._images.apply(given.tokens, given.x, fields.token_rows, positions, has_images)
+            given = self._images.apply(given.tokens, given.x, fields.token_rows, fields.positions, has_images)
         return given, self.stage.place(fields, adapted, given.horizons, given.rope_positions)
 
     def _finish(self, shape: Shape, fields: Fields[Tensor], keeps_states: bool, x: Tensor, residual: Tensor) -> None:

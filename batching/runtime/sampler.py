@@ -52,7 +52,7 @@ class SamplingRunner:
     def sample(self, plan: StepPlan) -> None:
         count, device = self._sequences, self._device
         steered = self._steering.apply(plan, self._catch_up)
-        self.graphs.run(count, partial(self._sample, count))
+        self._launch_sampler()
         steered.restore(self.logits)
         logprobs = PendingLogprobs(plan.work, self.logits, self._tokens, device)
         readout = self._read_out(plan) if plan.reads_states else None
@@ -88,6 +88,9 @@ class SamplingRunner:
 
     def _read_out(self, plan: StepPlan) -> Readout:
         raise NotImplementedError
+
+    def _launch_sampler(self) -> None:
+        self.graphs.run(self._sequences, partial(self._sample, self._sequences))
 
     def _sample(self, count: int) -> None:
         rows, places = self._sampled_rows[:count], self._places[:count]

@@ -1,4 +1,7 @@
-"""A few steps on a small cache that reach every kernel of a model: first dry, to compile, then beside the twins."""
+"""A few steps on a small cache that reach every kernel of a model: dry, to compile, then beside the twins.
+
+In between, launch shapes that have no stored choice are timed.
+"""
 
 import logging
 from collections.abc import Callable
@@ -10,20 +13,23 @@ from functools import partial
 import psutil
 import torch
 
+from batching.families.blocks import AttentionSpec, Heads
 from batching.families.projections import projections
 from batching.model.decoder import Decoder, Layers
 from batching.ops.adapters import example, size_unit
-from batching.ops.kernels import Kernels
+from batching.ops.kernels import TWINS, Kernels
 from batching.ops.launch import Launch, diverted
-from batching.ops.products.choice import ProductChooser
+from batching.ops.products.choice import Probe, ProductChooser
 from batching.ops.tuning import Tuner
 from batching.ops.verify import Examiner, require_agreement
 from batching.records import Capacity, LoadContext, ModelInfo, Request, StepPlan, StepResult, Work
 from batching.runtime.device import Device
+from batching.runtime.faults import KernelFaults, matmul_name
 from batching.runtime.layout import Shape
 from batching.runtime.runner import DecoderRunner
 from batching.runtime.split.leg import Baton, Leg
 from batching.runtime.stage import Stage
+from batching.runtime.workloads import attend_at_size
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
 
@@ -40,8 +46,10 @@ _REQUESTS = (
 
 
 class Trial:
-    def __init__(self, model: ModelInfo, decoder: Layers, device: Device) -> None:
-        self._model, self._decoder, self._device = model, decoder, device
+    """Prepares a model's kernels on a GPU. Each runs under a guard, which names it if it faults."""
+
+    def __init__(self, model: ModelInfo, decoder: Layers, device: Device, faults: KernelFaults) -> None:
+        self._model, self._decoder, self._device, self._faults = model, decoder, device, faults
         self._tuner: Tuner | None = None
         if device.cache_folder:
             self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
@@ -58,7 +66,7 @@ class Trial:
         # Triton's launches are only noted here. humming compiles in its first call.
         context.report("Preparing kernels", 0, total := len(products.probes) + 1)
         for done, probe in enumerate(products.probes.values(), 1):
-            context.on_device(partial(dry, partial(probe.run, compare=False)))
+            context.on_device(partial(dry, partial(self._probe, probe, compare=False)))
             context.report("Preparing kernels", done, total)
         with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
             context.on_device(partial(dry, partial(self._run, kernels)))
@@ -72,11 +80,15 @@ class Trial:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def tune(self, products: ProductChooser, context: LoadContext) -> None:
+    def tune(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
         """Choose the launch shapes that `compile` found no choice for."""
         if self._tuner is None or not self._tuner.has_open_offers:
             return
-        jobs = [partial(probe.run, compare=False) for probe in products.probes.values()]
+        jobs = [partial(self._probe, probe, compare=False) for probe in products.probes.values()]
+        if kernels.attend is not TWINS.attend:
+            blocks = self._decoder.config.blocks
+            forms = dict.fromkeys((block.heads, block.sinks) for block in blocks if isinstance(block, AttentionSpec))
+            jobs += [partial(self._attend, kernels, *form) for form in forms]
         for done, job in enumerate(jobs):
             context.report("Tuning kernels", done, len(jobs))
             context.on_device(self._tuner.timing()(job))
@@ -85,12 +97,24 @@ class Trial:
     def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:
         """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""
         for probe in products.probes.values():
-            probe.run()
-        examiner = Examiner(kernels)
+            self._probe(probe, compare=True)
+        examiner = Examiner(kernels, self._faults.guard)
         self._run(examiner.kernels)
+        self._faults.acquit()
         for name, reason in examiner.failures.items():
             log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
         return examiner.survivors()
+
+    def _probe(self, probe: Probe, compare: bool) -> None:
+        with self._faults.guard(matmul_name(probe.family)):
+            probe.run(compare)
+
+    def _attend(self, kernels: Kernels, heads: Heads, has_sinks: bool) -> None:
+        with self._faults.guard("attend"), self._device.torch:
+            try:
+                attend_at_size(kernels, heads, has_sinks, self._decoder.dtype, self._model.weights.settings.cache_8bit)
+            except Exception as error:  # `examine` decides whether the kernel can stay
+                log.warning("Attention keeps its default launch shapes, as they could not be timed: %s", error)
 
     def _adapt(self, kernels: Kernels) -> None:
         """One layer for each variant of the kernels."""

@@ -107,6 +107,13 @@ class LateRunner:
         place = self.inner.read_adapter(adapter)
         return lambda slots: (self._catch_up(), place(slots))
 
+    @property
+    def has_graphs_to_capture(self):
+        return self.inner.has_graphs_to_capture
+
+    def capture_next(self):
+        self.inner.capture_next()
+
     def forward(self, plan):
         self.plans.append(plan)
 

@@ -1,0 +1,163 @@
+"""A kernel that takes down the CUDA context or the process is named, and later starts do without it."""
+
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from batching.engine.device_thread import DeviceThread
+from batching.errors import DeviceLost
+from batching.ops.kernels import TWINS
+from batching.ops.launch import launch
+from batching.ops.products.choice import Probe
+from batching.runtime import check, trial
+from batching.runtime.faults import KernelFault, KernelFaults
+from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.direct import load, logits_at, relative_error
+from tests.support.files import MODELS, ROOT, TINY
+
+
+class FragileCard(PaddingCard):
+    """As on a GPU, a fault shows only at the next wait, and then at every one."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.cache_folder, self.has_faulted = folder, False
+
+    def synchronize(self):
+        if self.has_faulted:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nCompile with TORCH_USE_CUDA_DSA")
+
+    release_memory = synchronize
+
+    def __getitem__(self, grid):
+        """It is also the kernel that faults, so that a dry run spares it."""
+        return lambda **options: setattr(self, "has_faulted", True)
+
+    def kernels(self, faulty):
+        def fault(*arguments):
+            launch(self, (1,))
+            return getattr(TWINS, faulty)(*arguments)
+
+        return dataclasses.replace(HarshBackend()._candidate_kernels(), **{faulty: fault})
+
+
+def backend_with(faulty, folder):
+    backend = HarshBackend(card := FragileCard(folder))
+    backend._candidate_kernels = lambda: card.kernels(faulty)
+    return backend
+
+
+def test_the_error_names_the_kernel_and_the_next_start_replaces_it_until_the_driver_changes(tmp_path, caplog):
+    backend = backend_with("activate", tmp_path / "old driver")
+    with DeviceThread(backend) as thread, pytest.raises(DeviceLost, match=r"activate kernel faulted .*illegal memory"):
+        thread.submit(load, TINY, backend).result()
+    assert "The next start runs without it" in caplog.text and "SLOW PATH" not in caplog.text
+
+    runner = load(TINY, backend_with("activate", tmp_path / "old driver")).inner
+    assert runner.kernels.activate is TWINS.activate and runner.kernels.attend is not TWINS.attend
+    assert "SLOW PATH: the activate kernel is replaced by plain torch. It faulted" in caplog.text
+    assert relative_error(logits_at(runner, [9, 8], [2]), logits_at(load(TINY), [9, 8], [2])) < 0.02
+
+    with pytest.raises(KernelFault):
+        load(TINY, backend_with("activate", tmp_path / "new driver"))
+
+
+def test_a_family_of_matmuls_that_faults_is_left_out(triton, tmp_path, monkeypatch, caplog):
+    card = FragileCard(tmp_path)
+    monkeypatch.setattr(Probe, "run", lambda probe, compare=True: setattr(card, "has_faulted", True))
+    with pytest.raises(KernelFault, match="triton_matmul"):
+        load(MODELS / "tiny-gptq", HarshBackend(card), kernels="triton")
+    card = FragileCard(tmp_path)
+    load(TINY, HarshBackend(card))
+    assert "SLOW PATH" not in caplog.text, "a 16-bit model has no use for them"
+    load(MODELS / "tiny-gptq", HarshBackend(card), kernels="triton")
+    assert "SLOW PATH: triton's quantized products are replaced. It faulted" in caplog.text
+
+
+def test_an_earlier_fault_and_a_plain_error_are_not_recorded(tmp_path):
+    card = FragileCard(tmp_path)
+    with pytest.raises(ValueError, match="no kernel image"), KernelFaults(card).guard("attend"):
+        raise ValueError("no kernel image")
+    card.has_faulted = True
+    with pytest.raises(RuntimeError, match="illegal"), KernelFaults(card).guard("attend"):
+        pass
+    assert "attend" not in KernelFaults(card)
+
+
+def test_a_fault_is_named_even_if_it_cannot_be_recorded(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(KernelFault, match=r"activate kernel .* --kernels torch"):
+        load(TINY, backend_with("activate", tmp_path / "file"))
+
+
+# Each line on its input names a signal. A fork then gets that signal in the middle of a kernel.
+VICTIM = """
+import os, pathlib, resource, sys
+from batching.runtime.device import Device
+from batching.runtime.faults import KernelFaults
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+device = Device()
+device.cache_folder = pathlib.Path(sys.argv[1])
+for line in sys.stdin:
+    kernel, number = line.split()
+    if not os.fork():
+        with KernelFaults(device).guard(kernel):
+            os.kill(os.getpid(), int(number))
+    print(os.wait()[1] & 127, flush=True)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_a_crash_counts_at_once_and_a_kill_the_second_time(tmp_path):
+    card, pipes = FragileCard(tmp_path), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", VICTIM, tmp_path], cwd=ROOT, **pipes) as victim:
+
+        def after(kernel, number):
+            print(kernel, int(number), file=victim.stdin, flush=True)
+            assert int(victim.stdout.readline()) == number
+            return KernelFaults(card)
+
+        assert "Segmentation fault" in after("attend", signal.SIGSEGV).reason("attend")
+        faults = after("sample", signal.SIGKILL)
+        assert "sample" not in faults
+        with faults.guard("sample"):
+            assert "sample" not in KernelFaults(card), "a living process is no casualty"
+        faults.acquit()
+        assert "sample" not in after("sample", signal.SIGKILL)
+        assert "two starts were killed" in after("sample", signal.SIGKILL).reason("sample")
+    assert sorted(file.name for file in (tmp_path / "faults").glob("*.*")) == ["attend.fault", "sample.fault"]
+
+
+def test_check_prints_a_fault_and_goes_on_to_the_other_kernels_in_its_next_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(check, "_multiply", lambda family, device: None)
+    monkeypatch.setattr(check, "_capture", lambda device: None)
+    printed = []
+    for card in (FragileCard(tmp_path), FragileCard(tmp_path)):
+        monkeypatch.setattr(check, "open_device", lambda name, card=card: card)
+        monkeypatch.setattr(check, "triton_kernels", lambda processors, card=card: card.kernels("convolve"))
+        assert not check.check(None)
+        printed.append(capsys.readouterr().out)
+    assert all("PROBLEM convolve kernel" in each for each in printed) and "convolve.fault" in printed[1]
+    assert ["ok      sample kernel" in each for each in printed] == [False, True]
+
+
+@pytest.mark.parametrize("failing", ["enter_thread", "pin"])
+def test_check_prints_any_other_error_of_the_gpu(failing, tmp_path, monkeypatch, capsys):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError("CUDA error: out of memory")
+
+    monkeypatch.setattr(card := FragileCard(tmp_path), failing, fail)
+    monkeypatch.setattr(check, "open_device", lambda name: card)
+    monkeypatch.setattr(check, "triton_kernels", lambda processors: HarshBackend()._candidate_kernels())
+    assert not check.check(None) and "out of memory" in capsys.readouterr().out
+
+
+def test_kernels_torch_replaces_every_kernel(monkeypatch, caplog):
+    monkeypatch.delattr(trial.Trial, "compile")
+    assert load(MODELS / "tiny-gptq", HarshBackend(), kernels="torch").inner.kernels is TWINS
+    assert "SLOW PATH: plain torch replaces every kernel" in caplog.text
