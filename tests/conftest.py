@@ -8,14 +8,28 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
 
 HAS_CARD = torch.cuda.is_available()
 if not HAS_CARD:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """`-m gpu` imports every test, on machines that often lack the clients and browsers that other tests need."""
+    report = yield
+    if report.failed and collector.config.option.markexpr == "gpu":
+        missing = re.search(r"ModuleNotFoundError: No module named '(\w+)'", str(report.longrepr))
+        if missing:
+            report.outcome = "skipped"
+            report.longrepr = str(collector.path), 0, f"Skipped: {missing[1]} is not installed"
+    return report
 
 
 def pytest_runtest_setup(item):
