@@ -31,9 +31,17 @@ def driver_cuda() -> int | None:
     return int(version[1]) if version else 13
 
 
-def pip(*arguments: str, required: bool = True) -> bool:
+def torch_build() -> str | None:
+    """`cpu` or `gpu`, or None without torch. Importing it would add seconds to every start."""
+    for pattern in ("lib/*/site-packages/torch/version.py", "Lib/site-packages/torch/version.py"):
+        for path in ENVIRONMENT.glob(pattern):
+            return "cpu" if re.search(r"^cuda\b.*= None", path.read_text(), re.MULTILINE) else "gpu"
+    return None
+
+
+def pip(*arguments: str, command: str = "install", required: bool = True) -> bool:
     done = subprocess.run(
-        [PYTHON, "-m", "pip", "install", *arguments], cwd=ROOT, capture_output=not required, check=False
+        [PYTHON, "-m", "pip", command, *arguments], cwd=ROOT, capture_output=not required, check=False
     )
     if required and done.returncode:
         sys.exit("error: pip failed, as it says above.")
@@ -42,11 +50,14 @@ def pip(*arguments: str, required: bool = True) -> bool:
 
 def install(extras: list[str]) -> None:
     cuda = driver_cuda()
-    if cuda and sys.platform == "linux":
+    wants_gpu_build = bool(cuda) and sys.platform == "linux"
+    if cuda and wants_gpu_build:
         extras = [*extras, "cu12" if cuda < 13 else "cu13"]
+    build = torch_build()
+    must_replace_torch = wants_gpu_build and build == "cpu"
     fingerprint = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()[:16]
     stamps = [ENVIRONMENT / f"installed-{fingerprint}-{name}" for name in ("core", *extras)]
-    if all(stamp.exists() for stamp in stamps):
+    if build and not must_replace_torch and all(stamp.exists() for stamp in stamps):
         return
 
     print(f"Installing into {ENVIRONMENT}. This takes a few minutes, once.", flush=True)
@@ -56,12 +67,21 @@ def install(extras: list[str]) -> None:
     ):
         shutil.rmtree(ENVIRONMENT, ignore_errors=True)
         sys.exit("error: Python cannot make an environment. On Debian or Ubuntu: `apt install python3-venv`.")
+    if must_replace_torch:  # it meets every requirement, so pip would keep it
+        print("There is a GPU now, so torch's CPU build is replaced.", flush=True)
+        pip("--yes", "torch", command="uninstall")
     # On Linux, torch's default build is for CUDA 13 and takes gigabytes. pip's own sources may have the small one.
-    if sys.platform == "linux" and cuda is None and not pip(CPU_TORCH, required=False):
+    # A GPU build stays, since the driver may be away only until a reboot.
+    if sys.platform == "linux" and cuda is None and build != "gpu" and not pip(CPU_TORCH, required=False):
         pip("torch>=2.11", "--index-url", f"{TORCH_BUILDS}/cpu")
     if "cu12" in extras:
         pip("torch>=2.11", "--index-url", f"{TORCH_BUILDS}/cu128")
     pip("--prefer-binary", "--editable", f".[{','.join(extras)}]" if extras else ".")
+    if wants_gpu_build and torch_build() == "cpu":
+        sys.exit(
+            "error: there is a GPU, but pip's sources gave torch's CPU build. Install a CUDA build into .venv, "
+            f"or serve on the CPU with `{PYTHON} server.py`."
+        )
     for stamp in stamps:
         stamp.touch()
 
