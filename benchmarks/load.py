@@ -27,6 +27,7 @@ class Workload:
     tokens: int = 256
     rounds: int = 2
     repeats: int = 3
+    long_prompt: int = 4096
 
     async def stream(self, prompt_tokens: int, reply_tokens: int, **fields: object) -> list[float]:
         """When each chunk came, in seconds after the request was sent."""
@@ -67,14 +68,14 @@ class Workload:
         return [await self.tokens_per_s(clients, self.rounds) for _ in range(self.repeats)]
 
     async def first_token_ms(self) -> float:
-        """Of a 4,096-token prompt."""
-        return 1000 * statistics.median([(await self.stream(4096, 1))[0] for _ in range(5)])
+        """Of a long prompt."""
+        return 1000 * statistics.median([(await self.stream(self.long_prompt, 1))[0] for _ in range(5)])
 
     async def longest_gap_ms(self) -> float:
-        """In eight streams, while a 4,096-token prompt arrives."""
+        """In eight streams, while a long prompt arrives."""
         running = asyncio.gather(*(self.stream(256, 512) for _ in range(8)))
         await asyncio.sleep(0.5)
-        await self.stream(4096, 1)
+        await self.stream(self.long_prompt, 1)
         return 1000 * max(later - earlier for times in await running for earlier, later in pairwise(times))
 
     async def decode_rate(self, prompt_tokens: int) -> float:

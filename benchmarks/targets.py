@@ -26,6 +26,7 @@ from benchmarks import cpu, overhead
 from benchmarks.load import Workload, connect
 
 HERE = Path(__file__).parent
+FOLDER = HERE.parent / "models/random"
 WRITERS = {
     "8b-gptq": ["random_model.py"],
     "8b-exl2": ["random_model.py", "--format", "exl2"],
@@ -40,9 +41,9 @@ CONSTRAINED = {"response_format": {"type": "json_schema", "json_schema": {"name"
 # A random model cannot copy a file. This makes it repeat one token, with another as an occasional edit.
 REPEATING = {"temperature": 20, "top_k": 2, "logit_bias": {"1000": 100, "1001": 40}}
 NEVER_REPEATING = {"temperature": 2}
-COPY_RATE = """import torch, triton.testing
-x = torch.empty(2, 1 << 30, dtype=torch.uint8, device="cuda").random_()
-print(x.nbytes * 1000 / triton.testing.do_bench(lambda: x[0].copy_(x[1]), return_mode="median"))"""
+COPY_RATE = """from batching.report.machine import copy_bytes_per_s
+from batching.runtime.device import Card
+print(copy_bytes_per_s(Card(0)))"""
 CARD_NAME = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 
 Measure = Callable[[Workload], Awaitable[float]]
@@ -78,22 +79,30 @@ class Row:
 
 
 class Benchmark:
-    def __init__(self, session: aiohttp.ClientSession, arguments: argparse.Namespace) -> None:
-        self.rows: dict[str, Row] = {}
-        self._session, self._arguments = session, arguments
-        self._bytes_per_s = float(subprocess.check_output([sys.executable, "-c", COPY_RATE]))
-        print(f"The card copies {self._bytes_per_s / 1e12:.2f} TB/s.\n")
-        print(
-            "| Work | Measured | Against | Of the limit | Graph replays | Eager launches | Fallbacks | Drafts kept |"
-            f"\n{'|---' * 8}|"
-        )
+    """It serves the models in `folder` with `flags`, and measures rows on them. `sizes` are fields of Workload."""
 
-    def workload(self, url: str, model: str) -> Workload:
-        return Workload(self._session, url, model, rounds=self._arguments.rounds, repeats=self._arguments.repeats)
+    def __init__(
+        self, session: aiohttp.ClientSession, folder: Path, flags: list, bytes_per_s: float, sizes: dict[str, int]
+    ) -> None:
+        self.rows: dict[str, Row] = {}
+        self._session, self._folder, self._flags = session, folder, flags
+        self._bytes_per_s, self._sizes = bytes_per_s, sizes
+
+    @property
+    def log_lines(self) -> list[str]:
+        return self._log.read_text().splitlines()
+
+    def workload(self, url: str, model: str | None) -> Workload:
+        return Workload(self._session, url, model, **self._sizes)
+
+    async def peer(self, url: str) -> Workload:
+        url = url.rstrip("/").removesuffix("/v1")
+        async with self._session.get(f"{url}/v1/models", raise_for_status=True) as response:
+            return self.workload(url, (await response.json())["data"][0]["id"])
 
     @asynccontextmanager
     async def serving(self, name: str, *flags: str) -> AsyncIterator[None]:
-        self._model = self._arguments.folder / name
+        self._model = self._folder / name
         if not self._model.exists():
             script, *options = WRITERS[name]
             subprocess.run([sys.executable, HERE / script, self._model, *options], check=True)  # noqa: ASYNC221
@@ -101,7 +110,7 @@ class Benchmark:
         with tempfile.NamedTemporaryFile() as log:
             self._log = Path(log.name)
             server = await asyncio.create_subprocess_exec(
-                *(sys.executable, *command, *self._arguments.flags), stdout=subprocess.PIPE, stderr=log
+                *(sys.executable, *command, *self._flags), stdout=subprocess.PIPE, stderr=log
             )
             try:
                 if not (ready := re.match(r"Ready at (\S+)", (await server.stdout.readline()).decode())):
@@ -120,7 +129,7 @@ class Benchmark:
         against: str | Workload | None = None,
         load: tuple[int, int] | None = None,
         unit: str = "tok/s",
-    ) -> None:
+    ) -> Row:
         """`against` is an earlier row or the peer, and `load` is sequences and tokens of context."""
         before = await self._counts()
         value = await measure(self._ours)
@@ -132,6 +141,7 @@ class Benchmark:
             peer, peer_value = f"“{against}”", self.rows[against].value if against in self.rows else None
         self.rows[name] = Row(value, unit, peer, peer_value, load and self._limit(*load), dict(counts))
         print(f"| {name} | {self.rows[name]} |", flush=True)
+        return self.rows[name]
 
     async def _counts(self) -> Counter[str]:
         async with self._session.get(f"{self._ours.url}/metrics") as response:
@@ -221,16 +231,25 @@ GROUPS = {group.__name__: group for group in (gptq, gaps, speculation, cache_8bi
 PARTS = "gpu", "cpu", "overhead"
 
 
+def open_benchmark(session: aiohttp.ClientSession, arguments: argparse.Namespace) -> Benchmark:
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    # In a process of its own, whose CUDA context then takes no memory from the servers.
+    bytes_per_s = float(subprocess.check_output([sys.executable, "-c", COPY_RATE], cwd=HERE.parent))
+    print(f"The card copies {bytes_per_s / 1e12:.2f} TB/s.\n")
+    print(
+        "| Work | Measured | Against | Of the limit | Graph replays | Eager launches | Fallbacks | Drafts kept |"
+        f"\n{'|---' * 8}|"
+    )
+    sizes = {"rounds": arguments.rounds, "repeats": arguments.repeats}
+    return Benchmark(session, arguments.folder, arguments.flags, bytes_per_s, sizes)
+
+
 async def on_a_card(arguments: argparse.Namespace, groups: list[str], save: Callable[[str, dict], None]) -> None:
     card = subprocess.check_output([sys.executable, "-c", CARD_NAME], text=True).strip()  # noqa: ASYNC221
     print(f"\n## On a GPU: {card or 'there is none'}\n")
     async with connect() as session:
-        bench, peer = Benchmark(session, arguments) if card else Unmeasured(), None
-        if card:
-            arguments.folder.mkdir(parents=True, exist_ok=True)
-        if card and arguments.peer:
-            async with session.get(f"{arguments.peer}/v1/models") as response:
-                peer = bench.workload(arguments.peer, (await response.json())["data"][0]["id"])
+        bench = open_benchmark(session, arguments) if card else Unmeasured()
+        peer = await bench.peer(arguments.peer) if card and arguments.peer else None
         for name in groups:
             await GROUPS[name](bench, peer)
             save(card, bench.rows)
@@ -266,7 +285,7 @@ async def measure(arguments: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to each server on the card.")
-    parser.add_argument("folder", type=Path, nargs="?", default=HERE.parent / "models/random")
+    parser.add_argument("folder", type=Path, nargs="?", default=FOLDER)
     parser.add_argument("--groups", nargs="+", choices=[*PARTS, *GROUPS], default=PARTS, help="gpu is all on the card")
     parser.add_argument("--peer", help="URL of another server that runs FOLDER/8b-gptq on the same card")
     parser.add_argument("--llama-cpp", type=cpu.built_source, help=cpu.built_source.__doc__)

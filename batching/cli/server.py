@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 
+from batching.cli import gpu_report
 from batching.cli.flags import add_flags, fail, flag_of, new_parser, read_flags, read_model_flags
 from batching.errors import BatchingError
 from batching.records import ModelInfo
@@ -18,6 +19,7 @@ from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings, ServerSettin
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--check", action="store_true", help="Check the driver, torch and the kernels, and exit.")
+    gpu_report.add_flags(parser)
     add_flags(parser, ServerSettings, "server")
     add_flags(parser, ModelSettings, "settings of every model, over those in the registry")
     arguments = parser.parse_args()
@@ -27,6 +29,8 @@ def main() -> None:
         flags = read_model_flags(parser, arguments)
         if settings.model is None and (lonely := sorted(SINGLE_MODEL_SETTINGS & flags.model_fields_set)):
             parser.error(f"{flag_of(lonely[0])} applies to --model alone; for other models, give it to create_model.py")
+        if gpu_report.is_asked_for(parser, arguments):
+            sys.exit(gpu_report.run(parser, arguments, settings, flags))
         if arguments.check:
             from batching.runtime.check import check
 

@@ -35,6 +35,9 @@ def test_a_wheel_works_outside_the_checkout(tmp_path):
     run(create, "--model-dir", TINY, "--no-ollama", "--template", "chatml", "tiny", **outside)
     [registry] = tmp_path.rglob("batching/registry.json")
     assert list(json.loads(registry.read_bytes())["models"]) == ["tiny"] and site not in registry.parents
+    rehearsal = "--gpu-report", "--device", "cpu", "--report-minutes", "80", "--report-parts", "logits"
+    assert subprocess.run([server, *rehearsal], **outside).returncode == 3
+    assert "logits: all checks: it needs tests/ and benchmarks/" in (tmp_path / "gpu-report.txt").read_text()
     with server_process("--model", "tiny", command=[server], **outside) as client:
         assert client.say(COUNT) == ANSWERS[COUNT]
         assert list(tmp_path.glob("cache/batching/kernels/*.so")), "the wheel's C files did not build"

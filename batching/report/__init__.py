@@ -1,0 +1,1 @@
+"""`--gpu-report`: whether the tuned path is right on a GPU, and how fast it is."""

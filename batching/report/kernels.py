@@ -1,0 +1,42 @@
+"""Each kernel that is not a matmul, against its reference."""
+
+from dataclasses import fields, replace
+from functools import partial
+
+import torch
+
+from batching.ops.kernels import TWINS, Kernels, triton_kernels
+from batching.ops.launch import Launch, diverted
+from batching.ops.verify import Examiner
+from batching.report.checks import Checks, Setup, Wrong
+from batching.report.dtypes import choose_dtypes, require_triton
+from batching.runtime import check
+
+
+def checks(setup: Setup) -> Checks:
+    return {
+        f"{kernel.name} in {dtype_name}": partial(_compare, setup, kernel.name, dtype)
+        for dtype_name, dtype in choose_dtypes(setup).items()
+        for kernel in fields(Kernels)
+    }
+
+
+def _compare(setup: Setup, name: str, dtype: torch.dtype) -> str:
+    """Only one kernel runs, so that a fault is that one's."""
+    require_triton(setup, dtype)
+    candidate = getattr(triton_kernels(setup.device.processors), name)
+    examiner = Examiner(replace(TWINS, **{name: candidate}))
+    launched: dict[str, None] = {}
+
+    def note(launch: Launch) -> None:
+        launched[launch.kernel.fn.__name__] = None
+        launch.run()
+
+    torch.manual_seed(0)
+    with diverted(note):
+        check._call_each(examiner.kernels, setup.device, dtype)
+    if name in examiner.failures:
+        raise Wrong(examiner.failures[name])
+    if not launched:
+        raise Wrong("it was never launched")
+    return f"{', '.join(launched)} agreed with the reference"

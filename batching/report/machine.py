@@ -1,0 +1,106 @@
+"""The versions and the hardware, and how fast the device's memory is."""
+
+import os
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import torch
+
+from batching.errors import DeviceError
+from batching.report.checks import Checks, Setup, Wrong
+from batching.report.parts import IS_CLONE, ROOT
+from batching.runtime import check
+from batching.runtime.device import Device
+from batching.scheduling.memory import GIB
+
+_PACKAGES = "torch", "triton", "humming-kernels", "exllamav2", "transformers", "gguf", "numpy"
+# No serial number, UUID or list of processes.
+_GPU_FIELDS = "name,driver_version,memory.used,memory.total,power.limit,clocks.max.sm,clocks.max.memory,compute_mode"
+
+
+def checks(setup: Setup) -> Checks:
+    listed: Checks = {"versions": _versions, "host": _host}
+    if not setup.is_rehearsal:
+        listed |= {"installation": _installation, "nvidia-smi": _nvidia_smi}
+    return listed | {"device": partial(_device, setup), "bandwidth": partial(_bandwidth, setup)}
+
+
+def copy_bytes_per_s(device: Device) -> float:
+    """Read and written. The buffers are far larger than the device's caches."""
+    source, target = torch.ones(2, GIB if device.tuned else GIB // 8, dtype=torch.uint8, device=device.torch)
+    if device.tuned:
+        source.random_()  # a GPU may compress constant memory
+    target.copy_(source)
+    return 2 * len(source) / device.time(lambda: target.copy_(source))
+
+
+def _versions() -> str:
+    versions = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        try:
+            versions.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            versions.append(f"no {package}")
+    if IS_CLONE:
+        with suppress(OSError, subprocess.SubprocessError):
+            command = "git", "describe", "--always", "--dirty", "--exclude=*"
+            commit = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+            versions.append(f"commit {commit.stdout.strip()}")
+    return ", ".join(versions)
+
+
+def _host() -> str:
+    processor = platform.machine()
+    with suppress(OSError):
+        named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        processor = named[1] if named else processor
+    memory_gib = psutil.virtual_memory().total / GIB
+    return f"{platform.system()} {platform.release()}, {processor}, {os.cpu_count()} threads, {memory_gib:.0f} GiB"
+
+
+def _installation() -> str:
+    findings = check._examine_install(wants_card=True) + check._examine_compiler()
+    problems = [f"{each.subject}: {each.state}. Fix: {each.fix}" for each in findings if each.fix]
+    if problems:
+        raise Wrong("\n".join(problems))
+    return "; ".join(f"{each.subject}: {each.state}" for each in findings)
+
+
+def _nvidia_smi() -> str:
+    command = "nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv"
+    try:
+        return "\n".join(["its GPUs", subprocess.run(command, capture_output=True, text=True, check=True).stdout])
+    except (OSError, subprocess.SubprocessError) as error:
+        raise Wrong(str(error)) from None
+
+
+def _open(setup: Setup) -> Device:
+    try:
+        device = setup.device
+    except DeviceError as error:
+        raise Wrong(str(error)) from None
+    if not (device.tuned or setup.is_rehearsal):
+        raise Wrong("torch finds no GPU. To rehearse the report without one, add --device cpu")
+    return device
+
+
+def _device(setup: Setup) -> str:
+    device = _open(setup)
+    setup.facts.device = str(device.torch)
+    setup.facts.free_bytes = max(1, device.free_bytes({}))
+    free = f"{setup.facts.free_bytes / GIB:.1f} GiB free"
+    if not device.tuned:
+        return f"{device.name}, {free}"
+    major, minor = device.capability
+    return f"{device.name}, sm_{major}{minor}, {device.processors} SMs, {free}"
+
+
+def _bandwidth(setup: Setup) -> str:
+    setup.facts.bytes_per_s = copy_bytes_per_s(_open(setup))
+    return f"a copy reads and writes {setup.facts.bytes_per_s / 1e9:,.0f} GB/s"

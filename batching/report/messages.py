@@ -1,0 +1,48 @@
+"""What passes between the report's own process and a part's, as lines of JSON."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+class Verdict(StrEnum):
+    """A verdict says how one check ended."""
+
+    OK = "ok"
+    FAILED = "FAILED"
+    NOT_RUN = "not run"
+
+
+class Facts(BaseModel):
+    """These are what the first part finds out for the later ones."""
+
+    device: str | None = None  # as --device takes it
+    free_bytes: int = 0
+    bytes_per_s: float = 0  # read and written by a copy on the device
+
+
+class Order(BaseModel):
+    """An order tells a process which checks to run: every `step`-th of its part's, from `first` on."""
+
+    function: str
+    first: int
+    step: int
+    facts: Facts
+    peer: str | None
+    scratch: Path  # a folder that all parts share, and that is deleted at the end
+
+
+class Plan(BaseModel):
+    """A process first names the checks that it will run."""
+
+    checks: list[str]
+
+
+class Outcome(BaseModel):
+    """A process sends an outcome for each check in its plan, in order."""
+
+    verdict: Verdict
+    detail: str
+    facts: Facts
+    is_last: bool = False  # the device is unusable in that process, so the next check needs a new one

@@ -1,0 +1,132 @@
+"""The tiny models of a clone's tests: their recorded logits, their graphs, and their sleep."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from batching.report.checks import Checks, Setup, Wrong, require_below
+from batching.report.direct import DirectModel
+from batching.report.dtypes import require_dtype
+from batching.report.parts import MODELS
+
+_SUFFIX = ".reference.safetensors"
+_SPARSE_ENDS = 5, 23, 24, 40  # most GGUF references hold only the logits of the tokens before these
+_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.1}
+# This random model magnifies rounding: the references alone are 5% off in fp16.
+_SENSITIVE = {"gguf/gemma3": 8}
+_WITHOUT_KERNELS = "gguf/qwen2"  # its heads have 8 dimensions, and no kernel takes fewer than 16
+# A chunk of a prompt thrice, and then single tokens, so that each size of step is replayed.
+_REPEATING_ENDS = 8, 16, 24, *range(25, 41)
+# Attention with humming's matmuls, GGUF's, and a hybrid with experts.
+_KINDS = "tiny-gptq", "gguf/tiny-Q4_K_M", "gguf/qwen3_5_moe_wide"
+
+
+def logits(setup: Setup) -> Checks:
+    names = [path.relative_to(MODELS).as_posix().removesuffix(_SUFFIX) for path in _references()]
+    listed: Checks = {
+        name: partial(_match_recorded, setup, name, "float16") for name in names if name != _WITHOUT_KERNELS
+    }
+    if setup.is_rehearsal:
+        return listed
+    return listed | {f"{name} in bf16": partial(_match_recorded, setup, name, "bfloat16") for name in _KINDS}
+
+
+def graphs(setup: Setup) -> Checks:
+    kinds = _KINDS[:2] if setup.is_rehearsal else _KINDS  # a CPU does not replay experts
+    return {name: partial(_replay, setup, name) for name in kinds}
+
+
+def sleep(setup: Setup) -> Checks:
+    # In another order than `graphs`, so that each of the two finds kernels that the other has compiled.
+    return {name: partial(_sleep_and_wake, setup, name) for name in reversed(_KINDS)}
+
+
+def _references() -> list[Path]:
+    return [path for folder in ("", "gguf", "formats") for path in sorted((MODELS / folder).glob(f"*{_SUFFIX}"))]
+
+
+def _load(setup: Setup, name: str, dtype: str = "float16", **options: Any) -> DirectModel:
+    path = MODELS / name
+    if not path.is_dir():
+        [path] = [*MODELS.glob(f"{name}.gguf"), *MODELS.glob(f"{name}-00001-of-*.gguf")]
+    options |= {"max_seq_len": 64, "cache_tokens": 512, "max_input_len": 64, "max_batch_size": 4, "max_image_tokens": 0}
+    if setup.device.tuned:  # a CPU's kernels take only float32
+        options["dtype"] = dtype
+        if name.startswith("formats/"):  # humming would compile for about a minute for each of them
+            options["kernels"] = "triton"
+    return DirectModel(path, setup.device, **options)
+
+
+def _recorded(name: str) -> tuple[list[int], Tensor]:
+    reference = load_file(MODELS / f"{name}{_SUFFIX}")
+    return reference["input_ids"].flatten().tolist(), reference["logits"].float()
+
+
+def _error(found: Tensor, expected: Tensor, model: DirectModel) -> float:
+    """Of the worst token. But rounding can send a token to another expert, so with experts a quarter may stray."""
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    if not errors.isfinite().all():
+        raise Wrong("some logits are not finite")
+    return float(errors.quantile(0.75 if model.has_experts else 1, interpolation="lower"))
+
+
+def _match_recorded(setup: Setup, name: str, dtype: str) -> str:
+    require_dtype(setup, getattr(torch, dtype))
+    tokens, expected = _recorded(name)
+    ends = list(_SPARSE_ENDS)
+    if len(expected) == len(tokens):
+        # Decode steps early and late, and chunks of a prompt between them.
+        ends = sorted({1, 2, 3, *range(8, len(tokens), 8), *range(len(tokens) - 2, len(tokens) + 1)})
+        expected = expected[[end - 1 for end in ends]]
+    with closing(_load(setup, name, dtype)) as model:
+        error = _error(model.logits_at(tokens, ends), expected, model)
+    return require_below(error, _TOLERANCES[model.dtype] * _SENSITIVE.get(name, 1), "its logits are off")
+
+
+def _replay(setup: Setup, name: str) -> str:
+    tokens, launches = _recorded(name)[0], setup.device.launches
+    with closing(_load(setup, name, eager=True)) as model:
+        expected = model.logits_at(tokens, _REPEATING_ENDS)
+    with closing(_load(setup, name)) as model:
+        before = launches["graph"]
+        found = model.logits_at(tokens, _REPEATING_ENDS)
+        for _, result in model.generate([tokens[:length] for length in (3, 9, 20)], 12):
+            for row, sampled in zip(model.runner.logits, result.tokens, strict=False):
+                if sampled and row[sampled[0]] != row.max():
+                    raise Wrong(f"a greedy request got token {sampled[0]}, where {int(row.argmax())} is the likeliest")
+    replays = launches["graph"] - before
+    if not replays:
+        raise Wrong("no graph was replayed")
+    agreement = require_below(_error(found, expected, model), _TOLERANCES[model.dtype], "graphs and eager steps differ")
+    return f"{replays} replays, {agreement} against eager steps"
+
+
+def _sleep_and_wake(setup: Setup, name: str) -> str:
+    tokens, errors = _recorded(name)[0], []
+    with closing(_load(setup, name, embeddings="host")) as model:
+        expected = model.logits_at(tokens, _REPEATING_ENDS)
+        for _ in range(2):  # the second sleep copies nothing
+            model.runner.close()
+            awake_bytes = _allocated_bytes()
+            model.handle.sleep()
+            freed_bytes = awake_bytes - _allocated_bytes()
+            if setup.device.torch.type == "cuda" and freed_bytes < model.handle.weight_bytes:
+                raise Wrong(f"a sleep freed {freed_bytes:,} of the weights' {model.handle.weight_bytes:,} bytes")
+            # Or an address from before the sleep would still lead to the right weights.
+            litter = [torch.full((1024,), torch.nan, device=setup.device.torch) for _ in range(freed_bytes // 1024)]
+            model.handle.wake()
+            model.start()
+            errors.append(_error(model.logits_at(tokens, _REPEATING_ENDS), expected, model))
+            del litter
+    agreement = require_below(max(errors), _TOLERANCES[model.dtype], "a wake moved its logits")
+    moved = f"{freed_bytes:,} bytes freed" if setup.device.tuned else "a CPU's weights stay in place"
+    return f"{moved}, {agreement} after waking"
+
+
+def _allocated_bytes() -> int:
+    return torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0

@@ -1,0 +1,84 @@
+"""A part's process. It reads an Order, and runs its checks one after another."""
+
+import faulthandler
+import logging
+import os
+import pkgutil
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+
+from batching.report.checks import Checks, NotRun, Setup, Wrong
+from batching.report.messages import Order, Outcome, Plan, Verdict
+
+_TRACEBACK_FRAMES = 8
+
+
+class _Warnings(logging.Handler):
+    """It collects what the server would have logged as a warning."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(record.getMessage())
+
+
+def _run(check: Callable[[], str]) -> tuple[Verdict, str]:
+    warnings = _Warnings()
+    logging.getLogger("batching").addHandler(warnings)
+    try:
+        verdict, detail = Verdict.OK, check()
+    except Wrong as error:
+        verdict, detail = Verdict.FAILED, str(error)
+    except NotRun as error:
+        verdict, detail = Verdict.NOT_RUN, str(error)
+    except Exception as error:
+        verdict = Verdict.FAILED
+        detail = f"it raised {type(error).__name__}\n{traceback.format_exc(-_TRACEBACK_FRAMES)}"
+    logging.getLogger("batching").removeHandler(warnings)
+    # A reference that stands in for a kernel gives right results, and so would hide the kernel's fault.
+    if any("SLOW PATH" in line for line in warnings.lines):
+        verdict = Verdict.FAILED
+    return verdict, "\n".join([detail, *dict.fromkeys(warnings.lines)])
+
+
+def _cuda_fault() -> str | None:
+    """After a fault, every CUDA call of the process fails."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def main() -> None:
+    # Libraries print too, so the messages get a descriptor that nothing else knows.
+    messages = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
+    os.dup2(2, 1)
+    faulthandler.enable()
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGTERM, chain=True)  # says where a hung check was
+
+    order = Order.model_validate_json(sys.stdin.readline())
+    setup = Setup(order.facts, order.peer, order.scratch)
+    checks: Checks = pkgutil.resolve_name(order.function)(setup)
+    names = list(checks)[order.first :: order.step]
+    print(Plan(checks=names).model_dump_json(), file=messages)
+    for name in names:
+        verdict, detail = _run(checks[name])
+        fault = _cuda_fault()
+        if fault:
+            verdict, detail = Verdict.FAILED, f"{detail}\nIt left the GPU unusable for its process: {fault}"
+        outcome = Outcome(verdict=verdict, detail=detail, facts=setup.facts, is_last=bool(fault))
+        print(outcome.model_dump_json(), file=messages)
+        if fault:
+            break
+
+
+if __name__ == "__main__":
+    main()

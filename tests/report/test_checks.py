@@ -1,0 +1,126 @@
+"""The report's checks find what is wrong, and the whole command runs on a CPU."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+
+from batching.model.buffers import WeightBuffers
+from batching.ops.products import planes
+from batching.report import kernels, matmuls, models
+from batching.report.checks import Setup, Wrong
+from batching.report.messages import Facts
+from batching.report.parts import PART_NAMES
+from batching.runtime.device import Device
+from batching.runtime.native import NativeModel
+from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.server import run_script
+
+without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it rehearses what a GPU would do")
+
+
+@pytest.fixture
+def rehearsal(tmp_path):
+    return Setup(Facts(device="cpu"), None, tmp_path)
+
+
+@without_a_gpu
+def test_a_wrong_kernel_is_found(rehearsal, triton, monkeypatch):
+    checks, real = kernels.checks(rehearsal), kernels.triton_kernels(8)
+    assert "agreed" in checks["add_norm in fp16"]()
+    spoiled = dataclasses.replace(real, add_norm=lambda *arguments: real.add_norm(*arguments) * 1.1)
+    monkeypatch.setattr(kernels, "triton_kernels", lambda processors: spoiled)
+    with pytest.raises(Wrong, match="differs"):
+        checks["add_norm in fp16"]()
+
+
+@without_a_gpu
+@pytest.mark.parametrize("name", ["AWQ in fp16", "experts of AWQ in fp16"])
+def test_a_wrong_matmul_is_found(name, rehearsal, triton, monkeypatch):
+    def spoiled(*arguments, repack=planes.repack):
+        words, *rest = repack(*arguments)
+        words[::9] = 0
+        return words, *rest
+
+    monkeypatch.setattr(planes, "repack", spoiled)
+    with pytest.raises(Wrong, match="a token's result is off"):
+        matmuls.checks(rehearsal)[name]()
+
+
+def test_wrong_logits_are_found(rehearsal, monkeypatch):
+    check = models.logits(rehearsal)["tiny-gptq"]
+    assert "relative error" in check()
+    monkeypatch.setattr("batching.model.weights.WeightLoader.norm", lambda self, name: self.keep(torch.ones(256)))
+    with pytest.raises(Wrong, match="its logits are off"):
+        check()
+
+
+@pytest.mark.parametrize(("replay", "message"), [(None, "no graph was replayed"), (lambda: None, "greedy|differ")])
+def test_graphs_that_do_not_replay_are_found(replay, message, rehearsal, monkeypatch):
+    monkeypatch.setattr(Device, "capture", lambda self, body: replay)
+    with pytest.raises(Wrong, match=message):
+        models.graphs(rehearsal)["tiny-gptq"]()
+
+
+def test_a_wake_that_loses_weights_is_found(rehearsal, monkeypatch):
+    """On a stand-in GPU, whose sleep does move the weights, with the references as its kernels."""
+    rehearsal.device = PaddingCard()
+    rehearsal.device.enter_thread()
+    monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: HarshBackend()._candidate_kernels())
+    check = models.sleep(rehearsal)["tiny-gptq"]
+    monkeypatch.setattr(
+        models, "_load", lambda *given, load=models._load, **more: load(*given, **more, kernels="torch")
+    )
+    assert "after waking" in check()
+
+    def forgetful(self, wake=WeightBuffers.wake):
+        max(self.host_copy, key=len)[::7] = 0
+        wake(self)
+
+    monkeypatch.setattr(WeightBuffers, "wake", forgetful)
+    with pytest.raises(Wrong, match=r"a wake moved|not finite"):
+        check()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gpu-report", "--kernels", "torch"], "cannot be used with --kernels"),
+        (["--report-minutes", "9"], "needs --gpu-report"),
+        (["--gpu-report", "absent/report.txt"], "Cannot write the report"),
+    ],
+)
+def test_flags_that_would_do_nothing_are_refused(flags, message, tmp_path):
+    done = run_script("server.py", *flags, cwd=tmp_path)
+    assert done.returncode and message in done.stderr
+
+
+@pytest.mark.slow
+@without_a_gpu
+def test_without_a_gpu_the_report_fails_and_says_how_to_rehearse(tmp_path):
+    done = run_script("server.py", "--gpu-report", cwd=tmp_path)
+    text = (tmp_path / "gpu-report.txt").read_text()
+    assert done.returncode == 1 and "add --device cpu" in text and "not run  kernels: all checks" in text
+
+
+@pytest.mark.slow
+def test_a_rehearsal_runs_every_part(tmp_path, triton, tiny_peer):
+    file = tmp_path / "report.txt"
+    flags = "--device", "cpu", "--report-minutes", 80, "--report-peer", tiny_peer.url
+    done = run_script("server.py", "--gpu-report", file, *flags)
+    text = file.read_text()
+    assert done.returncode == 0 and text in done.stdout, text
+    assert set(re.findall(r" s  ok +([\w-]+):", text)) == {"machine", *PART_NAMES}
+    assert re.search(r"256 clients: [\d,]+ tok/s, \d+% of the bandwidth limit, .*× the peer's", text)
+    assert "experts of IQ2_XXS" in text and "µs each" in text and tiny_peer.url not in text
+
+
+@pytest.fixture
+def tiny_peer(tmp_path):
+    from benchmarks import random_model, report
+    from tests.support.server import serve
+
+    random_model.write(tmp_path / "peer", random_model.Shape(**report.SMALL), "gptq")
+    with serve(tmp_path / "peer") as server:
+        yield server
