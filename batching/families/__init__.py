@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from batching.errors import ModelError
-from batching.families import gemma, gpt_oss, llama, qwen3_5
+from batching.families import gemma, gpt_oss, llama, qwen3_5, smollm3
 from batching.families.blocks import DecoderConfig
 from batching.families.common import Json, native_context
 
@@ -35,6 +35,7 @@ FAMILIES = {
     "mistral": Family(llama.mistral, _MISTRAL | {"sliding_window": 4096}),
     "ministral3": Family(llama.mistral, _MISTRAL | {"head_dim": 128, "rms_norm_eps": 1e-5}),
     "mixtral": Family(llama.mixtral, _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}),
+    "smollm3": Family(smollm3.smollm3, {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True}),
     "qwen2": Family(llama.qwen2, {"sliding_window": 4096}),
     "qwen3": Family(llama.qwen3, {"sliding_window": 4096, "head_dim": 128}),
     "qwen3_moe": Family(llama.qwen3_moe, {"sliding_window": 4096}),

@@ -73,6 +73,7 @@ def _proportional(frequencies: Tensor, rope: Json, native: int, context: int) ->
 
 SCALINGS: dict[str, Scaling] = {
     "default": lambda frequencies, rope, native, context: (frequencies, 1.0),
+    "none": lambda frequencies, rope, native, context: (frequencies * 0, 1.0),  # a layer without RoPE
     "linear": lambda frequencies, rope, native, context: (frequencies / rope["factor"], 1.0),
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -56,6 +56,11 @@ CASES = {
         {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": WINDOW, "swiglu_limit": 1.5}
         | {"rope_parameters": _YARN | {"truncate": False}},
     ),
+    "smollm3": (
+        "smollm3",
+        {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}
+        | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    ),
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0]}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "mistral": ("mistral", {"sliding_window": None}),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from batching.registry.gguf.header import Stored
 
-_PAIRED_ROPE = "llama", "mistral", "mixtral", "ministral3"
+_PAIRED_ROPE = "llama", "mistral", "mixtral", "ministral3", "smollm3"
 _NORMS_PLUS_ONE = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
 
 

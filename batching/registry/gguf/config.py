@@ -207,6 +207,7 @@ _ENCODERS = {"bert": "bert", "nomic-bert": "nomic_bert"}
 ARCHITECTURES: dict[str, Callable[[_File], Json]] = {
     "llama": _llama,
     "mistral3": _mistral3,
+    "smollm3": lambda file: _dense(file, "smollm3"),
     "qwen2": lambda file: _dense(file, "qwen2"),
     "qwen3": lambda file: _dense(file, "qwen3"),
     "qwen3moe": _qwen3_moe,
