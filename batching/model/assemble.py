@@ -16,6 +16,7 @@ from batching.model.linear import Linear
 from batching.model.rope import Rope
 from batching.model.step import Block
 from batching.model.weights import WeightLoader
+from batching.ops.cpu.matmul import CpuTable
 from batching.ops.lookup import HostTable
 from batching.ops.quantized import Matrix
 
@@ -61,6 +62,8 @@ def _ends(load: WeightLoader, home: Home) -> tuple[Embeddings, Linear]:
         matrix = matrix.to(dtype)
     shared = tied and isinstance(matrix, Tensor) and matrix.dtype == dtype
     embeddings = load.context.on_device(partial(_embeddings, matrix, config.embedding_gain, shared, load, home))
+    if tied and isinstance(embeddings.table, CpuTable):
+        return embeddings, Linear(embeddings.table.matmul, config.hidden)
     if shared and isinstance(embeddings.table, Tensor):
         weight = embeddings.widen(embeddings.table)
         return embeddings, Linear(lambda x: F.linear(x, weight), config.hidden)
@@ -70,5 +73,7 @@ def _ends(load: WeightLoader, home: Home) -> tuple[Embeddings, Linear]:
 
 
 def _embeddings(matrix: Matrix, gain: float, shared: bool, load: WeightLoader, home: Home) -> Embeddings:
+    if table := load.products.build_table(matrix):
+        return Embeddings(table, lambda rows: rows, gain, load.target.dtype)
     rows, widen = as_rows(matrix)
     return Embeddings(home(rows, shared), widen, gain, load.target.dtype)

@@ -36,7 +36,10 @@ class WeightBuffers:
             slab.copy_(copy, non_blocking=True)
 
     def keep(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        return self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        size = -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         self._unused.sort(key=len)  # the tightest fit
         slab = next((index for index, tail in enumerate(self._unused) if len(tail) >= size), -1)
         if slab < 0:
@@ -44,8 +47,8 @@ class WeightBuffers:
             self._slabs.append(self._unused[-1])
             ask_for_huge_pages(self._unused[-1])
             self._missing_bytes -= len(self._unused[-1])
-        place, self._unused[slab] = self._unused[slab][: tensor.nbytes], self._unused[slab][size:]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        place, self._unused[slab] = self._unused[slab][:size_bytes], self._unused[slab][size:]
+        return place
 
     def _slab_bytes(self, size: int) -> int:
         """Tails are lost. So slabs shrink towards the end, and a tensor that would be one of only a few is alone."""
@@ -59,3 +62,9 @@ def ask_for_huge_pages(untouched: Tensor) -> None:
     if untouched.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = ctypes.c_void_p(untouched.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(start, ctypes.c_size_t(untouched.nbytes), mmap.MADV_HUGEPAGE)
+
+
+def page_in(mapped: Tensor) -> Tensor:
+    """Reads a contiguous view of a file from the disk now, so that the device thread will not wait for it."""
+    mapped.flatten().view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
+    return mapped

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.ops.cpu.matmul import CpuTable
 from batching.ops.ggml import GRID_TYPES
 from batching.ops.kernels import Kernels
 from batching.ops.lookup import HostTable
@@ -17,16 +18,19 @@ from batching.ops.quantized import Blocks, Matrix
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
-    table: Tensor | HostTable  # a token's row holds all that is needed to widen it
+    table: Tensor | HostTable | CpuTable  # a token's row holds all that is needed to widen it
     widen: Callable[[Tensor], Tensor]
     gain: float
     dtype: torch.dtype
 
     def __call__(self, tokens: Tensor, kernels: Kernels) -> Tensor:
-        table = self.table
-        x = self.widen(
-            kernels.look_up(table, tokens) if isinstance(table, HostTable) else table.index_select(0, tokens)
-        )
+        if isinstance(self.table, CpuTable):
+            rows = self.table.rows(tokens)
+        elif isinstance(self.table, HostTable):
+            rows = kernels.look_up(self.table, tokens)
+        else:
+            rows = self.table.index_select(0, tokens)
+        x = self.widen(rows)
         return (x if self.gain == 1 else x.float() * self.gain).to(self.dtype).contiguous()
 
 

@@ -12,7 +12,6 @@ from batching.model.checkpoint import Checkpoint
 from batching.model.linear import Linear
 from batching.ops.products.base import ExpertProduct, Product, Target, side_by_side
 from batching.ops.products.choice import ProductChooser
-from batching.ops.products.dense import dense_product
 from batching.ops.quantized import Matrix, Quantized
 from batching.records import LoadContext
 
@@ -88,7 +87,7 @@ class WeightLoader:
         dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
         parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
         if not parts:
-            return Linear(dense_product(torch.cat(dense) if dense[1:] else dense[0], self.target), inputs)
+            return Linear(self.products.build_dense(dense), inputs)
         order = parts[0].order
         padded = [part.outputs for part in parts] != outputs
         if dense or (len(parts) > 1 and padded) or not all(_same_order(part.order, order) for part in parts):

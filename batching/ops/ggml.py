@@ -8,11 +8,14 @@ from torch import Tensor
 
 # They store indices into a grid, and no `Run` holds them in their own size.
 GRID_TYPES = frozenset({"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"})
+IQ4_VALUES = tuple(map(float, gguf.quants.IQ4_NL.kvalues))
+# Our own type, for --load-in-4bit: Q4_0 with a zero point in one more byte, after the scale.
+Q4_ZERO = "Q4_ZERO"
 
 
 def block_size(type_name: str) -> tuple[int, int]:
     """The weights and the bytes in one block."""
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
+    return (32, 19) if type_name == Q4_ZERO else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name]]
 
 
 @cache

@@ -32,6 +32,8 @@ def pack(values: Tensor, bits: int) -> Tensor:
 
 
 BLOCK_ROWS = 256
+# The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 # The codebook of float8_e4m3fn. Its two NaNs are never a weight.
 FP8 = tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().nan_to_num().tolist())
 

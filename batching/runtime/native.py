@@ -160,7 +160,8 @@ class NativeModel:
         device, model = self._device, recipe.model
         buffers = self._buffers = WeightBuffers(device.torch, recipe.weight_bytes)
         precise = model.weights.settings.dtype == "float32"
-        target = Target(device.torch, recipe.dtype, device.processors, device.capability, buffers.keep, precise)
+        hardware = device.torch, recipe.dtype, device.processors, device.capability
+        target = Target(*hardware, buffers.keep, precise, buffers.allocate)
         products = ProductChooser(recipe.families, model.weights.settings.kernels, target)
 
         def home(table: Tensor, shared: bool) -> Tensor | HostTable:

@@ -7,6 +7,7 @@ import torch
 from batching.model.gguf.checkpoint import GgufCheckpoint
 from batching.registry.source import open_source
 from tests.gguf.support import ENDS, FIXTURES, RECITER, rewrite
+from tests.ops.matrices import of_type
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import recorded
 
@@ -46,15 +47,22 @@ def error_of(path, name, **settings):
 @pytest.mark.parametrize("file", MODEL_TYPES)
 def test_logits_are_those_of_transformers(file):
     assert open_source(FIXTURES / file).config["model_type"] == MODEL_TYPES[file]
-    # A CPU rounds the inputs of quantized matrices to 15 bits.
-    assert error_of(FIXTURES / file, file.split(".")[0].split("-")[0]) < (2e-3 if "wide" in file else 1e-4)
+    # Even in float32, a CPU rounds the inputs of quantized matrices to 15 bits.
+    error = error_of(FIXTURES / file, file.split(".")[0].split("-")[0], dtype="float32")
+    assert error < (2e-3 if "wide" in file else 1e-4)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_the_reciter_has_its_recorded_logits(kernels):
+@pytest.mark.parametrize(("name", "most"), [("gpt_oss", 0.03), ("qwen3_5_moe_wide", 0.1)])
+def test_8_bit_activations_stay_near_them(name, most):
+    """These random models magnify any rounding: a token can go to another expert."""
+    assert error_of(FIXTURES / f"{name}.gguf", name) < most
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 0.01), ({"dtype": "float32"}, 2e-3), ({"kernels": "torch"}, 2e-3)])
+def test_the_reciter_has_its_recorded_logits(settings, most):
     reference = recorded("gguf/tiny-Q4_K_M")
-    found = logits_at(load(RECITER, kernels=kernels), reference["input_ids"].flatten().tolist(), ENDS)
-    assert relative_error(found, reference["logits"][[end - 1 for end in ENDS]]) < 2e-3
+    found = logits_at(load(RECITER, **settings), reference["input_ids"].flatten().tolist(), ENDS)
+    assert relative_error(found, reference["logits"][[end - 1 for end in ENDS]]) < most
 
 
 def test_mistral_small_is_a_mistral_without_a_window(tmp_path):
@@ -92,15 +100,19 @@ def test_draft_layers_and_vision_towers_are_not_counted(file, left_out):
     assert source.weight_bytes == GgufCheckpoint(source).size_bytes == expected
 
 
-def test_a_rare_type_is_widened_with_one_warning_that_says_what_it_costs(tmp_path, caplog):
-    name, kind = "blk.0.ffn_up.weight", gguf.GGMLQuantizationType.TQ2_0
-    weights = torch.randint(-1, 2, (512, 256), generator=torch.Generator().manual_seed(0)).float()
-    weights = weights[: open_source(RECITER).config["intermediate_size"]]
-    ternary = gguf.quantize(weights.numpy(), kind)
-    source = open_source(rewrite(RECITER, tmp_path / "m.gguf", tensors=lambda found: found | {name: (ternary, kind)}))
-    load(source.path)
-    checkpoint = GgufCheckpoint(source)
-    assert checkpoint.size_bytes == source.weight_bytes - ternary.nbytes + 2 * weights.numel()
-    [warning] = (message for message in caplog.messages if "TQ2_0" in message)
-    assert f"{checkpoint.size_bytes / 2**20:.1f} MiB instead of {source.weight_bytes / 2**20:.1f}" in warning
-    assert checkpoint.matrix("model.layers.0.mlp.up_proj", 256, len(weights))(torch.device("cpu")).equal(weights.half())
+@pytest.mark.parametrize("type_name", ["IQ1_M", "IQ2_XS", "IQ3_XXS", "IQ3_S", "TQ1_0"])
+def test_a_rare_type_stays_packed_and_gives_the_logits_of_its_dequantized_weights(type_name, tmp_path, caplog):
+    kind, packed, dequantized = gguf.GGMLQuantizationType[type_name], {}, {}
+    torch.manual_seed(0)
+    for tensor in gguf.GGUFReader(RECITER).tensors:
+        if tensor.name in ("token_embd.weight", "blk.0.attn_k.weight", "blk.0.ffn_up.weight"):
+            inputs, outputs = map(int, tensor.shape)
+            rows = of_type(type_name, outputs, inputs).blocks.data.numpy()
+            packed[tensor.name] = rows, kind
+            dequantized[tensor.name] = gguf.dequantize(rows, kind), gguf.GGMLQuantizationType.F32
+    paths = [
+        rewrite(RECITER, tmp_path / f"{index}.gguf", tensors=lambda found, changed=changed: found | changed)
+        for index, changed in enumerate((packed, dequantized))
+    ]
+    found, expected = (logits_at(load(path, dtype="float32"), list(range(9, 29)), [5, 19, 20]) for path in paths)
+    assert relative_error(found, expected) < 1e-3 and "SLOW PATH" not in caplog.text

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.model.buffers import page_in
 from batching.model.checkpoint import by_layer
 from batching.model.formats import SHARED, Format, candidates
 from batching.model.formats.packing import joined
@@ -62,7 +63,7 @@ class FolderCheckpoint:
 
     def matrix(self, name: str, inputs: int, outputs: int) -> Decode:
         if name not in self._formats:
-            return _plain(self.read(f"{name}.weight", outputs, inputs))
+            return _plain(page_in(self._tensors.mapped(f"{name}.weight", outputs, inputs)))
         tensors = {part: self._tensors.mapped(f"{name}.{part}").clone() for part in self._parts(name)}
         return self._decoder(name, tensors, inputs, outputs)
 

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 
-import gguf
 import torch
 from torch import Tensor
 
 from batching.model.formats import ggml_grids
-from batching.model.formats.packing import E2M1, as_columns, as_words, bit_fields, in_slices, powers_of_two
-from batching.ops.ggml import block_size
-from batching.ops.quantized import Blocks, Matrix, Quantized, Run
+from batching.model.formats.packing import as_columns, as_words, bit_fields, in_slices, powers_of_two
+from batching.ops.ggml import IQ4_VALUES, Q4_ZERO, block_size
+from batching.ops.quantized import E2M1, Blocks, Matrix, Quantized, Run
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_IQ4 = tuple(map(float, gguf.quants.IQ4_NL.kvalues))
 
 
 def _fields(data: Tensor, bits: int, span: int) -> Tensor:
@@ -36,6 +34,11 @@ def _run(bits: int, group: int, fields: Tensor, codebook: tuple[float, ...] | No
 def _q4_0(blocks: Tensor, codebook: tuple[float, ...] | None = None) -> Run:
     scale, low = blocks.split([2, 16], -1)
     return _run(4, 32, _fields(low, 4, 16), codebook, scales=_half(scale))
+
+
+def _q4_zero(blocks: Tensor) -> Run:
+    scale, zero, low = blocks.split([2, 1, 16], -1)
+    return _run(4, 32, _fields(low, 4, 16), scales=_half(scale), zeros=zero)
 
 
 def _q4_1(blocks: Tensor) -> Run:
@@ -103,7 +106,7 @@ def _q6_k(blocks: Tensor) -> Run:
 def _iq4_xs(blocks: Tensor) -> Run:
     factor, scales_high, scales_low, low = blocks.split([2, 2, 4, 128], -1)
     scales = (_fields(scales_low, 4, 1) | _fields(scales_high, 2, 1) << 4).char() - 32
-    return _run(4, 32, _fields(low, 4, 16), _IQ4, scales=scales, block_scales=_half(factor))
+    return _run(4, 32, _fields(low, 4, 16), IQ4_VALUES, scales=scales, block_scales=_half(factor))
 
 
 def _mxfp4(blocks: Tensor) -> Run:
@@ -137,6 +140,7 @@ def _tq2_0(blocks: Tensor) -> Run:
 
 _RUNS: dict[str, Callable[[Tensor], Run]] = {
     "Q4_0": _q4_0,
+    Q4_ZERO: _q4_zero,
     "Q4_1": _q4_1,
     "Q5_0": _q5_0,
     "Q5_1": _q5_1,
@@ -146,7 +150,7 @@ _RUNS: dict[str, Callable[[Tensor], Run]] = {
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
-    "IQ4_NL": lambda blocks: _q4_0(blocks, _IQ4),
+    "IQ4_NL": lambda blocks: _q4_0(blocks, IQ4_VALUES),
     "IQ4_XS": _iq4_xs,
     "MXFP4": _mxfp4,
     "NVFP4": _nvfp4,
@@ -154,7 +158,7 @@ _RUNS: dict[str, Callable[[Tensor], Run]] = {
     "TQ2_0": _tq2_0,
     **ggml_grids.DECODERS,
 }
-PACKED = frozenset(_RUNS)
+PACKED = frozenset(_RUNS) - {Q4_ZERO}
 
 
 def decodable(type_name: str) -> bool:

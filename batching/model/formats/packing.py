@@ -11,8 +11,6 @@ from torch import Tensor
 from batching.errors import ModelError
 from batching.ops.quantized import Matrix, Quantized, Run, unpack
 
-# The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 _SLICE_WEIGHTS = 1 << 22
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.model.formats.packing import E2M1, group_size, in_order, powers_of_two
-from batching.ops.quantized import FP8, Quantized, Run, unpack
+from batching.model.formats.packing import group_size, in_order, powers_of_two
+from batching.ops.quantized import E2M1, FP8, Quantized, Run, unpack
 from batching.registry.quantization import block_shape
 
 

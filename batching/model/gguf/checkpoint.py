@@ -10,6 +10,7 @@ from batching.errors import ModelError
 from batching.model.checkpoint import by_layer
 from batching.model.formats import ggml
 from batching.model.gguf.layout import View, views_of
+from batching.model.gguf.mapping import map_bytes
 from batching.ops.quantized import Matrix, Quantized
 from batching.registry.gguf.header import Stored
 from batching.registry.gguf.source import GgufSource
@@ -79,12 +80,12 @@ class GgufCheckpoint:
 
 def read_dense(stored: Stored) -> Tensor:
     matrix = ggml.decode(stored.type_name, _rows(stored).flatten(0, -2), stored.shape[-1], _HOST)
-    return (matrix.dequantize().T if isinstance(matrix, Quantized) else matrix).reshape(stored.shape)
+    return (matrix.dequantize().T if isinstance(matrix, Quantized) else matrix.clone()).reshape(stored.shape)
 
 
 def _rows(stored: Stored) -> Tensor:
     """[..., outputs, bytes], with a vector as one output."""
-    data = torch.frombuffer(stored.read(), dtype=torch.uint8)
+    data = map_bytes(stored)
     if stored.adjacent_nibbles:
         nibbles = data.view(-1, 17)[:, 1:]
         first, second = nibbles[:, :8], nibbles[:, 8:]

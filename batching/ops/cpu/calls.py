@@ -23,6 +23,10 @@ aten = torch.ops.aten
 
 _MOST_HELD_BYTES = 8 << 20  # of torch's results, for which a recording has no shared room
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_FAILURES = {
+    1: (MemoryError, "A kernel found no memory for its input."),
+    2: (IndexError, "A kernel was given a token or an expert that does not exist."),
+}
 
 
 class _Unrecordable(Exception):
@@ -73,10 +77,15 @@ def function(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
     def call(*fields: float) -> None:
         if recorder := _recorder.get():
             recorder.steps.append((kernel, pack(threads, *fields)))
-        elif kernel(pack(threads, *fields)):
-            raise MemoryError("A kernel found no memory for its input.")
+        elif failure := kernel(pack(threads, *fields)):
+            error, message = _FAILURES[failure]
+            raise error(message)
 
     return call
+
+
+def symbol_address(name: str) -> int:
+    return ctypes.cast(entry(name), ctypes.c_void_p).value or 0
 
 
 def address(tensor: Tensor | None) -> int:

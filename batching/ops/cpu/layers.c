@@ -3,18 +3,6 @@
 
 enum { PAGE = 16, TOGETHER = 8, PEAK_CODE = 127 };  // PAGE is PAGE_TOKENS
 
-// In this order of arguments, a NaN in x comes through.
-INLINE floats clamp(floats x, float low, float high) { return V(min_ps)(V(set1_ps)(high), V(max_ps)(V(set1_ps)(low), x)); }
-
-// 2^n * e^rest, with Taylor's series for the rest. The limits keep it clear of subnormal numbers, which are slow.
-INLINE floats exponential(floats x) {
-    x = clamp(x, -60, 60);
-    ints n = (ints)V(cvtps_epi32)(x * (float)M_LOG2E);
-    floats rest = x - V(cvtepi32_ps)((raw)n) * (float)M_LN2, series = V(set1_ps)(1);
-    UNROLLED(i, 6) series = 1 + series * (rest * (1.0f / (6 - i)));
-    return series * (floats)((n + 127) << 23);
-}
-
 // Without a weight, a copy.
 INLINE void normalize(const float *x, const float *weight, float eps, long width, float *out) {
     if (!weight) return (void)memcpy(out, x, width * sizeof *x);
@@ -36,18 +24,27 @@ static void norm_token(const void *job, long token) {
 int add_norm(const Norm *n) { return spread(norm_token, n, n->tokens, n->threads, n->tokens * n->width / 2), 0; }
 
 enum { SILU, GELU, SIGMOID, CLAMPED };
-typedef struct { long threads; float *gate, *up, *out; long tokens, width, gate_stride, up_stride, kind; double sharpness, limit; } Gate;
+typedef struct {
+    long threads;
+    float *gate, *up, *out;
+    int32_t *order;
+    long tokens, width, head, gate_stride, head_stride, up_stride, kind;  // gates come in heads, which may lie apart
+    double sharpness, limit;
+} Gate;
 
 static void gate_token(const void *job, long token) {
     const Gate g = *(const Gate *)job;
-    for (long i = 0; i < g.width; i += LANES) {
-        floats gate = AT(g.gate + token * g.gate_stride + i), up = AT(g.up + token * g.up_stride + i);
+    float unordered[g.order ? g.width : 1], *out = g.out + token * g.width, *to = g.order ? unordered : out;
+    const float *gates = g.gate + token * g.gate_stride;
+    for (long start = 0; start < g.width; start += g.head, gates += g.head_stride) for (long i = start; i < start + g.head; i += LANES) {
+        floats gate = AT(gates + i - start), up = AT(g.up + token * g.up_stride + i);
         if (g.kind == CLAMPED) gate = clamp(gate, -INFINITY, g.limit), up = clamp(up, -g.limit, g.limit) + 1;
         // GELU's 1 + tanh(z) is twice the sigmoid of 2z.
         floats z = g.kind == GELU ? gate * (1.5957691f + 0.0713548f * gate * gate) : gate * (float)g.sharpness;
         if (g.kind != SIGMOID) up *= gate;
-        AT(g.out + token * g.width + i) = up / (1 + exponential(-z));
+        AT(to + i) = up / (1 + exponential(-z));
     }
+    if (g.order) EACH(i, g.width) out[i] = unordered[g.order[i]];
 }
 
 int activate(const Gate *g) { return spread(gate_token, g, g->tokens, g->threads, g->tokens * g->width), 0; }

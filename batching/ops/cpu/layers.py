@@ -1,4 +1,4 @@
-"""Calls layers.c and adapters.c. They take float32 in rows of a multiple of 16, and any other call goes to the twin."""
+"""Calls the C kernels other than matmuls. They take float32 in multiples of 16, and leave the rest to torch."""
 
 import logging
 from dataclasses import replace
@@ -10,6 +10,8 @@ from batching.families.blocks import Activation
 from batching.ops.adapters import Choice, Factors
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.cpu.calls import address, function, room
+from batching.ops.delta import Decay
+from batching.ops.experts import Routes
 from batching.ops.kernels import TWINS, Kernels
 from batching.ops.rope import HeadNorms, Projected
 
@@ -24,9 +26,11 @@ def _pages(cache: LayerCache, batch: Batch) -> tuple[int, ...]:
 
 
 def cpu_kernels() -> Kernels:
-    norm, gates = function("add_norm", 6, 1), function("activate", 8, 2)
+    norm, gates = function("add_norm", 6, 1), function("activate", 11, 2)
     rope, attention = function("rope_store", 27, 1), function("attend", 17, 1)
     low_rank = function("adapt", 15)
+    convolution, recurrence = function("convolve", 10), function("delta_rule", 13)
+    router, mixer = function("route", 9), function("combine", 9)
     announced: set[str] = set()
 
     def suits(x: Tensor) -> bool:
@@ -45,12 +49,13 @@ def cpu_kernels() -> Kernels:
         return out if order is None else out.index_select(1, order)
 
     def activate(gate: Tensor, up: Tensor, activation: Activation, order: Tensor | None) -> Tensor:
-        gate, (kind, sharpness, limit) = gate.flatten(1), activation
-        if not (suits(gate) and suits(up)):
+        heads = gate if gate.dim() == 3 and not gate.shape[2] % 16 else gate.flatten(1)[:, None]
+        if not (suits(heads) and suits(up)):
             return TWINS.activate(gate, up, activation, order)
-        out, sizes = room(*up.shape), (*up.shape, gate.stride(0), up.stride(0))
-        gates(gate.data_ptr(), up.data_ptr(), out.data_ptr(), *sizes, _ACTIVATIONS[kind], sharpness, limit)
-        return out if order is None else out.index_select(1, order)
+        out, (kind, sharpness, limit) = room(*up.shape), activation
+        sizes = *up.shape, heads.shape[2], *heads.stride()[:2], up.stride(0)
+        gates(*map(address, (heads, up, out, order)), *sizes, _ACTIVATIONS[kind], sharpness, limit)
+        return out
 
     def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
         if not suits(heads.queries):
@@ -81,4 +86,49 @@ def cpu_kernels() -> Kernels:
             strides = x.stride(0), down.stride(0), up.stride(1), part.stride(0)
             low_rank(*map(address, (x, down, up, part, *choice)), *sizes, *strides)
 
-    return replace(TWINS, add_norm=add_norm, activate=activate, rope_store=rope_store, attend=attend, adapt=adapt)
+    def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
+        if not suits(x):
+            return TWINS.convolve(x, weight, recent, spans)
+        out, sizes = room(*x.shape), (len(spans), len(x), x.stride(0), x.shape[1], recent.shape[1])
+        convolution(*map(address, (x, weight, recent, out, spans)), *sizes)
+        return out
+
+    def delta_rule(
+        qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, spans: Tensor, prompts: bool
+    ) -> Tensor:
+        _, heads, key_dim, value_dim = matrices.shape
+        if not (suits(qkv[:, -value_dim:]) and qkv.is_contiguous() and controls.is_contiguous()):
+            return TWINS.delta_rule(qkv, controls, decay, matrices, spans, prompts)
+        out, key_heads = room(len(qkv), heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+        sizes = len(spans), len(qkv), key_heads, key_dim, heads, value_dim
+        recurrence(*map(address, (qkv, controls, *decay, matrices, out, spans)), *sizes)
+        return out
+
+    def route(logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
+        if logits.dtype is not torch.float32:
+            return TWINS.route(logits, top_k, renormalize, gains)
+        routes = Routes(room(len(logits), top_k).view(torch.int32), room(len(logits), top_k))
+        router(*map(address, (logits, gains, *routes)), *logits.shape, logits.stride(0), top_k, renormalize)
+        return routes
+
+    def combine(slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+        if not suits(slots):
+            return TWINS.combine(slots, routes, shared, shared_gate)
+        out = room(len(routes.weights), slots.shape[1])
+        shared, gate_stride = (None, 0) if shared_gate is None else (shared, shared_gate.stride(0))
+        sizes = *routes.weights.shape, slots.shape[1], gate_stride
+        mixer(*map(address, (slots, routes.weights, shared, shared_gate, out)), *sizes)
+        return out
+
+    return replace(
+        TWINS,
+        add_norm=add_norm,
+        activate=activate,
+        rope_store=rope_store,
+        attend=attend,
+        adapt=adapt,
+        convolve=convolve,
+        delta_rule=delta_rule,
+        route=route,
+        combine=combine,
+    )

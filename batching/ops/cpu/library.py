@@ -7,6 +7,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _NEEDS = "They need Linux, AVX2 and a C compiler: `apt install gcc`, or name one in CC."
 _HERE = Path(__file__).parent
-_COMMON_FLAGS = "-O2", "-ftree-vectorize", "-fno-math-errno", "-shared", "-fPIC", "-mavx2", "-mfma", "-mf16c"
+_COMMON_FLAGS = "-O2", "-ftree-vectorize", "-fno-math-errno", "-fPIC", "-mavx2", "-mfma", "-mf16c"
 
 
 class Unavailable(Exception):
@@ -47,13 +48,24 @@ def _library(flags: tuple[str, ...]) -> ctypes.CDLL:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so no other process sees half a file
                 built = Path(folder, path.name)
-                subprocess.run([*command, *_HERE.glob("*.c"), "-lm", "-o", built], capture_output=True, check=True)
+                _build(command, built)
                 built.replace(path)
         return ctypes.CDLL(str(path))
     except subprocess.CalledProcessError as error:
         raise Unavailable(f"{command[0]} failed: {error.stderr.decode(errors='replace').strip()[-400:]}") from None
     except OSError as error:
         raise Unavailable(error) from None
+
+
+def _build(command: list[str], library: Path) -> None:
+    def compile_one(source: Path) -> Path:
+        compiled = library.with_name(f"{source.stem}.o")
+        subprocess.run([*command, "-c", source, "-o", compiled], capture_output=True, check=True)
+        return compiled
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, sorted(_HERE.glob("*.c"), reverse=True)))  # the slowest come first
+    subprocess.run([*command, "-shared", *objects, "-lm", "-o", library], capture_output=True, check=True)
 
 
 def obstacle() -> str | None:

@@ -1,4 +1,5 @@
 // Vectors, and what differs between instruction sets.
+#pragma once
 #include <immintrin.h>
 #include <math.h>
 #include <stddef.h>
@@ -26,11 +27,28 @@ typedef __m256i raw;
 #define ANY(mask) _mm256_movemask_epi8((raw)(mask))
 #endif
 
-#define VECTOR __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
+#define VECTOR __attribute__((vector_size(4 * LANES), aligned(1), may_alias))
 typedef float floats VECTOR;
 typedef int32_t ints VECTOR;
 typedef uint16_t shorts VECTOR;
+typedef uint8_t bytes VECTOR;
 #define AT(address) (*(floats *)(address))
+// Or the compiler puts off the additions to this sum, and runs out of registers.
+#define IN_ORDER(sum) __asm__("" : "+v"(sum))
+
+enum { FLOAT32, FLOAT16, BFLOAT16, UINT8, NUMBER_TYPES };
+
+INLINE long float_bytes(int type) { return type == FLOAT32 ? 4 : type == UINT8 ? 1 : 2; }
+
+// LANES numbers of a type, from number `at` on.
+INLINE floats load_floats(const char *data, int type, long at) {
+    if (type == FLOAT32) return AT(data + 4 * at);
+    if (type == FLOAT16) return WIDEN(cvtph_ps, data + 2 * at);
+    if (type == BFLOAT16) return (floats)((ints)WIDEN(cvtepu16_epi32, data + 2 * at) << 16);
+    __m128i small = {0};
+    memcpy(&small, data + at, LANES);
+    return V(cvtepi32_ps)(V(cvtepu8_epi32)(small));
+}
 
 static const int32_t COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -48,6 +66,21 @@ INLINE float sum_of(floats x) {
     UNROLLED(round, __builtin_ctz(LANES)) x = fold(x, x);
     return x[0];
 }
+
+// In this order of arguments, a NaN in x comes through.
+INLINE floats clamp(floats x, float low, float high) { return V(min_ps)(V(set1_ps)(high), V(max_ps)(V(set1_ps)(low), x)); }
+
+// 2^n * e^rest, with Taylor's series for the rest. The limits keep it clear of subnormal numbers, which are slow.
+INLINE floats exponential(floats x) {
+    x = clamp(x, -60, 60);
+    ints n = (ints)V(cvtps_epi32)(x * (float)M_LOG2E);
+    floats rest = x - V(cvtepi32_ps)((raw)n) * (float)M_LN2, series = V(set1_ps)(1);
+    UNROLLED(i, 6) series = 1 + series * (rest * (1.0f / (6 - i)));
+    return series * (floats)((n + 127) << 23);
+}
+
+// What a kernel returns. calls.py raises for all but the first.
+enum { DONE, NO_MEMORY, BAD_INDEX };
 
 // Shares items among the threads. `cycles` is a rough cost of them all.
 typedef void Task(const void *job, long item);

@@ -27,6 +27,11 @@ class Target:
     capability: tuple[int, int]
     keep: Callable[[Tensor], Tensor]  # copies a tensor into the model's weight buffers
     precise: bool = False  # activations may not be rounded to 8 bits
+    untouched: Callable[[int], Tensor] | None = None  # gives bytes in those buffers without writing to them
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        """Room in those buffers, for a caller that writes every byte of it."""
+        return self.untouched(size_bytes) if self.untouched else self.reserve(torch.uint8, size_bytes)
 
     def reserve(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Room in those buffers, to be filled in place."""

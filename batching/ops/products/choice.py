@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.ops.cpu.matmul import CpuTable
 from batching.ops.experts import Routes
 from batching.ops.products import twin
 from batching.ops.products.base import ExpertProduct, Experts, GroupedProducts, Product, Products, Target
+from batching.ops.products.cpu import CpuProducts
 from batching.ops.products.dense import dense_product
 from batching.ops.products.looped import looped, natural
 from batching.ops.quantized import Matrix, Quantized
@@ -98,6 +100,21 @@ class ProductChooser:
             if self._accepts(family, products.objection(parts)):
                 return self._build(family, products, parts)
         raise ModelError("No kernel can run its quantized weights.")
+
+    def build_dense(self, weights: Sequence[Tensor]) -> Product:
+        """One product for unquantized matrices, [outputs, inputs], that share their input."""
+        cpu = self._cpu()
+        if cpu and self._accepts("cpu", cpu.objection(weights)):
+            return cpu.build(weights)
+        return dense_product(torch.cat(list(weights)) if weights[1:] else weights[0], self._target)
+
+    def build_table(self, matrix: Matrix) -> CpuTable | None:
+        """Embeddings that can double as the head, where the kernels have such a layout for them."""
+        cpu = self._cpu()
+        return cpu.build_table(matrix) if cpu else None
+
+    def _cpu(self) -> CpuProducts | None:
+        return CpuProducts(self._target) if "cpu" in self._families else None
 
     def build_experts(self, projections: Sequence[Sequence[Matrix]], count: int, bias: Tensor | None) -> ExpertProduct:
         """One product for projections that share their input, each in pieces of whole experts.

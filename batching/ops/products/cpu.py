@@ -1,74 +1,76 @@
-"""Quantized products on a CPU, by ops/cpu/product.c. Every tensor of a run keeps its size, in panels of 32 outputs."""
+"""Matmuls on a CPU, by the C kernels in ops/cpu."""
 
-import math
 from collections.abc import Sequence
-from functools import cache
+from itertools import chain
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.cpu.calls import address, function, room
-from batching.ops.products.base import Product, Target
-from batching.ops.quantized import FP8, Quantized
-
-_PANEL = _CHUNK = 32
-_TABLES = "scales", "zeros", "minimums", "block_scales", "block_minimums"
-_TYPES = torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8
-
-
-@cache
-def _as_integers(codebook: tuple[float, ...]) -> tuple[Tensor, int]:
-    """The table that `decode` takes, and the exponent of the integers' unit. None is above 4096."""
-    if codebook == FP8:
-        values, exponent = [-(2 ** max(1, field)) for field in range(16)], -3
-    else:
-        exponent = math.frexp(max(map(abs, codebook)))[1] - 12
-        values = [round(value / 2**exponent) for value in codebook]
-    return torch.tensor(values, dtype=torch.int16).view(torch.uint8).view(16, 2).T.repeat(1, 4), exponent
+from batching.ops.cpu import runs, strips
+from batching.ops.cpu.matmul import CpuMatmul, CpuTable, HostMatrix
+from batching.ops.products.base import ExpertProduct, Experts, Product, Target, outputs_of
+from batching.ops.quantized import Matrix, Quantized
 
 
 class CpuProducts:
+    """Builds a model's matmuls, for quantized weights and for plain ones, each held at its stored size."""
+
     def __init__(self, target: Target) -> None:
-        self._keep, self._interleave, self._multiply = target.keep, function("interleave", 3), function("multiply", 8)
+        self._target = target
 
-    def objection(self, parts: Sequence[Quantized]) -> str | None:
-        for run in (run for part in parts for run in part.runs):
-            if run.bits < 2 or run.group_size % 16 or run.rows % _CHUNK:
-                return f"a matrix has {run.rows} rows of {run.bits} bits in groups of {run.group_size}"
-            if run.codebook and run.codebook != FP8 and run.bits != 4:
-                return f"a matrix has a codebook of {len(run.codebook)} values"
-        return None
+    def objection(self, parts: Sequence[Matrix]) -> str | None:
+        return next(filter(None, map(_objection, parts)), None)
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
-        runs, held, panels, outputs, multiply = [], [], 0, 0, self._multiply
-        for part in parts:
-            chunks = 0
-            for run in part.runs:
-                kept = {name: self._in_panels(tensor) for name, tensor in run.tensors.items()}
-                self._interleave(kept["words"].data_ptr(), len(kept["words"]) * run.rows // _CHUNK, run.bits)
-                codebook, exponent = _as_integers(run.codebook) if run.codebook else (None, 0)
-                fields = [panels, outputs, part.outputs, chunks, run.rows // _CHUNK, run.bits, run.group_size, exponent]
-                fields += address(kept["words"]), address(codebook)
-                for table in map(kept.get, _TABLES):
-                    fields += (0, 0, 0) if table is None else (address(table), _TYPES.index(table.dtype), len(table[0]))
-                runs.append(fields)
-                held.append(kept)
-                chunks += run.rows // _CHUNK
-            panels, outputs = panels - (-part.outputs // _PANEL), outputs + part.outputs
-        listed = torch.tensor(runs)
-        constants = chunks, panels, outputs, len(runs), listed.data_ptr()
+    def build(self, parts: Sequence[Matrix]) -> Product:
+        return CpuMatmul([[self._lay_out(part, outputs_of(part))] for part in parts], self._target.precise)
 
-        def product(x: Tensor, alive: object = (held, listed)) -> Tensor:
-            tokens, inputs = x.shape
-            assert inputs == chunks * _CHUNK
-            wide, out = x.float().contiguous(), room(tokens, outputs)
-            multiply(wide.data_ptr(), out.data_ptr(), tokens, *constants)
-            return out if wide is x else out.to(x.dtype)
+    def build_table(self, matrix: Matrix) -> CpuTable | None:
+        """None unless single outputs can be read from its layout."""
+        if _objection(matrix) or (isinstance(matrix, Quantized) and not matrix.blocks):
+            return None
+        return CpuTable(self._lay_out(matrix, outputs_of(matrix)), self._target.precise)
 
-        return product
+    def objection_to_experts(self, experts: Experts) -> str | None:
+        return self.objection(list(chain(*experts.projections)))
 
-    def _in_panels(self, tensor: Tensor) -> Tensor:
-        """[rows, outputs] to [panels, rows, 32]."""
-        padded = F.pad(tensor, (0, missing)) if (missing := -tensor.shape[1] % _PANEL) else tensor
-        return self._keep(padded.unflatten(1, (-1, _PANEL)).transpose(0, 1)).contiguous()
+    def build_experts(self, experts: Experts) -> ExpertProduct:
+        projections = list(zip(experts.projections, experts.widths, strict=True))
+        bias = None if experts.bias is None else experts.bias.float().contiguous()
+        orders, *others = (_orders(pieces, width) for pieces, width in projections)
+        if all(map(orders.equal, others)):
+            laid_out = [[self._lay_out(piece, width) for piece in pieces] for pieces, width in projections]
+            return CpuMatmul(laid_out, self._target.precise, self._target.keep(orders) if len(orders) else None, bias)
+
+        # Activations are rounded in one order, so projections that differ in theirs cannot share a call.
+        biases = [None] * len(projections) if bias is None else bias.split(experts.widths, dim=1)
+        apart = [
+            self.build_experts(Experts([pieces], experts.count, own_bias))
+            for pieces, own_bias in zip(experts.projections, biases, strict=True)
+        ]
+        return lambda x, routes: torch.cat([matmul(x, routes) for matmul in apart], dim=1)
+
+    def _lay_out(self, matrix: Matrix, outputs: int) -> HostMatrix:
+        if isinstance(matrix, Tensor):
+            return strips.of_floats(matrix, outputs, self._target)
+        if matrix.blocks:
+            return strips.of_blocks(matrix.blocks, outputs, self._target)
+        return runs.of_runs(matrix, outputs, self._target)
+
+
+def _objection(matrix: Matrix) -> str | None:
+    if isinstance(matrix, Quantized):
+        return None if matrix.blocks else runs.objection(matrix)
+    if matrix.dtype not in strips.FLOAT_TYPES or matrix.shape[1] % 8:
+        return f"a matrix has {matrix.shape[1]} inputs in {matrix.dtype}"
+    return None
+
+
+def _orders(pieces: Sequence[Matrix], width: int) -> Tensor:
+    """[experts, inputs], or empty if all take their inputs in natural order."""
+    own = [piece.order if isinstance(piece, Quantized) else None for piece in pieces]
+    inputs = max(0 if order is None else len(order) for order in own)
+    if not inputs:
+        return torch.empty(0, dtype=torch.int32)
+    natural = torch.arange(inputs, dtype=torch.int32)
+    of_pieces = torch.stack([natural if order is None else order for order in own])
+    return of_pieces.repeat_interleave(torch.tensor([outputs_of(piece) // width for piece in pieces]), dim=0)

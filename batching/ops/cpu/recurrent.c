@@ -1,0 +1,133 @@
+// The two recurrences of a Gated DeltaNet, token by token. ops/delta.py has the references.
+#include "vectors.h"
+
+// One sequence's part of a step. Its guessed tokens follow the others, and leave its slot as it is.
+typedef struct { int32_t first, count, slot, position, guessed; } Span;
+
+enum { CHANNELS = 256 };  // for one task
+
+typedef struct {
+    long threads;
+    const float *x, *weight;
+    float *recent, *out;
+    const Span *spans;
+    long span_count, tokens, stride, channels, kept;
+} Convolution;
+
+static void convolve_channels(const void *job, long item) {
+    const Convolution c = *(const Convolution *)job;
+    const Span span = c.spans[item % c.span_count];
+    if (!span.count) return;
+    long begin = item / c.span_count * CHANNELS, width = MIN(CHANNELS, c.channels - begin);
+    float *recent = c.recent + span.slot * c.kept * c.channels + begin;
+    if (!span.position) EACH(row, c.kept) memset(recent + row * c.channels, 0, width * sizeof *recent);
+#define INPUT(token) ((token) < 0 ? recent + ((token) + c.kept) * c.channels : c.x + (span.first + (token)) * c.stride + begin)
+    EACH(token, span.count + span.guessed) for (long i = 0; i < width; i += LANES) {
+        floats total = {0};
+        EACH(tap, c.kept + 1) total += AT(INPUT(token + tap - c.kept) + i) * AT(c.weight + tap * c.channels + begin + i);
+        AT(c.out + (span.first + token) * c.channels + begin + i) = total / (1 + exponential(-total));
+    }
+    EACH(row, c.kept) memcpy(recent + row * c.channels, INPUT(span.count + row - c.kept), width * sizeof *recent);
+}
+
+int convolve(const Convolution *c) {
+    long items = c->span_count * ((c->channels + CHANNELS - 1) / CHANNELS);
+    return spread(convolve_channels, c, items, c->threads, 2 * c->tokens * c->channels), 0;
+}
+
+enum { WIDE = 4, COLUMNS = WIDE * LANES };  // of a state, which then fit the first-level cache
+enum { BATCH = 64 };                        // tokens whose factors are computed together
+
+typedef struct {
+    long threads;
+    const float *qkv, *controls, *rates, *biases;
+    float *matrices, *out;
+    const Span *spans;
+    long span_count, tokens, key_heads, key_dim, heads, value_dim;
+} DeltaRule;
+
+// What one token does to one head. The gains make its query and key unit vectors.
+typedef struct { const float *q, *k, *v; float q_gain, k_gain, overlap, strength, decay; } Factors;
+
+INLINE float dot(const float *a, const float *b, long count) {
+    floats sums = {0};
+    long i = 0;
+    for (; i + LANES <= count; i += LANES) sums += AT(a + i) * AT(b + i);
+    float total = sum_of(sums);
+    for (; i < count; i++) total += a[i] * b[i];
+    return total;
+}
+
+INLINE Factors factors_of(const DeltaRule *d, long token, long head) {
+    long keys = d->key_heads * d->key_dim;
+    const float *row = d->qkv + token * (2 * keys + d->heads * d->value_dim), *controls = d->controls + 2 * token * d->heads;
+    Factors f = {.q = row + head / (d->heads / d->key_heads) * d->key_dim, .v = row + 2 * keys + head * d->value_dim};
+    f.k = f.q + keys;
+    f.q_gain = 1 / sqrtf((dot(f.q, f.q, d->key_dim) + 1e-6f) * d->key_dim);
+    f.k_gain = 1 / sqrtf(dot(f.k, f.k, d->key_dim) + 1e-6f);
+    f.overlap = dot(f.q, f.k, d->key_dim);
+    f.strength = 1 / (1 + expf(-controls[head]));
+    float pace = controls[d->heads + head] + d->biases[head];
+    f.decay = expf(d->rates[head] * (MAX(pace, 0) + log1pf(expf(-fabsf(pace)))));
+    return f;
+}
+
+// One token's step on `vectors` of the columns. `from` may be `to`. The query reads the state before the update, in
+// the same pass as the key, and the update's share is added afterwards.
+INLINE void advance(const Factors *f, long key_dim, long column, int vectors, const float *from, long from_stride, float *to, long to_stride, float *out) {
+    floats by_key[WIDE] = {0}, by_query[WIDE] = {0}, update[WIDE];
+    EACH(row, key_dim) UNROLLED(v, vectors) {
+        floats state = AT(from + row * from_stride + v * LANES);
+        by_key[v] += state * f->k[row];
+        by_query[v] += state * f->q[row];
+    }
+    float decay = f->decay;
+    UNROLLED(v, vectors) {
+        update[v] = (AT(f->v + column + v * LANES) - by_key[v] * (decay * f->k_gain)) * (f->strength * f->k_gain);
+        AT(out + v * LANES) = V(fmadd_ps)(by_query[v], V(set1_ps)(decay), update[v] * f->overlap) * f->q_gain;
+    }
+    EACH(row, key_dim) {
+        floats key = V(set1_ps)(f->k[row]);
+        UNROLLED(v, vectors) AT(to + row * to_stride + v * LANES) = V(fmadd_ps)(update[v], key, AT(from + row * from_stride + v * LANES) * decay);
+    }
+}
+
+// Between a batch's first token and its last, the columns live in a compact copy.
+static void advance_columns(const DeltaRule *d, const Factors *factors, long count, long known, long column, long vectors, float *matrix, float *out) {
+    float compact[d->key_dim * COLUMNS] __attribute__((aligned(64)));
+    const float *from = matrix + column;
+    long from_stride = d->value_dim;
+    EACH(t, count) {
+        float *to = t + 1 == known ? matrix + column : compact, *own = out + t * d->heads * d->value_dim + column;
+        long to_stride = to == compact ? COLUMNS : d->value_dim;
+        if (vectors == WIDE) advance(factors + t, d->key_dim, column, WIDE, from, from_stride, to, to_stride, own);
+        else advance(factors + t, d->key_dim, column, 1, from, from_stride, to, to_stride, own);
+        from = to, from_stride = to_stride;
+    }
+}
+
+static void advance_head(const void *job, long item) {
+    const DeltaRule *d = job;
+    const Span span = d->spans[item % d->span_count];
+    if (!span.count) return;
+    long head = item / d->span_count, size = d->key_dim * d->value_dim;
+    float *matrix = d->matrices + (span.slot * d->heads + head) * size;
+    if (!span.position) memset(matrix, 0, size * sizeof *matrix);
+    else for (long i = 0; i < size; i += 16) __builtin_prefetch(matrix + i, 0, 2);  // in order, unlike the passes
+
+    for (long done = 0; done < span.count; done += BATCH) {
+        long known = MIN(BATCH, span.count - done), count = known + (done + known == span.count ? span.guessed : 0);
+        Factors factors[count];
+        EACH(t, count) factors[t] = factors_of(d, span.first + done + t, head);
+        float *out = d->out + ((span.first + done) * d->heads + head) * d->value_dim;
+        for (long column = 0, vectors; column < d->value_dim; column += vectors * LANES) {
+            vectors = column + COLUMNS <= d->value_dim ? WIDE : 1;
+            advance_columns(d, factors, count, known, column, vectors, matrix, out);
+        }
+    }
+}
+
+int delta_rule(const DeltaRule *d) {
+    long cycles = d->tokens * d->heads * d->key_dim * d->value_dim / 4;
+    return spread(advance_head, d, d->span_count * d->heads, d->threads, cycles), 0;
+}
