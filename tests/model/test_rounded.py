@@ -118,12 +118,12 @@ def test_smollm_stays_close_to_fp32():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "most"), [("auto", 0.002), ("float32", 1e-5)])
-def test_the_cpus_rounding_of_activations_costs_smollm_little(dtype, most):
+@pytest.mark.parametrize(("flag", "most"), [("load_in_8bit", 1e-5), ("load_in_4bit", 0.006)])
+def test_the_cpus_rounding_of_activations_costs_smollm_far_less_than_that_of_its_weights(flag, most):
     folder = download(SMOLLM)
     tokens = open_source(folder).tokenizer().encode(" ".join(pydoc_data.topics.topics["objects"].split())).ids[:96]
     found, exact = (
-        logits_at(load(folder, load_in_8bit=True, kernels=each, dtype=dtype), tokens, [24, 48, 72, 96])
+        logits_at(load(folder, **{flag: True}, kernels=each), tokens, [48, 96])
         for each in ("cpu", "torch")
     )
     divergence = torch.kl_div(found.double().log_softmax(-1), exact.double().log_softmax(-1), log_target=True).sum(-1)

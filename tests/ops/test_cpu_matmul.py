@@ -58,7 +58,11 @@ def test_every_stored_type(name):
     assert worst_error(of_type(name, 40, 512)) < (2e-6 if name in FLOATS else 5e-4 if rounded_codebook else 2e-4)
 
 
-@pytest.mark.parametrize("name", IN_BLOCKS)
+def test_8_bit_weights_keep_15_bit_activations():
+    assert worst_error(of_type("Q8_0", 40, 512), precise=False) < 2e-4
+
+
+@pytest.mark.parametrize("name", [name for name in IN_BLOCKS if name != "Q8_0"])
 def test_8_bit_activations_cost_just_their_rounding(name):
     part, x = of_type(name, 40, 512), torch.randn(9, 16, 32)
     scales = x.abs().amax(-1, keepdim=True) / 127

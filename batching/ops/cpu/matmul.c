@@ -71,7 +71,7 @@ INLINE void round_to_15_bits(const __m256 x[4], Chunk15 *to) {
     UNROLLED(i, 4) whole[i] = _mm256_cvtps_epi32(x[i] * gain);
     UNROLLED(half, 2) {
         __m256i pairs = _mm256_blend_epi16(whole[2 * half], _mm256_slli_epi32(whole[2 * half + 1], 16), 0xAA);
-        _mm256_storeu_si256((void *)to->pairs[8 * half], pairs);
+        _mm256_storeu_si256((void *)(to->pairs + 8 * half), pairs);
     }
     __m128 halves = sums_of_halves(whole);
     to->scale = largest[0] * (1.0f / LARGEST_15_BITS);

@@ -10,7 +10,7 @@ enum { WIDE = PANEL / LANES };
 // A chunk in 8 bits. The sums are of each half and then of both, and are already scaled.
 typedef struct { int32_t quads[CHUNK / 4]; float scale, sums[3]; } Chunk8;
 // A chunk in 15 bits. Inputs i and i + 8 of each half make a pair. The sums are as above, but not scaled.
-typedef struct { int16_t pairs[CHUNK / 2][2]; float scale, sums[3]; } Chunk15;
+typedef struct { int32_t pairs[CHUNK / 2]; float scale, sums[3]; } Chunk15;
 
 // Rows of activations that meet the same weights, in each form that a kernel has asked for.
 typedef struct {
@@ -31,6 +31,19 @@ typedef struct {
     long row_bytes;
     const void *table;  // a codebook of 16 signed bytes, and then any grid
 } Strips;
+
+// Adds two products to each lane: of its two weights, and a pair of a Chunk15.
+INLINE ints add_products(ints sum, shorts weights, int32_t pair) {
+#if defined __AVX512VNNI__
+    return (ints)_mm512_dpwssd_epi32((raw)sum, (raw)weights, V(set1_epi32)(pair));
+#elif defined __AVXVNNI__
+    return (ints)_mm256_dpwssd_avx_epi32((raw)sum, (raw)weights, V(set1_epi32)(pair));
+#else
+    sum += (ints)V(madd_epi16)((raw)weights, V(set1_epi32)(pair));
+    IN_ORDER(sum);
+    return sum;
+#endif
+}
 
 // Sixteen bits that are the low half of each lane, as fp16.
 INLINE floats from_low_halves(ints words) {

@@ -12,18 +12,6 @@ typedef struct {
     Table scales, zeros;
 } Run;
 
-INLINE ints add_products(ints sum, shorts a, ints b) {
-#if defined __AVX512VNNI__
-    return (ints)_mm512_dpwssd_epi32((raw)sum, (raw)a, (raw)b);
-#elif defined __AVXVNNI__
-    return (ints)_mm256_dpwssd_avx_epi32((raw)sum, (raw)a, (raw)b);
-#else
-    sum += (ints)V(madd_epi16)((raw)a, (raw)b);
-    IN_ORDER(sum);
-    return sum;
-#endif
-}
-
 INLINE void times_row(floats out[WIDE], const Table *table, long panel, long row) {
     long at = (panel * table->rows + row) * PANEL;
     UNROLLED(type, NUMBER_TYPES) if (type == table->type) {
@@ -81,11 +69,8 @@ INLINE Group read_group(const Run *run, long panel, long group, float unit) {
 
 INLINE void accumulate(const shorts *words, int bits, const Group *g, int half, int pairs, const Chunk15 *x, int tokens, floats totals[][WIDE]) {
     ints sums[TALL][WIDE] = {0};
-    UNROLLED(i, pairs) UNROLLED(t, tokens) {
-        int32_t pair;
-        memcpy(&pair, x[t].pairs[8 * half + i], 4);
-        UNROLLED(v, WIDE) sums[t][v] = add_products(sums[t][v], field(words, bits, 8 * half + i, v), (ints){0} + pair);
-    }
+    UNROLLED(i, pairs) UNROLLED(t, tokens) UNROLLED(v, WIDE)
+        sums[t][v] = add_products(sums[t][v], field(words, bits, 8 * half + i, v), x[t].pairs[8 * half + i]);
     UNROLLED(t, tokens) UNROLLED(v, WIDE) {
         floats offset = g->offsets[v] * x[t].sums[pairs == PAIRS ? 2 : half];
         totals[t][v] += (V(cvtepi32_ps)((raw)sums[t][v]) * g->scales[v] - offset) * x[t].scale;

@@ -20,7 +20,8 @@ _SCALE_COMES_LAST = {"Q3_K", "Q6_K", "TQ1_0", "TQ2_0"}
 def of_blocks(blocks: Blocks, outputs: int, target: Target) -> HostMatrix:
     """`outputs` are one expert's."""
     block_bytes = block_size(blocks.type_name)[1]
-    return _pack(blocks.type_name, InputForm.IN_8_BITS, blocks.data, blocks.inputs, block_bytes, outputs, target)
+    form = InputForm.IN_15_BITS if blocks.type_name == "Q8_0" else InputForm.IN_8_BITS
+    return _pack(blocks.type_name, form, blocks.data, blocks.inputs, block_bytes, outputs, target)
 
 
 def of_floats(weight: Tensor, outputs: int, target: Target) -> HostMatrix:

@@ -38,11 +38,6 @@ DECODER(Q5_1, .weights = 32, .size = 24, .group = 32, .largest = 31) {
     set_scale_and_addend(block, to);
 }
 
-DECODER(Q8_0, .weights = 32, .size = 34, .group = 32, .largest = SIGNED) {
-    UNROLLED(i, QUADS) to->quads[i] = block->words[i];
-    to->scales[0] = scale_in_rest(block);
-}
-
 DECODER(IQ4_NL, .weights = 32, .size = 18, .group = 32, .largest = SIGNED) {
     UNROLLED(i, QUADS) to->quads[i] = look_up_bytes(block->codebook, nibbles_of(block->words, i));
     to->scales[0] = scale_in_rest(block);
