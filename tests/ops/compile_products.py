@@ -1,25 +1,33 @@
 """Compile the products and the experts' kernels for a card that is not there. Prints a line of JSON for each.
 
-python -m tests.ops.compile_products 86 Q4_K+Q6_K:1,64 experts/IQ4_XS:1 experts/16-bit:64
+python -m tests.ops.compile_products 86 Q4_K+Q6_K:1,64 IQ2_XS:16:bfloat16 experts/IQ4_XS:1 experts/16-bit:64
+
+With --every-shape it also compiles the launch shapes that are timed against the defaults.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 import triton
 
 from batching.ops import experts_triton
 from batching.ops.launch import diverted
+from batching.ops.tuning import Tuner
 from tests.ops.compile_for import AbsentDriver
 from tests.ops.matrices import chooser, of_type
 from tests.support.devices import PaddingCard
 
 LANE_WEIGHTS = 64  # in one turn of a quantized product's loop
+# Spills, weights that change lanes, and loads that are not fetched ahead. Only lookups in a grid are CONSTANT loads.
+DETOURS = r"\b(STL|LDL|STS|STSM|SHFL|LDG(?!\S*CONSTANT))\b"
 
 
 def describe(launch):
@@ -38,38 +46,40 @@ def describe(launch):
     inner = [[code[at] for at in loop] for loop in loops if not any(other < loop for other in loops)]
     return {
         "name": kernel.name,
+        "shape": [launch.constants.get(name) for name in ("TOKENS", "OUTPUTS", "num_stages")],
+        "warps": kernel.metadata.num_warps,
         "seconds": round(seconds, 1),
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", sass)[1]),
         "instructions_per_weight": [round(len(loop) / LANE_WEIGHTS, 2) for loop in inner],
-        # Spills, weights that change lanes, and loads that are not fetched ahead.
-        "detours": [text for loop in inner for text in loop if re.search(r"\b(STL|LDL|STS|STSM|SHFL|LDG)\b", text)],
+        "detours": [text for loop in inner for text in loop if re.search(DETOURS, text)],
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", sass)[1]),
     }
 
 
-def launches(name, tokens, device):
+def launches(name, tokens, dtype, device, every=False):
     grouped, names, found = name.startswith("experts/"), name.removeprefix("experts/").split("+"), []
-    dtype = torch.bfloat16 if names == ["16-bit"] else torch.float16
     products, x = chooser(["triton"], device, dtype), torch.zeros(tokens, 4096, dtype=dtype)
     parts = [torch.zeros(256, 4096) if each == "16-bit" else of_type(each, 256, 4096) for each in names]
-    with diverted(found.append):
+    with diverted(found.append), Tuner(x.device, Path(os.devnull), None, None).listing() if every else nullcontext():
         if grouped:
             routes = experts_triton.route(x[:, :256], 8, True, torch.ones(256))
             slots = products.build_experts([[part] for part in parts], 8, torch.zeros(8, 32 * len(parts)))(x, routes)
             experts_triton.combine(slots, routes, slots[:tokens], x[:, :1])
         else:
             products.build(parts)(x)
-    return found
+    return {launch.variant: launch for launch in found}.values()
 
 
-def main(architecture, cases):
+def main(architecture, cases, every):
     triton.runtime.driver.set_active(AbsentDriver(architecture))
     device = PaddingCard()
-    for name, batches in (case.split(":") for case in cases):
+    for name, batches, *named in (case.split(":") for case in cases):
+        dtype = getattr(torch, named[0] if named else "float16")
         for tokens in map(int, batches.split(",")):
-            for launch in launches(name, tokens, device):
-                print(json.dumps({"case": name, "tokens": tokens} | describe(launch)), flush=True)
+            for launch in launches(name, tokens, dtype, device, every):
+                print(json.dumps({"case": name, "dtype": str(dtype), "tokens": tokens} | describe(launch)), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), [each for each in sys.argv[2:] if each != "--every-shape"], "--every-shape" in sys.argv)

@@ -87,9 +87,9 @@ def test_slots_without_an_expert_are_skipped(family, stack, chosen, tuned_device
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("name", ["16-bit", "Q4_K", "IQ4_XS"])
+@pytest.mark.parametrize("name", ["16-bit", "Q4_K", "IQ4_XS", "IQ2_XS"])
 def test_many_experts_in_every_tile(name, dtype):
-    """Too large for the interpreter, which has no bf16 either."""
+    """Too large for the interpreter."""
     card, count = Card(0), 64
     with card.torch:
         stack = [[torch.randn(count * 48, 512) if name == "16-bit" else of_type(name, count * 48, 512)]]
@@ -97,6 +97,44 @@ def test_many_experts_in_every_tile(name, dtype):
         for tokens in 1, 8, 30, 250, 500, 2048:
             x, routes = torch.randn(tokens, 512).to(dtype), random_routes(tokens, count)
             assert relative_error(product(x, routes), by_formula(stack, torch.zeros(count, 48), x, routes)) < 0.01
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float16), (9, torch.bfloat16), (70, torch.float16)], ids=str)
+def test_gate_and_up_of_different_types_replay_as_one_launch(tokens, dtype, tuned_device):
+    tuned_device.enter_thread()
+    with tuned_device.torch:
+        stacks = [of_type("IQ2_XXS", n * WIDTH, 256) for n in (1, 3)], [of_type("IQ4_XS", COUNT * WIDTH, 256)]
+        bias, routes = torch.randn(COUNT, 2 * WIDTH) / 10, random_routes(tokens)
+        product = chooser(["triton"], tuned_device, dtype).build_experts(stacks, COUNT, bias)
+        x, out, launched = torch.zeros(tokens, 256, dtype=dtype), torch.zeros(2 * tokens, 2 * WIDTH, dtype=dtype), []
+        with diverted(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
+            product(x, routes)
+        replay = tuned_device.capture(lambda: out.copy_(product(x, routes)))
+        x.normal_()
+        replay()
+        assert relative_error(out, by_formula(stacks, bias, x, routes)) < (1e-3 if dtype == torch.float16 else 6e-3)
+    assert launched.count("product_kernel") == 1
+
+
+def test_experts_of_a_grid_type_with_an_order(tuned_device):
+    with tuned_device.torch:
+        stack, routes = [[shuffled(of_type("IQ3_XXS", COUNT * WIDTH, 256))]], random_routes(2)
+        x = torch.randn(2, 256).half()
+        found = chooser(["triton"], tuned_device).build_experts(stack, COUNT, None)(x, routes)
+        assert relative_error(found, by_formula(stack, torch.zeros(COUNT, WIDTH), x, routes)) < 1e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 13, 40])
+def test_16_bit_experts_in_every_shape(tokens, tuned_device, monkeypatch):
+    from batching.ops.products import grouped_triton
+
+    offered = []
+    monkeypatch.setattr(grouped_triton, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
+    with tuned_device.torch:
+        stack, routes, x = STACKS["16-bit"](), random_routes(tokens), torch.randn(tokens, INPUTS).half()
+        chooser(["triton"], tuned_device).build_experts(stack, COUNT, None)(x, routes)
+        expected = by_formula(stack, torch.zeros(COUNT, 2 * WIDTH), x, routes)
+    assert len(offered) > 1 and max(relative_error(found, expected) for found in offered) < 1e-3
 
 
 def test_experts_of_several_blocks_and_splits(tuned_device):

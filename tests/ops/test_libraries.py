@@ -21,8 +21,10 @@ class HummingLayer(torch.nn.Module):
     def __init__(self, shape_n, shape_k, weight_config, torch_dtype, pad_n_to_multiple, pad_k_to_multiple):
         super().__init__()
         self.bits, self.group = int(weight_config["dtype"].removeprefix("uint")), weight_config["group_size"] or shape_k
+        assert shape_n % 8 == 0
         shapes = {"weight": (shape_n, shape_k * self.bits // 32), "weight_scale": (shape_n, shape_k // self.group)}
         if weight_config["has_zero_point"]:
+            assert shape_n * self.bits % 32 == 0
             shapes["zero_point"] = (shape_n * self.bits // 32, shape_k // self.group)
         for name, shape in shapes.items():
             empty = torch.empty(shape, dtype=torch_dtype if name == "weight_scale" else torch.int32)
@@ -36,11 +38,10 @@ class HummingLayer(torch.nn.Module):
 
     def forward(self, x, tuning_config):
         assert sum(low < len(x) <= high for low, high, _ in json.loads(tuning_config)) == 1
-        zeros, scales = (
-            part.float().repeat_interleave(self.group, 1)
-            for part in (unpack(self.zero_point, self.bits), self.weight_scale)
-        )
-        return (x.float() @ ((unpack(self.weight.T, self.bits).T - zeros) * scales).T).to(x.dtype)
+        scales, zeros = self.weight_scale.float().repeat_interleave(self.group, 1), 1 << self.bits - 1
+        if hasattr(self, "zero_point"):
+            zeros = unpack(self.zero_point, self.bits).float().repeat_interleave(self.group, 1)
+        return (x.float() @ ((unpack(self.weight.T, self.bits).T.float() - zeros) * scales).T).to(x.dtype)
 
 
 class Exllamav2Extension:
@@ -97,6 +98,17 @@ def test_humming_is_the_first_choice_for_gptq(install, caplog):
     assert "14 quantized matrices run on humming's kernels" in caplog.text
 
 
+@pytest.mark.parametrize(("bits", "has_zeros"), [(8, False), (4, True), (3, True)])
+def test_humming_runs_any_count_of_outputs(bits, has_zeros, install):
+    install("humming", layer=SimpleNamespace())
+    install("humming.layer", HummingLayer=HummingLayer)
+    install("humming.tune", get_heuristics_config=lambda config, shape_m: {})
+    part, x = matrix(34, (bits, 32, 128, has_zeros)), torch.randn(3, 128).half()
+    found = chooser(["humming"], PaddingCard()).build([part])(x)
+    assert found.shape == (3, 34) and found.is_contiguous()
+    assert relative_error(found, x.float() @ part.dequantize()) < 1e-3
+
+
 @pytest.mark.parametrize(("name", "matrices"), [("tiny-exl2-high", 15), ("tiny-gptq", 14)])
 def test_exllamav2_can_be_selected(name, matrices, install, caplog):
     caplog.set_level("INFO")
@@ -126,6 +138,8 @@ def test_the_libraries_decline_what_is_more_than_gptq(family, install, caplog):
     for part in of_type("Q4_K", 32, 256), of_type("Q4_1", 32, 256), of_type("NF4", 32, 256), tiny:
         products.build([part])
     assert products.used == {"torch": 4} and "minimums, block scales or a codebook" in caplog.text
+    products.build([grid := of_type("IQ2_XS", 32, 256)])
+    assert products.used == {"torch": 5} and "runs" not in vars(grid), "it was decoded to 8 bits"
     products.build([wide])
     (probe,) = products.probes.values()
     assert probe.family == family

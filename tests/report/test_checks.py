@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batching.model.buffers import WeightBuffers
-from batching.ops.products import planes
+from batching.ops.products import repack
 from batching.report import kernels, matmuls, models
 from batching.report.checks import Setup, Wrong
 from batching.report.messages import Facts
@@ -38,12 +38,12 @@ def test_a_wrong_kernel_is_found(rehearsal, triton, monkeypatch):
 @without_a_gpu
 @pytest.mark.parametrize("name", ["AWQ in fp16", "experts of AWQ in fp16"])
 def test_a_wrong_matmul_is_found(name, rehearsal, triton, monkeypatch):
-    def spoiled(*arguments, repack=planes.repack):
-        words, *rest = repack(*arguments)
+    def spoiled(*arguments, original=repack.repack):
+        words, *rest = original(*arguments)
         words[::9] = 0
         return words, *rest
 
-    monkeypatch.setattr(planes, "repack", spoiled)
+    monkeypatch.setattr(repack, "repack", spoiled)
     with pytest.raises(Wrong, match="a token's result is off"):
         matmuls.checks(rehearsal)[name]()
 

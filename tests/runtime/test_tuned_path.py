@@ -8,7 +8,7 @@ import torch
 
 from batching.ops import kernels as kernel_sets
 from batching.ops.kernels import TWINS
-from batching.ops.products import planes
+from batching.ops.products import repack
 from batching.records import Capacity
 from batching.runtime import trial
 from batching.runtime.backend import TorchBackend
@@ -153,12 +153,12 @@ def test_a_faulty_kernel_is_replaced_by_its_twin_loudly(name, fault, caplog):
 def test_a_product_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
     tuned_device, short_trial, tmp_path, monkeypatch, caplog
 ):
-    def spoiled(*arguments, repack=planes.repack):
-        words, table, kinds = repack(*arguments)
+    def spoiled(*arguments, original=repack.repack):
+        words, table, kinds = original(*arguments)
         words[::5] = 0
         return words, table, kinds
 
-    monkeypatch.setattr(planes, "repack", spoiled)
+    monkeypatch.setattr(repack, "repack", spoiled)
     folder = small_model(tmp_path, "gptq")
     runner = load(folder, TorchBackend(tuned_device), kernels="triton")
     assert "SLOW PATH: triton's quantized products are replaced" in caplog.text

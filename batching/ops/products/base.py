@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from batching.ops.experts import Routes
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.ggml import GRID_TYPES
+from batching.ops.quantized import Blocks, Matrix, Quantized
 
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
 Product = Callable[[Tensor], Tensor]
@@ -100,8 +101,15 @@ class GroupedProducts(Protocol):
     def build_experts(self, experts: Experts) -> ExpertProduct: ...
 
 
+def grid_blocks(part: Quantized) -> Blocks | None:
+    """Its blocks, if they are of a grid type. The `runs` of such a matrix are several times its size."""
+    return part.blocks if part.blocks and part.blocks.type_name in GRID_TYPES else None
+
+
 def beyond_gptq(parts: Sequence[Quantized], dtype: torch.dtype) -> str | None:
     """The objection of a library that takes integers, zero points and scales of `dtype`."""
+    if any(map(grid_blocks, parts)):
+        return "the weights are indices into a grid"
     for run in (run for part in parts for run in part.runs):
         if not run.plain:
             return "the weights have minimums, block scales or a codebook"

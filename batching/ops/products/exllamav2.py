@@ -46,12 +46,14 @@ class Exllamav2Products:
     def objection(self, parts: Sequence[Quantized]) -> str | None:
         if self._target.dtype != torch.float16:
             return "the activations are not float16"
+        if objection := beyond_gptq(parts, torch.float16):
+            return objection
         for run in (part.runs[0] for part in parts if not part.exl2):
             if run.bits != 4:
                 return f"the weights are {run.bits}-bit GPTQ"
             if run.zeros is not None and not run.zeros.all():
                 return "a zero point is 0"
-        return beyond_gptq(parts, torch.float16)
+        return None
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         return side_by_side([self._matrix(part) for part in parts])

@@ -10,19 +10,42 @@ from batching.ops.experts import Routes
 from batching.ops.jit import jit
 from batching.ops.launch import launch
 from batching.ops.products.base import ExpertProduct, Experts, Target
+from batching.ops.tuning import tuned
 
 
 class Tile(NamedTuple):
+    """The shape of a matmul's launch."""
+
     tokens: int
     outputs: int
     stages: int
+    programs: int = 3  # for each multiprocessor: inputs are split until a launch has so many
+
+    @property
+    def registers(self) -> int | None:
+        """A thread's limit, under which three programs of four warps fit a multiprocessor, or two of eight.
+
+        Without a limit the assembler spills a few words to reach a round number, except in the largest tile.
+        """
+        return None if self.tokens == 64 else 168 if self.outputs == 64 else 128
 
 
-_TILES = Tile(8, 64, 4), Tile(16, 64, 4), Tile(32, 128, 3), Tile(64, 128, 3)
+# Each default, and the shapes that are timed against it. One that differs only in its programs needs no compiling.
+_TILES = {
+    Tile(8, 64, 4): (Tile(8, 64, 4, 6), Tile(8, 128, 3)),
+    Tile(16, 64, 3): (Tile(16, 64, 3, 6), Tile(16, 128, 3, 2)),
+    Tile(32, 128, 3): (Tile(32, 128, 3, 2), Tile(32, 64, 3)),
+    Tile(64, 128, 3): (Tile(64, 128, 3, 1),),
+}
+MOST_PROGRAMS = max(tile.programs for default, others in _TILES.items() for tile in (default, *others))
 
 
 def tile_for(tokens: int) -> Tile:
-    return next((tile for tile in _TILES if tokens <= tile.tokens), _TILES[-1])
+    return next((tile for tile in _TILES if tokens <= tile.tokens), max(_TILES))
+
+
+def candidates(default: Tile) -> tuple[Tile, ...]:
+    return default, *_TILES[default]
 
 
 @jit
@@ -147,17 +170,22 @@ def product_16(projections: list[list[Tensor]], experts: Experts, target: Target
             place.copy_(piece.unflatten(0, (-1, width)))
 
     def multiply(x: Tensor, routes: Routes) -> Tensor:
-        tile, tiles, slots = tiler(x, routes, count)
-        out = x.new_empty(routes.experts.numel(), shape[0])
-        launch(
-            product_16_kernel,
-            (tiles, triton.cdiv(shape[0], tile.outputs)),
-            *(x, weights, bias, out, routes.experts, slots, len(slots), len(out) // len(x)),
-            SHAPE=shape,
-            TOKENS=tile.tokens,
-            OUTPUTS=tile.outputs,
-            num_stages=tile.stages,
-        )
-        return out
+        default, tiles, slots = tiler(x, routes, count)
+
+        def run(tile: Tile) -> Tensor:
+            out = x.new_empty(routes.experts.numel(), shape[0])
+            launch(
+                product_16_kernel,
+                (tiles, triton.cdiv(shape[0], tile.outputs)),
+                *(x, weights, bias, out, routes.experts, slots, len(slots), len(out) // len(x)),
+                SHAPE=shape,
+                TOKENS=tile.tokens,
+                OUTPUTS=tile.outputs,
+                num_stages=tile.stages,
+            )
+            return out
+
+        unsplit = tuple(dict.fromkeys(tile._replace(programs=1) for tile in candidates(default)))
+        return tuned(x.device, ("16-bit experts", shape, count, x.dtype), unsplit, run)
 
     return multiply

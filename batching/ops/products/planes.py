@@ -6,33 +6,26 @@ group's scale, and its zero point or minimum), then any block scales. A word of 
 g + 8 in its high half.
 
 A width is split into a low and a high plane, each of 1, 2, 4 or 8 bits, so that no field crosses a word. Two adjacent
-inputs sit at the same place in a word's two halves, where one mask turns both into fp16.
+inputs sit at the same place in a word's two halves, where one mask turns both into fp16 or bf16.
 """
 
 import math
-import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from itertools import groupby
-from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from batching.ops.quantized import FP8, Quantized, Run, unpack
 
-BLOCK = STEP = 128  # a block is the outputs that share a row of the table
+STEP = 128
 UNIT = 16
 MAX_RUNS = 3
-TABLE_WIDTH = 4 + 5 * MAX_RUNS
 _LOW_PLANE_BITS = {2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 8: 8}
-_SLICE_WEIGHTS = 32 << 20
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Kind:
     """What a run's branch of the kernel is compiled for."""
 
@@ -43,31 +36,32 @@ class Kind:
     zeros: bool
     minimums: bool
     fp8: bool
-    low_bytes: int  # of a codebook's 16 values in fp16, the first lowest
+    low_bytes: int  # of a codebook's 16 values in 16 bits, the first lowest
     high_bytes: int
     offset: int  # added to those values
-
-    @property
-    def tag(self) -> int:
-        """Its name in a table, whichever other kinds a kernel holds."""
-        return zlib.crc32(repr(self).encode()) >> 1
+    short_step: bool  # whether the last step may lack inputs
+    bf16: bool  # whether weights are dequantized to that, or to fp16; the layout is the same
 
 
-def kind(run: Run) -> Kind:
+def kind(run: Run, dtype: torch.dtype = torch.float16) -> Kind:
     low, fp8, minimums = _LOW_PLANE_BITS[run.bits], run.codebook == FP8, run.minimums is not None
     groups = 8 if run.group_size % 32 else 4
     level_bits = 16 if run.block_scales is None else 4 if groups == 8 and minimums else 8
     zeros = run.zeros is not None and not minimums and not run.codebook
-    tables = _byte_tables(run.codebook) if run.codebook and not fp8 else (0, 0, 0)
-    return Kind(low, run.bits - low, groups, level_bits, zeros, minimums, fp8, *tables)
+    bf16 = dtype == torch.bfloat16
+    tables = _byte_tables(run.codebook, bf16) if run.codebook and not fp8 else (0, 0, 0)
+    # Only block scales rule it out for a whole format. Two kinds for another format would double its branches.
+    short_step = run.block_scales is None or run.rows % STEP != 0
+    return Kind(low, run.bits - low, groups, level_bits, zeros, minimums, fp8, *tables, short_step, bf16)
 
 
 @cache
-def _byte_tables(codebook: tuple[float, ...]) -> tuple[int, int, int]:
-    """A byte that all values share costs no lookup. An offset gives integers one high byte."""
-    values = np.array(codebook, np.float16)
-    offset = 1024 + 128 if values.view(np.uint8)[::2].any() and set(codebook) <= set(range(-128, 128)) else 0
-    stored = (values + offset).astype("<f2").tobytes()
+def _byte_tables(codebook: tuple[float, ...], bf16: bool) -> tuple[int, int, int]:
+    """A byte that all values share costs no lookup. In fp16, an offset gives integers one high byte."""
+    values = torch.tensor(codebook, dtype=torch.bfloat16 if bf16 else torch.float16, device="cpu")
+    integers = values.view(torch.uint8)[::2].any() and set(codebook) <= set(range(-128, 128))
+    offset = 1024 + 128 if integers and not bf16 else 0
+    stored = bytes((values + offset).view(torch.uint8).tolist())
     return int.from_bytes(stored[::2], "little"), int.from_bytes(stored[1::2], "little"), offset
 
 
@@ -84,57 +78,7 @@ def objection(part: Quantized) -> str | None:
     return None
 
 
-def repack(
-    projections: Sequence[Sequence[Quantized]], count: int, reserve: Callable[[int], Tensor]
-) -> tuple[Tensor, Tensor, frozenset[Kind]]:
-    """All words, a table of [experts, blocks, TABLE_WIDTH], and the kinds. An ordinary matrix is one expert.
-
-    A row holds the first output, the count of outputs, the count of steps and the fp32 gain. Then, for each run: its
-    kind's tag, group shift and count of inputs, and its start and a unit's length, both in eights of words.
-    """
-    runs = [run for pieces in projections for piece in pieces for run in piece.runs]
-    words = reserve(sum(-(-run.words.shape[1] // UNIT) * _unit_words(run) for run in runs))
-    tables, first_word, first_output = [], 0, 0
-    for pieces in projections:
-        width, rows = sum(piece.outputs for piece in pieces) // count, []
-        for _, alike in groupby(pieces, lambda piece: piece.layout):
-            piece = _joined(list(alike))
-            gain, units = _gain(piece), -(-piece.outputs // UNIT)
-            starts = np.arange(0, width, BLOCK)
-            first_units = (np.arange(0, piece.outputs, width)[:, None] + starts) // UNIT
-            steps = sum(-(-run.rows // STEP) for run in piece.runs)
-            row: list[Any] = [
-                first_output + starts,
-                np.minimum(BLOCK, width - starts),
-                steps,
-                np.float32(gain).view(np.int32),
-            ]
-            for run in piece.runs:
-                length = _unit_words(run)
-                row += [kind(run).tag, _group_shift(run), run.rows]
-                row += [(first_word + first_units * length) // 8, length // 8]
-                place = words[first_word : (first_word := first_word + units * length)].view(units, length)
-                for first in range(0, units, most := max(1, _SLICE_WEIGHTS // (UNIT * run.rows))):
-                    columns = slice(first * UNIT, (first + most) * UNIT)
-                    torch.cat(_repack_run(run.columns(columns), gain), 1, out=place[first : first + most])
-            rows.append(np.stack(np.broadcast_arrays(*row, *[0] * (TABLE_WIDTH - len(row))), axis=2))
-        tables.append(np.concatenate(rows))
-        first_output += width
-    return words, torch.from_numpy(np.concatenate(tables, axis=1)).int(), frozenset(map(kind, runs))
-
-
-def _joined(pieces: list[Quantized]) -> Quantized:
-    """Side by side, so that a few large operations repack many experts."""
-    if len(pieces) == 1:
-        return pieces[0]
-    runs = []
-    for alike in zip(*(piece.runs for piece in pieces), strict=True):
-        joined = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
-        runs.append(replace(alike[0], **joined))
-    return Quantized(tuple(runs), None)
-
-
-def _gain(part: Quantized) -> float:
+def gain(part: Quantized) -> float:
     """A power of two that is taken out of all scales, to leave them high in fp16's range and no weight beyond it."""
     bounds = []
     for run in part.runs:
@@ -144,7 +88,7 @@ def _gain(part: Quantized) -> float:
     return 2.0 ** (math.frexp(max(float(torch.stack(bounds).max()), 2.0**-100))[1] - 6)
 
 
-def _group_shift(run: Run) -> int:
+def group_shift(run: Run) -> int:
     """fp16 levels are stored for groups of (STEP / groups) << shift inputs; another group size repeats them."""
     if run.block_scales is not None:
         return 0
@@ -154,16 +98,16 @@ def _group_shift(run: Run) -> int:
 
 def _stored_groups(run: Run) -> range:
     """Their first inputs."""
-    return range(0, -(-run.rows // STEP) * STEP, STEP // kind(run).groups << _group_shift(run))
+    return range(0, -(-run.rows // STEP) * STEP, STEP // kind(run).groups << group_shift(run))
 
 
-def _unit_words(run: Run) -> int:
+def unit_words(run: Run) -> int:
     form, blocks = kind(run), 0 if run.block_scales is None else len(run.block_scales)
     levels = (len(_stored_groups(run)) * form.level_bits // 16 + blocks) * (1 + form.zeros + form.minimums)
     return -(-run.rows // STEP) * 64 * run.bits + 8 * levels
 
 
-def _repack_run(run: Run, gain: float) -> list[Tensor]:
+def repack_run(run: Run, gain: float) -> list[Tensor]:
     """The parts of each unit, [units, words]."""
     form, fields = kind(run), unpack(run.words, run.bits)
     fields = F.pad(fields, (0, -fields.shape[1] % UNIT, 0, -len(fields) % STEP))

@@ -1,4 +1,4 @@
-"""Our own quantized product: one launch for matrices that share an input, whatever their runs. See planes.py."""
+"""Our own quantized product: one launch for matrices that share an input, whatever their runs. See repack.py."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple
@@ -13,21 +13,37 @@ from torch import Tensor
 from batching.ops.experts import Routes
 from batching.ops.jit import jit
 from batching.ops.launch import launch
-from batching.ops.products import planes
-from batching.ops.products.base import ExpertProduct, Experts, Product, Target
-from batching.ops.products.grouped_triton import Tiler, arrange, find_tile, product_16, tile_for
+from batching.ops.products import grids, grids_triton, planes, repack
+from batching.ops.products.base import ExpertProduct, Experts, Product, Target, grid_blocks
+from batching.ops.products.grouped_triton import (
+    MOST_PROGRAMS,
+    Tile,
+    Tiler,
+    arrange,
+    candidates,
+    find_tile,
+    product_16,
+    tile_for,
+)
 from batching.ops.products.unpack_triton import unpack_step
+from batching.ops.products.words_triton import INTERPRETED
 from batching.ops.quantized import Quantized
+from batching.ops.tuning import tuned
 
-_TABLE_WIDTH = tl.constexpr(planes.TABLE_WIDTH)
+_TABLE_WIDTH = tl.constexpr(repack.TABLE_WIDTH)
 _MAX_SPLITS = 8
 _AFFORDABLE_KERNELS = 8
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
-def _kind(kinds: Any, index: int) -> planes.Kind:
+def _kind(kinds: Any, index: int) -> repack.Kind:
     """A kernel's arguments must be plain tuples, and Triton 3.6 cannot hand those on."""
-    return planes.Kind(*kinds[index])
+    is_grid, values = kinds[index][1], kinds[index][2:]
+    return grids.GridKind(*values) if is_grid else planes.Kind(*values)
+
+
+def _as_argument(kind: repack.Kind) -> tuple[int, ...]:
+    return repack.tag(kind), isinstance(kind, grids.GridKind), *astuple(kind)
 
 
 @jit
@@ -40,17 +56,31 @@ def _accumulate(
     group_shift: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
+    grid_words: tl.tensor,
+    IS_GRID: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
     """Add the steps from `begin` to `end` that one run has to `total`, which is [outputs, tokens]."""
     steps = tl.cdiv(run_inputs, 128)
     for step in range(tl.maximum(begin, 0), tl.minimum(end, steps)):
-        halves = unpack_step(units, step, steps, group_shift, KIND)
+        if IS_GRID:  # its group shift is 0
+            halves = grids_triton.dequantize_step(units, step, steps, grid_words, group_shift, KIND)
+        else:
+            halves = unpack_step(units, step, steps, group_shift, KIND)
         # Two chained products, not one: Triton then gives each warp its own unit, and no weight changes lanes.
         for half in tl.static_range(2):
-            inputs = step * 128 + half * 64 + tl.arange(0, 64)
-            given = tl.load(x[:, None] + inputs[None, :], live_tokens[:, None] & (inputs < run_inputs)[None, :], 0.0)
-            total = tl.dot(halves[half], tl.trans(given.to(tl.float16)), total)
+            if IS_GRID:
+                given = grids_triton.load_inputs(x, live_tokens, step, half)
+            else:
+                inputs = step * 128 + half * 64 + tl.arange(0, 64)
+                live = live_tokens[:, None]
+                if KIND.short_step:
+                    live &= (inputs < run_inputs)[None, :]
+                given = tl.trans(tl.load(x[:, None] + inputs[None, :], live, 0.0))
+            if INTERPRETED and KIND.bf16:
+                given = given.to(tl.float32)
+            # fp32 inputs are multiplied in tf32, which has their range and fp16's precision.
+            total = tl.dot(halves[half].to(given.dtype), given, total)
     return total
 
 
@@ -59,6 +89,7 @@ def product_kernel(
     x: tl.tensor,
     weights: tl.tensor,
     table: tl.tensor,
+    grid_words: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -98,7 +129,7 @@ def product_kernel(
         tag, group_shift = tl.load(run), tl.load(run + 1)
         run_inputs = tl.load(run + 2) // 32 * 32  # this changes nothing, but proves the alignment that wide loads need
         for index in tl.static_range(len(KINDS)):
-            if tag == _kind(KINDS, index).tag:
+            if tag == KINDS[index][0]:
                 total = _accumulate(
                     total,
                     x + (rows.to(tl.int64) * input_32s + first_32) * 32,
@@ -108,6 +139,8 @@ def product_kernel(
                     group_shift,
                     begin,
                     end,
+                    grid_words,
+                    KINDS[index][1],
                     _kind(KINDS, index),
                 )
         run_steps = tl.cdiv(run_inputs, 128)
@@ -135,9 +168,10 @@ def product_kernel(
 
 def _orders(pieces: Sequence[Quantized], width: int) -> Tensor:
     """[experts, inputs], or empty if all take their inputs in natural order."""
-    if all(piece.order is None for piece in pieces):
+    orders = [piece.order for piece in pieces if piece.order is not None]
+    if not orders:
         return torch.empty(0)
-    natural = torch.arange(pieces[0].inputs, dtype=torch.int32, device=pieces[0].runs[0].words.device)
+    natural = torch.arange(pieces[0].inputs, dtype=torch.int32, device=orders[0].device)
     return torch.cat(
         [(natural if each.order is None else each.order).expand(each.outputs // width, -1) for each in pieces]
     )
@@ -151,30 +185,33 @@ class _Branches:
     """
 
     def __init__(self) -> None:
-        self._held: dict[frozenset[planes.Kind], Hashable] = {}
+        self._held: dict[frozenset[repack.Kind], Hashable] = {}
 
-    def add(self, kinds: frozenset[planes.Kind]) -> None:
+    def add(self, kinds: frozenset[repack.Kind]) -> None:
         if kinds not in self._held:
             mixes = [*self._held, kinds]
             every = kinds.union(*mixes)
             # Compile time grows about so with the branches in a kernel.
             apart = sum(len(mix) ** 1.4 for mix in mixes) <= max(len(every) ** 1.4, _AFFORDABLE_KERNELS)
-            self._held = {mix: tuple(map(astuple, sorted(mix if apart else every))) for mix in mixes}
+            self._held = {mix: tuple(sorted(map(_as_argument, mix if apart else every))) for mix in mixes}
 
-    def __getitem__(self, kinds: frozenset[planes.Kind]) -> Hashable:
+    def __getitem__(self, kinds: frozenset[repack.Kind]) -> Hashable:
         return self._held[kinds]
 
 
 class PlaneProducts:
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._wanted_programs = 3 * target.processors
-        self._arrivals = target.keep(torch.zeros(self._wanted_programs, dtype=torch.int32))
+        # One for each tile of a launch that is split, which has at least two programs for each.
+        self._arrivals = target.keep(torch.zeros(MOST_PROGRAMS * target.processors // 2, dtype=torch.int32))
         self._tiler = Tiler()
+        self._grid_words: Tensor | None = None  # only for a model that has a grid type
         self._branches = _Branches(), _Branches()  # of ordinary matrices, and of experts
 
     def objection(self, parts: Sequence[Quantized]) -> str | None:
-        return next(filter(None, map(planes.objection, parts)), None)
+        if self._target.capability < (8, 0) and (self._target.dtype == torch.bfloat16 or any(map(grid_blocks, parts))):
+            return "bfloat16 or a grid type needs a GPU of compute capability 8.0"
+        return next(filter(None, map(repack.objection, parts)), None)
 
     def build(self, parts: Sequence[Quantized]) -> Product:
         return self._product([[part] for part in parts], 1, None, None)
@@ -209,37 +246,46 @@ class PlaneProducts:
     def _product(
         self, projections: Sequence[Sequence[Quantized]], count: int, bias: Tensor | None, orders: Tensor | None
     ) -> Callable[..., Tensor]:
-        weights, table, kinds = planes.repack(projections, count, partial(self._target.reserve, torch.int32))
-        table, branches = self._target.keep(table), self._branches[count > 1]
+        target = self._target
+        weights, table, kinds = repack.repack(projections, count, target.dtype, partial(target.reserve, torch.int32))
+        table, branches = target.keep(table), self._branches[count > 1]
         branches.add(kinds)
+        if self._grid_words is None and any(isinstance(kind, grids.GridKind) for kind in kinds):
+            self._grid_words = target.keep(grids.lookup_table())
         outputs = sum(piece.outputs for pieces in projections for piece in pieces) // count
+        key = "quantized matmul", tuple(sorted(map(repack.tag, kinds))), projections[0][0].inputs, outputs, count
 
         def multiply(x: Tensor, routes: Routes | None = None) -> Tensor:
             slots, inputs = routes.experts.numel() if routes else len(x), x.shape[1]
-            out = x.new_empty(slots, outputs)
             grouping: tuple[Tensor | int | None, ...] = None, None, 0, 1
             if routes:
-                tile, tiles, tiled = self._tiler(x, routes, count)
+                default, tiles, tiled = self._tiler(x, routes, count)
                 x = x if orders is None else arrange(x, routes, orders)
                 grouping = routes.experts, tiled, len(tiled), slots // len(x)
             else:
-                tile = tile_for(slots)
-                tiles = triton.cdiv(slots, tile.tokens)
-            if tile.tokens > 8:  # each warp would convert them all, which for a few is cheaper than a launch
-                x = x.half()
-            grid = tiles, table.shape[1] * planes.BLOCK // tile.outputs
-            splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, self._wanted_programs // (grid[0] * grid[1])))
-            partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
-            launch(
-                product_kernel,
-                (*grid, splits),
-                *(x, weights, table, out, partials, self._arrivals, slots, inputs // 32, outputs, bias, *grouping),
-                KINDS=branches[kinds],
-                TOKENS=tile.tokens,
-                OUTPUTS=tile.outputs,
-                num_warps=tile.outputs // 16,
-                num_stages=tile.stages,
-            )
-            return out
+                default = tile_for(slots)
+                tiles = triton.cdiv(slots, default.tokens)
+
+            def run(tile: Tile) -> Tensor:
+                grid = tiles, table.shape[1] * repack.BLOCK // tile.outputs
+                wanted_splits = tile.programs * target.processors // (grid[0] * grid[1])
+                splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, wanted_splits))
+                out = x.new_empty(slots, outputs)
+                partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
+                launch(
+                    product_kernel,
+                    (*grid, splits),
+                    *(x, weights, table, self._grid_words, out, partials, self._arrivals),
+                    *(slots, inputs // 32, outputs, bias, *grouping),
+                    KINDS=branches[kinds],
+                    TOKENS=tile.tokens,
+                    OUTPUTS=tile.outputs,
+                    maxnreg=tile.registers,
+                    num_warps=tile.outputs // 16,
+                    num_stages=tile.stages - (x.dtype == torch.float32),  # its inputs take twice the shared memory
+                )
+                return out
+
+            return tuned(x.device, (key, x.dtype), candidates(default), run)
 
         return multiply
