@@ -67,15 +67,15 @@ def built_source(given: str) -> Path:
     return Path(given)
 
 
-def gguf_file(llama_cpp: Path, bits: int) -> Path:
-    plain, packed = llama_cpp / "smollm2-F16.gguf", llama_cpp / f"smollm2-Q{bits}_0.gguf"
-    if not plain.exists():
-        folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
+def gguf_file(llama_cpp: Path, model: str, mix: str) -> Path:
+    name = model.partition("/")[2]
+    plain, packed = llama_cpp / f"{name}-F16.gguf", llama_cpp / f"{name}-{mix}.gguf"
+    if not packed.exists():
+        folder = snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
         convert = sys.executable, llama_cpp / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", plain
         subprocess.run(convert, check=True, stdout=sys.stderr)
-    if not packed.exists():
-        quantize = llama_cpp / "build/bin/llama-quantize", plain, packed, f"Q{bits}_0"
-        subprocess.run(quantize, check=True, stdout=sys.stderr)
+        subprocess.run([llama_cpp / "build/bin/llama-quantize", plain, packed, mix], check=True, stdout=sys.stderr)
+        plain.unlink()
     return packed
 
 
@@ -124,8 +124,7 @@ async def serving(session: aiohttp.ClientSession, environment: dict, *command: o
                 with suppress(aiohttp.ClientConnectionError):
                     if (await session.get(f"{workload.url}/health")).ok:
                         break
-                await asyncio.sleep(0.5)
-            await asyncio.gather(*(workload.stream(16, 8) for _ in range(8)))
+                await asyncio.sleep(0.1)
             yield Served(workload, psutil.Process(server.pid), Path(log.name))
         finally:
             if server.returncode is None:
@@ -141,7 +140,7 @@ async def rows(llama_cpp: Path, repeats: int, pause_s: float) -> AsyncIterator[t
     ours = sys.executable, Path(__file__).parents[1] / "server.py", "--device", "cpu", "--speculation", "off", "--model"
     peer = llama_cpp / "build/bin/llama-server", "-t", THREADS, "-np", 32, "-c", 16384, "--cache-ram", 0, "-m"
     for bits in (8, 4):
-        file = gguf_file(llama_cpp, bits)
+        file = gguf_file(llama_cpp, MODEL, f"Q{bits}_0")
         commands = {
             f"--load-in-{bits}bit": (*ours, MODEL, f"--load-in-{bits}bit"),
             "peer": (*peer, file),
@@ -152,6 +151,8 @@ async def rows(llama_cpp: Path, repeats: int, pause_s: float) -> AsyncIterator[t
                 name: await stack.enter_async_context(serving(session, environment, *command))
                 for name, command in commands.items()
             }
+            for each in servers.values():
+                await asyncio.gather(*(each.workload.stream(16, 8) for _ in range(8)))
             for count, target in TARGETS.items():
                 turns: dict[str, list[tuple[float, float]]] = {name: [] for name in servers}
                 before = {name: await each.launches() for name, each in servers.items()}
