@@ -90,8 +90,7 @@ def test_recurrences_over_decodes_drafts_and_prompts(key_heads, key_dim, heads, 
 
 
 def step_in_float32(*arguments):
-    cache, batch = mixed_step(*arguments)
-    return LayerCache(cache.keys.float(), cache.values.float()), batch
+    return mixed_step(torch.randn, *arguments)
 
 
 @pytest.mark.parametrize(("pairs", "form"), [(24, "plain"), (24, "normed"), (6, "gated"), (16, "borrowing")])
