@@ -185,12 +185,13 @@ def _attempt(subject: str, test: Callable[[], None], fix: str) -> Finding:
 
 
 def _call_each(kernels: Kernels, device: Device, dtype: torch.dtype = torch.float16) -> None:
-    """One sequence decodes, and another has a prompt of seven tokens."""
+    """One sequence decodes, with a context that attention splits, and another has a prompt of seven tokens."""
     with device.torch:
         numbers, noise = partial(torch.tensor, dtype=torch.int32), partial(torch.randn, dtype=dtype)
-        sites = numbers([0] + [1] * 7), numbers([9, *range(7)]), numbers([1, 0]), numbers([[1, 7]])
-        batch, spans = Batch(*sites, numbers([[0], [1]]), 2, 100), numbers([[0, 1, 0, 9, 0], [1, 7, 1, 0, 0]])
-        cache = LayerCache(noise(2, 2, PAGE_TOKENS, 64), noise(2, 2, PAGE_TOKENS, 64))
+        sites = numbers([0] + [1] * 7), numbers([200, *range(7)]), numbers([1, 0]), numbers([[1, 7]])
+        table = torch.arange(32, dtype=torch.int32).view(2, 16)
+        batch, spans = Batch(*sites, table, 2, 1000), numbers([[0, 1, 0, 9, 0], [1, 7, 1, 0, 0]])
+        cache = LayerCache(noise(32, 2, PAGE_TOKENS, 64), noise(32, 2, PAGE_TOKENS, 64))
         x = kernels.add_norm(noise(8, 512), noise(8, 512), torch.randn(512), 1e-6, None)
         heads = Projected(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
         rotation = kernels.rope_table(batch.positions, torch.rand(32), 1.0)

@@ -18,8 +18,8 @@ def attend_at_size(kernels: Kernels, heads: Heads, has_sinks: bool, dtype: torch
     table = torch.randperm(sequences * _CONTEXT_TOKENS // PAGE_TOKENS, dtype=torch.int32).view(sequences, -1)
     slots = table.numel(), heads.kv_count, PAGE_TOKENS
     if cache_8bit:
-        codes = [torch.randint(-PEAK_CODE, PEAK_CODE, (*slots, heads.dim), dtype=torch.int8) for _ in range(2)]
-        cache = LayerCache(*codes, torch.ones(*slots, 1), torch.ones(*slots, 1))
+        keys, values = torch.randint(-PEAK_CODE, PEAK_CODE, (2, *slots, heads.dim), dtype=torch.int8)
+        cache = LayerCache(keys, values, torch.ones(*slots, 1), torch.ones(*slots, 1))
     else:
         cache = LayerCache(*(torch.randn(*slots, heads.dim, dtype=dtype) for _ in range(2)))
     sinks = torch.zeros(heads.count) if has_sinks else None
