@@ -43,7 +43,7 @@ def short_trial(triton, monkeypatch):
 
     if not torch.cuda.is_available():
         monkeypatch.setattr("batching.ops.products.choice._PROBED_TOKENS", (2,))
-        monkeypatch.setattr("batching.ops.products.grouped_triton._TILES", [Tile(16, 128, 1)])
+        monkeypatch.setattr("batching.ops.products.grouped_triton._TILES", {Tile(16, 128, 1): ()})
         monkeypatch.setattr("batching.ops.products.choice._PROBED_SLOTS", ())
         monkeypatch.setattr(trial, "_CAPACITY", Capacity(16, 8, 3, 4))
         monkeypatch.setattr(trial, "_REQUESTS", [(2, sampling) for _, sampling in trial._REQUESTS[1:2]])
