@@ -1,11 +1,11 @@
 """A model's weights are views into a few flat buffers, apart from the allocator's churn during a load."""
 
-import ctypes
-import mmap
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from batching.ops.cpu.pages import ask_for_huge_pages
 
 _ALIGNMENT_BYTES = 256
 _MAX_SLAB_BYTES = 1 << 30
@@ -55,16 +55,3 @@ class WeightBuffers:
         wanted = max(self._least_slab_bytes, min(64 * size, self._missing_bytes // 4))
         count = min(wanted, _MAX_SLAB_BYTES) // size
         return size * (count if count >= 16 else 1)
-
-
-def ask_for_huge_pages(untouched: Tensor) -> None:
-    """A CPU reads weights and cache about a tenth faster from them."""
-    if untouched.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = ctypes.c_void_p(untouched.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(untouched.nbytes), mmap.MADV_HUGEPAGE)
-
-
-def page_in(mapped: Tensor) -> Tensor:
-    """Reads a contiguous view of a file from the disk now, so that the device thread will not wait for it."""
-    mapped.flatten().view(torch.uint8).numpy()[:: mmap.PAGESIZE].sum()
-    return mapped

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from batching.families.blocks import AttentionSpec, DecoderConfig, DeltaSpec, Heads
-from batching.model.buffers import ask_for_huge_pages
 from batching.ops.batch import LayerCache
+from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.delta import DeltaCache
 from batching.records import PAGE_TOKENS, Capacity
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.model.buffers import page_in
 from batching.model.checkpoint import by_layer
 from batching.model.formats import SHARED, Format, candidates
 from batching.model.formats.packing import joined
 from batching.model.formats.scaled import by_output
 from batching.model.formats.tensors import Tensors
+from batching.ops.cpu.pages import page_in
 from batching.ops.quantized import Matrix
 from batching.registry.quantization import INSTEAD, check_quantization, quantization_of, quantizes_activations
 from batching.registry.source import Source

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from batching.families.blocks import DecoderConfig
-from batching.model.buffers import ask_for_huge_pages
 from batching.model.checkpoint import Checkpoint
 from batching.model.formats import ggml
 from batching.model.formats.packing import slices
 from batching.ops.cpu.calls import function
 from batching.ops.cpu.library import obstacle
+from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.cpu.strips import FLOAT_TYPES
 from batching.ops.ggml import Q4_ZERO, block_size
 from batching.ops.quantized import Matrix

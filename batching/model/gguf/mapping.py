@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.model.buffers import page_in
+from batching.ops.cpu.pages import page_in
 from batching.registry.gguf.header import Stored
 
 

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batching.ops.cpu.library import entry
+from batching.ops.cpu.pages import ask_for_huge_pages
 
 aten = torch.ops.aten
 
@@ -95,7 +96,7 @@ def address(tensor: Tensor | None) -> int:
 def room(*shape: int) -> Tensor:
     """For a kernel's result. In a recording, a later kernel gets the same memory once this tensor is dropped."""
     if not (recorder := _recorder.get()):
-        return torch.empty(*shape, dtype=torch.float32)
+        return ask_for_huge_pages(torch.empty(*shape, dtype=torch.float32))
     size = 4 << prod(shape).bit_length()
     if not (block := next((each for each in recorder.free if len(each) == size), None)):
         recorder.pool.append(block := mmap.mmap(-1, size))
