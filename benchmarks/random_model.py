@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 GROUP = 128
 HEAD_DIM = 128
+SHARD_BYTES = 1 << 30
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # for its faster random numbers
 
 
@@ -57,20 +59,18 @@ def exl2(permutation: Tensor, outputs: int, bits: int) -> dict[str, Tensor]:
     }
 
 
-def weights(shape: Shape, format: str) -> dict[str, Tensor]:
+def weights(shape: Shape, format: str) -> Iterator[tuple[str, Tensor]]:
     hidden, wide, kv = shape.hidden, shape.feed_forward, shape.kv_heads * HEAD_DIM
-    tensors = {
-        "model.embed_tokens.weight": dense(shape.vocabulary, hidden),
-        "model.norm.weight": torch.ones(hidden).half(),
-    }
+    yield "model.embed_tokens.weight", dense(shape.vocabulary, hidden)
+    yield "model.norm.weight", torch.ones(hidden).half()
 
-    def add(name: str, parts: dict[str, Tensor]) -> None:
-        tensors.update({f"{name}.{part}": tensor for part, tensor in parts.items()})
+    def named(name: str, parts: dict[str, Tensor]) -> list[tuple[str, Tensor]]:
+        return [(f"{name}.{part}", tensor) for part, tensor in parts.items()]
 
     for index in range(shape.layers):
         layer = f"model.layers.{index}"
         for norm in ("input_layernorm", "post_attention_layernorm"):
-            tensors[f"{layer}.{norm}.weight"] = torch.ones(hidden).half()
+            yield f"{layer}.{norm}.weight", torch.ones(hidden).half()
         for inputs, projections in (
             (hidden, {"self_attn.q_proj": hidden, "self_attn.k_proj": kv, "self_attn.v_proj": kv}),
             (hidden, {"self_attn.o_proj": hidden}),
@@ -79,12 +79,40 @@ def weights(shape: Shape, format: str) -> dict[str, Tensor]:
         ):
             shared = torch.randperm(inputs)
             for name, outputs in projections.items():
-                add(f"{layer}.{name}", gptq(inputs, outputs) if format == "gptq" else exl2(shared, outputs, 4))
+                parts = gptq(inputs, outputs) if format == "gptq" else exl2(shared, outputs, 4)
+                yield from named(f"{layer}.{name}", parts)
     if format == "gptq":
-        tensors["lm_head.weight"] = dense(shape.vocabulary, hidden)
+        yield "lm_head.weight", dense(shape.vocabulary, hidden)
     else:
-        add("lm_head", exl2(torch.randperm(hidden), shape.vocabulary, 6))
-    return tensors
+        yield from named("lm_head", exl2(torch.randperm(hidden), shape.vocabulary, 6))
+
+
+def save_in_shards(tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
+    """Only one shard is in memory at a time, so that the GPU report's other parts have room beside this."""
+    names: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+
+    def save() -> None:
+        save_file(shard, folder / f"{len(names)}.partial", metadata={"format": "pt"})
+        names.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and tensor.nbytes + sum(each.nbytes for each in shard.values()) > SHARD_BYTES:
+            save()
+        shard[name] = tensor
+    save()
+
+    for stale in folder.glob("model*.safetensors*"):
+        stale.unlink()
+    files = [f"model-{number:05}-of-{len(names):05}.safetensors" for number in range(1, len(names) + 1)]
+    if len(names) == 1:
+        files = ["model.safetensors"]
+    else:
+        index = {name: file for file, listed in zip(files, names, strict=True) for name in listed}
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    for number, file in enumerate(files):
+        (folder / f"{number}.partial").rename(folder / file)
 
 
 def tokenizer(vocabulary: int) -> Tokenizer:
@@ -101,7 +129,7 @@ def tokenizer(vocabulary: int) -> Tokenizer:
 def write(folder: Path, shape: Shape, format: str) -> None:
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(weights(shape, format), folder / "model.safetensors", metadata={"format": "pt"})
+    save_in_shards(weights(shape, format), folder)
     tokenizer(shape.vocabulary).save(str(folder / "tokenizer.json"))
     details = {"group_size": GROUP, "desc_act": False, "sym": True} if format == "gptq" else {"head_bits": 6}
     config = {

@@ -20,8 +20,12 @@ from pathlib import Path
 import aiohttp
 
 from batching.families import read_config
+from batching.memory.inventory import take_inventory
+from batching.memory.layouts import Layout
+from batching.memory.weights import weight_bytes
 from batching.registry.source import open_source
-from batching.scheduling.costs import decoder_costs, device_weight_bytes
+from batching.scheduling.costs import decoder_costs
+from batching.settings import Loading
 from benchmarks import cpu, overhead
 from benchmarks.load import Workload, connect
 
@@ -154,10 +158,9 @@ class Benchmark:
         source = open_source(self._model)
         config = read_config(source.config)
         costs = decoder_costs(config, 2, context)
-        # A GPTQ or EXL2 file keeps its embeddings in 16 bits.
-        weights = source.weight_bytes - 2 * config.table_weights
-        if self._model.suffix == ".gguf":
-            weights = device_weight_bytes(config, source.weight_bytes, tables_on_host=True)
+        # As they are stored, and without the embeddings, of which a step reads only a few rows.
+        inventory = take_inventory(source, config, Loading())
+        weights = weight_bytes(config, inventory, Layout("torch", 2, on_gpu=True), tables_on_host=True)
         return sequences * self._bytes_per_s / (weights + sequences * (context * costs.cached_token + 2 * costs.state))
 
 

@@ -1,8 +1,12 @@
 """What fits on devices that nothing else uses, told without torch."""
 
 import os
+import platform
 import re
+import shlex
+import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,22 +14,16 @@ import psutil
 
 from batching.errors import ModelError
 from batching.families.shards import Shard
+from batching.memory.choices import ITEM_BYTES, Hardware, choose, choose_dtype, layout_for
+from batching.memory.inventory import take_inventory
+from batching.memory.weights import transformers_bytes, weight_bytes
 from batching.records import PAGE_TOKENS, SLOT_RANKS, Costs, ModelInfo, Share, Site
 from batching.registry.encoder import encoder_size, is_encoder
-from batching.registry.quantization import quantization_of, rounding_bits
 from batching.registry.source import open_source
 from batching.registry.support import check_support
 from batching.registry.towers import find_tower
 from batching.registry.towers.stored import StoredTower
-from batching.scheduling.costs import (
-    decoder_costs,
-    device_weight_bytes,
-    even_layer_bytes,
-    held_bytes,
-    keeps_tables_on_host,
-    rounded_bytes,
-    with_adapters,
-)
+from batching.scheduling.costs import decoder_costs, with_adapters
 from batching.scheduling.devices import choose_devices
 from batching.scheduling.memory import CARD_DEFAULTS, CPU_DEFAULTS, GIB, Ledger, card_budget, fit_alone, size_shares
 from batching.scheduling.ranks import ranks_devices, ranks_shares
@@ -42,7 +40,6 @@ def describe_fit(
     name, is_card, defaults = sites[0].name, sites[0].is_card, sites[0].defaults
     ledger = Ledger(name, sites[0].free_bytes)
     source, settings = open_source(model.weights.path), model.weights.settings
-    size, packed = source.weight_bytes, bool(quantization_of(source.config))
     config = check_support(source, settings)
     if is_encoder(source.config):
         encoder = encoder_size(model, source, is_card)
@@ -54,29 +51,24 @@ def describe_fit(
             f"  concurrency  {fit.rows} inputs, of {fit.step_tokens:,} tokens in all"
         )
     if config is None:
+        size = transformers_bytes(source, ITEM_BYTES[choose_dtype(settings, is_card, True, False)])
         ledger.grant("weights", size, "Use a smaller model.")
-        return f"On {name}: the weights take {_size(size)} as stored. The cache is sized when the model loads."
+        return f"On {name}: the weights take {_size(size)}. The cache is sized when the model loads."
 
-    if bits := rounding_bits(settings, packed):
-        size, packed = rounded_bytes(config, bits), True
-    layer_bytes, tower = even_layer_bytes(config, size / config.weights), find_tower(model.weights)
-    if is_card:
-        size = device_weight_bytes(
-            config, size, keeps_tables_on_host(settings, config, size, packed, ledger.free_bytes)
-        )
+    inventory, found_tower = take_inventory(source, config, settings), find_tower(model.weights)
+    choices = [choose(settings, config, inventory, _hardware(site)) for site in sites]
     if (ranks := settings.tensor_parallel) > 1:
-        config, size = (shard := Shard(config, ranks)).config, shard.scaled(size)
+        config = Shard(config, ranks).config
 
     def weigh(device: int, layers: range) -> tuple[int, Costs]:
         (site, total_bytes), own = found[device], replace(config, held=layers)
-        item_bytes = 4 if settings.dtype == "float32" or (settings.dtype == "auto" and not site.is_card) else 2
+        dtype, families, tables_on_host = choices[device]
+        item_bytes = ITEM_BYTES[dtype]
+        tower = found_tower if isinstance(found_tower, StoredTower) and own.has_ends else None
         costs = decoder_costs(own, item_bytes, model.context_tokens, settings.cache_8bit)
-        costs, own_bytes = with_adapters(costs, own, model, item_bytes, total_bytes), held_bytes(own, size, layer_bytes)
-        if isinstance(tower, StoredTower) and own.has_ends:
-            costs = replace(costs, image=tower.workspace_bytes(item_bytes))
-            if bits or not source.path.is_dir():  # a folder's files hold the tower too
-                own_bytes += tower.weight_bytes(item_bytes)
-        return own_bytes, costs
+        costs = replace(costs, image=tower.workspace_bytes(item_bytes) if tower else 0)
+        size = weight_bytes(own, inventory, layout_for(families, item_bytes, site.is_card), tables_on_host, tower)
+        return size, with_adapters(costs, own, model, item_bytes, total_bytes)
 
     layers = range(len(config.layers))
     shares, unsplit = [whole := Share(0, layers, *weigh(0, layers))], ""
@@ -111,6 +103,13 @@ def describe_fit(
         f"  context      {fit.context_tokens:,} tokens{shrunk}\n"
         f"  concurrency  {fit.rows} requests, which share {fit.pages * PAGE_TOKENS:,} tokens"
     )
+
+
+def _hardware(site: Site) -> Hardware:
+    """Only a load builds the CPU's kernels, so this goes by what they need."""
+    compiler = shlex.split(os.environ.get("CC") or "cc")[0]
+    can_build = sys.platform == "linux" and platform.machine() == "x86_64" and bool(shutil.which(compiler))
+    return Hardware(site.is_card, site.free_bytes, has_c_kernels=can_build)
 
 
 def _find_devices(machine: ServerSettings) -> list[tuple[Site, int]]:

@@ -29,9 +29,6 @@ class Shard:
     def __post_init__(self) -> None:
         self.config = replace(self.whole, layers=tuple(tuple(map(self._narrow, each)) for each in self.whole.layers))
 
-    def scaled(self, weight_bytes: int) -> int:
-        return weight_bytes * self.config.weights // self.whole.weights
-
     def _narrow(self, spec: Spec) -> Spec:
         match spec:
             case AttentionSpec():

@@ -4,9 +4,7 @@ Names and conventions are those of transformers' text-only model in memory, such
 checkpoint undoes whatever its format renames, reorders or folds in.
 """
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -20,14 +18,6 @@ class Checkpoint(Protocol):
 
     Its methods read the files. The functions that they return decode what was read, on the device thread.
     """
-
-    @property
-    def size_bytes(self) -> int:
-        """Of the language model's tensors, as they will be held."""
-
-    @property
-    def layer_bytes(self) -> Mapping[int, int]:
-        """Of those, each layer's."""
 
     @property
     def formats(self) -> frozenset[str]:
@@ -47,12 +37,3 @@ class Checkpoint(Protocol):
 
         A piece holds whole experts, with their outputs side by side. Their biases are `<name>.bias`, [count, outputs].
         """
-
-
-def by_layer(sizes: Iterable[tuple[str, int]]) -> Counter[int]:
-    """From tensors' names, transformers' or GGUF's, and their sizes."""
-    total = Counter[int]()
-    for name, size in sizes:
-        if match := re.match(r"(?:model\.layers|blk)\.(\d+)\.", name):
-            total[int(match[1])] += size
-    return total

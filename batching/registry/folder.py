@@ -36,7 +36,9 @@ def read_text(path: Path) -> str:
 
 def weight_files(folder: Path) -> list[Path]:
     # macOS leaves a hidden ._ file beside each that it copies.
-    return sorted(folder.glob("[!.]*.safetensors"))
+    paths = sorted(folder.glob("[!.]*.safetensors"))
+    # Mistral publishes a second copy of the weights, under names of its own.
+    return [path for path in paths if not path.name.startswith("consolidated")] or paths
 
 
 def files_stamp(paths: Iterable[Path]) -> int:

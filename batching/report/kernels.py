@@ -1,4 +1,4 @@
-"""Each kernel that is not a matmul, against its reference."""
+"""Each kernel that is not a matmul, against its reference, and the smallest of graphs."""
 
 from dataclasses import fields, replace
 from functools import partial
@@ -14,11 +14,17 @@ from batching.runtime import check
 
 
 def checks(setup: Setup) -> Checks:
-    return {
+    listed: Checks = {
         f"{kernel.name} in {dtype_name}": partial(_compare, setup, kernel.name, dtype)
         for dtype_name, dtype in choose_dtypes(setup).items()
         for kernel in fields(Kernels)
     }
+    return listed | {"a graph": partial(_capture, setup)}
+
+
+def _capture(setup: Setup) -> str:
+    check._capture(setup.device)
+    return "it was captured and replayed"
 
 
 def _compare(setup: Setup, name: str, dtype: torch.dtype) -> str:

@@ -37,8 +37,7 @@ def logits(setup: Setup) -> Checks:
 
 
 def graphs(setup: Setup) -> Checks:
-    kinds = _KINDS[:2] if setup.is_rehearsal else _KINDS  # a CPU does not replay experts
-    return {name: partial(_replay, setup, name) for name in kinds}
+    return {name: partial(_replay, setup, name) for name in _KINDS}
 
 
 def sleep(setup: Setup) -> Checks:

@@ -71,7 +71,7 @@ async def start(order: Order, concurrent: bool) -> AsyncIterator[PartProcess]:
             stdout=asyncio.subprocess.PIPE,
             stderr=output,
             cwd=ROOT,  # in a clone, this makes `benchmarks` importable
-            env=_environment(concurrent),
+            env=_environment(order, concurrent),
             start_new_session=True,
             limit=_MOST_MESSAGE_BYTES,
         )
@@ -86,10 +86,11 @@ async def start(order: Order, concurrent: bool) -> AsyncIterator[PartProcess]:
                 await asyncio.wait_for(process.wait(), _LAST_WORDS_S)
 
 
-def _environment(concurrent: bool) -> dict[str, str]:
+def _environment(order: Order, concurrent: bool) -> dict[str, str]:
     """What a process does not know, it cannot print. A server without BATCHING_API_KEY also asks for no key."""
     kept = {name: value for name, value in os.environ.items() if not _SECRET_NAMES.search(name)}
     kept["HF_HUB_OFFLINE"] = "1"
+    kept["TMPDIR"] = str(order.scratch)  # a process that is killed deletes nothing
     if concurrent:
         kept["OMP_NUM_THREADS"] = "1"
     return kept

@@ -19,7 +19,7 @@ from batching.report.messages import Facts, Order, Outcome, Plan, Verdict
 from batching.report.parts import DEFAULT_MINUTES, IS_CLONE, MACHINE, STAGES, Part, Stage
 
 _PROCESS_HOST_BYTES, _PROCESS_GPU_BYTES = 2 << 30, 1 << 30
-_PREPARE_BYTES = 6 << 30  # writing the 8B models, and loading a few of their layers
+_PREPARE_BYTES = 7 << 30  # writing the 8B models, and loading a few of their layers
 _NEEDS_CLONE = "it needs tests/ and benchmarks/, which a wheel lacks. Run `python server.py --gpu-report` in a clone"
 _NO_TIME = "Compiled kernels are kept, so a second report gets further. See also --report-minutes."
 
@@ -41,7 +41,7 @@ def write_report(options: Options, stages: Sequence[Stage] = STAGES, machine: St
         file = options.file.open("w", encoding="utf-8")
     except OSError as error:
         raise BatchingError(f"Cannot write the report: {error}") from None
-    with file, tempfile.TemporaryDirectory() as scratch:
+    with file, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         document = Document(file, options.peer)
         document.write(f"GPU report of batching {__version__}, {time.strftime('%Y-%m-%d', time.gmtime())}")
         if options.device == "cpu":

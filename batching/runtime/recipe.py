@@ -10,6 +10,10 @@ import torch
 from batching import __version__
 from batching.errors import ModelError
 from batching.families.blocks import DecoderConfig, Heads
+from batching.memory import choices
+from batching.memory.inventory import Inventory, take_inventory
+from batching.memory.layouts import Layout
+from batching.memory.weights import weight_bytes
 from batching.model.checkpoint import Checkpoint
 from batching.model.formats.folder import FolderCheckpoint
 from batching.model.formats.rounded import RoundedCheckpoint
@@ -24,13 +28,9 @@ from batching.registry.source import Source
 from batching.registry.towers import Blind, find_tower
 from batching.registry.towers.stored import StoredTower
 from batching.runtime.device import Device
-from batching.scheduling.costs import device_weight_bytes, even_layer_bytes, held_bytes, keeps_tables_on_host
 from batching.scheduling.memory import GIB
 
 log = logging.getLogger(__name__)
-
-# It would need a thousand kernels for an EXL2 model, and the other formats grow in its layout or have no exact form.
-_HUMMING_FORMATS = {"gptq", "awq", "compressed-tensors", "rounded"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,17 +43,15 @@ class Recipe:
     families: tuple[str, ...]  # of quantized products, best first
     tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
     tower: StoredTower | None
+    inventory: Inventory
+    on_gpu: bool
     loader: Callable[..., WeightLoader] = WeightLoader
 
     @property
     def weight_bytes(self) -> int:
         """An estimate, for the device."""
-        tower_bytes = self.tower.weight_bytes(self.dtype.itemsize) if self.tower else 0
-        whole, checkpoint = replace(self.config, held=None), self.checkpoint
-        if checkpoint.formats and self.families[0] == "widened":
-            return held_bytes(self.config, 2 * whole.weights, even_layer_bytes(whole, 2)) + tower_bytes
-        size = device_weight_bytes(whole, checkpoint.size_bytes, self.tables_on_host)
-        return held_bytes(self.config, size, checkpoint.layer_bytes) + tower_bytes
+        layout = choices.layout_for(self.families, self.dtype.itemsize, self.on_gpu)
+        return weight_bytes(self.config, self.inventory, layout, self.tables_on_host, self.tower)
 
     @property
     def cache_root(self) -> bytes:
@@ -79,10 +77,10 @@ class Recipe:
     def moved(self, device: Device, room_bytes: int) -> "Recipe":
         """For a further device. A choice of kernels is one for the cards."""
         families = self.families
-        if not device.tuned and families != ("torch",):
-            families = *_cpu_families("auto", self.checkpoint, 2 * self.config.weights, room_bytes), "torch"
+        if not device.tuned:
+            families = _choose(self.model, self.config, self.inventory, device, room_bytes).families
         dtype = choose_dtype(self.model, device, prefers_float16=self.dtype == torch.float16)
-        return replace(self, families=families, dtype=dtype)
+        return replace(self, families=families, dtype=dtype, on_gpu=device.tuned)
 
     def without(self, family: str) -> "Recipe":
         return replace(self, families=tuple(each for each in self.families if each != family))
@@ -92,47 +90,45 @@ def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device:
     settings = model.weights.settings
     ropes = make_ropes(config, settings, model.context_tokens)
     checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
+    headers = checkpoint.headers if isinstance(checkpoint, FolderCheckpoint) else None
+    inventory = take_inventory(source, config, settings, headers)
     if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
-        checkpoint = RoundedCheckpoint(checkpoint, bits, config)
-    half = (bool(checkpoint.formats) or config.stored_dtype == "float16") and not config.overflows_float16
+        checkpoint = RoundedCheckpoint(checkpoint, bits)
 
     if settings.kernels not in ("auto", "torch") and (settings.kernels == "cpu") == device.tuned:
         raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA card'}.")
-    size = checkpoint.size_bytes
-    if not device.tuned:
-        families = _cpu_families(settings.kernels, checkpoint, 2 * config.weights, room_bytes)
-    elif settings.kernels != "auto":
-        families = [settings.kernels, "triton"]
-    else:
-        families = ["humming", "triton"] if frozenset() < checkpoint.formats <= _HUMMING_FORMATS else ["triton"]
-    dtype = choose_dtype(model, device, prefers_float16=half)
-    if config.overflows_float16 and dtype == torch.float16:
+    dtype_name, families, on_host = _choose(model, config, inventory, device, room_bytes)
+    if config.overflows_float16 and dtype_name == "float16":
         log.warning("%s can overflow in float16. If its logits are not finite, use --dtype float32.", model.name)
-    on_host = device.tuned and keeps_tables_on_host(settings, config, size, bool(checkpoint.formats), room_bytes)
     if isinstance(tower := find_tower(model.weights), Blind):
         log.warning("%s takes only text, as %s.", model.name, tower)
         tower = None
-    return Recipe(model, config, checkpoint, ropes, dtype, tuple(dict.fromkeys([*families, "torch"])), on_host, tower)
+    dtype = getattr(torch, dtype_name)
+    return Recipe(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.tuned)
 
 
-def _cpu_families(kernels: str, checkpoint: Checkpoint, widened_bytes: int, room_bytes: int) -> list[str]:
-    if kernels == "torch":
-        return []
-    if not (problem := obstacle()):
-        return ["cpu", "widened"]
-    if kernels == "cpu":
+def _choose(
+    model: ModelInfo, config: DecoderConfig, inventory: Inventory, device: Device, room_bytes: int
+) -> choices.Choices:
+    settings = model.weights.settings
+    problem = None if device.tuned or settings.kernels == "torch" else obstacle()
+    if problem and settings.kernels == "cpu":
         raise ModelError(problem)
-    log.warning("SLOW PATH: plain torch does all the work. %s", problem)
-    if checkpoint.formats and checkpoint.size_bytes < room_bytes < widened_bytes:
-        log.warning("Its weights stay packed, as widened they would take %.1f GiB.", widened_bytes / GIB)
-        return []
-    return ["widened"]
+    hardware = choices.Hardware(device.tuned, room_bytes, _has_bf16(device), has_c_kernels=not problem)
+    chosen = choices.choose(settings, config, inventory, hardware)
+    if problem:
+        log.warning("SLOW PATH: plain torch does all the work. %s", problem)
+        if "widened" not in chosen.families:
+            widened_bytes = weight_bytes(config, inventory, Layout("widened", 4, False), False)
+            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", widened_bytes / GIB)
+    return chosen
 
 
 def choose_dtype(model: ModelInfo, device: Device, *, prefers_float16: bool) -> torch.dtype:
-    if (name := model.weights.settings.dtype) != "auto":
-        chosen: torch.dtype = getattr(torch, name)
-        return chosen
-    if not device.tuned:
-        return torch.float32
-    return torch.float16 if prefers_float16 or device.capability < (8, 0) else torch.bfloat16
+    name = choices.choose_dtype(model.weights.settings, device.tuned, _has_bf16(device), prefers_float16)
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _has_bf16(device: Device) -> bool:
+    return device.capability >= (8, 0)

@@ -1,56 +1,24 @@
 """What a model's shape costs in memory."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from batching.families.blocks import AttentionSpec, DecoderConfig, DeltaSpec
 from batching.families.projections import projections
 from batching.records import PAGE_TOKENS, SLOT_RANKS, Costs, ModelInfo
-from batching.settings import Loading
 
 _LEAST_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
 _ADAPTERS_SHARE, _USUAL_SLOTS = 64, 16  # by default they get this part of the device, and at most this many
 
 
-def rounded_bytes(config: DecoderConfig, bits: int) -> int:
-    """Of a model under --load-in-4bit or -8bit. Groups of 32 take 19 or 34 bytes, and tables and head always 34."""
-    in_layers = sum(block.weights(config.hidden) for block in config.blocks)
-    return sum(rounded_layer_bytes(config, bits).values()) + (config.weights - in_layers) * 34 // 32
+def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int, page_tables: int = 1) -> int:
+    """Tokens and page tables; then the sampler's offsets and flags, and logits."""
+    buffers = 4 * (context_tokens + page_tables * context_tokens // PAGE_TOKENS) + vocabulary * (5 + item_bytes)
+    return buffers + row_workspace_bytes(vocabulary, item_bytes)
 
 
-def rounded_layer_bytes(config: DecoderConfig, bits: int) -> dict[int, int]:
-    return even_layer_bytes(config, {4: 19, 8: 34}[bits] / 32)
-
-
-def even_layer_bytes(config: DecoderConfig, weight_bytes: float) -> dict[int, int]:
-    counts = (sum(block.weights(config.hidden) for block in layer) for layer in config.layers)
-    return {index: int(count * weight_bytes) for index, count in enumerate(counts)}
-
-
-def held_bytes(config: DecoderConfig, whole_bytes: int, layer_bytes: Mapping[int, int]) -> int:
-    """Of a model's weights, those on one device."""
-    if config.held is None:
-        return whole_bytes
-    if config.has_ends:
-        return whole_bytes - sum(layer_bytes.get(index, 0) for index in range(config.held.stop, len(config.layers)))
-    return sum(layer_bytes.get(index, 0) for index in config.held)
-
-
-def keeps_tables_on_host(
-    settings: Loading, config: DecoderConfig, stored_bytes: int, packed: bool, room_bytes: int
-) -> bool:
-    """A packed table cannot double as the head, so on a card it would be a second copy."""
-    crowded = stored_bytes > room_bytes // 3 or (packed and config.tied_head)
-    return crowded if settings.embeddings == "auto" else settings.embeddings == "host"
-
-
-def device_weight_bytes(config: DecoderConfig, stored_bytes: int, tables_on_host: bool) -> int:
-    return stored_bytes - stored_bytes * config.table_weights // config.weights if tables_on_host else stored_bytes
-
-
-def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int) -> int:
-    """Tokens and two page tables; then the sampler's offsets and flags, logits thrice, and logprobs."""
-    return 4 * (context_tokens + 2 * context_tokens // PAGE_TOKENS) + vocabulary * (5 + 3 * item_bytes + 4)
+def row_workspace_bytes(vocabulary: int, item_bytes: int) -> int:
+    """Only during a step: the head's result, eagerly and in the graphs' pool, and logprobs."""
+    return vocabulary * (2 * item_bytes + 4)
 
 
 def with_adapters(costs: Costs, config: DecoderConfig, model: ModelInfo, item_bytes: int, device_bytes: int) -> Costs:
@@ -74,7 +42,7 @@ def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, c
         cached_token=max(_LEAST_TOKEN_BYTES, token_bytes[False]),
         # The eager allocator and the graphs' pool each hold a step's activations, and neither packs them perfectly.
         step_token=3 * live_width * item_bytes,
-        row=row_bytes(context_tokens, config.vocabulary * config.has_ends, item_bytes),
+        row=row_bytes(context_tokens, config.vocabulary * config.has_ends, item_bytes, 1 + bool(window)),
         window_token=token_bytes[True],
         state=sum(block.state_bytes(item_bytes) for block in config.blocks if isinstance(block, DeltaSpec)),
         window=window,

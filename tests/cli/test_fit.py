@@ -34,7 +34,7 @@ def test_a_27b_hybrid_on_a_24_gib_card(hybrid, card):
 @pytest.mark.parametrize(
     ("limit", "settings", "message"),
     [
-        (12, {}, r"under --memory-limit 12 for the weights: 14\.\d+ GiB needed, 10\.75 GiB free"),
+        (12, {}, r"under --memory-limit 12 for the weights: 15\.\d+ GiB needed, 10\.75 GiB free"),
         (None, {"max_seq_len": 200000}, r"--max-seq-len is 200000, but the cache holds only \d+ tokens"),
     ],
 )

@@ -4,7 +4,6 @@ import gguf
 import pytest
 import torch
 
-from batching.model.gguf.checkpoint import GgufCheckpoint
 from batching.registry.source import open_source
 from tests.gguf.support import ENDS, FIXTURES, RECITER, rewrite
 from tests.ops.matrices import of_type
@@ -97,7 +96,7 @@ def test_draft_layers_and_vision_towers_are_not_counted(file, left_out):
     assert all(any(name.startswith(prefix) for name in stored) for prefix in left_out)
     source = open_source(FIXTURES / file)
     expected = sum(size for name, size in stored.items() if not name.startswith(left_out))
-    assert source.weight_bytes == GgufCheckpoint(source).size_bytes == expected
+    assert source.weight_bytes == expected
 
 
 @pytest.mark.parametrize("type_name", ["IQ1_M", "IQ2_XS", "IQ3_XXS", "IQ3_S", "TQ1_0"])

@@ -55,7 +55,8 @@ def assert_holds(folder, expected):
             assert (f"{name}.bias" in checkpoint) == (f"{name}.bias" in expected)
         else:
             assert name in checkpoint and torch.equal(checkpoint.read(name, *tensor.shape), tensor), name
-    assert checkpoint.size_bytes == sum(tensor.nbytes for tensor in expected.values())
+    stored_bytes = sum(stored.size_bytes for stored in checkpoint.headers.values())
+    assert stored_bytes == sum(tensor.nbytes for tensor in expected.values())
     assert not checkpoint.formats
 
 

@@ -6,7 +6,6 @@ import torch
 from safetensors.torch import load_file
 
 from batching.errors import ModelError
-from batching.families import read_config
 from batching.model.formats import packing
 from batching.model.formats.folder import FolderCheckpoint
 from batching.model.formats.rounded import RoundedCheckpoint
@@ -22,8 +21,7 @@ TOKENS = recorded("tiny-gptq")["input_ids"].tolist()
 
 
 def rounded(folder, bits):
-    source = open_source(folder)
-    return RoundedCheckpoint(FolderCheckpoint(source), bits, read_config(source.config))
+    return RoundedCheckpoint(FolderCheckpoint(open_source(folder)), bits)
 
 
 def logit_change(folder, **settings):
@@ -38,9 +36,9 @@ def test_a_rounded_model_recites_its_answers(flag):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_each_matrix_is_as_close_as_ggmls_rounding_and_as_large_as_estimated(bits, monkeypatch):
+def test_each_matrix_is_as_close_as_ggmls_rounding(bits, monkeypatch):
     monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 100 * 256)
-    checkpoint, held_bytes = rounded(TINY, bits), 0
+    checkpoint = rounded(TINY, bits)
     for name, weight in load_file(TINY / "model.safetensors").items():
         if weight.dim() == 2:
             matrix = checkpoint.matrix(name.removesuffix(".weight"), *reversed(weight.shape))(CPU)
@@ -49,8 +47,6 @@ def test_each_matrix_is_as_close_as_ggmls_rounding_and_as_large_as_estimated(bit
             kind = gguf.GGMLQuantizationType[f"Q{run.bits}_0"]
             theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.float().numpy(), kind), kind))
             assert relative_error(matrix.dequantize().T, weight) < 1.01 * relative_error(theirs, weight)
-            held_bytes += sum(tensor.nbytes for tensor in run.tensors.values())
-    assert held_bytes == checkpoint.size_bytes
 
 
 @pytest.mark.parametrize("bits", [4, 8])

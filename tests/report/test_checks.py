@@ -14,8 +14,10 @@ from batching.report.messages import Facts
 from batching.report.parts import PART_NAMES
 from batching.runtime.device import Device
 from batching.runtime.native import NativeModel
+from benchmarks import random_model, report
 from tests.support.devices import HarshBackend, PaddingCard
-from tests.support.server import run_script
+from tests.support.direct import load, logits_at
+from tests.support.server import run_script, serve
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it rehearses what a GPU would do")
 
@@ -83,6 +85,16 @@ def test_a_wake_that_loses_weights_is_found(rehearsal, monkeypatch):
         check()
 
 
+def test_a_random_model_in_shards_is_the_same_model(tmp_path, monkeypatch):
+    shape = random_model.Shape(**report.SMALL)
+    random_model.write(tmp_path, shape, "gptq")
+    expected = logits_at(load(tmp_path), [5, 6, 7], [3])
+    monkeypatch.setattr(random_model, "SHARD_BYTES", 300_000)
+    random_model.write(tmp_path, shape, "gptq")
+    assert len(list(tmp_path.glob("*-of-*.safetensors"))) == len(list(tmp_path.glob("*.safetensors"))) > 3
+    assert logits_at(load(tmp_path), [5, 6, 7], [3]).equal(expected)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -118,9 +130,6 @@ def test_a_rehearsal_runs_every_part(tmp_path, triton, tiny_peer):
 
 @pytest.fixture
 def tiny_peer(tmp_path):
-    from benchmarks import random_model, report
-    from tests.support.server import serve
-
     random_model.write(tmp_path / "peer", random_model.Shape(**report.SMALL), "gptq")
     with serve(tmp_path / "peer") as server:
         yield server

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.model.checkpoint import by_layer
 from batching.model.formats import SHARED, Format, candidates
 from batching.model.formats.packing import joined
 from batching.model.formats.scaled import by_output
@@ -33,10 +32,8 @@ class FolderCheckpoint:
         self._quantization = quantization_of(source.config)
         self._note_activations = quantizes_activations(self._quantization)
         self._gpt_oss = source.config.get("model_type") == "gpt_oss"
-        self._tensors = Tensors(source.path)
+        self.headers = self._tensors = Tensors(source.path)
         self._formats = dict(self._find_formats())
-        sizes = {name: stored.size_bytes for name, stored in self._tensors.items()}
-        self.size_bytes, self.layer_bytes = sum(sizes.values()), by_layer(sizes.items())
         self.formats = frozenset(format.name for format in self._formats.values())
 
     def __contains__(self, name: str) -> bool:

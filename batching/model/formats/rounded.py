@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from batching.families.blocks import DecoderConfig
 from batching.model.checkpoint import Checkpoint
 from batching.model.formats import ggml
 from batching.model.formats.packing import slices
@@ -16,7 +15,6 @@ from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.cpu.strips import FLOAT_TYPES
 from batching.ops.ggml import Q4_ZERO, block_size
 from batching.ops.quantized import Matrix
-from batching.scheduling.costs import rounded_bytes, rounded_layer_bytes
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +62,10 @@ def quantize(weight: Tensor, bits: int, device: torch.device, in_c: bool) -> Mat
 
 
 class RoundedCheckpoint:
-    def __init__(self, plain: Checkpoint, bits: int, config: DecoderConfig, in_c: bool = True) -> None:
+    def __init__(self, plain: Checkpoint, bits: int, in_c: bool = True) -> None:
         self._plain, self._bits, self._in_c = plain, bits, in_c
         self._odd_widths: set[int] = set()
         self.formats = frozenset({"rounded"})
-        self.size_bytes, self.layer_bytes = rounded_bytes(config, bits), rounded_layer_bytes(config, bits)
 
     def __contains__(self, name: str) -> bool:
         return name in self._plain

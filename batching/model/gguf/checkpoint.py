@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.model.checkpoint import by_layer
 from batching.model.formats import ggml
 from batching.model.gguf.layout import View, views_of
 from batching.model.gguf.mapping import map_bytes
@@ -32,8 +31,6 @@ class GgufCheckpoint:
 
         types = {stored.type_name for stored in source.tensors.values()}
         self.formats = frozenset({"gguf"} if types & ggml.PACKED else ())
-        sizes = {name: stored.size_bytes for name, stored in source.tensors.items()}
-        self.size_bytes, self.layer_bytes = sum(sizes.values()), by_layer(sizes.items())
 
     def __contains__(self, name: str) -> bool:
         return name in self._views

@@ -30,8 +30,7 @@ class ShardCheckpoint:
 
     def __init__(self, whole: Checkpoint, shard: Shard) -> None:
         self.whole, self.shard = whole, shard
-        self.formats, self.size_bytes = whole.formats, shard.scaled(whole.size_bytes)
-        self.layer_bytes = {index: shard.scaled(size) for index, size in whole.layer_bytes.items()}
+        self.formats = whole.formats
 
     def __contains__(self, name: str) -> bool:
         return name in self.whole
