@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from batching.model.formats import ggml
-from batching.model.formats.packing import E2M1
 from batching.ops.ggml import block_size
-from batching.ops.quantized import FP8, Matrix, Quantized, Run, pack
+from batching.ops.quantized import E2M1, FP8, Matrix, Quantized, Run, pack
 
 # From outputs, inputs and a device, to a matrix there and its [outputs, inputs] float32 weights on the host.
 Maker = Callable[[int, int, torch.device], tuple[Matrix, Tensor]]

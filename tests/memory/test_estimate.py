@@ -113,9 +113,9 @@ def quick_walks(plain):
     "type_name", ["F32", "F16", "BF16", *sorted(ggml.PACKED.intersection(gguf.GGMLQuantizationType.__members__))]
 )
 def test_every_ggml_type(type_name, device, tmp_path):
-    # With so few bits, the tail of the norms' slab would be a twentieth of the usual model.
-    wide = 3 * WIDE if type_name.startswith(("IQ1", "IQ2", "TQ")) else WIDE
-    assert_weights_as_estimated(opened(gguf_model(tmp_path / "m.gguf", type_name, feed_forward=wide), device))
+    # With so few bits, two layers would leave a twentieth of the slabs unfilled.
+    sizes = {"layers": 8, "feed_forward": 1024} if type_name.startswith(("IQ1", "IQ2", "TQ")) else {}
+    assert_weights_as_estimated(opened(gguf_model(tmp_path / "m.gguf", type_name, **sizes), device))
 
 
 def test_a_gguf_hybrid_with_experts(device, tmp_path):
