@@ -17,6 +17,7 @@ from batching.report.dtypes import choose_dtypes, require_triton
 
 _TOLERANCES = {torch.float16: 0.005, torch.bfloat16: 0.02}
 _EXPERTS = 4
+_INTERPRETED_CAPABILITY = 8, 6
 _BEYOND_FP16 = 2.0**17
 
 
@@ -72,7 +73,8 @@ def _chooser(setup: Setup, family: str, dtype: torch.dtype) -> ProductChooser:
     torch.manual_seed(0)
     device = setup.device
     keep = WeightBuffers(device.torch, 0).keep
-    return ProductChooser([family], family, Target(device.torch, dtype, device.processors, device.capability, keep))
+    capability = _INTERPRETED_CAPABILITY if setup.is_rehearsal else device.capability
+    return ProductChooser([family], family, Target(device.torch, dtype, device.processors, capability, keep))
 
 
 def _inputs(tokens: int, inputs: int, dtype: torch.dtype) -> Tensor:

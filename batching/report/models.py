@@ -54,10 +54,10 @@ def _load(setup: Setup, name: str, dtype: str = "float16", **options: Any) -> Di
     if not path.is_dir():
         [path] = [*MODELS.glob(f"{name}.gguf"), *MODELS.glob(f"{name}-00001-of-*.gguf")]
     options |= {"max_seq_len": 64, "cache_tokens": 512, "max_input_len": 64, "max_batch_size": 4, "max_image_tokens": 0}
-    if setup.device.tuned:  # a CPU's kernels take only float32
-        options["dtype"] = dtype
-        if name.startswith("formats/"):  # humming would compile for about a minute for each of them
-            options["kernels"] = "triton"
+    # Unless float32 is asked for by name, a CPU rounds activations to 8 bits.
+    options["dtype"] = dtype if setup.device.tuned else "float32"
+    if setup.device.tuned and name.startswith("formats/"):  # humming would compile dozens of kernels for each
+        options["kernels"] = "triton"
     return DirectModel(path, setup.device, **options)
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from batching.runtime.native import NativeModel
 from benchmarks import random_model, report
 from tests.support.devices import HarshBackend, PaddingCard
 from tests.support.direct import load, logits_at
+from tests.support.files import ROOT
 from tests.support.server import run_script, serve
 
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it rehearses what a GPU would do")
@@ -119,8 +122,10 @@ def test_without_a_gpu_the_report_fails_and_says_how_to_rehearse(tmp_path):
 @pytest.mark.slow
 def test_a_rehearsal_runs_every_part(tmp_path, triton, tiny_peer):
     file = tmp_path / "report.txt"
-    flags = "--device", "cpu", "--report-minutes", 80, "--report-peer", tiny_peer.url
-    done = run_script("server.py", "--gpu-report", file, *flags)
+    flags = "--device", "cpu", "--report-minutes", "80", "--report-peer", tiny_peer.url
+    # With no timeout, as the report has its own.
+    command = sys.executable, ROOT / "server.py", "--gpu-report", file, *flags
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     text = file.read_text()
     assert done.returncode == 0 and text in done.stdout, text
     assert set(re.findall(r" s  ok +([\w-]+):", text)) == {"machine", *PART_NAMES}
