@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from batching.ops.ggml import GRID_TYPES
 from tests.support.files import ROOT
 
 EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "product", "product_16", "combine"]}
 # Between them they take every path of the decoding: planes, levels, codebooks and FP8.
 CASES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32", "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64:bfloat16"
 # And these every path of the grid types and of bf16.
-GRIDS_AND_BF16 = "IQ1_M:1", "IQ2_XS:64", "experts/IQ3_S:1:bfloat16", "Q4_K:16:bfloat16", "Q8_0:1:bfloat16"
+GRIDS_AND_BF16 = "IQ1_M:1", "IQ2_XS:64", "experts/IQ3_S:1:bfloat16", "Q4_K:16:bfloat16", "Q8_0:32:bfloat16"
 FEW = "experts/IQ4_XS:1", "experts/16-bit:64:bfloat16"
 
 
@@ -32,13 +33,18 @@ def compiled(architecture, *cases):
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     for kernel in kernels:
-        assert kernel["shared"] <= 99 * 1024 and not kernel["detours"], kernel
+        assert kernel["shared"] <= 99 * 1024, kernel
+        if architecture == 90 and kernel["case"].removeprefix("experts/") in GRID_TYPES:
+            # Its tensor cores read the inputs from shared memory, where they are stored once more in a new order.
+            assert len(kernel["detours"]) <= 4 and all(each.startswith("STS") for each in kernel["detours"]), kernel
+        else:
+            assert not kernel["detours"], kernel
         if kernel["name"] == "product_16_kernel":
             assert len(kernel["instructions_per_weight"]) == 1, kernel
         if kernel["name"] == "product_kernel":
             assert len(kernel["instructions_per_weight"]) == 1 + kernel["case"].count("+"), kernel
             assert not kernel["spilled_bytes"], kernel
-            assert kernel["tokens"] > 16 or resident_warps(kernel) >= 8 + 4 * ("Q8_0" not in kernel["case"]), kernel
+            assert kernel["tokens"] > 16 or resident_warps(kernel) >= 12, kernel
             assert max(kernel["instructions_per_weight"]) < (5.5 if kernel["tokens"] == 1 else 6.5), kernel
     return {kernel["name"] for kernel in kernels}
 

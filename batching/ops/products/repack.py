@@ -103,7 +103,7 @@ def _joined(pieces: list[Quantized]) -> Quantized:
     """Side by side, so that a few large operations repack many experts."""
     if len(pieces) == 1:
         return pieces[0]
-    stored = [piece.blocks for piece in pieces if piece.blocks]
+    stored = [blocks for blocks in map(grid_blocks, pieces) if blocks]
     if stored:
         return Quantized(replace(stored[0], data=torch.cat([blocks.data for blocks in stored])), None)
     runs = []
