@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -73,7 +74,7 @@ class Exllamav2Extension:
 def install(monkeypatch):
     def install(name, **contents):
         module = ModuleType(name)
-        vars(module).update(contents)
+        vars(module).update(contents, __spec__=ModuleSpec(name, None))
         monkeypatch.setitem(sys.modules, name, module if contents else None)
 
     wrappers = [f"batching.ops.products.{name}" for name in ("humming", "exllamav2")]
