@@ -38,6 +38,7 @@ MODELS = {
             | {"beta_fast": 2.0, "beta_slow": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
         },
     ),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "rope_parameters": PLAIN, "bos_token_id": 1, "eos_token_id": 2}),
     "qwen2": ("qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True, "head_dim": 8}),
     "qwen3": ("qwen3", {"rope_parameters": PLAIN}),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}),

@@ -17,6 +17,7 @@ MODEL_TYPES = {
     "mixtral.gguf": "mixtral",
     "ministral3.gguf": "ministral3",
     "ministral3.ollama": "ministral3",
+    "smollm3.gguf": "smollm3",
     "qwen2.gguf": "qwen2",
     "qwen3-00002-of-00003.gguf": "qwen3",
     "qwen3_moe.gguf": "qwen3_moe",
