@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from batching.errors import ModelError
 from batching.ops.cpu.matmul import CpuTable
 from batching.ops.ggml import GRID_TYPES
 from batching.ops.kernels import Kernels
-from batching.ops.lookup import HostTable
+from batching.ops.lookup import HostTable, RowLayout, pack_rows
 from batching.ops.quantized import Blocks, Matrix
 
 
@@ -30,6 +29,8 @@ class Embeddings:
             rows = kernels.look_up(self.table, tokens)
         else:
             rows = self.table.index_select(0, tokens)
+        if isinstance(self.widen, RowLayout):
+            return kernels.dequantize_rows(rows, self.widen, self.gain, self.dtype)
         x = self.widen(rows)
         return (x if self.gain == 1 else x.float() * self.gain).to(self.dtype).contiguous()
 
@@ -43,20 +44,7 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         return _blocks_as_rows(matrix.blocks)
     if len(matrix.runs) > 1 or matrix.order is not None:
         raise ModelError("Its embeddings are quantized with mixed widths or in another order, which is not supported.")
-
-    run, places, start = matrix.runs[0], {}, 0
-    for name, tensor in run.tensors.items():
-        places[name] = slice(start, start := start - (-len(tensor) * tensor.itemsize // 4)), tensor.dtype, len(tensor)
-    table = run.words.new_zeros(matrix.outputs, start)
-    for (at, dtype, count), tensor in zip(places.values(), run.tensors.values(), strict=True):
-        table[:, at].view(dtype)[:, :count] = tensor.T
-    hollow = run.map(lambda tensor: torch.empty(0))
-
-    def widen(rows: Tensor) -> Tensor:
-        tensors: dict[str, Any] = {name: rows[:, at].view(dtype)[:, :n].T for name, (at, dtype, n) in places.items()}
-        return replace(hollow, **tensors).dequantize().T
-
-    return table, widen
+    return pack_rows(matrix.runs[0])
 
 
 def _blocks_as_rows(blocks: Blocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from batching.families.blocks import Activation
@@ -28,6 +29,7 @@ class Kernels:
     adapt: Callable[..., None]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor]
     rope_table: Callable[[Tensor, Tensor, float], Tensor]
+    dequantize_rows: Callable[[Tensor, lookup.RowLayout, float, torch.dtype], Tensor]
 
     @property
     def capturable(self) -> bool:
@@ -48,6 +50,7 @@ TWINS = Kernels(
     adapters.adapt,
     norm.gated_norm,
     rope.rope_table,
+    lookup.dequantize_rows,
 )
 
 
@@ -79,4 +82,5 @@ def triton_kernels(processors: int) -> Kernels:
         adapters_triton.adapt,
         norm_triton.gated_norm,
         rope_triton.rope_table,
+        lookup_triton.dequantize_rows,
     )

@@ -22,7 +22,7 @@ from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.cpu.library import obstacle
 from batching.ops.delta import Decay
 from batching.ops.kernels import Kernels, triton_kernels
-from batching.ops.lookup import HostTable
+from batching.ops.lookup import HostTable, pack_rows
 from batching.ops.products import twin
 from batching.ops.products.base import Target
 from batching.ops.products.choice import INSTALL_HINTS, ProductChooser
@@ -203,6 +203,8 @@ def _call_each(kernels: Kernels, device: Device, dtype: torch.dtype = torch.floa
         kernels.combine(noise(16, 64), kernels.route(noise(8, 16), 2, True, None), None, None)
         kernels.adapt(*example(dtype, 512, 256, 64), 256, 64)
         kernels.look_up(HostTable(device.pin(numbers([[1, 2], [3, 4]]))), numbers([1, 0]))
+        words = torch.randint(1 << 31, (32, 3), dtype=torch.int32)
+        kernels.dequantize_rows(*pack_rows(Run(4, 32, words, torch.rand(8, 3).half())), 1.0, dtype)
         logits = kernels.activate(x[:, :256], x[:, 256:], SILU, None)[:1]
         controls, seen = torch.tensor([Controls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)]), torch.zeros(1, 256, dtype=torch.int8)
         state = SamplerState(numbers([[0]]), controls, numbers([[1, 2]]), torch.zeros(1, 256), seen)

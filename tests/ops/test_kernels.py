@@ -13,9 +13,10 @@ from batching.ops.batch import TILE_TOKENS, Batch, LayerCache
 from batching.ops.delta import Decay
 from batching.ops.kernels import TWINS, triton_kernels
 from batching.ops.launch import diverted
-from batching.ops.lookup import HostTable
+from batching.ops.lookup import HostTable, pack_rows
 from batching.ops.rope import HeadNorms, Projected
 from batching.records import NO_WINDOW
+from tests.ops.matrices import of_type
 from tests.support.direct import relative_error
 from tests.support.dtypes import dtype, roundings  # noqa: F401
 
@@ -97,6 +98,13 @@ def test_padding_gets_no_expert_and_its_slots_are_not_read(noise, dtype):
         assert routes.experts.tolist() == [*whole.experts[:2].tolist(), [-1, -1], [-1, -1]]
         found = kernels.combine(slots, routes, *shared)
         assert relative_error(found[:2], expected) < roundings(1, dtype) and found.isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS", "MXFP4", "AWQ", "FP8"])
+def test_embeddings_are_dequantized_in_one_launch(name, dtype):
+    matrix = of_type(name, 3, 768)
+    found = triton_kernels(8).dequantize_rows(*pack_rows(matrix.runs[0]), 2.0, dtype)
+    assert relative_error(found, 2 * matrix.dequantize().T) < roundings(1, dtype)
 
 
 def test_adapters_and_the_lookup(dtype, tuned_device):

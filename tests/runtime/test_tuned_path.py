@@ -123,7 +123,7 @@ def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
     tuned_device.enter_thread()
     findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
     optional = [findings.pop(subject) for subject in list(findings) if subject.startswith(("humming", "exllamav2"))]
-    assert len(findings) == 15 and [each for each in findings.values() if each.fix] == []
+    assert len(findings) == 16 and [each for each in findings.values() if each.fix] == []
     assert all(each.state == "works" or "pip install" in each.fix for each in optional)
 
 
