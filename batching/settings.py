@@ -173,7 +173,7 @@ class Loading(Record):
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = "auto"
     """Type of activations and cache; auto is float32 on a CPU, and on a GPU the model's own (float16 if quantized)."""
     kernels: Literal["auto", "humming", "triton", "exllamav2", "cpu", "torch"] = "auto"
-    """Whose kernels multiply quantized weights."""
+    """Whose kernels multiply quantized weights; torch also replaces every other kernel."""
     embeddings: Literal["auto", "device", "host"] = "auto"
     """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the card."""
     cache_8bit: bool = False

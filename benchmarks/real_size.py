@@ -1,6 +1,6 @@
 """GGUF files of real size on this server and on llama-server, one after the other, on a CPU.
 
-    python -m benchmarks.real_size ~/llama.cpp [--models 1.7b 27b 35b-a3b FILE.gguf]
+python -m benchmarks.real_size ~/llama.cpp [--models 1.7b 27b 35b-a3b FILE.gguf]
 """
 
 import argparse

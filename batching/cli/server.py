@@ -41,6 +41,8 @@ def main() -> None:
 
 
 def _serve(catalog: Catalog, settings: ServerSettings) -> None:
+    # At the default, imports would take longer, and each step's records would live through a collection and grow old.
+    gc.set_threshold(20_000)
     from batching.cli.service import open_service  # late, so that --help and a mistyped name do not wait for it
 
     async def announce() -> None:
@@ -54,7 +56,6 @@ def _serve(catalog: Catalog, settings: ServerSettings) -> None:
     service = open_service(catalog, settings, owns_process=True)
     # The device thread makes many short calls, and at the default would wait 5 ms for the GIL after each.
     sys.setswitchinterval(1e-4)
-    gc.set_threshold(20_000)  # at the default, each step's records would live through a collection and grow old
     # uvicorn raises the signal again once it has shut down. Then end at once, without waiting for a download.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     service.run(announce)

@@ -12,7 +12,7 @@ from batching.records import Handle, ModelInfo, T
 
 log = logging.getLogger(__name__)
 
-_STAGE_ENDS = 0.0, 0.8, 0.85, 1.0  # weights, then on a card two stages for its kernels
+_STAGE_ENDS = 0.0, 0.8, 0.85, 0.95, 1.0  # weights, then on a card three stages for its kernels
 
 
 class Load:

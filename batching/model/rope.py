@@ -14,6 +14,7 @@ from torch import Tensor
 
 from batching.errors import ModelError
 from batching.families.blocks import AttentionSpec, DecoderConfig, Heads
+from batching.ops.rope import rope_table
 from batching.settings import Loading
 
 Json = Mapping[str, Any]
@@ -100,8 +101,7 @@ class Rope:
 
     def at(self, positions: Tensor) -> Rotation:
         """[tokens], or [tokens, pairs] where each pair has a position of its own."""
-        angles = positions.view(len(positions), -1) * self.frequencies
-        turns = torch.stack((angles.cos(), angles.sin()), dim=1).mul_(self.gain)
+        turns = rope_table(positions, self.frequencies, self.gain)
         if not self.sharpening:
             return Rotation(turns, None)
         return Rotation(

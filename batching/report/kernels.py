@@ -23,7 +23,7 @@ def checks(setup: Setup) -> Checks:
 
 
 def _capture(setup: Setup) -> str:
-    check._capture(setup.device)
+    check.capture_a_graph(setup.device)
     return "it was captured and replayed"
 
 
@@ -40,7 +40,7 @@ def _compare(setup: Setup, name: str, dtype: torch.dtype) -> str:
 
     torch.manual_seed(0)
     with diverted(note):
-        check._call_each(examiner.kernels, setup.device, dtype)
+        check.call_each_kernel(examiner.kernels, setup.device, dtype)
     if name in examiner.failures:
         raise Wrong(examiner.failures[name])
     if not launched:

@@ -51,7 +51,7 @@ class Finding:
 
 def check(device_name: str | None) -> bool:
     """Print the findings. True if none is a problem; a machine without a card has none."""
-    findings = _examine_install(wants_card=device_name not in (None, "cpu"))
+    findings = examine_install(wants_card=device_name not in (None, "cpu"))
     try:
         device = open_device(device_name)
     except DeviceError as error:
@@ -61,7 +61,7 @@ def check(device_name: str | None) -> bool:
     else:
         findings.append(Finding("device", device.name))
         if device.tuned:
-            findings += _examine_compiler() + _examine_on_own_thread(device)
+            findings += examine_compiler() + _examine_on_own_thread(device)
         else:
             findings.append(_examine_cpu(device))
     for finding in findings:
@@ -71,7 +71,7 @@ def check(device_name: str | None) -> bool:
     return not any(finding.fix for finding in findings)
 
 
-def _examine_install(wants_card: bool) -> list[Finding]:
+def examine_install(wants_card: bool) -> list[Finding]:
     build = f"{torch.__version__}, built for " + (
         f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
     )
@@ -96,7 +96,7 @@ def _examine_install(wants_card: bool) -> list[Finding]:
     return [driver, Finding("torch", build)]
 
 
-def _examine_compiler() -> list[Finding]:
+def examine_compiler() -> list[Finding]:
     """Triton builds its launcher with these."""
     compiler = environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     header = Path(sysconfig.get_path("include"), "Python.h")
@@ -125,7 +125,7 @@ def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
     except ImportError as error:
         yield Finding("Triton", str(error), INSTALL_HINTS["triton"])
         return
-    _call_each(examiner.kernels, device)
+    call_each_kernel(examiner.kernels, device)
     for name in (field.name for field in fields(Kernels)):
         if name in faults:
             yield Finding(_subject(name), faults.reason(name), faults.remedy(name))
@@ -141,7 +141,7 @@ def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
         with faults.guard(name):
             finding = _attempt(_subject(name), partial(_multiply, family, device), fix)
         yield finding
-    yield _attempt("CUDA graphs", partial(_capture, device), "Update the driver, or run with --eager.")
+    yield _attempt("CUDA graphs", partial(capture_a_graph, device), "Update the driver, or run with --eager.")
 
 
 def _subject(kernel: str) -> str:
@@ -166,7 +166,7 @@ def _examine_on_own_thread(device: Device) -> list[Finding]:
 def _examine_cpu(device: Device) -> Finding:
     def compare() -> None:
         examiner = Examiner(cpu_kernels())
-        _call_each(examiner.kernels, device, torch.float32)
+        call_each_kernel(examiner.kernels, device, torch.float32)
         if examiner.failures:
             raise DeviceError("; ".join(f"{name}: {reason}" for name, reason in examiner.failures.items()))
         _multiply("cpu", device)
@@ -184,7 +184,7 @@ def _attempt(subject: str, test: Callable[[], None], fix: str) -> Finding:
     return Finding(subject, "works")
 
 
-def _call_each(kernels: Kernels, device: Device, dtype: torch.dtype = torch.float16) -> None:
+def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torch.float16) -> None:
     """One sequence decodes, with a context that attention splits, and another has a prompt of seven tokens."""
     with device.torch:
         numbers, noise = partial(torch.tensor, dtype=torch.int32), partial(torch.randn, dtype=dtype)
@@ -229,7 +229,7 @@ def _multiply(family: str, device: Device) -> None:
         probe.run()
 
 
-def _capture(device: Device) -> None:
+def capture_a_graph(device: Device) -> None:
     counter = torch.zeros(1, device=device.torch)
 
     def count() -> None:

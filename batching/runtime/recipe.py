@@ -63,6 +63,7 @@ class Recipe:
             str(weights.path),
             weights.stamp,
             self.dtype,
+            settings.dtype == "float32",  # which keeps a CPU from rounding activations to 8 bits
             settings.cache_8bit,
             rounding,
             window,
@@ -93,7 +94,7 @@ def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device:
     headers = checkpoint.headers if isinstance(checkpoint, FolderCheckpoint) else None
     inventory = take_inventory(source, config, settings, headers)
     if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
-        checkpoint = RoundedCheckpoint(checkpoint, bits)
+        checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
 
     if settings.kernels not in ("auto", "torch") and (settings.kernels == "cpu") == device.tuned:
         raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA card'}.")

@@ -119,8 +119,7 @@ def test_the_cpus_rounding_of_activations_costs_smollm_far_less_than_that_of_its
     folder = download(SMOLLM)
     tokens = open_source(folder).tokenizer().encode(" ".join(pydoc_data.topics.topics["objects"].split())).ids[:96]
     found, exact = (
-        logits_at(load(folder, **{flag: True}, kernels=each), tokens, [48, 96])
-        for each in ("cpu", "torch")
+        logits_at(load(folder, **{flag: True}, kernels=each), tokens, [48, 96]) for each in ("cpu", "torch")
     )
     divergence = torch.kl_div(found.double().log_softmax(-1), exact.double().log_softmax(-1), log_target=True).sum(-1)
     print(f"KL {divergence.mean():.1e}, largest change of a logit {(found - exact).abs().max():.4f}")

@@ -51,5 +51,5 @@ class QuickCard(InterpretedCard):
             from tests.support.interpreter import quicken
 
             quicken()
-            choice._PROBED_TOKENS, grouped_triton._TILES = (2,), [grouped_triton.Tile(16, 128, 1)]
+            choice._PROBED_TOKENS, grouped_triton._TILES = (2,), {grouped_triton.Tile(16, 128, 1): ()}
             trial._CAPACITY, trial._REQUESTS = Capacity(16, 8, 3, 4), [(2, trial._REQUESTS[1][1])]

@@ -135,7 +135,7 @@ def test_a_crash_counts_at_once_and_a_kill_the_second_time(tmp_path):
 
 def test_check_prints_a_fault_and_goes_on_to_the_other_kernels_in_its_next_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(check, "_multiply", lambda family, device: None)
-    monkeypatch.setattr(check, "_capture", lambda device: None)
+    monkeypatch.setattr(check, "capture_a_graph", lambda device: None)
     printed = []
     for card in (FragileCard(tmp_path), FragileCard(tmp_path)):
         monkeypatch.setattr(check, "open_device", lambda name, card=card: card)

@@ -90,7 +90,7 @@ def _iq3_s(blocks: Tensor) -> Run:
 
 def _in_eighths(indices: Tensor, lowered: Tensor) -> Tensor:
     """IQ1's entries are -1, 0 or 1, and each group moves them up or down by an eighth."""
-    entries = _entries("IQ1_S", indices).unflatten(-1, (lowered.shape[-1], -1))
+    entries = torch.unflatten(_entries("IQ1_S", indices), -1, (lowered.shape[-1], -1))
     return (8 * entries + (1 - 2 * lowered.char())[..., None]).flatten(2)
 
 

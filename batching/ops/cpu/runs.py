@@ -29,7 +29,7 @@ def objection(matrix: Quantized) -> str | None:
 
 def of_runs(matrix: Quantized, outputs: int, target: Target) -> HostMatrix:
     """`outputs` are one expert's."""
-    described, buffers = [], []
+    described, buffers = list[list[int]](), list[Tensor]()
     for run in matrix.runs:
         kept = {name: target.keep(_in_panels(tensor, outputs)).contiguous() for name, tensor in run.tensors.items()}
         words, chunks = kept["words"], run.rows // _CHUNK
@@ -47,10 +47,10 @@ def of_runs(matrix: Quantized, outputs: int, target: Target) -> HostMatrix:
 
 def _in_panels(tensor: Tensor, outputs: int) -> Tensor:
     """[rows, experts * outputs] to [experts, panels, rows, 32]."""
-    by_expert = tensor.unflatten(1, (-1, outputs))
+    by_expert = torch.unflatten(tensor, 1, (-1, outputs))
     if outputs % _PANEL:
         by_expert = F.pad(by_expert, (0, -outputs % _PANEL))
-    return by_expert.unflatten(2, (-1, _PANEL)).permute(1, 2, 0, 3)
+    return torch.unflatten(by_expert, 2, (-1, _PANEL)).permute(1, 2, 0, 3)
 
 
 @cache
