@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from benchmarks import cpu, random_gguf
 from benchmarks.load import Workload, connect
 
@@ -65,10 +67,16 @@ async def decode_rate(workload: Workload, clients: int) -> float:
 
 
 def warm_the_page_cache(file: Path) -> None:
+    """Until a pass needs no disk: during a slow one, a virtual machine may reclaim the first pages again."""
     buffer = bytearray(1 << 24)
-    with file.open("rb", buffering=0) as opened:
-        while opened.readinto(buffer):
-            pass
+    for _ in range(4):
+        before = psutil.Process().io_counters().read_bytes
+        with file.open("rb", buffering=0) as opened:
+            while opened.readinto(buffer):
+                pass
+        if psutil.Process().io_counters().read_bytes - before < len(buffer):
+            return
+    print(f"{file} does not stay in the page cache, so this start is a cold one.", file=sys.stderr)
 
 
 def peak_gib(pid: int) -> float:

@@ -23,7 +23,7 @@ from batching.registry.source import open_source
 from batching.registry.support import check_support
 from batching.registry.towers import find_tower
 from batching.registry.towers.stored import StoredTower
-from batching.scheduling.costs import decoder_costs, with_adapters
+from batching.scheduling.costs import model_costs
 from batching.scheduling.devices import choose_devices
 from batching.scheduling.memory import CARD_DEFAULTS, CPU_DEFAULTS, GIB, Ledger, card_budget, fit_alone, size_shares
 from batching.scheduling.ranks import ranks_devices, ranks_shares
@@ -65,10 +65,9 @@ def describe_fit(
         dtype, families, tables_on_host = choices[device]
         item_bytes = ITEM_BYTES[dtype]
         tower = found_tower if isinstance(found_tower, StoredTower) and own.has_ends else None
-        costs = decoder_costs(own, item_bytes, model.context_tokens, settings.cache_8bit)
-        costs = replace(costs, image=tower.workspace_bytes(item_bytes) if tower else 0)
+        image_bytes = tower.workspace_bytes(item_bytes) if tower else 0
         size = weight_bytes(own, inventory, layout_for(families, item_bytes, site.is_card), tables_on_host, tower)
-        return size, with_adapters(costs, own, model, item_bytes, total_bytes)
+        return size, model_costs(own, model, item_bytes, image_bytes, total_bytes)
 
     layers = range(len(config.layers))
     shares, unsplit = [whole := Share(0, layers, *weigh(0, layers))], ""

@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.models.auto import modeling_auto
 
 from batching.errors import ModelError
+from batching.memory.weights import transformers_bytes
 from batching.ops.kernels import TWINS
 from batching.records import Capacity, Costs, LoadContext, ModelInfo, StepPlan
 from batching.registry.source import Source
@@ -56,7 +57,7 @@ class TransformersModel:
         if 0 < limit < model.context_tokens:
             raise ModelError(f"It runs through transformers, where --max-seq-len can be at most {limit}.")
         self._dtype = choose_dtype(model, device, prefers_float16=self._config.dtype == torch.float16)
-        self.weight_bytes = source.weight_bytes * self._dtype.itemsize // getattr(self._config.dtype, "itemsize", 4)
+        self.weight_bytes = transformers_bytes(source, self._dtype.itemsize)
         self.costs = self._costs(self._dtype)
         self.sleep_obstacle = "it runs through transformers" if device.tuned else None
         self._network: Any = None

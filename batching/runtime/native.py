@@ -23,7 +23,7 @@ from batching.runtime.recipe import Recipe
 from batching.runtime.runner import DecoderRunner
 from batching.runtime.split.leg import Leg
 from batching.runtime.trial import Trial
-from batching.scheduling.costs import decoder_costs, with_adapters
+from batching.scheduling.costs import model_costs
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,8 @@ class NativeModel:
     def __init__(self, recipe: Recipe, device: Device, eager: bool) -> None:
         self.weight_bytes, self.cache_root = recipe.weight_bytes, recipe.cache_root
         config, model, item_bytes = recipe.config, recipe.model, recipe.dtype.itemsize
-        costs = decoder_costs(config, item_bytes, model.context_tokens, model.weights.settings.cache_8bit)
-        costs = replace(costs, image=recipe.tower.workspace_bytes(item_bytes) if recipe.tower else 0)
-        self.costs = with_adapters(costs, config, model, item_bytes, min(device.total_bytes, device.limit_bytes))
+        image_bytes = recipe.tower.workspace_bytes(item_bytes) if recipe.tower else 0
+        self.costs = model_costs(config, model, item_bytes, image_bytes, min(device.total_bytes, device.limit_bytes))
         self.sleep_obstacle: str | None = None
         self._recipe, self._device, self._graphs = recipe, device, not eager
         self._buffers = WeightBuffers(device.torch, 0)

@@ -21,12 +21,14 @@ def row_workspace_bytes(vocabulary: int, item_bytes: int) -> int:
     return vocabulary * (2 * item_bytes + 4)
 
 
-def with_adapters(costs: Costs, config: DecoderConfig, model: ModelInfo, item_bytes: int, device_bytes: int) -> Costs:
-    """By the device's size, not by what is free, so that an adapter that fits once always does."""
+def model_costs(config: DecoderConfig, model: ModelInfo, item_bytes: int, image_bytes: int, device_bytes: int) -> Costs:
+    """Adapters get slots by the device's size, not by what is free, so that one that fits once always does."""
+    costs = decoder_costs(config, item_bytes, model.context_tokens, model.weights.settings.cache_8bit)
     slot = SLOT_RANKS * item_bytes * sum(each.inputs + n for each in projections(config) for n in each.outputs.values())
     slots = max(model.adapter.slots if model.adapter else 1, min(_USUAL_SLOTS, device_bytes // _ADAPTERS_SHARE // slot))
     ranks = model.weights.settings.lora_ranks
-    return replace(costs, adapter_slot=slot, adapter_slots=slots if ranks is None else -(-ranks // SLOT_RANKS))
+    slots = slots if ranks is None else -(-ranks // SLOT_RANKS)
+    return replace(costs, image=image_bytes, adapter_slot=slot, adapter_slots=slots)
 
 
 def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, cache_8bit: bool = False) -> Costs:

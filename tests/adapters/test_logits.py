@@ -33,7 +33,7 @@ def check(registry, references, tolerance, **settings):
 @pytest.mark.parametrize("name", FORMATS)
 def test_on_each_format(name, tmp_path):
     references = family_of(tmp_path / "r.json", MODELS / name, dequantized(MODELS / name), **ADAPTERS)
-    check(tmp_path / "r.json", references, 0.03, max_seq_len=64)
+    check(tmp_path / "r.json", references, 0.03, max_seq_len=64, dtype="float32")
 
 
 @pytest.mark.parametrize(

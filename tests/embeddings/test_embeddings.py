@@ -4,14 +4,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import ollama
 import pytest
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
 from batching.registry.store import Entry
 from batching.runtime.backend import TorchBackend
-from tests.api.dialects.shared import ollama_client
 from tests.embeddings.support import FIXTURES, TEXTS, cosines, embed
 from tests.registry.support import Command
 from tests.support.devices import SmallCard
@@ -72,6 +70,10 @@ def test_fewer_dimensions_are_normalized_again_if_the_model_normalizes(server):
 
 
 def test_ollamas_routes_cut_long_inputs_and_only_the_newer_one_normalizes(server):
+    import ollama  # only here, so that `pytest -m gpu` does not need it
+
+    from tests.api.dialects.shared import ollama_client
+
     client, own = ollama_client(server), EXPECTED["qwen3"]
     answer = client.embed("qwen3:latest", TEXTS, dimensions=8)
     np.testing.assert_allclose(answer.embeddings, own[:, :8] / np.linalg.norm(own[:, :8], axis=1)[:, None], atol=2e-5)
