@@ -58,12 +58,13 @@ class Recipe:
         weights, settings = self.model.weights, self.model.weights.settings
         turns = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
         rounding, window = (settings.load_in_4bit, settings.load_in_8bit), self.config.window(self.model.context_tokens)
+        may_round_activations = "cpu" in self.families and bool(self.checkpoint.formats) and settings.dtype != "float32"
         shaping = (
             __version__,
             str(weights.path),
             weights.stamp,
             self.dtype,
-            settings.dtype == "float32",  # which keeps a CPU from rounding activations to 8 bits
+            may_round_activations,
             settings.cache_8bit,
             rounding,
             window,

@@ -30,7 +30,7 @@ def train(server, path, **hyperparameters):
     register(
         server.registry,
         name := f"{path.parent.name}-{path.name}",
-        Entry(model_dir=path, settings={"template": "chatml"}),
+        Entry(model_dir=path, settings={"template": "chatml", "dtype": "float32"}),
     )
     data = lines(*(chat(*talk) for talk in TALKS))
     return ended(server, begin(server, data, model=name, **PLAIN | hyperparameters))

@@ -77,6 +77,7 @@ def of_type(name, outputs, inputs, scale=1e-3):
     return Quantized((run,), None)
 
 
-def chooser(families, device, dtype=torch.float16, keep=None):
+def chooser(families, device, dtype=torch.float16, keep=None, precise=False):
     keep = keep or (lambda tensor: tensor.to(device.torch, copy=True, memory_format=torch.contiguous_format))
-    return ProductChooser(families, "auto", Target(device.torch, dtype, device.processors, device.capability, keep))
+    target = Target(device.torch, dtype, device.processors, device.capability, keep, precise)
+    return ProductChooser(families, "auto", target)

@@ -25,7 +25,7 @@ from batching.runtime.check import check
 from batching.runtime.device import Device
 from tests.ops.matrices import chooser, of_type
 from tests.ops.test_kernels import PADDING, mixed_step
-from tests.support.direct import load, logits_at, relative_error
+from tests.support.direct import describe, load, logits_at, relative_error
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY
 from tests.support.server import serve
 
@@ -208,6 +208,12 @@ def test_replayed_steps_give_the_very_logits_of_eager_ones(name, flag, replays, 
     usual, eager = (load(MODELS / name, TorchBackend(Device(), eager=each), **flags) for each in (False, True))
     assert logits_at(usual, tokens, ends).equal(logits_at(eager, tokens, ends))
     assert (usual.graphs.replays, eager.graphs.replays) == (replays, 0) and "could not be captured" not in caplog.text
+
+
+def test_pages_from_8_bit_activations_are_not_taken_for_those_of_float32():
+    backend = TorchBackend(Device())
+    models = (describe(MODELS / "gguf" / "tiny-Q4_K_M.gguf", dtype=dtype) for dtype in ("auto", "float32"))
+    assert len({backend.open(model, 1 << 30).cache_root for model in models}) == 2
 
 
 def test_check_compares_the_kernels_with_their_twins(monkeypatch, capsys):

@@ -50,13 +50,13 @@ def random_routes(tokens, count=COUNT):
 
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("family", ["cpu", "widened", "torch"])
-def test_one_expert_after_another(family, stack):
+def test_on_a_cpu(family, stack):
     projections, bias, routes = STACKS[stack](), torch.randn(COUNT, 2 * WIDTH), random_routes(5)
-    products = chooser([family], Device(), torch.float32)
+    products = chooser([family], Device(), torch.float32, precise=True)
     product = products.build_experts(projections, COUNT, bias)
     for x in torch.randn(5, INPUTS), torch.randn(10, INPUTS):
         assert relative_error(product(x, routes), by_formula(projections, bias, x, routes)) < 1e-3
-    assert not products.capturable
+    assert products.capturable == (family == "cpu")  # the others read the routes on the host
 
 
 @pytest.mark.parametrize(("stack", "tokens"), [*((stack, 1) for stack in STACKS), ("16-bit", 70), ("MXFP4", 9)])
