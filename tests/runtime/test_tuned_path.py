@@ -99,7 +99,7 @@ def test_hybrids_windows_and_experts_through_kernels_and_graphs(case, tuned_devi
 def test_quantized_experts_from_llama_cpp_through_kernels_and_graphs(name, tuned_device, short_trial, caplog):
     reference = recorded(f"gguf/{name}")
     prompt = reference["input_ids"].tolist()[:3]
-    expected = logits_at(load(MODELS / "gguf" / f"{name}.gguf"), prompt, [2, 3])
+    expected = logits_at(load(MODELS / "gguf" / f"{name}.gguf", dtype="float32"), prompt, [2, 3])
     runner = load(MODELS / "gguf" / f"{name}.gguf", TorchBackend(tuned_device), dtype="float16", max_input_len=2)
     assert relative_error(logits_at(runner, prompt, [2, 3]), expected) < 0.02
     assert_nothing_stood_in(runner, caplog)
