@@ -47,7 +47,7 @@ def worst_error(*parts, precise=True):
     weights = torch.cat([dense(part) for part in parts], dim=1)
     matmul, x = products(precise).build(parts), torch.randn(71, len(weights))
     found = matmul(x)
-    for count in (1, 2, 3, 4, 5):
+    for count in (1, 2, 3, 4, 5, 26):
         assert matmul(x[:count]).equal(found[:count])
     return max(map(relative_error, found, x @ weights))
 

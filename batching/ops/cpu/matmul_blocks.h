@@ -1,12 +1,13 @@
 // 8-bit activations times weights in blocks, for any type that has a decoder. The types_*.c files hold those.
 //
-// A decoder unpacks 32 inputs of a strip into registers, where they stay while all the band's rows pass by.
+// A decoder unpacks 32 inputs of a strip once, and all the band's rows then pass by them.
 #pragma once
 #include "matmul.h"
 
 enum { QUADS = CHUNK / 4, AHEAD = 3072 };  // AHEAD is bytes to prefetch
 enum { SIGNED = 0 };
-enum { TALL = 2 };  // rows that are multiplied in step, which leaves at most one over
+enum { TALL = 4, ABREAST = 16 / LANES };  // the largest tile's rows and strips
+enum { MANY_ROWS = 24 };                  // which repay that tile's decoding into memory
 
 // One block of a strip.
 typedef struct {
@@ -67,46 +68,49 @@ INLINE raw with_signs_of(raw weights, raw x) {
 #endif
 }
 
-// For each row, one group of its chunk times the weights. The rows go in step, so that none waits for its own sums.
+// A tile is a few strips by a few rows. They go in step, so that none waits for its own sums, and share their loads.
+#define EACH_IN_TILE(s, t) UNROLLED(t, rows) UNROLLED(s, strips)
+
+// One group of each row's chunk times the weights.
 // The processor multiplies unsigned bytes by signed ones, and adds them in pairs or, with VNNI, in fours.
-INLINE void dot(const Type type, const Decoded *w, int half, const Chunk8 *x, int rows, ints totals[TALL]) {
+INLINE void dot(const Type type, const Decoded *w, int strips, int half, const Chunk8 *x, int rows, ints totals[TALL][ABREAST]) {
     const int quads = type.group / 4;
-    UNROLLED(t, rows) totals[t] = (ints){0};
+    EACH_IN_TILE(s, t) totals[t][s] = (ints){0};
 #ifdef ADD_QUADS
-    UNROLLED(i, quads) UNROLLED(t, rows)
-        totals[t] = (ints)ADD_QUADS((raw)totals[t], (raw)w->quads[4 * half + i], V(set1_epi32)(x[t].quads[4 * half + i]));
+    UNROLLED(i, quads) EACH_IN_TILE(s, t)
+        totals[t][s] = (ints)ADD_QUADS((raw)totals[t][s], (raw)w[s].quads[4 * half + i], V(set1_epi32)(x[t].quads[4 * half + i]));
 #else
     const int room = type.largest == SIGNED ? 1 : INT16_MAX / (2 * 127 * type.largest);  // for pairs, in 16 bits
     const int together = MIN(quads, room >= 8 ? 8 : room >= 4 ? 4 : room >= 2 ? 2 : 1);
-    shorts pairs[TALL];
-    UNROLLED(i, quads) UNROLLED(t, rows) {
-        raw own = (raw)w->quads[4 * half + i], given = V(set1_epi32)(x[t].quads[4 * half + i]);
+    shorts pairs[TALL][ABREAST];
+    UNROLLED(i, quads) EACH_IN_TILE(s, t) {
+        raw own = (raw)w[s].quads[4 * half + i], given = V(set1_epi32)(x[t].quads[4 * half + i]);
         if (type.largest == SIGNED) given = with_signs_of(own, given), own = V(abs_epi8)(own);
-        if (i % together) pairs[t] += (shorts)V(maddubs_epi16)(own, given);
-        else pairs[t] = (shorts)V(maddubs_epi16)(own, given);
-        IN_ORDER(pairs[t]);
+        if (i % together) pairs[t][s] += (shorts)V(maddubs_epi16)(own, given);
+        else pairs[t][s] = (shorts)V(maddubs_epi16)(own, given);
+        IN_ORDER(pairs[t][s]);
         if ((i + 1) % together) continue;
-        totals[t] += (ints)V(madd_epi16)((raw)pairs[t], V(set1_epi16)(1));
-        IN_ORDER(totals[t]);
+        totals[t][s] += (ints)V(madd_epi16)((raw)pairs[t][s], V(set1_epi16)(1));
+        IN_ORDER(totals[t][s]);
     }
 #endif
 }
 
-INLINE void add_rows(const Type type, const Decoded *w, const Chunk8 *x, int rows, floats *totals, long stride) {
-    floats sums[TALL];
+INLINE void add_tile(const Type type, const Decoded *w, int strips, const Chunk8 *x, int rows, floats *totals) {
+    floats sums[TALL][ABREAST];
     UNROLLED(half, CHUNK / type.group) {
-        ints whole[TALL];
-        dot(type, w, half, x, rows, whole);
-        UNROLLED(t, rows) {
-            if (half) sums[t] = V(fmadd_ps)(as_floats(whole[t]), w->scales[1], sums[t]);
-            else sums[t] = as_floats(whole[t]) * w->scales[0];
+        ints whole[TALL][ABREAST];
+        dot(type, w, strips, half, x, rows, whole);
+        EACH_IN_TILE(s, t) {
+            if (half) sums[t][s] = V(fmadd_ps)(as_floats(whole[t][s]), w[s].scales[1], sums[t][s]);
+            else sums[t][s] = as_floats(whole[t][s]) * w[s].scales[0];
         }
     }
-    UNROLLED(t, rows) {
-        floats total = totals[t * stride];
+    EACH_IN_TILE(s, t) {
+        floats total = totals[t * WIDE + s];
         if (type.largest != SIGNED) UNROLLED(half, CHUNK / type.group)
-            total = V(fnmadd_ps)(w->offsets[half], V(set1_ps)(x[t].sums[type.group == 16 ? half : 2]), total);
-        totals[t * stride] = V(fmadd_ps)(sums[t], V(set1_ps)(x[t].scale), total);
+            total = V(fnmadd_ps)(w[s].offsets[half], V(set1_ps)(x[t].sums[type.group == 16 ? half : 2]), total);
+        totals[t * WIDE + s] = V(fmadd_ps)(sums[t][s], V(set1_ps)(x[t].scale), total);
     }
 }
 
@@ -120,43 +124,57 @@ INLINE Block block_at(const Type type, const Strips *m, const char *data) {
 // start of a block, and so many at once stall the processor.
 INLINE void prefetch_share(const Type type, const char *block, int chunk) {
     const int share = type.size * LANES * CHUNK / type.weights;
-    const int first = chunk * share / 64, last = ((chunk + 1) * share - 1) / 64;
-    UNROLLED(line, last + 1 - first) __asm__ volatile("prefetcht0 %0" ::"m"(block[AHEAD + 64 * (first + line)]));
+    UNROLLED(line, (share + 63) / 64) __asm__ volatile("prefetcht0 %0" ::"m"(block[AHEAD + chunk * share + 64 * line]));
 }
 
-INLINE void add_strip(const Type stored, const Strips m, long first, const Band band, long rows, floats *totals, long stride) {
+INLINE void add_chunk(const Type stored, Block block, const char *data, long row_bytes, int chunk, int strips, int tall, const Chunk8 *x, long rows, floats *totals) {
     Type type = stored;
 #ifdef ADD_QUADS
     if (type.largest == SIGNED) type.largest = 255;  // VNNI has room for them as unsigned bytes
 #endif
+    Decoded w[ABREAST];
+    UNROLLED(s, strips) {
+        const char *own = data + s * LANES * row_bytes;
+        block.words = (const ints *)own, block.rest = own + type.size / 4 * sizeof(ints);
+        prefetch_share(type, own, chunk);
+        stored.decode(&block, chunk, w + s);
+        if (type.largest == stored.largest) continue;
+        UNROLLED(i, QUADS) w[s].quads[i] ^= IN_BYTES(128);
+        set_scale(w + s, 0, w[s].scales[0], 128);
+    }
+    long row = 0;
+    for (; row + tall <= rows; row += tall) {
+        if (strips > 1) __asm__ volatile("" : "+m"(w));  // they are too many for the registers
+        add_tile(type, w, strips, x + row, tall, totals + row * WIDE);
+    }
+    EACH(left, rows % tall) add_tile(type, w, strips, x + row + left, 1, totals + (row + left) * WIDE);
+}
+
+INLINE void add_strips(const Type type, const Strips m, long first, int strips, int tall, const Band band, long rows, floats *totals) {
     const char *data = m.data + first * m.row_bytes;
     const Chunk8 *x = band.in_8_bits;
-    Block block = block_at(type, &m, data);
-    for (long done = 0; done < band.inputs; done += type.weights, data += type.size * LANES) {
-        block.words = (const ints *)data, block.rest = data + type.size / 4 * sizeof(ints);
-        UNROLLED(chunk, type.weights / CHUNK) {
-            prefetch_share(type, data, chunk);
-            Decoded w;
-            stored.decode(&block, chunk, &w);
-            if (type.largest != stored.largest) {
-                UNROLLED(i, QUADS) w.quads[i] ^= IN_BYTES(128);
-                set_scale(&w, 0, w.scales[0], 128);
-            }
-            long row = 0;
-            for (; row + TALL <= rows; row += TALL) add_rows(type, &w, x + row, TALL, totals + row * stride, stride);
-            if (row < rows) add_rows(type, &w, x + row, 1, totals + row * stride, stride);
-            x += rows;
-        }
+    const Block block = block_at(type, &m, data);
+    const int chunks = type.weights / CHUNK;
+    for (long done = 0; done < band.inputs; done += type.weights, data += type.size * LANES, x += chunks * rows) {
+        // Unrolling speeds up the decoding, which many rows hardly notice.
+        if (tall == TALL) EACH(chunk, chunks) add_chunk(type, block, data, m.row_bytes, chunk, strips, tall, x + chunk * rows, rows, totals);
+        else UNROLLED(chunk, chunks) add_chunk(type, block, data, m.row_bytes, chunk, strips, tall, x + chunk * rows, rows, totals);
     }
 }
 
 INLINE void multiply_blocks(const Type type, const Strips *m, long first, long count, const Band *band, floats totals[][WIDE]) {
+    if (band->rows >= MANY_ROWS) {
+        for (long strip = 0; strip * LANES < count; strip += ABREAST)
+            add_strips(type, *m, first + strip * LANES, ABREAST, TALL, *band, band->rows, totals[0] + strip);
+        return;
+    }
+    // With few rows, one strip's weights stay in registers, and memory is read fastest in a single stream.
     for (long strip = 0; strip * LANES < count; strip++) {
         if (band->rows > 1) {
-            add_strip(type, *m, first + strip * LANES, *band, band->rows, totals[0] + strip, WIDE);
+            add_strips(type, *m, first + strip * LANES, 1, 2, *band, band->rows, totals[0] + strip);
         } else {
-            floats total = {0};  // which can then stay in a register
-            add_strip(type, *m, first + strip * LANES, *band, 1, &total, 0);
+            floats total = {0};  // which can then stay in a register too
+            add_strips(type, *m, first + strip * LANES, 1, 1, *band, 1, &total);
             totals[0][strip] += total;
         }
     }
