@@ -69,6 +69,7 @@ class ModelInfo:
     owner: str | None = None  # the one tenant that may use it, besides admins
     adapter: Adapter | None = None  # on `weights`, which it shares with its base
     parent: str | None = None  # the name of that base, if it has one
+    suppressed_tokens: frozenset[int] = frozenset()  # never sampled
 
 
 @dataclass(frozen=True, slots=True, eq=False)

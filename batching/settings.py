@@ -197,6 +197,8 @@ class Loading(Record):
 class ModelSettings(Sampling, Loading):
     model_config = ConfigDict(extra="forbid")
 
+    allow_untrained_context: bool = False
+    """Let --max-seq-len pass the context that the model was trained for, instead of cutting it to that."""
     system_prompt: str | None = None
     """Used for conversations that have no system message."""
     max_tokens: int | None = Field(None, ge=1)
@@ -218,6 +220,10 @@ class Limits(Record):
     """MiB in a request's body."""
     max_upload_size: float = Field(512, gt=0)
     """MiB in a file's upload."""
+    max_stored_size: float = Field(16, gt=0)
+    """GiB of files and fine-tuning results that one tenant has stored."""
+    max_jobs: int = Field(16, ge=1)
+    """Unfinished fine-tuning jobs of one tenant."""
     max_json_depth: int = Field(64, ge=1, le=200)  # pydantic and Jinja recurse
     """Levels of nesting in a body."""
     max_json_values: int = Field(1_000_000, ge=1)
