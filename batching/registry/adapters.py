@@ -8,20 +8,24 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, deserialize, safe_open
 
-from batching.errors import ModelError
+from batching.errors import InvalidRequest, ModelError
 from batching.families import read_config
 from batching.families.blocks import DecoderConfig
 from batching.families.projections import projections
 from batching.records import Adapter, AdapterPart, Weights
 from batching.registry import hub
+from batching.registry.edited import write_whole
 from batching.registry.encoder import is_encoder
-from batching.registry.folder import files_stamp, read_json
+from batching.registry.fingerprint import fingerprint
+from batching.registry.folder import files_stamp, read_json, read_text
+from batching.registry.ownership import job_folder
 from batching.registry.paths import expand
 from batching.registry.source import open_source
 from batching.registry.support import parallel_obstacle
 from batching.settings import Record, explain_all
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+BASE_RECORD = "base.fingerprint"
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
     *("target_parameters", "trainable_token_indices", "arrow_config", "kasa_config", "monteclora_config"),
@@ -29,6 +33,10 @@ _UNSUPPORTED = (
 _REWRITES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga|astra", re.IGNORECASE)
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB]\.weight")
 _WRAPPERS = re.compile(r"^(model\.|language_model\.|text_model\.)*")
+
+
+class WrongBase(InvalidRequest, ModelError):
+    """An adapter was trained on other weights. Its requests get a 400, as sending them again would not help."""
 
 
 class _Config(Record):
@@ -49,7 +57,26 @@ def locate_adapter(given: str) -> str:
 
 
 def adapter_stamp(folder: Path) -> int:
-    return files_stamp([folder / CONFIG, folder / TENSORS])
+    return files_stamp([folder / CONFIG, folder / TENSORS, folder / BASE_RECORD])
+
+
+def record_base(adapter_folder: Path, base_fingerprint: str) -> None:
+    """From now on the adapter runs only on weights with this fingerprint."""
+    write_whole(adapter_folder / BASE_RECORD, base_fingerprint)
+
+
+def check_base(name: str, adapter_folder: Path, base: Path, accepted: str | None) -> None:
+    """An adapter without a record runs on any weights. `accepted` is the fingerprint of one more base to allow."""
+    record = adapter_folder / BASE_RECORD
+    if record.exists() and fingerprint(base) not in (read_text(record).strip(), accepted):
+        job = job_folder(adapter_folder)
+        raise WrongBase(
+            f"The adapter of {name} was trained on other weights than its base has now, and would garble its replies. "
+            "Put the old weights back, or move it to the new ones: its owner with "
+            f"POST /v1/fine_tuning/jobs/{job.name if job else 'ID'}/rebase, or an admin by registering or updating "
+            "it with create_model.py --rebase.",
+            "model",
+        )
 
 
 def describe_adapter(folder: Path, base: Weights) -> Adapter:

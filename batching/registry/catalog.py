@@ -17,10 +17,10 @@ from batching.registry.adapters import adapter_stamp
 from batching.registry.edited import stamp_of
 from batching.registry.gguf.files import model_name
 from batching.registry.gguf.source import forget_headers
-from batching.registry.lineage import describe_entry, flattened, save_adapter
+from batching.registry.lineage import describe_entry, flattened, save_adapter, without_folder
 from batching.registry.paths import expand, resolve
 from batching.registry.source import open_source
-from batching.registry.store import Entry, canonical, owners, read_registry
+from batching.registry.store import Entry, canonical, editing, owners, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class Catalog:
             self._aliases = self._aliases | dict.fromkeys((name, *entry.aliases), name)
 
     def register_adapter(self, name: str, folder: Path, parent: str, owner: str | None) -> None:
-        """With its base, if that is not registered. Doing it again changes nothing."""
+        """With its base, if that is not registered. Doing it again changes nothing. The owner "" is the admins."""
         entries, parent = self._entries(), self.owner(parent)
         parent = entries[parent].parent or parent
         if base := self._unregistered.get(parent):
@@ -85,6 +85,16 @@ class Catalog:
             own = own if parent == self.first_name else {}
             base = base.model_copy(update={"settings": ModelSettings.layered(ModelSettings(**own), base.settings)})
         save_adapter(self.registry, name, Entry(model_dir=resolve(folder), parent=parent, owner=owner), base)
+
+    def unregister_adapters(self, folder: Path) -> None:
+        """Remove every entry whose adapter, or merged model, lies under `folder`. It blocks."""
+        registered = read_registry(self.registry)
+        if without_folder(registered, self.registry, folder) != registered:
+            with editing(self.registry) as entries:
+                for name in entries.keys() - without_folder(entries, self.registry, folder).keys():
+                    del entries[name]
+        with self._lock:
+            self._unregistered = without_folder(self._unregistered, self.registry, folder)
 
     def point(self, alias: str, owner: str) -> None:
         with self._lock:

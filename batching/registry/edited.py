@@ -4,7 +4,8 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,18 +52,28 @@ def locked(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader, or a crash, sees the whole old file or the whole new one."""
+    """A reader, or a crash, sees the whole old file or the whole new one. A new file is for its owner alone."""
     draft = path.with_name(f"{path.name}.new")
+    draft.unlink(missing_ok=True)  # one that a crash left may be open to others
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            if path.exists():
-                draft.chmod(path.stat().st_mode)
+        with open(draft, "x", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
             file.write(text + "\n")
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            _copy_permissions(path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    """The owner and group too, where that is allowed: an edit under sudo must not lock the server out."""
+    status = source.stat()
+    for user, group in [(-1, status.st_gid), (status.st_uid, -1)] if hasattr(os, "chown") else []:
+        with suppress(OSError):
+            os.chown(target, user, group)
+    target.chmod(status.st_mode)
 
 
 class EditedJson:

@@ -1,6 +1,7 @@
 """A model as transformers saves it: a folder of JSON and safetensors files."""
 
 import glob
+import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from batching.errors import ModelError
+from batching.registry.edited import stamp_of
 from batching.registry.embedder import read_modules
 
 
@@ -42,10 +44,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def files_stamp(paths: Iterable[Path]) -> int:
-    try:
-        return sum(file.st_mtime_ns + file.st_size for file in map(Path.stat, paths))
-    except OSError:
-        return 0
+    """It changes when one of the files is written, replaced, added or removed, even if its mtime is put back."""
+    stamps = sorted((path.name, stamp_of(path)) for path in paths)
+    return int.from_bytes(hashlib.sha256(repr(stamps).encode()).digest()[:8]) >> 1
 
 
 def read_folder_config(folder: Path) -> dict[str, Any]:

@@ -33,10 +33,11 @@ class Entry(Record):
 
     model_dir: Path
     parent: Annotated[str, AfterValidator(canonical)] | None = None  # if so, `model_dir` holds an adapter for it
+    base_fingerprint: str | None = None  # of weights that its adapter may run on, besides those it was trained on
     source: str | None = None  # where it was downloaded from, or which program's store has it
     created: int = 0  # Unix seconds
     aliases: Annotated[tuple[Annotated[str, AfterValidator(canonical)], ...], BeforeValidator(listed)] = ()
-    owner: str | None = None  # the one tenant that may use it, besides admins
+    owner: str | None = None  # see ownership.py
     settings: ModelSettings = ModelSettings()
     ollama: Imported = Imported()
 

@@ -1,0 +1,107 @@
+"""The identity of a model's weights, by content.
+
+It hashes the tensor index and samples of every tensor, so it tells fine-tunes apart without reading them whole. It can
+miss an edit to a few numbers. Adapters and jobs store fingerprints, so what goes into one must not change.
+"""
+
+import hashlib
+import json
+import os
+from contextlib import ExitStack
+from functools import lru_cache
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from batching.errors import ModelError
+from batching.registry.folder import weight_files
+from batching.registry.gguf.source import GgufSource
+from batching.registry.source import open_source
+
+_SAMPLES = 4  # of a tensor, or one for each expert in a stack
+_SAMPLE_BYTES = 4096
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+class _Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    size_bytes: int
+
+
+def fingerprint(path: Path) -> str:
+    """Of a folder, or of any file of a GGUF model. It blocks."""
+    source = open_source(path)
+    return _fingerprint(source.path, source.stamp)
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(path: Path, stamp: int) -> str:
+    digest = hashlib.sha256()
+    try:
+        with ExitStack() as stack:
+            files: dict[Path, BinaryIO] = {}
+            for tensor in sorted(_tensors(path)):
+                if tensor.path not in files:
+                    files[tensor.path] = stack.enter_context(_open_for_sampling(tensor.path))
+                digest.update(json.dumps([tensor.name, tensor.dtype, tensor.shape]).encode())
+                digest.update(_samples(files[tensor.path], tensor))
+    except OSError as error:
+        raise ModelError(f"Cannot read the weights in {path}: {error}") from None
+    return digest.hexdigest()
+
+
+def _tensors(path: Path) -> list[_Tensor]:
+    source = open_source(path)
+    if isinstance(source, GgufSource):
+        return [
+            _Tensor(name, each.type_name, each.shape, each.path, each.offset, each.size_bytes)
+            for name, each in source.tensors.items()
+        ]
+    tensors = [tensor for file in weight_files(path) for tensor in _safetensors_index(file)]
+    if not tensors:
+        raise ModelError(f"{path} holds no weights.")
+    return tensors
+
+
+def _safetensors_index(path: Path) -> list[_Tensor]:
+    """The safetensors library does not say where a tensor's bytes are."""
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = file.read(min(header_bytes, _MOST_HEADER_BYTES))
+    tensors = []
+    try:
+        for name, each in json.loads(header).items():
+            if name != "__metadata__":
+                start, end = map(int, each["data_offsets"])
+                offset = 8 + header_bytes + start
+                tensors.append(_Tensor(name, each["dtype"], tuple(each["shape"]), path, offset, end - start))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ModelError(f"{path} is damaged or incomplete: its header cannot be read. Download it again.") from None
+    return tensors
+
+
+def _open_for_sampling(path: Path) -> BinaryIO:
+    file = path.open("rb", buffering=0)
+    if hasattr(os, "posix_fadvise"):  # read-ahead would multiply the bytes read
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+    return file
+
+
+def _samples(file: BinaryIO, tensor: _Tensor) -> bytes:
+    """Evenly spread from the tensor's first byte to its last. A small tensor is read whole."""
+    count = max(_SAMPLES, tensor.shape[0]) if len(tensor.shape) == 3 else _SAMPLES
+    if tensor.size_bytes <= count * _SAMPLE_BYTES:
+        spans = [(0, tensor.size_bytes)]
+    else:
+        last_start = tensor.size_bytes - _SAMPLE_BYTES
+        spans = [(last_start * place // (count - 1), _SAMPLE_BYTES) for place in range(count)]
+    samples = []
+    for start, size_bytes in spans:
+        file.seek(tensor.offset + start)
+        samples.append(file.read(size_bytes))
+        if len(samples[-1]) != size_bytes:
+            raise ModelError(f"{tensor.path} is incomplete: it ends within {tensor.name}. Download it again.")
+    return b"".join(samples)
