@@ -10,6 +10,7 @@ from batching.engine.channel import Channel
 from batching.engine.housing import Housing
 from batching.engine.resident import Shared
 from batching.records import Backend, ModelInfo
+from batching.registry.ownership import ADMINS
 
 State = Literal["loaded", "loading", "asleep", "unloaded"]
 
@@ -68,6 +69,15 @@ class Status:
         return replace(self, models=tuple(model for model in self.models if caller.may_use(model.name, model.owner)))
 
 
+def active_models(waiting: list[Channel], housing: Housing) -> list[ModelInfo]:
+    """Those that hold memory or have requests, for a report that needs no listing of the registry."""
+    channels = [*waiting, *(channel for resident in housing.residents.values() for channel in resident.channels)]
+    models = [lodger.model for lodger in housing.lodgers.values()]
+    models += [housing.load.model] if housing.load else []
+    models += [channel.request.model for channel in channels]
+    return list({model.name: model for model in models}.values())
+
+
 def report(
     models: list[ModelInfo],
     first: str | None,
@@ -104,7 +114,8 @@ def report(
 
     listed = tuple(map(of, models))
     if first and all(model.name != first for model in models):
-        listed = (ModelStatus(first, "loading", 0, 0, 0, "Downloading"), *listed)
+        # Whose it is, is not known yet.
+        listed = (ModelStatus(first, "loading", 0, 0, 0, "Downloading", owner=ADMINS), *listed)
     devices = (
         _device_status(each, held)
         for device, each in enumerate(housing.backends)

@@ -17,7 +17,8 @@ from batching.registry.folder import weight_files
 from batching.registry.gguf.source import GgufSource
 from batching.registry.source import open_source
 
-_SAMPLES = 4  # of a tensor, or one for each expert in a stack
+_SAMPLES = 4  # of a tensor
+_MANY_TENSORS = 4096  # past this each gets one sample, as does each expert in a stack
 _SAMPLE_BYTES = 4096
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -43,11 +44,13 @@ def _fingerprint(path: Path, stamp: int) -> str:
     try:
         with ExitStack() as stack:
             files: dict[Path, BinaryIO] = {}
-            for tensor in sorted(_tensors(path)):
+            tensors = sorted(_tensors(path))
+            count = _SAMPLES if len(tensors) <= _MANY_TENSORS else 1
+            for tensor in tensors:
                 if tensor.path not in files:
                     files[tensor.path] = stack.enter_context(_open_for_sampling(tensor.path))
                 digest.update(json.dumps([tensor.name, tensor.dtype, tensor.shape]).encode())
-                digest.update(_samples(files[tensor.path], tensor))
+                digest.update(_samples(files[tensor.path], tensor, count))
     except OSError as error:
         raise ModelError(f"Cannot read the weights in {path}: {error}") from None
     return digest.hexdigest()
@@ -90,14 +93,14 @@ def _open_for_sampling(path: Path) -> BinaryIO:
     return file
 
 
-def _samples(file: BinaryIO, tensor: _Tensor) -> bytes:
+def _samples(file: BinaryIO, tensor: _Tensor, count: int) -> bytes:
     """Evenly spread from the tensor's first byte to its last. A small tensor is read whole."""
-    count = max(_SAMPLES, tensor.shape[0]) if len(tensor.shape) == 3 else _SAMPLES
+    count = max(count, tensor.shape[0]) if len(tensor.shape) == 3 else count
     if tensor.size_bytes <= count * _SAMPLE_BYTES:
         spans = [(0, tensor.size_bytes)]
     else:
         last_start = tensor.size_bytes - _SAMPLE_BYTES
-        spans = [(last_start * place // (count - 1), _SAMPLE_BYTES) for place in range(count)]
+        spans = [(last_start * place // max(1, count - 1), _SAMPLE_BYTES) for place in range(count)]
     samples = []
     for start, size_bytes in spans:
         file.seek(tensor.offset + start)

@@ -23,7 +23,10 @@ def expand(path: str | Path) -> Path:
 
 def resolve(path: Path) -> Path:
     """A file that is a link stays one: its name leads to a model's other parts, and its target's may not."""
-    return path.parent.resolve() / path.name if os.path.isfile(path) else path.resolve()  # noqa: PTH113
+    try:
+        return path.parent.resolve() / path.name if os.path.isfile(path) else path.resolve()  # noqa: PTH113
+    except (OSError, RuntimeError, ValueError):  # a loop of links, or a NUL; it is then reported as missing
+        return path.absolute()
 
 
 def default_registry() -> Path:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from tokenizers import Tokenizer
 
 from batching.errors import ModelError
+from batching.records import Weights
 from batching.registry.folder import FolderSource, weight_files
 from batching.registry.gguf.files import models_among
 from batching.registry.gguf.source import GgufSource
@@ -40,6 +41,12 @@ class Source(Protocol):
         """By name, such as `default` and `tool_use`."""
 
     def tokenizer(self) -> Tokenizer: ...
+
+
+def check_unchanged(weights: Weights) -> None:
+    """After a load. Weights that changed beneath it would be served, and their pages kept, as the old ones."""
+    if open_source(weights.path).stamp != weights.stamp:
+        raise ModelError("Its files changed while they were read. Send the request again once they are whole.")
 
 
 def open_source(path: Path) -> Source:

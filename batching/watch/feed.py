@@ -38,14 +38,18 @@ def health(status: Status, ready: asyncio.Event) -> str:
 
 
 class Feed:
+    """It keeps the charts' history. `status` lists every model, so while nobody listens it samples `activity`."""
+
     def __init__(
         self,
         status: Callable[[], Awaitable[Status]],
         requests: RequestLog,
         ready: asyncio.Event,
         jobs: JobsProgress = list,
+        activity: Callable[[], Awaitable[Status]] | None = None,
     ) -> None:
         self._status, self._requests, self._ready, self._jobs = status, requests, ready, jobs
+        self._activity, self._listeners = activity or status, 0
         self._history: dict[tuple[str, str], deque[tuple[float, float | None]]]
         self._history = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
         self._totals, self._answered = Counter[str](), Counter[str]()  # since the start, and since the last sample
@@ -56,23 +60,37 @@ class Feed:
 
     async def run(self) -> None:
         while True:
+            is_followed = self._listeners > 0
             try:
-                self._sample(status := await self._status())
+                status = await (self._status() if is_followed else self._activity())
+                self._sample(status)
             except Exception:
                 log.exception("The status could not be sampled.")
             else:
-                self._message = cache(partial(self._write, status, list(self._requests.recent)))
-                self._replaced.set()
-                self._replaced = asyncio.Event()
+                if is_followed and self._listeners:
+                    self._publish(status)
             await asyncio.sleep(INTERVAL_S)
 
     async def follow(self, send: Callable[[str], Awaitable[None]]) -> None:
-        """Starts with the latest message. Each holds the whole history, so a slow reader can skip some."""
-        while True:
-            replaced = self._replaced
-            if self._message:
-                await send(self._message(current_caller()))
-            await replaced.wait()
+        """Starts with a message at once. Each holds the whole history, so a slow reader can skip some."""
+        self._listeners += 1
+        try:
+            if not self._message:
+                self._publish(await self._status())
+            while True:
+                replaced = self._replaced
+                if self._message:
+                    await send(self._message(current_caller()))
+                await replaced.wait()
+        finally:
+            self._listeners -= 1
+            if not self._listeners:
+                self._message = None
+
+    def _publish(self, status: Status) -> None:
+        self._message = cache(partial(self._write, status, list(self._requests.recent)))
+        self._replaced.set()
+        self._replaced = asyncio.Event()
 
     def _count(self, record: RequestRecord) -> None:
         if record.first_token_s is not None:

@@ -76,6 +76,9 @@ async def test_history_is_kept_without_a_listener_and_bounded_and_outlives_a_fai
     requests, waiting, enough = RequestLog(), iter(range(20)), asyncio.Event()
 
     async def status():
+        return IDLE
+
+    async def activity():
         if (count := next(waiting, None)) is None:
             enough.set()
             await asyncio.Event().wait()
@@ -83,7 +86,7 @@ async def test_history_is_kept_without_a_listener_and_bounded_and_outlives_a_fai
             raise OSError("no figures")
         return dataclasses.replace(IDLE, models=(ModelStatus("a", "asleep", 8, 0, count),))
 
-    feed = Feed(status, requests, asyncio.Event())
+    feed = Feed(status, requests, asyncio.Event(), activity=activity)
     for _ in range(RECENT_REQUESTS + 1):
         with requests.recording("a"):
             pass
