@@ -136,6 +136,8 @@ class Scheduler:
         for index, ((sequence, work), sampled) in enumerate(zip(step, result.tokens, strict=True)):
             if work.scored:  # after a preemption it resumes a little before the last that it had
                 sequence.prompt_logprobs[work.start :] = result.prompt_logprobs[index]
+            if index in result.failures and sequence.failed_at is None:
+                sequence.failed_at = work.start
             self.cache.retire(sequence, work)
             logprobs, extras = result.logprobs.get(index), (result.vectors.get(index, b""), result.failures.get(index))
             for token in sampled:

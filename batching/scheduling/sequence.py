@@ -23,6 +23,7 @@ class Sequence:
     samples_in_flight: int = 0
     ended: bool = False
     is_spoiled: bool = False  # its logits were not finite, so its pages may not be
+    failed_at: int | None = None  # the start of a step that failed for it alone, from which its pages are wrong
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     _names: list[bytes] = field(default_factory=list)
 
@@ -53,7 +54,8 @@ class Sequence:
     @property
     def settled_pages(self) -> int:
         """Full pages of computed tokens. Steps that retire after its end may compute tokens that it never got."""
-        return min(self.computed_tokens, len(self.tokens)) // PAGE_TOKENS
+        tokens = min(self.computed_tokens, len(self.tokens))
+        return (tokens if self.failed_at is None else min(tokens, self.failed_at)) // PAGE_TOKENS
 
     def name_of(self, page_index: int) -> bytes:
         """A full page's name stands for the adapter, and for all tokens and images up to its end."""

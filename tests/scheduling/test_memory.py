@@ -29,7 +29,7 @@ def test_a_card_gives_the_cache_all_that_is_free():
 
 def test_a_cpu_takes_two_gib_or_one_full_context():
     assert capacity(CPU, 16)[0].pages * 16 == 16384
-    assert capacity(CPU, 16, max_seq_len=50000)[0].pages * 16 == 50000
+    assert capacity(CPU, 16, max_seq_len=50000, allow_untrained_context=True)[0].pages * 16 == 50000
 
 
 def test_a_default_context_shrinks_and_leaves_some_of_the_pool_unpromised():
