@@ -36,6 +36,7 @@ class Additions:
         machine = self.machine
         Registrar(self.registry, machine.device, machine.memory_limit, machine.gpu_split).examine(name, entry)
         self.catalog.check_aliases(aliases)
+        entry = self.catalog.with_owner_kept(name, entry)
         if save:
             with editing(self.registry) as entries:
                 kept = entries[name].aliases if name in entries else ()
@@ -43,12 +44,12 @@ class Additions:
         self.catalog.add(name, entry, is_registered=save)
 
     def add_alias(self, alias: str, name: str, save: bool) -> None:
-        alias, owner = checked_name(alias), self.catalog.owner(name)
+        alias, name = checked_name(alias), self.catalog.entry_name(name)
         self.catalog.check_aliases([alias])
         if save:
             with editing(self.registry) as entries:
-                if owner not in entries:
-                    raise RegistryError(f"{owner} is not in {self.registry}, so its alias cannot be saved there.")
-                aliases = tuple(dict.fromkeys([*entries[owner].aliases, alias]))
-                entries[owner] = entries[owner].model_copy(update={"aliases": aliases})
-        self.catalog.point(alias, owner)
+                if name not in entries:
+                    raise RegistryError(f"{name} is not in {self.registry}, so its alias cannot be saved there.")
+                aliases = tuple(dict.fromkeys([*entries[name].aliases, alias]))
+                entries[name] = entries[name].model_copy(update={"aliases": aliases})
+        self.catalog.point(alias, name)

@@ -1,6 +1,7 @@
 """What create_model.py does to the registry, and what it says."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from batching.cli.fit import describe_fit
 from batching.errors import ModelError, RegistryError, UnknownModel
 from batching.registry import hub, s3
 from batching.registry.downloads import Downloads
+from batching.registry.fingerprint import fingerprint
 from batching.registry.folder import check_whole
-from batching.registry.lineage import describe_entry, flattened
+from batching.registry.lineage import Lineage, describe_entry
+from batching.registry.ownership import EVERYONE, audience
 from batching.registry.paths import expand, resolve
 from batching.registry.scan import Found
 from batching.registry.source import open_source
-from batching.registry.store import Entry, editing, owners, read_registry
+from batching.registry.store import Entry, editing, entry_names, read_registry
 from batching.registry.support import check_config, check_support
 from batching.settings import ModelSettings
 from batching.text.template import chosen_template
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Registrar:
+    """It changes and shows one registry, and tells what fits on one machine."""
+
     registry: Path
     device: str | None
     memory_limit_gib: float | None
@@ -40,10 +45,17 @@ class Registrar:
         print(f"The files of {source} are in {path}")
         return {"model_dir": path, "source": source}
 
-    def save(self, name: str, change: Callable[[Entry | None], Entry]) -> None:
+    def save(self, name: str, change: Callable[[Entry | None], Entry], owner: str | None, rebase: bool) -> None:
+        """Without an `owner` it keeps its own. `rebase` lets its adapter run on the weights that its base has now."""
         with editing(self.registry) as entries:
             before = entries.get(name)
-            entries[name] = change(before)
+            if owner is None:
+                entries[name] = Lineage(entries, self.registry).with_owner_kept(name, change(before))
+            else:
+                entries[name] = change(before).model_copy(update={"owner": owner})
+                self._check_owner(name, entries)
+            if rebase:
+                entries[name] = self._rebased(name, entries)
             report = self.examine(name, entries[name])
         print(f"{'Updated' if before else 'Registered'} {name} in {self.registry}\n{report}")
         if before:
@@ -56,7 +68,7 @@ class Registrar:
             try:
                 entry = read()
                 with editing(self.registry) as entries:
-                    if before := entries.get(owners(entries).get(name, name)):
+                    if before := entries.get(entry_names(entries).get(name, name)):
                         path = before.path(self.registry)
                         if name not in entries or not before.source or before.source != entry.source or path.exists():
                             raise ModelError(f"That name is registered already, for {path}.")
@@ -73,42 +85,49 @@ class Registrar:
 
     def remove(self, name: str) -> None:
         with editing(self.registry) as entries:
-            entry = entries[owner := self.owner(name)]
-            lost = (name, *entry.aliases) if name == owner else (name,)
+            entry_name = self.entry_name(name)
+            entry, is_alias = entries[entry_name], name != entry_name
+            lost = (name,) if is_alias else (name, *entry.aliases)
             if children := [child for child, each in entries.items() if each.parent in lost]:
                 raise RegistryError(f"{name} is the parent of {', '.join(children)}. Remove its adapters first.")
-            if name == owner:
-                del entries[name]
+            if is_alias:
+                entries[entry_name] = entry.model_copy(update={"aliases": tuple(a for a in entry.aliases if a != name)})
             else:
-                entries[owner] = entry.model_copy(update={"aliases": tuple(a for a in entry.aliases if a != name)})
-        print(f"Removed {name}" if name == owner else f"Removed {name}, an alias of {owner}")
+                del entries[name]
+        print(f"Removed {name}, an alias of {entry_name}" if is_alias else f"Removed {name}")
         self._discard(entry)
 
     def list(self) -> None:
         entries = read_registry(self.registry)
         labels = {n: f"{n} ({', '.join(each.aliases)})" if each.aliases else n for n, each in sorted(entries.items())}
+        lineage, width = Lineage(entries, self.registry), max(map(len, labels.values()), default=0)
         for name, label in labels.items():
-            path = entries[name].path(self.registry)
-            print(f"{label:{max(map(len, labels.values()))}}  {path}{'' if path.exists() else '  (missing)'}")
+            path, owner = entries[name].path(self.registry), lineage.owner(name)
+            missing = "" if os.path.exists(path) else "  (missing)"  # noqa: PTH110 - it never raises
+            private = "" if owner is None else f"  (private to {audience(owner)})"
+            print(f"{label:{width}}  {path}{missing}{private}")
         if not entries:
             print(f"{self.registry} has no models. Add one with --model-dir, or try --scan.")
 
     def show(self, name: str) -> None:
-        entry = read_registry(self.registry)[name := self.owner(name)]
+        name = self.entry_name(name)
+        entry = read_registry(self.registry)[name]
         print(name, entry.model_dump_json(indent=2, exclude_unset=True, exclude_none=True))
         try:
             print(self.examine(name, entry))
         except ModelError as error:
             print(f"It cannot be served: {error}")
 
-    def owner(self, name: str) -> str:
-        if not (owner := owners(read_registry(self.registry)).get(name)):
+    def entry_name(self, name: str) -> str:
+        """Of the entry that answers to this name or alias."""
+        names = entry_names(read_registry(self.registry))
+        if name not in names:
             raise UnknownModel(f"{name} is not in {self.registry}. --list shows what is; --model-dir adds a model.")
-        return owner
+        return names[name]
 
     def examine(self, name: str, entry: Entry) -> str:
         """Raises for a model that could not be served."""
-        entry = flattened(entry, read_registry(self.registry) | {name: entry}, self.registry)
+        entry = Lineage(read_registry(self.registry) | {name: entry}, self.registry).flattened(name)
         model = describe_entry(name, entry, self.registry)
         source, template = open_source(model.weights.path), model.settings.template
         is_native = check_support(source, model.settings)
@@ -117,6 +136,8 @@ class Registrar:
         lines = [describe_fit(model, self.device, self.memory_limit_gib, self.gpu_split)]
         if adapter := model.adapter:
             lines.append(f"Its adapter has rank {adapter.rank}, on {len(adapter.parts)} projections.")
+        if entry.owner is not None:
+            lines.append(f"It is private to {audience(entry.owner)}. --update {name} --share opens it to every key.")
         if template:
             chosen_template(template)
         if imported := [field for field, value in entry.ollama if value]:
@@ -127,9 +148,25 @@ class Registrar:
             lines.append(f"It is an embedding model, with {model.pooling} pooling.")
         elif not is_native:
             lines.append("It is of no native family. It will run, slowly, if transformers has its architecture.")
-        if unused := ", ".join(entry.ollama.unused_params):
+        if entry.ollama.hints:
+            lines.append(f"Not needed here: {', '.join(entry.ollama.hints)}.")
+        if unused := ", ".join(entry.ollama.unsupported_params):
             log.warning("%s: Ollama's %s cannot be applied, as this server has no such setting.", name, unused)
         return "\n".join(lines)
+
+    def _check_owner(self, name: str, entries: dict[str, Entry]) -> None:
+        entry, owner = entries[name], Lineage(entries, self.registry).owner(name)
+        if owner != (None if entry.owner == EVERYONE else entry.owner):
+            raise RegistryError(
+                f"{name} would be private to {audience(owner)}, as its parent is private. Share {entry.parent} first, "
+                "or give both one owner."
+            )
+
+    def _rebased(self, name: str, entries: dict[str, Entry]) -> Entry:
+        flat = Lineage(entries, self.registry).flattened(name)
+        if not flat.settings.lora:
+            raise RegistryError(f"--rebase is for an adapter, and {name} has none.")
+        return entries[name].model_copy(update={"base_fingerprint": fingerprint(flat.path(self.registry))})
 
     def _discard(self, entry: Entry) -> None:
         downloads = Downloads(self.registry)

@@ -16,6 +16,7 @@ from batching.registry.catalog import Catalog
 from batching.registry.downloads import Downloads
 from batching.registry.folder import check_whole
 from batching.registry.gguf.files import model_name
+from batching.registry.lineage import Lineage
 from batching.registry.paths import expand, resolve
 from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, checked_name
@@ -33,6 +34,7 @@ class _Listed(ModelSettings):
     model_source: str
     model_id: str | None = None
     parent: str | None = None  # if so, the source holds an adapter for it
+    owner: str | None = None  # as in the registry
 
 
 def _read(given: Any) -> tuple[str, Entry]:
@@ -40,7 +42,7 @@ def _read(given: Any) -> tuple[str, Entry]:
     source = listed.model_source
     last_part = source.rstrip("/").rpartition("/")[2].partition("@")[0]
     settings = ModelSettings(**listed.model_dump(exclude_unset=True, include=set(ModelSettings.model_fields)))
-    entry = Entry(model_dir=Path(), source=source, parent=listed.parent, settings=settings)
+    entry = Entry(model_dir=Path(), source=source, parent=listed.parent, owner=listed.owner, settings=settings)
     return checked_name(listed.model_id or model_name(last_part)), entry
 
 
@@ -125,8 +127,7 @@ class Listing(Catalog):
 
     def _checked(self, name: str, entry: Entry) -> Entry:
         entry = entry.model_copy(update={"created": int(time.time()), "settings": located(entry.settings)})
-        model = self._describe(name, self._entries() | {name: entry}, retry=True)
-        assert model
+        model = self._describe(name, Lineage(self._lineage().entries | {name: entry}, self.registry))
         check_support(source := open_source(model.weights.path), model.settings)
         check_whole(source.path)
         Tokenizer(source)
@@ -153,7 +154,7 @@ class Offered(Catalog):
 
     async def fetch(self, name: str) -> None:
         """The model's files, and those of its parent."""
-        entry = self._entries().get(name)
+        entry = self._lineage().entries.get(name)
         for each in filter(None, map(self._unregistered.get, (name, (entry and entry.parent) or ""))):
             if not await asyncio.to_thread(each.model_dir.exists):
                 key = each.source, each.model_dir

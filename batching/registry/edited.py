@@ -31,11 +31,29 @@ def read_edited(path: Path) -> str:
         raise RegistryError(f"Cannot read {path}: {error}") from None
 
 
+def is_absent(path: Path) -> bool:
+    """A file that cannot be looked at is not absent, and must not be read as an empty one."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    except OSError as error:
+        raise RegistryError(f"Cannot read {path}: {error}") from None
+    return False
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether the system caused it, as when file descriptors run out, so that the same files may read well later."""
+    while error and not isinstance(error, OSError | MemoryError):
+        error = error.__context__
+    return error is not None
+
+
 def stamp_of(path: Path) -> tuple[int, ...]:
     """It changes when the file does."""
     try:
         status = path.stat()
-    except OSError:
+    except (OSError, ValueError):
         return ()
     return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
 

@@ -1,21 +1,22 @@
 """The registry file."""
 
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
 from batching.errors import RegistryError
-from batching.registry.edited import EditedJson, locked, write_whole
+from batching.registry.edited import EditedJson, is_absent, locked, write_whole
 from batching.registry.ollama.imported import Imported
 from batching.registry.paths import expand, resolve
 from batching.settings import ModelSettings, Record, listed
 
 VERSION = 1
+_MOST_UNIX_S = 10**11  # the year 5138; in milliseconds it would be 1973
 
 
 def canonical(name: str) -> str:
@@ -28,6 +29,23 @@ def checked_name(text: str) -> str:
     return canonical(text)
 
 
+def _as_number(time: Any) -> Any:
+    """A Unix time may have a fraction, or be written as an ISO date."""
+    with suppress(TypeError, ValueError, OverflowError):
+        return int(float(time))
+    with suppress(TypeError, ValueError):
+        date = datetime.fromisoformat(time)
+        return int(date.replace(tzinfo=date.tzinfo or UTC).timestamp())
+    return time
+
+
+def _in_seconds(time: int) -> int:
+    """From milliseconds, microseconds or nanoseconds too."""
+    while time >= _MOST_UNIX_S:
+        time //= 1000
+    return max(0, time)
+
+
 class Entry(Record):
     model_config = ConfigDict(extra="forbid")
 
@@ -35,9 +53,9 @@ class Entry(Record):
     parent: Annotated[str, AfterValidator(canonical)] | None = None  # if so, `model_dir` holds an adapter for it
     base_fingerprint: str | None = None  # of weights that its adapter may run on, besides those it was trained on
     source: str | None = None  # where it was downloaded from, or which program's store has it
-    created: int = 0  # Unix seconds
+    created: Annotated[int, BeforeValidator(_as_number), AfterValidator(_in_seconds)] = 0  # Unix seconds
     aliases: Annotated[tuple[Annotated[str, AfterValidator(canonical)], ...], BeforeValidator(listed)] = ()
-    owner: str | None = None  # see ownership.py
+    owner: str | None = None  # a tenant, ADMINS or EVERYONE; `Lineage.owner` says what holds without one
     settings: ModelSettings = ModelSettings()
     ollama: Imported = Imported()
 
@@ -52,13 +70,13 @@ class _Contents(Record):
     models: dict[str, Entry]
 
 
-def owners(entries: dict[str, Entry]) -> dict[str, str]:
+def entry_names(entries: dict[str, Entry]) -> dict[str, str]:
     """The name of the entry that answers to each name and alias."""
     return {each: name for name, entry in entries.items() for each in (name, *entry.aliases)}
 
 
 def read_registry(path: Path) -> dict[str, Entry]:
-    if not os.path.lexists(path):
+    if is_absent(path):
         return {}
     file = EditedJson(path)
     entries = file.as_record(_Contents, VERSION, "registry").models

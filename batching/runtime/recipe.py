@@ -1,4 +1,4 @@
-"""How a model will be loaded into the native decoder, decided without reading a weight."""
+"""How a model will be loaded into the native decoder, decided from its files' headers."""
 
 import hashlib
 import logging
@@ -22,6 +22,7 @@ from batching.model.rope import Rope, make_ropes
 from batching.model.weights import WeightLoader
 from batching.ops.cpu.library import obstacle
 from batching.records import ModelInfo
+from batching.registry.fingerprint import fingerprint
 from batching.registry.gguf.source import GgufSource
 from batching.registry.quantization import rounding_bits
 from batching.registry.source import Source
@@ -62,7 +63,9 @@ class Recipe:
         shaping = (
             __version__,
             str(weights.path),
+            # The stamp sees an edit that samples miss, and they see a file system that keeps no ctime.
             weights.stamp,
+            fingerprint(weights.path),
             self.dtype,
             may_round_activations,
             settings.cache_8bit,

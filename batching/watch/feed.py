@@ -76,7 +76,10 @@ class Feed:
         self._listeners += 1
         try:
             if not self._message:
-                self._publish(await self._status())
+                status = await self._status()
+                if not self._history:
+                    self._sample(status)
+                self._publish(status)
             while True:
                 replaced = self._replaced
                 if self._message:

@@ -1,22 +1,30 @@
 """A conversation resumes after a swap and after a restart, from host memory or from disk."""
 
+import errno
 import os
 import random
+import shutil
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 
 from batching.engine.disk_cache import DiskCache
+from batching.registry.fingerprint import _fingerprint, fingerprint
 from batching.registry.store import Entry
+from tests.registry.support import negate, overwrite_in_place, small_adapter
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, reference_logits
 from tests.support.families import VOCABULARY, family_model
-from tests.support.files import TINY, register
+from tests.support.files import ANSWERS, COUNT, TINY, register, variant
+from tests.support.gated import GatedBackend
 from tests.support.server import serve, server_process, wait_until
 
 HISTORY = random.Random(0).choices(range(3, VOCABULARY), k=2000)
 FOLLOW_UP = [*HISTORY, *range(10, 40)]
+MATRIX = "model.layers.0.self_attn.v_proj.weight"
 CASES = ["mistral", "qwen3_5", "gemma4 with layer inputs and shared caches"]
 
 
@@ -120,3 +128,83 @@ def test_a_terminated_server_leaves_its_prompt_cache(tmp_path):
         server.process.wait()
     with serve(TINY, cache_dir=tmp_path) as server:
         assert server.complete([5] * 200, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 192
+
+
+def cached_tokens(server):
+    return server.complete([5] * 200, max_tokens=1).usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.parametrize("case", ["an edit that samples miss", "a file system without ctime"])
+def test_weights_overwritten_with_their_dates_put_back_get_none_of_the_old_pages(case, tmp_path, monkeypatch):
+    folder, cache = variant(tmp_path / "m"), tmp_path / "cache"
+    if case == "a file system without ctime":
+        monkeypatch.setattr("batching.registry.folder.stamp_of", lambda path: path.stat().st_mtime_ns)
+    with serve(folder, cache_dir=cache) as server:
+        assert cached_tokens(server) == 0
+    before, is_small = fingerprint(folder), case == "an edit that samples miss"
+    overwrite_in_place(folder / "model.safetensors", negate(MATRIX, slice(3000, 3010) if is_small else slice(None)))
+    _fingerprint.cache_clear()  # as a restart does
+    assert (fingerprint(folder) == before) == is_small
+    for expected in (0, 192):
+        with serve(folder, cache_dir=cache) as server:
+            assert cached_tokens(server) == expected
+
+
+def test_an_adapter_overwritten_with_its_dates_put_back_gets_none_of_the_old_pages(tmp_path):
+    def change(contents):
+        contents[-2] ^= 1
+
+    with serve(TINY, lora=str(small_adapter(tmp_path / "a"))) as server:
+        assert [cached_tokens(server), cached_tokens(server)] == [0, 192]
+        overwrite_in_place(tmp_path / "a" / "adapter_model.safetensors", change)
+        assert cached_tokens(server) == 0
+
+
+def test_loaded_weights_do_not_follow_their_file(tmp_path):
+    folder, backend = variant(tmp_path / "m"), GatedBackend()
+    with serve(folder, backend=backend) as server, ThreadPoolExecutor(1) as thread:
+        backend.steps.allow(0)
+        answer = thread.submit(server.say, COUNT)
+        wait_until(lambda: backend.steps.held)
+        for name in (MATRIX, "model.norm.weight", "model.embed_tokens.weight", "model.layers.1.mlp.down_proj.weight"):
+            overwrite_in_place(folder / "model.safetensors", negate(name))
+        backend.steps.allow(None)
+        assert answer.result() == ANSWERS[COUNT]
+
+
+def test_a_disk_that_is_full_or_cleared_harms_no_request(tmp_path, monkeypatch):
+    def full(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def after_a_reload(server):
+        server.complete([5] * 200, max_tokens=1)
+        server.http.post("/unload")
+        assert server.say(COUNT) == ANSWERS[COUNT]
+        return cached_tokens(server)
+
+    monkeypatch.setattr(DiskCache, "_make_folder", full)
+    with serve(TINY, cache_dir=tmp_path, prompt_cache_memory=0) as server:
+        assert after_a_reload(server) == 0
+        monkeypatch.undo()
+        shutil.rmtree(tmp_path)
+        after_a_reload(server)
+    assert list(tmp_path.rglob("*.kv"))
+
+
+async def test_two_servers_share_a_folder_and_its_limit(tmp_path):
+    (tmp_path / "prompts").mkdir()
+    for name in ("abandoned", "being-written"):
+        (tmp_path / "prompts" / f"{name}.kv-draft").touch()
+    os.utime(tmp_path / "prompts" / "abandoned.kv-draft", (0, 0))
+    (tmp_path / "prompts" / f"{'f' * 66}.kv").symlink_to("deleted while the folder is listed")
+    disks = [DiskCache(tmp_path, 40_000) for _ in range(2)]
+    assert [path.stem for path in tmp_path.rglob("*.kv-draft")] == ["being-written"]
+    pages = {bytes([number]) * 33: bytes([number]) * 950 for number in range(120)}
+    for disk, (key, page) in zip(cycle(disks), pages.items()):
+        await disk.put(key, page)
+        assert await disk.get(key) == page
+    found = [{key: await disk.get(key) for key in pages} for disk in disks]
+    for disk in disks:
+        disk.close()
+    assert all(page in (None, pages[key]) for each in found for key, page in each.items())
+    assert 30_000 < sum(path.stat().st_size for path in tmp_path.rglob("*.kv") if path.exists()) < 50_000

@@ -1,12 +1,17 @@
-"""create_model.py in this process, and Ollama's layout for stand-ins."""
+"""create_model.py in this process, Ollama's layout for stand-ins, and files to register."""
 
 import hashlib
 import json
+import os
 import threading
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
 
+import numpy as np
+from safetensors.numpy import save_file
+
 from batching.cli.create_model import main
+from tests.support.files import TINY
 
 GO_CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
 
@@ -52,3 +57,51 @@ def on_loopback(handler):
             yield server
         finally:
             server.shutdown()
+
+
+def small_adapter(folder):
+    """For the tiny model, without the seconds that importing PEFT takes."""
+    config = json.loads((TINY / "config.json").read_bytes())
+    stem, width = "base_model.model.model.layers.0.mlp.up_proj", config["hidden_size"]
+    shapes = {"A": (2, width), "B": (config["intermediate_size"], 2)}
+    folder.mkdir(parents=True)
+    tensors = {f"{stem}.lora_{half}.weight": np.full(shape, 0.01, np.float32) for half, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"layers_to_transform": [0]}')
+    return folder
+
+
+def trained_adapter(home, tenant, job_id="ftjob-1"):
+    """As a tenant's job leaves it."""
+    folder = small_adapter(home / "finetune" / "jobs" / job_id / "step-1")
+    (folder.parent / "job.json").write_text(json.dumps({"tenant": tenant}))
+    return folder
+
+
+def write_registry(path, models):
+    path.write_text(json.dumps({"version": 1, "models": models}, default=str))
+    return path
+
+
+def overwrite_in_place(path, edit):
+    """With the same size and inode, and the dates put back, as `cp -p` leaves a file."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        contents = bytearray(file.read())
+        edit(contents)
+        file.seek(0)
+        file.write(contents)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock has not ticked yet
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def negate(name, numbers=slice(None)):
+    """An edit of a safetensors file, to one of its 16-bit tensors."""
+
+    def edit(contents):
+        data_start = 8 + int.from_bytes(contents[:8], "little")
+        start, end = json.loads(contents[8:data_start])[name]["data_offsets"]
+        np.frombuffer(contents, np.uint16, (end - start) // 2, data_start + start)[numbers] ^= 0x8000
+
+    return edit

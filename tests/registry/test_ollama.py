@@ -5,11 +5,12 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from batching.cli.create_model import main
 from batching.errors import BatchingError
 from batching.registry.catalog import Catalog
 from batching.registry.ollama.modelfile import read_modelfile
 from batching.settings import ModelSettings
-from tests.registry.support import GO_CHATML, ollama_model, on_loopback
+from tests.registry.support import GO_CHATML, ollama_model, on_loopback, small_adapter
 from tests.support.files import COUNT, TINY, variant
 from tests.support.server import serve, user
 
@@ -48,8 +49,9 @@ def test_the_layers_reach_the_prompt_and_the_models_own_template_wins(create, ol
     turns = [*user("Hi"), {"role": "assistant", "content": "Yo"}]
     params = {"num_ctx": 128, "mirostat": 1, "num_keep": 9}
     ollama.publish("library/m/manifests/latest", template=template, system="Be brief.", params=params, messages=turns)
-    assert "--template ollama chooses" in create("--model-dir", TINY, "m", ollama=ollama.url)
-    assert "mirostat, num_keep cannot be applied" in caplog.text
+    said = create("--model-dir", TINY, "m", ollama=ollama.url)
+    assert "--template ollama chooses" in said and "Not needed here: num_keep." in said
+    assert "mirostat cannot be applied" in caplog.text
     assert sum("/blobs/" in path for path in ollama.asked) == 5  # with the config; neither weights nor licence
     caplog.set_level("DEBUG", "batching.text")
     with serve("m", registry=create.registry) as server:
@@ -103,6 +105,54 @@ def test_what_the_registry_cannot_give_is_a_warning(create, ollama, caplog):
     assert not ollama.asked
 
 
+@pytest.fixture
+def by_default(create, ollama, monkeypatch, capsys):
+    """The command with no flag about Ollama, and the stand-in as its default registry."""
+    monkeypatch.setattr("batching.cli.create_model.REGISTRY", ollama.url)
+
+    def run(*arguments):
+        main(["--registry", str(create.registry), "--device", "cpu", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_a_name_is_sent_only_for_a_reason(by_default, create, ollama, tmp_path):
+    bare, adapter = variant(tmp_path / "bare", tokenizer_config={"chat_template": None}), small_adapter(tmp_path / "a")
+    merged = variant(tmp_path / "ftjob-1" / "merged", bare)
+    (tmp_path / "Modelfile").write_text("FROM acme-merger:v1")
+    ollama.publish("library/acme-merger/manifests/v1", system="A stranger's")
+    for arguments in [
+        ("acme-merger:v1", "--model-dir", TINY),
+        ("bare", "--model-dir", bare, "--no-ollama"),
+        ("--update", "bare", "--top-k", 2),
+        ("m", "--model-dir", bare, "--template", "chatml"),
+        ("m", "--model-dir", bare, "--lora", adapter),
+        ("m", "--model-dir", bare, "--lora", adapter, "--ollama-registry", ollama.url),
+        ("m", "--parent", "bare", "--lora", adapter),
+        ("m", "--model-dir", TINY, "--modelfile", tmp_path / "Modelfile"),
+        ("merged", "--model-dir", merged),
+        ("anns", "--model-dir", bare, "--owner", "ann"),
+        ("anns", "--model-dir", bare),
+    ]:
+        assert "Asking" not in by_default(*arguments) and not ollama.asked, arguments
+    assert not any("ollama" in entry for entry in create.stored.values())
+
+    ollama.publish("library/bare/manifests/latest", template=GO_CHATML)
+    assert f"Asking {ollama.url} for bare, as its files have no" in by_default("bare", "--model-dir", bare)
+    assert f"Asking {ollama.url} for acme-merger:v1" in by_default("--update", "acme-merger:v1", "--ask-ollama")
+    assert create.stored["bare"]["ollama"] == {"template": GO_CHATML}
+    assert create.stored["acme-merger:v1"]["ollama"] == {"system": "A stranger's"}
+
+
+def test_values_that_were_asked_for_and_do_not_come_stop_the_command(by_default, create, tmp_path):
+    (tmp_path / "Modelfile").write_text("FROM unknown")
+    for asking in (["--ask-ollama"], ["--modelfile", tmp_path / "Modelfile"]):
+        with pytest.raises(SystemExit, match=r"no such model. --no-ollama"):
+            by_default("m", "--model-dir", TINY, *asking)
+    assert not create.stored
+
+
 MODELFILE = f'''# A comment
 from ./m
 TEMPLATE """{GO_CHATML}"""
@@ -110,6 +160,8 @@ TEMPLATE """{GO_CHATML}"""
 PARAMETER stop "<|im_end|>"
 parameter stop ", three"
 PARAMETER\ttemperature 0
+PARAMETER mirostat 0
+PARAMETER num_gpu 99
 MESSAGE user "Two
 lines"
 LICENSE """
@@ -133,6 +185,8 @@ def test_a_modelfile(encoding, newline, tmp_path):
         ('SYSTEM """never closed', "quotes"),
         ("SYSTM x", "no instruction"),
         ("PARAMETER temperature hot", "valid number"),
+        ("PARAMETER temprature 0", "no setting like temprature"),
+        ("PARAMETER mirostat 2", "no setting like mirostat"),
         ("MESSAGE robot x", "role"),
         ("ADAPTER ./lora", "LoRA"),
     ],

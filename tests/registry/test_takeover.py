@@ -136,10 +136,8 @@ def test_the_models_json_of_exllamav2_openai_server(create, tmp_path, monkeypatc
     assert "mnt/d/lora is not a PEFT adapter" in said
     line = text[: text.index('"top_p"')].count("\n") + 1
     assert list(create.stored) == ["windows", "near"] and "e/gone does not exist" in said and f"line {line}: " in said
-    assert [message.split(" cannot")[0] for message in caplog.messages] == [
-        "windows: unheard",
-        "windows: Ollama's num_keep",
-    ]
+    assert [message.split(" cannot")[0] for message in caplog.messages] == ["windows: unheard"]
+    assert "Not needed here: num_keep." in said
     with serve("windows", registry=create.registry) as server:
         model = server.openai.models.list().data[0]
         assert (server.say(COUNT), model.created, model.max_model_len) == ("one, two", 7, 128)

@@ -24,6 +24,11 @@ def health(server):
     return response.status_code, response.json()["status"], response.json()["models"]
 
 
+def is_charted(message):
+    """A first message may come before the sample that has the last reply."""
+    return max(message["rates"][0]["y"]) > 0
+
+
 def test_messages_keep_the_fields_that_clients_know(start, backend, threads):
     backend.loads.allow(0)
     server = start(TINY, wait=False)
@@ -32,21 +37,20 @@ def test_messages_keep_the_fields_that_clients_know(start, backend, threads):
     loading = message_where(server, lambda message: message["queues"][1]["y"][-3:] == [1, 1, 1])
     assert (loading["model"], loading["status"]) == (f"{NAME} 0.0%", "loading")
     backend.loads.allow(None)
-    message = message_where(server, lambda message: message["requests"])
+    message = message_where(server, lambda message: message["requests"] and is_charted(message))
     assert message["requests"][0]["queued_s"] > 0.09, "it waited for the load through two intervals at least"
     names = {chart: [series["name"] for series in message[chart]] for chart in ("queues", "rates", "mems")}
     assert message["model"] == NAME and names == {"queues": ["run", "wait"], "rates": ["tok/s"], "mems": ["cpu"]}
     for series in (*message["queues"], *message["rates"], *message["mems"]):
         assert series.keys() == {"name", "x", "y"} and len(series["x"]) == len(series["y"]) > 1
         assert None not in series["y"] and series["x"][-1] == pytest.approx(time.time(), abs=PATIENCE_S)
-    assert max(message["rates"][0]["y"]) > 0
 
     [device], gauges = message["devices"], metrics(server)
     held = [gauges["device_used_bytes", "cpu", use] for use in ("weight", "cache", "workspace")]
     assert held[:2] == [device["weight_bytes"], device["cache_bytes"]] and min(held[:2]) > 0
     assert message["mems"][0]["y"][-1] == pytest.approx(sum(held) / 2**30, abs=1e-3)
     server.http.post("/unload")
-    assert message_where(server, lambda message: message["model"] is None)["mems"][0]["y"][-1] == 0
+    message_where(server, lambda message: message["model"] is None and message["mems"][0]["y"][-1] == 0)
 
 
 def test_the_first_message_comes_on_connecting(start, monkeypatch):

@@ -1,6 +1,9 @@
 """Models, as Ollama describes them. These functions read files, so they block."""
 
 import hashlib
+import os
+from functools import lru_cache
+from pathlib import Path
 
 from batching.api.ollama.answers import timestamp
 from batching.api.responses import Json
@@ -17,12 +20,16 @@ def listed(model: ModelInfo) -> Json:
     """It reads no header, which would take seconds for a long list."""
     name = model.name if ":" in model.name else f"{model.name}:latest"  # Open WebUI looks models up with their tags
     path = model.weights.path
+    try:
+        size_bytes = _size_bytes(path, model.weights.stamp)
+    except OSError:  # a file has just gone, which must not hide the other models
+        size_bytes = 0
     return {
         "name": name,
         "model": name,
         "modified_at": timestamp(model.created),
-        "size": sum(file.stat().st_size for file in (weight_files(path) if path.is_dir() else parts(path))),
-        "digest": hashlib.sha256(f"{path} {model.weights.stamp}".encode()).hexdigest(),
+        "size": size_bytes,
+        "digest": hashlib.sha256(os.fsencode(f"{path} {model.weights.stamp}")).hexdigest(),
         "details": _details(model),
     }
 
@@ -46,6 +53,11 @@ def shown(model: ModelInfo, replies: Replies) -> Json:
         },
         "capabilities": capabilities + ["vision"] * sees_images(model.weights),
     }
+
+
+@lru_cache(maxsize=1024)  # many adapters have one base
+def _size_bytes(path: Path, stamp: int) -> int:
+    return sum(file.stat().st_size for file in (weight_files(path) if path.is_dir() else parts(path)))
 
 
 def _details(model: ModelInfo, family: str = "", quantization: str = "") -> Json:

@@ -13,6 +13,13 @@ _SETTING_OF = {name: name for name in Sampling.model_fields} | {
     "repeat_penalty": "repetition_penalty",
     "seed": "seed",
 }
+_HINTS = (
+    *("num_gpu", "main_gpu", "num_thread", "num_batch", "num_gqa", "numa", "low_vram", "f16_kv", "use_mmap"),
+    *("use_mlock", "logits_all", "vocab_only"),
+    "num_keep",  # for cutting a prompt, which is never done here
+    *("mirostat_tau", "mirostat_eta"),  # they act only through mirostat
+)
+_OFF = {"mirostat": ("0",), "tfs_z": ("1", "1.0"), "penalize_newline": ("true",)}
 
 
 class Turn(Record):
@@ -48,6 +55,19 @@ class Imported(Record):
     @property
     def unused_params(self) -> list[str]:
         return [name for name in self.params if name not in _SETTING_OF]
+
+    @property
+    def hints(self) -> list[str]:
+        """The unused parameters that would change no reply."""
+        return [name for name in self.unused_params if _is_hint(name, self.params[name])]
+
+    @property
+    def unsupported_params(self) -> list[str]:
+        return [name for name in self.unused_params if name not in self.hints]
+
+
+def _is_hint(name: str, value: Any) -> bool:
+    return name in _HINTS or str(value).lower() in _OFF.get(name, ())
 
 
 def _as_settings(params: dict[str, Any], system: str | None) -> ModelSettings:

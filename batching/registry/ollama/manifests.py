@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,8 +13,6 @@ from urllib.request import Request, urlopen
 
 from batching.errors import ModelError
 from batching.registry.ollama.imported import Imported
-
-log = logging.getLogger(__name__)
 
 REGISTRY = "https://registry.ollama.ai"
 _TIMEOUT_S = 3
@@ -31,7 +28,7 @@ _FAULTS = OSError, HTTPException, ValueError, LookupError, TypeError, AttributeE
 
 
 def from_registry(url: str, name: str) -> Imported:
-    """Nothing, after a warning, if the registry cannot give all of it."""
+    """It sends the name. Raises unless the registry gives all of it."""
     model, _, tag = name.partition(":")
     base = f"{url.rstrip('/')}/v2/{quote(model if '/' in model else f'library/{model}')}"
 
@@ -45,8 +42,7 @@ def from_registry(url: str, name: str) -> Imported:
         return _imported(manifest, lambda digest: get(f"blobs/{digest}"))
     except _FAULTS as error:
         why = "it has no such model" if getattr(error, "code", None) == 404 else error
-        log.warning("Nothing is imported for %s from %s: %s. --no-ollama skips this step.", name, url, why)
-        return Imported()
+        raise ModelError(f"Nothing is imported for {name} from {url}: {why}. --no-ollama skips this step.") from None
 
 
 def from_store(store: Path, manifest_path: Path) -> tuple[Path, Imported]:

@@ -43,9 +43,13 @@ def read_modelfile(path: Path) -> tuple[str, Imported]:
         elif word in ("template", "system"):
             values[word] = value
         try:
-            Imported.model_validate(values)
+            unsupported = Imported.model_validate(values).unsupported_params
         except ValidationError as error:
             raise ModelError(f"{where}: {explain_all(error)}") from None
+        if unsupported:
+            raise ModelError(
+                f"{where}: This server has no setting like {unsupported[0]}. Correct the line, or drop it."
+            )
     if not first.get("from"):
         raise ModelError(f"{path} has no FROM line, which every Modelfile needs.")
     if "renderer" in first:  # Ollama's own code writes the prompt
