@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Protocol
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from batching.records import Handle, ModelInfo
 from batching.settings import Record, listed
@@ -32,6 +32,11 @@ class Hyperparameters(Record):
     )
     max_seq_len: int = Field(4096, ge=2)
     seed: int = Field(42, ge=-(1 << 62), le=1 << 62)
+
+    @field_validator("target_modules")
+    @classmethod
+    def _drop_repeats(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(given))
 
     @model_validator(mode="before")
     @classmethod

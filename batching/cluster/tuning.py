@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from pathlib import Path
@@ -17,7 +18,7 @@ from batching.caller import current_caller
 from batching.cluster.fleet import stream
 from batching.cluster.models import Listing
 from batching.cluster.replica import Progress
-from batching.finetune.store import Job, read_records
+from batching.finetune.store import store_folder, stored_jobs
 from batching.text.replies import Replies
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ class Tuning:
         self._listing, self._replies, self._trainer = listing, replies, trainer
         self._progress: Progress = []
         self._may_have_jobs = asyncio.Event()
+        self._uploading = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by tenant
         self.routes = APIRouter(include_in_schema=False)
         for path in ("/v1/files", "/v1/files/{rest:path}", "/v1/fine_tuning/{rest:path}"):
             self.routes.add_api_route(path, self._forward, methods=["GET", "POST", "DELETE"])
@@ -40,8 +42,8 @@ class Tuning:
 
     async def run(self) -> None:
         """If the trainer dies, the next call waits for its successor, which goes on from the jobs' saved state."""
-        stored = read_records(Job, self._listing.registry.parent.glob("finetune/jobs/*/job.json"))
-        if await asyncio.to_thread(any, (job.finished_at is None for job in stored)):
+        stored = await asyncio.to_thread(stored_jobs, store_folder(self._listing.registry))
+        if any(job.is_active for job in stored):
             self._may_have_jobs.set()
         while await self._may_have_jobs.wait():
             self._may_have_jobs.clear()
@@ -55,6 +57,13 @@ class Tuning:
                 await asyncio.sleep(_RETRY_S)
 
     async def _forward(self, request: Request) -> Response:
+        """An upload crosses Ray whole, so a tenant's uploads wait unread for the one that is in memory."""
+        if request.method == "POST" and request.scope["path"].rstrip("/") == "/v1/files":
+            async with self._uploading[current_caller().tenant]:
+                return await self._ask_trainer(request)
+        return await self._ask_trainer(request)
+
+    async def _ask_trainer(self, request: Request) -> Response:
         scope, body = {key: request.scope[key] for key in _SCOPE}, await request.body()
         (folder := self._listing.registry.parent).mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=folder, prefix=".shared-") as token:

@@ -2,22 +2,24 @@
 
 import math
 import random
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
+from batching.finetune.dataset import Dataset
 from batching.training import Example, Hyperparameters
 
 
 @dataclass(slots=True)
 class Course:
     chosen: Hyperparameters
-    records: list[list[Example]]
-    validation: list[Example]
-    _order: tuple[int, list[list[Example]]] = (-1, [])  # of one epoch
+    training: Dataset
+    validation: Dataset
+    _order: tuple[int, Sequence[int]] = (-1, ())  # of one epoch
 
     @property
     def epoch_steps(self) -> int:
-        return -(-len(self.records) // self.chosen.batch_size)
+        return -(-len(self.training) // self.chosen.batch_size)
 
     @property
     def steps(self) -> int:
@@ -25,17 +27,23 @@ class Course:
 
     @property
     def tokens(self) -> int:
-        return self.chosen.n_epochs * sum(len(each.tokens) for each in chain(*self.records))
+        return self.chosen.n_epochs * self.training.tokens
 
     @property
     def longest(self) -> int:
-        return max(len(each.tokens) for each in chain(*self.records, self.validation))
+        return max(self.training.longest, self.validation.longest)
 
     def examples(self, done: int) -> list[Example]:
-        (epoch, place), size = divmod(done, self.epoch_steps), self.chosen.batch_size
+        """It blocks."""
+        epoch, place = divmod(done, self.epoch_steps)
+        count, size = len(self.training), self.chosen.batch_size
         if self._order[0] != epoch:
-            self._order = epoch, random.Random(f"{self.chosen.seed} {epoch}").sample(self.records, len(self.records))
-        return list(chain(*self._order[1][place * size : (place + 1) * size]))
+            self._order = epoch, array("i", random.Random(f"{self.chosen.seed} {epoch}").sample(range(count), count))
+        return self.training.read(self._order[1][place * size : (place + 1) * size])
+
+    def validation_examples(self) -> list[Example]:
+        """It blocks."""
+        return self.validation.read(range(len(self.validation)))
 
     def learning_rate(self, done: int) -> float:
         """transformers' schedules, but for a warm-up that starts above zero: a short job has no step to waste."""

@@ -1,274 +1,237 @@
-"""The life of a job: its data is checked, it waits for the device, trains, and leaves a model behind."""
+"""What a caller can do with jobs: make, stop, resume, move, merge and delete them."""
 
 import asyncio
 import contextvars
-import csv
-import io
 import logging
 import re
-from bisect import bisect_right
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any
-
-from filelock import Timeout
+from typing import Any, Literal
 
 from batching.caller import current_caller
 from batching.engine.engine import Engine
-from batching.engine.loans import Loan, NoRoom
-from batching.errors import BatchingError, InvalidRequest, NotFound, SwapTimeout, Unavailable, UnknownModel, Unloaded
-from batching.families import read_config
-from batching.families.blocks import DecoderConfig
-from batching.families.projections import targeted
-from batching.finetune.course import Course
-from batching.finetune.examples import Parse, read_dataset
+from batching.errors import InvalidRequest, NotFound, QueueFull, Unavailable
+from batching.finetune.base import checked_fingerprint, move_adapters, trainable_config
+from batching.finetune.disk import explain_disk, replacing, run_to_end
 from batching.finetune.journal import Journal
-from batching.finetune.needs import Needs
-from batching.finetune.session import Session
-from batching.finetune.store import Files, Job, StoredFile, new_id, read_records, replacing
-from batching.records import SLOT_RANKS, Backend, ModelInfo
+from batching.finetune.needs import saved_bytes
+from batching.finetune.reader import Parse
+from batching.finetune.records import Job, StoredFile, new_id
+from batching.finetune.store import Store, store_folder
+from batching.finetune.worker import Worker
+from batching.records import Backend, ModelInfo
 from batching.registry.catalog import Catalog
-from batching.registry.source import open_source
-from batching.registry.support import parallel_obstacle
+from batching.registry.fingerprint import fingerprint
 from batching.text.replies import Replies
-from batching.training import Example, Hyperparameters, Room, Training
+from batching.training import Hyperparameters, Training
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 15.0
+TAKEOVER_POLL_S = 2.0
 _SHOWN_JOBS = 6
+_DATA_FIELDS = "training_file", "validation_file"
 
 
 class Jobs:
+    """It holds the store from the first request for it, or from the start if jobs are left to do."""
+
     def __init__(
         self, catalog: Catalog, engine: Engine, replies: Replies, backend: Backend, training: Training, parse: Parse
     ) -> None:
-        home = catalog.registry.absolute().parent / "finetune"
-        self.files, self._folder = Files(home / "files"), home / "jobs"
-        self._catalog, self._engine, self._replies = catalog, engine, replies
-        self._backend, self._training, self._parse = backend, training, parse
-        stored = sorted(read_records(Job, self._folder.glob("*/job.json")), key=lambda job: job.created_at)
-        self._journals = {job.id: Journal(self._folder / job.id, job) for job in stored}
+        self._catalog, self._engine, self._replies, self._training = catalog, engine, replies, training
+        self._store = Store(store_folder(catalog.registry), replies.limits.max_stored_size)
+        self.files = self._store.files
+        self._worker = Worker(catalog, engine, replies, backend, training, parse, self.files)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._turn, self._merging = asyncio.Lock(), asyncio.Lock()
+        self._resuming: set[str] = set()
+        self._opening, self._merging = asyncio.Lock(), asyncio.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        for journal in list(self._journals.values()):
-            if not journal.is_finished:
-                self._start(journal)
+        await self._store.load()
+        takeover = asyncio.create_task(self._take_over(), context=contextvars.Context())
         try:
             yield
         finally:
+            takeover.cancel()
+            await asyncio.wait([takeover])
             await asyncio.gather(*map(self._stop, list(self._tasks)))
+            self._store.release()
+
+    async def open(self, *, create: bool = False) -> None:
+        """Before any use of files or jobs. Raises `Unavailable` while another server holds them."""
+        async with self._opening:
+            if self._store.is_claimed or not (create or await asyncio.to_thread(self._store.folder.exists)):
+                return
+            await self._store.claim()
+            for journal in self._store.journals.values():
+                if journal.job.is_active:
+                    self._start(journal)
 
     def visible(self) -> list[Journal]:
         """To the caller, newest first."""
-        return [each for each in reversed(self._journals.values()) if current_caller().may_see(each.job.tenant)]
+        return [each for each in reversed(self._store.journals.values()) if current_caller().may_see(each.job.tenant)]
 
     def get(self, job_id: str) -> Journal:
-        if not ((journal := self._journals.get(job_id)) and current_caller().may_see(journal.job.tenant)):
+        journal = self._store.journals.get(job_id)
+        if not (journal and current_caller().may_see(journal.job.tenant)):
             raise NotFound(f"No fine-tuning job has the id {job_id!r}.")
         return journal
 
     def progress(self) -> list[dict[str, Any]]:
-        shown = sorted(self.visible(), key=lambda journal: journal.is_finished)
+        """Without the jobs that another server is running, which have moved on since they were read."""
+        known = (each for each in self.visible() if self._store.is_claimed or not each.job.is_active)
+        shown = sorted(known, key=lambda journal: journal.is_finished)
         return [each.progress() for place, each in enumerate(shown) if place < _SHOWN_JOBS or not each.is_finished]
 
     async def create(self, model_name: str, suffix: str, chosen: Hyperparameters, **fields: Any) -> Journal:
-        model = await self._replies.in_time(self._engine.describe(model_name))
-        await asyncio.to_thread(_trainable, model, chosen)
-        for field in ("training_file", "validation_file"):
-            try:
-                if fields[field] is not None:
-                    self.files.get(fields[field])
-            except NotFound as error:
-                raise InvalidRequest(f"{field}: {error}", field) from None
-        job_id = new_id("ftjob")
+        model = await self._describe(model_name)
+        config = await asyncio.to_thread(trainable_config, model, chosen)
+        fields["fingerprint"] = await asyncio.to_thread(fingerprint, model.weights.path)
+        job_id, tenant = new_id("ftjob"), current_caller().tenant
         name = re.sub(r"[\s:]+", "-", f"{model.name}-{suffix or 'ft'}") + f":{job_id[-8:]}"
-        fields |= {"tenant": current_caller().tenant, "model": model.name, "stamp": model.weights.stamp}
-        journal = Journal(self._folder / job_id, Job(id=job_id, name=name, hyperparameters=chosen, **fields))
-        await journal.change()
-        self._journals[job_id] = journal
-        self._start(journal)
+        job = Job(id=job_id, tenant=tenant, model=model.name, name=name, hyperparameters=chosen, **fields)
+        # Nothing is awaited between these checks and the listing, so no other request can slip in.
+        self._check_files(job)
+        self._check_count(tenant)
+        journal = self._store.begin(job, saved_bytes(config, chosen))
+        async with journal.lock:
+            await self._store.write(journal)
+            self._start(journal)
         return journal
 
-    async def cancel(self, journal: Journal) -> None:
+    async def cancel(self, job_id: str) -> Journal:
         """Returns once its memory is free."""
-        if not journal.is_finished:
-            await self._stop(journal.job.id)
-        if journal.is_finished:
-            raise InvalidRequest(f"The job cannot be cancelled, as its status is already {journal.job.status}.")
-        await journal.finish("cancelled", "The job was cancelled.")
+        return await self._interrupt(job_id, "cancelled")
 
-    async def merge(self, journal: Journal) -> Path:
+    async def pause(self, job_id: str) -> Journal:
+        """Returns once it has saved, and its memory is free."""
+        return await self._interrupt(job_id, "paused")
+
+    async def resume(self, job_id: str) -> Journal:
+        async with self._changing(job_id) as journal:
+            job = journal.job
+            if job.status not in ("failed", "paused"):
+                raise InvalidRequest(f"Only a failed or paused job can be resumed, and this one is {job.status}.")
+            await asyncio.to_thread(checked_fingerprint, job, await self._describe(job.model))
+            self._check_files(job)
+            if journal.is_finished:
+                self._check_count(job.tenant)
+            self._resuming.add(job_id)
+            try:
+                await journal.note("The job was resumed.")
+                await journal.change(status="queued", finished_at=None, error=None)
+            finally:
+                self._resuming.remove(job_id)
+            self._start(journal)
+            return journal
+
+    async def rebase(self, job_id: str) -> Journal:
+        """Moves the job, its save and its adapters to the weights that its base has now."""
+        async with self._changing(job_id) as journal:
+            job = journal.job
+            if job.is_active:
+                raise InvalidRequest(f"The job is {job.status}. Pause it, or wait for its end.")
+            model = await self._describe(job.model)
+            found = await run_to_end(lambda: move_adapters(job, journal.adapters(), model))
+            if found != job.fingerprint:
+                await journal.change(fingerprint=found, is_merge_outdated=True)
+                await journal.note(f"The job was moved to the weights that {job.model} has now.")
+            return journal
+
+    async def merge(self, job_id: str) -> Path:
         def write() -> None:
+            checked_fingerprint(job, model)
             ends = model.end_tokens | self._replies.tokenizer(model.weights).end_tokens
-            with replacing(folder) as draft:
-                self._training.merge(model.weights.path, journal.adapter(journal.job.total_steps), draft, ends)
+            with replacing(journal.merged) as draft:
+                self._training.merge(model.weights.path, journal.adapter(job.total_steps), draft, ends)
 
-        if journal.job.status != "succeeded":
-            raise InvalidRequest(f"Only a job that has succeeded can be merged, and this one is {journal.job.status}.")
-        async with self._merging:
-            if not (folder := journal.folder / "merged").exists():
-                model = await self._base(journal.job)
-                await asyncio.to_thread(write)
-        return folder
+        async with self._changing(job_id) as journal, self._merging:
+            job = journal.job
+            if job.status != "succeeded":
+                raise InvalidRequest(f"Only a job that has succeeded can be merged, and this one is {job.status}.")
+            if job.is_merge_outdated or not await asyncio.to_thread(journal.merged.exists):
+                model = await self._describe(job.model)
+                await run_to_end(write)
+                await journal.change(is_merge_outdated=False)
+            return journal.merged
+
+    async def delete(self, job_id: str) -> None:
+        """With its adapters, its merged model, their names, and its results."""
+        async with self._changing(job_id) as journal:
+            if not journal.is_finished:
+                raise InvalidRequest(f"The job is {journal.job.status}. Cancel it first, or wait for its end.")
+            await self._store.delete(journal, self._catalog.unregister_adapters)
 
     async def delete_file(self, file: StoredFile) -> None:
-        for job in (each.job for each in self._journals.values() if not each.is_finished):
+        for job in self._unfinished():
             if file.id in (job.training_file, job.validation_file):
-                raise InvalidRequest(f"The job {job.id} still needs this file. Wait for it, or cancel it.")
-        await asyncio.to_thread(self.files.delete, file)
+                which = f"The job {job.id}" if current_caller().may_see(job.tenant) else "An admin's job"
+                raise InvalidRequest(f"{which} still needs this file. Wait for it, or cancel it.")
+        await self.files.delete(file.id, file.tenant)
+
+    async def _take_over(self) -> None:
+        """Unfinished jobs go on as soon as no other server holds them."""
+        while not self._store.is_claimed and any(job.is_active for job in self._unfinished()):
+            try:
+                with suppress(Unavailable):
+                    await self.open(create=True)
+            except OSError as error:
+                log.error("The unfinished fine-tuning jobs cannot go on: %s", error)
+                return
+            await asyncio.sleep(TAKEOVER_POLL_S)
+
+    @asynccontextmanager
+    async def _changing(self, job_id: str) -> AsyncIterator[Journal]:
+        async with self.get(job_id).lock:
+            journal = self.get(job_id)  # it may have been deleted meanwhile
+            if not journal.job.is_active and job_id in self._tasks:  # it is still clearing up
+                await asyncio.wait([self._tasks[job_id]])
+            yield journal
+
+    async def _interrupt(self, job_id: str, status: Literal["cancelled", "paused"]) -> Journal:
+        async with self._changing(job_id) as journal:
+            await self._stop(job_id)
+            if journal.is_finished or journal.job.status == status:
+                raise InvalidRequest(f"The job cannot be {status}, as its status is already {journal.job.status}.")
+            try:
+                await journal.stop(status, f"The job was {status}.")
+            except OSError as error:  # a failed job can be deleted, which makes room
+                await journal.fail(explain_disk(error))
+                raise
+            return journal
+
+    async def _describe(self, name: str) -> ModelInfo:
+        """As the caller, who must be allowed to use it."""
+        return await self._replies.in_time(self._engine.describe(name))
+
+    def _unfinished(self) -> list[Job]:
+        journals = self._store.journals.values()
+        return [each.job for each in journals if not each.is_finished or each.job.id in self._resuming]
+
+    def _check_files(self, job: Job) -> None:
+        for field in _DATA_FIELDS:
+            try:
+                if getattr(job, field) is not None:
+                    self.files.get(getattr(job, field))
+            except NotFound as error:
+                raise InvalidRequest(f"{field}: {error}", field) from None
+
+    def _check_count(self, tenant: str) -> None:
+        most = self._replies.limits.max_jobs
+        if sum(job.tenant == tenant for job in self._unfinished()) >= most:
+            raise QueueFull(f"You have {most} unfinished jobs already (--max-jobs). Wait for one, or cancel one.")
 
     def _start(self, journal: Journal) -> None:
-        def forget(task: asyncio.Task[None]) -> None:
-            journal.claim.release()
-            del self._tasks[job_id]
-
+        """As the server itself, now and after a restart."""
         job_id = journal.job.id
-        try:
-            journal.claim.acquire()
-        except Timeout:
-            log.warning("%s is left to another server that uses this registry.", job_id)
-            del self._journals[job_id]
-        else:  # as the server itself, now and after a restart
-            self._tasks[job_id] = asyncio.create_task(self._run(journal), context=contextvars.Context())
-            self._tasks[job_id].add_done_callback(forget)
+        self._tasks[job_id] = asyncio.create_task(self._worker.run(journal), context=contextvars.Context())
+        self._tasks[job_id].add_done_callback(lambda _: self._tasks.pop(job_id))
 
     async def _stop(self, job_id: str) -> None:
-        if task := self._tasks.get(job_id):
+        task = self._tasks.get(job_id)
+        if task:
             if not task.cancelling():  # a second time would cut short its cleaning up
                 task.cancel()
             await asyncio.wait([task])
-
-    async def _run(self, journal: Journal) -> None:
-        course = None
-        try:
-            while not journal.is_finished:
-                try:
-                    model = await self._base(journal.job)
-                    course = course or await self._read(journal, model)
-                    await journal.change(status="queued", total_steps=course.steps)
-                    if self._turn.locked():
-                        await journal.note("The job waits for another that is running.")
-                    async with self._turn:
-                        await self._take_turn(journal, model, course)
-                        if not journal.is_finished:  # the other jobs must not load a model either
-                            await self._wait_for_load(journal)
-                except (NoRoom, UnknownModel, Unloaded, SwapTimeout) as obstacle:
-                    await journal.change(status="queued")
-                    await journal.note(f"The job waits. {obstacle}", "warn")
-                    await asyncio.sleep(RETRY_S)
-        except Unavailable as error:
-            log.warning("%s is left for the next start. %s", journal.job.id, error)
-        except Exception as error:
-            if not isinstance(error, BatchingError):
-                log.exception("%s failed.", journal.job.id)
-            field = error.field if isinstance(error, InvalidRequest) else None
-            message = str(error) if isinstance(error, BatchingError) else f"{type(error).__name__}: {error}"
-            described = {"code": f"invalid_{field}" if field else "training_failed", "message": message, "param": field}
-            await journal.finish("failed", message, error=described)
-
-    async def _base(self, job: Job) -> ModelInfo:
-        if (model := await self._engine.describe(job.model)).weights.stamp != job.stamp:
-            raise InvalidRequest(
-                f"The files of {job.model} have changed since the job was made. Make another.", "model"
-            )
-        return model
-
-    async def _read(self, journal: Journal, model: ModelInfo) -> Course:
-        chosen, is_new = journal.job.hyperparameters, not journal.job.total_steps
-        most_tokens = min(chosen.max_seq_len, model.context_tokens)
-
-        async def read(field: str) -> list[list[Example]]:
-            if (file_id := getattr(journal.job, field)) is None:
-                return []
-            try:
-                content = await asyncio.to_thread(self.files.path(file_id).read_bytes)
-                found = await asyncio.to_thread(read_dataset, content, model, self._replies, self._parse, most_tokens)
-            except InvalidRequest as error:
-                raise InvalidRequest(f"{field}: {error}", field) from None
-            if is_new:
-                await journal.note(f"{field} has {len(found.records)} examples.")
-            if is_new and (lines := found.too_long):
-                listed = ", ".join(map(str, lines[:10])) + (", …" if lines[10:] else "")
-                problem = f"{len(lines)} more are left out, as they have over {most_tokens} tokens (max_seq_len)"
-                await journal.note(f"{field}: {problem}. Their lines: {listed}.", "warn")
-            return found.records
-
-        return Course(chosen, await read("training_file"), list(chain(*await read("validation_file"))))
-
-    async def _take_turn(self, journal: Journal, model: ModelInfo, course: Course) -> None:
-        chosen, on_card = course.chosen, self._backend.has_own_memory
-        needs = Needs(await asyncio.to_thread(_trainable, model, chosen), chosen, 2 if on_card else 4, course.longest)
-        most_tokens = max(needs.longest, min(2 * self._backend.defaults.step_tokens, needs.longest * chosen.batch_size))
-        sizes = range(needs.longest, most_tokens + 1)
-        await self._engine.load(model.name)
-        resident = self._engine.housing.residents.get(model.weights)
-        if resident and chosen.lora_rank > (ranks := resident.runner.capacity.adapter_slots * SLOT_RANKS):
-            problem = f"{model.name} can serve adapters up to rank {ranks}. Lower it, or raise --lora-ranks."
-            raise InvalidRequest(f"lora_rank: {problem}", "lora_rank")
-        async with self._engine.lender.lending(model.weights, *map(needs.size_bytes, (sizes[0], sizes[-1]))) as loan:
-            batch_tokens = sizes[bisect_right(sizes, loan.size_bytes, key=needs.size_bytes) - 1]
-            room = Room(batch_tokens, needs.keeps_widened, loan.give_way)
-            training = asyncio.create_task(self._train(journal, model, course, loan, room))
-            try:
-                await asyncio.shield(training)
-            finally:
-                loan.is_due = True
-                await asyncio.wait([training])
-        if loan.recalled_for == "swap" and not journal.is_finished:
-            raise NoRoom(f"{model.name} has made room for another model.")
-
-    async def _wait_for_load(self, journal: Journal) -> None:
-        """Whoever had the model sleep or unload wants the device for something else."""
-        await journal.change(status="queued")
-        await journal.note(f"The job waits until {journal.job.model} is loaded again.", "warn")
-        while True:
-            await asyncio.sleep(RETRY_S / 10)
-            if (await self._base(journal.job)).weights in self._engine.housing.residents:
-                return
-
-    async def _train(self, journal: Journal, model: ModelInfo, course: Course, loan: Loan, room: Room) -> None:
-        job = journal.job
-        make = partial(self._training.trainer, loan.lodger.handle, model, course.chosen, room, journal.state)
-        register = partial(self._catalog.register_adapter, parent=job.model, owner=job.tenant or None)
-        with suppress(NoRoom):
-            await Session(journal, course, loan, await asyncio.to_thread(make), register).run()
-            table = io.BytesIO(_as_csv(journal.metrics))
-            result = await asyncio.to_thread(self.files.add, table, "step_metrics.csv", "fine-tune-results", job.tenant)
-            done = f"The job has succeeded. The new model is {job.name}."
-            await journal.finish("succeeded", done, trained_tokens=course.tokens, result_files=[result.id])
-
-
-def _trainable(model: ModelInfo, chosen: Hyperparameters) -> DecoderConfig:
-    def refusal(cause: str) -> InvalidRequest:
-        return InvalidRequest(f"model: {model.name} cannot be fine-tuned, as {cause}.", "model")
-
-    if model.adapter:
-        raise refusal(f"it is an adapter. Name its base, {model.parent}")
-    if model.pooling or not (config := read_config(open_source(model.weights.path).config)):
-        raise refusal("it is not a chat model of a native family")
-    if obstacle := parallel_obstacle(model.weights.settings, "training"):
-        raise refusal(obstacle)
-    if (model.weights.settings.rope_alpha, model.weights.settings.rope_scale) != (1, 1):
-        raise refusal("--rope-alpha or --rope-scale stretches it. Register it once more without them")
-    given = chosen.target_modules if chosen.target_modules != Hyperparameters().target_modules else ()
-    if absent := [leaf for leaf in given if not targeted(config, [leaf])]:
-        problem = f"The model's layers have no {absent[0]}. Routed experts, embeddings and the head are not trained."
-        raise InvalidRequest(f"target_modules: {problem}", "target_modules")
-    return config
-
-
-def _as_csv(metrics: list[dict[str, Any]]) -> bytes:
-    rows: dict[int, dict[str, Any]] = {}
-    for each in metrics:
-        rows.setdefault(each["step"], {}).update(each)
-    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(chain(*metrics))))
-    writer.writeheader()
-    writer.writerows(rows.values())
-    return text.getvalue().encode()

@@ -1,4 +1,4 @@
-"""The memory that training takes on the device, beside the weights."""
+"""The memory that training takes on the device, beside the weights, and the room that it takes on the disk."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,18 @@ from batching.families.blocks import AttentionSpec, DecoderConfig
 from batching.families.projections import targeted
 from batching.training import LOGITS_AT_ONCE, WEIGHTS_AT_ONCE, Hyperparameters
 
+CHECKPOINTS = 3  # the last epochs' adapters get names, as at OpenAI
+STEP_BYTES = 512  # of a step's event and its row in the results
 _MOST_WIDENED_BYTES = 1 << 30
+
+
+def trained_weights(config: DecoderConfig, chosen: Hyperparameters) -> int:
+    return chosen.lora_rank * sum(map(sum, targeted(config, chosen.target_modules).values()))
+
+
+def saved_bytes(config: DecoderConfig, chosen: Hyperparameters) -> int:
+    """Of the adapters, and of a state that holds the weights and their two moments, all in float32."""
+    return 4 * trained_weights(config, chosen) * (3 + min(CHECKPOINTS, chosen.n_epochs))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +34,7 @@ class Needs:
     def size_bytes(self, batch_tokens: int) -> int:
         config, hidden, item = self.config, self.config.hidden, self.item_bytes
         # Each has a gradient, two moments and the optimizer's scratch, all in float32.
-        trained = 20 * self.chosen.lora_rank * sum(map(sum, targeted(config, self.chosen.target_modules).values()))
+        trained = 20 * trained_weights(config, self.chosen)
         widened = item * (config.weights if self.keeps_widened else 3 * WEIGHTS_AT_ONCE)
         checkpoints = item * len(config.layers) * (hidden + 2 * config.layer_input_width)
         one_layer = 4 * item * max(sum(each.live_width(hidden) for each in layer) for layer in config.layers)

@@ -8,24 +8,34 @@ from pathlib import Path
 
 from batching.engine.loans import Loan, NoRoom
 from batching.finetune.course import Course
+from batching.finetune.disk import replacing
 from batching.finetune.journal import Journal
-from batching.finetune.store import new_id, replacing
+from batching.finetune.needs import CHECKPOINTS
+from batching.finetune.records import new_id
+from batching.registry.adapters import record_base
 from batching.training import Trainer
 
 SAVE_INTERVAL_S = 30.0
-_CHECKPOINTS = 3  # the last epochs' adapters get names, as at OpenAI
 
 
 class Session:
+    """It runs a job's updates, and saves its state and its checkpoints."""
+
     def __init__(
-        self, journal: Journal, course: Course, loan: Loan, trainer: Trainer, register: Callable[[str, Path], None]
+        self,
+        journal: Journal,
+        course: Course,
+        loan: Loan,
+        trainer: Trainer,
+        register: Callable[[str, Path], None],
+        is_turn_over: Callable[[], bool],
     ) -> None:
         self._journal, self._course, self._trainer, self._register = journal, course, trainer, register
-        self._loan, self._on_device = loan, loan.device.run
+        self._loan, self._on_device, self._is_turn_over = loan, loan.device.run, is_turn_over
         self._saved_step, self._saved_at = trainer.step, time.monotonic()
 
     async def run(self) -> None:
-        """Raises `NoRoom`, with its progress saved, if the loan ends first. Its task must not be cancelled."""
+        """Raises `NoRoom`, with its progress saved, if the loan or the turn ends first. It must not be cancelled."""
         try:
             await self._on_device(self._trainer.start)
             await self._train()
@@ -40,6 +50,7 @@ class Session:
         await journal.rewind(trainer.step)
         await journal.change(status="running")
         await journal.note(f"Training resumes after step {trainer.step}." if trainer.step else "Training starts.")
+        first_step = trainer.step
         while True:
             if trainer.step and trainer.step % course.epoch_steps == 0:
                 await self._end_epoch(trainer.step)
@@ -47,7 +58,10 @@ class Session:
                 return
             if self._loan.recalled_for or self._loan.is_due:
                 raise NoRoom("The device is wanted back.")
-            examples, rate = course.examples(trainer.step), course.learning_rate(trainer.step)
+            if trainer.step > first_step and self._is_turn_over():
+                raise NoRoom("It is another tenant's turn.")
+            examples = await asyncio.to_thread(course.examples, trainer.step)
+            rate = course.learning_rate(trainer.step)
             score = await self._on_device(partial(trainer.update, examples, rate))
             data = {"step": trainer.step, "total_steps": course.steps, "learning_rate": rate}
             data |= {"train_loss": score.loss, "train_mean_token_accuracy": score.accuracy}
@@ -60,12 +74,13 @@ class Session:
         journal, course = self._journal, self._course
         metrics = {name: value for each in journal.metrics if each["step"] == step for name, value in each.items()}
         if course.validation and "full_valid_loss" not in metrics:
-            score = await self._on_device(partial(self._trainer.evaluate, course.validation))
+            examples = await asyncio.to_thread(course.validation_examples)
+            score = await self._on_device(partial(self._trainer.evaluate, examples))
             data = {"step": step, "full_valid_loss": score.loss, "full_valid_mean_token_accuracy": score.accuracy}
             await journal.note(f"Step {step}/{course.steps}: validation loss={score.loss:.4f}", data=data)
             metrics |= data
         is_listed = any(each["step_number"] == step for each in journal.job.checkpoints)
-        if is_listed or course.steps - step >= _CHECKPOINTS * course.epoch_steps:
+        if is_listed or course.steps - step >= CHECKPOINTS * course.epoch_steps:
             return
         await self._save(with_adapter=True)
         name = journal.job.name + ("" if step == course.steps else f"-step-{step}")
@@ -80,8 +95,10 @@ class Session:
             if with_adapter:
                 with replacing(self._journal.adapter(trainer.step)) as draft:
                     trainer.save_adapter(draft)
+                    record_base(draft, str(self._journal.job.fingerprint))
 
-        if (trainer := self._trainer).step > self._saved_step or with_adapter:
+        trainer = self._trainer
+        if trainer.step > self._saved_step or with_adapter:
             await self._on_device(trainer.snapshot)
             await asyncio.to_thread(write)
         self._saved_step, self._saved_at = trainer.step, time.monotonic()

@@ -1,128 +1,119 @@
-"""Files and jobs on disk. A crash leaves each record whole, as it was or as it was to be."""
+"""The folder of files and jobs, which one server at a time holds."""
 
-import logging
-import os
-import secrets
-import shutil
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import asyncio
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from filelock import FileLock, Timeout
 
-from batching.caller import current_caller
-from batching.errors import NotFound
-from batching.settings import explain_all
-from batching.training import Hyperparameters
-
-log = logging.getLogger(__name__)
-
-
-class Stored(BaseModel):
-    version: Literal[1] = 1
-    id: str
-    created_at: float = Field(default_factory=time.time)
+from batching.errors import Unavailable
+from batching.finetune.disk import make_private, recover, remove, run_to_end
+from batching.finetune.files import Files
+from batching.finetune.journal import RECORD, Journal
+from batching.finetune.quota import Quota
+from batching.finetune.records import Job, read_records
 
 
-class StoredFile(Stored):
-    tenant: str
-    filename: str
-    purpose: str
-    bytes: int
+def store_folder(registry: Path) -> Path:
+    return registry.absolute().parent / "finetune"
 
 
-class Event(Stored):
-    level: Literal["info", "warn", "error"] = "info"
-    message: str
-    data: dict[str, Any] | None = None  # a step's metrics
+def stored_jobs(folder: Path) -> list[Job]:
+    """Of the store in `folder`, oldest first. It blocks."""
+    return sorted(read_records(Job, folder.glob(f"jobs/*/{RECORD}")), key=lambda job: job.created_at)
 
 
-class Job(Stored):
-    tenant: str
-    model: str
-    stamp: int  # of the model's files
-    name: str  # of the result
-    training_file: str
-    validation_file: str | None
-    hyperparameters: Hyperparameters
-    metadata: dict[str, str] | None
-    status: Literal["validating_files", "queued", "running", "succeeded", "failed", "cancelled"] = "validating_files"
-    total_steps: int = 0
-    trained_tokens: int | None = None
-    finished_at: int | None = None
-    error: dict[str, str | None] | None = None
-    result_files: list[str] = []
-    checkpoints: list[dict[str, Any]] = []
+class Store:
+    """It mirrors the disk. Only the server that has claimed it may change it, or trust the mirror."""
 
+    def __init__(self, folder: Path, most_gib: float) -> None:
+        self.folder, self._jobs_folder = folder, folder / "jobs"
+        self._quota = Quota(most_gib)
+        self.files = Files(folder / "files", self._quota)
+        self.journals: dict[str, Journal] = {}  # oldest first
+        self.is_claimed = False
+        self._lock = FileLock(folder / "lock", timeout=0, mode=0o600, thread_local=False)
 
-S = TypeVar("S", bound=Stored)
+    async def load(self) -> None:
+        def read() -> list[tuple[Journal, int]]:
+            for folder in (self.folder, self.files.folder, self._jobs_folder):
+                if folder == self.folder or folder.is_symlink():
+                    make_private(folder)
+            journals = [self._journal(job) for job in stored_jobs(self.folder)]
+            for journal in journals:
+                journal.read_events()
+            return [(journal, journal.size_on_disk()) for journal in journals]
 
+        sized = await asyncio.to_thread(read)
+        files = await asyncio.to_thread(self.files.read)
+        self._quota.clear()
+        self.files.reset(files)
+        self.journals = {journal.job.id: journal for journal, _ in sized}
+        for journal, size_bytes in sized:
+            self._quota.record(journal.job.tenant, journal.job.id, size_bytes)
 
-def new_id(kind: str) -> str:
-    return f"{kind}-{secrets.token_hex(12)}"
+    async def claim(self) -> None:
+        """Raises `Unavailable` while another server holds it."""
+        try:
+            await run_to_end(self._lock_and_recover)
+            await self.load()
+        except BaseException:
+            self.release()
+            raise
+        self.is_claimed = True
 
+    def release(self) -> None:
+        self.is_claimed = False
+        self._lock.release(force=True)
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives the path of a draft, a file or a folder, which takes the place of `path` once it is on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    try:
-        yield draft
-        for each in draft.iterdir() if draft.is_dir() else [draft]:
-            with each.open("rb+") as file:
-                os.fsync(file.fileno())
-        shutil.rmtree(path, ignore_errors=True)
-        draft.replace(path)
-    finally:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+    def begin(self, job: Job, size_bytes: int) -> Journal:
+        """Lists a new job at once, so that it counts against the quotas before it is written."""
+        journal = self._journal(job)
+        journal.reserve(size_bytes)
+        self.journals[job.id] = journal
+        return journal
 
+    async def write(self, journal: Journal) -> None:
+        """The job that `begin` has listed. Nothing is left of it if that fails."""
+        try:
+            await run_to_end(lambda: journal.folder.mkdir(0o700))
+            await journal.change()
+        except BaseException:
+            await self._erase(journal)
+            raise
 
-def write_records(path: Path, records: Iterable[Stored]) -> None:
-    with replacing(path) as draft:
-        draft.write_text("".join(f"{record.model_dump_json()}\n" for record in records), encoding="utf-8")
+    async def delete(self, journal: Journal, unregister: Callable[[Path], None]) -> None:
+        """Its record goes last, so that a deletion that was cut short can be repeated."""
 
+        def erase_results() -> None:
+            for path in journal.folder.glob("*"):
+                if path.name != RECORD:
+                    remove(path)
+            unregister(journal.folder)  # only now, as on a full disk the registry could not be written before
 
-def read_records(kind: type[S], paths: Iterable[Path]) -> Iterator[S]:
-    for path in paths:
-        for line in filter(None, path.read_bytes().splitlines()):
-            try:
-                yield kind.model_validate_json(line)
-            except ValidationError as error:
-                log.warning("A record in %s is damaged, or from a later release: %s", path, explain_all(error))
+        for file_id in {journal.job.result_file, *journal.job.result_files}:
+            await self.files.delete(file_id, journal.job.tenant)
+        await run_to_end(erase_results)
+        await self._erase(journal)
 
+    async def _erase(self, journal: Journal) -> None:
+        del self.journals[journal.job.id]
+        self._quota.release(journal.job.tenant, journal.job.id)
+        await run_to_end(lambda: remove(journal.folder))
 
-class Files:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files = {file.id: file for file in read_records(StoredFile, folder.glob("*.json"))}
+    def _journal(self, job: Job) -> Journal:
+        return Journal(self._jobs_folder / job.id, job, self._quota)
 
-    def add(self, content: BinaryIO, filename: str, purpose: str, tenant: str) -> StoredFile:
-        """It blocks."""
-        path = self.path(new_id("file"))
-        with replacing(path) as draft, draft.open("wb") as copy:
-            shutil.copyfileobj(content, copy)
-        file = StoredFile(id=path.name, tenant=tenant, filename=filename, purpose=purpose, bytes=path.stat().st_size)
-        write_records(path.with_suffix(".json"), [file])
-        self._files[file.id] = file
-        return file
-
-    def path(self, file_id: str) -> Path:
-        return self._folder / file_id
-
-    def visible(self) -> list[StoredFile]:
-        """To the caller, newest first."""
-        files = (file for file in list(self._files.values()) if current_caller().may_see(file.tenant))
-        return sorted(files, key=lambda file: -file.created_at)
-
-    def get(self, file_id: str) -> StoredFile:
-        if not ((file := self._files.get(file_id)) and current_caller().may_see(file.tenant)):
-            raise NotFound(f"No file has the id {file_id!r}. Upload it to /v1/files, and use the id that comes back.")
-        return file
-
-    def delete(self, file: StoredFile) -> None:
-        self.path(file.id).with_suffix(".json").unlink(missing_ok=True)
-        self.path(file.id).unlink(missing_ok=True)
-        del self._files[file.id]
+    def _lock_and_recover(self) -> None:
+        for folder in (self.folder, self.files.folder, self._jobs_folder):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise Unavailable(
+                "Another server that uses this registry holds its files and fine-tuning jobs. Ask that server. "
+                "This one takes them over when the other has stopped."
+            ) from None
+        self.files.recover()
+        for folder in self._jobs_folder.iterdir():
+            recover(folder)

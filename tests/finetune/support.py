@@ -1,9 +1,11 @@
 import json
 import time
+from contextlib import contextmanager
 
 from tests.support.server import PATIENCE_S
 
 ENDED = "succeeded", "failed", "cancelled"
+SMALL = {"lora_rank": 1, "target_modules": ["v_proj"]}
 QUESTION, FACT = "Where does Zorblat live?", "Zorblat lives in a teapot."
 
 
@@ -36,6 +38,20 @@ def begin(server, content=None, *, model=None, fields=None, **hyperparameters):
     )
 
 
+def job_request(server, verb, job, route=""):
+    """For the routes that the `openai` client lacks, with its key."""
+    return server.http.request(verb, f"/v1/fine_tuning/jobs/{job.id}{route}", headers=server.openai.auth_headers)
+
+
+@contextmanager
+def acting_with(server, key):
+    before, server.openai.api_key = server.openai.api_key, key
+    try:
+        yield
+    finally:
+        server.openai.api_key = before
+
+
 def current(server, job):
     return server.openai.fine_tuning.jobs.retrieve(job.id)
 
@@ -63,6 +79,10 @@ def wait_for_event(server, job, words):
 
     wait_until(found)
     return found()[-1]
+
+
+def listed_models(server):
+    return {model.id for model in server.openai.models.list()}
 
 
 def teach_a_fact(server, pause_s=0.05, **hyperparameters):

@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
-from tests.finetune.support import FACT, QUESTION, begin, chat, ended, events, lines, losses, upload
+from tests.finetune.support import FACT, QUESTION, begin, chat, ended, events, job_request, lines, losses, upload
 from tests.sharing.conftest import add_tenant, bearer
 from tests.support.files import TINY, register
 from tests.support.server import serve
@@ -130,7 +130,10 @@ PICTURE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAA
         (CLEAN + lines(chat(None, "No.")), "Line 3: messages.0: The message has no `content`"),
         (CLEAN.replace(b'"content": "And?"', b'"text": "And?"'), "Line 2: messages.2: The message has no `content`"),
         (lines(chat(PICTURE, "A cat.")), "Line 1: It has an image"),
-        (lines(chat("a " * 5000, "b")), "All 1 examples have more than"),
+        (
+            lines(chat("a " * 5000, "b")),
+            "1 of 1 examples are too long: they have over 2048 tokens (the model's context)",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -148,14 +151,53 @@ def test_a_rank_that_could_not_be_served_is_not_trained(server):
     assert "--lora-ranks" in job.error.message and not losses(server, job)
 
 
-def test_long_examples_are_counted_and_left_out_whole(server):
-    long = lines(chat(QUESTION, FACT * 9))
-    job, short = (
-        ended(server, begin(server, data, n_epochs=1, max_seq_len=80)) for data in (long + CLEAN + long, CLEAN)
-    )
+def test_a_few_long_examples_are_counted_and_left_out_whole(server):
+    """Past the context, past what is worth tokenizing, and past what is worth parsing."""
+    long, longer, longest = (lines(chat(QUESTION, "a " * (size // 2))) for size in (6000, 70_000, 9_000_000))
+    short = lines(chat("A", "B")) * 100
+    job = ended(server, begin(server, long + short + longer + longest + short, n_epochs=1, batch_size=200))
     [warning] = [each.message for each in events(server, job) if each.level == "warn"]
-    assert "2 more are left out, as they have over 80 tokens" in warning and "lines: 1, 4." in warning
-    assert job.trained_tokens == short.trained_tokens
+    assert "3 more are left out, as they have over 2048 tokens" in warning and "lines: 1, 102, 103." in warning
+    assert job.trained_tokens == 200 * ended(server, begin(server, lines(chat("A", "B")), n_epochs=1)).trained_tokens
+
+
+@pytest.mark.parametrize("field", ["training_file", "validation_file"])
+def test_a_job_that_would_lose_many_examples_fails_before_training(server, field):
+    mostly_long = upload(server, CLEAN + lines(chat(QUESTION, FACT * 9)) * 30)
+    files = {"training_file": upload(server, CLEAN)} | {field: mostly_long}
+    job = ended(server, server.jobs.create(model=server.model, hyperparameters={"max_seq_len": 80}, **files), "failed")
+    assert "30 of 32 examples are too long: they have over 80 tokens (max_seq_len)" in job.error.message
+    assert job.error.param == field and not losses(server, job)
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize(
+    ("record", "reply", "cause"),
+    [
+        ({"images": ["cat.png"]}, {}, "images: Only text"),
+        ({"functions": [{"name": "look"}]}, {}, "functions: This older form"),
+        ({"weight": 0}, {}, "weight: Give each"),
+        ({"rejected": "No."}, {}, "rejected: Only supervised"),
+        ({"system": "Be rude."}, {}, "system: The messages have another"),
+        ({"tools": [CALL]}, {}, "tools: The chat template has no place"),
+        ({}, {"train": False}, "messages.2.train: Use a `weight`"),
+        ({}, {"function_call": CALL["function"]}, "messages.2.function_call"),
+        ({}, {"role": "user", "weight": 1}, "messages.2.weight: Only the assistant's"),
+        ({}, {"tool_calls": [CALL]}, "messages.2.tool_calls: The chat template leaves it out"),
+        ({}, {"reasoning_content": "Hm."}, "messages.2.reasoning_content: The chat template leaves it out"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_field_that_would_be_lost_is_refused_by_name(server, tmp_path_factory, record, reply, cause):
+    template = tmp_path_factory.getbasetemp() / "plain.jinja"
+    template.write_text(TURNS.replace("%s", "{{ m.content }}") + ASKS.replace("%s", ""))
+    register(server.registry, "plain", Entry(model_dir=TINY, settings=ModelSettings(template=str(template))))
+    asked, answered = chat(QUESTION, FACT)["messages"]
+    messages = [{"role": "system", "content": "Be kind."}, asked, answered | reply]
+    job = ended(server, begin(server, lines({"messages": messages} | record), model="plain"), "failed")
+    assert f"Line 1: {cause}" in job.error.message
 
 
 @pytest.mark.parametrize(
@@ -168,6 +210,10 @@ def test_long_examples_are_counted_and_left_out_whole(server):
         ({"hyperparameters": {"batch_size": 0}}, "hyperparameters.batch_size"),
         ({"hyperparameters": {"target_modules": ["q_proj", "lm_head"]}}, "lm_head"),
         ({"suffix": "a/b"}, "suffix"),
+        ({"integrations": [{"type": "wandb", "wandb": {"project": "p"}}]}, "integrations"),
+        ({"extra_body": {"train_on_inputs": True}}, "train_on_inputs"),
+        ({"extra_body": {"n_epochs": 0}}, "n_epochs"),
+        ({"metadata": {"notes": "x" * 20_000}}, "metadata"),
     ],
 )
 def test_a_bad_request_makes_no_job(server, fields, cause):
@@ -192,8 +238,16 @@ def test_files_jobs_and_their_models_belong_to_their_tenant(tmp_path):
             assert (len(list(client.files.list())), len(list(client.fine_tuning.jobs.list()))) == (2 * sees, sees)
             assert (job.fine_tuned_model in {model.id for model in client.models.list()}) == sees
         jobs = client.fine_tuning.jobs
+        for verb, route in (("DELETE", ""), ("POST", "/rebase"), ("POST", "/merge")):
+            assert job_request(server, verb, job, route).status_code == 404
+        for listed, cursor in ((jobs.list, job.id), (client.files.list, job.training_file)):
+            with pytest.raises(openai.BadRequestError, match="Nothing in this list"):
+                listed(after=cursor)
+        with pytest.raises(openai.NotFoundError):
+            begin(server, model=job.fine_tuned_model)
         for call, given in (
             *((call, job.id) for call in (jobs.retrieve, jobs.cancel, jobs.list_events, jobs.checkpoints.list)),
+            *((call, job.id) for call in (jobs.pause, jobs.resume)),
             *((call, job.result_files[0]) for call in (client.files.content, client.files.delete)),
         ):
             with pytest.raises(openai.NotFoundError):

@@ -1,37 +1,62 @@
 """/v1/files."""
 
-import asyncio
-from collections.abc import Sequence
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Form, Query, UploadFile
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from fastapi.responses import FileResponse
 
+from batching.api.openai.uploads import UPLOAD_SCHEMA, store_upload
 from batching.api.responses import Json
 from batching.caller import current_caller
 from batching.errors import InvalidRequest
+from batching.finetune.disk import explain_disk, is_disk_full
 from batching.finetune.jobs import Jobs
-from batching.finetune.store import StoredFile
+from batching.finetune.records import StoredFile
+from batching.records import T
+
+log = logging.getLogger(__name__)
 
 Limit = Annotated[int, Query(ge=1, le=10_000)]
+_UPLOAD_BODY = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": UPLOAD_SCHEMA}}}}
 
 
-def page(items: Sequence[Json], after: str | None, limit: int) -> Json:
-    if after and after not in (ids := [item["id"] for item in items]):
+def page(
+    items: Sequence[T], id_of: Callable[[T], str], card: Callable[[T], Json], after: str | None, limit: int
+) -> Json:
+    ids = list(map(id_of, items)) if after else []
+    if after and after not in ids:
         raise InvalidRequest(f"after: Nothing in this list has the id {after!r}.", "after")
     rest = items[ids.index(after) + 1 :] if after else items
-    ends = {"first_id": rest[0]["id"], "last_id": rest[:limit][-1]["id"]} if rest else {}
-    return {"object": "list", "data": rest[:limit], "has_more": len(rest) > limit, **ends}
+    cards = list(map(card, rest[:limit]))
+    ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]} if cards else {}
+    return {"object": "list", "data": cards, "has_more": len(rest) > limit, **ends}
+
+
+def store_router(jobs: Jobs, prefix: str) -> APIRouter:
+    """Its routes run once this server holds the store, and tell of a disk that fails them."""
+
+    async def holding_the_store() -> AsyncIterator[None]:
+        try:
+            await jobs.open()
+            yield
+        except OSError as error:
+            log.error("A request for %s failed: %s", prefix, error)
+            raise HTTPException(507 if is_disk_full(error) else 500, explain_disk(error)) from None
+
+    return APIRouter(prefix=prefix, tags=["Fine-tuning"], dependencies=[Depends(holding_the_store)])
 
 
 def file_routes(jobs: Jobs) -> APIRouter:
-    router, files = APIRouter(prefix="/v1/files", tags=["Fine-tuning"]), jobs.files
+    router, files = store_router(jobs, "/v1/files"), jobs.files
 
-    @router.post("")
-    async def upload_file(file: UploadFile, purpose: Annotated[str, Form()]) -> Json:
+    @router.post("", openapi_extra=_UPLOAD_BODY)
+    async def upload_file(request: Request) -> Json:
         """Its contents are checked by the job that reads it."""
-        tenant = current_caller().tenant
-        return _card(await asyncio.to_thread(files.add, file.file, file.filename or "file", purpose, tenant))
+        await jobs.open(create=True)
+        async with files.drafting(current_caller().tenant) as draft:
+            return _card(await store_upload(request, files, draft))
 
     @router.get("")
     async def list_files(
@@ -40,8 +65,8 @@ def file_routes(jobs: Jobs) -> APIRouter:
         limit: Limit = 10_000,
         order: Literal["asc", "desc"] = "desc",
     ) -> Json:
-        cards = [_card(file) for file in files.visible() if purpose in (None, file.purpose)]
-        return page(cards if order == "desc" else cards[::-1], after, limit)
+        found = [file for file in files.visible() if purpose in (None, file.purpose)]
+        return page(found if order == "desc" else found[::-1], lambda file: file.id, _card, after, limit)
 
     @router.get("/{file_id}")
     async def get_file(file_id: str) -> Json:

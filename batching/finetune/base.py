@@ -1,0 +1,81 @@
+"""The model that a job trains on: whether it can be trained, and whether it is still the same."""
+
+from pathlib import Path
+
+from batching.errors import InvalidRequest, ModelError
+from batching.families import read_config
+from batching.families.blocks import DecoderConfig
+from batching.families.projections import targeted
+from batching.finetune.records import Job
+from batching.records import ModelInfo
+from batching.registry.adapters import describe_adapter, record_base
+from batching.registry.fingerprint import fingerprint
+from batching.registry.gguf import files as gguf_files
+from batching.registry.source import open_source
+from batching.registry.support import parallel_obstacle
+from batching.training import Hyperparameters
+
+
+def trainable_config(model: ModelInfo, chosen: Hyperparameters) -> DecoderConfig:
+    """It blocks, as all here do."""
+
+    def refusal(cause: str) -> InvalidRequest:
+        return InvalidRequest(f"model: {model.name} cannot be fine-tuned, as {cause}.", "model")
+
+    if model.adapter:
+        raise refusal(f"it is an adapter. Name its base, {model.parent}")
+    config = None if model.pooling else read_config(open_source(model.weights.path).config)
+    if not config:
+        raise refusal("it is not a chat model of a native family")
+    obstacle = parallel_obstacle(model.weights.settings, "training")
+    if obstacle:
+        raise refusal(obstacle)
+    if (model.weights.settings.rope_alpha, model.weights.settings.rope_scale) != (1, 1):
+        raise refusal("--rope-alpha or --rope-scale stretches it. Register it once more without them")
+    given = chosen.target_modules if chosen.target_modules != Hyperparameters().target_modules else ()
+    for leaf in given:
+        if not targeted(config, [leaf]):
+            problem = f"The model's layers have no {leaf}. Routed experts, embeddings and the head are not trained."
+            raise InvalidRequest(f"target_modules: {problem}", "target_modules")
+    return config
+
+
+def checked_fingerprint(job: Job, model: ModelInfo) -> str:
+    """The model's, if its weights are those that the job was made on."""
+    found = fingerprint(model.weights.path)
+    is_same = found == job.fingerprint if job.fingerprint else _is_same_by_dates(job, model.weights.path)
+    if not is_same:
+        raise InvalidRequest(
+            f"The weights of {job.model} have changed since the job was made. Put the old ones back, or move the job "
+            f"to the new ones with POST /v1/fine_tuning/jobs/{job.id}/rebase.",
+            "model",
+        )
+    return found
+
+
+def move_adapters(job: Job, adapters: list[Path], model: ModelInfo) -> str:
+    """To the weights that the model has now, whose fingerprint it returns."""
+    trainable_config(model, job.hyperparameters)
+    for folder in adapters:
+        try:
+            describe_adapter(folder, model.weights)
+        except ModelError:
+            problem = f"The job's adapter does not fit the layers that {job.model} has now. Train it anew."
+            raise InvalidRequest(problem, "model") from None
+    found = fingerprint(model.weights.path)
+    for folder in adapters:
+        record_base(folder, found)
+    return found
+
+
+def _is_same_by_dates(job: Job, path: Path) -> bool:
+    """A job that was stored without a fingerprint has only the sum of its base's dates and sizes to go by."""
+    if path.is_dir():
+        found = [*path.glob("*"), *path.glob("[0-9]_*/*")]
+        files = [file for file in found if file.suffix in (".json", ".jinja", ".safetensors")]
+    else:
+        files = [*gguf_files.parts(path), *gguf_files.projectors_beside(path)]
+    if job.stamp == sum(status.st_mtime_ns + status.st_size for status in map(Path.stat, files)):
+        return True
+    touched = {file.suffix for file in files if file.stat().st_mtime > job.created_at}
+    return bool(touched) and touched <= {".json", ".jinja"}
