@@ -56,10 +56,10 @@ def undisturbed(server):
 
 
 @contextmanager
-def full_disk():
-    """The kernel refuses each byte that this process would add to a file."""
+def full_disk(most_bytes=0):
+    """The kernel refuses each byte that this process would add to a file past that size."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, before[1]))
     try:
         yield
     finally:
@@ -114,6 +114,13 @@ def test_a_full_disk_refuses_new_work_clearly_and_leaves_nothing(server):
             call()
         assert refusal.value.status_code == 507
     assert (set(server.home.rglob("*")), list(server.openai.files.list()), list(server.jobs.list())) == before
+
+
+def test_a_merge_that_does_not_fit_leaves_nothing(server):
+    job = ended(server, begin(server, n_epochs=1, **SMALL))
+    with full_disk(100_000):
+        assert job_request(server, "POST", job, "/merge").status_code == 507
+    assert not list(server.home.glob(f"finetune/jobs/{job.id}/merged*"))
 
 
 def test_a_paused_job_frees_the_device_and_loses_nothing(server, hold, undisturbed):

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from batching.families import read_config
@@ -14,6 +14,7 @@ from batching.model.checkpoint import Checkpoint
 from batching.ops.quantized import Matrix
 from batching.registry.source import open_source
 from batching.runtime.training.hollow import hollow_network, open_checkpoint
+from batching.runtime.training.saving import save_tensors
 
 _SHARD_BYTES = 1 << 31
 
@@ -46,7 +47,7 @@ def write_merged(base: Path, adapter: Path, folder: Path, end_tokens: Collection
         shard[name] = tensor.to(dtype).contiguous()
         if place == len(shapes) or sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
             file = f"model-{len(set(homes.values())) + 1:05}.safetensors"
-            save_file(shard, folder / file, {"format": "pt"})
+            save_tensors(shard, folder / file, {"format": "pt"})
             shard, homes = {}, homes | dict.fromkeys(shard, file)
 
     source.tokenizer().save(str(folder / "tokenizer.json"))

@@ -9,7 +9,7 @@ from typing import Any
 import peft
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from batching.errors import ModelError
@@ -24,6 +24,7 @@ from batching.registry.source import open_source
 from batching.runtime.device import Device
 from batching.runtime.training.hollow import hollow_network, open_checkpoint
 from batching.runtime.training.packed import Packed
+from batching.runtime.training.saving import save_tensors
 from batching.training import LOGITS_AT_ONCE, Example, Hyperparameters, Room, Score
 
 _UNTAUGHT = -1
@@ -112,12 +113,12 @@ class LoraTrainer:
         self._saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
     def save_state(self, file: Path) -> None:
-        save_file(self._saved, file, {"version": "1"})
+        save_tensors(self._saved, file, {"version": "1"})
 
     def save_adapter(self, folder: Path) -> None:
         self._config.save_pretrained(str(folder))
         tensors = {name: self._saved[name] for name in self._lora}
-        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        save_tensors(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
     def close(self) -> None:
         """Does not wait for the garbage collector, which may have frozen the modules."""
