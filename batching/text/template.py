@@ -40,6 +40,8 @@ _BY_TOKEN = {
     "<|start_header_id|>": "llama3",
     "[SYSTEM_PROMPT]": "mistral",
 }
+# Built-in templates that are another with one line changed. Gemma 4 E2B and E4B open no empty thought.
+_VARIANTS = {"gemma4-small": ("gemma4", "set has_empty_thought = true", "set has_empty_thought = false")}
 
 
 class _GenerationTag(Extension):
@@ -115,6 +117,8 @@ def chosen_template(choice: str) -> ChatTemplate:
     if not path.is_file():
         raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}, ollama.")
     text = read_text(path)
+    if choice in _VARIANTS:
+        text = text.replace(*_VARIANTS[choice][1:])
     return _compile_go(text) if path.suffix == ".gotmpl" else _compile(text, path, is_models_own=False)
 
 
@@ -122,16 +126,25 @@ def own_template(source: Source, tokenizer: Tokenizer, with_tools: bool) -> Chat
     named = source.chat_templates
     if text := named["tool_use"] if with_tools and "tool_use" in named else named.get("default"):
         return _compile(text, source.path, is_models_own=True)
-    fitting = (name for token, name in _BY_TOKEN.items() if tokenizer.backend.token_to_id(token) is not None)
-    # Qwen3.5 has the tokens of ChatML, but another syntax for calls.
-    choice = "qwen3.5" if str(source.config.get("model_type")).startswith("qwen3_5") else next(fitting, "chatml")
+    choice = _fitting_built_in(source.config, tokenizer)
     log.warning("%s has no chat template, so it gets the built-in %s. --template chooses another.", source.path, choice)
     return chosen_template(choice)
 
 
+def _fitting_built_in(config: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+    if str(config.get("model_type")).startswith("qwen3_5"):  # it has the tokens of ChatML, but another syntax for calls
+        return "qwen3.5"
+    fitting = (name for token, name in _BY_TOKEN.items() if tokenizer.backend.token_to_id(token) is not None)
+    choice = next(fitting, "chatml")
+    has_layer_inputs = (config.get("text_config") or config).get("hidden_size_per_layer_input")  # only E2B and E4B do
+    return "gemma4-small" if choice == "gemma4" and has_layer_inputs else choice
+
+
 @cache
 def _built_in() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(TEMPLATES.glob("*.jinja"))}
+    files = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
+    variants = {name: files[original] for name, (original, _, _) in _VARIANTS.items()}
+    return dict(sorted((files | variants).items()))
 
 
 @lru_cache(maxsize=32)

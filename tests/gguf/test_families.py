@@ -4,6 +4,7 @@ import gguf
 import pytest
 import torch
 
+from batching.errors import ModelError
 from batching.registry.source import open_source
 from tests.gguf.support import ENDS, FIXTURES, RECITER, rewrite
 from tests.ops.matrices import of_type
@@ -74,6 +75,22 @@ def test_mistral_small_is_a_mistral_without_a_window(tmp_path):
     config = open_source(path).config
     assert (config["model_type"], config["sliding_window"]) == ("mistral", None)
     assert error_of(path, "mistral") < 1e-4
+
+
+def test_yarn_s_attention_factor_is_ignored_as_in_llama_cpp(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B has this value, which transformers ignores in the original too."""
+    path = rewrite(FIXTURES / "qwen2.gguf", tmp_path / "m.gguf", {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
+    assert open_source(path).config["rope_parameters"]["rope_type"] == "yarn"
+    assert error_of(path, "qwen2", dtype="float32") < 1e-4
+
+
+def test_the_gain_that_llama_cpp_would_apply_is_refused_unless_it_is_one(tmp_path):
+    def with_gain(gain):
+        return rewrite(FIXTURES / "qwen2.gguf", tmp_path / f"{gain}.gguf", {"qwen2.rope.scaling.attn_factor": gain})
+
+    assert error_of(with_gain(1.0), "qwen2", dtype="float32") < 1e-4
+    with pytest.raises(ModelError, match=r"rope\.scaling\.attn_factor"):
+        load(with_gain(1.2))
 
 
 def test_ollamas_earlier_name_for_gemmas_expert_scales(tmp_path):

@@ -47,6 +47,19 @@ def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
     assert found == [list(map(int, line.split())) for line in lines]
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gemma-4", {"<eos>", "<turn|>", "<|tool_response>"}),
+        ("llama-bpe", {"<|end_of_text|>", "<|eot_id|>"}),
+        ("refact", {"<|endoftext|>", "<fim_pad>", "<reponame>"}),
+    ],
+)
+def test_end_tokens_are_those_that_llama_server_lists(name, expected, llama_cpp):
+    stated = read_header([llama_cpp / "models" / f"ggml-vocab-{name}.gguf"]).metadata
+    assert {stated["tokenizer.ggml.tokens"][token] for token in Vocabulary(stated).end_tokens} == expected
+
+
 def test_qwen_composes_accents_as_its_original_does(llama_cpp):
     tokenizer = rebuilt(llama_cpp, "qwen2")
     assert tokenizer.encode(unicodedata.normalize("NFD", "résumé")).ids == tokenizer.encode("résumé").ids

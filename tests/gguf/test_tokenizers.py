@@ -2,12 +2,13 @@
 
 import pytest
 
+from batching.registry.gguf.header import read_header
 from batching.registry.gguf.vocabulary import Vocabulary
 from batching.registry.source import open_source
 from batching.text.tokenizer import Tokenizer
 from tests.gguf.support import FIXTURES, RECITER, SAMPLE, rewrite
 from tests.support.files import TINY, recorded
-from tests.support.server import user
+from tests.support.server import serve, user
 from tests.text.test_prompts import request_for
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
@@ -48,6 +49,41 @@ async def test_a_blob_without_a_template_gets_that_of_its_family(caplog):
     assert "built-in gemma3" in caplog.text
 
 
+def gemma4(name, path):
+    """The fixture, with Gemma 4's own tokens in place of its last ones."""
+    stated = read_header([FIXTURES / name]).metadata
+    own = {"<|turn>": CONTROL, "<turn|>": CONTROL, "<|tool_response>": USER_DEFINED, "</s>": NORMAL}
+    tokens = [*stated["tokenizer.ggml.tokens"][: -len(own)], *own]
+    kinds = [*stated["tokenizer.ggml.token_type"][: -len(own)], *own.values()]
+    kinds[tokens.index("<eos>")] = NORMAL
+    known = set(tokens)
+    merges = [merge for merge in stated["tokenizer.ggml.merges"] if {*merge.split(), merge.replace(" ", "")} <= known]
+    keys = {"tokens": tokens, "token_type": kinds, "merges": merges, "eos_token_id": tokens.index("<turn|>")}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"eos_token_ids": None}).items()}
+    return rewrite(FIXTURES / name, path, keys | {"tokenizer.chat_template": None}), tokens
+
+
+def test_gemma_4_s_eos_ends_a_reply_though_the_file_calls_it_text(tmp_path):
+    path, tokens = gemma4("gemma4.gguf", tmp_path / "m.gguf")
+    with serve(path) as server:
+
+        def reply(token, **fields):
+            [choice] = server.chat("Hi", logit_bias={tokens.index(token): 100}, max_tokens=2, **fields).choices
+            return choice.message.content, choice.finish_reason
+
+        assert reply("<eos>") == ("", "stop")
+        assert reply("<eos>", extra_body={"ignore_eos": True}) == ("", "length")
+        assert reply("</s>") == ("</s></s>", "length")
+
+
+@pytest.mark.parametrize(("name", "ending"), [("gemma4", ""), ("gemma4_moe", "<|channel>thought\n<channel|>")])
+async def test_only_the_larger_gemma_4_opens_an_empty_thought(name, ending, tmp_path):
+    """The first fixture has inputs for each layer, as E2B and E4B do. The texts are those of Google's templates."""
+    path, _ = gemma4(f"{name}.ollama", tmp_path / "blob")
+    prompt = (await request_for(path, {"messages": user("Hi"), "reasoning_effort": "none"})).prompt
+    assert prompt == tokenizer_of(path).encode(f"<bos><|turn>user\nHi<turn|>\n<|turn>model\n{ending}")
+
+
 def test_a_user_defined_token_is_whole_and_shown_but_a_control_token_is_hidden(tmp_path):
     path = rewrite(RECITER, tmp_path / "m", {"tokenizer.ggml.token_type": [CONTROL, USER_DEFINED, CONTROL] + [1] * 381})
     tokenizer = tokenizer_of(path)
@@ -77,6 +113,10 @@ def test_a_file_that_names_no_pre_tokenizer_gets_a_warning_unless_its_family_set
         ({"<|return|>": CONTROL, "<|call|>": CONTROL}, {"<|end|>": CONTROL}),
         ({"<|end|>": CONTROL, "</s>": CONTROL}, {}),
         ({"<end_of_turn>": NORMAL, "<|tool_response>": USER_DEFINED}, {"</s>": USER_DEFINED}),
+        ({"<eos>": NORMAL, "<turn|>": CONTROL, "<|tool_response>": CONTROL}, {"</s>": CONTROL}),
+        ({"<|end|>": USER_DEFINED, "[EOT]": NORMAL, "<|eot|>": CONTROL}, {"</s>": NORMAL}),
+        ({"<|flush|>": CONTROL, "<|calls|>": CONTROL}, {"<|end|>": CONTROL}),
+        ({"<|file_sep|>": CONTROL, "<|fim_pad|>": CONTROL}, {"<|fim_prefix|>": CONTROL, "<PAD>": NORMAL}),
     ],
 )
 def test_which_tokens_end_a_reply(ends, others):

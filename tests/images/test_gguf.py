@@ -10,16 +10,20 @@ from safetensors.torch import load_file
 from batching.cli.fit import describe_fit
 from batching.registry.downloads import choose_files
 from batching.registry.gguf.header import read_header
+from batching.registry.source import open_source
 from batching.registry.towers import find_tower, sees_images
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from tests.gguf.support import FIXTURES, rewrite
 from tests.images.reference import CONVERTED, SHOWN
 from tests.images.support import Bench, distance
+from tests.images.test_server import scored
 from tests.support.direct import describe
+from tests.support.server import serve
+from tests.support.vision import showing
 
 MODELS = sorted(path.relative_to(CONVERTED) for end in ("*/model.gguf", "*.ollama") for path in CONVERTED.glob(end))
-GEMMA = CONVERTED / "gemma3"
+GEMMA, MISTRAL = CONVERTED / "gemma3", CONVERTED / "mistral3"
 
 
 def check(path, name):
@@ -41,6 +45,34 @@ def test_an_older_projector_with_swapped_names(tmp_path):
 
     rewrite(GEMMA / "mmproj.gguf", tmp_path / "mmproj-model-f16.gguf", tensors=swapped)
     check(shutil.copyfile(GEMMA / "model.gguf", tmp_path / "model.gguf"), "gemma3")
+
+
+def as_llama(source, path):
+    """As llama.cpp's converter writes Mistral Small 3.1 and 3.2 from Mistral's own format."""
+    stated = read_header([source]).metadata
+    keys = {
+        name.replace("mistral3.", "llama."): value for name, value in stated.items() if name.startswith("mistral3.")
+    }
+    return rewrite(source, path, keys | {"general.architecture": "llama"})
+
+
+def test_a_mistral_whose_file_says_llama_sees_as_when_it_says_mistral3(tmp_path):
+    shutil.copy(MISTRAL / "mmproj.gguf", tmp_path)
+    small = rewrite(MISTRAL / "model.gguf", tmp_path / "small.gguf", {"mistral3.attention.temperature_scale": None})
+    found = []
+    for path in (small, as_llama(small, tmp_path / "llama.gguf")):
+        with serve(path) as server:
+            found.append((open_source(path).config["model_type"], scored(server, showing(*SHOWN))[1]))
+    assert [kind for kind, _ in found] == ["mistral", "llama"] and found[0][1] == found[1][1]
+
+
+def test_pixtral_12b_s_projector_is_refused_by_name(tmp_path):
+    def unmerged(tensors):
+        return {name: each for name, each in tensors.items() if not name.startswith(("mm.patch_merger", "mm.input"))}
+
+    rewrite(MISTRAL / "mmproj.gguf", tmp_path / "mmproj.gguf", {"clip.vision.spatial_merge_size": None}, unmerged)
+    model = describe(as_llama(MISTRAL / "model.gguf", tmp_path / "model.gguf"))
+    assert "Pixtral 12B" in str(find_tower(model.weights))
 
 
 def test_a_folder_of_several_models(tmp_path):

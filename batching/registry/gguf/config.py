@@ -12,11 +12,11 @@ from batching.registry.gguf.header import Header
 Json = dict[str, Any]
 ORIGINAL = "Download the safetensors original instead, which runs through transformers."
 _POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}
+# Not yarn_attn_factor, which llama.cpp ignores too: converters write both a gain and a multiplier of the gain to it.
 _YARN = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
     "yarn_log_multiplier": "mscale_all_dim",
 }
 
@@ -60,6 +60,10 @@ def _rope(file: _File, default_theta: float = 1e4) -> Json:
     rope = {"rope_type": "default", "rope_theta": file.get("rope.freq_base") or default_theta}
     factor = file.get("rope.scaling.factor") or file.get("rope.scale_linear") or 1
     kind = file.get("rope.scaling.type") or "linear"
+    if file.get("rope.scaling.attn_factor", 1) != 1:  # llama.cpp applies this one, which comes with LongRoPE
+        raise ModelError(
+            f"Its RoPE has a gain (rope.scaling.attn_factor), which is not read from GGUF files. {ORIGINAL}"
+        )
     if kind in ("none", "default") or (kind == "linear" and factor == 1):
         divided = "rope_freqs.weight" in file.tensors
         return rope | {"rope_type": "divided", "divisors": file.rope_divisors()} if divided else rope

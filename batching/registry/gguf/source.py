@@ -21,6 +21,10 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    "penalty_last_n": "repetition_range",
+    "xtc_probability": "xtc_probability",
+    "xtc_threshold": "xtc_threshold",
+    "mirostat": "mirostat",
 }
 _NOT_MODELS = {
     "mmproj": "a vision or audio projector (mmproj). Name the model's own file, which is published beside it.",
@@ -74,7 +78,10 @@ class GgufSource:
         stated = {name: self.header.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
         # Stored in 32 bits, 0.95 would be shown as 0.949999988079071.
         sampling = {name: round(value, 6) if isinstance(value, float) else value for name, value in stated.items()}
-        return sampling | {"eos_token_id": self._contents.vocabulary.end_tokens}
+        if sampling["repetition_range"] == 0:  # to llama.cpp that is no token, and not all of them
+            sampling["repetition_penalty"] = None
+        vocabulary = self._contents.vocabulary
+        return sampling | {"eos_token_id": vocabulary.end_tokens, "suppress_tokens": vocabulary.suppressed_tokens}
 
     @property
     def tokenizer_config(self) -> dict[str, Any]:

@@ -14,13 +14,19 @@ log = logging.getLogger(__name__)
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _MODELS = "gpt2", "llama", "gemma4", "bert", "t5"
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# A file names one end token, where generation_config.json listed several.
+# A file names one end token, where generation_config.json listed several. Like llama.cpp, we know the rest by text.
 _TURN_ENDS = (
     *("<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|return|>", "<|call|>"),
-    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<EOT>", "<end_of_utterance>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<end_of_utterance>", "<|end|>", "<|eot|>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<|calls|>", "<|flush|>", "<|ifm|im_end|>"),
     "<\uff5cend▁of▁sentence\uff5c>",
 )
-_ENDS_IF_CONTROL = "</s>", "<eos>", "<|end|>"  # in some vocabularies these are ordinary text
+# In some vocabularies these are ordinary text. All but the first mark where a code model's file ends.
+_ENDS_IF_CONTROL = (
+    "</s>",
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+)
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -66,7 +72,7 @@ class Vocabulary:
         """Ollama lists image tokens past the `size` of the embeddings."""
         self._keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
         self._tokens: list[str] = self._keys["tokens"][:size]
-        self._types = self._keys.get("token_type") or [_NORMAL] * len(self._tokens)
+        self._types = list(self._keys.get("token_type") or [_NORMAL] * len(self._tokens))
         self._model, self._pre = self._keys["model"], self._keys.get("pre", "default")
         if self._model not in _MODELS or (self._model == "gpt2" and self._pre not in _SPLITTINGS):
             name = self._pre if self._model == "gpt2" else self._model
@@ -77,7 +83,9 @@ class Vocabulary:
         )
         self._numbers = {token: number for number, token in enumerate(self._tokens)}
         self.named_tokens = {name: self._tokens[n] for key, name in _NAMED.items() for n in self._stated(key)}
+        self._correct_types()
         self.end_tokens = self._end_tokens()
+        self.suppressed_tokens: list[int] = list(self._keys.get("suppress_tokens", ()))
 
     def tokenizer(self, origin: Path) -> Tokenizer:
         builders = {"gpt2": lambda: self._byte_level(origin), "bert": self._word_pieces, "t5": self._unigram}
@@ -108,16 +116,25 @@ class Vocabulary:
         numbers = (self._keys.get(f"{kind}_token_id", -1) for kind in kinds)
         return [number for number in numbers if 0 <= number < len(self._tokens)]
 
+    def _known(self, *texts: str) -> set[int]:
+        return {self._numbers[text] for text in texts if text in self._numbers}
+
+    def _reasoning_ends(self) -> set[int]:
+        """In Harmony and in Solar's variant of it, <|end|> closes the reasoning, and the answer follows."""
+        return self._known("<|end|>") if self._known("<|return|>", "<|flush|>") else set()
+
+    def _correct_types(self) -> None:
+        """Some files give an end token the type of text, which would be shown, and split in a prompt."""
+        for number in self._known(*_TURN_ENDS) - self._reasoning_ends():
+            self._types[number] = _CONTROL
+        if self._known("<|tool_response>"):  # to Gemma 4, </s> is an HTML tag
+            for number in self._known("</s>"):
+                self._types[number] = _USER_DEFINED if self._types[number] == _USER_DEFINED else _NORMAL
+
     def _end_tokens(self) -> list[int]:
-        numbers = self._numbers
-        by_name = {numbers[name] for name in _TURN_ENDS if name in numbers}
-        by_name |= {
-            numbers[name] for name in _ENDS_IF_CONTROL if name in numbers and self._types[numbers[name]] == _CONTROL
-        }
-        ends = by_name | {*self._stated("eos", "eot", "eom"), *self._keys.get("eos_token_ids", ())}
-        if "<|return|>" in numbers:  # in Harmony, <|end|> closes the reasoning, and the answer follows
-            ends.discard(numbers.get("<|end|>"))
-        return sorted(ends)
+        by_text = {number for number in self._known(*_TURN_ENDS, *_ENDS_IF_CONTROL) if self._types[number] == _CONTROL}
+        stated = self._stated("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+        return sorted({*by_text, *stated, *self._keys.get("eos_token_ids", ())} - self._reasoning_ends())
 
     def _listed_merges(self) -> list[tuple[str, str]]:
         return [(merge[: (gap := merge.index(" ", 1))], merge[gap + 1 :]) for merge in self._keys["merges"]]

@@ -1,5 +1,6 @@
 """The vision tower of a GGUF model: inside its file, as Ollama writes it, or in a projector (mmproj) beside it."""
 
+from collections.abc import Container
 from difflib import SequenceMatcher
 
 from batching.errors import ModelError
@@ -12,8 +13,8 @@ from batching.registry.ollama.manifests import projectors_in_store
 from batching.registry.towers.gguf_names import translate
 from batching.registry.towers.stored import Found
 
-# By the decoder's type: the wrapper's, and llama.cpp's name for its projector.
-_KINDS = {
+# The usual wrapper of each type of decoder, and llama.cpp's name for its projector.
+_USUAL = {
     "llama": ("idefics3", "idefics3"),
     "gemma3_text": ("gemma3", "gemma3"),
     "gemma4_text": ("gemma4", "gemma4v"),
@@ -22,13 +23,20 @@ _KINDS = {
     "mistral": ("mistral3", "pixtral"),
     "ministral3": ("mistral3", "pixtral"),
 }
+# These projectors need nothing of a decoder but its width. Mistral Small 3.1's file, for one, may say llama.
+_FOR_ANY_DECODER = {"pixtral": "mistral3", "idefics3": "idefics3"}
 
 
 def read_gguf_tower(source: GgufSource) -> Found | None:
-    text, (wrapper, projector_type) = source.config, _KINDS.get(source.config["model_type"], ("", ""))
+    text = source.config
+    wrapper, usual_projector = _USUAL.get(text["model_type"], ("", ""))
     is_inside = bool(wrapper and _keys(source.header).get("block_count"))
-    if not (header := source.header if is_inside else _projector(source, projector_type)):
+    wrappers = _FOR_ANY_DECODER | ({usual_projector: wrapper} if wrapper else {})  # by the projector's type
+    header = source.header if is_inside else _projector(source, wrappers)
+    if not header:
         return None
+    if not is_inside:
+        wrapper = wrappers[_projector_keys(header)["projector_type"]]
     keys, outer = _keys(header), _keys(header, "")
     hidden, heads, patch = keys["embedding_length"], keys["attention.head_count"], keys["patch_size"]
     tensors = translate(header.tensors, wrapper, hidden, by_ollama=is_inside)
@@ -51,6 +59,8 @@ def read_gguf_tower(source: GgufSource) -> Found | None:
             vision |= {"position_embedding_size": shape("position_embedding_table")[1]}
             vision |= {"use_clipped_linears": bool(shape("input_min")), "standardize": bool(shape("std_scale"))}
         case "mistral3":
+            if not shape("merging_layer.weight"):
+                raise ModelError("its projector merges no patches, as Pixtral 12B's, which is not supported")
             vision |= {"model_type": "pixtral", "image_size": keys["image_size"], "head_dim": hidden // heads}
             vision |= {"hidden_act": "gelu" if outer.get("use_gelu") else "silu"}
             own |= {"spatial_merge_size": merge, "multimodal_projector_bias": bool(shape("linear_1.bias"))}
@@ -67,14 +77,19 @@ def _keys(header: Header, level: str = "vision.") -> Json:
     return {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
 
 
-def _projector(source: GgufSource, wanted: str) -> Header | None:
+def _projector_keys(header: Header) -> Json:
+    """A file that also has an audio tower states a type for each."""
+    return _keys(header, "") | _keys(header)
+
+
+def _projector(source: GgufSource, types: Container[str]) -> Header | None:
     """A folder may hold those of several models, so it has to fit. Of two that do, the likelier name wins."""
     paths = projectors_beside(source.path) or projectors_in_store(source.path)
     fitting: dict[str, Header] = {}
     for path in paths:
         header = standardize(read_header([path]))
-        keys = _keys(header, "") | _keys(header)
-        if (keys.get("projector_type"), keys.get("projection_dim")) == (wanted, source.config["hidden_size"]):
+        keys = _projector_keys(header)
+        if keys.get("projector_type") in types and keys.get("projection_dim") == source.config["hidden_size"]:
             fitting.setdefault(without_tag(path.name), header)  # in 16 bits, if there is a choice
     if paths and not fitting:
         raise ModelError(f"{paths[0].name} is for another model, or of a kind that is not supported")
