@@ -8,6 +8,7 @@ from typing import Any
 from batching.families.common import Json
 
 Layout = list[str | int]  # text, and runs of so many embeddings
+_MOST_ASPECT = 200  # Qwen's processor refuses a thinner image
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -23,6 +24,7 @@ class TowerSpec:
     most_tokens: int
     patches_per_token: int
     frame: str = "{}"  # what a template writes around the marker
+    most_aspect: int = _MOST_ASPECT  # the longer side of an image that the processor takes, over its shorter one
 
 
 def idefics3(config: Json, stated: Json, limit: int) -> TowerSpec:
@@ -100,6 +102,7 @@ def qwen3_5(config: Json, stated: Json, limit: int) -> TowerSpec:
         most_tokens=most // area,
         patches_per_token=merge**2,
         frame="<|vision_start|>{}<|vision_end|>",
+        most_aspect=min(_MOST_ASPECT, most // area),  # or even one row of tokens would pass the limit
     )
 
 
@@ -115,9 +118,18 @@ def mistral3(config: Json, stated: Json, limit: int) -> TowerSpec:
 
     colours = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
     sizes = {"patch_size": side, "size": {"longest_edge": across * side}}
-    modules, inputs = ("vision_tower", "multi_modal_projector"), ("image_sizes",)
     return TowerSpec(
-        "Mistral3", modules, "Pixtral", colours | stated | sizes, inputs, layout, "[IMG]", "[IMG]", across**2, merge**2
+        "Mistral3",
+        ("vision_tower", "multi_modal_projector"),
+        "Pixtral",
+        colours | stated | sizes,
+        inputs=("image_sizes",),
+        layout=layout,
+        marker="[IMG]",
+        filler="[IMG]",
+        most_tokens=across**2,
+        patches_per_token=merge**2,
+        most_aspect=min(_MOST_ASPECT, across * side // 2),  # or the shorter side would be scaled to no pixel
     )
 
 

@@ -1,5 +1,6 @@
 """Puts images into a step: their embeddings, their positions for RoPE, and how far ahead their tokens see."""
 
+import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,9 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batching.errors import BatchingError, InvalidRequest, is_out_of_memory
 from batching.model.decoder import Decoder
 from batching.records import Admission, Capacity, Image, StepPlan
 from batching.runtime.device import Device
+
+log = logging.getLogger(__name__)
 
 # The columns of a token's marks. The last three shift its position in time, height and width.
 _IN_IMAGE, _AHEAD, _SHIFTS, _COLUMNS = 0, 1, slice(2, 5), 5
@@ -22,6 +26,11 @@ class Overlaid(NamedTuple):
     x: Tensor
     horizons: Tensor | None = None  # as `Batch` has them, for the layers that look both ways
     rope_positions: Tensor | None = None  # as `Placement` has them
+
+
+class Staged(NamedTuple):
+    has_images: bool
+    failures: dict[int, BatchingError]  # by index of the Work, whose results are to be discarded
 
 
 @dataclass(slots=True)
@@ -52,27 +61,30 @@ class ImageOverlay:
             self._offsets = torch.zeros(capacity.rows + 1, dtype=torch.int32)
             self._axes = torch.tensor(_axes(sections, len(rope.frequencies))) if sections else None
 
-    def stage(self, plan: StepPlan) -> bool:
+    def stage(self, plan: StepPlan) -> Staged:
         """Run the tower and fill the buffers, if the step needs them."""
         for row in plan.vacated_rows:
             self._prompts.pop(row, None)
         for admission in plan.admissions:
             self._admit(admission)
         if not self._prompts or not any(work.row in self._prompts for work in plan.work):
-            return False
+            return Staged(False, {})
         marks, first = np.zeros(self._marks.shape, np.int32), 0
-        for work in plan.work:
+        failures: dict[int, BatchingError] = {}
+        for index, work in enumerate(plan.work):
             if prompt := self._prompts.get(work.row):
                 chunk = range(prompt.computed_tokens, min(prompt.computed_tokens + work.tokens, len(prompt.marks)))
-                marks[first : first + len(chunk)] = prompt.marks[chunk.start : chunk.stop]
-                for image in prompt.images:
-                    self._copy(image, chunk, first)
+                failure = self._copy_all(prompt.images, chunk, first)
+                if failure:
+                    failures[index] = failure
+                else:
+                    marks[first : first + len(chunk)] = prompt.marks[chunk.start : chunk.stop]
                 prompt.computed_tokens = chunk.stop
-                if chunk.stop == len(prompt.marks):
+                if failure or chunk.stop == len(prompt.marks):
                     del self._prompts[work.row]
             first += work.tokens
         self._marks.copy_(self._device.stage(marks), non_blocking=True)
-        return True
+        return Staged(True, failures)
 
     def apply(self, tokens: Tensor, x: Tensor, rows: Tensor, positions: Tensor, staged: bool) -> Overlaid:
         """This part runs inside the step's graph."""
@@ -105,6 +117,19 @@ class ImageOverlay:
         self._prompts.pop(admission.row, None)
         if admission.computed_tokens < len(marks):
             self._prompts[admission.row] = _Prompt(images, marks, admission.computed_tokens)
+
+    def _copy_all(self, images: tuple[Image, ...], chunk: range, first: int) -> InvalidRequest | None:
+        """What goes wrong with one request's image ends that request, and not the step."""
+        for number, image in enumerate(images, 1):
+            try:
+                self._copy(image, chunk, first)
+            except Exception as error:  # transformers raises many kinds
+                if is_out_of_memory(error):  # the engine then makes room, and runs the step again
+                    raise
+                log.exception("The vision tower failed on an image.")
+                problem = f"Image {number} cannot be used: the model's vision tower failed on it ({error})."
+                return InvalidRequest(f"messages: {problem}", "messages")
+        return None
 
     def _copy(self, image: Image, chunk: range, first: int) -> None:
         """The image's share of a chunk of the prompt, which starts at the step's token `first`."""

@@ -52,7 +52,9 @@ class DecoderRunner(SamplingRunner):
             part.transpose(0, 1).index_copy_(0, _on(part, slots), values.view(len(slots), *part[:, 0].shape))
 
     def forward(self, plan: StepPlan) -> None:
-        has_images = self._images is not None and self._images.stage(plan)  # the tower's time is not the step's
+        has_images = False
+        if self._images:
+            has_images, self._forward_failures = self._images.stage(plan)  # the tower's time is not the step's
         self._begin(plan)
         self._launch_forward(plan, Shape.exact(plan), has_images)
         self.stage.end(plan)

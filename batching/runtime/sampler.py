@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.errors import BatchingError
 from batching.ops.kernels import Kernels
-from batching.records import Capacity, StepPlan, StepResult, Work
+from batching.records import NO_TOKEN, Capacity, StepPlan, StepResult, Work
 from batching.runtime.device import Device
 from batching.runtime.graphs import Graphs
 from batching.runtime.logprobs import PendingLogprobs
@@ -26,6 +27,7 @@ class _Sampled:
     logprobs: PendingLogprobs
     readout: Readout | None
     steered: Steered
+    forward_failures: dict[int, BatchingError]
     marks: tuple[Any, Any]
 
 
@@ -48,6 +50,7 @@ class SamplingRunner:
         self._steering = Steering(self.logits, self.rows.state, device)
         self._device, self._sequences, self._began = device, 0, None
         self._in_flight: deque[_Sampled] = deque()
+        self._forward_failures: dict[int, BatchingError] = {}  # of the latest forward pass, by index of the Work
 
     def sample(self, plan: StepPlan) -> None:
         count, device = self._sequences, self._device
@@ -57,7 +60,8 @@ class SamplingRunner:
         logprobs = PendingLogprobs(plan.work, self.logits, self._tokens, device)
         readout = self._read_out(plan) if plan.reads_states else None
         tokens = device.fetch(self._tokens[:count])
-        self._in_flight.append(_Sampled(plan, tokens, logprobs, readout, steered, (self._began, device.mark())))
+        marks = self._began, device.mark()
+        self._in_flight.append(_Sampled(plan, tokens, logprobs, readout, steered, self._forward_failures, marks))
 
     def collect(self) -> StepResult:
         step = self._in_flight.popleft()
@@ -67,8 +71,11 @@ class SamplingRunner:
         tokens = [(token,) if work.samples else () for work, token in zip(step.plan.work, sampled, strict=False)]
         if step.plan.stepwise:
             _add_accepted(tokens, step.plan.work, sampled[len(tokens) :])
+        for index in step.forward_failures:  # even for a chunk that samples nothing
+            tokens[index] = (NO_TOKEN,)
+        failures = step.steered.failures | step.forward_failures
         scores, vectors = step.readout.read() if step.readout else ({}, {})
-        return StepResult(tuple(tokens), step.logprobs.read(), elapsed_s, scores, vectors, step.steered.failures)
+        return StepResult(tuple(tokens), step.logprobs.read(), elapsed_s, scores, vectors, failures)
 
     def close(self) -> None:
         self._device.drop_graphs()

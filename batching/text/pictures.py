@@ -7,6 +7,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from batching.errors import InvalidRequest
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"  # Pillow opens some of the others with outside programs
+_MOST_SIDE = 1_000_000  # libpng's limit. Each row, and each column in a resize, costs far more than a pixel does.
 
 
 def decode(data: bytes, most_pixels: int) -> Image.Image:
@@ -16,6 +17,8 @@ def decode(data: bytes, most_pixels: int) -> Image.Image:
         picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if picture.width * picture.height > most_pixels:
             raise too_large
+        if max(picture.size) > _MOST_SIDE:
+            raise InvalidRequest(f"it has a side of more than {_MOST_SIDE:,} pixels.")
         picture = ImageOps.exif_transpose(picture)
         if picture.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
             picture = picture.point(lambda value: value / 257).convert("L")

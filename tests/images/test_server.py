@@ -109,7 +109,7 @@ def test_a_picture_is_what_a_viewer_would_show(seeing):
         (b"<svg/>", "not one of PNG, JPEG"),
         (file_of(FIRST)[:900], "damaged"),
         (file_of(Image.new("1", (9000, 8000))), "--max-image-pixels"),
-        (file_of(picture(0, 900, 2)), "aspect ratio"),
+        (file_of(Image.new("1", (1_000_001, 1))), "a side of more than 1,000,000"),
     ],
     ids=["vector", "cut", "huge", "thin"],
 )

@@ -3,6 +3,7 @@
 The first image's preprocessing builds them, on its own thread. That makes no CUDA call, and the device goes on.
 """
 
+import math
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -17,6 +18,7 @@ from batching.errors import InvalidRequest, ModelError
 from batching.registry.towers.stored import StoredTower, plain_name
 
 _BUILDING = threading.Lock()
+_MOST_STRETCHED_PIXELS = 64  # across a thin image; past that, its longer side shrinks
 
 
 class Skeleton(nn.Module):
@@ -54,7 +56,16 @@ class Skeleton(nn.Module):
         self.model.initialize_weights()
 
     def forward(self, **inputs: Tensor) -> Any:
+        if self.model.config.model_type == "mistral3":
+            return [self._mistral_features(**inputs)]
         return self.model.get_image_features(**inputs, return_dict=True).pooler_output
+
+    def _mistral_features(self, pixel_values: Tensor, image_sizes: Tensor) -> Any:
+        """Its `get_image_features` squeezes away the axis of the tokens when there is only one, and then fails."""
+        states = self.model.vision_tower(pixel_values, image_sizes=image_sizes, output_hidden_states=True).hidden_states
+        layers = self.model.config.vision_feature_layer
+        chosen = [states[layer][0] for layer in ([layers] if isinstance(layers, int) else layers)]
+        return self.model.multi_modal_projector(torch.cat(chosen, dim=-1), image_sizes)
 
 
 _built = lru_cache(maxsize=64)(Skeleton)
@@ -70,8 +81,19 @@ def skeleton_of(stored: StoredTower) -> Skeleton:
 
 def preprocess(stored: StoredTower, picture: Picture) -> Mapping[str, Any]:
     """It blocks."""
+    picture = _thickened(picture, max(1, stored.spec.most_aspect))
     try:
         results = skeleton_of(stored).processor(images=[picture], return_tensors="np")
     except ValueError as error:
         raise InvalidRequest(f"the model's processor refuses it: {error}") from None
     return {**results, "pixel_values": np.ascontiguousarray(results["pixel_values"], np.uint8)}
+
+
+def _thickened(picture: Picture, most_aspect: int) -> Picture:
+    """A picture that is too thin for the processor is stretched, so that all of it is still seen."""
+    short, long = sorted(picture.size)
+    if long <= most_aspect * short:
+        return picture
+    short = min(math.ceil(long / most_aspect), max(short, _MOST_STRETCHED_PIXELS))
+    long = min(long, most_aspect * short)
+    return picture.resize((long, short) if picture.width > picture.height else (short, long))

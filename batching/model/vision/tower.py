@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from batching.errors import ModelError
 from batching.model.gguf.checkpoint import read_dense
 from batching.model.vision.skeleton import skeleton_of
 from batching.ops.products.base import Target
@@ -39,7 +40,13 @@ class Tower:
         by_colour = pixels.view(-1, 3, pixels.shape[-2:].numel() if pixels.dim() > 3 else pixels.shape[-1] // 3)
         inputs["pixel_values"] = (by_colour - self._mean).div_(self._deviation).view(pixels.shape).to(self._dtype)
         parts = torch.func.functional_call(skeleton, tensors, kwargs=inputs)
-        return torch.cat([part.reshape(-1, self.stored.hidden) for part in parts])
+        embeddings = torch.cat([part.reshape(-1, self.stored.hidden) for part in parts])
+        expected = sum(map(len, image.places))
+        if len(embeddings) != expected:
+            raise ModelError(f"it gave {len(embeddings)} embeddings for {expected} tokens")
+        if not embeddings.isfinite().all():
+            raise ModelError(f"its embeddings are not finite in {str(self._dtype).removeprefix('torch.')}")
+        return embeddings
 
     def _restore(self, pieces: Pieces) -> Tensor:
         parts = [read_dense(each) for each in pieces.stored]
