@@ -18,6 +18,7 @@ from batching.memory.choices import ITEM_BYTES, Hardware, choose, choose_dtype, 
 from batching.memory.inventory import take_inventory
 from batching.memory.weights import transformers_bytes, weight_bytes
 from batching.records import PAGE_TOKENS, SLOT_RANKS, Costs, ModelInfo, Share, Site
+from batching.registry.describe import unmet_settings
 from batching.registry.encoder import encoder_size, is_encoder
 from batching.registry.source import open_source
 from batching.registry.support import check_support
@@ -35,7 +36,12 @@ def describe_fit(
     model: ModelInfo, device: str | None, memory_limit_gib: float | None, gpu_split: tuple[float, ...] = ()
 ) -> str:
     """Raises if it cannot fit. A limit stands for the device's size, so it may describe another machine's card."""
-    found = _find_devices(ServerSettings(device=device, memory_limit=memory_limit_gib, gpu_split=gpu_split))
+    machine = ServerSettings(device=device, memory_limit=memory_limit_gib, gpu_split=gpu_split)
+    return "\n".join([_describe_memory(model, machine), *unmet_settings(model)])
+
+
+def _describe_memory(model: ModelInfo, machine: ServerSettings) -> str:
+    found = _find_devices(machine)
     sites = [site for site, _ in found]
     name, is_card, defaults = sites[0].name, sites[0].is_card, sites[0].defaults
     ledger = Ledger(name, sites[0].free_bytes)

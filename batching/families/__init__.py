@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from batching.errors import ModelError
 from batching.families import gemma, gpt_oss, llama, qwen3_5, smollm3
 from batching.families.blocks import DecoderConfig
-from batching.families.common import Json, native_context
+from batching.families.common import Json, longest_context, native_context
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +64,14 @@ def outline(config: Json) -> tuple[int, int]:
     with _naming_the_fault():
         text = _text_part(config)[1]
         return int(text["vocab_size"]), native_context(text)
+
+
+def trained_context(config: Json) -> int | None:
+    """The longest context that its training and its own RoPE scaling cover. None if config.json does not say."""
+    with _naming_the_fault():
+        text = _text_part(config)[1]
+        is_scaled_already = str(config.get("model_type")).startswith("gemma3")  # its length includes its factor
+        return native_context(text) if is_scaled_already else longest_context(text)
 
 
 def read_config(config: Json) -> DecoderConfig | None:

@@ -38,6 +38,15 @@ def native_context(config: Json) -> int:
     return context
 
 
+def longest_context(config: Json) -> int | None:
+    """As in vLLM, a linear or dynamic factor multiplies the stated length. Mamba and ALiBi models state none."""
+    if not any(map(config.get, _CONTEXT_KEYS)):
+        return None
+    rope = rope_parameters(config)
+    factor = rope.get("factor", 1) if rope["rope_type"] in ("linear", "dynamic") else 1
+    return int(native_context(config) * max(1, factor))
+
+
 def layer_names(config: Json) -> list[str]:
     return [f"model.layers.{index}" for index in range(int(config["num_hidden_layers"]))]
 

@@ -34,7 +34,7 @@ class SamplerState(NamedTuple):
     tokens: Tensor  # [rows, context]
     controls: Tensor  # [rows, Controls]
     seeds: Tensor  # [rows, 2]
-    offsets: Tensor  # [rows, vocabulary]: the bias, less the presence and frequency penalties so far
+    offsets: Tensor  # [rows, vocabulary]: the bias, less the presence and frequency penalties; -inf suppresses
     seen: Tensor  # [rows, vocabulary]: 0, IN_PROMPT or IN_REPLY
 
 
@@ -44,9 +44,11 @@ def sample(logits: Tensor, rows: Tensor, places: Tensor, state: SamplerState, ou
         if row < 0:
             continue
         controls, scores = Controls(*state.controls[row].tolist()), logits[index].float()
-        if controls.adjusted:
+        if controls.adjusted and controls.repetition != 1:
             repeated = torch.where(scores > 0, scores / controls.repetition, scores * controls.repetition)
-            scores = torch.where(state.seen[row] > 0, repeated, scores) + state.offsets[row]
+            scores = torch.where(state.seen[row] > 0, repeated, scores)
+        if controls.adjusted:
+            scores = scores + state.offsets[row]
         token = int((scores.numpy() if scores.is_cpu else scores).argmax())  # only numpy's is vectorized
         if not math.isfinite(top := scores[token]):
             out[index] = NO_TOKEN

@@ -1,30 +1,29 @@
 """What the server knows of a model before it is loaded."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from batching.errors import ModelError
-from batching.families import outline
+from batching.families import outline, trained_context
 from batching.records import ModelInfo, Pooling, Weights
 from batching.registry.adapters import describe_adapter
 from batching.registry.encoder import encoder_loading, is_encoder, positions
+from batching.registry.generation import Generation, read_generation
 from batching.registry.ollama.imported import Imported
 from batching.registry.source import open_source
-from batching.settings import Loading, ModelSettings, Sampling, explain_all
+from batching.settings import Loading, ModelSettings
 
-_GENERATION_DEFAULTS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 _NOTHING = Imported()
 
 
 @dataclass(frozen=True, slots=True)
 class _Facts:
-    sampling: Sampling
-    end_tokens: frozenset[int]
+    generation: Generation
     vocabulary: int
-    context_tokens: int
+    context_tokens: int  # by default
+    trained_tokens: int | None  # None if its files do not say
     has_template: bool
     pooling: Pooling | None
     encoder_positions: int | None  # the most that its network takes
@@ -33,40 +32,90 @@ class _Facts:
 def describe_model(
     name: str, path: Path, created: int, *layers: ModelSettings, imported: Imported = _NOTHING
 ) -> ModelInfo:
-    """`layers` of settings, the strongest first, go on top of the imported ones, and those on the model's own."""
+    """`layers` of settings, the strongest first, go on top of the imported ones, and those on the model's own.
+
+    The result's `settings` keep the context that was asked for. Its `weights` and `context_tokens` have the served one.
+    """
     source = open_source(path)
     stamp = source.stamp
     facts = _read_facts(source.path, stamp)
-    settings, vocabulary = ModelSettings.layered(*layers, imported.settings, facts.sampling), facts.vocabulary
+    generation, vocabulary = facts.generation, facts.vocabulary
+    settings = ModelSettings.layered(*layers, imported.settings, generation.sampling)
     if settings.template == "ollama" and not imported.template:
         raise ModelError(f"--template is ollama, but no template was imported for {name}. See --modelfile.")
     if settings.template == "ollama" or not (settings.template or facts.has_template):
         settings = settings.model_copy(update={"template": imported.template})
     if outside := [token for token in settings.logit_bias if not 0 <= token < vocabulary]:
         raise ModelError(f"--logit-bias names token {outside[0]}, but {name} has tokens 0 to {vocabulary - 1}.")
+
+    context = _served_context(settings, facts)
     loading = Loading.model_validate(ModelSettings.layered(*layers).model_dump())
-    context, turns = settings.max_seq_len or facts.context_tokens, tuple((t.role, t.content) for t in imported.messages)
-    if facts.encoder_positions:  # a server's --max-seq-len is meant for its chat models too
-        context = min(context, facts.encoder_positions)
+    if loading.max_seq_len:
+        loading = loading.model_copy(update={"max_seq_len": context})
+    if facts.encoder_positions:
         loading = encoder_loading(loading, context)
-    weights = Weights(source.path, stamp, loading, None if loading.max_seq_len else settings.max_seq_len)
-    model = ModelInfo(name, created, weights, settings, context, vocabulary, facts.end_tokens, turns, facts.pooling)
+    is_imported_context = settings.max_seq_len and not loading.max_seq_len
+    weights = Weights(source.path, stamp, loading, context if is_imported_context else None)
+    turns = tuple((turn.role, turn.content) for turn in imported.messages)
+    model = ModelInfo(
+        name,
+        created,
+        weights,
+        settings,
+        context,
+        vocabulary,
+        generation.end_tokens,
+        turns,
+        facts.pooling,
+        suppressed_tokens=generation.suppressed_tokens,
+    )
     return replace(model, adapter=describe_adapter(Path(settings.lora), weights)) if settings.lora else model
+
+
+def unmet_settings(model: ModelInfo) -> list[str]:
+    """A sentence for each thing that its settings or its files ask for, and that it does not get."""
+    facts, asked = _read_facts(model.weights.path, model.weights.stamp), model.settings.max_seq_len
+    sentences = []
+    if asked and asked > model.context_tokens:
+        cut = f"The context of {model.name} is cut from {asked:,} to {model.context_tokens:,} tokens"
+        if facts.encoder_positions:
+            sentences.append(f"{cut}, the most that its network takes.")
+        else:
+            reach = "its training reaches with this stretch" if _stretch(model.settings) > 1 else "it was trained for"
+            ways = "--rope-scale or --rope-alpha stretches it, and --allow-untrained-context lifts the limit"
+            sentences.append(f"{cut}, the most that {reach}. {ways}.")
+    if unsupported := ", ".join(facts.generation.unsupported):
+        sentences.append(f"The files of {model.name} ask for {unsupported}, which this server does not apply.")
+    return sentences
+
+
+def _served_context(settings: ModelSettings, facts: _Facts) -> int:
+    """Too long a context is cut and not refused, since a server's --max-seq-len applies to all its models."""
+    context = settings.max_seq_len or facts.context_tokens
+    if facts.encoder_positions:
+        return min(context, facts.encoder_positions)
+    if facts.trained_tokens is None or settings.allow_untrained_context:
+        return context
+    return math.floor(min(context, facts.trained_tokens * _stretch(settings)))
+
+
+def _stretch(settings: Loading) -> float:
+    """Each flag slows RoPE's slowest frequency by its value."""
+    return max(1, settings.rope_scale * settings.rope_alpha)
 
 
 @lru_cache(maxsize=1024)  # small, unlike the header that they come from
 def _read_facts(path: Path, stamp: int) -> _Facts:
     source = open_source(path)
-    config, generation = source.config, source.generation_config
-    try:
-        own = Sampling.model_validate({field: generation.get(field) for field in _GENERATION_DEFAULTS})
-    except ValidationError as error:
-        raise ModelError(f"The sampling defaults in {source.path}: {explain_all(error)}") from None
-    end_tokens: set[int] = set()
-    for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
-        end_tokens.update(given if isinstance(given, list) else [] if given is None else [given])
+    config = source.config
     (vocabulary, context), embedder = outline(config), config.get("embedder", {})
     limit = positions(config, context) if is_encoder(config) else None
-    context = min(limit or context, int(embedder.get("max_tokens") or context))
-    has_template = "default" in source.chat_templates
-    return _Facts(own, frozenset(end_tokens), vocabulary, context, has_template, embedder.get("pooling"), limit)
+    return _Facts(
+        generation=read_generation(source, vocabulary),
+        vocabulary=vocabulary,
+        context_tokens=min(limit or context, int(embedder.get("max_tokens") or context)),
+        trained_tokens=trained_context(config),
+        has_template="default" in source.chat_templates,
+        pooling=embedder.get("pooling"),
+        encoder_positions=limit,
+    )

@@ -1,10 +1,12 @@
 """The devices, as the engine sees it."""
 
 import gc
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cache
 
 from batching.records import Costs, Handle, ModelInfo, Site
+from batching.registry.describe import unmet_settings
 from batching.registry.encoder import is_encoder
 from batching.registry.source import open_source
 from batching.registry.support import check_support, refuse_split
@@ -14,6 +16,8 @@ from batching.runtime.parallel.model import ParallelModel
 from batching.runtime.recipe import Recipe, make_recipe
 from batching.runtime.split.model import SplitModel
 from batching.scheduling.split import plan_split
+
+log = logging.getLogger(__name__)
 
 
 class TorchBackend:
@@ -41,6 +45,8 @@ class TorchBackend:
 
     def open(self, model: ModelInfo, room_bytes: int) -> Handle:
         source, device = open_source(model.weights.path), self._device
+        for sentence in unmet_settings(model):
+            log.warning("%s", sentence)
         if config := check_support(source, model.weights.settings):
             recipe = make_recipe(model, source, config, device, room_bytes)
             if model.weights.settings.tensor_parallel > 1:

@@ -16,6 +16,7 @@ class Follower:
         self._min_tokens, self._stops = guide.min_tokens, request.end_tokens
         self._thinking = guide.thinking or Thinking((), ())
         self._all = (1 << request.model.vocabulary) - 1
+        self._samplable = self._all & ~_bits(request.model.suppressed_tokens)  # the sampler drops the others
         self._ends = _bits(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
         self._never = _bits(run[0] for run in guide.banned if len(run) == 1)
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -66,17 +67,21 @@ class Follower:
         """The tokens that may come next, or None for all. Raises if there are none."""
         if self._ended:  # this step is discarded
             return None
-        if (forced := self._forced()) is not None:
-            return 1 << forced
+        forced = self._forced()
+        allowed = self._unbanned(replied_tokens) if forced is None else 1 << forced
+        opening = self.mere_opening()  # a thought would only put off the lack of a token
+        if not allowed & self._samplable & ~_bits(() if opening is None else (opening,)):
+            raise InvalidRequest("The reply cannot go on: its format and its bans leave no token.")
+        return None if allowed == self._all else allowed
+
+    def _unbanned(self, replied_tokens: int) -> int:
         fitting = self._fitting()
         banned = self._never | (self._ends if replied_tokens < self._min_tokens else 0)
         for length in self._ban_lengths:
             banned |= _bits(self._banned_after.get(tuple(self._reply[-length:]), ()))
+        allowed = fitting & ~banned if banned else fitting
         # A grammar that is complete ends the reply, whatever else forbids that.
-        allowed = (fitting & ~banned if banned else fitting) or fitting & self._ends
-        if not allowed:
-            raise InvalidRequest("The reply cannot go on: its format and its bans leave no token.")
-        return None if allowed == self._all else allowed
+        return allowed if allowed & self._samplable else fitting & self._ends
 
     def _fitting(self) -> int:
         if not self._grammar:

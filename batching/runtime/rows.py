@@ -29,7 +29,8 @@ class Rows:
     def admit(self, admission: Admission) -> None:
         state, row, request = self.state, admission.row, admission.request
         tokens, vocabulary = np.array(admission.tokens, np.int32), state.seen.shape[1]
-        controls = _controls(request.sampling, vocabulary)
+        suppressed = list(request.model.suppressed_tokens) if request.model else []
+        controls = _controls(request.sampling, vocabulary, suppresses=bool(suppressed))
         self._write(state.tokens[row], tokens)
         self._write(state.controls[row], np.array(controls, np.float32))
         self._write(state.seeds[row], np.array([request.seed], np.uint64).view(np.int32))
@@ -38,6 +39,7 @@ class Rows:
             offsets, seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int8)
             offsets[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
             offsets[replied] -= controls.presence + controls.frequency * counts
+            offsets[suppressed] = -np.inf
             seen[tokens], seen[replied] = IN_PROMPT, IN_REPLY
             self._write(state.offsets[row], offsets)
             self._write(state.seen[row], seen)
@@ -46,7 +48,7 @@ class Rows:
         target[: len(values)].copy_(self._device.stage(values), non_blocking=True)
 
 
-def _controls(sampling: Sampling, vocabulary: int) -> Controls:
+def _controls(sampling: Sampling, vocabulary: int, suppresses: bool) -> Controls:
     controls = Controls(
         temperature=0 if sampling.is_greedy else sampling.temperature,
         top_k=sampling.top_k if 0 < sampling.top_k < vocabulary else 0,
@@ -56,6 +58,6 @@ def _controls(sampling: Sampling, vocabulary: int) -> Controls:
         repetition=1 if sampling.is_rare else sampling.repetition_penalty,
         presence=sampling.presence_penalty,
         frequency=sampling.frequency_penalty,
-        adjusted=bool(sampling.logit_bias) or not sampling.is_plain,
+        adjusted=suppresses or bool(sampling.logit_bias) or not sampling.is_plain,
     )
     return controls._replace(top_k=0, top_p=1, min_p=0, top_a=0) if sampling.has_rare_cut else controls

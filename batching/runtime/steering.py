@@ -140,6 +140,8 @@ class Steering:
                 if (opening := row.follower.mere_opening()) is not None:
                     # Or a model that likes none of the format's first tokens would be pushed into a thought.
                     logits = self._logits[index]
+                    if suppressed := row.request.model.suppressed_tokens:
+                        logits.index_fill_(0, self._upload(np.array(list(suppressed))), -math.inf)
                     logits[opening].masked_fill_(logits[opening] < logits.max(), -math.inf)
         if count := len(masks):
             bits = np.frombuffer(b"".join(masks.values()), np.uint8)

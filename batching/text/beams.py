@@ -46,8 +46,9 @@ async def search(
     room = request.model.context_tokens - len(request.prompt)
     limit = min(request.max_tokens or room, room)
     considered = width * max(2, 1 + len(request.end_tokens))  # so that enough go on, even if every beam could end
-    shown = request.top_logprobs or 0
-    step = replace(request, max_tokens=1, top_logprobs=max(shown, 2 * width + len(request.end_tokens)))
+    shown, suppressed = request.top_logprobs or 0, request.model.suppressed_tokens
+    alternatives = 2 * width + len(request.end_tokens) + len(suppressed)  # logprobs list the suppressed tokens too
+    step = replace(request, max_tokens=1, top_logprobs=max(shown, alternatives))
     running, ended, first = [_Beam(0.0, (), ())], list[_Beam](), None
     while running and (len(ended) < width or score(running[0]) > score(ended[-1])):
         async with aclosing(merge([extend(beam) for beam in running])) as results:
@@ -57,6 +58,7 @@ async def search(
             (beam.logprob + logprob, token, logprob, beam, delta.logprobs[0].top)
             for beam, delta in extended
             for token, logprob in delta.logprobs[0].top
+            if token not in suppressed
         )
         running = []
         for place, best in enumerate(heapq.nlargest(considered, candidates, key=lambda each: each[0])):

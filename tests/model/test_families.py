@@ -43,7 +43,8 @@ CASES = {
 
 def error_against(reference, folder, **settings):
     expected = reference_logits(reference_model(reference), PROMPT)[[end - 1 for end in ENDS]]
-    return relative_error(logits_at(load(folder, max_seq_len=LENGTH, **settings), PROMPT, ENDS), expected)
+    runner = load(folder, max_seq_len=LENGTH, allow_untrained_context=True, **settings)
+    return relative_error(logits_at(runner, PROMPT, ENDS), expected)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -54,7 +54,7 @@ async def test_a_chunked_batch_with_preemption_gives_transformers_own_tokens(mod
         ({"quantization_config": {"quant_method": "awq"}}, {}, "Download its 16-bit original"),
         ({"n_layer": "two"}, {}, "transformers cannot read its config.json"),
         ({}, {"load_in_4bit": True}, "--load-in-4bit does not work"),
-        ({}, {"max_seq_len": 129}, "--max-seq-len can be at most 128"),
+        ({}, {"max_seq_len": 129, "allow_untrained_context": True}, "--max-seq-len can be at most 128"),
     ],
 )
 def test_what_cannot_run_is_refused_before_a_weight_is_read(config, settings, message, tmp_path):

@@ -73,7 +73,8 @@ def serve(model=None, *, backend=None, registry=None, wait=True, clock=None, **s
     if backend:  # such tests count steps, and drafts follow timings
         own.setdefault("speculation", "off")
     server_settings = ServerSettings(model=model and str(model), port=0, **own)
-    flags = ModelSettings(**{"cache_tokens": 8192} | settings)
+    # Tests give tiny models long contexts. None restores a default.
+    flags = ModelSettings(**{"cache_tokens": 8192, "allow_untrained_context": True} | settings)
     with tempfile.TemporaryDirectory() as folder:
         catalog = Catalog(registry or Path(folder, "registry.json"), flags, server_settings.model)
         service = Service(catalog, backend or TorchBackend(Device()), server_settings, listen(server_settings))
