@@ -18,7 +18,7 @@ from batching.registry.encoder import encoder_size
 from batching.registry.gguf.source import GgufSource
 from batching.registry.source import Source
 from batching.runtime.device import Device
-from batching.runtime.pretrained import load_pretrained
+from batching.runtime.pretrained import copy_out_of_files, load_pretrained
 from batching.runtime.readout import Readout
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class EncoderModel:
             self._network = load_pretrained(self._loader, source.path, None, state_dict=tensors, **options)
         else:
             self._network = load_pretrained(self._loader, source.path, source.path, **options)
+            copy_out_of_files(self._network)
         del self._source  # it may hold a large vocabulary
         context.report("Loading weights", 1, 1)
         context.on_device(self.wake)

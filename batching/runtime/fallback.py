@@ -20,7 +20,7 @@ from batching.ops.kernels import TWINS
 from batching.records import Capacity, Costs, LoadContext, ModelInfo, StepPlan
 from batching.registry.source import Source
 from batching.runtime.device import Device
-from batching.runtime.pretrained import load_pretrained
+from batching.runtime.pretrained import copy_out_of_files, load_pretrained
 from batching.runtime.readout import Readout
 from batching.runtime.recipe import choose_dtype
 from batching.runtime.sampler import SamplingRunner
@@ -53,8 +53,10 @@ class TransformersModel:
             self._config: Any = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
         except Exception as error:  # its errors share no base class
             raise ModelError(f"transformers cannot read its config.json: {error}") from None
-        limit = getattr(self._config.get_text_config(), "max_position_embeddings", None) or model.context_tokens
-        if 0 < limit < model.context_tokens:
+        text = self._config.get_text_config()
+        limit = getattr(text, "max_position_embeddings", None) or model.context_tokens
+        has_position_table = not getattr(text, "rope_parameters", None)
+        if has_position_table and 0 < limit < model.context_tokens:
             raise ModelError(f"It runs through transformers, where --max-seq-len can be at most {limit}.")
         self._dtype = choose_dtype(model, device, prefers_float16=self._config.dtype == torch.float16)
         self.weight_bytes = transformers_bytes(source, self._dtype.itemsize)
@@ -71,6 +73,8 @@ class TransformersModel:
         context.report("Loading weights", 0, 1)
         path = self._source.path
         network = load_pretrained(self._loader, path, path, config=self._config, dtype=self._dtype)
+        if self._device.torch.type == "cpu":  # a GPU gets a copy anyway
+            copy_out_of_files(network)
         context.report("Loading weights", 1, 1)
         self._network = context.on_device(lambda: network.to(self._device.torch))
 

@@ -22,3 +22,9 @@ def load_pretrained(loader: Any, origin: object, path: object, **options: Any) -
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise ModelError(f"{origin} has no tensor {missing[0]}.")
     return network
+
+
+def copy_out_of_files(network: Any) -> None:
+    """Weights of a file's own type are views of its mapping, which rewriting the file would change or cut off."""
+    for tensor in (*network.parameters(), *network.buffers()):
+        tensor.data = tensor.data.clone()

@@ -13,7 +13,6 @@ from batching.model.formats import SHARED, Format, candidates
 from batching.model.formats.packing import joined
 from batching.model.formats.scaled import by_output
 from batching.model.formats.tensors import Tensors
-from batching.ops.cpu.pages import page_in
 from batching.ops.quantized import Matrix
 from batching.registry.quantization import INSTEAD, check_quantization, quantization_of, quantizes_activations
 from batching.registry.source import Source
@@ -49,19 +48,19 @@ class FolderCheckpoint:
             if f"{_stack(layer)}.bias" not in self._tensors:
                 return torch.stack([self.read(f"{_expert(layer, index)}.bias", outputs) for index in range(count)])
             rows, height = self._rows_in_stack(layer, outputs)
-            return self._tensors.mapped(f"{_stack(layer)}.bias", count, height)[:, rows].clone()
+            return self._tensors.copied(f"{_stack(layer)}.bias", count, height)[:, rows].clone()
         if part == "weight" and layer in self._formats:
             outputs, inputs = shape
             matrix = self.matrix(layer, inputs, outputs)(torch.device("cpu"))
             assert not isinstance(matrix, Tensor)
             rows_in_order = slice(None) if matrix.order is None else matrix.order.argsort()
             return matrix.dequantize(slice(outputs))[rows_in_order].T.contiguous()
-        return self._tensors.mapped(name, *shape).clone()
+        return self._tensors.copied(name, *shape)
 
     def matrix(self, name: str, inputs: int, outputs: int) -> Decode:
         if name not in self._formats:
-            return _plain(page_in(self._tensors.mapped(f"{name}.weight", outputs, inputs)))
-        tensors = {part: self._tensors.mapped(f"{name}.{part}").clone() for part in self._parts(name)}
+            return _plain(self._tensors.mapped(f"{name}.weight", outputs, inputs))
+        tensors = {part: self._tensors.copied(f"{name}.{part}") for part in self._parts(name)}
         return self._decoder(name, tensors, inputs, outputs)
 
     def experts(self, name: str, count: int, inputs: int, outputs: int) -> Callable[[torch.device], list[Matrix]]:
@@ -100,19 +99,19 @@ class FolderCheckpoint:
         if not self._formats[layer].stacks:
             return layer
         stored = {part: self._tensors[f"{layer}.{part}"] for part in self._parts(layer)}
-        shared = (self._tensors.mapped(f"{layer}.{part}").numpy().tobytes() for part in SHARED if part in stored)
+        shared = (self._tensors.copied(f"{layer}.{part}").numpy().tobytes() for part in SHARED if part in stored)
         return *((part, each.dtype, each.shape) for part, each in stored.items()), *shared
 
     def _together(self, layers: list[str], inputs: int, outputs: int) -> Decode:
-        first, mapped = layers[0], self._tensors.mapped
+        first, copied = layers[0], self._tensors.copied
         if first not in self._formats:
-            return _plain(torch.cat([mapped(f"{layer}.weight", outputs, inputs) for layer in layers]))
+            return _plain(torch.cat([copied(f"{layer}.weight", outputs, inputs) for layer in layers]))
         if len(layers) == 1:
             return self.matrix(first, inputs, outputs)
         tensors = {
-            part: mapped(f"{first}.{part}").clone()
+            part: copied(f"{first}.{part}")
             if part in SHARED
-            else torch.stack([mapped(f"{layer}.{part}") for layer in layers])
+            else torch.stack([copied(f"{layer}.{part}") for layer in layers])
             for part in self._parts(first)
         }
         return self._decoder(first, tensors, inputs, outputs, len(layers))

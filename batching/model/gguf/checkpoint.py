@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.errors import ModelError
 from batching.model.formats import ggml
 from batching.model.gguf.layout import View, views_of
-from batching.model.gguf.mapping import map_bytes
+from batching.model.mapping import map_bytes
 from batching.ops.quantized import Matrix, Quantized
 from batching.registry.gguf.header import Stored
 from batching.registry.gguf.source import GgufSource
@@ -82,7 +82,7 @@ def read_dense(stored: Stored) -> Tensor:
 
 def _rows(stored: Stored) -> Tensor:
     """[..., outputs, bytes], with a vector as one output."""
-    data = map_bytes(stored)
+    data = map_bytes(stored, spares_page_cache=True)
     if stored.adjacent_nibbles:
         nibbles = data.view(-1, 17)[:, 1:]
         first, second = nibbles[:, :8], nibbles[:, 8:]

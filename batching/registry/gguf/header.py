@@ -1,18 +1,19 @@
 """The GGUF container. The gguf package's own reader takes half a minute over a large vocabulary."""
 
 import math
-import mmap
+import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from batching.errors import ModelError
 
 _AGAIN = "Download it again."
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_CHUNK_BYTES = 1 << 18
 _EARLY_MXFP4 = 4  # Ollama took this retired number before ggml had the type
 
 
@@ -29,6 +30,10 @@ class Stored:
 
     def read(self) -> bytearray:
         data = bytearray(self.size_bytes)
+        self.read_into(memoryview(data))
+        return data
+
+    def read_into(self, data: memoryview) -> None:
         try:
             with self.path.open("rb") as file:
                 file.seek(self.offset)
@@ -37,7 +42,6 @@ class Stored:
             raise ModelError(f"Cannot read {self.path}: {error}") from None
         if not complete:
             raise ModelError(f"{self.path} was cut short while it was being read. {_AGAIN}")
-        return data
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,12 +51,28 @@ class Header:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    """It reads as far into a file as it has to. A mapping would end the process if the file were cut short."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._data = file, bytearray(file.read(4))
+        self.file_bytes = os.fstat(file.fileno()).st_size
         self.place = 4
+
+    @property
+    def is_gguf(self) -> bool:
+        return self._data[:4] == b"GGUF"
+
+    def _reach(self, place: int) -> int:
+        """Returns how far it has read."""
+        if len(self._data) < place <= self.file_bytes:
+            self._data += self._file.read(max(place - len(self._data), _CHUNK_BYTES))
+        if len(self._data) < place:
+            raise ValueError("a value runs past its end")
+        return len(self._data)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         layout = struct.Struct(f"<{count}{code}")
+        self._reach(self.place + layout.size)
         values = layout.unpack_from(self._data, self.place)
         self.place += layout.size
         return values
@@ -63,9 +83,11 @@ class _Cursor:
         end = len(data)
         for _ in range(count):
             start = place + 8
+            if start > end:
+                end = self._reach(start)
             place = start + length_at(data, place)[0]
             if place > end:
-                raise ValueError("a string runs past its end")
+                end = self._reach(place)
             found.append(data[start:place].decode("utf-8", "replace"))
         self.place = place
         return found
@@ -92,10 +114,10 @@ def read_header(parts: Sequence[Path]) -> Header:
 def _read_file(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
+            cursor = _Cursor(file)
+            if not cursor.is_gguf:
                 raise ModelError(f"{path} is not a GGUF file. Name one, or a model's folder.")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                header, size = _parse(path, _Cursor(data)), len(data)
+            header, size = _parse(path, cursor), cursor.file_bytes
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
     except (struct.error, ArithmeticError, LookupError, RecursionError, TypeError, ValueError):

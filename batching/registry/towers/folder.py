@@ -18,11 +18,13 @@ def read_folder_tower(source: Source) -> Found | None:
         return None
     stated = read_json(source.path / "processor_config.json").get("image_processor")
     stated = stated or read_json(source.path / "preprocessor_config.json")
-    tensors = {plain_name(name): Pieces((each,)) for path in weight_files(source.path) for name, each in _list(path)}
+    tensors = {
+        plain_name(name): Pieces((each,)) for path in weight_files(source.path) for name, each in list_tensors(path)
+    }
     return source.config, {key: value for key, value in stated.items() if value is not None}, tensors
 
 
-def _list(path: Path) -> Iterator[tuple[str, Stored]]:
+def list_tensors(path: Path) -> Iterator[tuple[str, Stored]]:
     """The plain types have the same names as in GGUF, and the others get none. The library would not give offsets."""
     try:
         with path.open("rb") as file:
