@@ -135,11 +135,12 @@ def test_health_answers_during_a_download(start, monkeypatch):
     assert during == (503, "loading", {"owner/tiny": "loading"})
 
 
-def test_health_answers_while_the_files_are_slow(start, monkeypatch):
+def test_health_answers_while_the_files_are_slow(start, threads, monkeypatch):
     server, disk = start(TINY), Gate()
     wait_until(lambda: health(server) == (200, "ready", {NAME: "loaded"}))
     disk.allow(0)
     monkeypatch.setattr("batching.registry.catalog.Catalog._describe_all", lambda catalog: disk.enter() or [])
+    threads.submit(server.http.get, "/v1/models")
     wait_until(lambda: disk.held)
     server.http.post("/unload")
     during = health(server)
