@@ -25,4 +25,5 @@ def hold(monkeypatch):
         return update(self, *given)
 
     monkeypatch.setattr(LoraTrainer, "update", held)
-    return gate
+    yield gate
+    gate.after = None  # or a test that fails would hold up the next
