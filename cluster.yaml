@@ -1,7 +1,7 @@
 # serve run cluster.yaml; see docs/cluster.md.
 proxy_location: EveryNode
 http_options:
-  host: 127.0.0.1  # set a key before you open this to a network
+  host: 127.0.0.1  # any other address needs a key, or no_auth: true in args
   port: 8000
 
 applications:

@@ -26,11 +26,18 @@ class Caller:
         return self.may_see(owner)
 
 
-_CURRENT = ContextVar("caller", default=Caller())  # noqa: B039 - it is frozen
+_SERVER = Caller()
+_CURRENT = ContextVar[Caller | None]("caller", default=None)
 
 
 def current_caller() -> Caller:
-    return _CURRENT.get()
+    return _CURRENT.get() or _SERVER
+
+
+def asking_tenant() -> str | None:
+    """None outside a request."""
+    caller = _CURRENT.get()
+    return caller.tenant if caller else None
 
 
 def require_admin(what: str) -> None:

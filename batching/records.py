@@ -3,6 +3,7 @@
 The records that are made for each token are not frozen, which would triple their cost. Nothing changes them either.
 """
 
+import hashlib
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,6 +99,12 @@ class Guide:
     thinking: Thinking | None = None  # the grammar holds from the end of a thought, if the reply starts with one
     min_tokens: int = 0
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens
+    allowed: frozenset[int] = frozenset()  # if any, no other token may come
+
+
+def cache_scope(tenant: str, salt: str) -> bytes:
+    """Whatever is cached for a request is found only by requests of the same scope."""
+    return hashlib.sha256(repr((tenant, salt)).encode()).digest()
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +125,11 @@ class Request:
     dry_breakers: frozenset[int] = frozenset()  # the tokens that `sampling.dry_sequence_breakers` stands for
     tenant: str = field(default_factory=lambda: current_caller().tenant)  # tenants share no cached prefix
     priority: int = 0  # above 0 is background work
+    cache_salt: str = ""  # nor do requests with different salts
+
+    @property
+    def cache_scope(self) -> bytes:
+        return cache_scope(self.tenant, self.cache_salt)
 
     @property
     def adapter(self) -> Adapter | None:

@@ -218,6 +218,12 @@ SINGLE_MODEL_SETTINGS = frozenset({"template", "lora", "rope_alpha", "rope_scale
 class Limits(Record):
     max_body_size: float = Field(64, gt=0)
     """MiB in a request's body."""
+    max_body_memory: float = Field(2048, gt=0)
+    """MiB that the bodies of all requests under way take once parsed, which is about three times their size."""
+    max_request_memory: float | None = Field(None, gt=0)
+    """MiB of tokens, images and logprobs that all requests under way hold; by default an eighth of the host's."""
+    max_connections: int = Field(16_384, ge=8)
+    """Open connections, or as many as the limit on open files allows."""
     max_upload_size: float = Field(512, gt=0)
     """MiB in a file's upload."""
     max_stored_size: float = Field(16, gt=0)
@@ -296,6 +302,8 @@ class ServerSettings(Limits):
     """Most models on the device at once, if they fit together."""
     swap_wait: float = Field(10, ge=0)
     """Seconds that a request for another model waits before the models in its way stop admitting."""
+    swap_grace: float = Field(20, gt=0)
+    """Seconds that their running replies then get to end, before they are paused until their model is back."""
     swap_timeout: float | None = Field(None, gt=0)
     """Seconds after which a request that waits for its model gets a 503."""
     idle_timeout: float | None = Field(None, gt=0)
@@ -326,6 +334,8 @@ class ServerSettings(Limits):
     """An admin's key, which requests then need; repeat the flag for several. BATCHING_API_KEY holds another."""
     key_file: Path | None = None
     """File of tenants' keys, as batching-keys writes it; requests then need a key."""
+    no_auth: bool = False
+    """Listen beyond loopback without keys, which makes everyone who can reach the server an admin."""
     cors: Annotated[tuple[str, ...], BeforeValidator(_origins)] = ()
     """Let web pages from this origin call the server; repeat the flag for several. Alone, it allows every origin."""
     allow_host: Texts = ()

@@ -1,6 +1,7 @@
 """Start a server on the tiny reciting models, and send it a seeded mix of good, bad and abandoned requests.
 
-Models swap, sleep and unload meanwhile. The exit status is 1 unless each request ends in its recorded answer or the
+Models swap, sleep and unload meanwhile, one tenant misbehaves, and the server has a cap on memory and open files.
+The exit status is 1 unless each request ends in its recorded answer or the
 error that is due, every page comes back after each round, memory stays flat, and SIGTERM ends the server with 0.
 """
 
@@ -10,6 +11,7 @@ import hashlib
 import json
 import random
 import re
+import resource
 import subprocess
 import sys
 import tempfile
@@ -18,11 +20,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import psutil
+
+if __package__:
+    from benchmarks.misbehaving import Misbehaving
+else:
+    from misbehaving import Misbehaving
 
 Json = dict[str, Any]
 
@@ -37,10 +45,11 @@ TOOLS = [{"type": "function", "function": {"name": "get_weather", "parameters": 
 # So small that requests queue and are preempted, models swap, and every cache is full early on.
 FLAGS = (
     "--port 0 --cache-tokens 384 --max-batch-size 8 --max-input-len 64 --max-loaded-models 2 --swap-wait 0.5 "
-    "--prompt-cache-memory 0.002 --cache-dir-size 0.004 --stream-interval 0.01"
+    "--prompt-cache-memory 0.002 --cache-dir-size 0.004 --stream-interval 0.01 --swap-grace 0.2"
 )
 TENANTS = {"admin": 1, "ann": 5, "bob": 2}  # each name is also its key
 CHAT = "/v1/chat/completions"
+MISBEHAVING_TENANT = "eve"
 MOST_GROWTH_MIB = 32
 PATIENCE_S = 300
 
@@ -161,6 +170,8 @@ class Soak:
                 await self._send(case, model, "admin" if case.kind == "move" else tenant)
 
         await asyncio.gather(*(client() for _ in range(clients)))
+
+    async def settle(self) -> None:
         deadline = time.monotonic() + PATIENCE_S / 10
         while any(held := await self.metrics("cache_in_use_ratio", "requests_running", "requests_waiting")):
             if time.monotonic() > deadline:
@@ -195,10 +206,13 @@ class Soak:
 async def run(url: str, server: psutil.Process, arguments: argparse.Namespace) -> list[str]:
     async with aiohttp.ClientSession(url, headers={"x-api-key": "admin"}, timeout=aiohttp.ClientTimeout()) as session:
         soak, sizes_mib, began = Soak(session, arguments.seed), [], time.monotonic()
+        misbehaving = Misbehaving(url, MISBEHAVING_TENANT, list(NAMES), arguments.seed, arguments.bodies)
         for number in range(arguments.rounds):
             share = len(range(number, arguments.requests, arguments.rounds))
             known = len(soak.problems)
-            await soak.round(share, arguments.clients)
+            async with misbehaving.meanwhile():
+                await soak.round(share, arguments.clients)
+            await soak.settle()
             # Which models happen to be loaded would otherwise hide a leak.
             (await session.post("/unload")).raise_for_status()
             sizes_mib.append(server.memory_info().rss / 2**20)
@@ -208,6 +222,7 @@ async def run(url: str, server: psutil.Process, arguments: argparse.Namespace) -
                 print(problem, file=sys.stderr)
         swaps, preemptions = await soak.metrics("swaps_total", "preemptions_total")
     print(*(f"{count} {outcome}" for outcome, count in soak.outcomes.most_common()), sep=", ")
+    print("Misbehaving clients:", ", ".join(f"{count} {name}" for name, count in misbehaving.done.items()))
     print(f"{swaps:.0f} swaps, {preemptions:.0f} preemptions")
     settled = sizes_mib[len(sizes_mib) // 4 :]  # by then all code is imported, and the caches are full
     if (growth_mib := min(settled[-3:]) - min(settled[:3])) > MOST_GROWTH_MIB:
@@ -226,10 +241,17 @@ def write_registry(folder: Path) -> Path:
 
 def write_keys(folder: Path) -> Path:
     tenants = {
-        name: {"sha256": hashlib.sha256(name.encode()).hexdigest(), "admin": name == "admin"} for name in TENANTS
+        name: {"sha256": hashlib.sha256(name.encode()).hexdigest(), "admin": name == "admin"}
+        for name in (*TENANTS, MISBEHAVING_TENANT)
     }
     (keys := folder / "keys.json").write_text(json.dumps({"version": 1, "tenants": tenants}))
     return keys
+
+
+def cap_resources(open_files: int, data_bytes: int) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+    if data_bytes:
+        resource.setrlimit(resource.RLIMIT_DATA, (data_bytes, data_bytes))
 
 
 def main() -> None:
@@ -238,23 +260,32 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=40, help="pages and memory are checked after each")
     parser.add_argument("--clients", type=int, default=24)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bodies", type=int, default=48, help="of 60 MiB each, which a client starts and never ends")
+    parser.add_argument("--open-files", type=int, default=1024, help="the server's limit")
+    parser.add_argument("--data-gib", type=float, default=3, help="the server's limit on private memory; 0 for a GPU")
     arguments, others = parser.parse_known_args()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # for the misbehaving clients
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         registry, keys = write_registry(Path(folder)), write_keys(Path(folder))
         places = "--registry", str(registry), "--key-file", str(keys), "--cache-dir", folder
         command = [sys.executable, str(ROOT / "server.py"), *places, *FLAGS.split(), *others]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server:
+        caps = partial(cap_resources, arguments.open_files, int(arguments.data_gib * 2**30))
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, preexec_fn=caps) as server:
             try:
                 if not (server.stdout and (ready := re.match(r"Ready at (\S+)", server.stdout.readline()))):
                     sys.exit(f"The server did not start:\n{Path(log.name).read_text()}")
                 problems = asyncio.run(run(ready[1], psutil.Process(server.pid), arguments))
                 server.terminate()
-                if server.wait(PATIENCE_S) and sys.platform != "win32":
+                if server.wait(PATIENCE_S):
                     problems.append(f"SIGTERM ended the server with status {server.returncode}.")
             finally:
                 server.kill()
-        if failure := re.search(r"(Traceback| ERROR ).{,3000}", Path(log.name).read_text(), re.DOTALL):
+        logged = Path(log.name).read_text()
+        print(f"{logged.count('outlasted --swap-grace')} times, replies were paused for a swap")
+        if failure := re.search(r"(Traceback| ERROR |out of memory).{,3000}", logged, re.DOTALL):
             problems.append(f"The server logged: {failure[0]}")
+    print(f"The server's peak memory was {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10} MiB")
     print(*problems[-3:], f"{len(problems)} problems", sep="\n")
     sys.exit(bool(problems))
 

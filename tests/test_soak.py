@@ -8,9 +8,10 @@ from tests.support.server import run_script
 
 
 def test_a_short_soak():
-    done = run_script("benchmarks/soak.py", "--requests", 200, "--rounds", 4, "--seed", 2, "--device", "cpu")
+    flags = "--requests", 200, "--rounds", 4, "--seed", 2, "--bodies", 8, "--device", "cpu"
+    done = run_script("benchmarks/soak.py", *flags)
     assert done.returncode == 0, done.stdout + done.stderr
-    for outcome in ("answered", "refused", "moved a model", "swaps"):
+    for outcome in ("answered", "refused", "moved a model", "swaps", "idle connections", "unfinished bodies"):
         assert re.search(rf"[1-9]\d* {outcome}", done.stdout), done.stdout
 
 

@@ -20,6 +20,15 @@ _OPEN_PATHS = re.compile(r"/|/health|/static/.*")
 _STRANGER = Caller("(no key)", is_admin=False, models=frozenset())
 _KEY_PROTOCOL = "bearer."  # a browser can give a websocket no header but its subprotocols
 _NO_KEY = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+NOT_OPEN = (
+    "Without a key, everyone who reaches this address would be an admin. Set BATCHING_API_KEY, or give --key-file. "
+    "To let everyone in, give --no-auth."
+)
+
+
+def is_loopback(host: str) -> bool:
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def requiring_keys(app: ASGIApp, keyring: Keyring) -> ASGIApp:
@@ -69,7 +78,11 @@ def refusing_other_sites(app: ASGIApp, settings: ServerSettings, on_loopback: bo
             return bool(ipaddress.ip_address(name))  # no site can point an address elsewhere
         return name in names or name.endswith(".localhost")
 
-    def problem(headers: Headers) -> str | None:
+    def problem(scope: Scope) -> str | None:
+        # Under Ray, only a request tells where the server listens.
+        if not settings.no_auth and scope.get("server") and not is_loopback(scope["server"][0]):
+            return NOT_OPEN
+        headers = Headers(scope=scope)
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
         if on_loopback and not is_ours(name := _host_name(host)):
             return f"This server does not answer to the name {name!r}. Allow it with --allow-host, or set --api-key."
@@ -78,8 +91,12 @@ def refusing_other_sites(app: ASGIApp, settings: ServerSettings, on_loopback: bo
         return None
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        found = scope["type"] != "lifespan" and problem(Headers(scope=scope))
-        await (refusal(scope, Forbidden(found)) if found else app)(scope, receive, send)
+        if scope["type"] == "lifespan":
+            await app(scope, receive, send)
+            return
+        found = problem(scope)
+        with acting_as(Caller()):
+            await (refusal(scope, Forbidden(found)) if found else app)(scope, receive, send)
 
     return guard
 

@@ -12,7 +12,7 @@ from batching import __version__
 from batching.api.access import refusing_other_sites, requiring_keys
 from batching.api.anthropic.routes import anthropic_routes
 from batching.api.control import control_routes
-from batching.api.intake import dropping_stalled_readers, taking_bodies
+from batching.api.intake import dropping_stalled_readers, sharing_connections, taking_bodies
 from batching.api.ollama.routes import ollama_routes
 from batching.api.openai.files import file_routes
 from batching.api.openai.fine_tuning import fine_tuning_routes
@@ -41,11 +41,12 @@ def create_app(
     on_loopback: bool,
 ) -> ASGIApp:
     dialects = openai_routes, responses_routes, anthropic_routes, ollama_routes, token_routes
-    own = control_routes(engine), watch_routes(engine, replies.requests, ready, progress)
+    own = control_routes(engine), watch_routes(engine, replies.requests, ready, progress, keyring)
     app = unguarded_app(*(routes(engine, replies) for routes in dialects), tuning, *own)
 
     # From the inside out. CORS lies around the keys, since a preflight has none and a page must be able to read a 401.
-    guarded = dropping_stalled_readers(taking_bodies(app, settings), settings.timeout)
+    guarded = taking_bodies(sharing_connections(app, settings.max_connections), settings)
+    guarded = dropping_stalled_readers(guarded, settings.timeout)
     if keyring.is_in_use:
         guarded = requiring_keys(guarded, keyring)
     if settings.cors:

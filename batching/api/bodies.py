@@ -1,4 +1,4 @@
-"""What the requests of the Responses, Anthropic and Ollama dialects share."""
+"""The parts of messages, and tools, as the dialects' requests share them."""
 
 import json
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from batching.api.openai.requests import warn_once
+from batching.api.other_fields import log_ignored, review
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record
@@ -17,12 +17,13 @@ AS_PARTS = BeforeValidator(lambda given: [{"type": "text", "text": given}] if is
 
 
 class Lenient(Record):
+    """This is a record that accepts fields which it does not declare, unless ignoring one would change the reply."""
+
     model_config = ConfigDict(extra="allow")
 
     @model_validator(mode="after")
-    def _log_other_fields(self) -> Self:
-        for name in self.model_extra or ():
-            log_ignored("field", name)
+    def _review_other_fields(self) -> Self:
+        review(self.model_extra or {})
         return self
 
 
@@ -38,10 +39,6 @@ class Tagged(Record):
             if name not in self.model_fields_set:
                 raise ValueError(f"The type {self.type} needs {type(self).model_fields[name].alias or name}")
         return self
-
-
-def log_ignored(kind: str, name: str) -> None:
-    warn_once(f"Requests have the {kind} {name[:80]!r}, which this server ignores.")
 
 
 def placeholder(kind: str, asked_in: str | None) -> str:
@@ -62,6 +59,15 @@ def content_of(parts: Iterable[str | Json]) -> str | list[Json]:
 
 def image(url: str) -> Json:
     return {"type": "image", "url": url}
+
+
+def inline_image(data: str) -> Json:
+    """Ollama's clients send bare base64."""
+    return image(data if data.startswith("data:") else f"data:image/*;base64,{data}")
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def tool(name: str, description: str, parameters: Json | None) -> Tool:

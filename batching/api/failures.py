@@ -34,7 +34,7 @@ _STATUSES: dict[type[BatchingError], tuple[int, str | None]] = {
     Unavailable: (503, "unavailable"),
     BatchingError: (500, "model_error"),
 }
-_CODES = {401: "invalid_api_key", 413: "request_too_large"}
+_CODES = {401: "invalid_api_key", 408: "timeout", 413: "request_too_large"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from batching.api.responses import json_response, while_connected
 from batching.api.serving import Serving
 from batching.caller import current_caller
 from batching.registry.paths import STATIC
+from batching.registry.tenants import Keyring
 from batching.watch.feed import Feed, JobsProgress, health
 from batching.watch.metrics import Metrics
 from batching.watch.requests import RequestLog
@@ -21,8 +22,11 @@ mimetypes.add_type("text/javascript", ".js")  # Windows may call it text/plain, 
 _PAGE_HEADERS = {"cache-control": "no-cache", "content-security-policy": "default-src 'self'"}
 
 
-def watch_routes(engine: Serving, requests: RequestLog, ready: asyncio.Event, jobs: JobsProgress = list) -> APIRouter:
-    feed, metrics, files = Feed(engine.status, requests, ready, jobs), Metrics(), StaticFiles(directory=STATIC)
+def watch_routes(
+    engine: Serving, requests: RequestLog, ready: asyncio.Event, jobs: JobsProgress, keyring: Keyring
+) -> APIRouter:
+    feed = Feed(engine.status, engine.activity, requests, ready, jobs)
+    metrics, files = Metrics(), StaticFiles(directory=STATIC)
     requests.readers.append(metrics.count)
 
     @asynccontextmanager
@@ -33,11 +37,12 @@ def watch_routes(engine: Serving, requests: RequestLog, ready: asyncio.Event, jo
 
     router = APIRouter(tags=["Watching"], lifespan=sampling)
 
-    @router.get("/health", responses={503: {"description": "Still loading, stuck in a step, or the device is lost."}})
+    @router.get("/health", responses={503: {"description": "Loading, stuck, without its device or its key file."}})
     async def check_health() -> Response:
         status = (await engine.status()).seen_by(current_caller())
-        body = {"status": health(status, ready), "models": {model.name: model.state for model in status.models}}
-        return json_response(body, 200 if body["status"] == "ready" else 503)
+        state = "locked" if keyring.locks_tenants_out() else health(status, ready)
+        body = {"status": state, "models": {model.name: model.state for model in status.models}}
+        return json_response(body, 200 if state == "ready" else 503)
 
     @router.get("/metrics", response_class=Response)
     async def prometheus_metrics() -> Response:

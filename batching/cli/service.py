@@ -1,16 +1,19 @@
 """Runs the engine and the HTTP server in one event loop."""
 
 import asyncio
-import ipaddress
 import logging
 import math
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from typing import cast
 
 import uvicorn
 
+from batching.api.access import NOT_OPEN, is_loopback
 from batching.api.app import create_app, tuning_routes
+from batching.api.connections import Connection, IdleConnections, most_connections
 from batching.api.openai.fine_tuning import parse_chat
 from batching.engine.engine import Engine
 from batching.errors import BatchingError, DeviceLost, Unavailable, Unloaded
@@ -22,17 +25,24 @@ from batching.registry.tenants import Keyring
 from batching.runtime.training import TorchTraining
 from batching.settings import ServerSettings
 from batching.text.replies import Replies
+from batching.threads import TenantThreads
 
 log = logging.getLogger(__name__)
 
 _FAREWELL_S = 2  # after the grace, for the errors to reach their clients
 _LINGER_S = 5  # with a lost device, so that /health can tell of it
+_WEBSOCKET_BYTES = 4096  # in a message from a client, which has nothing to say
 
 
 def listen(settings: ServerSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    is_guarded = Keyring(settings).is_in_use or settings.no_auth
     try:
-        family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-        return socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+        found = socket.getaddrinfo(settings.host or None, settings.port, family, flags=socket.AI_PASSIVE)
+        address = found[0][4]
+        if not (is_guarded or is_loopback(str(address[0]))):
+            raise BatchingError(f"--host {settings.host} lies beyond loopback. {NOT_OPEN}")
+        return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise BatchingError(
             f"Cannot listen on {settings.host}:{settings.port}: {error}. See --host and --port."
@@ -85,21 +95,23 @@ class Service:
     ) -> None:
         from batching.model.vision.skeleton import preprocess  # it brings torch
 
+        connections = most_connections(settings.max_connections, may_raise_limit=owns_process)
+        settings = settings.model_copy(update={"max_connections": connections})
         self.engine = Engine(catalog, backend, settings, owns_process)
         self.ready = asyncio.Event()
-        self._replies = Replies(self.engine, settings, preprocess)
+        self._replies = Replies(self.engine, settings, preprocess, self.engine.request_memory)
         self._jobs = Jobs(catalog, self.engine, self._replies, backend, TorchTraining(), parse_chat)
         self._listener, self._preload = listener, settings.preload
         host, port = listener.getsockname()[:2]
-        keyring, on_loopback = Keyring(settings), ipaddress.ip_address(host).is_loopback
+        keyring, on_loopback = Keyring(settings), is_loopback(host)
         self.needs_key = keyring.is_in_use
-        if not (on_loopback or self.needs_key):
-            log.warning("Listening on %s without a key: whoever reaches it can use it. See --api-key.", host)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         tuning = tuning_routes(self._jobs), self._jobs.progress
         config = _Config(
             create_app(self.engine, self._replies, *tuning, self.ready, settings, keyring, on_loopback),
+            http=cast(type[Connection], partial(Connection, IdleConnections(connections, settings.timeout))),
+            ws_max_size=_WEBSOCKET_BYTES,
             interface="asgi3",
             lifespan="on",
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or they would race its closing
@@ -109,13 +121,15 @@ class Service:
 
     def run(self, on_ready: Callable[[], Awaitable[None]] | None = None) -> None:
         """Until `stop` or, on the main thread, a signal. Raises if the model named at the start cannot be served."""
-        with self._listener, asyncio.Runner(loop_factory=self._http.config.get_loop_factory()) as runner:
+        loop_factory = self._http.config.get_loop_factory()
+        with self._listener, closing(self._replies), asyncio.Runner(loop_factory=loop_factory) as runner:
             runner.run(self._serve(on_ready))
 
     def stop(self) -> None:
         self._http.should_exit = True
 
     async def _serve(self, on_ready: Callable[[], Awaitable[None]] | None) -> None:
+        asyncio.get_running_loop().set_default_executor(TenantThreads())
         # uvicorn raises a signal again when it lets go of it, which must wait until the prompt cache is saved.
         with self._http.capture_signals():
             async with self.engine.running() as loop, self._jobs.running():

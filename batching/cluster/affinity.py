@@ -13,7 +13,7 @@ _REMEMBERED = 200_000  # marks, of which a conversation has about ten
 
 def marks_of(request: Request) -> list[bytes]:
     """Digests of ever longer starts of the prompt. They lie past the system prompt, which many conversations share."""
-    digest = hashlib.blake2b(repr((request.tenant, request.model.name)).encode(), digest_size=8)
+    digest = hashlib.blake2b(request.cache_scope + request.model.name.encode(), digest_size=8)
     marks, start, reach = [], 0, PAGE_TOKENS
     while (end := request.shared_tokens + reach) <= len(request.prompt):
         digest.update(array("q", request.prompt[start:end]))

@@ -64,9 +64,13 @@ class Fleet:
 
     async def status(self) -> Status:
         if not self._refresh or self._refresh.done():
-            self._refresh = asyncio.create_task(self.models())
+            self._refresh = asyncio.create_task(self.models(), context=contextvars.Context())
         await asyncio.wait([self._refresh], timeout=_LISTING_PATIENCE_S)
         return REPORTS.status(self._listed_as_served())
+
+    async def activity(self) -> Status:
+        active = tuple(model for copies in REPORTS.states().values() for model in copies)
+        return replace(REPORTS.status([]), models=active)
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         request = replace(request, model=replace(request.model, adapter=None))  # the replica reads that for itself

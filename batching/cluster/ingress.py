@@ -1,7 +1,6 @@
 """The same application as on one machine, with the fleet in the engine's place. It needs no card."""
 
 import asyncio
-import logging
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -14,8 +13,7 @@ from batching.cluster.setup import Setup
 from batching.cluster.tuning import Tuning
 from batching.registry.tenants import Keyring
 from batching.text.replies import Replies
-
-log = logging.getLogger(__name__)
+from batching.threads import TenantThreads
 
 
 class Ingress:
@@ -24,8 +22,7 @@ class Ingress:
     ) -> None:
         setup.start_logging()
         settings, keyring = setup.settings, Keyring(setup.settings)
-        if not keyring.is_in_use:
-            log.warning("No key is set: whoever reaches the host in http_options can use the cluster. See key_file.")
+        asyncio.get_running_loop().set_default_executor(TenantThreads())
         self._listing, self._ready = Listing(setup.registry, setup.flags), asyncio.Event()
         self._fleet = Fleet(self._listing, engines)
         replies = Replies(self._fleet, settings, _preprocess)

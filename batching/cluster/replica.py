@@ -45,7 +45,7 @@ class _Host:
 
     async def check_health(self) -> None:
         """Ray replaces a replica that keeps raising here."""
-        if self._engine.refusal or (await self._engine.status()).stuck:
+        if self._engine.refusal or (await self._engine.activity()).stuck:
             raise Unavailable(self._engine.refusal or "A step is stuck.")
 
     async def __del__(self) -> None:
@@ -116,7 +116,7 @@ class Trainer(_Host):
         """Until no job is left. Ray takes a replica for idle unless a call such as this is open."""
         await self._take(offer)
         while True:
-            is_done = all(journal.is_finished for journal in self._jobs.visible())
+            is_done = not any(journal.job.is_active for journal in self._jobs.visible())
             yield [(self._jobs.get(each["id"]).job.tenant, each) for each in self._jobs.progress()]
             if is_done:
                 return

@@ -4,19 +4,23 @@ import asyncio
 import math
 from collections.abc import Sequence
 
+from batching.budget import Claim
+from batching.errors import BatchingError
 from batching.records import Delta, FinishReason, Logprobs, Request
 from batching.scheduling.sequence import Sequence as Progress
 
 _PAUSE_INTERVALS = 3
+_BYTES_A_LOGPROB = 128
 
 
 class Channel:
     """Tokens pile up in one delta until it is due and read, so a slow reader costs no more than its reply."""
 
-    def __init__(self, request: Request, interval_s: float) -> None:
-        self.request = request
+    def __init__(self, request: Request, interval_s: float, memory: Claim | None = None) -> None:
+        self.request, self._memory = request, memory  # for logprobs that have not been read
         self.has_begun = self.started = False  # a step has computed some of it; it has a token
         self.interrupted: Progress | None = None  # how far it had come when it had to leave its runner
+        self.computed_before = 0  # the most tokens that an earlier runner had computed
         self._loop = asyncio.get_running_loop()
         self._arrived_at, self._queued_s, self._cached_tokens = self._loop.time(), 0.0, 0
         self._interval_s = interval_s
@@ -28,6 +32,10 @@ class Channel:
         self._is_due, self._due_at = False, -math.inf
         self._reading: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
 
     def begin(self, cached_tokens: int) -> None:
         if not self.has_begun:
@@ -45,6 +53,7 @@ class Channel:
         self._tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
+            self._count(logprobs)
         self._offer()
 
     def finish(self, reason: FinishReason) -> None:
@@ -68,8 +77,17 @@ class Channel:
         self._of_prompt = (), b""
         self._tokens.clear()
         self._logprobs.clear()
+        if logprobs and self._memory:
+            self._memory.release()
         self._due_at = self._loop.time() + self._interval_s
         return delta
+
+    def _count(self, logprobs: Logprobs) -> None:
+        try:
+            if self._memory:
+                self._memory.take(_BYTES_A_LOGPROB * (1 + len(logprobs.top)))
+        except BatchingError as error:
+            self.fail(error)
 
     def _offer(self) -> None:
         """A delta goes with the first token that comes when it is due. The timer is for streams that pause."""

@@ -1,6 +1,7 @@
 """Gives each request to its model, and decides which model is next. The event loop owns all state, so nothing locks."""
 
 import asyncio
+import contextvars
 import dataclasses
 import logging
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from batching.budget import request_memory
 from batching.caller import current_caller
 from batching.engine.channel import Channel
 from batching.engine.device_thread import DeviceThread
@@ -19,7 +21,7 @@ from batching.engine.loans import Lender
 from batching.engine.prompt_store import PromptStore
 from batching.engine.queue import SwapQueue, Wanted
 from batching.engine.resident import Shared
-from batching.engine.status import Status, report
+from batching.engine.status import Status, active_models, report
 from batching.errors import BatchingError, DeviceLost, ModelError, Unavailable, Unloaded
 from batching.records import Backend, Delta, ModelInfo, Request, Weights
 from batching.registry.catalog import Catalog
@@ -54,6 +56,7 @@ class Engine:
         self._shared.speculates = settings.speculation == "ngram"
         sleep_bytes = _bytes(settings.sleep_memory, host_bytes // 2)
         self.housing = Housing(backend, self._shared, settings.max_loaded_models, sleep_bytes)
+        self.request_memory = request_memory(settings)
         self.queue = SwapQueue(settings.swap_timeout, self._wake.set)
         self.lender = Lender(self.housing, self._shared.device, settings.swap_wait, self._wake.set)
         self._orders: dict[Weights, _Order] = {}  # to leave the device
@@ -88,10 +91,15 @@ class Engine:
     async def status(self) -> Status:
         """Always quick: while the files are slow to list, it reports on the models that were listed last."""
         if not self._listing or self._listing.done():
-            self._listing = asyncio.create_task(self.models())
+            self._listing = asyncio.create_task(self.models(), context=contextvars.Context())  # as the server
         await asyncio.wait([self._listing], timeout=_LISTING_PATIENCE_S)
         models = self._listed_as_served()
         return report(models, self.first_model, self.queue.channels, self.housing, self._backend, self._shared)
+
+    async def activity(self) -> Status:
+        """As `status`, of only the models that hold memory or have requests. It reads no file."""
+        waiting = self.queue.channels
+        return report(active_models(waiting, self.housing), None, waiting, self.housing, self._backend, self._shared)
 
     async def load(self, name: str | None) -> None:
         """In its turn, as a request for no tokens."""
@@ -99,7 +107,8 @@ class Engine:
             pass
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        channel, weights = Channel(request, self._settings.stream_interval), request.model.weights
+        memory, weights = self.request_memory.claim(request.tenant), request.model.weights
+        channel = Channel(request, self._settings.stream_interval, memory)
         resident = self.housing.residents.get(weights)
         if self.refusal:
             raise Unavailable(self.refusal)
@@ -113,6 +122,7 @@ class Engine:
                 if delta.finish:
                     return
         finally:
+            memory.release()
             self.queue.remove(channel)
             if resident := self.housing.residents.get(weights):
                 resident.remove(channel)
@@ -237,6 +247,7 @@ class Engine:
         self._drain(*(in_the_way if is_due else ()))
         for resident in in_the_way.values() if is_due and wanted and not wanted.is_background else ():
             resident.interrupt_background()
+        self._pause_overdue_replies()
 
         for weights, order in self._orders.items():
             if weights not in residents or residents[weights].idle:
@@ -269,6 +280,14 @@ class Engine:
             elif weights not in self._orders or self._orders[weights].sleep:  # or they would only load it again
                 for channel in resident.recall():
                     self._enqueue(channel)
+
+    def _pause_overdue_replies(self) -> None:
+        """A model that admits nothing makes requests wait only for a bounded time, however long its replies are."""
+        for weights, resident in self.housing.residents.items():
+            if resident.broken or weights not in self._draining or not self.queue.wanted:
+                resident.grace_began = None
+            elif resident.pause_overdue_replies(self._settings.swap_grace) and weights in self._orders:
+                self._orders[weights].sleep = True  # they need these weights, whose files may be gone
 
     async def _bring_in(self, wanted: Wanted, placement: Placement[Weights] | None) -> bool:
         """It is first considered, and moves in at a later call, if nothing has changed by then."""

@@ -9,6 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from batching.errors import Unloaded
 from batching.records import Handle, ModelInfo, T
+from batching.registry.source import check_unchanged
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Load:
     def run(self, handle: Handle) -> None:
         with self._bars:
             handle.load(self)
+        check_unchanged(self.model.weights)
 
     def on_device(self, job: Callable[[], T]) -> T:
         return self._device_thread.submit(job).result()

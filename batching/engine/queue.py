@@ -1,12 +1,13 @@
 """The requests that wait for their model to be brought in, grouped by model."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from batching.engine.channel import Channel
 from batching.engine.housing import Lodger
-from batching.errors import SwapTimeout
+from batching.errors import BatchingError, SwapTimeout
 from batching.records import ModelInfo, Weights
 
 _BACKGROUND_PATIENCE = 6  # times --swap-wait
@@ -59,9 +60,12 @@ class SwapQueue:
             timer.cancel()
         return list(channels)
 
-    def fail(self, weights: Weights, error: Exception) -> None:
+    def fail(self, weights: Weights, error: BatchingError) -> None:
+        """The error names the first request's model. Others may want these weights under names of their own."""
+        wanted = self.wanted.get(weights)
         for channel in self.take(weights):
-            channel.fail(error)
+            assert wanted
+            channel.fail(_renamed(error, wanted.model.name, channel.request.model.name))
 
     def _time_out(self, channel: Channel) -> None:
         model = channel.request.model
@@ -69,3 +73,10 @@ class SwapQueue:
         self.remove(channel)
         waited = f"{self._timeout_s:g} s (--swap-timeout)"
         channel.fail(SwapTimeout(f"{model.name} was not ready within {waited}. It is on its way: try again."))
+
+
+def _renamed(error: BatchingError, name: str, own_name: str) -> BatchingError:
+    """A model's name may be private to another tenant."""
+    if name == own_name:
+        return error
+    return type(error)(re.sub(rf"(?<!\S){re.escape(name)}\b", lambda _: own_name, str(error)))

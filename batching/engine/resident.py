@@ -64,6 +64,7 @@ class Resident:
         self._restoring: asyncio.Task[None] | None = None
         self._has_stepped = self._closing = False
         self._steps_when_quiet = shared.steps
+        self.grace_began: float | None = None  # while it drains, and others wait for that
         self._wake = asyncio.Event()
         self._turns = AdapterTurns(runner, shared.device, self._wake.set)
         self._task = asyncio.create_task(self._run())
@@ -125,6 +126,22 @@ class Resident:
             if channel.request.priority and len(sequence.tokens) > len(before):
                 self._interrupt(channel)
 
+    def pause_overdue_replies(self, grace_s: float) -> bool:
+        """Whether it did. Computing again what an earlier pause lost does not count, so every turn gains tokens."""
+        now = self._shared.clock()
+        if self.grace_began is None or self._is_catching_up():
+            self.grace_began = now
+        if now - self.grace_began < grace_s or not self.channels:
+            return False
+        log.info("Pausing %d replies that outlasted --swap-grace. They go on later.", len(self.channels))
+        for channel in self.channels:
+            self._interrupt(channel)
+        return True
+
+    def _is_catching_up(self) -> bool:
+        running = self.scheduler.running
+        return not running or any(each.computed_tokens <= self._channels[each].computed_before for each in running)
+
     async def close(self) -> None:
         """Once its requests have ended: save the prompt cache, and give back the memory."""
         self._closing = True
@@ -184,7 +201,9 @@ class Resident:
         self._shared.on_idle()
 
     def _interrupt(self, channel: Channel) -> None:
-        channel.interrupted = self.sequences.get(channel, channel.interrupted)
+        if channel in self.sequences:
+            channel.interrupted = self.sequences[channel]
+            channel.computed_before = max(channel.computed_before, channel.interrupted.computed_tokens)
         self.remove(channel)
         self._shared.requeue(channel)
 
@@ -250,7 +269,7 @@ class Resident:
                 channel.push(output.token, output.logprobs)
                 if output.finish:
                     channel.finish(output.finish)
-            if output.finish:
+            if output.finish or (output.logprobs and channel.has_failed):
                 self.remove(channel)
 
     def _launch(self, plan: StepPlan, previous: Future[None] | None) -> None:

@@ -23,8 +23,6 @@ def reply_examples(chat: Conversation, weights: list[Any], model: ModelInfo, rep
 
     if any(isinstance(message["content"], list) for message in chat.messages):
         raise InvalidRequest("It has an image, and only text is trained.")
-    if chat.tools and not replies.chat.template(model, with_tools=True).reads_tools:
-        raise InvalidRequest("tools: The chat template has no place for them.")
     for place in _taught_places(chat, weights):
         before, reply = chat.messages[:place], chat.messages[place]
         asked, whole = render(*before, asks=True).tokens, render(*before, reply)

@@ -61,7 +61,7 @@ def editing_tenants(path: Path) -> Iterator[dict[str, Tenant]]:
 
 
 class Keyring:
-    """The keys that a server accepts now."""
+    """A keyring holds the keys that a server accepts now."""
 
     def __init__(self, settings: ServerSettings) -> None:
         keys = [*settings.api_key, *([os.environ[KEY_VARIABLE]] if KEY_VARIABLE in os.environ else [])]
@@ -71,17 +71,34 @@ class Keyring:
         self._admins = {hashed(key.strip()): Caller() for key in keys}
         self._path = expand(settings.key_file).absolute() if settings.key_file else None
         self.is_in_use = bool(keys or self._path)
+        if self.is_in_use and settings.no_auth:
+            raise BatchingError(f"--no-auth cannot go with --api-key, --key-file or {KEY_VARIABLE}. Leave one out.")
         self._stamp, self._tenants = (stamp_of(self._path), _callers(self._path)) if self._path else ((), {})
+        self._problem: str | None = None
 
     def holder(self, key: str) -> Caller | None:
-        if self._path and (stamp := stamp_of(self._path)) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._tenants = _callers(self._path)
-            except RegistryError as error:  # keeping the old ones would keep a key that was meant to go
-                self._tenants = {}
+        self._refresh()
+        digest = hashed(key)
+        return self._admins.get(digest) or self._tenants.get(digest)
+
+    def locks_tenants_out(self) -> bool:
+        self._refresh()
+        return self._problem is not None
+
+    def _refresh(self) -> None:
+        """A read that failed is tried again although the file is the same, as the cause may have passed."""
+        if not self._path:
+            return
+        stamp = stamp_of(self._path)
+        if stamp == self._stamp and not self._problem:
+            return
+        self._stamp = stamp
+        try:
+            self._tenants, self._problem = _callers(self._path), None
+        except RegistryError as error:  # keeping the old ones would keep a key that was meant to go
+            if str(error) != self._problem:
                 log.error("No tenant's key works until the key file is mended. %s", error)
-        return self._admins.get(digest := hashed(key)) or self._tenants.get(digest)
+            self._tenants, self._problem = {}, str(error)
 
 
 def _callers(path: Path) -> dict[str, Caller]:

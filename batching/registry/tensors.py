@@ -62,15 +62,15 @@ class Stored:
 
 
 class TensorHeaders(dict[str, Stored]):
-    """It lists a folder's tensors by name. `framework` is the library in which `read` returns one."""
+    """It lists a folder's tensors by name."""
 
-    def __init__(self, folder: Path, framework: str = "numpy") -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
         # EXL2 folders often keep the index of the model that they were made from, so it only settles ties.
         self._index: dict[str, str] = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
         shards = set(self._index.values())
         paths = sorted(weight_files(folder), key=lambda path: path.name in shards)
-        self._files = {path: _open(path, framework) for path in paths}
+        self._files = {path: _open(path) for path in paths}
         for path, file in self._files.items():
             for stored in file.keys():  # noqa: SIM118
                 if _LANGUAGE_MODEL.match(name := _renamed(stored)):
@@ -89,8 +89,8 @@ class TensorHeaders(dict[str, Stored]):
         return self._files[stored.path].get_tensor(stored.name)
 
 
-def _open(path: Path, framework: str) -> safe_open:
+def _open(path: Path) -> safe_open:
     try:
-        return safe_open(path, framework)
+        return safe_open(path, "numpy")
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is damaged or incomplete: {error}") from None

@@ -19,6 +19,7 @@ class Follower:
         self._samplable = self._all & ~_bits(request.model.suppressed_tokens)  # the sampler drops the others
         self._ends = _bits(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
         self._never = _bits(run[0] for run in guide.banned if len(run) == 1)
+        self._allowed = _bits(guide.allowed) or self._all
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for run in guide.banned:
             if len(run) > 1:
@@ -79,7 +80,7 @@ class Follower:
         banned = self._never | (self._ends if replied_tokens < self._min_tokens else 0)
         for length in self._ban_lengths:
             banned |= _bits(self._banned_after.get(tuple(self._reply[-length:]), ()))
-        allowed = fitting & ~banned if banned else fitting
+        allowed = fitting & self._allowed & ~banned
         # A grammar that is complete ends the reply, whatever else forbids that.
         return allowed if allowed & self._samplable else fitting & self._ends
 
@@ -130,4 +131,9 @@ def _spells(tokens: list[int], tag: tuple[int, ...]) -> bool:
 
 
 def _bits(tokens: Iterable[int]) -> int:
-    return sum(1 << token for token in set(tokens))
+    """Adding up shifted ones would take the square of the time, on the device thread."""
+    tokens = set(tokens)
+    packed = bytearray(max(tokens, default=0) // 8 + 1)
+    for token in tokens:
+        packed[token // 8] |= 1 << token % 8
+    return int.from_bytes(packed, "little")

@@ -6,7 +6,6 @@ from dataclasses import fields, replace
 
 from torch import Tensor
 
-from batching.errors import ModelError
 from batching.families.blocks import ExpertsSpec
 from batching.model.assemble import assemble, assemble_layers
 from batching.model.buffers import WeightBuffers
@@ -18,7 +17,6 @@ from batching.ops.lookup import HostTable
 from batching.ops.products.base import Target
 from batching.ops.products.choice import ProductChooser, ProductFailure
 from batching.records import Capacity, LoadContext
-from batching.registry.source import open_source
 from batching.runtime.device import Device
 from batching.runtime.faults import KernelFaults, matmul_name
 from batching.runtime.recipe import Recipe
@@ -40,7 +38,6 @@ class NativeModel:
         self._recipe, self._device, self._graphs = recipe, device, not eager
         self._buffers = WeightBuffers(device.torch, 0)
         self._can_pin, self._has_run = True, False
-        self._stamp = open_source(model.weights.path).stamp
 
     @property
     def has_host_copy(self) -> bool:
@@ -82,8 +79,6 @@ class NativeModel:
             self._buffers = WeightBuffers(self._device.torch, 0)
             context.on_device(gc.collect)
             context.on_device(self._device.release_memory)
-        if open_source(model.weights.path).stamp != self._stamp:  # its tensors may come from two versions
-            raise ModelError(f"The files of {model.name} changed while it was loading. Send the request again.")
         log.info("%s computes in %s.", model.name, str(recipe.dtype).removeprefix("torch."))
         if self._device.tuned:
             self.weight_bytes = self._buffers.size_bytes

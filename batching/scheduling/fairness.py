@@ -11,6 +11,8 @@ from batching.scheduling.sequence import Sequence
 
 # Passed over in this many steps, the oldest background request is overdue, and counts as interactive for some tokens.
 PATIENCE_STEPS, OVERDUE_TOKENS = 256, 64
+# After this many steps of decode, a party with nothing running takes the place of even another's only request.
+TURN_STEPS = 2048
 _LAST_PRIORITY = 100  # each step looks at every party, so there must not be one for each request
 
 
@@ -20,6 +22,7 @@ class Party:
     served_at: int
     waiting: OrderedDict[Sequence, None] = field(default_factory=OrderedDict)
     running: set[Sequence] = field(default_factory=set)
+    shut_out_steps: int = 0
 
     @property
     def load(self) -> tuple[int, int]:
@@ -47,6 +50,7 @@ class Fairness:
     def run(self, sequence: Sequence) -> None:
         self.party(sequence).waiting.pop(sequence, None)
         self.party(sequence).running.add(sequence)
+        self.party(sequence).shut_out_steps = 0
 
     def leave(self, sequence: Sequence) -> None:
         party = self.party(sequence)
@@ -71,7 +75,14 @@ class Fairness:
 
     def is_owed(self, party: Party, rows: int) -> bool:
         """Whether it may take that many more from others."""
-        return self._heaviest() > (party.priority, len(party.running) + rows)
+        has_turn = party.shut_out_steps >= TURN_STEPS
+        return self._heaviest() > (party.priority, len(party.running) + rows - has_turn)
+
+    def note_decode(self) -> None:
+        """Steps of prefill alone do not count, or two long prompts could take turns without ever getting a token."""
+        for party in self._parties.values():
+            if not party.running:
+                party.shut_out_steps += 1
 
     def oldest(self, running: Iterable[Sequence]) -> Sequence:
         """Of the first priority."""

@@ -116,6 +116,8 @@ class Scheduler:
             else:
                 short_of_pages = True
         stepwise = drafts is not None and bool(step)
+        if step and self.waiting:
+            self.fairness.note_decode()
         admissions = [] if stepwise else self._add_prompts(step, short_of_pages)
         if not step:
             return None

@@ -67,6 +67,6 @@ class Sequence:
                     tokens += image.digest
             if not start and self.request.adapter:
                 tokens += repr(self.request.adapter).encode()
-            before = self._names[-1] if start else self.root + hashlib.sha256(self.request.tenant.encode()).digest()
+            before = self._names[-1] if start else self.root + self.request.cache_scope
             self._names.append(hashlib.sha256(before + tokens).digest())
         return self._names[page_index]

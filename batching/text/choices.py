@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 
+from batching.budget import Claim
 from batching.errors import Unloaded
 from batching.records import Delta, Generator
 from batching.text.beams import search
 from batching.text.echo import Echo, echo_of
 from batching.text.events import Event, Finish, Text, ToolCall, Usage, Written
-from batching.text.jobs import Job
+from batching.text.jobs import Job, logprob_bytes
 from batching.text.merge import merge
 from batching.watch.requests import RequestRecord
 
@@ -19,8 +20,8 @@ Progress = AsyncGenerator[list[Event], None]  # an empty list still shows that t
 
 
 class Choices:
-    def __init__(self, engine: Generator, job: Job, first_index: int, record: RequestRecord) -> None:
-        self._engine, self._job, self._record = engine, job, record
+    def __init__(self, engine: Generator, job: Job, first_index: int, record: RequestRecord, memory: Claim) -> None:
+        self._engine, self._job, self._record, self._memory = engine, job, record, memory
         self._indexes = range(first_index, first_index + job.options.n)
         self._echo = Echo()
         self._prompt_is_over, self._prompt_is_computed = asyncio.Event(), False
@@ -46,6 +47,8 @@ class Choices:
                     async for delta in deltas:
                         if not self._prompt_is_computed:
                             delta = await self._begin(delta)
+                        if delta.logprobs:  # as they come, since few replies reach their max_tokens
+                            self._memory.take(logprob_bytes(len(delta.logprobs), len(delta.logprobs[0].top)))
                         written = choice.read(delta, self._echo)
                         if choice.has_ended:
                             events.append(written)

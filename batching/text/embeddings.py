@@ -18,6 +18,7 @@ from batching.registry.embedder import Embedder
 from batching.registry.encoder import is_encoder
 from batching.registry.source import open_source
 from batching.settings import Sampling
+from batching.text.jobs import BYTES_A_TOKEN
 from batching.text.merge import merge
 from batching.text.replies import Replies
 from batching.text.tokenizer import Tokenizer
@@ -44,12 +45,17 @@ async def embed(
     truncate: bool | int = False,
     normalize: bool = False,
     priority: int = 0,
+    cache_salt: str = "",
 ) -> Embedded:
     """An input that is too long is an error, unless `truncate` is true or a count of tokens to cut it to.
 
     With `normalize`, vectors have length 1 even if the model's own do not.
     """
-    with replies.requests.recording(name) as record, replies.places.holding(len(inputs)):
+    with (
+        replies.requests.recording(name) as record,
+        replies.places.holding(len(inputs)),
+        replies.claim_memory() as memory,
+    ):
         model = await replies.in_time(replies.engine.describe(name))
         record.model, record.known = model.name, True
         if not model.pooling:
@@ -57,8 +63,9 @@ async def embed(
                 f"model: {model.name} writes text, and is no embedding model: its files name no pooling.", "model"
             )
         requests = await asyncio.to_thread(lambda: _requests(model, replies.tokenizer(model.weights), inputs, truncate))
-        requests = [replace(each, priority=priority) for each in requests]
+        requests = [replace(each, priority=priority, cache_salt=cache_salt) for each in requests]
         record.choices, record.prompt_tokens = len(requests), sum(len(request.prompt) for request in requests)
+        memory.take(BYTES_A_TOKEN * record.prompt_tokens)
         pooled = [b""] * len(requests)
         async with aclosing(merge([_pool(replies, *each, record) for each in enumerate(requests)])) as progress:
             while done := await replies.in_time(anext(progress, None)):

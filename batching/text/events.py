@@ -40,11 +40,13 @@ class Options:
     ban_end_tokens: bool = False
     banned_strings: tuple[str, ...] = ()
     banned_tokens: frozenset[int] = frozenset()
+    allowed_tokens: frozenset[int] = frozenset()  # if any, no other may come
     prompt_logprobs: int | None = None
     best_of: int | None = None
     beam_search: bool = False
     length_penalty: float = 1.0
     priority: int = 0  # above 0 is background work
+    cache_salt: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,7 @@ class RawPrompts:
     suffix: str = ""
     echo: bool = False
     adds_bos: bool = True
+    kept_tokens: int = 0  # of each prompt's last; 0 is all, and -1 as many as leave room for the reply
 
 
 @dataclass(slots=True)

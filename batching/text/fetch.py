@@ -13,6 +13,7 @@ from urllib.request import url2pathname
 import httpx
 
 from batching import __version__
+from batching.budget import Claim
 from batching.errors import InvalidRequest
 from batching.settings import ServerSettings
 
@@ -23,17 +24,20 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _certificates = cache(httpx.create_ssl_context)
 
 
-async def fetch(url: str, settings: ServerSettings) -> bytes:
+async def fetch(url: str, settings: ServerSettings, memory: Claim) -> bytes:
+    """The caller gives the file's size back to `memory` when it is done with the file."""
     scheme, most_bytes = url[:8].partition(":")[0].lower(), int(settings.max_image_size * 2**20)
     allow_local = settings.image_urls == "local"
     if scheme == "data":
         data = await asyncio.to_thread(_inline, url)
+        memory.take(len(data))
     elif settings.image_urls == "off":
         raise InvalidRequest("the server fetches none (--image-urls off). Send it as a data URL.")
     elif scheme == "file":
         data = await asyncio.to_thread(_read, url, allow_local, most_bytes)
+        memory.take(len(data))
     elif scheme in ("http", "https"):
-        data = await _download(url, allow_local, most_bytes)
+        data = await _download(url, allow_local, most_bytes, memory)
     else:
         raise InvalidRequest("its URL must start with data:, http:, https: or file:.")
     if len(data) > most_bytes:
@@ -74,17 +78,17 @@ def _read(url: str, allow_local: bool, most_bytes: int) -> bytes:
         raise InvalidRequest(f"it cannot be read ({error}).") from None
 
 
-async def _download(url: str, allow_local: bool, most_bytes: int) -> bytes:
+async def _download(url: str, allow_local: bool, most_bytes: int, memory: Claim) -> bytes:
     try:
         async with asyncio.timeout(TIMEOUT_S):  # httpx's own limits start anew with each byte
-            return await _follow(httpx.URL(url), allow_local, most_bytes)
+            return await _follow(httpx.URL(url), allow_local, most_bytes, memory)
     except TimeoutError:
         raise InvalidRequest(f"its download took more than {TIMEOUT_S:g} seconds.") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, OverflowError) as error:
         raise InvalidRequest(f"its download failed ({str(error) or type(error).__name__}).") from None
 
 
-async def _follow(url: httpx.URL, allow_local: bool, most_bytes: int) -> bytes:
+async def _follow(url: httpx.URL, allow_local: bool, most_bytes: int, memory: Claim) -> bytes:
     # No proxy, which would look the name up again. No connection is kept, as its certificate was for one name only.
     limits, timeout = httpx.Limits(max_keepalive_connections=0), httpx.Timeout(None, connect=_CONNECT_S)
     transport = httpx.AsyncHTTPTransport(await asyncio.to_thread(_certificates), limits=limits)
@@ -93,7 +97,7 @@ async def _follow(url: httpx.URL, allow_local: bool, most_bytes: int) -> bytes:
             response = await _get(client, url, allow_local)
             try:
                 if not response.has_redirect_location:
-                    return await _body(response, most_bytes)
+                    return await _body(response, most_bytes, memory)
             finally:
                 await response.aclose()
             url = url.join(response.headers["location"])
@@ -105,7 +109,8 @@ async def _get(client: httpx.AsyncClient, url: httpx.URL, allow_local: bool) -> 
     if url.scheme not in ("http", "https") or not url.host:
         raise InvalidRequest("it leads to a URL that is not http or https, or has no host.")
     host = url.raw_host.decode()
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    # uvloop's own look-ups share four threads among all tenants.
+    found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
     *others, last = addresses = list(dict.fromkeys(str(each[4][0]) for each in found))
     if not (allow_local or all(map(is_public, addresses))):
         raise InvalidRequest(f"{url.host} is a private address. {_LOCAL}")
@@ -125,11 +130,12 @@ async def _get(client: httpx.AsyncClient, url: httpx.URL, allow_local: bool) -> 
     return await ask(last)
 
 
-async def _body(response: httpx.Response, most_bytes: int) -> bytes:
+async def _body(response: httpx.Response, most_bytes: int, memory: Claim) -> bytes:
     if not response.is_success:
         raise InvalidRequest(f"its server answered with status {response.status_code}.")
     data = bytearray()
     async for chunk in response.aiter_raw():  # raw, since a little compressed data can be a lot
+        memory.take(len(chunk))
         data += chunk
         if len(data) > most_bytes:
             break

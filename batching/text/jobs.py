@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from batching.errors import ContextOverflow, InvalidRequest
 from batching.records import Guide, ModelInfo, Request
-from batching.settings import Sampling
+from batching.settings import Limits, Sampling
 from batching.text.beams import check_searchable
 from batching.text.breakers import dry_breakers
 from batching.text.chat.prompts import ChatPrompts
@@ -21,6 +21,8 @@ from batching.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices: seed 0's second choice must not be seed 1's first
+BYTES_A_TOKEN, _BYTES_A_COPIED_TOKEN = 48, 8
+_BYTES_A_LOGPROB = 512  # as the engine reports it, with its token's text, and in the answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,13 @@ class Job:
     is_raw: bool
     echoed: str | tuple[int, ...] | None
 
+    @property
+    def size_bytes(self) -> int:
+        """What it holds before any reply has a token. Each choice has a copy of the prompt, and repeats an echo."""
+        tokens, alternatives = len(self.prompt.tokens), self.requests[0].prompt_logprobs
+        held_bytes = tokens * (BYTES_A_TOKEN + _BYTES_A_COPIED_TOKEN * len(self.requests))
+        return held_bytes if alternatives is None else held_bytes + self.options.n * logprob_bytes(tokens, alternatives)
+
     def detokenizer(self) -> Detokenizer:
         return Detokenizer(
             self.tokenizer,
@@ -46,7 +55,13 @@ class Job:
         )
 
 
-def jobs_for(asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts) -> list[Job]:
+def logprob_bytes(tokens: int, alternatives: int) -> int:
+    return tokens * (1 + alternatives) * _BYTES_A_LOGPROB
+
+
+def jobs_for(
+    asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
+) -> list[Job]:
     options, is_raw = asked.options, isinstance(asked, RawPrompts)
     options = replace(
         options,
@@ -59,12 +74,13 @@ def jobs_for(asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Toke
     check_ids(sampling.logit_bias, model, "logit_bias")
     check_ids(options.stop_tokens, model, "stop_token_ids")
     check_ids(options.banned_tokens, model, "custom_token_bans")
+    check_ids(options.allowed_tokens, model, "allowed_token_ids")
     breakers = dry_breakers(sampling, tokenizer)
     seed = random.getrandbits(64) if options.seed is None else options.seed
     specials = set(tokenizer.special_tokens.values())
 
     jobs: list[Job] = []
-    for prompt, echoed in _prompts(asked, model, tokenizer, chat):
+    for prompt, echoed in _prompts(asked, model, tokenizer, chat, limits):
         if not prompt.tokens:
             raise InvalidRequest("prompt: It is empty.", "prompt")
         ContextOverflow.check(len(prompt.tokens), model.context_tokens)
@@ -84,6 +100,7 @@ def jobs_for(asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Toke
             prompt.unsplit,
             dry_breakers=breakers,
             priority=options.priority,
+            cache_salt=options.cache_salt,
         )
         if options.beam_search:
             check_searchable(request, options.sampling)
@@ -106,7 +123,7 @@ def check_ids(tokens: Iterable[int], model: ModelInfo, field: str) -> None:
 
 
 def _prompts(
-    asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts
+    asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
 ) -> Iterable[tuple[Prompt, str | tuple[int, ...] | None]]:
     """Each with what its replies are to echo."""
     if isinstance(asked, Conversation):
@@ -114,9 +131,15 @@ def _prompts(
         return
     if asked.echo and asked.suffix:
         raise InvalidRequest("echo: It cannot be used with a suffix.", "echo")
+    if asked.kept_tokens and asked.suffix:
+        raise InvalidRequest("truncate_prompt_tokens: It cannot be used with a suffix.", "truncate_prompt_tokens")
     grammar = grammar_of(asked.options.format, tokenizer) if asked.options.format else None
     for given in asked.prompts:
-        tokenizer.check_reach(given + asked.suffix if isinstance(given, str) else asked.suffix, model.context_tokens)
+        text = given + asked.suffix if isinstance(given, str) else asked.suffix
+        if asked.kept_tokens:
+            limits.check("max_counted_size", len(text), "characters in a prompt that is to be cut", "prompt")
+        else:
+            tokenizer.check_reach(text, model.context_tokens)
         log.debug("Prompt: %r", given)
         if asked.suffix:
             prompt = infill(given, asked.suffix, tokenizer, chat.template(model) if model.settings.template else None)
@@ -124,7 +147,17 @@ def _prompts(
             prompt = Prompt(tokenizer.opened(tokenizer.encode(given)) if asked.adds_bos else tokenizer.encode(given))
         else:
             prompt = Prompt(given)
+        kept = _kept_tokens(asked, model)
+        if 0 < kept < len(prompt.tokens):
+            prompt = Prompt(prompt.tokens[-kept:])
+            given = prompt.tokens
         yield replace(prompt, grammar=grammar), given if asked.echo else None
+
+
+def _kept_tokens(asked: RawPrompts, model: ModelInfo) -> int:
+    if asked.kept_tokens >= 0:
+        return asked.kept_tokens
+    return max(1, model.context_tokens - (asked.options.max_tokens or 1))
 
 
 def _guide(prompt: Prompt, options: Options, end_tokens: frozenset[int], tokenizer: Tokenizer) -> Guide | None:
@@ -133,6 +166,7 @@ def _guide(prompt: Prompt, options: Options, end_tokens: frozenset[int], tokeniz
     banned = {tokenizer.encode(form) for text in options.banned_strings if text for form in (text, " " + text.lstrip())}
     banned |= {(token,) for token in options.banned_tokens.union(end_tokens if options.ban_end_tokens else ())}
     has_budget = prompt.thinking and prompt.thinking.budget_tokens is not None
-    if prompt.grammar or has_budget or options.min_tokens or banned:
-        return Guide(prompt.grammar, prompt.thinking, options.min_tokens, tuple(sorted(filter(None, banned))))
+    if prompt.grammar or has_budget or options.min_tokens or banned or options.allowed_tokens:
+        runs = tuple(sorted(filter(None, banned)))
+        return Guide(prompt.grammar, prompt.thinking, options.min_tokens, runs, options.allowed_tokens)
     return None

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing, contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 
+from batching.budget import Budget, Claim, request_memory
+from batching.caller import current_caller
 from batching.errors import InvalidRequest, TimedOut
 from batching.records import Generator, ModelInfo, T, Weights
 from batching.registry.source import open_source
@@ -14,7 +16,7 @@ from batching.text.chat.prompts import ChatPrompts
 from batching.text.choices import Choices
 from batching.text.events import Conversation, Event, RawPrompts
 from batching.text.grammar import prepare
-from batching.text.images import Images, Preprocess
+from batching.text.image_loader import ImageLoader, Preprocess
 from batching.text.jobs import Job, jobs_for
 from batching.text.merge import merge
 from batching.text.tokenizer import Tokenizer
@@ -23,24 +25,40 @@ from batching.watch.requests import RequestLog
 
 
 class Replies:
-    def __init__(self, engine: Generator, settings: ServerSettings, preprocess: Preprocess | None = None) -> None:
+    def __init__(
+        self,
+        engine: Generator,
+        settings: ServerSettings,
+        preprocess: Preprocess | None = None,
+        memory: Budget | None = None,
+    ) -> None:
+        self._memory = memory or request_memory(settings)
         self.requests = RequestLog()
         self.engine, self.limits, self.places = engine, settings, Places(settings)
         self._timeout_s = settings.timeout
         self.tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(
             lambda weights: Tokenizer(open_source(weights.path))
         )
-        self._images = Images(settings, preprocess)
-        self.chat = ChatPrompts(self.tokenizer, self._images, settings)
+        self._images = ImageLoader(settings, preprocess)
+        self.chat = ChatPrompts(self.tokenizer, settings)
 
     async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
         """Each choice's events end with one Finish. Closing the iterator aborts the work."""
-        with self.requests.recording(asked.options.model) as record, self.places.admitting(asked):
+        with (
+            self.requests.recording(asked.options.model) as record,
+            self.places.admitting(asked),
+            self.claim_memory() as memory,
+        ):
             model = await self.in_time(self.engine.describe(asked.options.model))
             record.model, record.known = model.name, True
-            jobs = await self._images.run(self._jobs, asked, model)
+            if isinstance(asked, Conversation):
+                await self.in_time(self._images.load(asked, model, memory))
+            jobs = await self.in_time(asyncio.to_thread(self._jobs, asked, model))
+            memory.take(sum(job.size_bytes for job in jobs))
             record.prompt_tokens = sum(len(job.prompt.tokens) for job in jobs)
-            groups = [Choices(self.engine, job, place * job.options.n, record) for place, job in enumerate(jobs)]
+            groups = [
+                Choices(self.engine, job, place * job.options.n, record, memory) for place, job in enumerate(jobs)
+            ]
             # One deadline for all choices: while some advance, the others may wait for a row.
             async with aclosing(merge([stream for group in groups for stream in group.streams()])) as progress:
                 with self._watching() as watchdog:
@@ -52,7 +70,15 @@ class Replies:
         """Loads no weights."""
         check_limits(asked, self.limits)
         model = await self.in_time(self.engine.describe(asked.options.model))
-        return (await self._images.run(partial(self.chat.render, only_counted=True), asked, model)).tokens
+        with self.claim_memory() as memory:
+            await self.in_time(self._images.load(asked, model, memory))
+            return (await self.in_time(asyncio.to_thread(self.chat.render, asked, model, only_counted=True))).tokens
+
+    def claim_memory(self) -> Claim:
+        return self._memory.claim(current_caller().tenant)
+
+    def close(self) -> None:
+        self._images.close()
 
     async def prepare_for(self, name: str) -> None:
         """Read a model's tokenizer and template ahead of its first request."""
@@ -78,7 +104,7 @@ class Replies:
         if model.pooling:
             problem = f"{model.name} is an embedding model, which writes no text. Use /v1/embeddings."
             raise InvalidRequest(f"model: {problem}", "model")
-        return jobs_for(asked, model, self._prepared_tokenizer(model), self.chat)
+        return jobs_for(asked, model, self._prepared_tokenizer(model), self.chat, self.limits)
 
     def _prepared_tokenizer(self, model: ModelInfo) -> Tokenizer:
         """Indexing it for grammars holds the GIL for a second or so, which is best done before it has streams."""

@@ -1,7 +1,9 @@
 """A model's tokenizer, with what tokenizer_config.json adds to it."""
 
 import re
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import tokenizers
 
@@ -16,6 +18,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _SLICE_CHARACTERS = 1 << 16
 _CHARACTERS_A_TOKEN = 6  # more than prose or code has, so that a prompt that fits is seldom tokenized twice
 _TOKENS_A_CUT = 32  # more than cutting a text in two can add
+# Tokenizing takes a hundred times a text's size in memory, so only two long texts are at it at once.
+_LONG_CHARACTERS, _long_texts = 1 << 17, threading.Semaphore(2)
 
 
 class Tokenizer:
@@ -34,8 +38,8 @@ class Tokenizer:
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        self._added = self.backend.get_added_tokens_decoder()
-        self.special_tokens = {number: token.content for number, token in self._added.items() if token.special}
+        self.added_tokens: dict[int, tokenizers.AddedToken] = self.backend.get_added_tokens_decoder()
+        self.special_tokens = {number: token.content for number, token in self.added_tokens.items() if token.special}
         end_token = self.backend.token_to_id(self.named_tokens.get("eos_token", ""))
         self.end_tokens = frozenset(() if end_token is None else (end_token,))
 
@@ -44,14 +48,15 @@ class Tokenizer:
         self.any_word = list(self.encode("a"))
         self.is_byte_level = "ByteLevel" in repr(self.backend.decoder)
 
-    def encode(self, text: str) -> tuple[int, ...]:
+    def encode(self, text: str, backend: tokenizers.Tokenizer | None = None) -> tuple[int, ...]:
         """Special tokens written in the text are special tokens. None is added."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"The prompt holds half of a character, {text[error.start]!a}.") from None
-        # The batch call lets go of the GIL.
-        return tuple(self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        with _long_texts if len(text) > _LONG_CHARACTERS else nullcontext():
+            # The batch call lets go of the GIL.
+            return tuple((backend or self.backend).encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def reach(self, text: str, most_tokens: int) -> int:
         """Where a text has surely passed that many tokens, if it is far longer; otherwise its length."""
@@ -63,7 +68,7 @@ class Tokenizer:
         return len(text)
 
     def check_reach(self, text: str, context_tokens: int) -> None:
-        """Tokenizing takes a hundred times a text's size in memory, which a hopeless one is not worth."""
+        """A hopeless text is not worth the memory that tokenizing it would take."""
         if (end := self.reach(text, context_tokens)) < len(text):
             remark = f" or more in its first {end:,} of {len(text):,} characters"
             raise ContextOverflow(context_tokens + 1, context_tokens, remark)
@@ -74,7 +79,7 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         text: str = self.backend.id_to_token(token) or ""  # a model's vocabulary may be padded
-        if token in self._added:
+        if token in self.added_tokens:
             return text.encode()
         if self.is_byte_level:
             return bytes(_BYTE_OF.get(character, 0x3F) for character in text)

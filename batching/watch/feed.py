@@ -43,13 +43,13 @@ class Feed:
     def __init__(
         self,
         status: Callable[[], Awaitable[Status]],
+        activity: Callable[[], Awaitable[Status]],
         requests: RequestLog,
         ready: asyncio.Event,
         jobs: JobsProgress = list,
-        activity: Callable[[], Awaitable[Status]] | None = None,
     ) -> None:
         self._status, self._requests, self._ready, self._jobs = status, requests, ready, jobs
-        self._activity, self._listeners = activity or status, 0
+        self._activity, self._listeners = activity, 0
         self._history: dict[tuple[str, str], deque[tuple[float, float | None]]]
         self._history = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
         self._totals, self._answered = Counter[str](), Counter[str]()  # since the start, and since the last sample

@@ -15,6 +15,7 @@ from tests.support.direct import load, logits_at
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, wait_until
+from tests.watch.support import registry_of
 
 WEIGHTS_MIB, CONTEXT_MIB = 2.7, 2  # of the tiny model in float16
 ON_A_CARD = {"cache_tokens": None, "dtype": "float16", "embeddings": "device"}
@@ -77,6 +78,47 @@ def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry
         assert [answer.result()[0] for answer in answers] == list("abaaaa")
         assert [each.request.model.name for plan in backend.plans for each in plan.admissions] == list("aabaaa")
         assert backend.started == ["a", "b", "a"] and backend.loaded == ["a", "b"]
+
+
+@pytest.mark.parametrize("cause", ["swap", "sleep", "keep_alive"])
+def test_a_reply_that_outlasts_the_grace_is_paused_and_goes_on_unchanged(cause, tmp_path, backend, threads):
+    registry, clock = registry_of(tmp_path, "a", "b"), Clock()
+    long = {"model": "a", "max_tokens": 120, "temperature": 2, "seed": 1, "extra_body": {"ignore_eos": True}}
+    with serve("a", registry=registry, backend=backend, clock=clock, max_loaded_models=1, swap_wait=0) as server:
+        expected = server.complete("x", **long).choices[0].text
+        backend.steps.allow(20)
+        paused = threads.submit(server.complete, "x", **long)
+        wait_until(lambda: backend.steps.held)
+        route, body = {
+            "swap": ("/v1/completions", {"model": "b", "prompt": "x", "max_tokens": 1}),
+            "sleep": ("/sleep", {}),
+            "keep_alive": ("/api/generate", {"keep_alive": 0}),
+        }[cause]
+        order = threads.submit(server.http.post, route, json=body)
+        if cause == "swap":  # its measurement of the memory waits behind the steps in flight
+            wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)
+            backend.steps.allow(3)
+        wait_until(lambda: server.engine._draining)
+        short = threads.submit(server.say, COUNT, model="a")
+        wait_until(lambda: any(each.request.max_tokens is None for each in server.engine.queue.channels))
+        wait_until(lambda: server.resident.grace_began == 0)
+        clock.now = 20
+        wait_until(lambda: any(each.interrupted for each in server.engine.queue.channels))
+        backend.steps.allow(None)
+        assert order.result().status_code == 200 and short.result() == ANSWERS[COUNT]
+        assert (paused.result().choices[0].text, paused.result().usage.completion_tokens) == (expected, 120)
+        assert backend.loaded.count("a") == 1 and backend.started.count("a") == 2
+
+
+def test_long_replies_of_two_models_take_turns_even_if_no_prompt_is_kept(tmp_path, threads):
+    settings = {"max_loaded_models": 1, "swap_wait": 0, "swap_grace": 0.001, "prompt_cache_memory": 0}
+    with serve(registry=registry_of(tmp_path, "a", "b"), max_input_len=16, **settings) as server:
+
+        def reply(name):
+            return server.complete("x" * 200, model=name, max_tokens=150, extra_body={"ignore_eos": True}).choices[0]
+
+        expected = reply("a").text
+        assert [each.text for each in threads.map(reply, "abab")] == [expected] * 4
 
 
 def test_without_any_wait_both_models_still_get_on(registry, threads):
@@ -279,3 +321,19 @@ def test_a_step_that_never_ends_is_reported_as_stuck(backend, threads):
 def test_as_few_models_as_possible_make_room(needed, free, most, leaving, shrinking):
     found = place(needed, free, [Occupant("small", 2, 0), Occupant("large", 70, 20)], most)
     assert (found.leaving, found.shrinking) == (leaving, shrinking)
+
+
+def test_a_failed_load_tells_each_request_only_of_its_own_model(tmp_path, backend, threads):
+    folder, names = variant(tmp_path / "m"), ("ann-secret", "bob-model")
+    for name in names:
+        register(tmp_path / "registry.json", name, Entry(model_dir=folder))
+    with serve(registry=tmp_path / "registry.json", backend=backend) as server:
+        backend.loads.allow(0)
+        answers = []
+        for name in names:
+            answers.append(threads.submit(server.post, "completions", model=name, prompt="x"))
+            wait_until(lambda: backend.loads.held and len(server.engine.queue.channels) == len(answers))
+        (folder / "model.safetensors").unlink()
+        backend.loads.allow(None)
+        told = [[name for name in names if name in each.result().text] for each in answers]
+        assert told == [["ann-secret"], ["bob-model"]]

@@ -181,7 +181,6 @@ CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments":
         ({"weight": 0}, {}, "weight: Give each"),
         ({"rejected": "No."}, {}, "rejected: Only supervised"),
         ({"system": "Be rude."}, {}, "system: The messages have another"),
-        ({"tools": [CALL]}, {}, "tools: The chat template has no place"),
         ({}, {"train": False}, "messages.2.train: Use a `weight`"),
         ({}, {"function_call": CALL["function"]}, "messages.2.function_call"),
         ({}, {"role": "user", "weight": 1}, "messages.2.weight: Only the assistant's"),
@@ -192,7 +191,7 @@ CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments":
 )
 def test_a_field_that_would_be_lost_is_refused_by_name(server, tmp_path_factory, record, reply, cause):
     template = tmp_path_factory.getbasetemp() / "plain.jinja"
-    template.write_text(TURNS.replace("%s", "{{ m.content }}") + ASKS.replace("%s", ""))
+    template.write_text("{{ tools or '' }}" + TURNS.replace("%s", "{{ m.content }}") + ASKS.replace("%s", ""))
     register(server.registry, "plain", Entry(model_dir=TINY, settings=ModelSettings(template=str(template))))
     asked, answered = chat(QUESTION, FACT)["messages"]
     messages = [{"role": "system", "content": "Be kind."}, asked, answered | reply]

@@ -1,7 +1,10 @@
 """Requests with pictures, run through a scheduler and a runner without the server."""
 
+import asyncio
+from contextlib import closing
 from functools import cache
 
+from batching.budget import request_memory
 from batching.model.vision.skeleton import preprocess
 from batching.records import Request
 from batching.registry.source import open_source
@@ -9,24 +12,25 @@ from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling, ServerSettings
 from batching.text.chat.prompts import ChatPrompts
 from batching.text.events import Conversation, Options
-from batching.text.images import Images
+from batching.text.image_loader import ImageLoader
 from batching.text.tokenizer import Tokenizer
 from tests.support.direct import describe, load
-from tests.support.vision import file_of
+from tests.support.vision import data_url
 
 
 def message(*parts, role="user"):
     content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "file": file_of(part)}
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "url": data_url(part)}
         for part in parts
     ]
     return {"role": role, "content": content if any(part["type"] == "image" for part in content) else "".join(parts)}
 
 
-def render(model, *messages, images=None):
-    tokenizer = cache(lambda weights: Tokenizer(open_source(weights.path)))
-    chat = ChatPrompts(tokenizer, images or Images(ServerSettings(), preprocess), ServerSettings())
-    return chat.render(Conversation(messages, Options(None, Sampling())), model)
+def render(model, *messages):
+    asked, settings = Conversation(messages, Options(None, Sampling())), ServerSettings()
+    with closing(ImageLoader(settings, preprocess)) as images:
+        asyncio.run(images.load(asked, model, request_memory(settings).claim("")))
+    return ChatPrompts(cache(lambda weights: Tokenizer(open_source(weights.path))), settings).render(asked, model)
 
 
 class Bench:

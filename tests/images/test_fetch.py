@@ -11,6 +11,7 @@ import httpx
 import openai
 import pytest
 
+from batching.budget import request_memory
 from batching.errors import InvalidRequest
 from batching.settings import ServerSettings
 from batching.text import fetch
@@ -28,7 +29,7 @@ class Site(BaseHTTPRequestHandler):
         self.send_header("Location", target or "/loop")
         self.end_headers()
         with suppress(ConnectionError):
-            self.wfile.write(FILE + bytes(1_000_000) * (kind == "padded"))
+            self.wfile.write(FILE)
             while kind in ("endless", "slow"):
                 self.wfile.write(bytes(1 << 16 if kind == "endless" else 1))
                 time.sleep(0.02 * (kind == "slow"))
@@ -101,9 +102,10 @@ def test_which_addresses_are_public():
 
 async def test_fetching_can_be_turned_off(site):
     settings = ServerSettings(image_urls="off")
-    assert await fetch.fetch(data_url(FILE), settings) == FILE
+    memory = request_memory(settings).claim("")
+    assert await fetch.fetch(data_url(FILE), settings, memory) == FILE
     with pytest.raises(InvalidRequest, match="--image-urls off"):
-        await fetch.fetch(site.url, settings)
+        await fetch.fetch(site.url, settings, memory)
     assert not site.asked
 
 
@@ -111,7 +113,6 @@ def test_a_download_that_goes_wrong_says_how(local, site, tmp_path, monkeypatch)
     assert "status 404" in refusal(local, f"{site.url}/absent")
     assert "redirected more than 5" in refusal(local, f"{site.url}/loop")
     assert "larger than 1 MiB (--max-image-size)" in refusal(local, f"{site.url}/endless")
-    assert "4 times --max-image-size" in refusal(local, *[f"{site.url}/padded"] * 5)
     assert "is not a file" in refusal(local, tmp_path.as_uri())
     assert "has no host" in refusal(local, "http://")
     assert "must have the form" in refusal(local, "data:,")

@@ -68,12 +68,6 @@ def test_a_file_that_is_cut_short_fails_the_load(copy, leases):
         load_while(model, cut)
 
 
-def test_a_file_that_is_replaced_fails_the_load(copy, tmp_path):
-    model, file = copy
-    with pytest.raises(ModelError, match="changed while it was loading"):
-        load_while(model, lambda: shutil.copyfile(file, tmp_path / "new").replace(file))
-
-
 def test_a_writer_waits_for_the_mapped_tensor(tmp_path):
     file = shutil.copyfile(RECITER, tmp_path / "m.gguf")
     stored = open_source(file).tensors["lm_head.weight"]

@@ -55,6 +55,21 @@ def test_500_queued_requests_delay_a_single_one_by_a_few_steps(scarce, party, sp
     assert bench.replies[single] == expected_reply(asked, 96)
 
 
+@pytest.mark.parametrize("scarce", [{"rows": 1, "pages": 99}, {"rows": 4, "pages": 6}], ids=str)
+def test_tenants_take_turns_where_only_one_request_fits(scarce, monkeypatch):
+    monkeypatch.setattr("batching.scheduling.fairness.TURN_STEPS", 10)
+    bench = Bench(**scarce)
+    asked = request([5] * 50, 45, tenant="ann"), request([6] * 50, 25, tenant="bob")
+    first = bench.add(asked[0])
+    step(bench, 5)
+    second = bench.add(asked[1])
+    assert 10 <= steps_until(bench, lambda: bench.replies[second]) <= 10 + 2 * FEW_STEPS
+    assert first not in bench.finishes
+    steps_until(bench, lambda: len(bench.finishes) == 2)
+    assert [bench.replies[first], bench.replies[second]] == [expected_reply(each, 96) for each in asked]
+    assert bench.scheduler.preemptions <= 70 // 10
+
+
 def test_one_tenants_requests_keep_their_order_and_none_is_preempted():
     bench = Bench(pages=99)
     sequences = flood(bench, 10)

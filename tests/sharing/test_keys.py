@@ -1,8 +1,10 @@
 import base64
+import errno
 import json
 import logging
 import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import anthropic
 import ollama
@@ -13,14 +15,11 @@ from fastapi.routing import iter_route_contexts
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from batching.caller import Caller, acting_as
 from batching.cli import keys
 from batching.errors import BatchingError
 from batching.registry.source import open_source
 from batching.registry.tenants import Keyring
 from batching.settings import ServerSettings
-from batching.text.chat.exact import Transcripts
-from batching.text.tokenizer import Tokenizer
 from tests.sharing.conftest import ADMIN_KEY, add_tenant, bearer
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import PATIENCE_S, serve, user
@@ -152,14 +151,37 @@ def test_each_tenant_has_its_own_prefix_cache(shared):
     assert [cached(name) for name in ("root", "ann")] == [0, 64]
 
 
-def test_one_tenants_reply_never_shapes_anothers_tokens():
-    tokenizer, transcripts = Tokenizer(open_source(TINY)), Transcripts()
-    spelled = [token for letter in " the" for token in tokenizer.encode(letter)]
-    with acting_as(Caller("ann")):
-        transcripts.recorder("weights", "x", tokenizer.encode("x"))(spelled)
-        assert transcripts.encode("weights", "x the", tokenizer) == (*tokenizer.encode("x"), *spelled)
-    with acting_as(Caller("bob")):
-        assert transcripts.encode("weights", "x the", tokenizer) is None
+def test_requests_share_cached_tokens_only_if_their_salts_are_equal(shared):
+    text = "Some words that fill a few pages. " * 4
+    chat = {"model": "b", "messages": user(text), "max_tokens": 1}
+
+    def cached(route, body, salt):
+        usage = shared.by["ann"].post(route, json=body | {"cache_salt": salt}).json()["usage"]
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+        return bool(details.get("cached_tokens") or usage.get("cache_read_input_tokens"))
+
+    bodies = {
+        "/v1/completions": {"model": "b", "prompt": text, "max_tokens": 1},
+        "/v1/chat/completions": chat,
+        "/v1/messages": chat,
+        "/v1/responses": {"model": "b", "input": text, "max_output_tokens": 1},
+    }
+    for route, body in bodies.items():
+        assert [cached(route, body, route + name) for name in ("ann", "bob", "ann")] == [False, False, True]
+    shared.by["ann"].post("/api/chat", json=chat | {"cache_salt": "ollama"}).raise_for_status()
+    assert [cached("/v1/messages", chat, salt) for salt in ("ollama", None)] == [True, False]
+
+
+def test_a_reply_shapes_no_tokens_of_another_tenant_or_salt(shared):
+    def chat(name, salt, messages, **fields):
+        body = {"model": "b", "messages": messages, "max_tokens": 2, "return_token_ids": True, "cache_salt": salt}
+        return shared.by[name].post("/v1/chat/completions", json=body | fields).json()
+
+    letters = [token for letter in "er" for token in open_source(TINY).tokenizer().encode(letter).ids]  # also one token
+    first = chat("ann", "", user("Spell."), allowed_token_ids=letters, logit_bias={letters[0]: 100}, bad_words=["ee"])
+    talk = [*user("Spell."), first["choices"][0]["message"], *user("x")]
+    own, *others = (chat(*scope, talk)["prompt_token_ids"] for scope in (("ann", ""), ("bob", ""), ("ann", "salt")))
+    assert own != others[0] == others[1]
 
 
 def test_the_feed_shows_a_tenant_only_its_own(shared):
@@ -221,10 +243,23 @@ def test_a_broken_file_admits_no_tenant(edit, problem, shared, caplog):
     with restoring(shared.key_file) as text:
         shared.key_file.write_text(edit(text)) if edit else shared.key_file.unlink()
         assert [shared.by[name].get("/api/version").status_code for name in ("ann", "admin")] == [401, 200]
-        assert re.search(problem, caplog.text)
+        assert re.search(problem, caplog.text) and caplog.text.count("until the key file is mended") == 1
+        health = shared.http.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "locked")
         with pytest.raises(BatchingError, match=problem):
             Keyring(ServerSettings(key_file=shared.key_file))
     assert shared.by["ann"].get("/api/version").status_code == 200
+
+
+def test_a_file_that_could_not_be_read_is_read_again(shared, monkeypatch):
+    def out_of_descriptors(path):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", out_of_descriptors)
+        shared.key_file.write_text(shared.key_file.read_text() + "\n")
+        assert shared.by["ann"].get("/api/version").status_code == 401
+    assert shared.by["ann"].get("/api/version").status_code == shared.http.get("/health").status_code == 200
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

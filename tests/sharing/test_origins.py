@@ -1,10 +1,14 @@
 import socket
 
+import httpx
 import pytest
 from pydantic import ValidationError
+from starlette.responses import PlainTextResponse
 from websockets.exceptions import InvalidStatus
 
+from batching.api.access import refusing_other_sites
 from batching.cli.flags import add_flags, new_parser, read_flags
+from batching.errors import BatchingError
 from batching.settings import ServerSettings
 from tests.sharing.conftest import ADMIN_KEY, bearer
 from tests.support.server import serve
@@ -83,12 +87,44 @@ class SeemsPublic(socket.socket):
         return "0.0.0.0", super().getsockname()[1]
 
 
-@pytest.mark.parametrize(("is_public", "key"), [(True, None), (True, "key"), (False, None)])
-def test_listening_beyond_loopback_without_a_key_warns(is_public, key, monkeypatch, caplog):
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener = SeemsPublic(fileno=listener.detach()) if is_public else listener
-    monkeypatch.setattr("tests.support.server.listen", lambda settings: listener)
-    with serve(api_key=key) as server:
-        response = server.http.get("/health", headers={"host": "workstation.test"})
-    assert response.status_code == (200 if is_public else 403)
-    assert ("without a key" in caplog.text) == (is_public and not key)
+@pytest.fixture
+def bound(monkeypatch):
+    """The addresses that the server asks for."""
+    addresses, create = [], socket.create_server
+
+    def on_loopback(address, **options):
+        addresses.append(address[0])
+        return SeemsPublic(fileno=create(("127.0.0.1", 0)).detach())
+
+    monkeypatch.setattr(socket, "create_server", on_loopback)
+    return addresses
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "::", "192.0.2.7", "0"])
+def test_a_server_without_a_key_refuses_to_listen_beyond_loopback(host, bound):
+    with pytest.raises(BatchingError, match=r"BATCHING_API_KEY.*--key-file.*--no-auth"), serve(host=host):
+        pass
+    assert not bound
+
+
+@pytest.mark.parametrize(("settings", "status"), [({"api_key": "key"}, 401), ({"no_auth": True}, 200)])
+def test_a_key_or_no_auth_lets_it(settings, status, bound):
+    with serve(host="0.0.0.0", **settings) as server:
+        assert server.http.get("/v1/models", headers={"host": "workstation.test"}).status_code == status
+    assert bound == ["0.0.0.0"]
+
+
+def test_no_auth_with_a_key_is_an_error():
+    with pytest.raises(BatchingError, match="--no-auth cannot go with"), serve(no_auth=True, api_key="key"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("address", "no_auth", "status"),
+    [("192.0.2.7", False, 403), ("192.0.2.7", True, 200), ("127.0.0.1", False, 200), ("[::1]", False, 200)],
+)
+async def test_behind_rays_proxy_a_request_that_came_in_beyond_loopback_is_refused(address, no_auth, status):
+    app = refusing_other_sites(PlainTextResponse("in"), ServerSettings(no_auth=no_auth), on_loopback=True)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:  # which opens no socket
+        response = await client.get(f"http://{address}:8000/v1/models")
+    assert response.status_code == status and ("--no-auth" in response.text) == (status == 403)

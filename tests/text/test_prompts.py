@@ -161,16 +161,16 @@ def test_each_of_several_end_tokens_ends_the_reply(tmp_path):
         assert server.complete("x", logit_bias={71: 100}).choices[0].finish_reason == "length"
 
 
-async def test_tools_choose_the_tool_use_template_and_are_never_dropped_in_silence(tmp_path, caplog):
+async def test_tools_choose_the_tool_use_template_and_are_never_dropped_in_silence(tmp_path):
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "{{ tools | length }}"}]
     folder, body = (
         with_template(tmp_path, named),
         {"messages": TALK, "tools": [{"function": {"name": name}} for name in "ab"]},
     )
     assert TOKENIZER.decode((await request_for(folder, body)).prompt) == "2"
-    assert await prompt_for(TALK, folder) == "plain" and "no place for them" not in caplog.text
-    await request_for(folder, body, template="alpaca")
-    assert "no place for them" in caplog.text
+    assert await prompt_for(TALK, folder) == "plain"
+    prompt = TOKENIZER.decode((await request_for(folder, body, template="alpaca")).prompt)
+    assert '<tools>\n{"function": {"name": "a"}}\n{"function": {"name": "b"}}\n</tools>' in prompt
 
 
 @pytest.mark.parametrize("source", ["", "USER: {{ prompt }}"])

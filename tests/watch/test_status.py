@@ -90,7 +90,7 @@ async def test_history_is_kept_without_a_listener_and_bounded_and_outlives_a_fai
             raise OSError("no figures")
         return dataclasses.replace(IDLE, models=(ModelStatus("a", "asleep", 8, 0, count),))
 
-    feed = Feed(status, requests, asyncio.Event(), activity=activity)
+    feed = Feed(status, activity, requests, asyncio.Event())
     for _ in range(RECENT_REQUESTS + 1):
         with requests.recording("a"):
             pass

@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
-from batching.api.bodies import AS_PARTS, Lenient, Tagged, content_of, image, log_ignored, placeholder, tool, tool_call
-from batching.api.openai.requests import Tiered
+from batching.api.bodies import AS_PARTS, Tagged, as_text, content_of, image, placeholder, tool, tool_call
+from batching.api.generation import Generation, TemplateFields
+from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
-from batching.settings import Record, Sampling, Texts
-from batching.text.events import Conversation, Format, Message, Options, Tool
+from batching.errors import InvalidRequest
+from batching.settings import Record, Texts
+from batching.text.chat.history import joined
+from batching.text.events import Conversation, Format, Message, Tool
 
 # Claude Code's first line changes with every request, and would keep the prefix cache from ever hitting.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -22,6 +25,7 @@ class Source(Tagged):
     media_type: str = ""
     data: str = ""
     url: str = ""
+    content: Annotated[list["Piece"], AS_PARTS] = []
 
 
 class Piece(Tagged):
@@ -29,31 +33,45 @@ class Piece(Tagged):
 
     text: str = ""
     source: Source | str = ""  # a search result's is a string
+    title: str = ""
+    context: str = ""
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = {}
     tool_use_id: str = ""
     tool_name: str = ""
-    content: Annotated[list["Piece"] | Json, AS_PARTS] = []  # a hosted tool's result may be an object
+    content: Annotated[list["Piece"] | Json, AS_PARTS] = []  # a result may be an object
     is_error: bool = False
 
-    def read(self, asked_in: str | None = None) -> str | Json:
+    def read(self, asked_in: str | None = None) -> list[str | Json]:
         match self.type, self.source:
             case "text", _:
-                return self.text
-            case "image", Source(type="base64" | "url") as source:
-                return image(source.url or f"data:{source.media_type};base64,{source.data}")
+                return [self.text]
+            case "image", Source(type="base64") as source:
+                return [image(f"data:{source.media_type};base64,{source.data}")]
+            case "image", Source(type="url") as source:
+                return [image(source.url)]
             case "document", Source(type="text") as source:
-                return source.data
+                return [self.title, self.context, source.data]
+            case "document", Source(type="content") as source:
+                return [self.title, self.context, *_read_all(source.content, asked_in)]
+            case "search_result", str(address):
+                return [self.title, address, *_read_all(self.content, asked_in)]
             case "tool_reference", _:  # what Claude Code's ToolSearch finds
-                return f"The tool {self.tool_name} can be called now."
-        return placeholder(self.type, asked_in)
+                return [f"The tool {self.tool_name} can be called now."]
+        return [placeholder(self.type, asked_in)]
 
     def as_result(self) -> Message:
-        parts = [piece.read() for piece in self.content if isinstance(piece, Piece)]
+        parts = _read_all(self.content)
         content = content_of(["Error:", *parts] if self.is_error else parts)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
+
+def _read_all(pieces: list[Piece] | Json, asked_in: str | None = None) -> list[str | Json]:
+    if isinstance(pieces, dict):
+        return [as_text(pieces)]
+    return [part for piece in pieces for part in piece.read(asked_in)]
 
 
 class Turn(Record):
@@ -66,7 +84,7 @@ class Turn(Record):
             return
         results = [piece.as_result() for piece in self.content if piece.type == "tool_result"]
         asked_in = "messages" if is_question and not results else None
-        others = [piece.read(asked_in) for piece in self.content if piece.type != "tool_result"]
+        others = _read_all([piece for piece in self.content if piece.type != "tool_result"], asked_in)
         yield from results
         if others or not results:
             yield {"role": self.role, "content": content_of(others)}
@@ -74,8 +92,8 @@ class Turn(Record):
     def _as_assistant(self) -> Message:
         message: Message = {"role": "assistant", "content": ""}
         for piece in self.content:
-            if piece.type == "text":
-                message["content"] += piece.text
+            if piece.type in ("text", "image", "document", "search_result"):
+                message["content"] = joined(message["content"], content_of(piece.read()), "")
             elif piece.type == "thinking":
                 message["reasoning_content"] = message.get("reasoning_content", "") + piece.thinking
             elif piece.type == "tool_use":
@@ -117,13 +135,11 @@ class OutputConfig(Record):
     format: OutputFormat | None = None
 
 
-class MessagesBody(Lenient, Sampling, Tiered):
-    model: str | None = None
+class MessagesBody(Generation, TemplateFields):
     messages: list[Turn] = Field(min_length=1)
     system: Annotated[list[Piece], AS_PARTS] = []
-    max_tokens: int | None = Field(None, ge=1)
     stream: bool = False
-    stop: Texts = Field((), alias="stop_sequences")
+    stop: Texts = Field((), validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: list[Offer] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
@@ -133,6 +149,9 @@ class MessagesBody(Lenient, Sampling, Tiered):
     """The earlier name of output_config.format."""
 
     def translate(self) -> Conversation:
+        for piece in self.system:
+            if piece.type != "text":
+                raise InvalidRequest(f"system: It takes only text. Put the {piece.type} in a message.", "system")
         system = content_of(_BILLING_LINE.sub("", piece.text) for piece in self.system)
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         question = next((turn for turn in reversed(self.messages) if turn.role == "user"), None)
@@ -140,18 +159,20 @@ class MessagesBody(Lenient, Sampling, Tiered):
             messages += turn.messages(turn is question)
         wanted, choice = self.output_config.format or self.output_format, self.tool_choice
         format = Format("json_schema", wanted.json_schema, "output_config.format") if wanted else None
-        effort = self.output_config.effort or self.effort or ("on" if self.thinking.type else None)
+        effort = self.output_config.effort or self.effort or self._effort or ("on" if self.thinking.type else None)
+        budget = self.thinking.budget_tokens
         return Conversation(
             tuple(messages),
-            Options(self.model, Sampling.layered(self), self.max_tokens, format=format, priority=self.rank),
+            self._common_options(format),
             tuple(self._tools()),
             tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
             forced_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             effort="none" if self.thinking.type == "disabled" else effort,
-            thinking_budget=self.thinking.budget_tokens,
+            thinking_budget=self._thinking_budget if budget is None else budget,
             continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
             streams_calls=self.stream,
+            template_variables=self.chat_template_kwargs,
         )
 
     def _tools(self) -> Iterator[Tool]:

@@ -1,12 +1,14 @@
 """The bodies of Ollama's routes, as conversations and prompts."""
 
 import re
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 
-from batching.api.bodies import Lenient, content_of, image, log_ignored, tool, tool_call
-from batching.api.openai.requests import Tiered
+from batching.api.bodies import Lenient, content_of, inline_image, tool, tool_call
+from batching.api.generation import Generation, Queued, TemplateFields, effort_of
+from batching.api.other_fields import log_ignored, review
 from batching.api.responses import Json
 from batching.caller import require_admin
 from batching.errors import InvalidRequest
@@ -21,7 +23,7 @@ class Named(Lenient):
     model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
 
 
-class Loads(Named, Tiered):
+class Loads(Named, Queued):
     keep_alive: float | _Duration | None = None
     """0 unloads the model afterwards. Other times are left to --idle-timeout."""
 
@@ -43,12 +45,12 @@ def _reviewed(options: Json) -> Json:
         imported = Imported(params={name: value for name, value in options.items() if value is not None})
     except ValidationError as error:
         raise ValueError(explain_all(error).removeprefix("params: ")) from None
-    for name in imported.params.keys() & {"num_ctx", *imported.unused_params}:  # a request never reloads a model
-        log_ignored("option", name)
+    unused = {"num_ctx", *imported.unused_params}  # a request never reloads a model
+    review({name: value for name, value in imported.params.items() if name in unused}, "option")
     return imported.params
 
 
-class Writes(Loads):
+class Writes(Loads, Generation, TemplateFields):
     stream: bool = True
     options: Annotated[Json, AfterValidator(_reviewed)] = {}
     """Named as a Modelfile's parameters are."""
@@ -60,19 +62,18 @@ class Writes(Loads):
     def _options(self) -> Options:
         given = Imported(params=self.options).settings
         schema = {"type": "object"} if self.format == "json" else self.format
-        return Options(
-            self.model,
-            Sampling.layered(given),
-            given.max_tokens,
-            given.seed,
-            top_logprobs=self.top_logprobs if self.logprobs else None,
-            format=Format("json_schema", schema, "format") if schema else None,
-            priority=self.rank,
+        options = self._common_options(Format("json_schema", schema, "format") if schema else None)
+        return replace(
+            options,
+            sampling=Sampling.layered(given, self),
+            max_tokens=given.max_tokens or options.max_tokens,
+            seed=options.seed if given.seed is None else given.seed,
+            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
         )
 
     @property
-    def _effort(self) -> str | None:
-        return ("on" if self.think else "none") if isinstance(self.think, bool) else self.think
+    def _think(self) -> str | None:
+        return effort_of(self.think) or self._effort
 
 
 class Function(Record):
@@ -92,14 +93,13 @@ class Functional(Record):
 class Turn(Record):
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())]
     content: str = ""
-    thinking: str = ""
+    thinking: str = Field("", validation_alias=AliasChoices("thinking", "reasoning_content", "reasoning"))
     images: list[str] = []
     tool_calls: list[Functional] = []
     tool_name: str = ""
     tool_call_id: str = ""
 
     def for_template(self) -> Message:
-        urls = (data if data.startswith("data:") else f"data:image/*;base64,{data}" for data in self.images)
         calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         others = {
             "reasoning_content": self.thinking,
@@ -107,7 +107,7 @@ class Turn(Record):
             "name": self.tool_name,
             "tool_call_id": self.tool_call_id,
         }
-        message = {"role": self.role, "content": content_of([*map(image, urls), self.content])}
+        message = {"role": self.role, "content": content_of([*map(inline_image, self.images), self.content])}
         return message | {name: value for name, value in others.items() if value}
 
 
@@ -122,7 +122,9 @@ class ChatBody(Writes):
             tuple(turn.for_template() for turn in self.messages),
             self._options(),
             tuple(tool(function.name, function.description, function.parameters) for function in functions),
-            effort=self._effort,
+            effort=self._think,
+            thinking_budget=self._thinking_budget,
+            template_variables=self.chat_template_kwargs,
             continues=last.role == "assistant" and not last.tool_calls,
         )
 
@@ -144,13 +146,20 @@ class GenerateBody(Writes):
             )
         if self.images and (self.raw or self.suffix or self.context):
             raise InvalidRequest("images: They cannot go with raw, suffix or context. Use /api/chat.", "images")
-        if self.raw and (self.system or self.context):
-            raise InvalidRequest("raw: It cannot go with system or context.", "raw")
+        if (self.raw or self.suffix) and (self.system or self.context):
+            field = "raw" if self.raw else "suffix"
+            raise InvalidRequest(f"{field}: It cannot go with system or context.", field)
         if self.raw or self.suffix:
             return RawPrompts((self.prompt,), self._options(), self.suffix)
         question = Turn(role="user", content=self.prompt, images=self.images).for_template()
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return Conversation((*system, question), self._options(), effort=self._effort)
+        return Conversation(
+            (*system, question),
+            self._options(),
+            effort=self._think,
+            thinking_budget=self._thinking_budget,
+            template_variables=self.chat_template_kwargs,
+        )
 
 
 class EmbedBody(Loads):

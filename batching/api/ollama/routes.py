@@ -59,7 +59,14 @@ def ollama_routes(engine: Serving, replies: Replies) -> APIRouter:
             await move(body)
             return {**head, "embeddings": []}
         result = await embed(
-            replies, body.model, body.input, body.dimensions or None, body.truncate, normalize, body.rank
+            replies,
+            body.model,
+            body.input,
+            body.dimensions or None,
+            body.truncate,
+            normalize,
+            body.rank,
+            body.cache_salt,
         )
         counts = {"total_duration": time.perf_counter_ns() - began_ns, "prompt_eval_count": result.prompt_tokens}
         return {**head, "embeddings": [vector.tolist() for vector in result.vectors], **counts}

@@ -5,13 +5,16 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Response
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from batching.api.bodies import image, inline_image
+from batching.api.generation import TemplateFields, effort_of
 from batching.api.openai.answers import Answer, Json
 from batching.api.openai.requests import Body
 from batching.api.serving import Serving
 from batching.errors import InvalidRequest
 from batching.settings import Record
+from batching.text.chat.history import joined
 from batching.text.chat.thoughts import Effort
 from batching.text.events import (
     Candidate,
@@ -27,21 +30,30 @@ from batching.text.events import (
 )
 from batching.text.replies import Replies
 
+_MEDIA_TYPES = {"image_url", "input_image", "image", "input_audio", "audio", "audio_url", "video", "video_url", "file"}
 
-def _content_part(part: Any) -> Json:
-    match part:
-        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-            return {"type": "text", "text": text}
-        case {"image_url": str(url) | {"url": str(url)}}:
-            return {"type": "image", "url": url}
-    raise ValueError("A part must have `text` or `image_url`")
+
+def _content_parts(part: Any) -> list[Json]:
+    """Some clients write every field of every type, so the type decides. Without one, all that is there counts."""
+    if isinstance(part, str):
+        return [{"type": "text", "text": part}]
+    fields = part if isinstance(part, dict) else {}
+    kind, source = str(fields.get("type") or ""), fields.get("image_url")
+    url = source.get("url") if isinstance(source, dict) else source
+    images = [image(url)] if url and isinstance(url, str) and (not kind or "image" in kind) else []
+    given = [fields.get(name) for name in ("text", "refusal")]
+    text = "".join(each for each in given if isinstance(each, str))
+    is_plain = kind in ("", "text", "input_text", "output_text", "refusal") and str in map(type, given)
+    if images or is_plain or (text and kind not in _MEDIA_TYPES):
+        return [*images, {"type": "text", "text": text}] if text or not images else images
+    raise ValueError(f"A part must have `text` or `image_url`, and this one of the type {kind[:80]!r} cannot be read")
 
 
 def _content(content: Any) -> Any:
     """One string, unless it has images."""
     if not isinstance(content, list):
         return content
-    parts = list(map(_content_part, content))
+    parts = [part for given in content for part in _content_parts(given)]
     return parts if any("url" in part for part in parts) else "".join(part["text"] for part in parts)
 
 
@@ -75,6 +87,14 @@ class EarlierCall(Record):
     function: Function
 
 
+def _listed_images(given: Any) -> Any:
+    if not isinstance(given, list):
+        return given
+    return [
+        part for each in given for part in ([inline_image(each)] if isinstance(each, str) else _content_parts(each))
+    ]
+
+
 class ChatMessage(Record):
     model_config = ConfigDict(extra="allow")  # a template may read any field
 
@@ -82,23 +102,59 @@ class ChatMessage(Record):
     content: Annotated[str | list[Json], BeforeValidator(_content)] = ""
     reasoning_content: str = ""
     reasoning: str = ""
+    refusal: str = ""
+    images: Annotated[list[Json], BeforeValidator(_listed_images, json_schema_input_type=list[str | Json])] = []
+    """Base64, as in Ollama's messages, or parts."""
     tool_calls: list[EarlierCall] = []
+    function_call: Function | None = None
+    """The older form of one tool call."""
     tool_call_id: str = ""
     name: str = ""
 
+    @model_validator(mode="after")
+    def _refuse_other_media(self) -> Self:
+        for name in ("audio", "audios", "video", "videos"):
+            if (self.model_extra or {}).get(name):
+                raise ValueError(f"`{name}` is not supported. Send text or images")
+        return self
+
     def for_template(self) -> Message:
-        message = self.model_dump(exclude_none=True, exclude={"reasoning"})
-        message["reasoning_content"] = self.reasoning_content or self.reasoning
+        message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal", "images", "function_call"})
+        message["content"] = joined(self.images, joined(message["content"], self.refusal), "") or ""
+        thinking = message.get("thinking")  # Ollama's name
+        message["reasoning_content"] = (
+            self.reasoning_content or self.reasoning or (isinstance(thinking, str) and thinking)
+        )
+        if self.function_call and not self.tool_calls:
+            message["tool_calls"] = [EarlierCall(function=self.function_call).model_dump(exclude_none=True)]
         message["role"] = {"developer": "system", "function": "tool"}.get(self.role, self.role)
         # Templates test whether a field is there at all.
         return {name: value for name, value in message.items() if value or name == "content"}
+
+
+class OtherReasoning(Record):
+    """This is how OpenRouter's and DeepSeek's clients ask for reasoning."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    type: str | None = None
+    budget_tokens: int | None = Field(None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens"))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_plain_value(cls, given: Any) -> Any:
+        return {"enabled": given} if isinstance(given, bool) else {"effort": given} if isinstance(given, str) else given
+
+    @property
+    def level(self) -> str | None:
+        return self.effort or effort_of(self.type != "disabled" if self.type else self.enabled)
 
 
 def _messages(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class ChatBody(Body):
+class ChatBody(Body, TemplateFields):
     messages: Annotated[
         list[ChatMessage], BeforeValidator(_messages, json_schema_input_type=str | list[ChatMessage])
     ] = Field(min_length=1)
@@ -107,19 +163,14 @@ class ChatBody(Body):
     tool_choice: str | Json = "auto"
     """none, auto, required, or {"type": "function", "function": {"name"}}."""
     parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    thinking_token_budget: int | None = Field(None, ge=-1)
-    """-1 is no limit."""
-    chat_template_kwargs: Json = {}
+    reasoning: OtherReasoning = Field(OtherReasoning(), validation_alias=AliasChoices("reasoning", "thinking", "think"))
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0)
 
     @model_validator(mode="after")
-    def _refuse_what_would_be_lost(self) -> Self:
-        for name in {"messages", "tools"} & self.chat_template_kwargs.keys():
-            raise InvalidRequest(f"chat_template_kwargs: `{name}` comes from the request.", "chat_template_kwargs")
+    def _refuse_functions(self) -> Self:
         if (self.model_extra or {}).get("functions"):
             raise InvalidRequest("functions: This older form is not supported. Send `tools`.", "functions")
         return self
@@ -136,8 +187,10 @@ class ChatBody(Body):
             tool_choice=choice,
             forced_tool=forced,
             parallel_tool_calls=self.parallel_tool_calls,
-            effort=self.reasoning_effort,
-            thinking_budget=None if self.thinking_token_budget == -1 else self.thinking_token_budget,
+            effort=self._effort or self.reasoning.level,
+            thinking_budget=self.reasoning.budget_tokens
+            if self.thinking_token_budget is None
+            else self._thinking_budget,
             continues=self.continue_final_message,
             streams_calls=self.stream,
             template_variables=prompts_turn | self.chat_template_kwargs,

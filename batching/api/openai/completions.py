@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, field_vali
 from batching.api.openai.answers import Answer, Json
 from batching.api.openai.requests import Body
 from batching.api.serving import Serving
+from batching.errors import InvalidRequest
 from batching.text.events import Part, RawPrompts, ScoredToken, Text
 from batching.text.replies import Replies
 
@@ -31,6 +32,8 @@ class CompletionBody(Body):
     """The text after the reply, for a model that can fill in the middle."""
     add_special_tokens: bool = Field(True, validation_alias=AliasChoices("add_special_tokens", "add_bos_token"))
     """Put BOS in front of a text, if the tokenizer has one."""
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """Keep only this many of each prompt's last tokens; -1 is as many as leave room for the reply."""
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -39,7 +42,10 @@ class CompletionBody(Body):
 
     def translate(self) -> RawPrompts:
         prompts = tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in self.prompt)
-        return RawPrompts(prompts, self._options(16, self.logprobs), self.suffix, self.echo, self.add_special_tokens)
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens: It must be at least 1, or -1.", "truncate_prompt_tokens")
+        options, kept_tokens = self._options(16, self.logprobs), self.truncate_prompt_tokens or 0
+        return RawPrompts(prompts, options, self.suffix, self.echo, self.add_special_tokens, kept_tokens)
 
 
 class CompletionAnswer(Answer):

@@ -2,12 +2,13 @@
 
 import asyncio
 import base64
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictInt
 
-from batching.api.openai.requests import Tiered, warn_once
+from batching.api.bodies import Lenient
+from batching.api.generation import Queued
 from batching.api.responses import to_json, while_connected
 from batching.api.serving import Serving
 from batching.text.embeddings import Embedded, embed
@@ -20,9 +21,7 @@ def _as_inputs(given: Any) -> Any:
     return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
 
 
-class EmbeddingsBody(Tiered):
-    model_config = ConfigDict(extra="allow")
-
+class EmbeddingsBody(Lenient, Queued):
     model: str | None = None
     """By default, the one that --model names."""
     input: Annotated[list[_Input], BeforeValidator(_as_inputs, json_schema_input_type=_Input | list[_Input])]
@@ -32,12 +31,9 @@ class EmbeddingsBody(Tiered):
     """Keep only this many of each vector's first numbers."""
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     """Cut each input to this many tokens; -1 is the model's context."""
-
-    @model_validator(mode="after")
-    def _review_other_fields(self) -> Self:
-        for name in self.model_extra or {}:
-            warn_once(f"Requests have the field {name[:80]!r}, which this server ignores.")
-        return self
+    normalize: Literal[True] | None = None
+    """Give the vectors a length of 1, even if the model's own do not have it."""
+    add_special_tokens: Literal[True] = True
 
 
 def embeddings_routes(engine: Serving, replies: Replies) -> APIRouter:
@@ -50,7 +46,9 @@ def embeddings_routes(engine: Serving, replies: Replies) -> APIRouter:
         truncate = False if cut is None else True if cut == -1 else cut
 
         async def work() -> None:
-            embedded = await embed(replies, body.model, inputs, body.dimensions, truncate, priority=body.rank)
+            embedded = await embed(
+                replies, body.model, inputs, body.dimensions, truncate, bool(body.normalize), body.rank, body.cache_salt
+            )
             name = body.model or engine.first_model
             written.append(await asyncio.to_thread(_write, embedded, name, body.encoding_format))
 

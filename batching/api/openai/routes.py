@@ -1,3 +1,4 @@
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter
@@ -6,7 +7,7 @@ from batching.api.openai.chat import chat_routes
 from batching.api.openai.completions import completions_routes
 from batching.api.openai.embeddings import embeddings_routes
 from batching.api.serving import Serving
-from batching.caller import current_caller
+from batching.errors import UnknownModel
 from batching.records import ModelInfo
 from batching.text.replies import Replies
 
@@ -40,8 +41,9 @@ def openai_routes(engine: Serving, replies: Replies) -> APIRouter:
 
 async def current_model(engine: Serving) -> str | None:
     """For clients that take a server to have one model."""
-    if engine.first_model and current_caller().may_use(engine.first_model, None):
-        return engine.first_model
+    if engine.first_model:
+        with suppress(UnknownModel):  # to a caller that may not use it
+            return (await engine.describe(None)).name
     return next((model.name for model in await engine.models() if not model.pooling), None)
 
 

@@ -1,19 +1,23 @@
 """The body of /v1/responses, as a conversation."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from batching.api.bodies import AS_PARTS, Lenient, Tagged, content_of, image, log_ignored, placeholder, tool_call
-from batching.api.openai.requests import Tiered
+from batching.api.bodies import AS_PARTS, Lenient, Tagged, as_text, content_of, image, placeholder, tool_call
+from batching.api.generation import Generation, TemplateFields
 from batching.api.openai_responses.tools import Offer, flat_name, flattened
+from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
-from batching.settings import Sampling
-from batching.text.events import Conversation, Format, Message, Options
+from batching.text.chat.history import joined
+from batching.text.events import Conversation, Format, Message
 
 _NOTHING_STORED = "This server stores nothing. Send the whole conversation as input"
+_TEXT_TYPES = {"text", "input_text", "output_text", "refusal"}
+_FILE_TYPES = {"input_file", "input_audio", "input_video", "image_url"}
 
 
 class Piece(Tagged):
@@ -26,7 +30,9 @@ class Piece(Tagged):
     def read(self, asked_in: str | None = None) -> str | Json:
         if self.type == "input_image":
             return image(self.image_url)
-        return self.text if self.text is not None else self.refusal or placeholder(self.type, asked_in)
+        if self.type in _TEXT_TYPES or (self.text and self.type not in _FILE_TYPES):
+            return self.text or self.refusal
+        return placeholder(self.type, asked_in)
 
 
 class Item(Tagged):
@@ -45,15 +51,18 @@ class Item(Tagged):
     name: str = ""
     arguments: Any = ""
     input: str = ""
-    output: Annotated[list[Piece] | Json, AS_PARTS] = []  # a hosted tool's may be an object
+    output: Annotated[list[Piece] | Json, AS_PARTS] = []  # some clients send a result's own object
     tools: list[Offer] = []
 
     def add_to(self, messages: list[Message], is_last: bool) -> None:
         match self.type:
             case "message" if self.role == "assistant":
-                _open_turn(messages)["content"] += "".join(piece.text or piece.refusal for piece in self.content)
+                turn = _open_turn(messages)
+                for piece in self.content:
+                    turn["content"] = joined(turn["content"], content_of([piece.read()]), "")
             case "message":
-                content = content_of(piece.read("input" if is_last else None) for piece in self.content)
+                asked_in = "input" if is_last or self.role != "user" else None
+                content = content_of(piece.read(asked_in) for piece in self.content)
                 messages.append({"role": "user" if self.role == "user" else "system", "content": content})
             case "reasoning":
                 if thought := content_of(piece.text or "" for piece in self.content or self.summary):
@@ -64,7 +73,8 @@ class Item(Tagged):
                 call = tool_call(self.call_id, flat_name(self.namespace, self.name), arguments)
                 _open_turn(messages).setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                content = content_of(piece.read() for piece in self.output if isinstance(piece, Piece))
+                output = self.output
+                content = as_text(output) if isinstance(output, dict) else content_of(each.read() for each in output)
                 messages.append({"role": "tool", "tool_call_id": self.call_id, "content": content})
             case "item_reference":
                 raise InvalidRequest(f"input: {_NOTHING_STORED}, without item_reference.", "input")
@@ -108,8 +118,7 @@ _AS_ITEMS = BeforeValidator(lambda given: [{"role": "user", "content": given}] i
 _AS_CHOICE = BeforeValidator(lambda given: {"type": "mode", "mode": given} if isinstance(given, str) else given)
 
 
-class ResponsesBody(Lenient, Sampling, Tiered):
-    model: str | None = None
+class ResponsesBody(Generation, TemplateFields):
     input: Annotated[list[Item], _AS_ITEMS] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
@@ -120,6 +129,7 @@ class ResponsesBody(Lenient, Sampling, Tiered):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     metadata: Json = {}
+    include: list[str] = []
     previous_response_id: Any = None
     conversation: Any = None
     prompt: Any = None
@@ -131,6 +141,13 @@ class ResponsesBody(Lenient, Sampling, Tiered):
         if given:
             raise ValueError(f"{_NOTHING_STORED}, and wait for the answer.")
 
+    @field_validator("include")
+    @classmethod
+    def _has_no_logprobs(cls, include: list[str]) -> list[str]:
+        if "message.output_text.logprobs" in include:
+            raise ValueError("This route has no logprobs. Use /v1/chat/completions.")
+        return include
+
     @cached_property
     def offers(self) -> dict[str, Offer]:
         """By the name that the model sees."""
@@ -139,18 +156,22 @@ class ResponsesBody(Lenient, Sampling, Tiered):
 
     def translate(self) -> Conversation:
         messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        question = next((item for item in reversed(self.input) if item.role not in ("system", "developer")), None)
         for item in self.input:
-            item.add_to(messages, item is self.input[-1])
+            item.add_to(messages, item is question)
         wanted, choice = self.text.format, self.tool_choice
         format = None if wanted.type == "text" else Format("json_schema", wanted.json_schema, "text.format")
         allowed = {offer.flat_name for offer in choice.tools} or self.offers
+        options = self._common_options(format)
         return Conversation(
             tuple(messages),
-            Options(self.model, Sampling.layered(self), self.max_output_tokens, format=format, priority=self.rank),
+            replace(options, max_tokens=self.max_output_tokens or options.max_tokens),
             tuple(offer.as_function() for name, offer in self.offers.items() if name in allowed),
             tool_choice="required" if choice.name else choice.mode,
             forced_tool=flat_name(choice.namespace, choice.name) or None,
             parallel_tool_calls=self.parallel_tool_calls,
-            effort=self.reasoning.effort,
+            effort=self.reasoning.effort or self._effort,
+            thinking_budget=self._thinking_budget,
             streams_calls=self.stream,
+            template_variables=self.chat_template_kwargs,
         )

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import ConfigDict
 
-from batching.api.bodies import Tagged, log_ignored, tool
+from batching.api.bodies import Tagged, tool
+from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.text.events import Tool
 

@@ -1,14 +1,17 @@
 """What the names of GGUF files say: which are models, which belong together, and how each is quantized."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 _ENDING = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Hidden files, vision towers, calibration data and draft layers, which lie beside models.
 _COMPANION = re.compile(r"^\.|mmproj|^imatrix|\.imatrix\.gguf$|^mtp-", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*", re.IGNORECASE)
+_SETTLED_S = 2  # a change sooner after another may leave a folder's date as it is
 
 
 def model_name(file_name: str) -> str:
@@ -46,7 +49,22 @@ def projectors_among(names: Iterable[str]) -> list[str]:
 def projectors_beside(path: Path) -> list[Path]:
     """Publishers put a model of several parts into a folder named by its tag, and leave the tower outside."""
     folders = path.parents[: 2 if _TAG.fullmatch(path.parent.name) else 1]
-    return [folder / name for folder in folders for name in projectors_among(each.name for each in folder.glob("*"))]
+    return [folder / name for folder in folders for name in _projectors_in(folder)]
+
+
+def _projectors_in(folder: Path) -> tuple[str, ...]:
+    """Listing the folder for each of its models would take the square of their number."""
+    try:
+        status = folder.stat()
+    except OSError:
+        return ()
+    is_settled = time.time() - status.st_ctime > _SETTLED_S
+    return (_listed_projectors if is_settled else _listed_projectors.__wrapped__)(folder, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _listed_projectors(folder: Path, changed_ns: int) -> tuple[str, ...]:
+    return tuple(projectors_among(each.name for each in folder.glob("*")))
 
 
 def models_among(names: Iterable[str]) -> list[str]:

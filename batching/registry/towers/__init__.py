@@ -6,6 +6,7 @@ from batching.errors import ModelError
 from batching.families import read_config
 from batching.families.towers import TOWERS
 from batching.records import Weights
+from batching.registry.edited import may_pass
 from batching.registry.gguf.source import GgufSource
 from batching.registry.source import open_source
 from batching.registry.towers.folder import read_folder_tower
@@ -35,6 +36,8 @@ def find_tower(weights: Weights) -> StoredTower | Blind | None:
             raise ModelError(f"its vocabulary has no {spec.marker}, so the vision tower is another model's")
         return StoredTower.of(spec, config, decoder, tensors)
     except ModelError as error:
+        if may_pass(error):  # so it must not be cached
+            raise
         return Blind(str(error).rstrip("."))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         return Blind(f"the description of its vision tower makes no sense ({error!r})")

@@ -53,10 +53,13 @@ def write_merged(base: Path, adapter: Path, folder: Path, end_tokens: Collection
     source.tokenizer().save(str(folder / "tokenizer.json"))
     templates = [{"name": name, "template": text} for name, text in source.chat_templates.items()]
     tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", **source.tokenizer_config}
+    generation = {"eos_token_id": sorted(end_tokens)}
+    if suppressed := source.generation_config.get("suppress_tokens"):
+        generation["suppress_tokens"] = suppressed
     for file, contents in {
         "model.safetensors.index.json": {"metadata": {}, "weight_map": homes},
         "tokenizer_config.json": tokenizer | ({"chat_template": templates} if templates else {}),
-        "generation_config.json": {"eos_token_id": sorted(end_tokens)},
+        "generation_config.json": generation,
     }.items():
         (folder / file).write_text(json.dumps(contents, indent=2), encoding="utf-8")
 

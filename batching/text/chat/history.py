@@ -13,9 +13,8 @@ def joined(first: Any, second: Any, between: str = "\n\n") -> Any:
         return first or second
     if isinstance(first, str) and isinstance(second, str):
         return first + between + second
-    pieces = (
-        piece if isinstance(piece, list) else [{"type": "text", "text": piece}] for piece in (first, between, second)
-    )
+    given = filter(None, (first, between, second))
+    pieces = (piece if isinstance(piece, list) else [{"type": "text", "text": piece}] for piece in given)
     return [part for piece in pieces for part in piece]
 
 

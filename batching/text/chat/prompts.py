@@ -1,17 +1,21 @@
 """Turns a conversation into a prompt."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
+from batching.caller import current_caller
 from batching.errors import InvalidRequest
-from batching.records import ModelInfo, Thinking, Weights
+from batching.records import ModelInfo, Thinking, Weights, cache_scope
 from batching.registry.source import open_source
 from batching.settings import Limits
-from batching.text.chat import history
+from batching.text.chat import generic_tools, history
+from batching.text.chat.control_tokens import ControlTokens, control_tokens_of
 from batching.text.chat.exact import Transcripts
 from batching.text.chat.reader import ChatReader, Start
 from batching.text.chat.reply import Reply, Schema
@@ -20,7 +24,7 @@ from batching.text.chat.style import Style, style_of
 from batching.text.chat.syntaxes.base import Syntax
 from batching.text.events import Conversation, Message, Tool
 from batching.text.grammar import grammar_of
-from batching.text.images import Images
+from batching.text.images import image_marks, place_images, take_images
 from batching.text.prompt import Prompt
 from batching.text.template import ChatTemplate, chosen_template, own_template
 from batching.text.tokenizer import Tokenizer
@@ -30,12 +34,37 @@ log = logging.getLogger(__name__)
 _CUT = "(the reply goes on from here)"
 
 
+@dataclass(frozen=True, slots=True)
+class _Inputs:
+    """These are all the parts of a request that reach the template."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool]
+    variables: Mapping[str, Any]
+
+    def escaped(self, controls: ControlTokens, style: Style) -> "_Inputs":
+        def field(message: Message, name: str) -> Any:
+            if name == "role":
+                return message[name]
+            is_reply = (
+                message["role"] == "assistant" and name == "content"
+            )  # clients send thoughts and calls back there
+            return controls.escaped(message[name], style.reply_marks if is_reply else (), name == "tool_calls")
+
+        return _Inputs(
+            [{name: field(message, name) for name in message} for message in self.messages],
+            controls.escaped(self.tools, in_tools=True),
+            controls.escaped(dict(self.variables)),
+        )
+
+
 class ChatPrompts:
     """Its methods block."""
 
-    def __init__(self, tokenizer: Callable[[Weights], Tokenizer], images: Images, limits: Limits) -> None:
-        self._tokenizer, self._images, self._limits = tokenizer, images, limits
+    def __init__(self, tokenizer: Callable[[Weights], Tokenizer], limits: Limits) -> None:
+        self._tokenizer, self._limits = tokenizer, limits
         self._transcripts = Transcripts()
+        self._opening_tokens: Callable[[ChatTemplate, Tokenizer, bytes], list[int]] = lru_cache(64)(lambda *_: [])
         self._own_template: Callable[[Weights, bool], ChatTemplate] = lru_cache(16)(
             lambda weights, with_tools: own_template(open_source(weights.path), tokenizer(weights), with_tools)
         )
@@ -53,28 +82,46 @@ class ChatPrompts:
         tools = () if asked.tool_choice == "none" else asked.tools
         tokenizer, template = self._tokenizer(model.weights), self.template(model, bool(tools))
         style, schemas = style_of(template, tokenizer), _schemas(tools)
-        if tools and not style.has_tools:
-            lack = "writes calls in an unknown way" if template.reads_tools else "has no place for them"
-            log.warning("A request has tools, but the chat template of %s %s.", model.name, lack)
+        if tools and template.reads_tools and not style.has_tools:
+            log.warning("A request has tools, but the chat template of %s writes calls in an unknown way.", model.name)
+        if asked.continues and (asked.messages[-1]["role"] != "assistant" or "tool_calls" in asked.messages[-1]):
+            problem = "Only an assistant's message without tool calls can be continued."
+            raise InvalidRequest(f"messages: {problem}", "messages")
         if style.needs_descriptions:
             tools = tuple(tool | {"function": {"description": ""} | tool["function"]} for tool in tools)
-        messages, files = self._images.take(asked.messages, model)
-        messages = _opened(messages, model)
-        variables = {**tokenizer.named_tokens, **style.variables(asked.effort), **asked.template_variables}
-        text, start = _write(
-            template, style, messages, tools, variables, asked.continues, self._limits.max_template_steps
-        )
+        marks = " ".join((*style.reply_marks, "" if template.reads_tools else generic_tools.MARKS))
+        controls = control_tokens_of(template, tokenizer, marks + image_marks(asked.messages, model))
+
+        def completed(given: _Inputs) -> _Inputs:
+            messages = _opened(take_images(given.messages, model), model)
+            variables = {**tokenizer.named_tokens, **style.variables(asked.effort), **given.variables}
+            if template.reads_tools:
+                return _Inputs(messages, given.tools, variables)
+            return _Inputs(generic_tools.with_tools_as_text(messages, given.tools), (), variables)
+
+        # As it was sent at first, so that a hopeless text is refused before it is searched.
+        sent = _Inputs(list(asked.messages), list(tools), asked.template_variables)
+        inputs = completed(sent)
+        text, start = _write(template, style, inputs, asked.continues, self._limits.max_template_steps)
         if only_counted:
             self._limits.check("max_counted_size", len(text), "characters to count")
         else:
             tokenizer.check_reach(text, model.context_tokens)
         log.debug("Prompt for %s: %r", model.name, text)
+        try:
+            escaped = sent.escaped(controls, style)
+        except RecursionError:  # a call's arguments may come as a string, whose depth no limit has checked
+            raise InvalidRequest("messages: A tool call's arguments are nested too deeply.", "messages") from None
+        if escaped != sent:
+            text, start = _write(template, style, completed(escaped), asked.continues, self._limits.max_template_steps)
+        chat = controls.read(text)
 
-        has_history = any(message["role"] == "assistant" for message in messages)
-        tokens = self._transcripts.encode(model.weights, text, tokenizer) if has_history else None
+        source = model.weights, cache_scope(current_caller().tenant, asked.options.cache_salt)
+        has_history = any(message["role"] == "assistant" for message in inputs.messages)
+        tokens = self._transcripts.encode(source, chat, controls) if has_history else None
         if tokens is None:
-            tokens = tokenizer.encode(text) if template.is_models_own else tokenizer.opened(tokenizer.encode(text))
-        remember = self._transcripts.recorder(model.weights, text, tokens)
+            tokens = controls.encode(chat) if template.is_models_own else tokenizer.opened(controls.encode(chat))
+        remember = self._transcripts.recorder(source, chat, tokens)
 
         def reader() -> ChatReader:
             reply = Reply(
@@ -84,12 +131,9 @@ class ChatPrompts:
 
         grammar = _grammar(asked, schemas, style.syntax, start, tokenizer)
         ends = (tokenizer.backend.token_to_id(mark) for mark in style.syntax.ends)
-        system = list(takewhile(lambda message: message["role"] == "system", messages))
         prompt = Prompt(
             tokens,
-            _shared_tokens(
-                template, tokenizer, json.dumps([history.folded(system, style.folded_roles), tools, variables])
-            ),
+            self._shared_tokens(template, tokenizer, style, inputs),
             markers=template.stop,
             end_tokens=frozenset(token for token in ends if token is not None),
             grammar=grammar,
@@ -97,7 +141,17 @@ class ChatPrompts:
             read_specials=frozenset(style.thought.specials + (style.syntax.specials if tools else ())),
             reader=reader,
         )
-        return self._images.place(prompt, files, model, tokenizer)
+        return place_images(prompt, asked.messages, model, tokenizer)
+
+    def _shared_tokens(self, template: ChatTemplate, tokenizer: Tokenizer, style: Style, inputs: _Inputs) -> int:
+        """A repeat of the system messages, tools and variables is not rendered again. Only their hash is kept."""
+        system = list(takewhile(lambda message: message["role"] == "system", inputs.messages))
+        given = history.folded(system, style.folded_roles), inputs.tools, inputs.variables
+        digest = hashlib.sha256(json.dumps([current_caller().tenant, *given]).encode()).digest()
+        known = self._opening_tokens(template, tokenizer, digest)
+        if not known:
+            known.append(len(tokenizer.encode(template.opening(*given))))
+        return max(0, known[0] - 1)  # the last may merge with what follows
 
 
 def _schemas(tools: Sequence[Tool]) -> dict[str, Schema]:
@@ -117,22 +171,15 @@ def _opened(messages: list[Message], model: ModelInfo) -> list[Message]:
 
 
 def _write(
-    template: ChatTemplate,
-    style: Style,
-    messages: list[Message],
-    tools: Sequence[Tool],
-    variables: Mapping[str, Any],
-    continues: bool,
-    most_steps: int,
+    template: ChatTemplate, style: Style, inputs: _Inputs, continues: bool, most_steps: int
 ) -> tuple[str, Start]:
     def render(messages: Sequence[Message], **more: Any) -> str:
         messages = history.with_tool_names(history.folded(messages, style.folded_roles))
         messages = style.syntax.fit(history.with_thoughts(messages, style.thought))
-        return template.render(messages, tools, {**variables, **more}, most_steps)
+        return template.render(messages, inputs.tools, {**inputs.variables, **more}, most_steps)
 
+    messages = list(inputs.messages)
     thought, begun = style.thought, messages.pop() if continues else {}
-    if continues and (begun["role"] != "assistant" or "tool_calls" in begun):
-        raise InvalidRequest("messages: Only an assistant's message without tool calls can be continued.", "messages")
     if content := begun.get("content"):
         # A mark after it keeps the template from trimming the text, and shows where the end of the turn begins.
         last = begun | {"content": history.joined(content, _CUT, "")}
@@ -179,10 +226,3 @@ def _thinking(
         return None
     opening = tokenizer.encode(thought.opening) if start == "turn" else ()
     return Thinking(opening, tokenizer.encode(thought.closing + thought.then), budget)
-
-
-@lru_cache(maxsize=16)
-def _shared_tokens(template: ChatTemplate, tokenizer: Tokenizer, given: str) -> int:
-    """The system messages, tools and variables come as JSON, so that a repeat of them is not rendered again."""
-    opening = template.opening(*json.loads(given))
-    return max(0, len(tokenizer.encode(opening)) - 1)  # the last may merge with what follows

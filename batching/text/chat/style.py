@@ -30,6 +30,7 @@ _LATE_WORDS = "(a late message)"
 class Style:
     syntax: Syntax
     has_tools: bool  # otherwise the syntax is a guess
+    reply_marks: frozenset[str]  # the control tokens that a model writes within its own turn
     thought: Thought
     has_thinking: bool  # otherwise a thought is unannounced
     efforts: tuple[str, ...]
@@ -64,14 +65,18 @@ def style_of(template: ChatTemplate, tokenizer: Tokenizer) -> Style:
         return _LATE_WORDS not in written([_USER, _ASSISTANT, {"role": role, "content": _LATE_WORDS}, _USER])
 
     sample = written([_USER, _ASSISTANT, _USER]) + written(_ROUND_TRIP, [_TOOL])
-    syntax = next((syntax for syntax in SYNTAXES if re.search(syntax.sign, sample)), None)
+    syntaxes = SYNTAXES if template.reads_tools else ()
+    syntax = next((syntax for syntax in syntaxes if re.search(syntax.sign, sample)), None)
     mentioned = [thought for thought in THOUGHTS if thought.specials[0] in template.source]
     spelled = [thought for thought in THOUGHTS if thought.in_content and is_token(thought.specials[0])]
     thought = [*mentioned, *spelled, THINK][0]
     bare_tool = {"type": "function", "function": {"name": "probe", "parameters": _SCHEMA}}
+    # Harmony's thought is a turn of its own, so its marks could open any other.
+    reply_marks = {*(() if thought.then else thought.specials), *(syntax or HERMES).specials}
     return Style(
         syntax or HERMES,
-        has_tools=bool(syntax) and template.reads_tools,
+        has_tools=bool(syntax),
+        reply_marks=frozenset(reply_marks),
         thought=thought,
         has_thinking=bool(mentioned) and (template.is_models_own or is_token(thought.specials[0])),
         efforts=tuple(filter(knows, EFFORTS)),

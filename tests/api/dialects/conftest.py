@@ -1,6 +1,6 @@
 import pytest
 
-from batching.api.openai.requests import warn_once
+from batching.api.other_fields import warn_once
 from batching.records import Delta
 from batching.registry.source import open_source
 from batching.text.replies import Replies

@@ -49,9 +49,10 @@ class FormatFields(Record):
     grammar: str | None = None
     grammar_string: str | None = None
 
-    def _format(self) -> Format | None:
+    def _format(self, own: Format | None) -> Format | None:
         outputs = self.structured_outputs
         offered = (
+            *([own] if own else []),
             Format("json_schema", self.response_format and self.response_format.schema_asked(), "response_format"),
             Format("json_schema", _ANY_OBJECT if outputs.json_object else outputs.spec, "structured_outputs"),
             Format("json_schema", self.guided_json, "guided_json"),
@@ -67,7 +68,7 @@ class FormatFields(Record):
             Format("grammar", self.grammar_string, "grammar_string"),
         )
         # SillyTavern sends an empty one for none, and one grammar under two names.
-        if not (asked := [each for each in offered if each.spec]):
+        if not (asked := [each for each in offered if each.spec or each is own]):
             return None
         first, *others = asked
         for other in others:

@@ -1,0 +1,138 @@
+"""The request fields that every dialect takes besides its own."""
+
+import hashlib
+import random
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+
+from batching.api.bodies import Lenient
+from batching.api.formats import FormatFields
+from batching.api.responses import Json
+from batching.errors import InvalidRequest
+from batching.settings import Record, Sampling, Texts
+from batching.text.chat.thoughts import Effort
+from batching.text.events import Format, Options
+
+# Other servers' names. SillyTavern sends several for one value; ours counts first, and then the first of these.
+_ALIASES = {
+    "max_tokens": ("max_new_tokens", "n_predict", "num_predict"),
+    "min_tokens": ("min_length",),
+    "seed": ("sampler_seed",),
+    "stop": ("stopping_strings",),
+    "typical_p": ("typical",),
+    "top_n_sigma": ("nsigma",),
+    "repetition_penalty": ("rep_pen", "repeat_penalty"),
+    "repetition_range": ("repetition_penalty_range", "rep_pen_range", "repeat_last_n", "penalty_range"),
+    "dry_penalty_last_n": ("dry_range",),
+    "custom_token_bans": ("banned_tokens",),
+    "allowed_token_ids": ("allowed_tokens",),
+}
+
+
+class Queued(Record):
+    """These fields decide when a request runs, and whose cached tokens it may use."""
+
+    service_tier: str | None = None
+    """`flex` marks background work."""
+    priority: int = Field(0, lt=1 << 31)
+    """Above 0 marks background work. Nothing goes ahead of 0."""
+    cache_salt: str = ""
+    """Requests share cached tokens only if their salts are equal."""
+
+    @field_validator("cache_salt")
+    @classmethod
+    def _hashed(cls, salt: str) -> str:
+        return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()  # it may be of any size
+
+    @property
+    def rank(self) -> int:
+        """As `Request.priority`."""
+        return max(self.priority, int(self.service_tier == "flex"))
+
+
+def _split_ids(ids: Any) -> Any:
+    return [each for each in ids.split(",") if each.strip()] if isinstance(ids, str) else ids
+
+
+class Generation(Lenient, Sampling, FormatFields, Queued):
+    """A sampling field that a request leaves out comes from the server's flags, the registry or the model."""
+
+    model: str | None = None
+    """By default, the one that --model names."""
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    """Takes precedence over max_tokens."""
+    min_tokens: int = Field(0, ge=0)
+    seed: int | None = None
+    """-1 is a random one."""
+    ignore_eos: bool = False
+    ban_eos_token: bool = False
+    stop_token_ids: list[int] = []
+    custom_token_bans: Annotated[list[int], BeforeValidator(_split_ids)] = []
+    allowed_token_ids: list[StrictInt] = []
+    banned_strings: Texts = ()
+    bad_words: Texts = ()
+    skip_special_tokens: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _merge_aliases(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        merged = dict(given)
+        for name, aliases in _ALIASES.items():
+            values = [merged.pop(each, None) for each in (name, *aliases)]
+            if found := [value for value in values if value is not None]:
+                merged[name] = found[0]
+        if merged.get("max_tokens") in (-1, -2) and "max_tokens" not in given:  # llama.cpp's "no limit"
+            del merged["max_tokens"]
+        return merged
+
+    def _common_options(self, own_format: Format | None = None) -> Options:
+        """`own_format` is what the dialect's own field asks for."""
+        return Options(
+            self.model,
+            Sampling.layered(self),
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            seed=random.getrandbits(64) if self.seed == -1 else self.seed,
+            ignore_eos=self.ignore_eos,
+            format=self._format(own_format),
+            min_tokens=self.min_tokens,
+            stop_tokens=frozenset(self.stop_token_ids),
+            skip_special_tokens=self.skip_special_tokens,
+            ban_end_tokens=self.ban_eos_token,
+            banned_strings=self.banned_strings + self.bad_words,
+            banned_tokens=frozenset(self.custom_token_bans),
+            allowed_tokens=frozenset(self.allowed_token_ids),
+            priority=self.rank,
+            cache_salt=self.cache_salt,
+        )
+
+
+class TemplateFields(Record):
+    """These fields reach the chat template. A dialect's own field for the same thing wins."""
+
+    chat_template_kwargs: Json = {}
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1)
+    """-1 is no limit."""
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_lost(self) -> Self:
+        for name in {"messages", "tools"} & self.chat_template_kwargs.keys():
+            raise InvalidRequest(f"chat_template_kwargs: `{name}` comes from the request.", "chat_template_kwargs")
+        return self
+
+    @property
+    def _effort(self) -> str | None:
+        return self.reasoning_effort or effort_of(self.enable_thinking)
+
+    @property
+    def _thinking_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
+
+
+def effort_of(thinks: bool | str | None) -> str | None:
+    return ("on" if thinks else "none") if isinstance(thinks, bool) else thinks
