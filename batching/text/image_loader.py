@@ -86,9 +86,10 @@ class ImageLoader:
         pixels = self._recent.get(key)
         if not pixels:
             async with self._turns[current_caller().tenant]:
-                pixels = self._recent.get(key) or await asyncio.wrap_future(
-                    self._thread.submit(self._process, file, tower, scope)
-                )
+                pixels = self._recent.get(key)  # a request before this one may have had the same image
+                if not pixels:
+                    decoding = self._thread.submit(self._process, file, tower, scope)
+                    pixels = await asyncio.wrap_future(decoding)
         self._recent[key] = pixels
         self._recent.move_to_end(key)
         while sum(each.size_bytes for each in self._recent.values()) > _KEPT_BYTES or len(self._recent) > _KEPT_IMAGES:

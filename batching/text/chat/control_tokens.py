@@ -125,7 +125,8 @@ class ControlTokens:
                 original_ids[number] = tuple(
                     token.id for letter in content for token in original.model.tokenize(letter)
                 )
-        original_ids |= {strict.token_to_id(token.content): (number,) for number, token in renamed.items()}
+        strict_ids = {token.content: number for number, token in strict.get_added_tokens_decoder().items()}
+        original_ids |= {strict_ids[token.content]: (number,) for number, token in renamed.items()}
         return strict, original_ids
 
 
