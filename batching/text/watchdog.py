@@ -11,10 +11,11 @@ class Watchdog:
 
     def __init__(self, patience_s: float, bark: Callable[[], object] | None = None) -> None:
         """When waits have gone on for too long it calls `bark`. Without one, the wait raises TimeoutError."""
-        self._patience_s, self._bark = patience_s, bark or self._interrupt
+        self._patience_s, self._bark = patience_s, bark
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(patience_s, self._check)
         self._waits, self._since, self._has_interrupted = 0, 0.0, False
+        self._task: asyncio.Task[object] | None = None
 
     async def watch(self, awaited: Awaitable[T]) -> T:
         if not self._waits:
@@ -31,12 +32,12 @@ class Watchdog:
 
     def close(self) -> None:
         self._timer.cancel()
+        self._task = None  # a task that fails would otherwise form a cycle, which holds the whole request
 
     def _check(self) -> None:
         if (left_s := self._patience_s - (self._loop.time() - self._since if self._waits else 0)) > 0:
             self._timer = self._loop.call_later(left_s, self._check)
-        else:
+        elif self._bark:
             self._bark()
-
-    def _interrupt(self) -> None:
-        self._has_interrupted = bool(self._task and self._task.cancel())
+        else:
+            self._has_interrupted = bool(self._task and self._task.cancel())

@@ -9,7 +9,7 @@ import socket
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import psutil
 import pytest
@@ -242,23 +242,58 @@ def test_a_budget_is_never_overdrawn_and_comes_back_whole(steps):
         lambda text: {"model": text},
         lambda text: {"messages": [{"role": "system", "content": "x", "note": text}, *user("x")]},
         lambda text: {"messages": user(text)},
+        lambda text: {"messages": user(text), "stream": True},
+        lambda text: {"temperature": text},
+        lambda text: {"note": text, "logit_bias": {"999999": 1}},
+        lambda text: {"note": text, "guided_regex": "("},
+        lambda text: {"note": text, "stream": True},
+        lambda text: {"note": text, "n": 2, "stop": "e"},
     ],
 )
 def test_an_ended_request_leaves_nothing_large_behind(body_of, tiny_server):
-    def send(number):
-        text = str(number) * (1 << 20)
-        tiny_server.post("chat/completions", **{"messages": user("x"), "max_tokens": 1} | body_of(text))
+    def send(text):
+        body = {"messages": user("x"), "max_tokens": 1} | body_of(text)
+        with connect_to(tiny_server) as client:
+            client.request("POST", "/v1/chat/completions", json.dumps(body))
+            client.getresponse().read()
 
-    send(0)
+    assert_nothing_stays(send, tiny_server)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_abandoned_request_leaves_nothing_large_behind(stream):
+    def send(text):
+        body = RAW | {"max_tokens": 500, "ignore_eos": True, "stream": stream, "note": text}
+        backend.steps.allow(0)
+        with connect_to(server) as client:
+            client.request("POST", "/v1/completions", json.dumps(body))
+            wait_until(lambda: server.resident.sequences)
+        wait_until(lambda: not server.resident.channels)
+        backend.steps.allow(None)
+        wait_until(lambda: server.resident.idle)
+
+    backend = GatedBackend()
+    with serve(TINY, backend=backend) as server:
+        assert_nothing_stays(send, server)
+
+
+def connect_to(server):
+    return closing(http.client.HTTPConnection("127.0.0.1", server.http.base_url.port))
+
+
+def assert_nothing_stays(send, server):
+    """Without the cycle collector, which runs rarely in a server and never sees what a load has frozen."""
+    send("0" * (1 << 20))
+    gc.disable()
     tracemalloc.start()
     try:
         for number in range(1, 6):
-            send(number)
-        tiny_server.say("x", max_tokens=1)  # a connection and a worker thread each keep their last request
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 1.5 * (1 << 20)
+            send(str(number) * (1 << 20))
+        server.say("x", max_tokens=1)  # a worker thread keeps its last request
+        assert tracemalloc.get_traced_memory()[0] < 2.5 * (1 << 20)
     finally:
         tracemalloc.stop()
+        gc.enable()
 
 
 def test_one_tenants_slow_work_takes_no_thread_from_the_others(keys, monkeypatch):
@@ -326,7 +361,7 @@ def test_tenants_take_turns_image_by_image_and_share_none(keys, tmp_path, monkey
 
 def test_images_count_against_the_memory_for_requests(tmp_path):
     vision_model(tmp_path)
-    with serve(tmp_path, max_request_memory=1) as server:
+    with serve(tmp_path, max_request_memory=0.5) as server:
         assert server.chat([showing(picture(), "x")], max_tokens=1).choices
-        response = server.post("chat/completions", messages=[showing(*map(picture, range(20)))], max_tokens=1)
+        response = server.post("chat/completions", messages=[showing(*map(picture, range(16)))], max_tokens=1)
         assert response.status_code == 400 and "--max-request-memory" in response.text
