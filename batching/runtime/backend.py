@@ -1,7 +1,9 @@
 """The devices, as the engine sees it."""
 
+import ctypes
 import gc
 import logging
+import platform
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -41,6 +43,8 @@ class TorchBackend:
     def release_memory(self, thoroughly: bool) -> None:
         if thoroughly:  # this takes a tenth of a second, which a swap cannot spare
             gc.collect()
+            if platform.libc_ver()[0] == "glibc":  # which keeps freed memory that lies between blocks in use
+                ctypes.CDLL(None).malloc_trim(0)
         self._device.release_memory()
 
     def open(self, model: ModelInfo, room_bytes: int) -> Handle:
