@@ -46,9 +46,8 @@ class _Inputs:
         def field(message: Message, name: str) -> Any:
             if name == "role":
                 return message[name]
-            is_reply = (
-                message["role"] == "assistant" and name == "content"
-            )  # clients send thoughts and calls back there
+            # Clients send thoughts and calls back there.
+            is_reply = message["role"] == "assistant" and name == "content"
             return controls.escaped(message[name], style.reply_marks if is_reply else (), name == "tool_calls")
 
         return _Inputs(
