@@ -1,6 +1,7 @@
 """How a process ends, and what it leaves: signals, a lost device, a full disk."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
@@ -162,6 +163,8 @@ def test_a_full_disk_and_then_kill_9_leave_the_prompt_cache_whole(tmp_path):
         server.complete([5] * 2000, max_tokens=1)
         wait_until(lambda: len(list(tmp_path.rglob("*.kv"))) > 9)
         server.process.kill()
+    for draft in tmp_path.rglob("*.kv-draft"):  # a young one is kept, as it may be another server's
+        os.utime(draft, (0, 0))
     disk = DiskCache(tmp_path, 1 << 30)
     stored = list((tmp_path / "prompts").iterdir())
     assert len(stored) > 9 and all(asyncio.run(disk.get(bytes.fromhex(path.stem))) for path in stored)
