@@ -66,10 +66,6 @@ def inline_image(data: str) -> Json:
     return image(data if data.startswith("data:") else f"data:image/*;base64,{data}")
 
 
-def as_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def tool(name: str, description: str, parameters: Json | None) -> Tool:
     function = {
         "name": name,

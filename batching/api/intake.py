@@ -75,8 +75,9 @@ class _Exchange:
             return self._unread.pop()
         if self._is_complete:  # only the client's leaving is still to come
             return await self._receive()
+        patience_s = self._settings.timeout if self._is_upload else None  # a JSON body is timed as a whole
         try:
-            async with asyncio.timeout(self._settings.timeout):
+            async with asyncio.timeout(patience_s):
                 message = await self._receive()
         except TimeoutError:  # FastAPI's form parser lets no other kind of error through
             raise HTTPException(408, self._lateness(), {"Connection": "close"}) from None

@@ -16,7 +16,7 @@ _BYTES_A_LOGPROB = 128
 class Channel:
     """Tokens pile up in one delta until it is due and read, so a slow reader costs no more than its reply."""
 
-    def __init__(self, request: Request, interval_s: float, memory: Claim | None = None) -> None:
+    def __init__(self, request: Request, interval_s: float, memory: Claim) -> None:
         self.request, self._memory = request, memory  # for logprobs that have not been read
         self.has_begun = self.started = False  # a step has computed some of it; it has a token
         self.interrupted: Progress | None = None  # how far it had come when it had to leave its runner
@@ -77,15 +77,14 @@ class Channel:
         self._of_prompt = (), b""
         self._tokens.clear()
         self._logprobs.clear()
-        if logprobs and self._memory:
+        if logprobs:
             self._memory.release()
         self._due_at = self._loop.time() + self._interval_s
         return delta
 
     def _count(self, logprobs: Logprobs) -> None:
         try:
-            if self._memory:
-                self._memory.take(_BYTES_A_LOGPROB * (1 + len(logprobs.top)))
+            self._memory.take(_BYTES_A_LOGPROB * (1 + len(logprobs.top)))
         except BatchingError as error:
             self.fail(error)
 

@@ -19,7 +19,8 @@ class Follower:
         self._samplable = self._all & ~_bits(request.model.suppressed_tokens)  # the sampler drops the others
         self._ends = _bits(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
         self._never = _bits(run[0] for run in guide.banned if len(run) == 1)
-        self._allowed = _bits(guide.allowed) or self._all
+        if guide.allowed:
+            self._never |= ~_bits(guide.allowed)
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for run in guide.banned:
             if len(run) > 1:
@@ -80,7 +81,7 @@ class Follower:
         banned = self._never | (self._ends if replied_tokens < self._min_tokens else 0)
         for length in self._ban_lengths:
             banned |= _bits(self._banned_after.get(tuple(self._reply[-length:]), ()))
-        allowed = fitting & self._allowed & ~banned
+        allowed = fitting & ~banned if banned else fitting
         # A grammar that is complete ends the reply, whatever else forbids that.
         return allowed if allowed & self._samplable else fitting & self._ends
 

@@ -2,8 +2,13 @@ import asyncio
 
 import pytest
 
+from batching.budget import Budget
 from batching.engine.channel import Channel
 from batching.errors import ModelError
+
+
+def new_channel(interval_s):
+    return Channel(None, interval_s, Budget(0, "memory", "--memory").claim(""))
 
 
 async def is_waiting(task):
@@ -13,7 +18,7 @@ async def is_waiting(task):
 
 
 async def test_the_first_token_and_the_finish_go_at_once_and_the_rest_waits():
-    channel = Channel(None, interval_s=3600)
+    channel = new_channel(interval_s=3600)
     channel.push(1, None)
     first = asyncio.create_task(channel.read())
     assert not await is_waiting(first) and first.result().tokens == (1,)
@@ -27,14 +32,14 @@ async def test_the_first_token_and_the_finish_go_at_once_and_the_rest_waits():
 
 @pytest.mark.parametrize("interval_s", [0, 0.01])
 async def test_a_token_goes_out_when_due_although_none_follows(interval_s):
-    channel = Channel(None, interval_s)
+    channel = new_channel(interval_s)
     for token in range(3):
         channel.push(token, None)
         assert (await asyncio.wait_for(channel.read(), 60)).tokens == (token,)
 
 
 async def test_tokens_before_a_failure_are_not_lost():
-    channel = Channel(None, 0)
+    channel = new_channel(0)
     channel.push(1, None)
     channel.fail(ModelError("broken"))
     assert (await channel.read()).tokens == (1,)

@@ -55,6 +55,13 @@ def connect():
         yield opened
 
 
+@pytest.fixture
+def small_send_buffer(monkeypatch):
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    monkeypatch.setattr("tests.support.server.listen", lambda settings: listener)
+
+
 def head(length, route="/v1/completions", headers=None):
     lines = {"host": "localhost", "content-length": length, **(headers or {})}
     fields = "".join(f"{name}: {value}\r\n" for name, value in lines.items())
@@ -145,10 +152,9 @@ def test_headers_have_a_size(connect, tiny_server):
     assert b"larger than 64 KiB" in until_closed(client)
 
 
-def test_a_client_that_does_not_read_a_large_answer_holds_its_memory_and_is_dropped(connect, monkeypatch):
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-    monkeypatch.setattr("tests.support.server.listen", lambda settings: listener)
+def test_a_client_that_does_not_read_a_large_answer_holds_its_memory_and_is_dropped(
+    connect, small_send_buffer, monkeypatch
+):
     held, add = [0], Budget.add
     monkeypatch.setattr(Budget, "add", lambda self, *given: held.append(held[-1] + given[1]) or add(self, *given))
     body = json.dumps({"prompt": "x" * 300_000, "return_token_strs": True}).encode()
@@ -203,10 +209,7 @@ def test_logprobs_share_one_budget(keys):
         assert server.post("completions", **scored).status_code == 200
 
 
-def test_logprobs_that_nobody_reads_are_bounded(connect, monkeypatch):
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-    monkeypatch.setattr("tests.support.server.listen", lambda settings: listener)
+def test_logprobs_that_nobody_reads_are_bounded(connect, small_send_buffer, monkeypatch):
     monkeypatch.setattr("batching.text.jobs._BYTES_A_LOGPROB", 0)  # so that only the unread ones count
     body = json.dumps(RAW | {"max_tokens": 2000, "ignore_eos": True, "stream": True, "logprobs": 20}).encode()
     with serve(TINY, max_request_memory=1, stream_interval=0) as server:
@@ -290,7 +293,7 @@ def assert_nothing_stays(send, server):
         for number in range(1, 6):
             send(str(number) * (1 << 20))
         server.say("x", max_tokens=1)  # a worker thread keeps its last request
-        assert tracemalloc.get_traced_memory()[0] < 2.5 * (1 << 20)
+        assert tracemalloc.get_traced_memory()[0] < 1.5 * (1 << 20)
     finally:
         tracemalloc.stop()
         gc.enable()

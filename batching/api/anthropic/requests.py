@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
-from batching.api.bodies import AS_PARTS, Tagged, as_text, content_of, image, placeholder, tool, tool_call
+from batching.api.bodies import AS_PARTS, Tagged, content_of, image, placeholder, tool, tool_call
 from batching.api.generation import Generation, TemplateFields
 from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts
-from batching.text.chat.history import joined
+from batching.text.chat.history import as_text, joined
 from batching.text.events import Conversation, Format, Message, Tool
 
 # Claude Code's first line changes with every request, and would keep the prefix cache from ever hitting.

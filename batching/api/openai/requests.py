@@ -17,7 +17,7 @@ class StreamOptions(Record):
 
 
 class Body(Generation):
-    """A sampling field that a request leaves out comes from the server's flags, the registry or the model."""
+    """These are the fields that OpenAI's chats and completions add to those of every dialect."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from batching.api.bodies import AS_PARTS, Lenient, Tagged, as_text, content_of, image, placeholder, tool_call
+from batching.api.bodies import AS_PARTS, Lenient, Tagged, content_of, image, placeholder, tool_call
 from batching.api.generation import Generation, TemplateFields
 from batching.api.openai_responses.tools import Offer, flat_name, flattened
 from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
-from batching.text.chat.history import joined
+from batching.text.chat.history import as_text, joined
 from batching.text.events import Conversation, Format, Message
 
 _NOTHING_STORED = "This server stores nothing. Send the whole conversation as input"

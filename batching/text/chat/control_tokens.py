@@ -57,13 +57,12 @@ class ControlTokens:
 
         self.tokenizer = tokenizer
         self._ids = {token.content: number for number, token in tokenizer.added_tokens.items() if is_control(token)}
-        self._pattern = re.compile(_any_of(self._ids) or "(?!)")
-        self._openers = re.compile(_any_of(text[0] for text in self._ids) or "(?!)")
+        self._pattern = _matching(self._ids)
+        self._openers = _matching(text[0] for text in self._ids)
         self._beginnings = {text[:end] for text in self._ids for end in range(1, len(text))}
         self._tag_names = {text[1:-1].removeprefix("/") for text in self._ids} - _TOOL_WORDS - {""}
         self._longest = max(map(len, self._ids), default=0)
-        deleted = _any_of(found[2] for found in _DELETED_TEXT.finditer(template_source))
-        self._seams = re.compile(deleted or "(?!)")
+        self._seams = _matching(found[2] for found in _DELETED_TEXT.finditer(template_source))
 
     def escaped(self, value: Any, kept: Container[str] = (), in_tools: bool = False) -> Any:
         """A copy of any JSON value. Tokens in `kept` stay control tokens."""
@@ -140,6 +139,10 @@ def _with_escapes(text: str, places: list[int]) -> str:
     """One after the character at each of these places, which ascend."""
     cuts = [0, *(place + 1 for place in places), len(text)]
     return _ESCAPE.join(text[start:end] for start, end in pairwise(cuts))
+
+
+def _matching(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(_any_of(texts) or "(?!)")  # an empty pattern would match everywhere
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -1,10 +1,8 @@
 """Tools for a chat template that has no place for them: they go into the messages' text, in Hermes' syntax."""
 
-import json
 from collections.abc import Sequence
-from typing import Any
 
-from batching.text.chat.history import joined
+from batching.text.chat.history import as_text, joined
 from batching.text.events import Message, Tool
 
 MARKS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
@@ -35,7 +33,7 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     if not tools:
         return written
     system = written.pop(0) if written and written[0]["role"] == "system" else {"role": "system", "content": ""}
-    offer = _OFFER.format("\n".join(map(_json, tools)))
+    offer = _OFFER.format("\n".join(map(as_text, tools)))
     return [system | {"content": joined(system["content"], offer)}, *written]
 
 
@@ -43,9 +41,5 @@ def _with_calls_as_text(message: Message) -> Message:
     content = message["content"]
     for call in message.get("tool_calls", ()):
         function = {key: call["function"][key] for key in ("name", "arguments")}
-        content = joined(content, f"<tool_call>\n{_json(function)}\n</tool_call>", "\n")
+        content = joined(content, f"<tool_call>\n{as_text(function)}\n</tool_call>", "\n")
     return {name: value for name, value in message.items() if name != "tool_calls"} | {"content": content}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

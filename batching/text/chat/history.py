@@ -1,10 +1,16 @@
 """Reshapes a conversation for templates that cannot take it as clients send it."""
 
+import json
 from collections.abc import Container, Sequence
 from typing import Any
 
 from batching.text.chat.thoughts import Thought
 from batching.text.events import Message
+
+
+def as_text(value: Any) -> str:
+    """JSON, as a message's text holds it."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def joined(first: Any, second: Any, between: str = "\n\n") -> Any:
