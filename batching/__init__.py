@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from batching.errors import BatchingError
 
 if TYPE_CHECKING:
-    from batching.library import Server
+    from batching.server.embedded import Server
 
 __all__ = ["BatchingError", "Server", "__version__"]
 __version__ = "0.1.0"
@@ -16,4 +16,4 @@ def __getattr__(name: str) -> object:
     """On first use, since bootstrap.py runs before any dependency is installed."""
     if name != "Server":
         raise AttributeError(f"module 'batching' has no attribute {name!r}")
-    return import_module("batching.library").Server
+    return import_module("batching.server.embedded").Server

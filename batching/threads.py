@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from batching.caller import asking_tenant
+from batching.types.caller import asking_tenant
 
 T = TypeVar("T")
 

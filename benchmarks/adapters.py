@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from batching.families import read_config
-from batching.families.blocks import DecoderConfig
-from batching.families.projections import projections
+from batching.checkpoint.source import open_source
+from batching.layers.projections import projections
+from batching.layers.specs import DecoderConfig
+from batching.models import read_config
 from batching.registry.adapters import CONFIG, TENSORS
-from batching.registry.source import open_source
 from batching.registry.store import Entry, editing
 from benchmarks.load import Workload, connect
 

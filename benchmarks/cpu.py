@@ -20,9 +20,9 @@ import aiohttp
 import psutil
 from huggingface_hub import snapshot_download
 
-from batching.families import read_config
-from batching.registry.source import open_source
-from batching.scheduling.costs import decoder_costs
+from batching.checkpoint.source import open_source
+from batching.memory.costs import decoder_costs
+from batching.models import read_config
 from benchmarks.load import Workload, connect
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

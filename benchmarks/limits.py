@@ -21,7 +21,7 @@ import psutil
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
-SEEING = ROOT / "tests" / "models" / "vision" / "gemma3"
+SEEING = ROOT / "tests" / "data" / "vision" / "gemma3"
 CHAT, RAW, COUNT = "/v1/chat/completions", "/v1/completions", "/v1/messages/count_tokens"
 ONE = {"prompt": "x", "max_tokens": 1}
 REPLY = {"prompt": "x", "max_tokens": 64, "ignore_eos": True}
@@ -149,7 +149,7 @@ def beside_a_stream(client: httpx.Client, route: str, body: bytes) -> tuple[int,
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
-    parser.add_argument("--model", default=str(ROOT / "tests" / "models" / "tiny-fp16"))
+    parser.add_argument("--model", default=str(ROOT / "tests" / "data" / "tiny-fp16"))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", action="append", choices=[*GROWING, "stream"])
     arguments, flags = parser.parse_known_args()

@@ -20,13 +20,15 @@ from types import SimpleNamespace
 
 import psutil
 
-from batching.cli import server, service
-from batching.records import Capacity, Costs, StepPlan, StepResult
-from batching.scheduling.memory import CARD_DEFAULTS
+from batching.cli import server
+from batching.memory.ledger import CARD_DEFAULTS
+from batching.server import service
+from batching.types.memory import Capacity, Costs
+from batching.types.step import StepPlan, StepResult
 from benchmarks.load import Workload, connect
 
 ROOT = Path(__file__).parent.parent
-TINY = ROOT / "tests/models/tiny-fp16"
+TINY = ROOT / "tests/data/tiny-fp16"
 WORDS = range(300, 383)  # in any byte-level vocabulary, tokens of whole characters
 TARGET_TOKENS_PER_S = 50_000
 HEADING = (

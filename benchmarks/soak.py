@@ -35,7 +35,7 @@ else:
 Json = dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
-MODELS = ROOT / "tests" / "models"
+MODELS = ROOT / "tests" / "data"
 NAMES = {"tiny-fp16": 6, "tiny-gptq": 3, "tiny-exl2-high": 1}  # and how often each is asked for
 ANSWERS: dict[str, str] = json.loads((MODELS / "answers.json").read_bytes())
 COUNT, THINK, OSLO = "Count to twelve.", "Think, then add 2 and 3.", "What is the weather in Oslo?"

@@ -19,12 +19,12 @@ from pathlib import Path
 
 import aiohttp
 
-from batching.families import read_config
+from batching.checkpoint.source import open_source
+from batching.memory.costs import decoder_costs
 from batching.memory.inventory import take_inventory
 from batching.memory.layouts import Layout
 from batching.memory.weights import weight_bytes
-from batching.registry.source import open_source
-from batching.scheduling.costs import decoder_costs
+from batching.models import read_config
 from batching.settings import Loading
 from benchmarks import cpu, overhead
 from benchmarks.load import Workload, connect

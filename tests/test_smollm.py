@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from batching.checkpoint.source import open_source
 from batching.registry.hub import download
-from batching.registry.source import open_source
 from batching.text.tokenizer import Tokenizer
 from tests.support.direct import reference_model, shortfall
 from tests.support.files import ROOT, SMOLLM
@@ -54,7 +54,7 @@ def test_a_short_request_sent_during_a_long_stream_ends_before_it(server):
 @pytest.mark.parametrize("cache_tokens", [None, 768])
 def test_32_concurrent_greedy_requests_are_within_a_thousandth_of_transformers(cache_tokens):
     tokenizer, dice = Tokenizer(open_source(download(SMOLLM))), random.Random(0)
-    text = tokenizer.encode((ROOT / "tests/models/README.md").read_text() + json.dumps(list(range(99))))
+    text = tokenizer.encode((ROOT / "tests/data/README.md").read_text() + json.dumps(list(range(99))))
     prompts = [text[start : start + dice.choice([1, 9, 16, 40, 130, 300])] for start in range(0, 160, 5)]
     by_piece = {tokenizer.piece(token): token for token in range(49152)}
     shown = {piece.decode(errors="backslashreplace"): token for piece, token in by_piece.items()}

@@ -11,7 +11,7 @@ from fastapi import Response
 
 from batching.api.failures import Failure, classify
 from batching.api.responses import SSE, DeferredJSON, EventStream, Json, to_json
-from batching.text.events import Event, Finish, Part, Reasoning, ScoredToken, ToolCall, Usage
+from batching.types.conversation import Event, Finish, Part, Reasoning, ScoredToken, ToolCall, Usage
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from batching.api.other_fields import log_ignored, review
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record
-from batching.text.events import Tool
+from batching.types.conversation import Tool
 
 # A plain string stands for a list of one text part.
 AS_PARTS = BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given)

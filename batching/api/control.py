@@ -4,8 +4,8 @@ from fastapi import APIRouter, Depends
 from pydantic import ConfigDict
 
 from batching.api.serving import Serving
-from batching.caller import require_admin
 from batching.settings import Record
+from batching.types.caller import require_admin
 
 _DONE = {"status": "ok"}
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from batching.errors import InvalidRequest
 from batching.settings import Record
-from batching.text.events import Format
+from batching.types.conversation import Format
 
 _Schema = dict[str, Any] | str
 _ANY_OBJECT = {"type": "object"}

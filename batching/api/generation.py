@@ -11,8 +11,8 @@ from batching.api.formats import FormatFields
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Sampling, Texts
-from batching.text.chat.thoughts import Effort
-from batching.text.events import Format, Options
+from batching.text.parsers.reasoning import Effort
+from batching.types.conversation import Format, Options
 
 # Other servers' names. SillyTavern sends several for one value; ours counts first, and then the first of these.
 _ALIASES = {

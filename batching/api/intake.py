@@ -15,10 +15,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batching.api.refusals import refusal
 from batching.budget import MIB, Budget, Claim
-from batching.caller import current_caller
 from batching.errors import BatchingError, TimedOut
 from batching.settings import Limits, ServerSettings
 from batching.text.watchdog import Watchdog
+from batching.types.caller import current_caller
 
 log = logging.getLogger(__name__)
 

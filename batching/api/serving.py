@@ -3,7 +3,8 @@
 from typing import Protocol
 
 from batching.engine.status import Status
-from batching.records import Generator, ModelInfo
+from batching.types.model import ModelInfo
+from batching.types.request import Generator
 
 
 class Serving(Generator, Protocol):

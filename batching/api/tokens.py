@@ -10,12 +10,12 @@ from batching.api.openai.chat import ChatBody
 from batching.api.openai.routes import current_model
 from batching.api.responses import json_response
 from batching.api.serving import Serving
+from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
-from batching.records import ModelInfo
-from batching.registry.source import open_source
 from batching.settings import Record, explain_all
-from batching.text.jobs import check_ids
 from batching.text.replies import Replies
+from batching.text.requests import check_ids
+from batching.types.model import ModelInfo
 
 
 class OfModel(Record):

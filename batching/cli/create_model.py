@@ -8,20 +8,20 @@ import time
 from pathlib import Path
 from typing import Any
 
+from batching.api.key_file import NAME_PATTERN
+from batching.checkpoint.source import open_source
 from batching.cli.flags import add_flags, fail, flag_of, new_parser, read_flags, read_model_flags
 from batching.cli.registrar import Registrar
 from batching.errors import BatchingError, ModelError, UnknownModel
 from batching.registry.adapters import locate_adapter
-from batching.registry.ollama.imported import Imported
-from batching.registry.ollama.manifests import REGISTRY, from_registry
-from batching.registry.ollama.modelfile import read_modelfile
+from batching.registry.importers.exllamav2_openai_server import read_models_json
+from batching.registry.importers.ollama.manifests import REGISTRY, from_registry
+from batching.registry.importers.ollama.modelfile import read_modelfile
+from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.scan import scan
 from batching.registry.ownership import ADMINS, EVERYONE, job_folder
 from batching.registry.paths import expand
-from batching.registry.predecessor import read_models_json
-from batching.registry.scan import scan
-from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, checked_name, entry_names, read_registry
-from batching.registry.tenants import NAME_PATTERN
 from batching.settings import ModelSettings, ServerSettings
 
 log = logging.getLogger(__name__)

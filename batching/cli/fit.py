@@ -12,24 +12,26 @@ from dataclasses import replace
 
 import psutil
 
+from batching.checkpoint.source import open_source
+from batching.distributed.pipeline.partition import fits_whole, plan_split
+from batching.distributed.tensor.placement import ranks_devices, ranks_shares
+from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
-from batching.families.shards import Shard
 from batching.memory.choices import ITEM_BYTES, Hardware, choose, choose_dtype, layout_for
+from batching.memory.costs import model_costs
+from batching.memory.devices import choose_devices
 from batching.memory.inventory import take_inventory
+from batching.memory.ledger import CARD_DEFAULTS, CPU_DEFAULTS, GIB, Ledger, card_budget, fit_alone, size_shares
 from batching.memory.weights import transformers_bytes, weight_bytes
-from batching.records import PAGE_TOKENS, SLOT_RANKS, Costs, ModelInfo, Share, Site
 from batching.registry.describe import unmet_settings
 from batching.registry.encoder import encoder_size, is_encoder
-from batching.registry.source import open_source
 from batching.registry.support import check_support
-from batching.registry.towers import find_tower
-from batching.registry.towers.stored import StoredTower
-from batching.scheduling.costs import model_costs
-from batching.scheduling.devices import choose_devices
-from batching.scheduling.memory import CARD_DEFAULTS, CPU_DEFAULTS, GIB, Ledger, card_budget, fit_alone, size_shares
-from batching.scheduling.ranks import ranks_devices, ranks_shares
-from batching.scheduling.split import fits_whole, plan_split
 from batching.settings import ServerSettings
+from batching.types.memory import Costs, Share, Site
+from batching.types.model import SLOT_RANKS, ModelInfo
+from batching.types.step import PAGE_TOKENS
+from batching.vision.checkpoint.find import find_tower
+from batching.vision.checkpoint.stored import StoredTower
 
 
 def describe_fit(

@@ -5,10 +5,10 @@ import re
 import secrets
 import sys
 
+from batching.api.key_file import NAME_PATTERN, Tenant, editing_tenants, hashed, read_tenants
 from batching.cli.flags import fail
 from batching.errors import BatchingError
 from batching.registry.paths import expand
-from batching.registry.tenants import NAME_PATTERN, Tenant, editing_tenants, hashed, read_tenants
 
 
 def main(argv: list[str] | None = None) -> None:

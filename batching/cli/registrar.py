@@ -7,17 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from batching.checkpoint.safetensors.source import check_whole
+from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
 from batching.errors import ModelError, RegistryError, UnknownModel
 from batching.registry import hub, s3
 from batching.registry.downloads import Downloads
 from batching.registry.fingerprint import fingerprint
-from batching.registry.folder import check_whole
-from batching.registry.lineage import Lineage, describe_entry
+from batching.registry.importers.scan import Found
+from batching.registry.inheritance import Lineage, describe_entry
 from batching.registry.ownership import EVERYONE, audience
 from batching.registry.paths import expand, resolve
-from batching.registry.scan import Found
-from batching.registry.source import open_source
 from batching.registry.store import Entry, editing, entry_names, read_registry
 from batching.registry.support import check_config, check_support
 from batching.settings import ModelSettings

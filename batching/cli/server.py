@@ -11,9 +11,9 @@ import sys
 from batching.cli import gpu_report
 from batching.cli.flags import add_flags, fail, flag_of, new_parser, read_flags, read_model_flags
 from batching.errors import BatchingError
-from batching.records import ModelInfo
 from batching.registry.catalog import Catalog
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings, ServerSettings
+from batching.types.model import ModelInfo
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
 def _serve(catalog: Catalog, settings: ServerSettings) -> None:
     # At the default, imports would take longer, and each step's records would live through a collection and grow old.
     gc.set_threshold(20_000)
-    from batching.cli.service import open_service  # late, so that --help and a mistyped name do not wait for it
+    from batching.server.service import open_service  # late, so that --help and a mistyped name do not wait for it
 
     async def announce() -> None:
         print(f"Ready at {service.url}", flush=True)

@@ -6,7 +6,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 from batching.cluster.reports import Report
-from batching.records import PAGE_TOKENS, Request
+from batching.types.request import Request
+from batching.types.step import PAGE_TOKENS
 
 _REMEMBERED = 200_000  # marks, of which a conversation has about ten
 

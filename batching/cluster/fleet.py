@@ -11,13 +11,14 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from batching.caller import current_caller
 from batching.cluster.models import Listing
 from batching.cluster.reports import REPORTS
 from batching.engine.status import ModelStatus, Status
 from batching.errors import BatchingError, QueueFull, Unavailable
-from batching.records import Delta, ModelInfo, Request
 from batching.settings import Sampling
+from batching.types.caller import current_caller
+from batching.types.model import ModelInfo
+from batching.types.request import Delta, Request
 
 _LISTING_PATIENCE_S = 0.25
 

@@ -7,11 +7,11 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from batching.api.app import create_app
+from batching.api.key_file import Keyring
 from batching.cluster.fleet import Fleet
 from batching.cluster.models import Listing
 from batching.cluster.setup import Setup
 from batching.cluster.tuning import Tuning
-from batching.registry.tenants import Keyring
 from batching.text.replies import Replies
 from batching.threads import TenantThreads
 
@@ -47,6 +47,6 @@ class Ingress:
 
 
 def _preprocess(*arguments: Any) -> Any:
-    from batching.model.vision.skeleton import preprocess  # only now, as it brings torch
+    from batching.vision.meta_tower import preprocess  # only now, as it brings torch
 
     return preprocess(*arguments)

@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from batching.cli.additions import located
+from batching.checkpoint.gguf.files import model_name
+from batching.checkpoint.safetensors.source import check_whole
+from batching.checkpoint.source import open_source
 from batching.errors import BatchingError, InvalidRequest, ModelError
 from batching.registry import hub, s3
 from batching.registry.adapters import CONFIG, TENSORS, locate_adapter
 from batching.registry.catalog import Catalog
 from batching.registry.downloads import Downloads
-from batching.registry.folder import check_whole
-from batching.registry.gguf.files import model_name
-from batching.registry.lineage import Lineage
+from batching.registry.inheritance import Lineage
 from batching.registry.paths import expand, resolve
-from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, checked_name
 from batching.registry.support import check_config, check_support
+from batching.server.additions import located
 from batching.settings import ModelSettings, explain_all
 from batching.text.tokenizer import Tokenizer
 

@@ -14,17 +14,17 @@ from starlette.types import Message, Scope
 
 from batching.api.app import tuning_routes, unguarded_app
 from batching.api.openai.fine_tuning import parse_chat
-from batching.caller import Caller, acting_as
-from batching.cli.service import open_backend
 from batching.cluster.models import Offered
 from batching.cluster.reports import Report
 from batching.cluster.setup import Setup
 from batching.engine.engine import Engine
 from batching.errors import BatchingError, Unavailable
 from batching.finetune.jobs import Jobs
-from batching.records import Delta, Request
+from batching.metrics.status_feed import INTERVAL_S
+from batching.server.service import open_backend
 from batching.text.replies import Replies
-from batching.watch.feed import INTERVAL_S
+from batching.types.caller import Caller, acting_as
+from batching.types.request import Delta, Request
 
 Progress = list[tuple[str, dict[str, Any]]]  # of jobs, each with its tenant
 
@@ -84,7 +84,7 @@ class Replica(_Host):
 
 class Trainer(_Host):
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]
-        from batching.runtime.training import TorchTraining
+        from batching.finetune.training.backend import TorchTraining
 
         await super().__init__(setup)
         replies = Replies(self._engine, setup.settings)

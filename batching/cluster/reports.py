@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from batching.engine.status import ModelStatus, Status
-from batching.records import ModelInfo
+from batching.types.model import ModelInfo
 
 _NEARNESS = {"unloaded": 0, "asleep": 1, "loading": 2, "loaded": 3}
 _SUMS = "asleep_bytes", "prompt_cache_bytes", "generated_tokens", "swaps", "preemptions"

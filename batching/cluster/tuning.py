@@ -14,12 +14,12 @@ from fastapi.responses import StreamingResponse
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import Headers
 
-from batching.caller import current_caller
 from batching.cluster.fleet import stream
 from batching.cluster.models import Listing
 from batching.cluster.replica import Progress
 from batching.finetune.store import store_folder, stored_jobs
 from batching.text.replies import Replies
+from batching.types.caller import current_caller
 
 log = logging.getLogger(__name__)
 

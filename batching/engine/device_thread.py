@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from batching.errors import DeviceError, DeviceLost
-from batching.records import Backend, T
+from batching.types.backend import Backend, T
 
 log = logging.getLogger(__name__)
 

@@ -12,23 +12,25 @@ from dataclasses import dataclass, field
 import psutil
 
 from batching.budget import request_memory
-from batching.caller import current_caller
-from batching.engine.channel import Channel
+from batching.engine.core import Shared
 from batching.engine.device_thread import DeviceThread
-from batching.engine.disk_cache import DiskCache
-from batching.engine.housing import Housing
-from batching.engine.loans import Lender
-from batching.engine.prompt_store import PromptStore
-from batching.engine.queue import SwapQueue, Wanted
-from batching.engine.resident import Shared
+from batching.engine.memory_lease import Lender
+from batching.engine.model_manager import Housing
+from batching.engine.output_collector import Channel
 from batching.engine.status import Status, active_models, report
+from batching.engine.swap_queue import SwapQueue, Wanted
 from batching.errors import BatchingError, DeviceLost, ModelError, Unavailable, Unloaded
-from batching.records import Backend, Delta, ModelInfo, Request, Weights
+from batching.memory.eviction import Placement
+from batching.memory.ledger import GIB
 from batching.registry.catalog import Catalog
 from batching.registry.paths import expand
-from batching.scheduling.memory import GIB
-from batching.scheduling.placement import Placement
+from batching.scheduling.kv_cache.disk_cache import DiskCache
+from batching.scheduling.kv_cache.prompt_store import PromptStore
 from batching.settings import Sampling, ServerSettings
+from batching.types.backend import Backend
+from batching.types.caller import current_caller
+from batching.types.model import ModelInfo, Weights
+from batching.types.request import Delta, Request
 
 log = logging.getLogger(__name__)
 

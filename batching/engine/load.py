@@ -7,9 +7,10 @@ from concurrent.futures import Executor
 from rich import get_console
 from rich.progress import MofNCompleteColumn, Progress, TaskID
 
+from batching.checkpoint.source import check_unchanged
 from batching.errors import Unloaded
-from batching.records import Handle, ModelInfo, T
-from batching.registry.source import check_unchanged
+from batching.types.backend import Handle, T
+from batching.types.model import ModelInfo
 
 log = logging.getLogger(__name__)
 

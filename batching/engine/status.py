@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from batching.caller import Caller
-from batching.engine.channel import Channel
-from batching.engine.housing import Housing
-from batching.engine.resident import Shared
-from batching.records import Backend, ModelInfo
+from batching.engine.core import Shared
+from batching.engine.model_manager import Housing
+from batching.engine.output_collector import Channel
 from batching.registry.ownership import ADMINS
+from batching.types.backend import Backend
+from batching.types.caller import Caller
+from batching.types.model import ModelInfo
 
 State = Literal["loaded", "loading", "asleep", "unloaded"]
 

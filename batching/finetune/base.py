@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from batching.checkpoint.gguf import files as gguf_files
+from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, ModelError
-from batching.families import read_config
-from batching.families.blocks import DecoderConfig
-from batching.families.projections import targeted
 from batching.finetune.records import Job
-from batching.records import ModelInfo
+from batching.layers.projections import targeted
+from batching.layers.specs import DecoderConfig
+from batching.models import read_config
 from batching.registry.adapters import describe_adapter, record_base
 from batching.registry.fingerprint import fingerprint
-from batching.registry.gguf import files as gguf_files
-from batching.registry.source import open_source
 from batching.registry.support import parallel_obstacle
-from batching.training import Hyperparameters
+from batching.types.model import ModelInfo
+from batching.types.training import Hyperparameters
 
 
 def trainable_config(model: ModelInfo, chosen: Hyperparameters) -> DecoderConfig:

@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from batching.finetune.disk import append
-from batching.training import Example
+from batching.types.training import Example
 
 _ITEM_BYTES = array("i").itemsize
 

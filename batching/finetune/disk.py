@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from batching.records import T
+from batching.types.backend import T
 
 log = logging.getLogger(__name__)
 

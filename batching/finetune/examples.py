@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from batching.errors import InvalidRequest
-from batching.records import ModelInfo
-from batching.text.events import Conversation, Message
 from batching.text.prompt import Prompt
 from batching.text.replies import Replies
-from batching.training import Example
+from batching.types.conversation import Conversation, Message
+from batching.types.model import ModelInfo
+from batching.types.training import Example
 
 
 def reply_examples(chat: Conversation, weights: list[Any], model: ModelInfo, replies: Replies) -> Iterator[Example]:

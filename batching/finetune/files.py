@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from batching.caller import current_caller
 from batching.errors import NotFound
 from batching.finetune.disk import DRAFT_SUFFIX, append, publish, recover, remove, run_to_end
 from batching.finetune.quota import Quota
 from batching.finetune.records import StoredFile, new_id, read_records, write_records
+from batching.types.caller import current_caller
 
 
 @dataclass(frozen=True, slots=True)

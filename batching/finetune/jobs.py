@@ -9,22 +9,23 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from batching.caller import current_caller
 from batching.engine.engine import Engine
 from batching.errors import InvalidRequest, NotFound, QueueFull, Unavailable
 from batching.finetune.base import checked_fingerprint, move_adapters, trainable_config
 from batching.finetune.disk import explain_disk, replacing, run_to_end
 from batching.finetune.journal import Journal
-from batching.finetune.needs import saved_bytes
+from batching.finetune.memory import saved_bytes
 from batching.finetune.reader import Parse
 from batching.finetune.records import Job, StoredFile, new_id
 from batching.finetune.store import Store, store_folder
 from batching.finetune.worker import Worker
-from batching.records import Backend, ModelInfo
 from batching.registry.catalog import Catalog
 from batching.registry.fingerprint import fingerprint
 from batching.text.replies import Replies
-from batching.training import Hyperparameters, Training
+from batching.types.backend import Backend
+from batching.types.caller import current_caller
+from batching.types.model import ModelInfo
+from batching.types.training import Hyperparameters, Training
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from batching.errors import ContextOverflow, InvalidRequest
 from batching.finetune.data import bad_record, read_chats
 from batching.finetune.dataset import Dataset
 from batching.finetune.examples import join, reply_examples
-from batching.records import ModelInfo
 from batching.settings import explain
-from batching.text.events import Conversation
 from batching.text.replies import Replies
-from batching.training import Example
+from batching.types.conversation import Conversation
+from batching.types.model import ModelInfo
+from batching.types.training import Example
 
 Parse = Callable[[dict[str, Any]], Conversation]  # takes the body of a chat request
 

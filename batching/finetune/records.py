@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from batching.finetune.disk import replacing
 from batching.settings import explain_all
-from batching.training import Hyperparameters
+from batching.types.training import Hyperparameters
 
 log = logging.getLogger(__name__)
 

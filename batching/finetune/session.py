@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from batching.engine.loans import Loan, NoRoom
-from batching.finetune.course import Course
+from batching.engine.memory_lease import Loan, NoRoom
 from batching.finetune.disk import replacing
 from batching.finetune.journal import Journal
-from batching.finetune.needs import CHECKPOINTS
+from batching.finetune.memory import CHECKPOINTS
 from batching.finetune.records import new_id
+from batching.finetune.schedule import Course
 from batching.registry.adapters import record_base
-from batching.training import Trainer
+from batching.types.training import Trainer
 
 SAVE_INTERVAL_S = 30.0
 

@@ -12,22 +12,23 @@ from itertools import chain
 from typing import Any
 
 from batching.engine.engine import Engine
-from batching.engine.loans import Loan, NoRoom
+from batching.engine.memory_lease import Loan, NoRoom
 from batching.errors import BatchingError, InvalidRequest, SwapTimeout, Unavailable, UnknownModel, Unloaded
 from batching.finetune.base import checked_fingerprint, move_adapters, trainable_config
-from batching.finetune.course import Course
 from batching.finetune.dataset import Dataset
 from batching.finetune.disk import explain_disk, run_to_end
 from batching.finetune.files import Files
 from batching.finetune.journal import Journal
-from batching.finetune.needs import STEP_BYTES, Needs, saved_bytes
+from batching.finetune.memory import STEP_BYTES, Needs, saved_bytes
 from batching.finetune.reader import Parse, Reader
+from batching.finetune.schedule import Course
 from batching.finetune.session import Session
 from batching.finetune.turns import Turns
-from batching.records import SLOT_RANKS, Backend, ModelInfo
 from batching.registry.catalog import Catalog
 from batching.text.replies import Replies
-from batching.training import Room, Training
+from batching.types.backend import Backend
+from batching.types.model import SLOT_RANKS, ModelInfo
+from batching.types.training import Room, Training
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from batching.families.blocks import DecoderConfig
+from batching.layers.specs import DecoderConfig
 from batching.memory.inventory import Inventory
 from batching.memory.layouts import Layout
 from batching.memory.weights import weight_bytes

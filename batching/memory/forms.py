@@ -34,7 +34,7 @@ def _k_quant(bits: int, group_size: int, *, minimums: bool = False, codebook: bo
     return RunForm(bits, group_size, 1, minimums=minimums, block_scales=True, codebook=codebook)
 
 
-# What model/formats/ggml.py decodes each type to. The grid types are missing, as they always stay in their blocks.
+# What checkpoint/quant/ggml.py decodes each type to. The grid types are missing, as they always stay in their blocks.
 _GGML_RUNS = {
     "Q4_0": RunForm(4, 32),
     "Q4_1": RunForm(4, 32, minimums=True),

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from batching.checkpoint.gguf.source import GgufSource
+from batching.checkpoint.quant.config import quantization_of, rounding_bits
+from batching.checkpoint.safetensors.headers import TensorHeaders
+from batching.checkpoint.source import Source
 from batching.errors import ModelError
-from batching.families.blocks import DecoderConfig, ExpertsSpec, SideExpertsSpec
-from batching.families.projections import projections
-from batching.memory.folder import folder_form
+from batching.layers.projections import projections
+from batching.layers.specs import DecoderConfig, ExpertsSpec, SideExpertsSpec
 from batching.memory.forms import ROUNDED, Form, floats, ggml_form
-from batching.registry.gguf.source import GgufSource
-from batching.registry.quantization import quantization_of, rounding_bits
-from batching.registry.source import Source
-from batching.registry.tensors import TensorHeaders
+from batching.memory.safetensors_forms import folder_form
 from batching.settings import Loading
 
 EMBEDDINGS, LAYER_EMBEDDINGS, HEAD = "model.embed_tokens", "model.embed_tokens_per_layer", "lm_head"

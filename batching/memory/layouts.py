@@ -36,7 +36,7 @@ def matrix_bytes(form: Form, inputs: int, outputs: int, layout: Layout, is_exper
 
 
 def table_bytes(form: Form, inputs: int, tokens: int, layout: Layout) -> int:
-    """Of embeddings, as model/embeddings.py holds them."""
+    """Of embeddings, as layers/embeddings.py holds them."""
     if not form.is_quantized:
         return tokens * inputs * _table_item_bytes(form, layout)
     if not form.runs or (layout.family == "cpu" and form.stored_bytes):
@@ -75,7 +75,7 @@ def _runs_bytes(form: Form, inputs: int) -> int:
 
 
 def _planes_bytes(run: RunForm, rows: int) -> int:
-    """Of one output, in ops/products/planes.py."""
+    """Of one output, in ops/matmul/planes.py."""
     padded_rows = _padded(rows, 128)
     groups = ceil(padded_rows / run.group_size) if run.group_size else 1
     levels = 2 * groups

@@ -1,10 +1,10 @@
 """The one estimate of a model's weights on a device."""
 
-from batching.families.blocks import DecoderConfig, DeltaSpec
+from batching.checkpoint.source import Source
+from batching.layers.specs import DecoderConfig, DeltaSpec
 from batching.memory.inventory import EMBEDDINGS, HEAD, Inventory, head, matrices, tables
 from batching.memory.layouts import Layout, doubles_as_head, matrix_bytes, table_bytes
-from batching.registry.source import Source
-from batching.registry.towers.stored import StoredTower
+from batching.vision.checkpoint.stored import StoredTower
 
 
 def weight_bytes(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batching.records import PAGE_TOKENS
+from batching.types.step import PAGE_TOKENS
 
 TILE_TOKENS = 128  # queries in one tile of the prefill kernel
 PEAK_CODE = 127

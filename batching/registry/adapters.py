@@ -8,21 +8,21 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, deserialize, safe_open
 
+from batching.checkpoint.safetensors.source import files_stamp, read_json, read_text
+from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, ModelError
-from batching.families import read_config
-from batching.families.blocks import DecoderConfig
-from batching.families.projections import projections
-from batching.records import Adapter, AdapterPart, Weights
+from batching.layers.projections import projections
+from batching.layers.specs import DecoderConfig
+from batching.models import read_config
 from batching.registry import hub
-from batching.registry.edited import write_whole
 from batching.registry.encoder import is_encoder
 from batching.registry.fingerprint import fingerprint
-from batching.registry.folder import files_stamp, read_json, read_text
+from batching.registry.json_file import write_whole
 from batching.registry.ownership import job_folder
 from batching.registry.paths import expand
-from batching.registry.source import open_source
 from batching.registry.support import parallel_obstacle
 from batching.settings import Record, explain_all
+from batching.types.model import Adapter, AdapterPart, Weights
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 BASE_RECORD = "base.fingerprint"

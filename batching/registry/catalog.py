@@ -11,20 +11,20 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from batching.caller import current_caller
+from batching.checkpoint.gguf.files import model_name
+from batching.checkpoint.gguf.source import forget_headers
+from batching.checkpoint.source import open_source
 from batching.errors import BatchingError, InvalidRequest, ModelError, RegistryError, UnknownModel, Unloaded
-from batching.records import ModelInfo
 from batching.registry import hub
 from batching.registry.adapters import adapter_stamp
-from batching.registry.edited import may_pass, stamp_of
-from batching.registry.gguf.files import model_name
-from batching.registry.gguf.source import forget_headers
-from batching.registry.lineage import Lineage, describe_entry, save_adapter, without_folder
+from batching.registry.inheritance import Lineage, describe_entry, save_adapter, without_folder
+from batching.registry.json_file import may_pass, stamp_of
 from batching.registry.ownership import narrowest, owner_of_files
 from batching.registry.paths import expand, resolve
-from batching.registry.source import open_source
 from batching.registry.store import Entry, canonical, editing, entry_names, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
+from batching.types.caller import current_caller
+from batching.types.model import ModelInfo
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from batching.checkpoint.generation_config import Generation, read_generation
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.families import outline, trained_context
-from batching.records import ModelInfo, Pooling, Weights
+from batching.models import outline, trained_context
 from batching.registry.adapters import describe_adapter
 from batching.registry.encoder import encoder_loading, is_encoder, positions
-from batching.registry.generation import Generation, read_generation
-from batching.registry.ollama.imported import Imported
-from batching.registry.source import open_source
+from batching.registry.importers.ollama.values import Imported
 from batching.settings import Loading, ModelSettings
+from batching.types.model import ModelInfo, Pooling, Weights
 
 _NOTHING = Imported()
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from filelock import FileLock
 
+from batching.checkpoint.gguf.files import by_tag, choose_tag, part_names, projectors_among
+from batching.checkpoint.safetensors.source import read_folder_config, read_json
 from batching.errors import ModelError, UnknownModel
-from batching.registry.folder import read_folder_config, read_json
-from batching.registry.gguf.files import by_tag, choose_tag, part_names, projectors_among
 
 Check = Callable[[dict[str, Any]], object]  # given config.json, raises if the weights are not worth fetching
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from batching.errors import ModelError
-from batching.records import Pooling
+from batching.types.model import Pooling
 
 _MODES: dict[str, Pooling] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from batching.families import FAMILIES
-from batching.records import Costs, ModelInfo
-from batching.registry.gguf.source import GgufSource
-from batching.registry.source import Source
+from batching.checkpoint.gguf.source import GgufSource
+from batching.checkpoint.source import Source
+from batching.models import FAMILIES
 from batching.settings import Loading
+from batching.types.memory import Costs
+from batching.types.model import ModelInfo
 
 _STEP_TOKENS = 2048
 _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}

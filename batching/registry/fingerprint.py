@@ -12,10 +12,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from batching.checkpoint.gguf.source import GgufSource
+from batching.checkpoint.safetensors.source import weight_files
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.registry.folder import weight_files
-from batching.registry.gguf.source import GgufSource
-from batching.registry.source import open_source
 
 _SAMPLES = 4  # of a tensor
 _MANY_TENSORS = 4096  # past this each gets one sample, as does each expert in a stack

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from batching.checkpoint.gguf.files import by_tag, choose_tag
+from batching.checkpoint.safetensors.source import weight_files
 from batching.errors import BatchingError, ModelError, UnknownModel
 from batching.registry.downloads import Check, Downloads, choose_files
-from batching.registry.folder import weight_files
-from batching.registry.gguf.files import by_tag, choose_tag
 
 _ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^\s:@]+))?(?:@([^\s:]+))?")
 

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from batching.checkpoint.safetensors.source import read_json
 from batching.errors import ModelError
-from batching.registry.folder import read_json
 from batching.registry.paths import resolve
 
 ADMINS = ""  # the tenant of --api-key, and of everyone while no keys are set

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from batching.checkpoint.gguf.files import by_tag, part_names
 from batching.errors import BatchingError, ModelError
 from batching.registry.downloads import Check, Downloads, choose_files
-from batching.registry.gguf.files import by_tag, part_names
 
 Choose = Callable[[str, list[str], str], tuple[list[str], list[str]]]
 

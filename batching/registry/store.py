@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
 from batching.errors import RegistryError
-from batching.registry.edited import EditedJson, is_absent, locked, write_whole
-from batching.registry.ollama.imported import Imported
+from batching.registry.importers.ollama.values import Imported
+from batching.registry.json_file import EditedJson, is_absent, locked, write_whole
 from batching.registry.paths import expand, resolve
 from batching.settings import ModelSettings, Record, listed
 

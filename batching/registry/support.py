@@ -3,13 +3,13 @@
 import re
 from typing import Any, Literal
 
+from batching.checkpoint.quant.config import check_quantization, quantization_of, rounding_bits
+from batching.checkpoint.source import Source
+from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
-from batching.families import read_config
-from batching.families.blocks import DecoderConfig
-from batching.families.shards import Shard
+from batching.layers.specs import DecoderConfig
+from batching.models import read_config
 from batching.registry.encoder import is_encoder
-from batching.registry.quantization import check_quantization, quantization_of, rounding_bits
-from batching.registry.source import Source
 from batching.settings import Loading
 
 _NATIVE_SETTINGS = (

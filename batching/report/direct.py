@@ -7,17 +7,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from batching.families.blocks import ExpertsSpec
-from batching.records import PAGE_TOKENS, Admission, Request, StepPlan, StepResult, Work
+from batching.checkpoint.source import open_source
+from batching.layers.specs import ExpertsSpec
+from batching.memory.ledger import Ledger, size_cache
 from batching.registry.describe import describe_model
-from batching.registry.source import open_source
 from batching.registry.support import check_support
 from batching.runtime.device import Device
+from batching.runtime.load_plan import make_recipe
 from batching.runtime.native import NativeModel
-from batching.runtime.recipe import make_recipe
-from batching.scheduling.memory import Ledger, size_cache
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import ModelSettings, Sampling
+from batching.types.request import Request
+from batching.types.step import PAGE_TOKENS, Admission, StepPlan, StepResult, Work
 
 T = TypeVar("T")
 

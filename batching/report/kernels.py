@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from batching.ops.kernels import TWINS, Kernels, triton_kernels
-from batching.ops.launch import Launch, diverted
+from batching.ops.triton.launch import Launch, diverted
 from batching.ops.verify import Examiner
 from batching.report.checks import Checks, Setup, Wrong
 from batching.report.dtypes import choose_dtypes, require_triton

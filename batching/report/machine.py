@@ -13,11 +13,11 @@ import psutil
 import torch
 
 from batching.errors import DeviceError
+from batching.memory.ledger import GIB
 from batching.report.checks import Checks, Setup, Wrong
 from batching.report.parts import IS_CLONE, ROOT
 from batching.runtime import check
 from batching.runtime.device import Device
-from batching.scheduling.memory import GIB
 
 _PACKAGES = "torch", "triton", "humming-kernels", "exllamav2", "transformers", "gguf", "numpy"
 # No serial number, UUID or list of processes.

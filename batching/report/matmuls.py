@@ -6,11 +6,11 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from batching.model.buffers import WeightBuffers
-from batching.ops.experts import Routes
-from batching.ops.products.base import Target
-from batching.ops.products.choice import INSTALL_HINTS, ProductChooser
+from batching.layers.weight_buffers import WeightBuffers
+from batching.ops.matmul.base import Target
+from batching.ops.matmul.choice import INSTALL_HINTS, ProductChooser
 from batching.ops.quantized import Quantized
+from batching.ops.reference.moe import Routes
 from batching.report import matrices
 from batching.report.checks import Checks, NotRun, Setup, require_below
 from batching.report.dtypes import choose_dtypes, require_triton

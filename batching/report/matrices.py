@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batching.model.formats import ggml
+from batching.checkpoint.quant import ggml
 from batching.ops.ggml import block_size
 from batching.ops.quantized import E2M1, FP8, Matrix, Quantized, Run, pack
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 DEFAULT_MINUTES = 8
 ROOT = Path(__file__).parents[2]  # a clone, or else the folder that the wheel was installed into
-MODELS = ROOT / "tests" / "models"
+MODELS = ROOT / "tests" / "data"
 IS_CLONE = MODELS.is_dir() and (ROOT / "benchmarks" / "report.py").is_file()
 
 

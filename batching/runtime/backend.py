@@ -7,17 +7,19 @@ import platform
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from batching.records import Costs, Handle, ModelInfo, Site
+from batching.checkpoint.source import open_source
+from batching.distributed.pipeline.model import SplitModel
+from batching.distributed.pipeline.partition import plan_split
+from batching.distributed.tensor.model import ParallelModel
 from batching.registry.describe import unmet_settings
 from batching.registry.encoder import is_encoder
-from batching.registry.source import open_source
 from batching.registry.support import check_support, refuse_split
 from batching.runtime.device import Device
+from batching.runtime.load_plan import Recipe, make_recipe
 from batching.runtime.native import NativeModel
-from batching.runtime.parallel.model import ParallelModel
-from batching.runtime.recipe import Recipe, make_recipe
-from batching.runtime.split.model import SplitModel
-from batching.scheduling.split import plan_split
+from batching.types.backend import Handle
+from batching.types.memory import Costs, Site
+from batching.types.model import ModelInfo
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +59,8 @@ class TorchBackend:
                 return ParallelModel(recipe, [each._device for each in (self, *self.others)], self._eager, room_bytes)
             return NativeModel(recipe, device, self._eager)
         # transformers takes seconds to import.
-        from batching.runtime.encoder import EncoderModel
-        from batching.runtime.fallback import TransformersModel
+        from batching.runtime.hf.causal_lm import TransformersModel
+        from batching.runtime.hf.encoder import EncoderModel
 
         return (EncoderModel if is_encoder(source.config) else TransformersModel)(model, source, device)
 

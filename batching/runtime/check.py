@@ -15,24 +15,24 @@ from pathlib import Path
 import torch
 
 from batching.errors import DeviceError
-from batching.families.blocks import SILU
-from batching.ops.adapters import example
+from batching.layers.specs import SILU
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.cpu.library import obstacle
-from batching.ops.delta import Decay
 from batching.ops.kernels import Kernels, triton_kernels
-from batching.ops.lookup import HostTable, pack_rows
-from batching.ops.products import twin
-from batching.ops.products.base import Target
-from batching.ops.products.choice import INSTALL_HINTS, ProductChooser
+from batching.ops.matmul import reference
+from batching.ops.matmul.base import Target
+from batching.ops.matmul.choice import INSTALL_HINTS, ProductChooser
 from batching.ops.quantized import Quantized, Run
-from batching.ops.rope import HeadNorms, Projected
-from batching.ops.sampling import Controls, SamplerState
+from batching.ops.reference.embedding import HostTable, pack_rows
+from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.reference.lora import example
+from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.reference.sampling import Controls, SamplerState
 from batching.ops.verify import Examiner, require_agreement
-from batching.records import PAGE_TOKENS
 from batching.runtime.device import Device, open_device
 from batching.runtime.faults import KernelFault, KernelFaults, matmul_name
+from batching.types.step import PAGE_TOKENS
 
 _TORCH_FIX = "Reinstall torch with the command that https://pytorch.org/get-started/locally gives for your CUDA."
 _DEVICE_FIX = "See whether `nvidia-smi` shows an error or a full GPU. Otherwise update the driver."
@@ -224,7 +224,7 @@ def _multiply(family: str, device: Device) -> None:
     products = ProductChooser([family], family, target)
     product = products.build(parts := [Quantized((run,), None)])
     if not products.probes:
-        require_agreement(product(x := torch.randn(3, 256)), twin.multiply(x, parts))
+        require_agreement(product(x := torch.randn(3, 256)), reference.multiply(x, parts))
     for probe in products.probes.values():
         probe.run()
 

@@ -17,10 +17,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batching.memory.devices import choose_devices
+from batching.memory.ledger import CARD_DEFAULTS, CPU_DEFAULTS, GIB, card_budget, headroom
 from batching.ops.cpu.calls import record
-from batching.runtime.gpu_cache import gpu_cache_folder
-from batching.scheduling.devices import choose_devices
-from batching.scheduling.memory import CARD_DEFAULTS, CPU_DEFAULTS, GIB, card_budget, headroom
+from batching.runtime.tuning_cache import gpu_cache_folder
 from batching.settings import ServerSettings
 
 log = logging.getLogger(__name__)

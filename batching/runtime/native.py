@@ -6,24 +6,25 @@ from dataclasses import fields, replace
 
 from torch import Tensor
 
-from batching.families.blocks import ExpertsSpec
-from batching.model.assemble import assemble, assemble_layers
-from batching.model.buffers import WeightBuffers
-from batching.model.decoder import Decoder, Layers
-from batching.model.vision.tower import Tower
+from batching.distributed.pipeline.stage import Leg
+from batching.layers.build import assemble, assemble_layers
+from batching.layers.decoder import Decoder, Layers
+from batching.layers.specs import ExpertsSpec
+from batching.layers.weight_buffers import WeightBuffers
+from batching.memory.costs import model_costs
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.kernels import TWINS, Kernels, triton_kernels
-from batching.ops.lookup import HostTable
-from batching.ops.products.base import Target
-from batching.ops.products.choice import ProductChooser, ProductFailure
-from batching.records import Capacity, LoadContext
+from batching.ops.matmul.base import Target
+from batching.ops.matmul.choice import ProductChooser, ProductFailure
+from batching.ops.reference.embedding import HostTable
 from batching.runtime.device import Device
 from batching.runtime.faults import KernelFaults, matmul_name
-from batching.runtime.recipe import Recipe
+from batching.runtime.load_plan import Recipe
 from batching.runtime.runner import DecoderRunner
-from batching.runtime.split.leg import Leg
-from batching.runtime.trial import Trial
-from batching.scheduling.costs import model_costs
+from batching.runtime.warmup import Trial
+from batching.types.backend import LoadContext
+from batching.types.memory import Capacity
+from batching.vision.tower import Tower
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,11 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from batching.records import Logprobs, Pooling, Work
 from batching.runtime.device import Device
-from batching.runtime.logprobs import Scores
+from batching.runtime.sampling.logprobs import Scores
+from batching.types.model import Pooling
+from batching.types.request import Logprobs
+from batching.types.step import Work
 
 _SLICE_TOKENS = 64  # a step's logits for all tokens would take gigabytes
 _POOLS: dict[Pooling, Callable[[Tensor], Tensor]] = {

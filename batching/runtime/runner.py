@@ -7,17 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batching.model.decoder import Decoder
-from batching.model.step import Placement
+from batching.layers.decoder import Decoder
+from batching.layers.forward import Placement
 from batching.ops.kernels import Kernels
-from batching.records import Capacity, StepPlan
-from batching.runtime.adapters import Adapted
 from batching.runtime.device import Device
-from batching.runtime.images import ImageOverlay, Overlaid
-from batching.runtime.layout import Fields, Shape
+from batching.runtime.lora import Adapted
 from batching.runtime.readout import Readout
-from batching.runtime.sampler import SamplingRunner
+from batching.runtime.sampling.sampler import SamplingRunner
 from batching.runtime.stage import Stage
+from batching.runtime.step_buffer import Fields, Shape
+from batching.types.memory import Capacity
+from batching.types.step import StepPlan
+from batching.vision.overlay import ImageOverlay, Overlaid
 
 
 class DecoderRunner(SamplingRunner):

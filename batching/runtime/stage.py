@@ -4,15 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batching.model.decoder import Layers
-from batching.model.step import Placement
+from batching.layers.decoder import Layers
+from batching.layers.forward import Placement
 from batching.ops.batch import Batch
 from batching.ops.kernels import Kernels
-from batching.records import PAGE_TOKENS, Capacity, StepPlan
-from batching.runtime.adapters import Adapted, AdapterSlots
-from batching.runtime.caches import Caches
 from batching.runtime.device import Device
-from batching.runtime.layout import SPAN_WORDS, Fields, Shape, encode
+from batching.runtime.kv_cache import Caches
+from batching.runtime.lora import Adapted, AdapterSlots
+from batching.runtime.step_buffer import SPAN_WORDS, Fields, Shape, encode
+from batching.types.memory import Capacity
+from batching.types.step import PAGE_TOKENS, StepPlan
 
 _MOST_RECORDED_TOKENS = 32  # on a CPU; Python is a small share of a larger step
 

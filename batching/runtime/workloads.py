@@ -2,10 +2,10 @@
 
 import torch
 
-from batching.families.blocks import Heads
+from batching.layers.specs import Heads
 from batching.ops.batch import PEAK_CODE, TILE_TOKENS, Batch, LayerCache
 from batching.ops.kernels import Kernels
-from batching.records import NO_WINDOW, PAGE_TOKENS
+from batching.types.step import NO_WINDOW, PAGE_TOKENS
 
 _CACHE_BYTES = 128 << 20
 _CONTEXT_TOKENS, _MOST_SEQUENCES = 1024, 64

@@ -10,24 +10,14 @@ from dataclasses import dataclass
 from itertools import islice
 
 from batching.errors import BatchingError, ContextOverflow, InvalidRequest
-from batching.records import (
-    MOST_STEPWISE_TOKENS,
-    NO_TOKEN,
-    PAGE_TOKENS,
-    Admission,
-    Capacity,
-    FinishReason,
-    Logprobs,
-    Request,
-    StepPlan,
-    StepResult,
-    Work,
-)
-from batching.scheduling.cache import Cache
-from batching.scheduling.drafts import Drafter
 from batching.scheduling.fairness import Fairness
+from batching.scheduling.kv_cache.manager import Cache
 from batching.scheduling.pacing import Pacer
 from batching.scheduling.sequence import Sequence
+from batching.scheduling.speculative import Drafter
+from batching.types.memory import Capacity
+from batching.types.request import FinishReason, Logprobs, Request
+from batching.types.step import MOST_STEPWISE_TOKENS, NO_TOKEN, PAGE_TOKENS, Admission, StepPlan, StepResult, Work
 
 _Step = list[tuple[Sequence, Work]]
 # Each halves a step's prompt tokens. After the last, a step has one prompt, which is then to blame if memory runs out.

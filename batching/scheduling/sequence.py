@@ -4,7 +4,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
-from batching.records import PAGE_TOKENS, Logprobs, Request
+from batching.types.request import Logprobs, Request
+from batching.types.step import PAGE_TOKENS
 
 
 @dataclass(slots=True, eq=False)

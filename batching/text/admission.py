@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from batching.caller import current_caller
 from batching.errors import QueueFull
 from batching.settings import Limits
-from batching.text.events import Conversation, RawPrompts
+from batching.types.caller import current_caller
+from batching.types.conversation import Conversation, RawPrompts
 
 
 def check_limits(asked: Conversation | RawPrompts, limits: Limits) -> None:

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from batching.budget import Claim
 from batching.errors import Unloaded
-from batching.records import Delta, Generator
-from batching.text.beams import search
+from batching.metrics.request_log import RequestRecord
+from batching.text.beam_search import search
 from batching.text.echo import Echo, echo_of
-from batching.text.events import Event, Finish, Text, ToolCall, Usage, Written
-from batching.text.jobs import Job, logprob_bytes
 from batching.text.merge import merge
-from batching.watch.requests import RequestRecord
+from batching.text.requests import Job, logprob_bytes
+from batching.types.conversation import Event, Finish, Text, ToolCall, Usage, Written
+from batching.types.request import Delta, Generator
 
 Progress = AsyncGenerator[list[Event], None]  # an empty list still shows that the work goes on
 

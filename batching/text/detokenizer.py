@@ -4,10 +4,10 @@ from collections.abc import Container, Sequence
 
 from tokenizers.decoders import DecodeStream
 
-from batching.records import Delta, FinishReason, Logprobs
-from batching.text.events import Candidate, ScoredToken
-from batching.text.stops import StopFilter
+from batching.text.stop_strings import StopFilter
 from batching.text.tokenizer import Tokenizer
+from batching.types.conversation import Candidate, ScoredToken
+from batching.types.request import Delta, FinishReason, Logprobs
 
 _INCOMPLETE = "\ufffd"
 _SURROGATES = 0xD800

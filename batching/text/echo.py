@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from batching.records import Delta, Logprobs
 from batching.text.detokenizer import Detokenizer
-from batching.text.events import ScoredToken
-from batching.text.jobs import Job
+from batching.text.requests import Job
+from batching.types.conversation import ScoredToken
+from batching.types.request import Delta, Logprobs
 
 _UNPREDICTED = Logprobs(math.nan, ())  # nothing comes before the first token
 

@@ -12,17 +12,18 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from batching.checkpoint.source import open_source
 from batching.errors import ContextOverflow, InvalidRequest, ModelError
-from batching.records import ModelInfo, Request, Weights
+from batching.metrics.request_log import RequestRecord
 from batching.registry.embedder import Embedder
 from batching.registry.encoder import is_encoder
-from batching.registry.source import open_source
 from batching.settings import Sampling
-from batching.text.jobs import BYTES_A_TOKEN
 from batching.text.merge import merge
 from batching.text.replies import Replies
+from batching.text.requests import BYTES_A_TOKEN
 from batching.text.tokenizer import Tokenizer
-from batching.watch.requests import RequestRecord
+from batching.types.model import ModelInfo, Weights
+from batching.types.request import Request
 
 Input = str | tuple[int, ...]
 Vectors = NDArray[np.float32]

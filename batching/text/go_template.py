@@ -11,8 +11,8 @@ import gotpl
 
 from batching.errors import ModelError
 from batching.settings import listed
-from batching.text.events import Message
 from batching.text.sandbox import OutOfSteps
+from batching.types.conversation import Message
 
 _ACTION = re.compile(r"\{\{-?\s*(/\*.*?\*/.*?|.*?)\}\}", re.DOTALL)
 _TYPESCRIPT = {"integer": "number", "array": "any[]", "object": "Record<string, any>"}

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from batching.records import Image, Thinking
-from batching.text.events import Part, Text
+from batching.types.conversation import Part, Text
+from batching.types.request import Image, Thinking
 
 
 class Reader:

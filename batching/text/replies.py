@@ -6,22 +6,24 @@ from contextlib import aclosing, closing, contextmanager
 from functools import lru_cache
 
 from batching.budget import Budget, Claim, request_memory
-from batching.caller import current_caller
+from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, TimedOut
-from batching.records import Generator, ModelInfo, T, Weights
-from batching.registry.source import open_source
+from batching.metrics.request_log import RequestLog
 from batching.settings import ServerSettings
 from batching.text.admission import Places, check_limits
 from batching.text.chat.prompts import ChatPrompts
 from batching.text.choices import Choices
-from batching.text.events import Conversation, Event, RawPrompts
-from batching.text.grammar import prepare
-from batching.text.image_loader import ImageLoader, Preprocess
-from batching.text.jobs import Job, jobs_for
+from batching.text.grammars.formats import prepare
 from batching.text.merge import merge
+from batching.text.requests import Job, jobs_for
 from batching.text.tokenizer import Tokenizer
 from batching.text.watchdog import Watchdog
-from batching.watch.requests import RequestLog
+from batching.types.backend import T
+from batching.types.caller import current_caller
+from batching.types.conversation import Conversation, Event, RawPrompts
+from batching.types.model import ModelInfo, Weights
+from batching.types.request import Generator
+from batching.vision.loader import ImageLoader, Preprocess
 
 
 class Replies:

@@ -18,14 +18,14 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from pydantic import TypeAdapter, ValidationError
 
+from batching.checkpoint.safetensors.source import read_text
+from batching.checkpoint.source import Source
 from batching.errors import InvalidRequest, ModelError
-from batching.registry.folder import read_text
 from batching.registry.paths import TEMPLATES, expand
-from batching.registry.source import Source
 from batching.settings import Limits
-from batching.text.events import Message
 from batching.text.sandbox import CountingSandbox, OutOfSteps
 from batching.text.tokenizer import Tokenizer
+from batching.types.conversation import Message
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 
 import tokenizers
 
+from batching.checkpoint.source import Source
 from batching.errors import ContextOverflow, InvalidRequest
-from batching.registry.source import Source
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from batching.records import T
+from batching.types.backend import T
 
 
 class Watchdog:

@@ -6,12 +6,12 @@ import dataclasses
 
 import torch
 
-from batching.model.formats.folder import FolderCheckpoint
-from batching.model.gguf.checkpoint import GgufCheckpoint
-from batching.records import Request
-from batching.registry.source import open_source
+from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
+from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.source import open_source
 from batching.registry.store import Entry
 from batching.settings import Sampling
+from batching.types.request import Request
 from tests.support.direct import reference_logits
 from tests.support.files import register
 

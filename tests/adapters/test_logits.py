@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batching.ops import adapters
+from batching.ops.reference import lora
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Card
 from tests.adapters.support import assert_match, dequantized, family_of, start_all
@@ -76,23 +76,21 @@ def test_one_graph_serves_whichever_adapters_the_slots_hold(tuned_device, tmp_pa
 
 @pytest.mark.parametrize(("inputs", "widths"), [(600, (648, 16, 24)), (20, (6, 1))])
 def test_the_kernels_agree_with_their_twin(inputs, widths, tuned_device, monkeypatch):
-    from batching.ops import adapters_triton
+    from batching.ops.triton import lora as adapters_triton
 
     monkeypatch.setattr(adapters_triton, "_PROGRAMS", 1)  # so that both kernels loop
     monkeypatch.setattr(adapters_triton, "_MOST_SPLITS", 2)
     torch.manual_seed(0)
     with tuned_device.torch:
-        factors = adapters.Factors(
+        factors = lora.Factors(
             torch.randn(7, len(widths), 16, inputs).half() / 50, torch.randn(7, 16, sum(widths)).half()
         )
         factors.down[2], factors.up[2] = torch.nan, torch.nan  # a slot that was never filled
         owners = [0, 4, 1, 0] + [4] * 12 + [7, 0, 4]
-        choice = adapters.Choice(
-            *(torch.tensor(each).int() for each in (owners, [0, 3, 5, 1, 6, 0], [1, 4, 4, 4, 7, -1]))
-        )
+        choice = lora.Choice(*(torch.tensor(each).int() for each in (owners, [0, 3, 5, 1, 6, 0], [1, 4, 4, 4, 7, -1])))
         x, before = torch.randn(19, inputs).half(), torch.randn(19, sum(widths)).half()
     adapters_triton.adapt(x, found := before.clone(), factors, choice, *widths)
-    adapters.adapt(x, expected := before.clone(), factors, choice, *widths)
+    lora.adapt(x, expected := before.clone(), factors, choice, *widths)
     assert relative_error(found - before, expected - before) < 0.005
     assert (found == before).all(dim=1).tolist() == [not owner for owner in owners]
 

@@ -5,10 +5,10 @@ import json
 from tokenizers import Tokenizer
 
 from batching.api.openai.chat import ChatBody
-from batching.records import Delta
 from batching.settings import ServerSettings
-from batching.text.events import Reasoning, Text, ToolCall, Written
 from batching.text.replies import Replies
+from batching.types.conversation import Reasoning, Text, ToolCall, Written
+from batching.types.request import Delta
 from tests.support.direct import describe
 from tests.support.files import variant
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
+from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.gguf.tokenizer import Vocabulary
 from batching.errors import InvalidRequest
-from batching.registry.gguf.header import read_header
-from batching.registry.gguf.vocabulary import Vocabulary
 from batching.text.chat.control_tokens import ControlTokens
 from batching.text.tokenizer import Tokenizer
 from tests.chat.support import MARKS, Script, calling, marked_model

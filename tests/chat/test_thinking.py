@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from batching.errors import InvalidRequest
-from batching.records import Thinking
-from batching.text.chat import exact
+from batching.text.chat import transcripts
 from batching.text.template import ChatTemplate
+from batching.types.request import Thinking
 from tests.chat.support import Script, calling, marked_model, read
 from tests.support.files import TINY, variant
 from tests.support.server import serve, user
@@ -144,7 +144,7 @@ def test_a_known_system_prompt_is_not_rendered_a_second_time(scripts, monkeypatc
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_REPLIES", 2), ("MAX_TOKENS", 60)])
 async def test_only_the_latest_replies_are_remembered(limit, value, monkeypatch):
-    monkeypatch.setattr(exact, limit, value)
+    monkeypatch.setattr(transcripts, limit, value)
     script = Script(TINY, "chatml")
     spelled = [token for letter in "three" for token in script.tokenizer.encode(letter)]
     for question in "abcd":

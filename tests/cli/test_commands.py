@@ -56,7 +56,7 @@ def test_a_folder_is_served_under_its_last_part_to_the_benchmark(tmp_path):
         ("server.py", "--model tests --port 0", 1, "no config.json"),
         (
             "server.py",
-            "--model tests/models/tiny-fp16 --port 0 --max-seq-len 99 --cache-tokens 32",
+            "--model tests/data/tiny-fp16 --port 0 --max-seq-len 99 --cache-tokens 32",
             1,
             "--max-seq-len is 99",
         ),
@@ -67,7 +67,7 @@ def test_a_folder_is_served_under_its_last_part_to_the_benchmark(tmp_path):
         ("create_model.py", "--model-dir tests --no-ollama name", 1, "no config.json"),
         (
             "create_model.py",
-            "--model-dir tests/models/tiny-fp16 --no-ollama --logit-bias 384:1 name",
+            "--model-dir tests/data/tiny-fp16 --no-ollama --logit-bias 384:1 name",
             1,
             "names token 384",
         ),

@@ -13,8 +13,8 @@ import openai
 import psutil
 import pytest
 
-from batching.engine.disk_cache import DiskCache
 from batching.registry.store import Entry, read_registry
+from batching.scheduling.kv_cache.disk_cache import DiskCache
 from tests.support.files import ANSWERS, COUNT, ROOT, TINY, register
 from tests.support.gated import GatedBackend
 from tests.support.server import PATIENCE_S, serve, server_process, user, wait_until
@@ -107,7 +107,7 @@ def test_a_lost_device_fails_every_request_shows_in_health_and_ends_the_process(
     register(registry := tmp_path / "r.json", "other", Entry(model_dir=TINY.with_name("tiny-gptq")))
     flags = "--model", TINY, "--registry", registry, "--device", device, "--cache-tokens", 4096
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT}
-    prelude = f"{LOSING}\nimport batching.cli.service\nbatching.cli.service._LINGER_S = 0"
+    prelude = f"{LOSING}\nimport batching.server.service\nbatching.cli.service._LINGER_S = 0"
     with server_process(*flags, command=patched(prelude), **pipes) as server:
         answers = [
             server.post("completions", prompt=[77]),

@@ -10,7 +10,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from batching.registry.tenants import Tenant, editing_tenants, hashed
+from batching.api.key_file import Tenant, editing_tenants, hashed
 from tests.cluster.support import local_cluster
 from tests.finetune.support import FACT, QUESTION, begin, ended, wait_until
 from tests.registry.test_downloads import hub  # noqa: F401

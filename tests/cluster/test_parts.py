@@ -17,9 +17,9 @@ from batching.cluster.reports import Report, Reports
 from batching.cluster.setup import Setup
 from batching.engine.status import ModelStatus, Status
 from batching.errors import BatchingError, ContextOverflow, UnknownModel
-from batching.records import Request
 from batching.registry.describe import describe_model
 from batching.settings import ModelSettings, Sampling
+from batching.types.request import Request
 from tests.adapters.support import adapted, dequantized
 from tests.registry.test_downloads import contents, hub, s3  # noqa: F401
 from tests.support.files import ANSWERS, COUNT, MODELS, ROOT, TINY

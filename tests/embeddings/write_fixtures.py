@@ -1,4 +1,4 @@
-"""Writes tests/models/embeddings/ with sentence-transformers and llama.cpp. The README there has the command."""
+"""Writes tests/data/embeddings/ with sentence-transformers and llama.cpp. The README there has the command."""
 
 import argparse
 import json

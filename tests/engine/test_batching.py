@@ -6,11 +6,11 @@ import random
 import pytest
 
 from batching.engine.engine import Engine
-from batching.records import Request
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling, ServerSettings
+from batching.types.request import Request
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, random_model, reference_model, shortfall
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.registry.source import open_source
 from batching.registry.support import check_config
 from batching.runtime.backend import TorchBackend
 from batching.settings import Loading

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from batching.budget import Budget
-from batching.engine.channel import Channel
+from batching.engine.output_collector import Channel
 from batching.errors import ModelError
 
 

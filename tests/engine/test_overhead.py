@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from batching.records import Capacity, StepResult
 from batching.scheduling.scheduler import Scheduler
 from batching.text.watchdog import Watchdog
+from batching.types.memory import Capacity
+from batching.types.step import StepResult
 from benchmarks.overhead import rows
 from tests.scheduling.test_scheduler import request
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from batching.engine.engine import Engine
-from batching.records import Request
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import ModelSettings, Sampling, ServerSettings
+from batching.types.request import Request
 from tests.engine.test_batching import mixed_prompts
 from tests.runtime import test_fallback
 from tests.support.devices import HarshBackend

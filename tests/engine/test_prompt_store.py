@@ -11,9 +11,9 @@ from itertools import cycle
 
 import pytest
 
-from batching.engine.disk_cache import DiskCache
 from batching.registry.fingerprint import _fingerprint, fingerprint
 from batching.registry.store import Entry
+from batching.scheduling.kv_cache.disk_cache import DiskCache
 from tests.registry.support import negate, overwrite_in_place, small_adapter
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, reference_logits
@@ -138,7 +138,7 @@ def cached_tokens(server):
 def test_weights_overwritten_with_their_dates_put_back_get_none_of_the_old_pages(case, tmp_path, monkeypatch):
     folder, cache = variant(tmp_path / "m"), tmp_path / "cache"
     if case == "a file system without ctime":
-        monkeypatch.setattr("batching.registry.folder.stamp_of", lambda path: path.stat().st_mtime_ns)
+        monkeypatch.setattr("batching.checkpoint.safetensors.source.stamp_of", lambda path: path.stat().st_mtime_ns)
     with serve(folder, cache_dir=cache) as server:
         assert cached_tokens(server) == 0
     before, is_small = fingerprint(folder), case == "an edit that samples miss"

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from batching.runtime.backend import TorchBackend
-from batching.scheduling.drafts import Drafter
+from batching.scheduling.speculative import Drafter
 from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_trial  # noqa: F401
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing
@@ -21,8 +21,8 @@ COIN = {"logit_bias": {40: 100, 41: 100}, "temperature": 1.5, "seed": 1}
 @pytest.fixture(autouse=True)
 def eager_drafts(monkeypatch):
     monkeypatch.setattr(Drafter, "observe", lambda *_: None)  # it goes by timings
-    monkeypatch.setattr("batching.scheduling.drafts._STALL_COST", 0)
-    monkeypatch.setattr("batching.scheduling.drafts._SEARCH_EVERY_TOKENS", 1)
+    monkeypatch.setattr("batching.scheduling.speculative._STALL_COST", 0)
+    monkeypatch.setattr("batching.scheduling.speculative._SEARCH_EVERY_TOKENS", 1)
 
 
 def fates(server):

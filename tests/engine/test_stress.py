@@ -8,11 +8,11 @@ import pytest
 
 from batching.engine.engine import Engine
 from batching.errors import SwapTimeout, Unloaded
-from batching.records import Request
 from batching.registry.catalog import Catalog
 from batching.registry.store import Entry
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling, ServerSettings
+from batching.types.request import Request
 from tests.support.devices import SmallCard
 from tests.support.direct import holds_nothing, load, logits_at
 from tests.support.files import edit_weights, register, variant

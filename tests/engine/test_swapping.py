@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from batching.memory.eviction import Occupant, place
 from batching.registry.store import Entry
-from batching.scheduling.placement import Occupant, place
 from batching.settings import ModelSettings
 from tests.support.devices import HarshBackend, PaddingCard, SmallCard
 from tests.support.direct import load, logits_at

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from batching.runtime.training.trainer import LoraTrainer
+from batching.finetune.training.trainer import LoraTrainer
 from tests.finetune.support import wait_until
 
 

@@ -273,7 +273,7 @@ THINKS_LAST = "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.c
 def test_only_the_assistant_is_taught_under_any_template(server, tmp_path, monkeypatch, template, taught):
     from tokenizers import Tokenizer
 
-    from batching.runtime.training.trainer import LoraTrainer
+    from batching.finetune.training.trainer import LoraTrainer
 
     if "{%" in template:
         (tmp_path / "t.jinja").write_text(template)

@@ -10,8 +10,8 @@ import openai
 import pytest
 import torch
 
+from batching.finetune.training.quantized_linear import Packed
 from batching.registry.store import Entry
-from batching.runtime.training.packed import Packed
 from tests.finetune.support import begin, chat, current, ended, events, lines, losses, wait_for_event, wait_until
 from tests.support.devices import SmallCard
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register
@@ -23,7 +23,7 @@ COURSE = {"batch_size": 2, "learning_rate": 1e-3}  # 45 steps
 
 
 def test_requests_are_served_inside_both_passes_and_a_cancel_frees_the_memory(monkeypatch):
-    monkeypatch.setattr("batching.runtime.training.packed._LONGEST_TURN_S", 0)
+    monkeypatch.setattr("batching.finetune.training.quantized_linear._LONGEST_TURN_S", 0)
     backend, passes, trained, recomputed = GatedBackend(), set(), [], []
 
     def share(self, share=Packed._share):

@@ -99,9 +99,9 @@ def test_packed_weights_learn_as_their_widened_copy_does(server, monkeypatch, na
     """The copy is a merge of an adapter that has learnt nothing, and must give the recorded logits."""
     from safetensors.torch import load_file
 
-    monkeypatch.setattr("batching.finetune.needs._MOST_WIDENED_BYTES", 0)
-    monkeypatch.setattr("batching.runtime.training.packed.WEIGHTS_AT_ONCE", 1 << 15)
-    monkeypatch.setattr("batching.runtime.training.trainer.LOGITS_AT_ONCE", 1 << 13)
+    monkeypatch.setattr("batching.finetune.memory._MOST_WIDENED_BYTES", 0)
+    monkeypatch.setattr("batching.finetune.training.quantized_linear.WEIGHTS_AT_ONCE", 1 << 15)
+    monkeypatch.setattr("batching.finetune.training.trainer.LOGITS_AT_ONCE", 1 << 13)
     path = MODELS / name
     widened = merged(server, train(server, path, learning_rate=1e-30, n_epochs=1))
     recorded = load_file(MODELS / f"{name.removesuffix('.gguf')}.reference.safetensors")
@@ -140,6 +140,6 @@ def test_a_card_learns_a_fact_while_it_answers(monkeypatch, name, widened_bytes)
     from batching.runtime.backend import TorchBackend
     from batching.runtime.device import Card
 
-    monkeypatch.setattr("batching.finetune.needs._MOST_WIDENED_BYTES", widened_bytes)
+    monkeypatch.setattr("batching.finetune.memory._MOST_WIDENED_BYTES", widened_bytes)
     with serve(MODELS / name, backend=TorchBackend(Card(0))) as server:
         teach_a_fact(server, n_epochs=60, learning_rate=5e-3)

@@ -4,8 +4,8 @@ import gguf
 import pytest
 import torch
 
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.registry.source import open_source
 from tests.gguf.support import ENDS, FIXTURES, RECITER, rewrite
 from tests.ops.matrices import of_type
 from tests.support.direct import load, logits_at, relative_error

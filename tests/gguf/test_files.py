@@ -10,11 +10,11 @@ import gguf
 import numpy as np
 import pytest
 
+from batching.checkpoint.gguf import source as gguf_source
+from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError, UnknownModel
 from batching.registry.catalog import Catalog
-from batching.registry.gguf import source as gguf_source
-from batching.registry.gguf.header import read_header
-from batching.registry.source import open_source
 from batching.settings import ModelSettings
 from batching.text.tokenizer import Tokenizer
 from tests.gguf.support import FIXTURES, RECITER, rewrite

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from batching.registry.gguf.files import by_tag
+from batching.checkpoint.gguf.files import by_tag
 from tests.gguf.support import FIXTURES, RECITER
 from tests.support.files import ANSWERS, COUNT, ROOT, TINY
 from tests.support.server import PATIENCE_S, server_process

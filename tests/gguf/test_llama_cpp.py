@@ -10,10 +10,10 @@ import pytest
 from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from batching.registry.gguf.header import read_header
-from batching.registry.gguf.vocabulary import Vocabulary
+from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.gguf.tokenizer import Vocabulary
+from batching.checkpoint.source import open_source
 from batching.registry.hub import download
-from batching.registry.source import open_source
 from batching.text.template import chosen_template
 from batching.text.tokenizer import Tokenizer
 from tests.embeddings.support import MINILM, PROSE, cosines, embed, minilm_vectors

@@ -2,9 +2,9 @@
 
 import pytest
 
-from batching.registry.gguf.header import read_header
-from batching.registry.gguf.vocabulary import Vocabulary
-from batching.registry.source import open_source
+from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.gguf.tokenizer import Vocabulary
+from batching.checkpoint.source import open_source
 from batching.text.tokenizer import Tokenizer
 from tests.gguf.support import FIXTURES, RECITER, SAMPLE, rewrite
 from tests.support.files import TINY, recorded

@@ -1,4 +1,4 @@
-"""Writes tests/models/gguf/ with llama.cpp and Ollama. The README there has the command."""
+"""Writes tests/data/gguf/ with llama.cpp and Ollama. The README there has the command."""
 
 import argparse
 import json

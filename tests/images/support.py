@@ -5,15 +5,15 @@ from contextlib import closing
 from functools import cache
 
 from batching.budget import request_memory
-from batching.model.vision.skeleton import preprocess
-from batching.records import Request
-from batching.registry.source import open_source
+from batching.checkpoint.source import open_source
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling, ServerSettings
 from batching.text.chat.prompts import ChatPrompts
-from batching.text.events import Conversation, Options
-from batching.text.image_loader import ImageLoader
 from batching.text.tokenizer import Tokenizer
+from batching.types.conversation import Conversation, Options
+from batching.types.request import Request
+from batching.vision.loader import ImageLoader
+from batching.vision.meta_tower import preprocess
 from tests.support.direct import describe, load
 from tests.support.vision import data_url
 

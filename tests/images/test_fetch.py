@@ -14,7 +14,7 @@ import pytest
 from batching.budget import request_memory
 from batching.errors import InvalidRequest
 from batching.settings import ServerSettings
-from batching.text import fetch
+from batching.vision import fetch
 from tests.support.server import serve, user, wait_until
 from tests.support.vision import data_url, file_of, picture
 

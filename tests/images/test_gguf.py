@@ -7,13 +7,13 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
+from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
 from batching.registry.downloads import choose_files
-from batching.registry.gguf.header import read_header
-from batching.registry.source import open_source
-from batching.registry.towers import find_tower, sees_images
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from batching.vision.checkpoint.find import find_tower, sees_images
 from tests.gguf.support import FIXTURES, rewrite
 from tests.images.reference import CONVERTED, SHOWN
 from tests.images.support import Bench, distance

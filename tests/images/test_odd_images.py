@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from batching.model.vision.skeleton import preprocess
-from batching.registry.towers import find_tower
+from batching.vision.checkpoint.find import find_tower
+from batching.vision.meta_tower import preprocess
 from tests.images.reference import Reference
 from tests.images.support import distance
 from tests.images.test_server import QUESTION, scored

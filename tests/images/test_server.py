@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from batching.registry.hub import download
-from batching.text.images import PLACEHOLDER
+from batching.vision.prompt import PLACEHOLDER
 from tests.api.dialects.shared import anthropic_client, ollama_client
 from tests.chat.support import calling
 from tests.images.reference import CONVERTED

@@ -1,4 +1,4 @@
-"""Writes tests/models/vision/ with llama.cpp's converter and Ollama. The README there has the command."""
+"""Writes tests/data/vision/ with llama.cpp's converter and Ollama. The README there has the command."""
 
 import argparse
 import json

@@ -11,23 +11,23 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from batching.checkpoint.quant import ggml
+from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
-from batching.families import read_config
-from batching.families.shards import Shard
+from batching.distributed.tensor.group import Team
+from batching.distributed.tensor.shard import Shard
+from batching.distributed.tensor.weights import ShardLoader, narrowed
+from batching.memory.costs import row_workspace_bytes
 from batching.memory.inventory import matrices, take_inventory
-from batching.model.formats import ggml
-from batching.model.formats.folder import FolderCheckpoint
+from batching.memory.ledger import footprint
+from batching.models import read_config
 from batching.ops.kernels import TWINS
-from batching.records import Capacity
-from batching.registry.source import open_source
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.runtime.native import NativeModel
-from batching.runtime.parallel.team import Team
-from batching.runtime.parallel.weights import ShardLoader, narrowed
-from batching.scheduling.costs import row_workspace_bytes
-from batching.scheduling.memory import footprint
 from batching.settings import Loading
+from batching.types.memory import Capacity
 from tests.engine.test_swapping import status
 from tests.memory.files import FORMATS, HIDDEN, TOKENS, WIDE, gguf_model, quantized
 from tests.support.devices import SmallCard
@@ -62,10 +62,10 @@ def device(request, monkeypatch):
     request.getfixturevalue("triton")
     # The weights get the GPU's layouts, and no kernel is tried.
     monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: TWINS)
-    monkeypatch.setattr("batching.ops.products.choice._UNPROBED", ("triton", "torch"))
-    monkeypatch.setattr("batching.ops.products.dense._keeps_half_weights", lambda device, dtype: False)
+    monkeypatch.setattr("batching.ops.matmul.choice._UNPROBED", ("triton", "torch"))
+    monkeypatch.setattr("batching.ops.matmul.dense._keeps_half_weights", lambda device, dtype: False)
     monkeypatch.setattr("batching.memory.choices.find_spec", lambda name: None)
-    monkeypatch.setitem(sys.modules, "batching.ops.products.humming", None)
+    monkeypatch.setitem(sys.modules, "batching.ops.matmul.humming", None)
     return SmallCard(8192)
 
 
@@ -174,7 +174,7 @@ def malloc_bytes():
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="it asks glibc")
 @pytest.mark.parametrize("type_name", ["F32", "Q4_K"])
 def test_a_cpu_without_its_kernels_dequantizes(type_name, tmp_path, monkeypatch):
-    monkeypatch.setattr("batching.runtime.recipe.obstacle", lambda: "There is no compiler.")
+    monkeypatch.setattr("batching.runtime.load_plan.obstacle", lambda: "There is no compiler.")
     path = gguf_model(tmp_path / "m.gguf", type_name, hidden=2 * HIDDEN)
     opened(path, Device()).load(InlineContext())  # what a first load imports and caches does not count
     handle = opened(path, Device())

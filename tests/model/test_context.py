@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from batching.registry.describe import describe_model
-from batching.registry.ollama.imported import Imported
+from batching.registry.importers.ollama.values import Imported
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
 from tests.gguf.support import RECITER

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.source import read_json
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.model.formats.folder import FolderCheckpoint
-from batching.registry.folder import read_json
-from batching.registry.source import open_source
 from tests.support.files import edit_weights
 
 CPU = torch.device("cpu")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from batching.checkpoint.quant import exl2, gptq
 from batching.errors import ModelError
-from batching.model.formats import exl2, gptq
 from batching.ops.quantized import pack, unpack
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, QUANTIZED, edit_weights, recorded, variant

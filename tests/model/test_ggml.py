@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from batching.model.formats import ggml, packing
+from batching.checkpoint.quant import ggml, packing
 from batching.ops.quantized import Quantized
 from tests.support.files import MODELS
 

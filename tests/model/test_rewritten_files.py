@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from batching.checkpoint import mmap
+from batching.checkpoint.safetensors.tensors import Tensors
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.model import mapping
-from batching.model.formats.tensors import Tensors
-from batching.registry.source import open_source
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from tests.gguf.support import ENDS, RECITER
@@ -36,7 +36,7 @@ def copy(request, tmp_path):
 @pytest.fixture(params=[True, False], ids=["leased", "read"])
 def leases(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(mapping, "_lease", lambda file: False)
+        monkeypatch.setattr(mmap, "_lease", lambda file: False)
 
 
 def load_while(model, change):
@@ -71,23 +71,23 @@ def test_a_file_that_is_cut_short_fails_the_load(copy, leases):
 def test_a_writer_waits_for_the_mapped_tensor(tmp_path):
     file = shutil.copyfile(RECITER, tmp_path / "m.gguf")
     stored = open_source(file).tensors["lm_head.weight"]
-    expected, mapped = mapping.read_bytes(stored), mapping.map_bytes(stored)
+    expected, mapped = mmap.read_bytes(stored), mmap.map_bytes(stored)
 
     def has_a_writer():
         with file.open("rb") as opened:
-            return not mapping._lease(opened)
+            return not mmap._lease(opened)
 
     with subprocess.Popen([sys.executable, "-c", "import sys; open(sys.argv[1], 'wb')", file]) as writer:
         wait_until(lambda: has_a_writer() or writer.poll() is not None)
         assert torch.equal(mapped, expected)
         del mapped
     with pytest.raises(ModelError, match="cut short"):
-        mapping.map_bytes(stored)
+        mmap.map_bytes(stored)
 
 
 def test_a_load_without_leases_gives_the_same_logits(copy, monkeypatch):
     expected = logits_at(load(copy[0]), TOKENS, ENDS)
-    monkeypatch.setattr(mapping, "_lease", lambda file: False)
+    monkeypatch.setattr(mmap, "_lease", lambda file: False)
     assert torch.equal(logits_at(load(copy[0]), TOKENS, ENDS), expected)
 
 

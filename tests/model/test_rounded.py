@@ -5,12 +5,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from batching.checkpoint.quant import packing
+from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint
+from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.model.formats import packing
-from batching.model.formats.folder import FolderCheckpoint
-from batching.model.formats.rounded import RoundedCheckpoint
 from batching.registry.hub import download
-from batching.registry.source import open_source
 from tests.support.direct import load, logits_at, random_model, reference_logits, reference_model, relative_error
 from tests.support.files import MODELS, SAID, SMOLLM, TINY, edit_weights, recorded, variant
 from tests.support.server import serve

@@ -1,15 +1,15 @@
-"""The folders in tests/models/formats, each quantized and decoded by its format's own tools."""
+"""The folders in tests/data/formats, each quantized and decoded by its format's own tools."""
 
 import logging
 
 import pytest
 import torch
 
+from batching.checkpoint.quant import packing
+from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.model.formats import packing
-from batching.model.formats.folder import FolderCheckpoint
 from batching.ops.quantized import Quantized
-from batching.registry.source import open_source
 from tests.model.test_formats import logit_error
 from tests.support.direct import load
 from tests.support.files import MODELS, edit_weights, variant

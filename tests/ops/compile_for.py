@@ -13,13 +13,13 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
-from batching.ops.adapters import example
-from batching.ops.launch import diverted
-from batching.records import Request
+from batching.ops.reference.lora import example
+from batching.ops.triton.launch import diverted
 from batching.runtime.backend import TorchBackend
-from batching.runtime.trial import Trial
+from batching.runtime.warmup import Trial
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
+from batching.types.request import Request
 from tests.support.devices import PaddingCard
 from tests.support.direct import load
 

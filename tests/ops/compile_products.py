@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 import triton
 
-from batching.ops import experts_triton
-from batching.ops.launch import diverted
-from batching.ops.tuning import Tuner
+from batching.ops.triton import moe
+from batching.ops.triton.launch import diverted
+from batching.ops.triton.tuning import Tuner
 from tests.ops.compile_for import AbsentDriver
 from tests.ops.matrices import chooser, of_type
 from tests.support.devices import PaddingCard
@@ -63,9 +63,9 @@ def launches(name, tokens, dtype, device, every=False):
     parts = [torch.zeros(256, 4096) if each == "16-bit" else of_type(each, 256, 4096) for each in names]
     with diverted(found.append), Tuner(x.device, Path(os.devnull), None, None).listing() if every else nullcontext():
         if grouped:
-            routes = experts_triton.route(x[:, :256], 8, True, torch.ones(256))
+            routes = moe.route(x[:, :256], 8, True, torch.ones(256))
             slots = products.build_experts([[part] for part in parts], 8, torch.zeros(8, 32 * len(parts)))(x, routes)
-            experts_triton.combine(slots, routes, slots[:tokens], x[:, :1])
+            moe.combine(slots, routes, slots[:tokens], x[:, :1])
         else:
             products.build(parts)(x)
     return {launch.variant: launch for launch in found}.values()

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from batching.model.formats import ggml
+from batching.checkpoint.quant import ggml
 from batching.ops.ggml import block_size
-from batching.ops.products.base import Target
-from batching.ops.products.choice import ProductChooser
+from batching.ops.matmul.base import Target
+from batching.ops.matmul.choice import ProductChooser
 from batching.ops.quantized import FP8, Quantized, Run, pack
 
 TYPES = [*sorted(ggml.PACKED), "AWQ", "NF4", "FP8", "FP8 by row"]

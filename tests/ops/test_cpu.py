@@ -9,20 +9,21 @@ import pytest
 import torch
 
 from batching.errors import ModelError
-from batching.families.blocks import SILU, Activation
-from batching.ops.adapters import Choice, Factors
+from batching.layers.specs import SILU, Activation
 from batching.ops.batch import LayerCache
 from batching.ops.cpu import layers, library
 from batching.ops.cpu.calls import record
 from batching.ops.cpu.layers import cpu_kernels
-from batching.ops.delta import Decay
-from batching.ops.experts import Routes
 from batching.ops.kernels import TWINS
-from batching.ops.rope import HeadNorms, Projected
-from batching.records import NO_WINDOW, SLOT_RANKS
+from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.reference.lora import Choice, Factors
+from batching.ops.reference.moe import Routes
+from batching.ops.reference.rope import HeadNorms, Projected
 from batching.runtime.backend import TorchBackend
 from batching.runtime.check import check
 from batching.runtime.device import Device
+from batching.types.model import SLOT_RANKS
+from batching.types.step import NO_WINDOW
 from tests.ops.matrices import chooser, of_type
 from tests.ops.test_kernels import PADDING, mixed_step
 from tests.support.direct import describe, load, logits_at, relative_error

@@ -6,14 +6,14 @@ import math
 import pytest
 import torch
 
-from batching.model.formats import ggml
-from batching.model.formats.rounded import quantize
-from batching.model.linear import Linear
-from batching.ops.experts import Routes
-from batching.ops.products import twin
-from batching.ops.products.base import Experts, Target
-from batching.ops.products.cpu import CpuProducts
+from batching.checkpoint.quant import ggml
+from batching.checkpoint.quant.round_to_nearest import quantize
+from batching.layers.linear import Linear
+from batching.ops.matmul import reference
+from batching.ops.matmul.base import Experts, Target
+from batching.ops.matmul.cpu import CpuProducts
 from batching.ops.quantized import Quantized
+from batching.ops.reference.moe import Routes
 from tests.ops import matrices
 from tests.ops.matrices import file_bits, matrix
 from tests.support.direct import relative_error
@@ -95,7 +95,7 @@ def test_matrices_side_by_side_whose_runs_and_scales_differ():
 def test_extreme_inputs_spoil_only_their_own_token(name):
     part, x = of_type(name, 32, 128), torch.randn(7, 128)
     x[0], x[1], x[2], x[3, 5], x[4], x[5, 9], x[6, 9] = 1, x[1] * 1e20, x[2] * 1e-20, 1e4, 0, math.nan, math.inf
-    found, expected = products().build([part])(x), twin.multiply(x, [part])
+    found, expected = products().build([part])(x), reference.multiply(x, [part])
     sizes = expected.abs().amax(1, keepdim=True)[:4]
     assert max(map(relative_error, found[:4] / sizes, expected[:4] / sizes)) < 1e-3
     assert not found[4].any() and not found[5:].isfinite().any()
@@ -145,7 +145,7 @@ def test_all_experts_in_one_call(case, tokens, by_slot):
     experts = dataclasses.replace(experts, bias=torch.randn(5, sum(experts.widths)) / 10)
     chosen = torch.stack([torch.tensor([0, 1, 3, 4])[torch.randperm(4)[:2]] for _ in range(tokens)]).int()
     x, routes = torch.randn(tokens * (1 + by_slot), 256), Routes(chosen, torch.ones(tokens, 2))
-    found, expected = products().build_experts(experts)(x, routes), twin.of_experts(experts)(x, routes)
+    found, expected = products().build_experts(experts)(x, routes), reference.of_experts(experts)(x, routes)
     assert max(map(relative_error, found, expected)) < 5e-4
 
 

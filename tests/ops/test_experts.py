@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batching.ops import experts as twins
-from batching.ops.experts import Routes
-from batching.ops.launch import diverted
-from batching.ops.products.choice import ProductFailure
+from batching.ops.matmul.choice import ProductFailure
+from batching.ops.reference import moe as twins
+from batching.ops.reference.moe import Routes
+from batching.ops.triton.launch import diverted
 from batching.runtime.device import Card, Device
 from tests.ops.matrices import chooser, matrix, of_type
 from tests.support.direct import relative_error
@@ -126,10 +126,10 @@ def test_experts_of_a_grid_type_with_an_order(tuned_device):
 
 @pytest.mark.parametrize("tokens", [1, 13, 40])
 def test_16_bit_experts_in_every_shape(tokens, tuned_device, monkeypatch):
-    from batching.ops.products import grouped_triton
+    from batching.ops.triton import grouped_matmul
 
     offered = []
-    monkeypatch.setattr(grouped_triton, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
+    monkeypatch.setattr(grouped_matmul, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
     with tuned_device.torch:
         stack, routes, x = STACKS["16-bit"](), random_routes(tokens), torch.randn(tokens, INPUTS).half()
         chooser(["triton"], tuned_device).build_experts(stack, COUNT, None)(x, routes)
@@ -147,7 +147,7 @@ def test_experts_of_several_blocks_and_splits(tuned_device):
 
 @pytest.mark.parametrize(("count", "tokens", "lean", "padding"), [(5, 1100, 0, 0), (5, 90, 50, 70), (40, 11, 0, 3)])
 def test_each_routed_slot_is_in_one_tile_of_its_own_expert(count, tokens, lean, padding, tuned_device):
-    from batching.ops.products.grouped_triton import Tiler
+    from batching.ops.triton.grouped_matmul import Tiler
 
     with tuned_device.torch:
         routes = twins.route(torch.randn(tokens, count) + lean * torch.arange(count), 2, True, None)
@@ -163,7 +163,7 @@ def test_each_routed_slot_is_in_one_tile_of_its_own_expert(count, tokens, lean, 
 
 
 def test_a_replayed_layer_follows_new_routes_and_keeps_nan_in_its_row(tuned_device):
-    from batching.ops import experts_triton
+    from batching.ops.triton import moe
 
     tuned_device.enter_thread()
     with tuned_device.torch:
@@ -173,8 +173,8 @@ def test_a_replayed_layer_follows_new_routes_and_keeps_nan_in_its_row(tuned_devi
         x, out = torch.randn(3, 32).half(), torch.zeros(3, 32).half()
 
         def layer():
-            routes = experts_triton.route(x[:, :COUNT], 2, True, None)
-            out.copy_(experts_triton.combine(down(up(x, routes), routes), routes, None, None))
+            routes = moe.route(x[:, :COUNT], 2, True, None)
+            out.copy_(moe.combine(down(up(x, routes), routes), routes, None, None))
 
         launched = []
         with diverted(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
@@ -214,10 +214,10 @@ def test_experts_that_cannot_be_grouped_go_to_plain_torch(tuned_device, caplog):
 
 @pytest.fixture(params=["twin", "kernel"])
 def kernels(request, tuned_device):
-    from batching.ops import experts_triton
+    from batching.ops.triton import moe
 
     with tuned_device.torch:
-        yield twins if request.param == "twin" else experts_triton
+        yield twins if request.param == "twin" else moe
 
 
 @pytest.mark.parametrize(("count", "top_k", "renormalize"), [(512, 10, True), (6, 2, False), (3, 3, True)])

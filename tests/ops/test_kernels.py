@@ -7,15 +7,15 @@ import math
 import pytest
 import torch
 
-from batching.families.blocks import SILU, Activation
-from batching.ops.adapters import example
+from batching.layers.specs import SILU, Activation
 from batching.ops.batch import TILE_TOKENS, Batch, LayerCache
-from batching.ops.delta import Decay
 from batching.ops.kernels import TWINS, triton_kernels
-from batching.ops.launch import diverted
-from batching.ops.lookup import HostTable, pack_rows
-from batching.ops.rope import HeadNorms, Projected
-from batching.records import NO_WINDOW
+from batching.ops.reference.embedding import HostTable, pack_rows
+from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.reference.lora import example
+from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.triton.launch import diverted
+from batching.types.step import NO_WINDOW
 from tests.ops.matrices import of_type
 from tests.support.direct import relative_error
 from tests.support.dtypes import dtype, roundings  # noqa: F401
@@ -217,7 +217,7 @@ def test_one_long_context_among_short_ones_gets_its_share_of_the_programs(noise)
 
 
 def test_every_launch_shape_of_attention_takes_a_whole_tile(noise, dtype, monkeypatch):
-    from batching.ops import attention_triton
+    from batching.ops.triton import attention
 
     queries, cache, batch, *rest = decodes_of(noise, [200, 3 + TILE_TOKENS])
     rows, positions = torch.tensor([0] + [1] * TILE_TOKENS).int(), torch.tensor([199, *range(3, 3 + TILE_TOKENS)]).int()
@@ -234,7 +234,7 @@ def test_every_launch_shape_of_attention_takes_a_whole_tile(noise, dtype, monkey
             out.fill_(math.nan)
             offered.append(candidate)
 
-    monkeypatch.setattr(attention_triton, "tuned", try_each)
+    monkeypatch.setattr(attention, "tuned", try_each)
     triton_kernels(2).attend(queries, cache, batch, *rest)
     assert len(offered) > 2
 

@@ -9,8 +9,8 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
+from batching.checkpoint.quant import exl2
 from batching.errors import ModelError
-from batching.model.formats import exl2
 from batching.ops.quantized import Quantized, unpack
 from tests.ops.matrices import chooser, matrix, of_type
 from tests.support.devices import HarshBackend, PaddingCard
@@ -77,7 +77,7 @@ def install(monkeypatch):
         vars(module).update(contents, __spec__=ModuleSpec(name, None))
         monkeypatch.setitem(sys.modules, name, module if contents else None)
 
-    wrappers = [f"batching.ops.products.{name}" for name in ("humming", "exllamav2")]
+    wrappers = [f"batching.ops.matmul.{name}" for name in ("humming", "exllamav2")]
     for wrapper in wrappers:
         sys.modules.pop(wrapper, None)
     yield install

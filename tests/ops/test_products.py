@@ -4,11 +4,11 @@ from itertools import combinations
 import pytest
 import torch
 
-from batching.model.buffers import WeightBuffers
+from batching.layers.weight_buffers import WeightBuffers
 from batching.ops.ggml import GRID_TYPES
-from batching.ops.launch import diverted
-from batching.ops.products import repack, twin
+from batching.ops.matmul import reference, repack
 from batching.ops.quantized import Quantized, pack, unpack
+from batching.ops.triton.launch import diverted
 from tests.ops.matrices import TYPES, chooser, file_bits, matrix, of_type
 from tests.support.devices import PaddingCard
 from tests.support.direct import relative_error
@@ -21,7 +21,7 @@ def error_of(parts, device, tokens, dtype=torch.float16, calls=1):
     x = torch.randn(tokens, parts[0].inputs).to(dtype)
     found, *again = (product(x) for _ in range(calls))
     assert all(map(found.equal, again)), "a second call differs"
-    return relative_error(found, twin.multiply(x.float(), parts))
+    return relative_error(found, reference.multiply(x.float(), parts))
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -56,7 +56,7 @@ def test_inputs_beyond_the_range_of_fp16(dtype, tokens, tuned_device):
         parts = [of_type("Q4_K", 16, 256), of_type("IQ3_S", 16, 256)]
         x = (torch.randn(tokens, 256) * torch.logspace(8, -12, tokens)[:, None]).to(dtype)
         found = chooser(["triton"], tuned_device, dtype).build(parts)(x)
-        assert max(map(relative_error, found, twin.multiply(x.float(), parts))) < 2 * TOLERANCES.get(dtype, 1e-3)
+        assert max(map(relative_error, found, reference.multiply(x.float(), parts))) < 2 * TOLERANCES.get(dtype, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["IQ1_S", "IQ2_XS", "IQ3_S"])
@@ -65,22 +65,22 @@ def test_one_large_block_scale_costs_the_others_no_precision(name, tuned_device)
         part, x = of_type(name, 16, 256, 1e-4), torch.randn(1, 256).half()
         part.blocks.data[0, :2] = torch.tensor([0.05]).half().view(torch.uint8)
         found = chooser(["triton"], tuned_device).build([part])(x)
-        assert relative_error(found[:, 1:], twin.multiply(x.float(), [part])[:, 1:]) < 2e-3
+        assert relative_error(found[:, 1:], reference.multiply(x.float(), [part])[:, 1:]) < 2e-3
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("tokens", [1, 13, 20, 70])
 def test_a_mix_with_grid_types_is_one_launch_in_every_shape(tokens, dtype, tuned_device, monkeypatch):
-    from batching.ops.products import planes_triton
+    from batching.ops.triton import matmul
 
     offered, launched = [], []
-    monkeypatch.setattr(planes_triton, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
+    monkeypatch.setattr(matmul, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
     with tuned_device.torch:
         parts = [of_type("IQ2_XS", 72, 256), of_type("Q4_K", 16, 256)]
         product, x = chooser(["triton"], tuned_device, dtype).build(parts), torch.randn(tokens, 256).to(dtype)
         with diverted(lambda launch: (launched.append(launch), launch.run())):
             product(x)
-        expected = twin.multiply(x.float(), parts)
+        expected = reference.multiply(x.float(), parts)
     assert len(launched) == len(offered) > 1 and all(launch.args[0] is x for launch in launched)
     assert max(relative_error(found, expected) for found in offered) < TOLERANCES[dtype]
 

@@ -12,8 +12,8 @@ from transformers import (
 )
 
 from batching.ops.kernels import TWINS, triton_kernels
-from batching.ops.sampling import IN_PROMPT, Controls, SamplerState
-from batching.records import NO_TOKEN
+from batching.ops.reference.sampling import IN_PROMPT, Controls, SamplerState
+from batching.types.step import NO_TOKEN
 from tests.support.dtypes import dtype  # noqa: F401
 
 PLAIN = Controls(1.0, 0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0, False)

@@ -1,7 +1,7 @@
 import pytest
 
-from batching.runtime.parallel import model
-from batching.runtime.parallel.workers import Workers
+from batching.distributed.tensor import model
+from batching.distributed.tensor.workers import Workers
 
 
 @pytest.fixture(scope="package")

@@ -45,11 +45,12 @@ class QuickCard(InterpretedCard):
     def enter_thread(self):
         super().enter_thread()
         if os.environ[TESTS_PROCESS] != str(os.getpid()):
-            from batching.ops.products import choice, grouped_triton
-            from batching.records import Capacity
-            from batching.runtime import trial
+            from batching.ops.matmul import choice
+            from batching.ops.triton import grouped_matmul
+            from batching.runtime import warmup
+            from batching.types.memory import Capacity
             from tests.support.interpreter import quicken
 
             quicken()
-            choice._PROBED_TOKENS, grouped_triton._TILES = (2,), {grouped_triton.Tile(16, 128, 1): ()}
-            trial._CAPACITY, trial._REQUESTS = Capacity(16, 8, 3, 4), [(2, trial._REQUESTS[1][1])]
+            choice._PROBED_TOKENS, grouped_matmul._TILES = (2,), {grouped_matmul.Tile(16, 128, 1): ()}
+            warmup._CAPACITY, warmup._REQUESTS = Capacity(16, 8, 3, 4), [(2, warmup._REQUESTS[1][1])]

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from batching.cli.fit import describe_fit
+from batching.distributed.tensor.model import ParallelModel, ParallelRunner
 from batching.errors import ModelError
 from batching.runtime import backend as backends
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Card, Device
-from batching.runtime.parallel.model import ParallelModel, ParallelRunner
 from benchmarks.random_model import Shape, write
 from tests.parallel.devices import TESTS_PROCESS, PlainCard, QuickCard
 from tests.support.direct import describe

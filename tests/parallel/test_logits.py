@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from batching.errors import ModelError
-from batching.records import Admission, Request, StepPlan, Work
 from batching.settings import Sampling
+from batching.types.request import Request
+from batching.types.step import Admission, StepPlan, Work
 from tests.support.direct import load, random_model, reference_logits, reference_model, relative_error
 from tests.support.families import CASES, VOCABULARY, family_model
 from tests.support.files import MODELS, QUANTIZED, TINY, recorded

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from batching.cli.service import Service, listen
 from batching.errors import BatchingError, ModelError
 from batching.registry.catalog import Catalog
 from batching.registry.support import check_config
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from batching.server.service import Service, listen
 from batching.settings import Loading, ModelSettings, ServerSettings
 from tests.support.direct import describe
 from tests.support.files import TINY

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from batching.checkpoint.gguf import source as gguf_source
 from batching.registry.catalog import Catalog
-from batching.registry.gguf import source as gguf_source
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
 from tests.gguf.support import RECITER

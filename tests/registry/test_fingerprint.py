@@ -7,11 +7,11 @@ import stat
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from batching.checkpoint.safetensors.source import files_stamp
+from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.registry.adapters import BASE_RECORD, record_base
 from batching.registry.fingerprint import fingerprint
-from batching.registry.folder import files_stamp
-from batching.registry.source import open_source
 from tests.gguf.support import FIXTURES, RECITER
 from tests.registry.support import negate, overwrite_in_place, small_adapter, trained_adapter
 from tests.support.files import MODELS, TINY, variant

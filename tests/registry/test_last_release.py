@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from batching.api.key_file import editing_tenants
 from batching.registry.store import editing
-from batching.registry.tenants import editing_tenants
 from tests.gguf.support import RECITER
 from tests.registry.support import small_adapter
 from tests.sharing.conftest import add_tenant, bearer

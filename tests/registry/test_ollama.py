@@ -8,7 +8,7 @@ import pytest
 from batching.cli.create_model import main
 from batching.errors import BatchingError
 from batching.registry.catalog import Catalog
-from batching.registry.ollama.modelfile import read_modelfile
+from batching.registry.importers.ollama.modelfile import read_modelfile
 from batching.settings import ModelSettings
 from tests.registry.support import GO_CHATML, ollama_model, on_loopback, small_adapter
 from tests.support.files import COUNT, TINY, variant

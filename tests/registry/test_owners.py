@@ -8,11 +8,11 @@ import httpx
 import pytest
 
 from batching import Server
-from batching.caller import Caller, acting_as
 from batching.cluster.models import Listing
 from batching.errors import UnknownModel
 from batching.registry.catalog import Catalog
 from batching.settings import ModelSettings
+from batching.types.caller import Caller, acting_as
 from tests.gguf.support import RECITER
 from tests.registry.support import ollama_model, small_adapter, trained_adapter, write_registry
 from tests.sharing.conftest import add_tenant, bearer
@@ -160,9 +160,9 @@ def test_a_scan_that_follows_new_files_keeps_the_owner(create, tmp_path, monkeyp
         assert "1 registered" in create("--scan")
 
     store = tmp_path / "ollama"
-    monkeypatch.setattr("batching.registry.scan._distinct", lambda *folders: [store])
+    monkeypatch.setattr("batching.registry.importers.scan._distinct", lambda *folders: [store])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "none"))
-    monkeypatch.setattr("batching.registry.scan._lm_studio", list)
+    monkeypatch.setattr("batching.registry.importers.scan._lm_studio", list)
     pull(RECITER.read_bytes())
     create("--update", "m", "--owner", "ann")
     pull(RECITER.read_bytes() + b"\0")

@@ -1,7 +1,7 @@
 import pytest
 
+from batching.checkpoint.quant.config import check_quantization
 from batching.errors import ModelError
-from batching.registry.quantization import check_quantization
 from tests.support.files import MODELS, variant
 from tests.support.server import run_script
 

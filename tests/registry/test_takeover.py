@@ -6,7 +6,8 @@ import shutil
 import huggingface_hub.constants
 import pytest
 
-from batching.registry import paths, scan
+from batching.registry import paths
+from batching.registry.importers import scan
 from tests.gguf.support import FIXTURES, RECITER
 from tests.registry.support import GO_CHATML, ollama_model
 from tests.support.files import ANSWERS, COUNT, TINY, variant

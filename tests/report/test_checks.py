@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from batching.model.buffers import WeightBuffers
-from batching.ops.products import repack
+from batching.layers.weight_buffers import WeightBuffers
+from batching.ops.matmul import repack
 from batching.report import kernels, matmuls, models
 from batching.report.checks import Setup, Wrong
 from batching.report.messages import Facts
@@ -56,7 +56,9 @@ def test_a_wrong_matmul_is_found(name, rehearsal, triton, monkeypatch):
 def test_wrong_logits_are_found(rehearsal, monkeypatch):
     check = models.logits(rehearsal)["tiny-gptq"]
     assert "relative error" in check()
-    monkeypatch.setattr("batching.model.weights.WeightLoader.norm", lambda self, name: self.keep(torch.ones(256)))
+    monkeypatch.setattr(
+        "batching.layers.weight_loader.WeightLoader.norm", lambda self, name: self.keep(torch.ones(256))
+    )
     with pytest.raises(Wrong, match="its logits are off"):
         check()
 

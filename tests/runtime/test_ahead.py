@@ -8,14 +8,15 @@ from dataclasses import replace
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from batching.ops import tuning
-from batching.ops.launch import Launch, diverted
-from batching.records import Capacity, Defaults, StepPlan, Work
-from batching.runtime import trial, workloads
+from batching.ops.triton import tuning
+from batching.ops.triton.launch import Launch, diverted
+from batching.runtime import warmup, workloads
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.runtime.layout import Shape
 from batching.runtime.runner import DecoderRunner
+from batching.runtime.step_buffer import Shape
+from batching.types.memory import Capacity, Defaults
+from batching.types.step import StepPlan, Work
 from tests.split.support import CutBackend, NumberedCard, twins_on_numbered_cards
 from tests.support.devices import HarshBackend, PaddingCard
 from tests.support.direct import load, logits_at, relative_error
@@ -97,7 +98,7 @@ def test_padding_is_routed_to_no_expert(tmp_path):
 def dry(triton, monkeypatch):
     """Triton's launches are listed, and neither compiled nor run."""
     monkeypatch.setattr(Launch, "compile", lambda launch: None)
-    monkeypatch.setattr(trial.Trial, "examine", lambda self, kernels, products: kernels)
+    monkeypatch.setattr(warmup.Trial, "examine", lambda self, kernels, products: kernels)
     monkeypatch.setattr(DecoderRunner, "warm_up", lambda runner: None)
     monkeypatch.setattr(tuning, "_choices", defaultdict(dict))
     launches = []
@@ -116,7 +117,7 @@ def test_a_load_times_attention_at_size_and_the_next_start_reads_the_choice(dry,
             timed.append(dry[-1])
             return 1 / dry[-1].constants.get("KEYS", 1)
 
-    monkeypatch.setattr(trial, "require_agreement", lambda found, expected: None)
+    monkeypatch.setattr(warmup, "require_agreement", lambda found, expected: None)
     monkeypatch.setattr(workloads, "_MOST_SEQUENCES", 2)
     for is_first in (True, False):
         timed = []

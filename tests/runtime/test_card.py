@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from batching.memory.ledger import GIB, card_budget, headroom
 from batching.runtime import graphs as graphs_module
 from batching.runtime.device import Card, open_devices
 from batching.runtime.graphs import Graphs
-from batching.scheduling.memory import GIB, card_budget, headroom
 from batching.settings import ServerSettings
 from tests.support.cuda import TOTAL_BYTES, StandInCuda
 

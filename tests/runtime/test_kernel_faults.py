@@ -12,9 +12,9 @@ import torch
 from batching.engine.device_thread import DeviceThread
 from batching.errors import DeviceLost
 from batching.ops.kernels import TWINS
-from batching.ops.launch import launch
-from batching.ops.products.choice import Probe
-from batching.runtime import check, trial
+from batching.ops.matmul.choice import Probe
+from batching.ops.triton.launch import launch
+from batching.runtime import check, warmup
 from batching.runtime.faults import KernelFault, KernelFaults
 from tests.support.devices import HarshBackend, PaddingCard
 from tests.support.direct import load, logits_at, relative_error
@@ -158,6 +158,6 @@ def test_check_prints_any_other_error_of_the_gpu(failing, tmp_path, monkeypatch,
 
 
 def test_kernels_torch_replaces_every_kernel(monkeypatch, caplog):
-    monkeypatch.delattr(trial.Trial, "compile")
+    monkeypatch.delattr(warmup.Trial, "compile")
     assert load(MODELS / "tiny-gptq", HarshBackend(), kernels="torch").inner.kernels is TWINS
     assert "SLOW PATH: plain torch replaces every kernel" in caplog.text

@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 import torch
 
-from batching.families import read_config
-from batching.registry.source import open_source
+from batching.checkpoint.source import open_source
+from batching.memory.costs import decoder_costs
+from batching.memory.ledger import GIB, Ledger, card_budget, size_cache
+from batching.models import read_config
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Card, open_device
-from batching.runtime.recipe import make_recipe
-from batching.scheduling.costs import decoder_costs
-from batching.scheduling.memory import GIB, Ledger, card_budget, size_cache
+from batching.runtime.load_plan import make_recipe
 from benchmarks.random_gguf import SHAPES, write
 from tests.support.devices import PaddingCard
 from tests.support.direct import describe

@@ -8,14 +8,14 @@ import torch
 
 from batching.ops import kernels as kernel_sets
 from batching.ops.kernels import TWINS
-from batching.ops.products import repack
-from batching.records import Capacity
-from batching.runtime import trial
+from batching.ops.matmul import repack
+from batching.runtime import warmup
 from batching.runtime.backend import TorchBackend
 from batching.runtime.check import examine_kernels
 from batching.runtime.device import Card
 from batching.runtime.graphs import Graphs
 from batching.settings import Sampling
+from batching.types.memory import Capacity
 from benchmarks.random_model import Shape, write
 from tests.engine.test_batching import mixed_prompts, run_all
 from tests.support.devices import HarshBackend, PaddingCard
@@ -39,14 +39,14 @@ gpu = pytest.mark.gpu
 @pytest.fixture
 def short_trial(triton, monkeypatch):
     """The interpreter takes a quarter of a second for each tile of weights."""
-    from batching.ops.products.grouped_triton import Tile
+    from batching.ops.triton.grouped_matmul import Tile
 
     if not torch.cuda.is_available():
-        monkeypatch.setattr("batching.ops.products.choice._PROBED_TOKENS", (2,))
-        monkeypatch.setattr("batching.ops.products.grouped_triton._TILES", {Tile(16, 128, 1): ()})
-        monkeypatch.setattr("batching.ops.products.choice._PROBED_SLOTS", ())
-        monkeypatch.setattr(trial, "_CAPACITY", Capacity(16, 8, 3, 4))
-        monkeypatch.setattr(trial, "_REQUESTS", [(2, sampling) for _, sampling in trial._REQUESTS[1:2]])
+        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_TOKENS", (2,))
+        monkeypatch.setattr("batching.ops.triton.grouped_matmul._TILES", {Tile(16, 128, 1): ()})
+        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_SLOTS", ())
+        monkeypatch.setattr(warmup, "_CAPACITY", Capacity(16, 8, 3, 4))
+        monkeypatch.setattr(warmup, "_REQUESTS", [(2, sampling) for _, sampling in warmup._REQUESTS[1:2]])
 
 
 def assert_nothing_stood_in(runner, caplog):
@@ -71,7 +71,7 @@ def test_exl2_logits_through_kernels_and_graphs(tuned_device, short_trial, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny-exl2-low", "tiny-gptq"])
 def test_recorded_logits_through_our_own_product(name, tuned_device, short_trial, monkeypatch):
-    monkeypatch.setattr(trial.Trial, "examine", lambda self, kernels, products: kernels)  # nothing may stand in
+    monkeypatch.setattr(warmup.Trial, "examine", lambda self, kernels, products: kernels)  # nothing may stand in
     runner, reference = load(MODELS / name, TorchBackend(tuned_device, eager=True), kernels="triton"), recorded(name)
     assert relative_error(logits_at(runner, reference["input_ids"].tolist(), [16]), reference["logits"][15:16]) < 0.01
 

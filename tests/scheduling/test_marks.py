@@ -35,7 +35,7 @@ def test_where_two_prompts_diverged_the_third_resumes(bench):
 
 
 def test_a_long_prompt_leaves_marks_on_its_way(bench, monkeypatch):
-    monkeypatch.setattr("batching.scheduling.cache._STRIDE_PAGES", 24)
+    monkeypatch.setattr("batching.scheduling.kv_cache.manager._STRIDE_PAGES", 24)
     bench.answer(range(1000), 1)
     assert bench.answer([*range(800), 1], 1)[1] == 801 - 768
 

@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from batching.errors import ModelError
-from batching.records import Costs, Defaults
+from batching.memory.ledger import GIB, Ledger, size_cache
 from batching.registry.describe import describe_model
-from batching.registry.ollama.imported import Imported
-from batching.scheduling.memory import GIB, Ledger, size_cache
+from batching.registry.importers.ollama.values import Imported
+from batching.types.memory import Costs, Defaults
 from tests.support.direct import describe
 from tests.support.files import TINY
 

@@ -6,11 +6,13 @@ from collections import Counter, deque
 import pytest
 
 from batching.errors import ContextOverflow
-from batching.records import NO_WINDOW, PAGE_TOKENS, Capacity, Request, StepResult
+from batching.scheduling.kv_cache.pool import Pool
 from batching.scheduling.pacing import Pacer
-from batching.scheduling.pool import Pool
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
+from batching.types.memory import Capacity
+from batching.types.request import Request
+from batching.types.step import NO_WINDOW, PAGE_TOKENS, StepResult
 from tests.support.direct import holds_nothing
 
 END = 0

@@ -29,7 +29,7 @@ def shared(tmp_path_factory):
     given = {"ann": (), "bob": ("--model", "b:latest"), "root": ("--admin",)}
     held = {name: add_tenant(file, name, *flags) for name, flags in given.items()} | {"admin": ADMIN_KEY}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("batching.watch.feed.INTERVAL_S", 0.05)
+        patch.setattr("batching.metrics.status_feed.INTERVAL_S", 0.05)
         with serve("a", registry=registry_of(folder, "a", "b"), key_file=file, api_key=ADMIN_KEY) as server:
             server.key_file, server.keys = file, held
             server.by = {

@@ -15,10 +15,10 @@ from fastapi.routing import iter_route_contexts
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from batching.api.key_file import Keyring
+from batching.checkpoint.source import open_source
 from batching.cli import keys
 from batching.errors import BatchingError
-from batching.registry.source import open_source
-from batching.registry.tenants import Keyring
 from batching.settings import ServerSettings
 from tests.sharing.conftest import ADMIN_KEY, add_tenant, bearer
 from tests.support.files import ANSWERS, COUNT, TINY

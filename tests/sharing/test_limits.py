@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from batching.api.intake import _Shape, dropping_stalled_readers
 from batching.api.openai.chat import ChatBody
+from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.registry.paths import TEMPLATES
-from batching.registry.source import open_source
 from batching.settings import Limits
 from batching.text.template import chosen_template
 from batching.text.tokenizer import Tokenizer

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from batching.budget import Budget
 from batching.errors import InvalidRequest, QueueFull
 from batching.text.chat.prompts import ChatPrompts
-from batching.text.pictures import decode
+from batching.vision.decode import decode
 from tests.sharing.conftest import add_tenant, bearer
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.gated import Gate, GatedBackend
@@ -210,7 +210,7 @@ def test_logprobs_share_one_budget(keys):
 
 
 def test_logprobs_that_nobody_reads_are_bounded(connect, small_send_buffer, monkeypatch):
-    monkeypatch.setattr("batching.text.jobs._BYTES_A_LOGPROB", 0)  # so that only the unread ones count
+    monkeypatch.setattr("batching.text.requests._BYTES_A_LOGPROB", 0)  # so that only the unread ones count
     body = json.dumps(RAW | {"max_tokens": 2000, "ignore_eos": True, "stream": True, "logprobs": 20}).encode()
     with serve(TINY, max_request_memory=1, stream_interval=0) as server:
         client = connect(server, head(len(body), headers={"connection": "close"}) + body, receive_bytes=4096)
@@ -337,7 +337,7 @@ def test_tenants_take_turns_image_by_image_and_share_none(keys, tmp_path, monkey
             waiting.release()
         return submit(self, job, *given)
 
-    monkeypatch.setattr("batching.text.image_loader.decode", watched)
+    monkeypatch.setattr("batching.vision.loader.decode", watched)
     monkeypatch.setattr(ThreadPoolExecutor, "submit", counted)
     vision_model(folder := tmp_path / "model")
     with serve(folder, key_file=keys["file"]) as server, ThreadPoolExecutor() as pool:

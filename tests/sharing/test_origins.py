@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from starlette.responses import PlainTextResponse
 from websockets.exceptions import InvalidStatus
 
-from batching.api.access import refusing_other_sites
+from batching.api.auth import refusing_other_sites
 from batching.cli.flags import add_flags, new_parser, read_flags
 from batching.errors import BatchingError
 from batching.settings import ServerSettings

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
+from batching.distributed.pipeline.model import SplitModel
 from batching.ops.kernels import TWINS, Kernels
-from batching.records import Share
 from batching.runtime.backend import TorchBackend
 from batching.runtime.native import NativeModel
-from batching.runtime.split.model import SplitModel
+from batching.types.memory import Share
 from tests.support.devices import SmallCard
 
 

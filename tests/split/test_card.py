@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from batching.memory.ledger import GIB
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Card, Device, open_devices
-from batching.scheduling.memory import GIB
 from batching.settings import Sampling, ServerSettings
 from benchmarks.random_model import Shape, write
 from tests.engine.test_batching import mixed_prompts, run_all

@@ -7,17 +7,17 @@ import re
 import pytest
 import torch
 
+from batching.checkpoint.source import open_source
 from batching.engine.engine import Engine
-from batching.records import Guide, Request, Thinking
 from batching.registry.catalog import Catalog
-from batching.registry.source import open_source
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Card, Device
-from batching.runtime.guide import Follower
+from batching.runtime.sampling.constraint import Follower
 from batching.settings import ModelSettings, Sampling, ServerSettings
-from batching.text.events import Format
-from batching.text.grammar import checked, grammar_of
+from batching.text.grammars.formats import checked, grammar_of
 from batching.text.tokenizer import Tokenizer
+from batching.types.conversation import Format
+from batching.types.request import Guide, Request, Thinking
 from tests.engine.test_batching import mixed_prompts
 from tests.runtime.test_fallback import written
 from tests.support.devices import HarshBackend

@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 
+from batching.checkpoint.source import open_source
 from batching.ops.kernels import TWINS, triton_kernels
-from batching.records import NO_TOKEN
-from batching.registry.ollama.imported import Imported
-from batching.registry.source import open_source
-from batching.runtime.rare import Cuts, dropped, penalize
+from batching.registry.importers.ollama.values import Imported
+from batching.runtime.sampling.extra_samplers import Cuts, dropped, penalize
 from batching.settings import Sampling
-from batching.text.breakers import dry_breakers
+from batching.text.dry_breakers import dry_breakers
 from batching.text.tokenizer import Tokenizer
+from batching.types.step import NO_TOKEN
 from tests.ops.test_sampling import PLAIN, draw, state_for
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import serve, user

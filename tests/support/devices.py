@@ -9,12 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batching.families.blocks import ExpertsSpec
+from batching.layers.specs import ExpertsSpec
 from batching.ops.kernels import TWINS, Kernels
-from batching.ops.launch import diverted
-from batching.records import Defaults
+from batching.ops.triton.launch import diverted
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from batching.types.memory import Defaults
 
 
 class PaddingCard(Device):

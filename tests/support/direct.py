@@ -2,12 +2,13 @@
 
 import torch
 
-from batching.records import Admission, Request, StepPlan, Work
+from batching.memory.ledger import Ledger, size_cache
 from batching.registry.describe import describe_model
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.scheduling.memory import Ledger, size_cache
 from batching.settings import ModelSettings, Sampling
+from batching.types.request import Request
+from batching.types.step import Admission, StepPlan, Work
 
 
 class InlineContext:

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from batching.registry.store import canonical, editing
 
 ROOT = Path(__file__).parents[2]
-MODELS = ROOT / "tests" / "models"
+MODELS = ROOT / "tests" / "data"
 TINY = MODELS / "tiny-fp16"
 QUANTIZED = ["tiny-exl2-low", "tiny-exl2-high", "tiny-gptq", "tiny-awq", "tiny-compressed-tensors"]
 ANSWERS = json.loads((MODELS / "answers.json").read_bytes())

@@ -13,10 +13,10 @@ from pathlib import Path
 import httpx
 import openai
 
-from batching.cli.service import Service, listen
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from batching.server.service import Service, listen
 from batching.settings import ModelSettings, ServerSettings
 from tests.support.files import ROOT
 

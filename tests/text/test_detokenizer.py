@@ -4,11 +4,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
-from batching.records import Delta, Logprobs
-from batching.registry.source import open_source
+from batching.checkpoint.source import open_source
 from batching.text.detokenizer import Detokenizer
-from batching.text.stops import StopFilter
+from batching.text.stop_strings import StopFilter
 from batching.text.tokenizer import Tokenizer
+from batching.types.request import Delta, Logprobs
 from tests.support.files import TINY
 
 BYTE_LEVEL = Tokenizer(open_source(TINY))

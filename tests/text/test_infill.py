@@ -5,7 +5,7 @@ import json
 import pytest
 from transformers import AutoTokenizer, CodeLlamaTokenizer
 
-from batching.registry.source import open_source
+from batching.checkpoint.source import open_source
 from batching.text.infill import infill
 from batching.text.tokenizer import Tokenizer
 from tests.support.files import variant

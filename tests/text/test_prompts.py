@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 from batching.api.openai.chat import ChatBody
 from batching.api.openai.completions import CompletionBody
 from batching.errors import InvalidRequest, ModelError
-from batching.records import Delta
 from batching.settings import ServerSettings
 from batching.text.replies import Replies
+from batching.types.request import Delta
 from tests.support.direct import describe
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, variant
 from tests.support.server import serve, user

@@ -3,10 +3,10 @@ import asyncio
 import pytest
 
 from batching.errors import TimedOut
-from batching.records import Delta
 from batching.settings import Sampling, ServerSettings
-from batching.text.events import Finish, Options, RawPrompts
 from batching.text.replies import Replies
+from batching.types.conversation import Finish, Options, RawPrompts
+from batching.types.request import Delta
 from tests.support.direct import describe
 from tests.support.files import TINY
 

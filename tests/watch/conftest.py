@@ -9,7 +9,7 @@ from tests.support.server import serve
 
 @pytest.fixture(autouse=True)
 def quick_samples(monkeypatch):
-    monkeypatch.setattr("batching.watch.feed.INTERVAL_S", 0.05)
+    monkeypatch.setattr("batching.metrics.status_feed.INTERVAL_S", 0.05)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A server that nobody watches."""
 
+from batching.metrics.status_feed import Feed
 from batching.registry.catalog import Catalog
-from batching.watch.feed import Feed
 from tests.support.files import COUNT
 from tests.support.server import wait_until
 from tests.watch.support import message_where, registry_of

@@ -8,7 +8,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from starlette.responses import Response
 
-from batching.cli import keys, service
+from batching.cli import keys
+from batching.server import service
 from tests.sharing.conftest import ADMIN_KEY, add_tenant
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import PATIENCE_S, serve, wait_until
@@ -177,7 +178,7 @@ def test_it_says_when_the_server_is_gone_and_finds_the_next(page, monkeypatch):
 
 
 def test_silence_counts_as_a_lost_connection(page, start, monkeypatch):
-    monkeypatch.setattr("batching.watch.feed.INTERVAL_S", PATIENCE_S)
+    monkeypatch.setattr("batching.metrics.status_feed.INTERVAL_S", PATIENCE_S)
     page.clock.install(time=0)
     page.clock.pause_at(1)
     visit(page, start().url)

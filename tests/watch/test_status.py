@@ -9,8 +9,8 @@ import time
 import pytest
 
 from batching.engine.status import ModelStatus, Status
-from batching.watch.feed import Feed
-from batching.watch.requests import RECENT_REQUESTS, RequestLog
+from batching.metrics.request_log import RECENT_REQUESTS, RequestLog
+from batching.metrics.status_feed import Feed
 from tests.support.files import COUNT, TINY
 from tests.support.gated import Gate
 from tests.support.server import PATIENCE_S, wait_until
@@ -54,14 +54,14 @@ def test_messages_keep_the_fields_that_clients_know(start, backend, threads):
 
 
 def test_the_first_message_comes_on_connecting(start, monkeypatch):
-    monkeypatch.setattr("batching.watch.feed.INTERVAL_S", 2 * PATIENCE_S)
+    monkeypatch.setattr("batching.metrics.status_feed.INTERVAL_S", 2 * PATIENCE_S)
     server = start()
     assert message_where(server, bool) == message_where(server, bool)
 
 
 def test_a_client_that_reads_nothing_delays_nobody(start, monkeypatch):
-    monkeypatch.setattr("batching.watch.feed.INTERVAL_S", 0.005)
-    monkeypatch.setattr("batching.watch.feed._headline", lambda status: "x" * 500_000)  # soon fills the socket
+    monkeypatch.setattr("batching.metrics.status_feed.INTERVAL_S", 0.005)
+    monkeypatch.setattr("batching.metrics.status_feed._headline", lambda status: "x" * 500_000)  # soon fills the socket
     server = start()
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as link:
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
@@ -75,8 +75,8 @@ def test_a_client_that_reads_nothing_delays_nobody(start, monkeypatch):
 
 
 async def test_history_is_kept_without_a_listener_and_bounded_and_outlives_a_failure(monkeypatch, caplog):
-    monkeypatch.setattr("batching.watch.feed.INTERVAL_S", 0)
-    monkeypatch.setattr("batching.watch.feed.HISTORY_SAMPLES", 5)
+    monkeypatch.setattr("batching.metrics.status_feed.INTERVAL_S", 0)
+    monkeypatch.setattr("batching.metrics.status_feed.HISTORY_SAMPLES", 5)
     requests, waiting, enough = RequestLog(), iter(range(20)), asyncio.Event()
 
     async def status():
@@ -154,7 +154,7 @@ def test_a_step_that_hangs_is_stuck_until_it_ends(start, backend, threads, monke
     answer = threads.submit(server.say, COUNT)
     wait_until(lambda: backend.steps.held)
     with monkeypatch.context() as patch:
-        patch.setattr("batching.engine.resident._STUCK_ON_A_CPU_S", 0)
+        patch.setattr("batching.engine.core._STUCK_ON_A_CPU_S", 0)
         assert health(server)[:2] == (503, "stuck") and metrics(server)["stuck",] == 1
         message_where(server, lambda message: message["status"] == "stuck")
     backend.steps.allow(None)

@@ -7,7 +7,7 @@ from batching.api.blocks import Block, BlockAnswer
 from batching.api.failures import Failure
 from batching.api.responses import Json
 from batching.errors import ContextOverflow
-from batching.text.events import Event, Reasoning, Text, ToolCall
+from batching.types.conversation import Event, Reasoning, Text, ToolCall
 
 _ERROR_TYPES = {
     401: "authentication_error",

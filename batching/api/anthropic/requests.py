@@ -13,7 +13,7 @@ from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts
 from batching.text.chat.history import as_text, joined
-from batching.text.events import Conversation, Format, Message, Tool
+from batching.types.conversation import Conversation, Format, Message, Tool
 
 # Claude Code's first line changes with every request, and would keep the prefix cache from ever hitting.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

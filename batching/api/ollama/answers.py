@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from batching.api.blocks import Block, BlockAnswer
 from batching.api.failures import Failure
 from batching.api.responses import Json, to_json
-from batching.text.events import Candidate, Event, Reasoning, ToolCall
+from batching.types.conversation import Candidate, Event, Reasoning, ToolCall
 
 
 def error_body(failure: Failure) -> Json:

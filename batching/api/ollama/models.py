@@ -7,13 +7,13 @@ from pathlib import Path
 
 from batching.api.ollama.answers import timestamp
 from batching.api.responses import Json
-from batching.records import ModelInfo
-from batching.registry.folder import weight_files
-from batching.registry.gguf.files import parts
-from batching.registry.quantization import quantization_of
-from batching.registry.source import open_source
-from batching.registry.towers import sees_images
+from batching.checkpoint.gguf.files import parts
+from batching.checkpoint.quant.config import quantization_of
+from batching.checkpoint.safetensors.source import weight_files
+from batching.checkpoint.source import open_source
 from batching.text.replies import Replies
+from batching.types.model import ModelInfo
+from batching.vision.checkpoint.find import sees_images
 
 
 def listed(model: ModelInfo) -> Json:

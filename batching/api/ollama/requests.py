@@ -10,11 +10,11 @@ from batching.api.bodies import Lenient, content_of, inline_image, tool, tool_ca
 from batching.api.generation import Generation, Queued, TemplateFields, effort_of
 from batching.api.other_fields import log_ignored, review
 from batching.api.responses import Json
-from batching.caller import require_admin
 from batching.errors import InvalidRequest
-from batching.registry.ollama.imported import Imported
+from batching.registry.importers.ollama.values import Imported
 from batching.settings import Record, Sampling, explain_all, listed
-from batching.text.events import Conversation, Format, Message, Options, RawPrompts
+from batching.types.caller import require_admin
+from batching.types.conversation import Conversation, Format, Message, Options, RawPrompts
 
 _Duration = Annotated[str, Field(pattern=r"^[-+]?([0-9.]+(ns|us|µs|ms|s|m|h)?)+$")]
 

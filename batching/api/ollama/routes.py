@@ -10,8 +10,8 @@ from batching.api.ollama.requests import ChatBody, EmbedBody, GenerateBody, Load
 from batching.api.responses import DeferredJSON, Json
 from batching.api.serving import Serving
 from batching.text.embeddings import embed
-from batching.text.events import Conversation, RawPrompts
 from batching.text.replies import Replies
+from batching.types.conversation import Conversation, RawPrompts
 
 _VERSION = "0.33.0"  # of the Ollama whose API this follows: clients turn features on by it
 _NEVER_S = 10**9

@@ -13,7 +13,7 @@ from fastapi import Response
 from batching.api.failures import Failure, classify
 from batching.api.openai.requests import Body, StreamOptions
 from batching.api.responses import DeferredJSON, EventStream, to_json
-from batching.text.events import Candidate, Event, Finish, Options, Part, ScoredToken, Text, Usage, Written
+from batching.types.conversation import Candidate, Event, Finish, Options, Part, ScoredToken, Text, Usage, Written
 
 Json = dict[str, Any]
 _ERROR_TYPES = {408: "timeout_error", 429: "rate_limit_error", 500: "server_error"}

@@ -15,8 +15,9 @@ from batching.api.serving import Serving
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.text.chat.history import joined
-from batching.text.chat.thoughts import Effort
-from batching.text.events import (
+from batching.text.parsers.reasoning import Effort
+from batching.text.replies import Replies
+from batching.types.conversation import (
     Candidate,
     Conversation,
     Event,
@@ -28,7 +29,6 @@ from batching.text.events import (
     Tool,
     ToolCall,
 )
-from batching.text.replies import Replies
 
 _MEDIA_TYPES = {"image_url", "input_image", "image", "input_audio", "audio", "audio_url", "video", "video_url", "file"}
 

@@ -11,8 +11,8 @@ from batching.api.openai.answers import Answer, Json
 from batching.api.openai.requests import Body
 from batching.api.serving import Serving
 from batching.errors import InvalidRequest
-from batching.text.events import Part, RawPrompts, ScoredToken, Text
 from batching.text.replies import Replies
+from batching.types.conversation import Part, RawPrompts, ScoredToken, Text
 
 
 def _as_prompts(prompt: Any) -> Any:

@@ -9,12 +9,12 @@ from fastapi.responses import FileResponse
 
 from batching.api.openai.uploads import UPLOAD_SCHEMA, store_upload
 from batching.api.responses import Json
-from batching.caller import current_caller
 from batching.errors import InvalidRequest
 from batching.finetune.disk import explain_disk, is_disk_full
 from batching.finetune.jobs import Jobs
 from batching.finetune.records import StoredFile
-from batching.records import T
+from batching.types.backend import T
+from batching.types.caller import current_caller
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from batching.api.bodies import Lenient
 from batching.api.openai.chat import ChatBody
 from batching.api.openai.files import Limit, page, store_router
 from batching.api.responses import Json
-from batching.caller import current_caller, require_admin
 from batching.errors import InvalidRequest
 from batching.finetune.jobs import Jobs
 from batching.finetune.journal import Journal
 from batching.finetune.records import Event
 from batching.settings import Record, explain
-from batching.text.events import Conversation
-from batching.training import Hyperparameters
+from batching.types.caller import current_caller, require_admin
+from batching.types.conversation import Conversation
+from batching.types.training import Hyperparameters
 
 _PLAIN_FIELDS = {"id", "model", "status", "training_file", "validation_file", "hyperparameters", "metadata"}
 _PLAIN_FIELDS |= {"trained_tokens", "finished_at", "error", "result_files"}

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from batching.api.generation import Generation
 from batching.errors import InvalidRequest
 from batching.settings import Record
-from batching.text.events import Options
+from batching.types.conversation import Options
 
 
 class StreamOptions(Record):

@@ -8,8 +8,8 @@ from batching.api.openai.completions import completions_routes
 from batching.api.openai.embeddings import embeddings_routes
 from batching.api.serving import Serving
 from batching.errors import UnknownModel
-from batching.records import ModelInfo
 from batching.text.replies import Replies
+from batching.types.model import ModelInfo
 
 
 def openai_routes(engine: Serving, replies: Replies) -> APIRouter:

@@ -9,7 +9,7 @@ from batching.api.bodies import json_object
 from batching.api.failures import Failure
 from batching.api.openai_responses.requests import ResponsesBody
 from batching.api.responses import Json
-from batching.text.events import Event, Reasoning, Text, ToolCall
+from batching.types.conversation import Event, Reasoning, Text, ToolCall
 
 _STATUSES = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "canceled": "cancelled"}
 # For each type of item: its id's prefix, the name of its events, and the field that holds its text.

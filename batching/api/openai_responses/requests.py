@@ -13,7 +13,7 @@ from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.text.chat.history import as_text, joined
-from batching.text.events import Conversation, Format, Message
+from batching.types.conversation import Conversation, Format, Message
 
 _NOTHING_STORED = "This server stores nothing. Send the whole conversation as input"
 _TEXT_TYPES = {"text", "input_text", "output_text", "refusal"}

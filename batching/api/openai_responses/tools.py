@@ -7,7 +7,7 @@ from pydantic import ConfigDict
 from batching.api.bodies import Tagged, tool
 from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
-from batching.text.events import Tool
+from batching.types.conversation import Tool
 
 # A custom tool takes free text, which the model writes as a function's one argument.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batching.families.blocks import Activation
-from batching.ops.adapters import Choice, Factors
+from batching.layers.specs import Activation
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.cpu.calls import address, function, room
-from batching.ops.delta import Decay
-from batching.ops.experts import Routes
 from batching.ops.kernels import TWINS, Kernels
-from batching.ops.rope import HeadNorms, Projected
+from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.reference.lora import Choice, Factors
+from batching.ops.reference.moe import Routes
+from batching.ops.reference.rope import HeadNorms, Projected
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.ops.cpu.calls import address, function, room, symbol_address
-from batching.ops.experts import Routes
+from batching.ops.reference.moe import Routes
 
 
 class InputForm(IntEnum):

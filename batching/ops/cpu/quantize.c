@@ -1,4 +1,4 @@
-// --load-in-8bit and --load-in-4bit: rows of floats to blocks. model/formats/rounded.py has the references.
+// --load-in-8bit and --load-in-4bit: rows of floats to blocks. checkpoint/quant/round_to_nearest.py has the references.
 #include "matmul.h"
 
 #define LEAST_SCALE 0x1p-24f  // that fp16 holds

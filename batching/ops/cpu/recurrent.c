@@ -1,4 +1,4 @@
-// The two recurrences of a Gated DeltaNet, token by token. ops/delta.py has the references.
+// The two recurrences of a Gated DeltaNet, token by token. ops/reference/gated_delta_net.py has the references.
 #include "vectors.h"
 
 // One sequence's part of a step. Its guessed tokens follow the others, and leave its slot as it is.

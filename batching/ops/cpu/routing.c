@@ -1,4 +1,4 @@
-// Sends each token to its experts, and mixes what they return. ops/experts.py has the references.
+// Sends each token to its experts, and mixes what they return. ops/reference/moe.py has the references.
 #include "vectors.h"
 
 typedef struct {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batching.ops.cpu.calls import address, function
 from batching.ops.cpu.matmul import HostMatrix, InputForm
-from batching.ops.products.base import Target
+from batching.ops.matmul.base import Target
 from batching.ops.quantized import FP8, Quantized
 
 _PANEL = _CHUNK = 32

@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.ops.cpu.calls import function
 from batching.ops.cpu.matmul import HostMatrix, InputForm
 from batching.ops.ggml import GRID_TYPES, IQ4_VALUES, block_size, grid_of
-from batching.ops.products.base import Target
+from batching.ops.matmul.base import Target
 from batching.ops.quantized import E2M1, Blocks
 
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}

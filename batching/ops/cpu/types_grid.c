@@ -1,4 +1,4 @@
-// Decoders of IQ1, IQ2 and IQ3. model/formats/ggml_grids.py has their references.
+// Decoders of IQ1, IQ2 and IQ3. checkpoint/quant/ggml_grids.py has their references.
 //
 // A word of the grid holds a 3-bit code for each of an entry's weights: the first four in its bytes' low nibbles, and
 // any others in the high ones. With a sign as its fourth bit, a code is an index into the codebook.

@@ -1,4 +1,4 @@
-// Decoders of the types with short blocks. model/formats/ggml.py has their references.
+// Decoders of the types with short blocks. checkpoint/quant/ggml.py has their references.
 #include "matmul_blocks.h"
 
 // The first word holds a scale, and above it what is added to each weight.

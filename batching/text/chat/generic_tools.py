@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from batching.text.chat.history import as_text, joined
-from batching.text.events import Message, Tool
+from batching.types.conversation import Message, Tool
 
 MARKS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
 _OFFER = """# Tools

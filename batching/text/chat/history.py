@@ -4,8 +4,8 @@ import json
 from collections.abc import Container, Sequence
 from typing import Any
 
-from batching.text.chat.thoughts import Thought
-from batching.text.events import Message
+from batching.text.parsers.reasoning import Thought
+from batching.types.conversation import Message
 
 
 def as_text(value: Any) -> str:

@@ -9,25 +9,26 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
-from batching.caller import current_caller
+from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
-from batching.records import ModelInfo, Thinking, Weights, cache_scope
-from batching.registry.source import open_source
 from batching.settings import Limits
 from batching.text.chat import generic_tools, history
 from batching.text.chat.control_tokens import ControlTokens, control_tokens_of
-from batching.text.chat.exact import Transcripts
-from batching.text.chat.reader import ChatReader, Start
-from batching.text.chat.reply import Reply, Schema
-from batching.text.chat.rules import Rules, either
-from batching.text.chat.style import Style, style_of
-from batching.text.chat.syntaxes.base import Syntax
-from batching.text.events import Conversation, Message, Tool
-from batching.text.grammar import grammar_of
-from batching.text.images import image_marks, place_images, take_images
+from batching.text.chat.template_style import Style, style_of
+from batching.text.chat.transcripts import Transcripts
+from batching.text.grammars.formats import grammar_of
+from batching.text.grammars.rules import Rules, either
+from batching.text.parsers.reply import Reply, Schema
+from batching.text.parsers.reply_parser import ChatReader, Start
+from batching.text.parsers.tool_calls.base import Syntax
 from batching.text.prompt import Prompt
 from batching.text.template import ChatTemplate, chosen_template, own_template
 from batching.text.tokenizer import Tokenizer
+from batching.types.caller import current_caller
+from batching.types.conversation import Conversation, Message, Tool
+from batching.types.model import ModelInfo, Weights
+from batching.types.request import Thinking, cache_scope
+from batching.vision.prompt import image_marks, place_images, take_images
 
 log = logging.getLogger(__name__)
 

@@ -1,9 +1,9 @@
 import pytest
 
 from batching.api.other_fields import warn_once
-from batching.records import Delta
-from batching.registry.source import open_source
+from batching.checkpoint.source import open_source
 from batching.text.replies import Replies
+from batching.types.request import Delta
 from tests.support.files import TINY
 
 

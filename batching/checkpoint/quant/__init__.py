@@ -1,0 +1,1 @@
+"""Quantization formats, a file for each."""

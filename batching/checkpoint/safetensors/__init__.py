@@ -1,0 +1,1 @@
+"""A model as transformers saves it: a folder of JSON and safetensors files."""

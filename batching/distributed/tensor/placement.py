@@ -1,0 +1,26 @@
+"""Where the ranks of --tensor-parallel go, and what each device then holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from batching.errors import ModelError
+from batching.types.memory import Costs, Share
+
+_SIZES = "cached_token", "step_token", "row", "window_token", "state", "image"
+
+
+def ranks_devices(ranks: int, cards: int) -> list[int]:
+    """A card each or, without any, all on the CPU."""
+    if 0 < cards < ranks:
+        raise ModelError(f"--tensor-parallel {ranks} needs {ranks} cards, and the server has {cards}.")
+    return [*range(ranks)] if cards else [0] * ranks
+
+
+def ranks_shares(devices: Sequence[int], layers: range, one: Costs, weight_bytes: Sequence[int]) -> list[Share]:
+    """From each rank's device and weights. They have no slots for adapters."""
+    shares = []
+    for device in dict.fromkeys(devices):
+        sizes = [size for size, place in zip(weight_bytes, devices, strict=True) if place == device]
+        costs = replace(one, adapter_slots=0, **{name: getattr(one, name) * len(sizes) for name in _SIZES})
+        shares.append(Share(device, layers, sum(sizes), costs))
+    return shares

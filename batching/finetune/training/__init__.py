@@ -1,0 +1,1 @@
+"""LoRA training in torch, around weights that are being served."""

@@ -1,0 +1,1 @@
+"""Attention, MLP, MoE, recurrent mixers, RoPE and the decoder."""

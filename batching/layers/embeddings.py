@@ -1,0 +1,56 @@
+"""A table of embeddings, packed as its file has it, on the device or in the host's memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from batching.errors import ModelError
+from batching.ops.cpu.matmul import CpuTable
+from batching.ops.ggml import GRID_TYPES
+from batching.ops.kernels import Kernels
+from batching.ops.quantized import Blocks, Matrix
+from batching.ops.reference.embedding import HostTable, RowLayout, pack_rows
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    table: Tensor | HostTable | CpuTable  # a token's row holds all that is needed to widen it
+    widen: Callable[[Tensor], Tensor]
+    gain: float
+    dtype: torch.dtype
+
+    def __call__(self, tokens: Tensor, kernels: Kernels) -> Tensor:
+        if isinstance(self.table, CpuTable):
+            rows = self.table.rows(tokens)
+        elif isinstance(self.table, HostTable):
+            rows = kernels.look_up(self.table, tokens)
+        else:
+            rows = self.table.index_select(0, tokens)
+        if isinstance(self.widen, RowLayout):
+            return kernels.dequantize_rows(rows, self.widen, self.gain, self.dtype)
+        x = self.widen(rows)
+        return (x if self.gain == 1 else x.float() * self.gain).to(self.dtype).contiguous()
+
+
+def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """[tokens, n] int32, and the way back from some of those rows to their embeddings."""
+    if isinstance(matrix, Tensor):
+        dtype = matrix.dtype
+        return matrix.contiguous().view(torch.int32), lambda rows: rows.view(dtype)
+    if matrix.blocks and matrix.blocks.type_name in GRID_TYPES:
+        return _blocks_as_rows(matrix.blocks)
+    if len(matrix.runs) > 1 or matrix.order is not None:
+        raise ModelError("Its embeddings are quantized with mixed widths or in another order, which is not supported.")
+    return pack_rows(matrix.runs[0])
+
+
+def _blocks_as_rows(blocks: Blocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    row_bytes, empty = blocks.data.shape[1], replace(blocks, data=torch.empty(0))
+
+    def widen(rows: Tensor) -> Tensor:
+        return empty.decode(replace(empty, data=rows.view(torch.uint8)[:, :row_bytes])).dequantize().T
+
+    return F.pad(blocks.data, (0, -row_bytes % 4)).view(torch.int32), widen

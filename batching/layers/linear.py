@@ -1,0 +1,36 @@
+"""A linear layer, whatever its format and kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batching.ops.matmul.base import Product
+
+# Given a layer's names, its input and its output, adds what the step's adapters contribute to that output.
+Adapt = Callable[[tuple[str, ...], Tensor, Tensor], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """Takes its input with the columns in `order`, which the kernel that produces the input can arrange for free."""
+
+    product: Product
+    inputs: int
+    order: Tensor | None = None
+    bias: Tensor | None = None
+    names: tuple[str, ...] = ()  # of its projections, whose outputs lie side by side
+
+    def __call__(self, ordered: Tensor, adapt: Adapt | None = None) -> Tensor:
+        out = self.product(ordered)
+        if adapt:
+            adapt(self.names, ordered, out)
+        return out if self.bias is None else out.add_(self.bias)
+
+    def arrange(self, x: Tensor) -> Tensor:
+        return x if self.order is None else x.index_select(1, self.order)
+
+    def dequantize(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """[inputs, outputs], as its own kernel sees it."""
+        return self.product(self.arrange(torch.eye(self.inputs, dtype=dtype, device=device)))

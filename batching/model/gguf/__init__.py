@@ -1,1 +1,0 @@
-"""The weights of a GGUF file, as transformers has them."""

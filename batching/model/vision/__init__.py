@@ -1,1 +1,0 @@
-"""Vision towers, which transformers runs."""

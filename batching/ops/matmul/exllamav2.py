@@ -1,0 +1,72 @@
+"""exllamav2's products, for EXL2 and 4-bit GPTQ. Importing it compiles a CUDA extension the first time."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from exllamav2 import ext
+from torch import Tensor
+
+from batching.ops.matmul.base import Product, Target, beyond_gptq, side_by_side
+from batching.ops.quantized import Quantized, pack
+
+# Up to this many tokens it times its first 200 calls for each shape, which a graph could not capture.
+_SELF_TUNED_TOKENS, _TUNING_CALLS = 4, 201
+# Past 32 tokens it widens a matrix for cuBLAS, if the matrix fits in this many weights.
+_MAX_SCRATCH_WEIGHTS = 256 << 20
+
+
+class _Matrix:
+    def __init__(self, part: Quantized, target: Target, scratch: Tensor) -> None:
+        if part.exl2:
+            # No permutation: the input arrives in stored order.
+            tensors = {name: tensor for name, tensor in part.exl2.items() if name != "q_invperm"}
+        else:
+            run = part.runs[0]
+            zeros = torch.full_like(run.scales, 8, dtype=torch.uint8) if run.zeros is None else run.zeros
+            tensors = {"qweight": run.words, "scales": run.scales.half(), "qzeros": pack(zeros.T - 1, 4).T}
+        # It shuffles these in place, adds to them, and keeps raw pointers to all of them and to the scratch.
+        self._tensors = {name: target.keep(tensor) for name, tensor in tensors.items()}
+        self._scratch, self._outputs = scratch, part.outputs
+        self._handle = ext.make_q_matrix(self._tensors, scratch, max_dq_rows=len(scratch) // part.outputs)
+        weakref.finalize(self, ext.ext_c.free_q_matrix, self._handle)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = x.new_empty(len(x), self._outputs)
+        ext.ext_c.gemm_half_q_half(x, self._handle, out, False)
+        return out
+
+
+class Exllamav2Products:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._scratch = torch.empty(0)
+        self._tuned_shapes: set[tuple[int, int]] = set()
+
+    def objection(self, parts: Sequence[Quantized]) -> str | None:
+        if self._target.dtype != torch.float16:
+            return "the activations are not float16"
+        if objection := beyond_gptq(parts, torch.float16):
+            return objection
+        for run in (part.runs[0] for part in parts if not part.exl2):
+            if run.bits != 4:
+                return f"the weights are {run.bits}-bit GPTQ"
+            if run.zeros is not None and not run.zeros.all():
+                return "a zero point is 0"
+        return None
+
+    def build(self, parts: Sequence[Quantized]) -> Product:
+        return side_by_side([self._matrix(part) for part in parts])
+
+    def _matrix(self, part: Quantized) -> _Matrix:
+        weights = -(-part.inputs // 128) * 128 * part.outputs
+        if len(self._scratch) < weights <= _MAX_SCRATCH_WEIGHTS or not len(self._scratch):
+            self._scratch = part.runs[0].words.new_empty(min(weights, _MAX_SCRATCH_WEIGHTS), dtype=torch.float16)
+        matrix = _Matrix(part, self._target, self._scratch)
+        if part.exl2 and (part.inputs, part.outputs) not in self._tuned_shapes:
+            self._tuned_shapes.add((part.inputs, part.outputs))
+            for tokens in range(1, _SELF_TUNED_TOKENS + 1):
+                x = self._scratch.new_ones(tokens, part.inputs)
+                for _ in range(_TUNING_CALLS):
+                    matrix(x)
+        return matrix

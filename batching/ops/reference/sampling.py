@@ -1,0 +1,92 @@
+"""Choosing the next token.
+
+A draw is the token with the highest score plus Gumbel noise, where the noise is a hash of seed, position and token.
+So a seeded reply depends neither on its neighbours nor on preemption, and the kernel makes the same draw as this twin.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from batching.types.step import NO_TOKEN
+
+IN_PROMPT, IN_REPLY = 1, 2
+HASH_MULTIPLIERS = 0x7FEB352D, 0x846CA68B - (1 << 32)  # Chris Wellons's lowbias32, as signed numbers
+
+
+class Controls(NamedTuple):
+    """One row of SamplerState.controls."""
+
+    temperature: float  # 0 is greedy
+    top_k: float  # 0 is off
+    top_p: float
+    min_p: float
+    top_a: float
+    repetition: float
+    presence: float
+    frequency: float
+    adjusted: float  # whether the row's `offsets` and `seen` count
+
+
+class SamplerState(NamedTuple):
+    tokens: Tensor  # [rows, context]
+    controls: Tensor  # [rows, Controls]
+    seeds: Tensor  # [rows, 2]
+    offsets: Tensor  # [rows, vocabulary]: the bias, less the presence and frequency penalties; -inf suppresses
+    seen: Tensor  # [rows, vocabulary]: 0, IN_PROMPT or IN_REPLY
+
+
+def sample(logits: Tensor, rows: Tensor, places: Tensor, state: SamplerState, out: Tensor) -> None:
+    """Put a token at its place in each of `rows` that is not negative, and in `out`; NO_TOKEN for broken logits."""
+    for index, (row, position) in enumerate(zip(rows.tolist(), places.tolist(), strict=True)):
+        if row < 0:
+            continue
+        controls, scores = Controls(*state.controls[row].tolist()), logits[index].float()
+        if controls.adjusted and controls.repetition != 1:
+            repeated = torch.where(scores > 0, scores / controls.repetition, scores * controls.repetition)
+            scores = torch.where(state.seen[row] > 0, repeated, scores)
+        if controls.adjusted:
+            scores = scores + state.offsets[row]
+        token = int((scores.numpy() if scores.is_cpu else scores).argmax())  # only numpy's is vectorized
+        if not math.isfinite(top := scores[token]):
+            out[index] = NO_TOKEN
+            continue
+        if controls.temperature:
+            noise = _gumbel_noise(state.seeds[row], position, len(scores))
+            token = _draw((scores - top) / controls.temperature, noise, controls)
+        out[index] = state.tokens[row, position] = token
+        if controls.adjusted:
+            is_new = int(state.seen[row, token]) != IN_REPLY
+            state.offsets[row, token] -= controls.frequency + controls.presence * is_new
+            state.seen[row, token] = IN_REPLY
+
+
+def _draw(scores: Tensor, noise: Tensor, controls: Controls) -> int:
+    """`scores` peak at 0. Top-k comes first; the other cuts measure probability among what it leaves."""
+    if controls.top_k:
+        scores = scores.masked_fill(scores < scores.topk(int(controls.top_k), sorted=False).values.min(), -math.inf)
+    masses = scores.exp()
+    total = float(masses.sum())
+    allowed, noisy = masses >= max(controls.min_p, controls.top_a / total), scores + noise
+    while True:
+        token = int(noisy.masked_fill(~allowed, -math.inf).argmax())
+        # A draw outside the nucleus rules out itself and all below it. That is exact, and needs no sort.
+        allowed = scores > scores[token]
+        if controls.top_p == 1 or scores[token] == 0 or (masses * allowed).sum() < controls.top_p * total:
+            return token
+
+
+def _gumbel_noise(seed: Tensor, position: int, vocabulary: int) -> Tensor:
+    key = _mix(_mix(seed[0] + _mix(seed.new_tensor(position))) ^ seed[1])
+    bits = _mix(_mix(torch.arange(vocabulary, dtype=torch.int32, device=seed.device) + seed[0]) ^ key)
+    uniform = ((bits & 0x7FFFFF).float() + 0.5) / (1 << 23)
+    return -(-uniform.log()).log()
+
+
+def _mix(x: Tensor) -> Tensor:
+    # The masks make the shifts logical: torch has no unsigned 32-bit arithmetic.
+    x = (x ^ (x >> 16 & 0xFFFF)) * HASH_MULTIPLIERS[0]
+    x = (x ^ (x >> 15 & 0x1FFFF)) * HASH_MULTIPLIERS[1]
+    return x ^ (x >> 16 & 0xFFFF)

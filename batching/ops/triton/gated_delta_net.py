@@ -1,0 +1,211 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.triton.jit import jit
+from batching.ops.triton.launch import launch
+from batching.types.step import MOST_STEPWISE_TOKENS
+
+_CHANNELS, _CONV_TOKENS = 128, 16
+_CHUNK_TOKENS, _COLUMNS = 32, 32
+
+
+@jit
+def _span(spans: tl.tensor) -> tl.tuple:
+    at = spans + 5 * tl.program_id(0)
+    return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2).to(tl.int64), tl.load(at + 3), tl.load(at + 4)
+
+
+@jit
+def convolve_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    recent: tl.tensor,
+    spans: tl.tensor,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    KEPT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """All of one sequence's tokens, so that no other program reads the recent inputs that this one replaces."""
+    first, count, slot, position, guessed = _span(spans)
+    if count == 0:
+        return
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    live = channels < CHANNELS
+    x += first * STRIDE
+    recent += (slot + 1) * KEPT * CHANNELS  # so that token -1 is the last one kept
+    for start in range(0, count + guessed, TOKENS):
+        tokens = start + tl.arange(0, TOKENS)[:, None]
+        total, inside = tl.zeros((TOKENS, BLOCK), tl.float32), live & (tokens < count + guessed)
+        for tap in tl.static_range(KEPT + 1):
+            given = _inputs(x, recent, tokens + (tap - KEPT), channels, inside, position, STRIDE, CHANNELS)
+            total += given.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, live, 0.0)
+        tl.store(out + (first + tokens) * CHANNELS + channels, total * tl.sigmoid(total), inside)
+    back = tl.arange(0, triton.next_power_of_2(KEPT))[:, None] - KEPT
+    last = _inputs(x, recent, count + back, channels, live & (back < 0), position, STRIDE, CHANNELS)
+    tl.debug_barrier()
+    tl.store(recent + back * CHANNELS + channels, last, live & (back < 0))
+
+
+@jit
+def _inputs(
+    x: tl.tensor,
+    recent: tl.tensor,
+    tokens: tl.tensor,
+    channels: tl.tensor,
+    live: tl.tensor,
+    position: tl.tensor,
+    STRIDE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    earlier = tl.load(recent + tokens * CHANNELS + channels, live & (tokens < 0) & (tokens >= -position), 0.0)
+    return tl.where(tokens < 0, earlier, tl.load(x + tokens * STRIDE + channels, live & (tokens >= 0), 0.0))
+
+
+@jit
+def _read_tokens(
+    qkv: tl.tensor,
+    controls: tl.tensor,
+    rates: tl.tensor,
+    biases: tl.tensor,
+    tokens: tl.tensor,
+    live: tl.tensor,
+    columns: tl.tensor,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    """This head's queries, keys, values, strengths and log decays. A token that is not live changes no state."""
+    KEY_HEADS: tl.constexpr = SHAPE[0]
+    KEY_DIM: tl.constexpr = SHAPE[1]
+    HEADS: tl.constexpr = SHAPE[2]
+    DIM: tl.constexpr = SHAPE[3]
+    head, dims = tl.program_id(1), tl.arange(0, triton.next_power_of_2(max(KEY_DIM, 16)))[None, :]
+    row = qkv + tokens[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * DIM)
+    keyed, inside = row + head // (HEADS // KEY_HEADS) * KEY_DIM + dims, live[:, None] & (dims < KEY_DIM)
+    q = tl.load(keyed, inside, 0.0).to(tl.float32)
+    k = tl.load(keyed + KEY_HEADS * KEY_DIM, inside, 0.0).to(tl.float32)
+    q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_DIM)[:, None]
+    k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
+    v = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * DIM + columns, live[:, None] & (columns < DIM), 0.0)
+
+    controls += tokens * 2 * HEADS + head
+    strength = tl.sigmoid(tl.load(controls, live, 0.0).to(tl.float32))
+    pace = tl.load(controls + HEADS, live, 0.0).to(tl.float32) + tl.load(biases + head)
+    softplus = tl.maximum(pace, 0.0) + tl.log(1 + tl.exp(-tl.abs(pace)))
+    return q, k, v.to(tl.float32), strength, tl.where(live, tl.load(rates + head) * softplus, 0.0)
+
+
+@jit
+def _state_at(matrices: tl.tensor, slot: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    dims = tl.arange(0, triton.next_power_of_2(max(SHAPE[1], 16)))[:, None]
+    at = matrices + ((slot * SHAPE[2] + tl.program_id(1)) * SHAPE[1] + dims) * SHAPE[3] + columns
+    return at, (dims < SHAPE[1]) & (columns < SHAPE[3])
+
+
+@jit
+def delta_step_kernel(
+    qkv: tl.tensor,
+    controls: tl.tensor,
+    rates: tl.tensor,
+    biases: tl.tensor,
+    matrices: tl.tensor,
+    spans: tl.tensor,
+    out: tl.tensor,
+    most: int,  # a sequence with more tokens is left to the other kernel
+    SHAPE: tl.constexpr,  # key heads, key_dim, value heads, value_dim
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A sequence's few tokens one by one, one value head, and some columns of its state."""
+    first, count, slot, position, guessed = _span(spans)
+    if (count == 0) | (count > most):
+        return
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = _state_at(matrices, slot, columns, SHAPE)
+    state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
+    for index in range(count + guessed):
+        tokens = first + index + tl.arange(0, 1)
+        q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, tokens >= 0, columns, SHAPE)
+        state *= tl.exp(log_decay)[:, None]
+        state += tl.trans(k) * (strength[:, None] * (v - tl.sum(tl.trans(k) * state, 0)[None, :]))
+        if index == count - 1:
+            tl.store(at, state, inside)
+        to = out + ((first + index) * SHAPE[2] + tl.program_id(1)) * SHAPE[3] + columns
+        tl.store(to, tl.sum(tl.trans(q) * state, 0)[None, :], columns < SHAPE[3])
+
+
+@jit
+def _invert(above: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """The inverse of one plus the strictly upper part of `above`, in diagonal blocks that double.
+
+    A power series would take as few products, but loses all precision where keys repeat.
+    """
+    i, j = tl.arange(0, above.shape[0])[:, None], tl.arange(0, above.shape[0])[None, :]
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j == 1) & (i < j), -above, 0.0))
+    for level in tl.static_range(1, LEVELS):
+        corners = tl.where(((i ^ j) >> level == 1) & (i < j), above, 0.0)
+        inverse -= tl.dot(tl.dot(inverse, corners), inverse)
+    return inverse
+
+
+@jit
+def delta_chunk_kernel(
+    qkv: tl.tensor,
+    controls: tl.tensor,
+    rates: tl.tensor,
+    biases: tl.tensor,
+    matrices: tl.tensor,
+    spans: tl.tensor,
+    out: tl.tensor,
+    SHAPE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """A piece of a prompt, 2 ** LEVELS tokens at a time.
+
+    It is the twin's arithmetic transposed: the warps then split the state between them, and it stays in registers.
+    """
+    first, count, slot, position, _ = _span(spans)
+    if count < 2:
+        return
+    columns, members = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, 1 << LEVELS)
+    at, inside = _state_at(matrices, slot, columns, SHAPE)
+    NARROW: tl.constexpr = qkv.dtype.element_ty
+    at, inside = tl.trans(at), tl.trans(inside)
+    state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
+    for start in range(0, count, 1 << LEVELS):
+        tokens, live = first + start + members, start + members < count
+        q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, live, columns, SHAPE)
+        q, k, so_far, whole = tl.trans(q.to(NARROW)), k.to(NARROW), tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
+        between = tl.exp(tl.minimum(so_far[None, :] - so_far[:, None], 0.0))
+        between = tl.where(members[:, None] <= members[None, :], between, 0.0)
+        inverse = _invert(strength[None, :] * between * tl.dot(k, tl.trans(k)), LEVELS)
+        faded, before = tl.exp(so_far)[None, :], state.to(NARROW)
+        updates = tl.dot(strength[None, :] * (tl.trans(v) - faded * tl.dot(before, tl.trans(k))), inverse)
+        mixed = tl.dot(updates.to(NARROW), (between * tl.dot(k, q)).to(NARROW), faded * tl.dot(before, q))
+        to = out + (tokens[:, None] * SHAPE[2] + tl.program_id(1)) * SHAPE[3] + columns
+        tl.store(to, tl.trans(mixed), live[:, None] & (columns < SHAPE[3]))
+        lasting = updates * tl.exp(tl.minimum(whole - so_far, 0.0))[None, :]
+        state = tl.dot(lasting.to(NARROW), k, state * tl.exp(whole))
+    tl.store(at, state, inside)
+
+
+def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
+    out, (_, kept, channels) = x.new_empty(x.shape), recent.shape
+    shape = {"STRIDE": x.stride(0), "CHANNELS": channels, "KEPT": kept, "BLOCK": _CHANNELS, "TOKENS": _CONV_TOKENS}
+    launch(convolve_kernel, (len(spans), triton.cdiv(channels, _CHANNELS)), x, weight, recent, spans, out, **shape)
+    return out
+
+
+def delta_rule(qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, spans: Tensor, prompts: bool) -> Tensor:
+    _, heads, key_dim, value_dim = matrices.shape
+    out = qkv.new_empty(len(qkv), heads * value_dim)
+    key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    args, shape = (qkv, controls, *decay, matrices, spans, out), (key_heads, key_dim, heads, value_dim)
+    grid, levels = (len(spans), heads, triton.cdiv(value_dim, _COLUMNS)), _CHUNK_TOKENS.bit_length() - 1
+    launch(delta_step_kernel, grid, *args, 1 if prompts else MOST_STEPWISE_TOKENS, SHAPE=shape, COLUMNS=_COLUMNS)
+    if prompts:
+        launch(delta_chunk_kernel, grid, *args, SHAPE=shape, COLUMNS=_COLUMNS, LEVELS=levels, num_stages=1)
+    return out

@@ -1,0 +1,120 @@
+"""Two launches for a layer, whatever its projections and adapters. Tokens stay in place: a tile masks foreign slots."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batching.ops.reference.lora import Choice, Factors, size_unit
+from batching.ops.triton.jit import jit
+from batching.ops.triton.launch import launch
+
+_TOKENS, _INPUTS, _OUTPUTS = 16, 256, 128  # of a tile
+_MOST_SPLITS = 8  # of the inputs, or a decode step would keep only a few processors busy
+_SLOTS_AT_ONCE = 4
+_PROGRAMS = 256  # beyond about this many, each takes several tiles of outputs
+
+
+@jit
+def shrink_kernel(
+    x: tl.tensor,
+    down: tl.tensor,
+    token_owners: tl.tensor,
+    slots: tl.tensor,
+    slot_owners: tl.tensor,
+    hidden: tl.tensor,  # [tokens, projections, splits, listed, ranks]; only a token's own slots are written
+    count: int,
+    projections: int,
+    input_units: int,
+    UNIT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    RANKS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> None:
+    tokens, ranks = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, RANKS)[None, :]
+    place, splits = tl.program_id(1), tl.num_programs(2) // projections
+    projection, split, inputs = tl.program_id(2) // splits, tl.program_id(2) % splits, input_units * UNIT
+    slot = tl.load(slots + place)
+    own = tl.load(token_owners + tokens, tokens < count, 0) == tl.load(slot_owners + place)
+    x += tokens.to(tl.int64) * inputs
+    down += ((slot * projections + projection) * RANKS + ranks) * inputs
+    if tl.max(own.to(tl.int32)) > 0:
+        total = tl.zeros((TOKENS, RANKS), tl.float32)
+        for step in range(split, tl.cdiv(inputs, INPUTS), splits):
+            columns = step * INPUTS + tl.arange(0, INPUTS)
+            given = tl.load(x + columns[None, :], own & (columns < inputs)[None, :], 0.0)
+            total = tl.dot(given, tl.load(down + columns[:, None], (columns < inputs)[:, None], 0.0), total)
+        at = (tokens * tl.num_programs(2) + tl.program_id(2)) * tl.num_programs(1) + place
+        tl.store(hidden + at * RANKS + ranks, total, own)
+
+
+@jit
+def expand_kernel(
+    hidden: tl.tensor,
+    up: tl.tensor,
+    token_owners: tl.tensor,
+    slots: tl.tensor,
+    slot_owners: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    listed: int,
+    splits: int,
+    first_units: int,
+    second_units: int,
+    third_units: int,
+    UNIT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    RANKS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    tokens, projection = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(2)
+    begin = (tl.where(projection > 0, first_units, 0) + tl.where(projection > 1, second_units, 0)) * UNIT
+    end = (first_units + tl.where(projection > 0, second_units, 0) + tl.where(projection > 1, third_units, 0)) * UNIT
+    outputs = (first_units + second_units + third_units) * UNIT
+    owners = tl.load(token_owners + tokens, tokens < count, 0)
+    out += tokens.to(tl.int64) * outputs
+    hidden += (tokens * tl.num_programs(2) + projection) * splits * listed * RANKS
+    for first in range(0, listed, SLOTS):
+        ranks = first * RANKS + tl.arange(0, SLOTS * RANKS)
+        places = ranks // RANKS
+        rows = (tl.load(slots + places, places < listed, 0) * RANKS + ranks % RANKS)[:, None] * outputs
+        holders = tl.load(slot_owners + places, places < listed, -1)[None, :]
+        used = tl.max((owners == holders).to(tl.int32), 0)[:, None] > 0
+        wide = tl.zeros((TOKENS, SLOTS * RANKS), tl.float32)
+        for split in tl.static_range(MOST_SPLITS):
+            written = tl.where(split < splits, owners, 0) == holders
+            wide += tl.load(hidden + split * listed * RANKS + ranks[None, :], written, 0.0)
+        narrow = wide.to(up.dtype.element_ty)
+        for step in range(tl.program_id(1), tl.cdiv(end - begin, OUTPUTS), tl.num_programs(1)):
+            columns = begin + step * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+            live = (owners > 0) & (columns < end)
+            before = tl.load(out + columns, live, 0.0).to(tl.float32)
+            weights = tl.load(up + rows + columns, used & (columns < end), 0.0)
+            tl.store(out + columns, before + tl.dot(narrow, weights), live)
+        tl.debug_barrier()  # the next slots add to what other threads have stored
+
+
+def adapt(x: Tensor, out: Tensor, factors: Factors, choice: Choice, *widths: int) -> None:
+    (count, inputs), listed, ranks = x.shape, len(choice.slots), factors.up.shape[1]
+    tiles, unit = triton.cdiv(count, _TOKENS), size_unit(inputs, *widths)
+    splits = min(_MOST_SPLITS, triton.cdiv(inputs, _INPUTS))
+    sizes = {"UNIT": unit, "TOKENS": _TOKENS, "RANKS": ranks}
+    hidden = x.new_empty(count, len(widths), splits, listed, ranks, dtype=torch.float32)
+    launch(
+        shrink_kernel,
+        (tiles, listed, len(widths) * splits),
+        *(x.contiguous(), factors.down, *choice, hidden, count, len(widths), inputs // unit),
+        **sizes,
+        INPUTS=_INPUTS,
+    )
+    launch(
+        expand_kernel,
+        (tiles, min(triton.cdiv(max(widths), _OUTPUTS), max(4, _PROGRAMS // tiles // len(widths))), len(widths)),
+        *(hidden, factors.up, *choice, out, count, listed, splits, *(width // unit for width in (*widths, 0, 0)[:3])),
+        **sizes,
+        SLOTS=_SLOTS_AT_ONCE,
+        OUTPUTS=_OUTPUTS,
+        MOST_SPLITS=_MOST_SPLITS,
+    )

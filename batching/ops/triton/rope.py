@@ -1,0 +1,141 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batching.ops.batch import PEAK_CODE, Batch, LayerCache
+from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.triton.jit import jit
+from batching.ops.triton.launch import launch
+from batching.types.step import PAGE_TOKENS
+
+_PEAK_CODE = tl.constexpr(PEAK_CODE)
+
+
+@jit
+def rope_table_kernel(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    gain: tl.tensor,
+    token_stride: int,
+    pair_stride: int,
+    PAIRS: tl.constexpr,
+) -> None:
+    token, pairs = tl.program_id(0), tl.arange(0, triton.next_power_of_2(PAIRS))
+    live = pairs < PAIRS
+    position = tl.load(positions + token * token_stride + pairs * pair_stride, live, 0).to(tl.float32)
+    angles = position * tl.load(frequencies + pairs, live, 0.0)
+    out += token * 2 * PAIRS + pairs
+    tl.store(out, tl.cos(angles) * gain, live)
+    tl.store(out + PAIRS, tl.sin(angles) * gain, live)
+
+
+def rope_table(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    tokens, pairs = len(positions), len(frequencies)
+    out = frequencies.new_empty(tokens, 2, pairs)
+    if pairs:
+        strides = positions.view(tokens, -1).expand(tokens, pairs).stride()
+        launch(
+            rope_table_kernel, (tokens,), positions, frequencies, out, float(gain), *strides, PAIRS=pairs, num_warps=2
+        )
+    return out
+
+
+@jit
+def _move(
+    source: tl.tensor,
+    target: tl.tensor,
+    peaks: tl.tensor,
+    slot: tl.tensor,
+    rotation: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    """Norm and rotate HEADS heads, into `target` from `slot` on. Numbers past the rotated ones pair up unturned."""
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    pairs = tl.arange(0, triton.next_power_of_2(DIM // 2))[None, :]
+    live = (heads < HEADS) & (pairs < DIM // 2)
+    if PAIRS == 0 or 2 * PAIRS == DIM:
+        low, high = pairs, pairs + DIM // 2
+    else:
+        low, high = tl.where(pairs < PAIRS, pairs, pairs + PAIRS), pairs + tl.where(pairs < PAIRS, PAIRS, DIM // 2)
+    first = tl.load(source + heads * STRIDE + low, live, 0.0).to(tl.float32)
+    second = tl.load(source + heads * STRIDE + high, live, 0.0).to(tl.float32)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / DIM + eps)[:, None]
+        first *= scale * tl.load(norm + low, pairs < DIM // 2, 0.0)
+        second *= scale * tl.load(norm + high, pairs < DIM // 2, 0.0)
+    if PAIRS > 0:
+        cos, sin = tl.load(rotation + pairs, pairs < PAIRS, 1.0), tl.load(rotation + PAIRS + pairs, pairs < PAIRS, 0.0)
+        first, second = first * cos - second * sin, second * cos + first * sin
+    if peaks is not None:
+        peak = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None]
+        tl.store(peaks + slot + heads, peak, heads < HEADS)
+        gain = _PEAK_CODE / tl.maximum(peak, 1e-30)
+        first, second = tl.floor(first * gain + 0.5), tl.floor(second * gain + 0.5)
+    tl.store(target + (slot + heads) * DIM + low, first, live)
+    tl.store(target + (slot + heads) * DIM + high, second, live)
+
+
+@jit
+def rope_store_kernel(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rotation: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    value_norm: tl.tensor,
+    eps: tl.tensor,
+    out: tl.tensor,
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    key_peaks: tl.tensor,
+    value_peaks: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    table_width: int,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    TOKEN_STRIDE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """One token, one KV head, and the GROUP query heads that share it."""
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rotation += token * 2 * PAIRS
+    source, target = token * TOKEN_STRIDE + head * GROUP * QUERY_STRIDE, (token * KV_HEADS + head) * GROUP
+    _move(queries + source, out, None, target, rotation, query_norm, eps, GROUP, QUERY_STRIDE, DIM, PAIRS)
+    if keys is not None:
+        position = tl.load(positions + token)
+        page = tl.load(page_table + tl.load(rows + token) * table_width + position // PAGE).to(tl.int64)
+        at, slot = token * TOKEN_STRIDE + head * DIM, (page * KV_HEADS + head) * PAGE + position % PAGE
+        _move(keys + at, key_cache, key_peaks, slot, rotation, key_norm, eps, 1, DIM, DIM, PAIRS)
+        _move(values + at, value_cache, value_peaks, slot, rotation, value_norm, eps, 1, DIM, DIM, 0)
+
+
+def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
+    tokens, count, head_dim = heads.queries.shape
+    out, group = heads.queries.new_empty(tokens, count, head_dim), count // batch.kv_heads
+    launch(
+        rope_store_kernel,
+        (tokens, batch.kv_heads),
+        *(*heads, rotation, *norms, out, *cache),
+        *(batch.rows, batch.positions, batch.page_table, batch.page_table.shape[1]),
+        GROUP=group,
+        KV_HEADS=batch.kv_heads,
+        DIM=head_dim,
+        PAIRS=rotation.shape[2],
+        TOKEN_STRIDE=heads.queries.stride(0),
+        QUERY_STRIDE=heads.queries.stride(1),
+        PAGE=PAGE_TOKENS,
+        num_warps=1 if group * head_dim <= 1024 else 4,
+    )
+    return out

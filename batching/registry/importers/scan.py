@@ -1,0 +1,80 @@
+"""The models that other programs hold on this machine."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from batching.checkpoint.gguf.files import by_tag
+from batching.checkpoint.safetensors.source import read_json, weight_files
+from batching.errors import ModelError
+from batching.registry.importers.ollama.manifests import from_store
+from batching.registry.paths import expand
+from batching.registry.store import Entry, canonical
+
+log = logging.getLogger(__name__)
+
+Found = Iterator[tuple[str, Callable[[], Entry]]]  # the call raises for a model that cannot be registered
+
+SYSTEM_OLLAMA = "/usr/share/ollama/.ollama/models"
+
+
+def scan() -> Found:
+    for store in _distinct(os.environ.get("OLLAMA_MODELS"), "~/.ollama/models", SYSTEM_OLLAMA):
+        for manifest in _files(store / "manifests"):
+            if len(parts := manifest.split("/")) == 4 and not parts[3].startswith("."):  # host, namespace, model, tag
+                name = ":".join(manifest.rsplit("/", 1)).removeprefix("registry.ollama.ai/").removeprefix("library/")
+                yield canonical(name), partial(_ollama_entry, store, manifest)
+    yield from _lm_studio()
+    yield from _hub_cache()
+
+
+def _ollama_entry(store: Path, manifest: str) -> Entry:
+    blob, imported = from_store(store, store / "manifests" / manifest)
+    return Entry(model_dir=blob, source="Ollama", ollama=imported)
+
+
+def _lm_studio() -> Found:
+    try:
+        chosen = read_json(expand("~/.lmstudio/settings.json")).get("downloadsFolder")
+    except ModelError as error:
+        log.warning("Only LM Studio's usual folders are searched. %s", error)
+        chosen = None
+    for store in _distinct(chosen, "~/.lmstudio/models", "~/.cache/lm-studio/models"):
+        for name in dict.fromkeys("/".join(file.split("/")[:2]) for file in _files(store) if file.count("/") > 1):
+            yield from _repository(name, "", store / name, "LM Studio")
+
+
+def _hub_cache() -> Found:
+    from huggingface_hub import constants, scan_cache_dir
+
+    if not Path(constants.HF_HUB_CACHE).is_dir():
+        return
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    for problem in cache.warnings:
+        log.warning("Part of Hugging Face's cache is skipped: %s", problem)
+    for repository in sorted((each for each in cache.repos if each.repo_type == "model"), key=lambda r: r.repo_id):
+        for revision in sorted(repository.revisions, key=lambda each: each.commit_hash):
+            suffix = "" if "main" in revision.refs else f"@{min(revision.refs, default=revision.commit_hash[:8])}"
+            yield from _repository(repository.repo_id, suffix, revision.snapshot_path, "Hugging Face's cache")
+
+
+def _repository(name: str, suffix: str, folder: Path, source: str) -> Found:
+    paths = {f"{name}:{tag}": folder / first for tag, first in by_tag(_files(folder)).items()}
+    for each, path in (paths | ({name: folder} if weight_files(folder) or not paths else {})).items():
+        yield re.sub(r"\s+", "-", each + suffix), partial(Entry, model_dir=path, source=source)
+
+
+def _distinct(*folders: str | None) -> list[Path]:
+    return list(dict.fromkeys(expand(folder).resolve() for folder in folders if folder))
+
+
+def _files(folder: Path) -> list[str]:
+    def report(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            log.warning("%s is skipped: %s.", error.filename, error.strerror)
+
+    walk = os.walk(folder, onerror=report, followlinks=True)
+    return sorted(Path(parent, name).relative_to(folder).as_posix() for parent, _, names in walk for name in names)

@@ -1,0 +1,139 @@
+"""How a model will be loaded into the native decoder, decided from its files' headers."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from batching import __version__
+from batching.checkpoint.base import Checkpoint
+from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
+from batching.checkpoint.gguf.source import GgufSource
+from batching.checkpoint.quant.config import rounding_bits
+from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint
+from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.source import Source
+from batching.errors import ModelError
+from batching.layers.rope import Rope, make_ropes
+from batching.layers.specs import DecoderConfig, Heads
+from batching.layers.weight_loader import WeightLoader
+from batching.memory import choices
+from batching.memory.inventory import Inventory, take_inventory
+from batching.memory.layouts import Layout
+from batching.memory.ledger import GIB
+from batching.memory.weights import weight_bytes
+from batching.ops.cpu.library import obstacle
+from batching.registry.fingerprint import fingerprint
+from batching.runtime.device import Device
+from batching.types.model import ModelInfo
+from batching.vision.checkpoint.find import Blind, find_tower
+from batching.vision.checkpoint.stored import StoredTower
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    model: ModelInfo
+    config: DecoderConfig
+    checkpoint: Checkpoint
+    ropes: dict[Heads, Rope]
+    dtype: torch.dtype
+    families: tuple[str, ...]  # of quantized products, best first
+    tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
+    tower: StoredTower | None
+    inventory: Inventory
+    on_gpu: bool
+    loader: Callable[..., WeightLoader] = WeightLoader
+
+    @property
+    def weight_bytes(self) -> int:
+        """An estimate, for the device."""
+        layout = choices.layout_for(self.families, self.dtype.itemsize, self.on_gpu)
+        return weight_bytes(self.config, self.inventory, layout, self.tables_on_host, self.tower)
+
+    @property
+    def cache_root(self) -> bytes:
+        weights, settings = self.model.weights, self.model.weights.settings
+        turns = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
+        rounding, window = (settings.load_in_4bit, settings.load_in_8bit), self.config.window(self.model.context_tokens)
+        may_round_activations = "cpu" in self.families and bool(self.checkpoint.formats) and settings.dtype != "float32"
+        shaping = (
+            __version__,
+            str(weights.path),
+            # The stamp sees an edit that samples miss, and they see a file system that keeps no ctime.
+            weights.stamp,
+            fingerprint(weights.path),
+            self.dtype,
+            may_round_activations,
+            settings.cache_8bit,
+            rounding,
+            window,
+            turns,
+            *(self.config.held or ()),
+        )
+        return hashlib.sha256(repr(shaping).encode()).digest()
+
+    def holding(self, layers: range) -> "Recipe":
+        return replace(self, config=replace(self.config, held=layers), tower=self.tower if 0 in layers else None)
+
+    def moved(self, device: Device, room_bytes: int) -> "Recipe":
+        """For a further device. A choice of kernels is one for the cards."""
+        families = self.families
+        if not device.tuned:
+            families = _choose(self.model, self.config, self.inventory, device, room_bytes).families
+        dtype = choose_dtype(self.model, device, prefers_float16=self.dtype == torch.float16)
+        return replace(self, families=families, dtype=dtype, on_gpu=device.tuned)
+
+    def without(self, family: str) -> "Recipe":
+        return replace(self, families=tuple(each for each in self.families if each != family))
+
+
+def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device: Device, room_bytes: int) -> Recipe:
+    settings = model.weights.settings
+    ropes = make_ropes(config, settings, model.context_tokens)
+    checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
+    headers = checkpoint.headers if isinstance(checkpoint, FolderCheckpoint) else None
+    inventory = take_inventory(source, config, settings, headers)
+    if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
+        checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
+
+    if settings.kernels not in ("auto", "torch") and (settings.kernels == "cpu") == device.tuned:
+        raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA card'}.")
+    dtype_name, families, on_host = _choose(model, config, inventory, device, room_bytes)
+    if config.overflows_float16 and dtype_name == "float16":
+        log.warning("%s can overflow in float16. If its logits are not finite, use --dtype float32.", model.name)
+    if isinstance(tower := find_tower(model.weights), Blind):
+        log.warning("%s takes only text, as %s.", model.name, tower)
+        tower = None
+    dtype = getattr(torch, dtype_name)
+    return Recipe(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.tuned)
+
+
+def _choose(
+    model: ModelInfo, config: DecoderConfig, inventory: Inventory, device: Device, room_bytes: int
+) -> choices.Choices:
+    settings = model.weights.settings
+    problem = None if device.tuned or settings.kernels == "torch" else obstacle()
+    if problem and settings.kernels == "cpu":
+        raise ModelError(problem)
+    hardware = choices.Hardware(device.tuned, room_bytes, _has_bf16(device), has_c_kernels=not problem)
+    chosen = choices.choose(settings, config, inventory, hardware)
+    if problem:
+        log.warning("SLOW PATH: plain torch does all the work. %s", problem)
+        if "widened" not in chosen.families:
+            widened_bytes = weight_bytes(config, inventory, Layout("widened", 4, False), False)
+            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", widened_bytes / GIB)
+    return chosen
+
+
+def choose_dtype(model: ModelInfo, device: Device, *, prefers_float16: bool) -> torch.dtype:
+    name = choices.choose_dtype(model.weights.settings, device.tuned, _has_bf16(device), prefers_float16)
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _has_bf16(device: Device) -> bool:
+    return device.capability >= (8, 0)

@@ -1,0 +1,64 @@
+"""The sampler's state for each running sequence. Its buffers never move, so graphs can refer to them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batching.ops.reference.sampling import IN_PROMPT, IN_REPLY, Controls, SamplerState
+from batching.runtime.device import Device
+from batching.settings import Sampling
+from batching.types.memory import Capacity
+from batching.types.step import Admission
+
+
+class Rows:
+    def __init__(self, capacity: Capacity, vocabulary: int, device: Device) -> None:
+        self._device = device
+        rows = capacity.rows + 1  # the last is for padding
+        with device.torch:
+            self.state = SamplerState(
+                tokens=torch.zeros(rows, capacity.context_tokens, dtype=torch.int32),
+                controls=torch.zeros(rows, len(Controls._fields), dtype=torch.float32),
+                seeds=torch.zeros(rows, 2, dtype=torch.int32),
+                offsets=torch.zeros(rows, vocabulary, dtype=torch.float32),
+                seen=torch.zeros(rows, vocabulary, dtype=torch.int8),
+            )
+
+    def admit(self, admission: Admission) -> None:
+        state, row, request = self.state, admission.row, admission.request
+        tokens, vocabulary = np.array(admission.tokens, np.int32), state.seen.shape[1]
+        suppressed = list(request.model.suppressed_tokens) if request.model else []
+        controls = _controls(request.sampling, vocabulary, suppresses=bool(suppressed))
+        self._write(state.tokens[row], tokens)
+        self._write(state.controls[row], np.array(controls, np.float32))
+        self._write(state.seeds[row], np.array([request.seed], np.uint64).view(np.int32))
+        if controls.adjusted:
+            replied, counts = np.unique(tokens[len(request.prompt) :], return_counts=True)
+            offsets, seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int8)
+            offsets[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
+            offsets[replied] -= controls.presence + controls.frequency * counts
+            offsets[suppressed] = -np.inf
+            seen[tokens], seen[replied] = IN_PROMPT, IN_REPLY
+            self._write(state.offsets[row], offsets)
+            self._write(state.seen[row], seen)
+
+    def _write(self, target: Tensor, values: NDArray[Any]) -> None:
+        target[: len(values)].copy_(self._device.stage(values), non_blocking=True)
+
+
+def _controls(sampling: Sampling, vocabulary: int, suppresses: bool) -> Controls:
+    controls = Controls(
+        temperature=0 if sampling.is_greedy else sampling.temperature,
+        top_k=sampling.top_k if 0 < sampling.top_k < vocabulary else 0,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        top_a=sampling.top_a,
+        repetition=1 if sampling.is_rare else sampling.repetition_penalty,
+        presence=sampling.presence_penalty,
+        frequency=sampling.frequency_penalty,
+        adjusted=suppresses or bool(sampling.logit_bias) or not sampling.is_plain,
+    )
+    return controls._replace(top_k=0, top_p=1, min_p=0, top_a=0) if sampling.has_rare_cut else controls

@@ -1,0 +1,167 @@
+"""A few steps on a small cache that reach every kernel of a model: dry, to compile, then beside the twins.
+
+In between, launch shapes that have no stored choice are timed.
+"""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+
+import psutil
+import torch
+
+from batching.distributed.pipeline.stage import Baton, Leg
+from batching.layers.decoder import Decoder, Layers
+from batching.layers.projections import projections
+from batching.layers.specs import AttentionSpec, Heads
+from batching.ops.kernels import TWINS, Kernels
+from batching.ops.matmul.choice import Probe, ProductChooser
+from batching.ops.reference.lora import example, size_unit
+from batching.ops.triton.launch import Launch, diverted
+from batching.ops.triton.tuning import Tuner
+from batching.ops.verify import Examiner, require_agreement
+from batching.runtime.device import Device
+from batching.runtime.faults import KernelFaults, matmul_name
+from batching.runtime.runner import DecoderRunner
+from batching.runtime.stage import Stage
+from batching.runtime.step_buffer import Shape
+from batching.runtime.workloads import attend_at_size
+from batching.scheduling.scheduler import Scheduler
+from batching.settings import Sampling
+from batching.types.backend import LoadContext
+from batching.types.memory import Capacity
+from batching.types.model import ModelInfo
+from batching.types.request import Request
+from batching.types.step import StepPlan, StepResult, Work
+
+log = logging.getLogger(__name__)
+
+_CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
+# Prompt lengths and samplers. The steps are a prompt in two chunks, prompts beside a decode, then decodes alone,
+# and last a single one, for which torch gives views other strides.
+_REQUESTS = (
+    (5, Sampling(temperature=0)),
+    (140, Sampling(temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.2, presence_penalty=0.5)),
+    (2, Sampling(temperature=2, min_p=0.01, top_a=0.1, frequency_penalty=0.5, logit_bias={1: 2})),
+)
+
+
+class Trial:
+    """Prepares a model's kernels on a GPU. Each runs under a guard, which names it if it faults."""
+
+    def __init__(self, model: ModelInfo, decoder: Layers, device: Device, faults: KernelFaults) -> None:
+        self._model, self._decoder, self._device, self._faults = model, decoder, device, faults
+        self._tuner: Tuner | None = None
+        if device.cache_folder:
+            self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
+
+    def compile(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
+        """Triton and humming keep their results on disk, so a later load compiles nothing."""
+        launches: dict[object, Launch] = {}
+
+        def dry(job: Callable[[], None]) -> None:
+            listing = self._tuner.listing() if self._tuner else nullcontext()
+            with listing, diverted(lambda launch: launches.setdefault(launch.variant, launch)):
+                job()
+
+        # Triton's launches are only noted here. humming compiles in its first call.
+        context.report("Preparing kernels", 0, total := len(products.probes) + 1)
+        for done, probe in enumerate(products.probes.values(), 1):
+            context.on_device(partial(dry, partial(self._probe, probe, compare=False)))
+            context.report("Preparing kernels", done, total)
+        with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
+            context.on_device(partial(dry, partial(self._run, kernels)))
+        context.report("Preparing kernels", total, total)
+
+        pool = ThreadPoolExecutor(psutil.cpu_count(logical=False), "compile", initializer=self._device.enter_thread)
+        try:
+            context.report("Compiling kernels", 0, len(launches))
+            for done, _ in enumerate(as_completed([pool.submit(each.compile) for each in launches.values()]), 1):
+                context.report("Compiling kernels", done, len(launches))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def tune(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
+        """Choose the launch shapes that `compile` found no choice for."""
+        if self._tuner is None or not self._tuner.has_open_offers:
+            return
+        jobs = [partial(self._probe, probe, compare=False) for probe in products.probes.values()]
+        if kernels.attend is not TWINS.attend:
+            blocks = self._decoder.config.blocks
+            forms = dict.fromkeys((block.heads, block.sinks) for block in blocks if isinstance(block, AttentionSpec))
+            jobs += [partial(self._attend, kernels, *form) for form in forms]
+        for done, job in enumerate(jobs):
+            context.report("Tuning kernels", done, len(jobs))
+            context.on_device(self._tuner.timing()(job))
+        context.report("Tuning kernels", len(jobs), len(jobs))
+
+    def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:
+        """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""
+        for probe in products.probes.values():
+            self._probe(probe, compare=True)
+        examiner = Examiner(kernels, self._faults.guard)
+        self._run(examiner.kernels)
+        self._faults.acquit()
+        for name, reason in examiner.failures.items():
+            log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
+        return examiner.survivors()
+
+    def _probe(self, probe: Probe, compare: bool) -> None:
+        with self._faults.guard(matmul_name(probe.family)):
+            probe.run(compare)
+
+    def _attend(self, kernels: Kernels, heads: Heads, has_sinks: bool) -> None:
+        with self._faults.guard("attend"), self._device.torch:
+            try:
+                attend_at_size(kernels, heads, has_sinks, self._decoder.dtype, self._model.weights.settings.cache_8bit)
+            except Exception as error:  # `examine` decides whether the kernel can stay
+                log.warning("Attention keeps its default launch shapes, as they could not be timed: %s", error)
+
+    def _adapt(self, kernels: Kernels) -> None:
+        """One layer for each variant of the kernels."""
+        sizes = [(inputs, *outputs.values()) for inputs, outputs in projections(self._decoder.config)]
+        with self._device.torch:
+            for inputs, *widths in {size_unit(*each): each for each in sorted(sizes, key=sum, reverse=True)}.values():
+                kernels.adapt(*example(self._decoder.dtype, inputs, *widths), *widths)
+
+    def _run(self, kernels: Kernels) -> None:
+        self._adapt(kernels)
+        capacity = replace(
+            _CAPACITY, states=_CAPACITY.rows, speculates=True, cache_8bit=self._model.weights.settings.cache_8bit
+        )
+        stage, step = self._steps(capacity, kernels)
+        stage.caches.zero()
+        scheduler = Scheduler(replace(capacity, speculates=False), b"")
+        for seed, (length, sampling) in enumerate(_REQUESTS):
+            prompt = tuple((seed + 37 * place) % self._model.vocabulary for place in range(length))
+            scheduler.add(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
+        while plan := scheduler.plan():
+            scheduler.retire(step(plan))
+        if stage.caches.states:  # only their kernels treat a draft in a way of its own
+            step(StepPlan((), (Work(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
+
+    def _steps(self, capacity: Capacity, kernels: Kernels) -> tuple[Stage, Callable[[StepPlan], StepResult]]:
+        if isinstance(self._decoder, Decoder):
+            runner = DecoderRunner(self._decoder, capacity, kernels, self._device, graphs=False)
+
+            def whole_step(plan: StepPlan) -> StepResult:
+                runner.forward(plan)
+                if plan.stepwise:
+                    return StepResult((), {}, 0)
+                runner.sample(plan)
+                return runner.collect()
+
+            return runner.stage, whole_step
+
+        # Layers from the middle of a model get noise, and sample nothing.
+        leg, dice = Leg(self._decoder, capacity, kernels, self._device, graphs=False), torch.Generator().manual_seed(0)
+        noise = Baton(*(torch.randn(each.shape, generator=dice) for each in leg.baton))
+
+        def leg_step(plan: StepPlan) -> StepResult:
+            leg.forward(plan, Shape.exact(plan), False, noise)
+            return StepResult(tuple((0,) * work.samples for work in plan.work), {}, 0)
+
+        return leg.stage, leg_step

@@ -1,0 +1,1 @@
+"""Wires the parts together, for the command and for a program that embeds `Server`."""

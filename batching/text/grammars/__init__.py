@@ -1,0 +1,1 @@
+"""Grammars for structured output and tool calls."""

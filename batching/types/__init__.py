@@ -1,0 +1,1 @@
+"""What crosses the layers, a file for each border."""

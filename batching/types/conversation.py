@@ -1,0 +1,149 @@
+"""What every dialect asks for, and the events that it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from batching.settings import Sampling
+from batching.types.request import FinishReason
+
+# As chat templates take it. `role` is system, user, assistant or tool. `content` is a string or, if there are images,
+# a list of {"type": "text", "text"} and {"type": "image", "url"}. An assistant's may have `reasoning_content`, and
+# `tool_calls` of {"id", "type", "function": {"name", "arguments"}} with an object for arguments. A tool's has
+# `tool_call_id` and perhaps `name`.
+Message = dict[str, Any]
+Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """What the reply must fit. Any JSON object is the schema {"type": "object"}."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    spec: Any
+    field: str  # for errors
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    model: str | None
+    sampling: Sampling  # only the fields that it sets count
+    max_tokens: int | None = None
+    seed: int | None = None
+    n: int = 1
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    format: Format | None = None
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    skip_special_tokens: bool = True
+    ban_end_tokens: bool = False
+    banned_strings: tuple[str, ...] = ()
+    banned_tokens: frozenset[int] = frozenset()
+    allowed_tokens: frozenset[int] = frozenset()  # if any, no other may come
+    prompt_logprobs: int | None = None
+    best_of: int | None = None
+    beam_search: bool = False
+    length_penalty: float = 1.0
+    priority: int = 0  # above 0 is background work
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    options: Options
+    tools: tuple[Tool, ...] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None  # with `required`
+    parallel_tool_calls: bool = True
+    effort: str | None = None  # none, or a level that the template may not know; `on` takes the template's own
+    thinking_budget: int | None = None  # in tokens
+    continues: bool = False  # the last message, an assistant's
+    streams_calls: bool = False  # a long call may come in pieces
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class RawPrompts:
+    prompts: tuple[str | tuple[int, ...], ...]
+    options: Options
+    suffix: str = ""
+    echo: bool = False
+    adds_bos: bool = True
+    kept_tokens: int = 0  # of each prompt's last; 0 is all, and -1 as many as leave room for the reply
+
+
+@dataclass(slots=True)
+class Usage:
+    """Of the whole request, so far."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    token: int
+    piece: bytes  # a token may hold part of a character
+    logprob: float  # NaN for a prompt's first token
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredToken:
+    chosen: Candidate
+    top: tuple[Candidate, ...]
+    offset: int  # in characters of the reply
+    rank: int = 0  # among all tokens, from 1
+
+
+@dataclass(slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call or, with `streams_calls`, a piece of one.
+
+    A call's pieces follow each other, and their `arguments` join to a JSON object, unless the model broke it off: then
+    its whole text follows as Text.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+Part = Text | Reasoning | ToolCall
+
+
+@dataclass(slots=True)
+class Written:
+    choice: int
+    parts: tuple[Part, ...]
+    usage: Usage
+    tokens: tuple[int, ...] = ()  # since the choice's last event
+    logprobs: tuple[ScoredToken, ...] = ()
+    # These two come with a choice's first event.
+    prompt: tuple[int, ...] = ()
+    prompt_logprobs: tuple[ScoredToken, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    choice: int
+    reason: FinishReason | Literal["tool_calls"]
+    usage: Usage
+    prompt: tuple[int, ...] = ()
+    stop_string: str | None = None
+
+
+Event = Written | Finish

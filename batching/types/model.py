@@ -1,0 +1,60 @@
+"""What the registry tells the other layers about a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from batching.settings import Loading, ModelSettings
+
+SLOT_RANKS = 16  # that one of a model's slots for adapters holds
+Pooling = Literal["first", "mean", "last"]
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """What gets loaded. Models that differ only in request defaults have equal weights, and share one load."""
+
+    path: Path  # a folder or a GGUF file
+    stamp: int  # changes with the files
+    settings: Loading
+    default_context: int | None = None  # in place of the model's own; unlike --max-seq-len, it shrinks to fit
+
+
+class AdapterPart(NamedTuple):
+    down: str  # the names of LoRA's A and B in the file
+    up: str
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    path: Path  # of its tensors
+    stamp: int  # changes with the files
+    parts: Mapping[str, AdapterPart] = field(compare=False, repr=False)  # by the name of the base's projection
+
+    @property
+    def rank(self) -> int:
+        return max(part.rank for part in self.parts.values())
+
+    @property
+    def slots(self) -> int:
+        return -(-self.rank // SLOT_RANKS)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str
+    created: int  # Unix seconds
+    weights: Weights
+    settings: ModelSettings  # with every layer applied but the request's
+    context_tokens: int
+    vocabulary: int
+    end_tokens: frozenset[int]
+    opening_turns: tuple[tuple[str, str], ...] = ()  # role and content, put after every chat's system prompt
+    pooling: Pooling | None = None  # set for an embedding model
+    owner: str | None = None  # the one tenant that may use it, besides admins
+    adapter: Adapter | None = None  # on `weights`, which it shares with its base
+    parent: str | None = None  # the name of that base, if it has one
+    suppressed_tokens: frozenset[int] = frozenset()  # never sampled

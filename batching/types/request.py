@@ -1,0 +1,111 @@
+"""What `text` asks of the engine, and what the engine streams back."""
+
+import hashlib
+from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from batching.settings import Sampling
+from batching.types.caller import current_caller
+from batching.types.model import Adapter, ModelInfo, Pooling
+
+FinishReason = Literal["stop", "length", "canceled"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Image:
+    """Its embeddings stand in for the prompt's tokens at `places`, in order."""
+
+    places: tuple[range, ...]
+    digest: bytes  # stands for its content
+    inputs: Mapping[str, Any]  # numpy arrays, as the vision tower takes them
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """Each of these is a run of tokens."""
+
+    opening: tuple[int, ...]  # empty if the prompt has opened the thought
+    closing: tuple[int, ...]
+    budget_tokens: int | None = None  # after which `closing` is forced
+
+
+@dataclass(frozen=True, slots=True)
+class Guide:
+    """What a reply may say. The host turns it into a mask for each token."""
+
+    grammar: str | None = None  # as llguidance's LLMatcher takes it
+    thinking: Thinking | None = None  # the grammar holds from the end of a thought, if the reply starts with one
+    min_tokens: int = 0
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens
+    allowed: frozenset[int] = frozenset()  # if any, no other token may come
+
+
+def cache_scope(tenant: str, salt: str) -> bytes:
+    """Whatever is cached for a request is found only by requests of the same scope."""
+    return hashlib.sha256(repr((tenant, salt)).encode()).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: ModelInfo
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    seed: int  # 64 bits
+    max_tokens: int | None  # None runs to the end of the context
+    end_tokens: frozenset[int]
+    top_logprobs: int | None = None  # None reports no logprobs at all
+    shared_tokens: int = 0  # the system prompt and tools, with which other conversations will start too
+    guide: Guide | None = None
+    images: tuple[Image, ...] = ()
+    unsplit: tuple[range, ...] = ()  # places in the prompt whose tokens see each other, and so share a step
+    prompt_logprobs: int | None = None  # alternatives for each of the prompt's tokens
+    pooling: Pooling | None = None  # its first token comes with a vector; all but `last` need the prompt unsplit
+    dry_breakers: frozenset[int] = frozenset()  # the tokens that `sampling.dry_sequence_breakers` stands for
+    tenant: str = field(default_factory=lambda: current_caller().tenant)  # tenants share no cached prefix
+    priority: int = 0  # above 0 is background work
+    cache_salt: str = ""  # nor do requests with different salts
+
+    @property
+    def cache_scope(self) -> bytes:
+        return cache_scope(self.tenant, self.cache_salt)
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self.model.adapter if self.model else None  # a scheduler can be run with no model
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether each of its tokens can be sampled without knowing the one before."""
+        return self.sampling.is_plain and self.guide is None and self.top_logprobs is None and not self.pooling
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+    rank: int = 0  # of the chosen token, from 1
+
+
+@dataclass(slots=True)
+class Delta:
+    """A reply's new tokens. With the finish `stop`, the last of them is the end token."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprobs, ...]  # one for each token, if asked for
+    cached_tokens: int
+    finish: FinishReason | None
+    queued_s: float = 0.0  # from its arrival until its first step, a swap included
+    # These two come with the first token.
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # from the prompt's second token on
+    vector: bytes = b""  # float32
+
+
+class Generator(Protocol):
+    """The engine, as `text` sees it."""
+
+    async def describe(self, name: str | None) -> ModelInfo:
+        """Loads nothing. None names the model that the server was started with."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """Closing the iterator aborts the request."""

@@ -1,0 +1,1 @@
+"""A vision tower's tensors in a model's files."""
