@@ -138,7 +138,7 @@ class Sampling(Record):
         return self.temperature < 1e-5
 
     @property
-    def has_rare_cut(self) -> bool:
+    def has_extra_truncation(self) -> bool:
         """If so, all of its cuts are made outside the sampling kernel, since their order matters."""
         reordered = self.temperature_last and self.temperature != 1 and (self.top_p < 1 or self.min_p or self.top_a)
         rare = reordered or 0 < self.typical_p < 1 or self.top_n_sigma > 0 or self.xtc_probability
@@ -149,14 +149,16 @@ class Sampling(Record):
         return self.dry_multiplier > 0 and self.dry_base >= 1
 
     @property
-    def is_rare(self) -> bool:
+    def needs_extra_samplers(self) -> bool:
         """If so, its repetition penalty is applied outside the sampling kernel, since that comes first."""
-        return (self.repetition_range > 0 and self.repetition_penalty != 1) or self.has_dry or self.has_rare_cut
+        return (self.repetition_range > 0 and self.repetition_penalty != 1) or self.has_dry or self.has_extra_truncation
 
     @property
     def is_plain(self) -> bool:
         """Whether it has neither a penalty nor a rare sampler."""
-        return not (self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1 or self.is_rare)
+        return not (
+            self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1 or self.needs_extra_samplers
+        )
 
 
 class Loading(Record):

@@ -44,14 +44,14 @@ def summary(gaps: list[float]) -> str:
 
 
 def main(model: str, device: str | None, limit: float, steps: int, tokens: int, batch_size: int) -> None:
-    backend, on_card = TorchBackend(opened := open_device(device, limit)), opened.tuned
+    backend, on_gpu = TorchBackend(opened := open_device(device, limit)), opened.tuned
     with (
         tempfile.TemporaryDirectory() as home,
         serve(
             model, backend=backend, registry=Path(home, "registry.json"), cache_tokens=None, stream_interval=0
         ) as server,
     ):
-        jobs, housing = server.openai.fine_tuning.jobs, server.engine.housing
+        jobs, model_manager = server.openai.fine_tuning.jobs, server.engine.model_manager
         data = server.openai.files.create(
             file=("x.jsonl", examples(server, steps * batch_size, tokens)), purpose="fine-tune"
         )
@@ -73,9 +73,9 @@ def main(model: str, device: str | None, limit: float, steps: int, tokens: int, 
                 if event.message.startswith("The job waits. Training needs"):
                     sys.exit(1)
             if job.status == "running" and not resting:
-                print("Granted, in GiB:", {name: round(size / GIB, 2) for name, size in housing.grants().items()})
-                resting = torch.cuda.memory_allocated() if on_card else 1
-                if on_card:
+                print("Granted, in GiB:", {name: round(size / GIB, 2) for name, size in model_manager.grants().items()})
+                resting = torch.cuda.memory_allocated() if on_gpu else 1
+                if on_gpu:
                     torch.cuda.reset_peak_memory_stats()
             if len(times) == steps - 1 and not beside:  # the last step shares the device
                 (
@@ -86,7 +86,7 @@ def main(model: str, device: str | None, limit: float, steps: int, tokens: int, 
         beside and beside.join()
         step_s = (times[-2] - times[0]) / (steps - 2)
         print(f"Alone, a step takes {step_s:.2f} s: {job.trained_tokens / steps / step_s:.0f} tokens a second.")
-        if on_card:
+        if on_gpu:
             print(f"Training's own peak: {(torch.cuda.max_memory_allocated() - resting) / GIB:.2f} GiB")
             print(f"Peak reserved by torch: {torch.cuda.max_memory_reserved() / GIB:.2f} GiB, of {limit:g}")
         print(f"{job.fine_tuned_model} says {server.say('Hello', model=job.fine_tuned_model, max_tokens=4)!r}")

@@ -21,9 +21,9 @@ from types import SimpleNamespace
 import psutil
 
 from batching.cli import server
-from batching.memory.ledger import CARD_DEFAULTS
+from batching.memory.ledger import GPU_DEFAULTS
 from batching.server import service
-from batching.types.memory import Capacity, Costs
+from batching.types.memory import Capacity, MemoryCosts
 from batching.types.step import StepPlan, StepResult
 from benchmarks.load import Workload, connect
 
@@ -64,7 +64,7 @@ class InstantRunner:
 
 class InstantBackend:
     name = label = "nothing"
-    total_bytes, has_own_memory, defaults, others = 1 << 40, True, CARD_DEFAULTS, ()
+    total_bytes, has_own_memory, defaults, others = 1 << 40, True, GPU_DEFAULTS, ()
 
     def __init__(self) -> None:
         self.launches = Counter()
@@ -76,7 +76,7 @@ class InstantBackend:
             cache_root=b"",
             sleep_obstacle=None,
             has_host_copy=False,
-            costs=Costs(cached_token=4, step_token=1, row=1),
+            costs=MemoryCosts(cached_token=4, step_token=1, row=1),
             start=lambda capacity: InstantRunner(capacity, self.launches),
         )
 

@@ -48,7 +48,7 @@ NEVER_REPEATING = {"temperature": 2}
 COPY_RATE = """from batching.report.machine import copy_bytes_per_s
 from batching.runtime.device import Card
 print(copy_bytes_per_s(Card(0)))"""
-CARD_NAME = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+GPU_NAME = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 
 Measure = Callable[[Workload], Awaitable[float]]
 
@@ -247,15 +247,15 @@ def open_benchmark(session: aiohttp.ClientSession, arguments: argparse.Namespace
     return Benchmark(session, arguments.folder, arguments.flags, bytes_per_s, sizes)
 
 
-async def on_a_card(arguments: argparse.Namespace, groups: list[str], save: Callable[[str, dict], None]) -> None:
-    card = subprocess.check_output([sys.executable, "-c", CARD_NAME], text=True).strip()  # noqa: ASYNC221
-    print(f"\n## On a GPU: {card or 'there is none'}\n")
+async def on_a_gpu(arguments: argparse.Namespace, groups: list[str], save: Callable[[str, dict], None]) -> None:
+    gpu = subprocess.check_output([sys.executable, "-c", GPU_NAME], text=True).strip()  # noqa: ASYNC221
+    print(f"\n## On a GPU: {gpu or 'there is none'}\n")
     async with connect() as session:
-        bench = open_benchmark(session, arguments) if card else Unmeasured()
-        peer = await bench.peer(arguments.peer) if card and arguments.peer else None
+        bench = open_benchmark(session, arguments) if gpu else Unmeasured()
+        peer = await bench.peer(arguments.peer) if gpu and arguments.peer else None
         for name in groups:
             await GROUPS[name](bench, peer)
-            save(card, bench.rows)
+            save(gpu, bench.rows)
 
 
 async def measure(arguments: argparse.Namespace) -> None:
@@ -267,8 +267,8 @@ async def measure(arguments: argparse.Namespace) -> None:
             arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 
     chosen = [name for given in arguments.groups for name in (GROUPS if given == "gpu" else [given])]
-    if on_card := [name for name in chosen if name in GROUPS]:
-        await on_a_card(arguments, on_card, save)
+    if on_gpu := [name for name in chosen if name in GROUPS]:
+        await on_a_gpu(arguments, on_gpu, save)
     if "cpu" in chosen:
         print(f"\n## On a CPU: {cpu.MACHINE}\n")
         if arguments.llama_cpp:

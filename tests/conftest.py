@@ -9,8 +9,8 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-HAS_CARD = torch.cuda.is_available()
-if not HAS_CARD:
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 if find_spec("hypothesis"):
@@ -33,7 +33,7 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_CARD:
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("there is no CUDA card")
 
 
@@ -57,17 +57,17 @@ def triton():
     quicken()
 
 
-@pytest.fixture(params=["interpreter", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def tuned_device(request, triton):
     """A real card, or a CPU that acts as one and runs the Triton kernels in their interpreter."""
-    from batching.runtime.device import Card
-    from tests.support.devices import InterpretedCard
+    from batching.runtime.device import GPU
+    from tests.support.devices import InterpretedGPU
 
-    if request.param == "card":
-        return Card(0)
-    if HAS_CARD:
+    if request.param == "gpu":
+        return GPU(0)
+    if HAS_GPU:
         pytest.skip("the card runs this test instead")
-    return InterpretedCard()
+    return InterpretedGPU()
 
 
 @pytest.fixture(scope="session")

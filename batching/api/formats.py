@@ -6,7 +6,7 @@ from pydantic import Field
 
 from batching.errors import InvalidRequest
 from batching.settings import Record
-from batching.types.conversation import Format
+from batching.types.conversation import OutputFormat
 
 _Schema = dict[str, Any] | str
 _ANY_OBJECT = {"type": "object"}
@@ -49,23 +49,25 @@ class FormatFields(Record):
     grammar: str | None = None
     grammar_string: str | None = None
 
-    def _format(self, own: Format | None) -> Format | None:
+    def _format(self, own: OutputFormat | None) -> OutputFormat | None:
         outputs = self.structured_outputs
         offered = (
             *([own] if own else []),
-            Format("json_schema", self.response_format and self.response_format.schema_asked(), "response_format"),
-            Format("json_schema", _ANY_OBJECT if outputs.json_object else outputs.spec, "structured_outputs"),
-            Format("json_schema", self.guided_json, "guided_json"),
-            Format("json_schema", self.json_schema, "json_schema"),
-            Format("regex", outputs.regex, "structured_outputs"),
-            Format("regex", self.guided_regex, "guided_regex"),
-            Format("regex", self.regex_pattern, "regex_pattern"),
-            Format("choice", outputs.choice, "structured_outputs"),
-            Format("choice", self.guided_choice, "guided_choice"),
-            Format("grammar", outputs.grammar, "structured_outputs"),
-            Format("grammar", self.guided_grammar, "guided_grammar"),
-            Format("grammar", self.grammar, "grammar"),
-            Format("grammar", self.grammar_string, "grammar_string"),
+            OutputFormat(
+                "json_schema", self.response_format and self.response_format.schema_asked(), "response_format"
+            ),
+            OutputFormat("json_schema", _ANY_OBJECT if outputs.json_object else outputs.spec, "structured_outputs"),
+            OutputFormat("json_schema", self.guided_json, "guided_json"),
+            OutputFormat("json_schema", self.json_schema, "json_schema"),
+            OutputFormat("regex", outputs.regex, "structured_outputs"),
+            OutputFormat("regex", self.guided_regex, "guided_regex"),
+            OutputFormat("regex", self.regex_pattern, "regex_pattern"),
+            OutputFormat("choice", outputs.choice, "structured_outputs"),
+            OutputFormat("choice", self.guided_choice, "guided_choice"),
+            OutputFormat("grammar", outputs.grammar, "structured_outputs"),
+            OutputFormat("grammar", self.guided_grammar, "guided_grammar"),
+            OutputFormat("grammar", self.grammar, "grammar"),
+            OutputFormat("grammar", self.grammar_string, "grammar_string"),
         )
         # SillyTavern sends an empty one for none, and one grammar under two names.
         if not (asked := [each for each in offered if each.spec or each is own]):

@@ -12,7 +12,7 @@ from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Sampling, Texts
 from batching.text.parsers.reasoning import Effort
-from batching.types.conversation import Format, Options
+from batching.types.conversation import Options, OutputFormat
 
 # Other servers' names. SillyTavern sends several for one value; ours counts first, and then the first of these.
 _ALIASES = {
@@ -89,7 +89,7 @@ class Generation(Lenient, Sampling, FormatFields, Queued):
             del merged["max_tokens"]
         return merged
 
-    def _common_options(self, own_format: Format | None = None) -> Options:
+    def _common_options(self, own_format: OutputFormat | None = None) -> Options:
         """`own_format` is what the dialect's own field asks for."""
         return Options(
             self.model,

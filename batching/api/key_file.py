@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from batching.errors import BatchingError, RegistryError
-from batching.registry.json_file import EditedJson, locked, read_edited, stamp_of, write_whole
+from batching.registry.json_file import JsonFile, locked, read_edited, stamp_of, write_whole
 from batching.registry.paths import expand
 from batching.registry.store import canonical
 from batching.settings import Record, ServerSettings, listed
@@ -44,7 +44,7 @@ def hashed(key: str) -> str:
 def read_tenants(path: Path) -> dict[str, Tenant]:
     if not read_edited(path).strip():
         return {}
-    file, holders = EditedJson(path), dict[str, str]()
+    file, holders = JsonFile(path), dict[str, str]()
     tenants = file.as_record(_Contents, VERSION, "key file").tenants
     for name, tenant in tenants.items():
         if (holder := holders.setdefault(tenant.sha256, name)) != name:

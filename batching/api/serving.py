@@ -4,10 +4,10 @@ from typing import Protocol
 
 from batching.engine.status import Status
 from batching.types.model import ModelInfo
-from batching.types.request import Generator
+from batching.types.request import EngineClient
 
 
-class Serving(Generator, Protocol):
+class Serving(EngineClient, Protocol):
     first_model: str | None
 
     async def models(self) -> list[ModelInfo]: ...

@@ -35,14 +35,14 @@ class _Tokens(Record):
 
 
 @dataclass(frozen=True, slots=True)
-class Generation:
+class GenerationConfig:
     sampling: Sampling
     end_tokens: frozenset[int]
     suppressed_tokens: frozenset[int]
     unsupported: tuple[str, ...]  # the keys that are stated and not applied
 
 
-def read_generation(source: Source, vocabulary: int) -> Generation:
+def read_generation(source: Source, vocabulary: int) -> GenerationConfig:
     config, stated = source.config, source.generation_config
     text_config: dict[str, Any] = config.get("text_config") or {}
     try:
@@ -59,4 +59,4 @@ def read_generation(source: Source, vocabulary: int) -> Generation:
     unsupported = [key for key in _UNSUPPORTED if stated.get(key)]
     if any(len(word) > 1 for word in tokens.bad_words_ids):
         unsupported.append("bad_words_ids of several tokens")
-    return Generation(sampling, frozenset(end_tokens), frozenset(suppressed), tuple(unsupported))
+    return GenerationConfig(sampling, frozenset(end_tokens), frozenset(suppressed), tuple(unsupported))

@@ -17,18 +17,18 @@ import psutil
 import torch
 from torch import Tensor
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 from batching.errors import ModelError
 from batching.ops.cpu.pages import ask_for_huge_pages, page_in
 
 
-def read_bytes(stored: Stored) -> Tensor:
+def read_bytes(stored: GgufTensor) -> Tensor:
     data = ask_for_huge_pages(torch.empty(stored.size_bytes, dtype=torch.uint8))
     stored.read_into(data.numpy().data)
     return data
 
 
-def map_bytes(stored: Stored, spares_page_cache: bool = False) -> Tensor:
+def map_bytes(stored: GgufTensor, spares_page_cache: bool = False) -> Tensor:
     """A private view, which is unmapped with its last tensor, or else a copy.
 
     Nothing that outlives the load may keep it. `spares_page_cache` suits a file that is read once, in order.
@@ -71,7 +71,7 @@ def _lease(file: BinaryIO) -> bool:
     return True
 
 
-def _spare_the_unread(done: Stored, file_bytes: int) -> None:
+def _spare_the_unread(done: GgufTensor, file_bytes: int) -> None:
     """If the page cache will not hold the file beside its copy, Linux would evict the very parts that come next."""
     unread_bytes = file_bytes - done.offset
     if hasattr(os, "posix_fadvise") and psutil.virtual_memory().available < file_bytes + unread_bytes:

@@ -9,7 +9,7 @@ from batching.checkpoint.gguf.files import models_among
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.safetensors.source import FolderSource, weight_files
 from batching.errors import ModelError
-from batching.types.model import Weights
+from batching.types.model import ModelKey
 
 
 class Source(Protocol):
@@ -43,7 +43,7 @@ class Source(Protocol):
     def tokenizer(self) -> Tokenizer: ...
 
 
-def check_unchanged(weights: Weights) -> None:
+def check_unchanged(weights: ModelKey) -> None:
     """After a load. Weights that changed beneath it would be served, and their pages kept, as the old ones."""
     if open_source(weights.path).stamp != weights.stamp:
         raise ModelError("Its files changed while they were read. Send the request again once they are whole.")

@@ -21,13 +21,13 @@ from batching.memory.choices import ITEM_BYTES, Hardware, choose, choose_dtype, 
 from batching.memory.costs import model_costs
 from batching.memory.devices import choose_devices
 from batching.memory.inventory import take_inventory
-from batching.memory.ledger import CARD_DEFAULTS, CPU_DEFAULTS, GIB, Ledger, card_budget, fit_alone, size_shares
+from batching.memory.ledger import CPU_DEFAULTS, GIB, GPU_DEFAULTS, Ledger, fit_alone, gpu_budget, size_shares
 from batching.memory.weights import transformers_bytes, weight_bytes
 from batching.registry.describe import unmet_settings
 from batching.registry.encoder import encoder_size, is_encoder
 from batching.registry.support import check_support
 from batching.settings import ServerSettings
-from batching.types.memory import Costs, Share, Site
+from batching.types.memory import DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
 from batching.types.step import PAGE_TOKENS
 from batching.vision.checkpoint.find import find_tower
@@ -45,12 +45,12 @@ def describe_fit(
 def _describe_memory(model: ModelInfo, machine: ServerSettings) -> str:
     found = _find_devices(machine)
     sites = [site for site, _ in found]
-    name, is_card, defaults = sites[0].name, sites[0].is_card, sites[0].defaults
+    name, is_gpu, defaults = sites[0].name, sites[0].is_gpu, sites[0].defaults
     ledger = Ledger(name, sites[0].free_bytes)
     source, settings = open_source(model.weights.path), model.weights.settings
     config = check_support(source, settings)
     if is_encoder(source.config):
-        encoder = encoder_size(model, source, is_card)
+        encoder = encoder_size(model, source, is_gpu)
         fit = fit_alone(model, encoder.weight_bytes, encoder.costs, defaults, ledger)
         return (
             f"On {name}:\n"
@@ -59,7 +59,7 @@ def _describe_memory(model: ModelInfo, machine: ServerSettings) -> str:
             f"  concurrency  {fit.rows} inputs, of {fit.step_tokens:,} tokens in all"
         )
     if config is None:
-        size = transformers_bytes(source, ITEM_BYTES[choose_dtype(settings, is_card, True, False)])
+        size = transformers_bytes(source, ITEM_BYTES[choose_dtype(settings, is_gpu, True, False)])
         ledger.grant("weights", size, "Use a smaller model.")
         return f"On {name}: the weights take {_size(size)}. The cache is sized when the model loads."
 
@@ -68,19 +68,19 @@ def _describe_memory(model: ModelInfo, machine: ServerSettings) -> str:
     if (ranks := settings.tensor_parallel) > 1:
         config = Shard(config, ranks).config
 
-    def weigh(device: int, layers: range) -> tuple[int, Costs]:
+    def weigh(device: int, layers: range) -> tuple[int, MemoryCosts]:
         (site, total_bytes), own = found[device], replace(config, held=layers)
         dtype, families, tables_on_host = choices[device]
         item_bytes = ITEM_BYTES[dtype]
         tower = found_tower if isinstance(found_tower, StoredTower) and own.has_ends else None
         image_bytes = tower.workspace_bytes(item_bytes) if tower else 0
-        size = weight_bytes(own, inventory, layout_for(families, item_bytes, site.is_card), tables_on_host, tower)
+        size = weight_bytes(own, inventory, layout_for(families, item_bytes, site.is_gpu), tables_on_host, tower)
         return size, model_costs(own, model, item_bytes, image_bytes, total_bytes)
 
     layers = range(len(config.layers))
-    shares, unsplit = [whole := Share(0, layers, *weigh(0, layers))], ""
+    shares, unsplit = [whole := DeviceShare(0, layers, *weigh(0, layers))], ""
     if ranks > 1:
-        places = ranks_devices(ranks, sum(site.is_card for site in sites))
+        places = ranks_devices(ranks, sum(site.is_gpu for site in sites))
         shares = ranks_shares(places, layers, whole.costs, [whole.weight_bytes] * ranks)
     elif sites[1:] and not fits_whole(model, whole.weight_bytes, whole.costs, sites[0]):
         try:
@@ -98,7 +98,7 @@ def _describe_memory(model: ModelInfo, machine: ServerSettings) -> str:
     adapter_bytes = fit.adapter_slots * sum(c.adapter_slot for c in costs)
     shrunk = f", shrunk from {model.context_tokens:,} to fit" if fit.context_tokens < model.context_tokens else ""
     split = ", ".join(f"{len(share.layers)} on {sites[share.device].name}" for share in shares)
-    slow = ", which is slow" * (not used[-1].is_card)
+    slow = ", which is slow" * (not used[-1].is_gpu)
     place = f"Split by layers: about {split}{slow}." if shares[1:] else f"On {name}:"
     if ranks > 1:
         place = f"In {ranks} workers, on {' and '.join(site.name for site in used)}:"
@@ -112,33 +112,33 @@ def _describe_memory(model: ModelInfo, machine: ServerSettings) -> str:
     )
 
 
-def _hardware(site: Site) -> Hardware:
+def _hardware(site: DeviceSpace) -> Hardware:
     """Only a load builds the CPU's kernels, so this goes by what they need."""
     compiler = shlex.split(os.environ.get("CC") or "cc")[0]
     can_build = sys.platform == "linux" and platform.machine() == "x86_64" and bool(shutil.which(compiler))
-    return Hardware(site.is_card, site.free_bytes, has_c_kernels=can_build)
+    return Hardware(site.is_gpu, site.free_bytes, has_c_kernels=can_build)
 
 
-def _find_devices(machine: ServerSettings) -> list[tuple[Site, int]]:
+def _find_devices(machine: ServerSettings) -> list[tuple[DeviceSpace, int]]:
     """Each with its size."""
-    cards, found = [] if machine.device == "cpu" else _cards(), []
-    count = len(cards)
+    gpus, found = [] if machine.device == "cpu" else _gpus(), []
+    count = len(gpus)
     if machine.gpu_split or (machine.memory_limit and machine.device):  # these describe cards that need not be here
         named = (int(index) + 1 for index in re.findall(r"\d+", machine.device or ""))
         count = max(count, 1, len(machine.gpu_split), *named)
-    for card, limit_gib, note in choose_devices(machine, count, "nvidia-smi lists"):
-        if card is None:
+    for gpu, limit_gib, note in choose_devices(machine, count, "nvidia-smi lists"):
+        if gpu is None:
             size = int(limit_gib * GIB) if limit_gib else psutil.virtual_memory().total
-            found.append((Site(f"the CPU{note}", False, CPU_DEFAULTS, size), size))
+            found.append((DeviceSpace(f"the CPU{note}", False, CPU_DEFAULTS, size), size))
         else:
-            name, mib = cards[card] if card < len(cards) else ("a card", 0)
+            name, mib = gpus[gpu] if gpu < len(gpus) else ("a card", 0)
             size = int(limit_gib * GIB) if limit_gib else mib << 20
             name += f" ({mib / 1024:.0f} GiB)" * bool(mib) + note
-            found.append((Site(name, True, CARD_DEFAULTS, card_budget(size, 0)), size))
+            found.append((DeviceSpace(name, True, GPU_DEFAULTS, gpu_budget(size, 0)), size))
     return found
 
 
-def _cards() -> list[tuple[str, int]]:
+def _gpus() -> list[tuple[str, int]]:
     """Each one's name and MiB."""
     command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")

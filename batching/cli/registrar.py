@@ -15,7 +15,7 @@ from batching.registry import hub, s3
 from batching.registry.downloads import Downloads
 from batching.registry.fingerprint import fingerprint
 from batching.registry.importers.scan import Found
-from batching.registry.inheritance import Lineage, describe_entry
+from batching.registry.inheritance import Inheritance, describe_entry
 from batching.registry.ownership import EVERYONE, audience
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, editing, entry_names, read_registry
@@ -50,7 +50,7 @@ class Registrar:
         with editing(self.registry) as entries:
             before = entries.get(name)
             if owner is None:
-                entries[name] = Lineage(entries, self.registry).with_owner_kept(name, change(before))
+                entries[name] = Inheritance(entries, self.registry).with_owner_kept(name, change(before))
             else:
                 entries[name] = change(before).model_copy(update={"owner": owner})
                 self._check_owner(name, entries)
@@ -100,7 +100,7 @@ class Registrar:
     def list(self) -> None:
         entries = read_registry(self.registry)
         labels = {n: f"{n} ({', '.join(each.aliases)})" if each.aliases else n for n, each in sorted(entries.items())}
-        lineage, width = Lineage(entries, self.registry), max(map(len, labels.values()), default=0)
+        lineage, width = Inheritance(entries, self.registry), max(map(len, labels.values()), default=0)
         for name, label in labels.items():
             path, owner = entries[name].path(self.registry), lineage.owner(name)
             missing = "" if os.path.exists(path) else "  (missing)"  # noqa: PTH110 - it never raises
@@ -127,7 +127,7 @@ class Registrar:
 
     def examine(self, name: str, entry: Entry) -> str:
         """Raises for a model that could not be served."""
-        entry = Lineage(read_registry(self.registry) | {name: entry}, self.registry).flattened(name)
+        entry = Inheritance(read_registry(self.registry) | {name: entry}, self.registry).flattened(name)
         model = describe_entry(name, entry, self.registry)
         source, template = open_source(model.weights.path), model.settings.template
         is_native = check_support(source, model.settings)
@@ -155,7 +155,7 @@ class Registrar:
         return "\n".join(lines)
 
     def _check_owner(self, name: str, entries: dict[str, Entry]) -> None:
-        entry, owner = entries[name], Lineage(entries, self.registry).owner(name)
+        entry, owner = entries[name], Inheritance(entries, self.registry).owner(name)
         if owner != (None if entry.owner == EVERYONE else entry.owner):
             raise RegistryError(
                 f"{name} would be private to {audience(owner)}, as its parent is private. Share {entry.parent} first, "
@@ -163,7 +163,7 @@ class Registrar:
             )
 
     def _rebased(self, name: str, entries: dict[str, Entry]) -> Entry:
-        flat = Lineage(entries, self.registry).flattened(name)
+        flat = Inheritance(entries, self.registry).flattened(name)
         if not flat.settings.lora:
             raise RegistryError(f"--rebase is for an adapter, and {name} has none.")
         return entries[name].model_copy(update={"base_fingerprint": fingerprint(flat.path(self.registry))})

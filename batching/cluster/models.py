@@ -16,7 +16,7 @@ from batching.registry import hub, s3
 from batching.registry.adapters import CONFIG, TENSORS, locate_adapter
 from batching.registry.catalog import Catalog
 from batching.registry.downloads import Downloads
-from batching.registry.inheritance import Lineage
+from batching.registry.inheritance import Inheritance
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, canonical, checked_name
 from batching.registry.support import check_config, check_support
@@ -127,7 +127,7 @@ class Listing(Catalog):
 
     def _checked(self, name: str, entry: Entry) -> Entry:
         entry = entry.model_copy(update={"created": int(time.time()), "settings": located(entry.settings)})
-        model = self._describe(name, Lineage(self._lineage().entries | {name: entry}, self.registry))
+        model = self._describe(name, Inheritance(self._lineage().entries | {name: entry}, self.registry))
         check_support(source := open_source(model.weights.path), model.settings)
         check_whole(source.path)
         Tokenizer(source)

@@ -10,21 +10,21 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from batching.engine.device_thread import DeviceThread
-from batching.engine.lora_slots import AdapterTurns
-from batching.engine.output_collector import Channel
+from batching.engine.lora_slots import LoRASlotManager
+from batching.engine.output_collector import OutputCollector
 from batching.errors import DeviceLost, InvalidRequest, ModelError, is_out_of_memory
-from batching.scheduling.kv_cache.offloader import Keeper
+from batching.scheduling.kv_cache.offloader import KVOffloader
 from batching.scheduling.kv_cache.prompt_store import PromptStore
 from batching.scheduling.scheduler import MOST_SHRINKS, Scheduler
-from batching.scheduling.sequence import Sequence
-from batching.types.backend import CapturingAhead, Runner
+from batching.scheduling.sequence import SequenceState
+from batching.types.backend import Runner, SupportsGraphCapture
 from batching.types.step import NO_TOKEN, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
 
 _STEPS_IN_FLIGHT = 2
 _QUIET_S = 0.2
-_STUCK_ON_A_CARD_S, _STUCK_ON_A_CPU_S = 60, 600
+_STUCK_ON_A_GPU_S, _STUCK_ON_A_CPU_S = 60, 600
 _NOT_FINITE = "The model's logits are not finite. If it runs in float16, try another --dtype."
 
 
@@ -36,7 +36,7 @@ class Shared:
     store: PromptStore
     clock: Callable[[], float]
     on_idle: Callable[[], None]
-    requeue: Callable[[Channel], None]
+    requeue: Callable[[OutputCollector], None]
     owns_process: bool = False  # and so its garbage collector and its terminal
     speculates: bool = False
     steps: int = 0  # retired, of all models
@@ -52,26 +52,26 @@ class _Step:
     collected: Future[StepResult] | None
 
 
-class Resident:
+class EngineCore:
     def __init__(self, runner: Runner, cache_root: bytes, shared: Shared, shrinks: int) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner.capacity, cache_root, shrinks)
-        self.sequences: dict[Channel, Sequence] = {}
+        self.sequences: dict[OutputCollector, SequenceState] = {}
         self.ready_at = self.active_at = shared.clock()
         self.broken = self.out_of_memory = False
-        self._shared, self._keeper = shared, Keeper(self.scheduler.cache, runner, shared.store, shared.device)
-        self._channels: dict[Sequence, Channel] = {}
+        self._shared, self._offloader = shared, KVOffloader(self.scheduler.cache, runner, shared.store, shared.device)
+        self._channels: dict[SequenceState, OutputCollector] = {}
         self._steps: deque[_Step] = deque()
         self._restoring: asyncio.Task[None] | None = None
         self._has_stepped = self._closing = False
         self._steps_when_quiet = shared.steps
         self.grace_began: float | None = None  # while it drains, and others wait for that
         self._wake = asyncio.Event()
-        self._turns = AdapterTurns(runner, shared.device, self._wake.set)
+        self._turns = LoRASlotManager(runner, shared.device, self._wake.set)
         self._task = asyncio.create_task(self._run())
 
     @property
-    def channels(self) -> list[Channel]:
+    def channels(self) -> list[OutputCollector]:
         return [*self.sequences, *self._turns.waiting]
 
     @property
@@ -80,10 +80,10 @@ class Resident:
 
     @property
     def stuck(self) -> bool:
-        patience_s = _STUCK_ON_A_CARD_S if self.runner.asynchronous else _STUCK_ON_A_CPU_S
+        patience_s = _STUCK_ON_A_GPU_S if self.runner.asynchronous else _STUCK_ON_A_CPU_S
         return not self.idle and self._shared.clock() - self.active_at > patience_s
 
-    def add(self, channel: Channel) -> None:
+    def add(self, channel: OutputCollector) -> None:
         if self.idle:
             self.active_at = self._shared.clock()
         if adapter := channel.request.adapter:
@@ -91,7 +91,7 @@ class Resident:
         else:
             self._schedule(channel)
 
-    def _schedule(self, channel: Channel) -> None:
+    def _schedule(self, channel: OutputCollector) -> None:
         if channel.request.max_tokens == 0:
             channel.finish("length")
             return
@@ -100,18 +100,18 @@ class Resident:
         except InvalidRequest as error:  # the sizes of the context and of a step are known only after the load
             channel.fail(error)
         else:
-            sequence.restorable = bool(self._keeper.missing(sequence))
+            sequence.restorable = bool(self._offloader.missing(sequence))
             self.sequences[channel], self._channels[sequence] = sequence, channel
             self._wake.set()
 
-    def remove(self, channel: Channel) -> None:
+    def remove(self, channel: OutputCollector) -> None:
         self._turns.remove(channel)
         if sequence := self.sequences.pop(channel, None):
             del self._channels[sequence]
             self.scheduler.end(sequence)
             self._wake.set()
 
-    def recall(self) -> list[Channel]:
+    def recall(self) -> list[OutputCollector]:
         """Take back the requests that have not begun. Some always get to begin, or two models could swap for ever."""
         waiting = self.scheduler.waiting if self._has_stepped else ()
         channels = [self._channels[sequence] for sequence in waiting if sequence.cached_tokens is None]
@@ -169,7 +169,7 @@ class Resident:
                     if not (was_quiet or self._closing):  # a save would hold up a client's next request
                         was_quiet = await self._stays_quiet()
                         continue
-                    if await self._keeper.save_some():
+                    if await self._offloader.save_some():
                         await asyncio.sleep(0)
                         continue
                     if self._closing:
@@ -201,7 +201,7 @@ class Resident:
                 channel.fail(ModelError(f"The model failed while running: {error}"))
         self._shared.on_idle()
 
-    def _interrupt(self, channel: Channel) -> None:
+    def _interrupt(self, channel: OutputCollector) -> None:
         if channel in self.sequences:
             channel.interrupted = self.sequences[channel]
             channel.computed_before = max(channel.computed_before, channel.interrupted.computed_tokens)
@@ -216,7 +216,7 @@ class Resident:
     async def _capture_ahead(self) -> bool:
         """Capture one graph, unless that would stall another model's streams. False once none is left."""
         runner, shared = self.runner, self._shared
-        if not isinstance(runner, CapturingAhead) or not runner.has_graphs_to_capture:
+        if not isinstance(runner, SupportsGraphCapture) or not runner.has_graphs_to_capture:
             return False
         if self._steps_when_quiet == shared.steps:
             await shared.device.run(runner.capture_next)
@@ -235,8 +235,8 @@ class Resident:
             self._restoring = asyncio.create_task(self._restore(first))
             self._restoring.add_done_callback(lambda task: self._wake.set())
 
-    async def _restore(self, sequence: Sequence) -> None:
-        await self._keeper.restore(sequence)
+    async def _restore(self, sequence: SequenceState) -> None:
+        await self._offloader.restore(sequence)
         sequence.restorable = False
 
     def _launch_steps(self) -> None:

@@ -14,13 +14,13 @@ import psutil
 from batching.budget import request_memory
 from batching.engine.core import Shared
 from batching.engine.device_thread import DeviceThread
-from batching.engine.memory_lease import Lender
-from batching.engine.model_manager import Housing
-from batching.engine.output_collector import Channel
+from batching.engine.memory_lease import MemoryLeaseManager
+from batching.engine.model_manager import ModelManager
+from batching.engine.output_collector import OutputCollector
 from batching.engine.status import Status, active_models, report
 from batching.engine.swap_queue import SwapQueue, Wanted
 from batching.errors import BatchingError, DeviceLost, ModelError, Unavailable, Unloaded
-from batching.memory.eviction import Placement
+from batching.memory.eviction import EvictionPolicy
 from batching.memory.ledger import GIB
 from batching.registry.catalog import Catalog
 from batching.registry.paths import expand
@@ -29,7 +29,7 @@ from batching.scheduling.kv_cache.prompt_store import PromptStore
 from batching.settings import Sampling, ServerSettings
 from batching.types.backend import Backend
 from batching.types.caller import current_caller
-from batching.types.model import ModelInfo, Weights
+from batching.types.model import ModelInfo, ModelKey
 from batching.types.request import Delta, Request
 
 log = logging.getLogger(__name__)
@@ -57,12 +57,14 @@ class Engine:
         self._shared = Shared(DeviceThread(backend), store, time.monotonic, self._wake.set, self._enqueue, owns_process)
         self._shared.speculates = settings.speculation == "ngram"
         sleep_bytes = _bytes(settings.sleep_memory, host_bytes // 2)
-        self.housing = Housing(backend, self._shared, settings.max_loaded_models, sleep_bytes)
+        self.model_manager = ModelManager(backend, self._shared, settings.max_loaded_models, sleep_bytes)
         self.request_memory = request_memory(settings)
         self.queue = SwapQueue(settings.swap_timeout, self._wake.set)
-        self.lender = Lender(self.housing, self._shared.device, settings.swap_wait, self._wake.set)
-        self._orders: dict[Weights, _Order] = {}  # to leave the device
-        self._draining: set[Weights] = set()  # these admit nothing
+        self.lease_manager = MemoryLeaseManager(
+            self.model_manager, self._shared.device, settings.swap_wait, self._wake.set
+        )
+        self._orders: dict[ModelKey, _Order] = {}  # to leave the device
+        self._draining: set[ModelKey] = set()  # these admit nothing
         self.refusal: str | None = None
         self._listed: list[ModelInfo] = []
         self._listing: asyncio.Task[list[ModelInfo]] | None = None
@@ -96,12 +98,14 @@ class Engine:
             self._listing = asyncio.create_task(self.models(), context=contextvars.Context())  # as the server
         await asyncio.wait([self._listing], timeout=_LISTING_PATIENCE_S)
         models = self._listed_as_served()
-        return report(models, self.first_model, self.queue.channels, self.housing, self._backend, self._shared)
+        return report(models, self.first_model, self.queue.channels, self.model_manager, self._backend, self._shared)
 
     async def activity(self) -> Status:
         """As `status`, of only the models that hold memory or have requests. It reads no file."""
         waiting = self.queue.channels
-        return report(active_models(waiting, self.housing), None, waiting, self.housing, self._backend, self._shared)
+        return report(
+            active_models(waiting, self.model_manager), None, waiting, self.model_manager, self._backend, self._shared
+        )
 
     async def load(self, name: str | None) -> None:
         """In its turn, as a request for no tokens."""
@@ -110,12 +114,12 @@ class Engine:
 
     async def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
         memory, weights = self.request_memory.claim(request.tenant), request.model.weights
-        channel = Channel(request, self._settings.stream_interval, memory)
-        resident = self.housing.residents.get(weights)
+        channel = OutputCollector(request, self._settings.stream_interval, memory)
+        core = self.model_manager.cores.get(weights)
         if self.refusal:
             raise Unavailable(self.refusal)
-        if resident and not (resident.broken or weights in self._draining or weights in self.queue.wanted):
-            resident.add(channel)
+        if core and not (core.broken or weights in self._draining or weights in self.queue.wanted):
+            core.add(channel)
         else:
             self._enqueue(channel)
         try:
@@ -126,8 +130,8 @@ class Engine:
         finally:
             memory.release()
             self.queue.remove(channel)
-            if resident := self.housing.residents.get(weights):
-                resident.remove(channel)
+            if core := self.model_manager.cores.get(weights):
+                core.remove(channel)
 
     async def sleep(self, name: str | None = None) -> None:
         """Once its running requests have ended. Without a name, all models."""
@@ -143,16 +147,16 @@ class Engine:
         if name is None:
             self._catalog.turn_away_waiting()
         for weights in chosen:
-            resident = self.housing.residents.get(weights)
-            for channel in [*self.queue.take(weights), *(resident.channels if resident else ())]:
+            core = self.model_manager.cores.get(weights)
+            for channel in [*self.queue.take(weights), *(core.channels if core else ())]:
                 if channel.started:
                     channel.finish("canceled")
                 else:
                     channel.fail(Unloaded("The model was unloaded while the request waited. Send it again."))
-                if resident:
-                    resident.remove(channel)
-            if self.housing.load and self.housing.load.model.weights == weights:
-                self.housing.load.called_off = True
+                if core:
+                    core.remove(channel)
+            if self.model_manager.load and self.model_manager.load.model.weights == weights:
+                self.model_manager.load.called_off = True
         await self._order(chosen, sleep=False)
 
     def refuse(self, reason: str) -> None:
@@ -161,18 +165,22 @@ class Engine:
         self._catalog.turn_away_waiting()
         for weights in list(self.queue.wanted):
             self.queue.fail(weights, Unavailable(reason))
-        for resident in self.housing.residents.values():
-            for channel in resident.channels:
+        for core in self.model_manager.cores.values():
+            for channel in core.channels:
                 channel.fail(Unavailable(reason))
-                resident.remove(channel)
+                core.remove(channel)
 
-    def _enqueue(self, channel: Channel) -> None:
+    def _enqueue(self, channel: OutputCollector) -> None:
         self.queue.add(channel, self._shared.clock())
 
-    async def _named(self, name: str | None) -> set[Weights]:
+    async def _named(self, name: str | None) -> set[ModelKey]:
         if name is not None:
             # A model may have been loaded under that name before the registry changed.
-            earlier = {weights for weights, lodger in self.housing.lodgers.items() if lodger.model.name == name}
+            earlier = {
+                weights
+                for weights, loaded_model in self.model_manager.loaded_models.items()
+                if loaded_model.model.name == name
+            }
             try:
                 return earlier | {(await self._catalog.find(name)).weights}
             except BatchingError:
@@ -180,12 +188,12 @@ class Engine:
                     raise
                 return earlier
         return {
-            *self.housing.lodgers,
+            *self.model_manager.loaded_models,
             *self.queue.wanted,
-            *([self.housing.load.model.weights] if self.housing.load else []),
+            *([self.model_manager.load.model.weights] if self.model_manager.load else []),
         }
 
-    async def _order(self, chosen: set[Weights], sleep: bool) -> None:
+    async def _order(self, chosen: set[ModelKey], sleep: bool) -> None:
         self._shared.device.check()
         orders = [self._orders.setdefault(weights, _Order(sleep)) for weights in chosen]
         self._draining |= chosen
@@ -196,9 +204,9 @@ class Engine:
             await order.done.wait()
         self._shared.device.check()
 
-    def _hand_over(self, weights: Weights) -> None:
+    def _hand_over(self, weights: ModelKey) -> None:
         for channel in self.queue.take(weights):
-            self.housing.residents[weights].add(channel)
+            self.model_manager.cores[weights].add(channel)
 
     async def _run(self) -> None:
         try:
@@ -215,7 +223,7 @@ class Engine:
             self._shared.device.check()
             if await self._move():
                 for wanted in self.queue.wanted.values():
-                    wanted.lodger = None
+                    wanted.loaded_model = None
             elif not self._wake.is_set():
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_S if self.queue.wanted or self._settings.idle_timeout else None):
@@ -223,89 +231,96 @@ class Engine:
 
     async def _move(self) -> bool:
         """Make the most urgent move that is possible now, if there is one."""
-        housing, residents, idle_s = self.housing, self.housing.residents, self._settings.idle_timeout
+        model_manager, cores, idle_s = self.model_manager, self.model_manager.cores, self._settings.idle_timeout
         wait_s = self._settings.swap_wait
-        absent = (each for weights, each in self.queue.wanted.items() if weights not in residents)
+        absent = (each for weights, each in self.queue.wanted.items() if weights not in cores)
         wanted = min(absent, key=lambda each: each.since + each.patience_s(wait_s), default=None)
-        for weights, resident in residents.items():
-            if resident.out_of_memory:
-                await housing.shrink(weights)
+        for weights, core in cores.items():
+            if core.out_of_memory:
+                await model_manager.shrink(weights)
                 return True
-            if resident.broken:
+            if core.broken:
                 self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
-            elif housing.lodgers[weights].recall:  # a job trains on it
+            elif model_manager.loaded_models[weights].recall:  # a job trains on it
                 continue
-            elif resident.idle and idle_s and self._shared.clock() - resident.active_at >= idle_s:
+            elif core.idle and idle_s and self._shared.clock() - core.active_at >= idle_s:
                 self._orders.setdefault(weights, _Order(sleep=True))
 
-        placement = housing.placement(wanted.lodger) if wanted and wanted.lodger else None
-        if lending := None if wanted else self.lender.placement():
+        placement = model_manager.placement(wanted.loaded_model) if wanted and wanted.loaded_model else None
+        if lending := None if wanted else self.lease_manager.placement():
             placement = lending
-        in_the_way = {weights: residents[weights] for weights in (placement.involved if placement else ())}
-        all_idle = all(resident.idle for resident in in_the_way.values())
+        in_the_way = {weights: cores[weights] for weights in (placement.involved if placement else ())}
+        all_idle = all(core.idle for core in in_the_way.values())
         # A model that has just come in gets its own turn, however long the next one has waited.
-        since = max([wanted.since if wanted else 0, *(resident.ready_at for resident in in_the_way.values())])
+        since = max([wanted.since if wanted else 0, *(core.ready_at for core in in_the_way.values())])
         is_due = all_idle or lending or (wanted and self._shared.clock() - since >= wanted.patience_s(wait_s))
         self._drain(*(in_the_way if is_due else ()))
-        for resident in in_the_way.values() if is_due and wanted and not wanted.is_background else ():
-            resident.interrupt_background()
+        for core in in_the_way.values() if is_due and wanted and not wanted.is_background else ():
+            core.interrupt_background()
         self._pause_overdue_replies()
 
         for weights, order in self._orders.items():
-            if weights not in residents or residents[weights].idle:
-                while weights in housing.lodgers and (housing.lodgers[weights].grants or not order.sleep):
-                    await housing.move_out(weights, order.sleep)
+            if weights not in cores or cores[weights].idle:
+                while weights in model_manager.loaded_models and (
+                    model_manager.loaded_models[weights].grants or not order.sleep
+                ):
+                    await model_manager.move_out(weights, order.sleep)
                 self._orders.pop(weights).done.set()
                 return True
         # A model that is leaving for good goes first, so that the newcomer gets its memory.
         if wanted and all_idle and all(order.sleep for order in self._orders.values()):
             return await self._bring_in(wanted, placement)
         if lending and all_idle:
-            await self.lender.grant(lending)
+            await self.lease_manager.grant(lending)
             return True
-        if not (wanted or lending) and len(residents) == 1:
-            [(weights, resident)] = residents.items()
-            lodger = housing.lodgers[weights]
+        if not (wanted or lending) and len(cores) == 1:
+            [(weights, core)] = cores.items()
+            loaded_model = model_manager.loaded_models[weights]
             # Its neighbours have left, or it ran out of memory long ago.
-            if lodger.is_shrunk and resident.idle and not lodger.recall and self._shared.clock() >= lodger.frugal_until:
+            if (
+                loaded_model.is_shrunk
+                and core.idle
+                and not loaded_model.recall
+                and self._shared.clock() >= loaded_model.frugal_until
+            ):
                 self._draining.add(weights)
-                await housing.resize(weights, None)
+                await model_manager.resize(weights, None)
                 return True
         return False
 
-    def _drain(self, *in_the_way: Weights) -> None:
+    def _drain(self, *in_the_way: ModelKey) -> None:
         """Those, and all that are to leave, stop admitting. The others take their requests."""
         self._draining = {*self._orders, *in_the_way}
-        for weights, resident in self.housing.residents.items():
-            if weights not in self._draining and not resident.broken:
+        for weights, core in self.model_manager.cores.items():
+            if weights not in self._draining and not core.broken:
                 self._hand_over(weights)
             elif weights not in self._orders or self._orders[weights].sleep:  # or they would only load it again
-                for channel in resident.recall():
+                for channel in core.recall():
                     self._enqueue(channel)
 
     def _pause_overdue_replies(self) -> None:
         """A model that admits nothing makes requests wait only for a bounded time, however long its replies are."""
-        for weights, resident in self.housing.residents.items():
-            if resident.broken or weights not in self._draining or not self.queue.wanted:
-                resident.grace_began = None
-            elif resident.pause_overdue_replies(self._settings.swap_grace) and weights in self._orders:
+        for weights, core in self.model_manager.cores.items():
+            if core.broken or weights not in self._draining or not self.queue.wanted:
+                core.grace_began = None
+            elif core.pause_overdue_replies(self._settings.swap_grace) and weights in self._orders:
                 self._orders[weights].sleep = True  # they need these weights, whose files may be gone
 
-    async def _bring_in(self, wanted: Wanted, placement: Placement[Weights] | None) -> bool:
+    async def _bring_in(self, wanted: Wanted, placement: EvictionPolicy[ModelKey] | None) -> bool:
         """It is first considered, and moves in at a later call, if nothing has changed by then."""
         model, failure = wanted.model, None
         # New files would be read under the old ones' name, and get their prompt cache.
-        if model.weights not in self.housing.lodgers and await self._files_changed(model):
+        if model.weights not in self.model_manager.loaded_models and await self._files_changed(model):
             changed = Unloaded(f"The files of {model.name} changed while the request waited. Send it again.")
             self.queue.fail(model.weights, changed)
         if self.queue.wanted.get(model.weights) is not wanted:
             return True
         try:
-            if wanted.lodger and placement:
-                await self.housing.move_in(wanted.lodger, placement, on_room=self._drain)
+            if wanted.loaded_model and placement:
+                await self.model_manager.move_in(wanted.loaded_model, placement, on_room=self._drain)
             else:
                 await self._retire_outdated()
-                wanted.lodger = await self.housing.consider(model)
+                wanted.loaded_model = await self.model_manager.consider(model)
                 self._wake.set()
                 return False
         except Unloaded:
@@ -323,26 +338,26 @@ class Engine:
         return True
 
     def _listed_as_served(self) -> list[ModelInfo]:
-        return sorted(map(self._as_served, self._listed), key=lambda m: m.weights not in self.housing.residents)
+        return sorted(map(self._as_served, self._listed), key=lambda m: m.weights not in self.model_manager.cores)
 
     async def _retire_outdated(self) -> None:
         """Order out the models whose name now stands for other files or settings, or for nothing."""
-        for weights, lodger in list(self.housing.lodgers.items()):
-            if weights not in self.queue.wanted and await self._current(lodger.model) != weights:
+        for weights, loaded_model in list(self.model_manager.loaded_models.items()):
+            if weights not in self.queue.wanted and await self._current(loaded_model.model) != weights:
                 self._orders.setdefault(weights, _Order(sleep=False)).sleep = False
 
     async def _files_changed(self, model: ModelInfo) -> bool:
         current = await self._current(model)
         return current is not None and current.path == model.weights.path and current.stamp != model.weights.stamp
 
-    async def _current(self, model: ModelInfo) -> Weights | None:
+    async def _current(self, model: ModelInfo) -> ModelKey | None:
         with suppress(BatchingError):
             return (await self._catalog.find(model.name)).weights
         return None
 
     def _as_served(self, model: ModelInfo) -> ModelInfo:
-        lodger = self.housing.lodgers.get(model.weights)
-        return dataclasses.replace(model, context_tokens=lodger.context_tokens) if lodger else model
+        loaded_model = self.model_manager.loaded_models.get(model.weights)
+        return dataclasses.replace(model, context_tokens=loaded_model.context_tokens) if loaded_model else model
 
 
 def _bytes(gib: float | None, default_bytes: int) -> int:

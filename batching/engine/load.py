@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID
 
 from batching.checkpoint.source import check_unchanged
 from batching.errors import Unloaded
-from batching.types.backend import Handle, T
+from batching.types.backend import Model, T
 from batching.types.model import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Load:
         self._bars.disable = not (shows_bars and get_console().is_terminal)
         self._stages: dict[str, TaskID] = {}
 
-    def run(self, handle: Handle) -> None:
+    def run(self, handle: Model) -> None:
         with self._bars:
             handle.load(self)
         check_unchanged(self.model.weights)

@@ -5,18 +5,18 @@ import logging
 from collections.abc import Callable, Iterable
 
 from batching.engine.device_thread import DeviceThread
-from batching.engine.output_collector import Channel
+from batching.engine.output_collector import OutputCollector
 from batching.errors import BatchingError, ModelError
-from batching.scheduling.sequence import Sequence
-from batching.types.backend import Adapting, Runner
+from batching.scheduling.sequence import SequenceState
+from batching.types.backend import Runner, SupportsLoRA
 from batching.types.model import SLOT_RANKS, Adapter
 
 log = logging.getLogger(__name__)
 
 
-class AdapterTurns:
+class LoRASlotManager:
     def __init__(self, runner: Runner, device: DeviceThread, on_change: Callable[[], None]) -> None:
-        self.waiting: dict[Channel, Adapter] = {}  # oldest first
+        self.waiting: dict[OutputCollector, Adapter] = {}  # oldest first
         self._placing: asyncio.Task[None] | None = None
         self._runner, self._device, self._on_change = runner, device, on_change
         self._slots = runner.capacity.adapter_slots
@@ -27,7 +27,7 @@ class AdapterTurns:
     def idle(self) -> bool:
         return not (self.waiting or self._placing)
 
-    def add(self, channel: Channel, adapter: Adapter) -> None:
+    def add(self, channel: OutputCollector, adapter: Adapter) -> None:
         if adapter.slots <= self._slots:
             self.waiting[channel] = adapter
             self._on_change()
@@ -35,11 +35,11 @@ class AdapterTurns:
             room = f"its base has room for {self._slots * SLOT_RANKS} ranks. Raise --lora-ranks for the base"
             channel.fail(ModelError(f"The adapter {channel.request.model.name} has rank {adapter.rank}, and {room}."))
 
-    def remove(self, channel: Channel) -> None:
+    def remove(self, channel: OutputCollector) -> None:
         if self.waiting.pop(channel, None):
             self._on_change()
 
-    def ready(self, sequences: Iterable[Sequence]) -> list[Channel]:
+    def ready(self, sequences: Iterable[SequenceState]) -> list[OutputCollector]:
         """Those that may join `sequences`. None passes one that lacks slots, but a turn takes all of its adapter's."""
         if not self.waiting:
             return []
@@ -69,7 +69,7 @@ class AdapterTurns:
 
     async def _place(self, adapter: Adapter, slots: list[int]) -> None:
         try:
-            assert isinstance(self._runner, Adapting)
+            assert isinstance(self._runner, SupportsLoRA)
             place = await asyncio.to_thread(self._runner.read_adapter, adapter)
             await self._device.run(lambda: place(slots))
             self._placed[adapter], self._newest = slots, adapter

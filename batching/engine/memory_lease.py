@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from batching.engine.device_thread import DeviceThread
-from batching.engine.model_manager import Housing, Lodger
+from batching.engine.model_manager import LoadedModel, ModelManager
 from batching.errors import BatchingError
-from batching.memory.eviction import Occupant, Placement, place
+from batching.memory.eviction import EvictionPolicy, Occupant, place
 from batching.memory.ledger import GIB
 from batching.registry.support import refuse_split
-from batching.types.model import Weights
+from batching.types.model import ModelKey
 
 
 class NoRoom(BatchingError):
@@ -20,8 +20,8 @@ class NoRoom(BatchingError):
 
 
 @dataclass(slots=True, eq=False)
-class Loan:
-    lodger: Lodger
+class MemoryLease:
+    loaded_model: LoadedModel
     device: DeviceThread
     least_bytes: int
     size_bytes: int  # first those wanted, then those granted
@@ -46,79 +46,83 @@ class Loan:
         await self.returned.wait()
 
 
-class Lender:
+class MemoryLeaseManager:
     """One loan at a time. The engine's loop makes its moves, as it does those for a model."""
 
-    def __init__(self, housing: Housing, device: DeviceThread, patience_s: float, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, model_manager: ModelManager, device: DeviceThread, patience_s: float, wake: Callable[[], None]
+    ) -> None:
         self.device = device
-        self._housing, self._patience_s, self._wake = housing, patience_s, wake
-        self._asked: Loan | None = None
+        self._model_manager, self._patience_s, self._wake = model_manager, patience_s, wake
+        self._asked: MemoryLease | None = None
         self._free_bytes = 0
 
     @asynccontextmanager
-    async def lending(self, weights: Weights, least_bytes: int, wanted_bytes: int) -> AsyncIterator[Loan]:
+    async def lending(self, weights: ModelKey, least_bytes: int, wanted_bytes: int) -> AsyncIterator[MemoryLease]:
         """The model must be loaded. It stays so until the block is left, which `recalled_for` asks for."""
-        self._free_bytes = await self._housing.measure()
-        if not (lodger := self._housing.lodgers.get(weights)):
+        self._free_bytes = await self._model_manager.measure()
+        if not (loaded_model := self._model_manager.loaded_models.get(weights)):
             raise NoRoom("Its model has left the device.")
-        if lodger.is_split:
+        if loaded_model.is_split:
             raise refuse_split("fine-tuning")
-        self._asked = loan = Loan(lodger, self.device, least_bytes, wanted_bytes, self._patience_s)
+        self._asked = lease = MemoryLease(loaded_model, self.device, least_bytes, wanted_bytes, self._patience_s)
         try:
             self._wake()
-            await loan.answered.wait()
-            if loan.refusal:
-                raise NoRoom(loan.refusal)
-            yield loan
+            await lease.answered.wait()
+            if lease.refusal:
+                raise NoRoom(lease.refusal)
+            yield lease
         finally:
-            self._asked = lodger.recall = None
-            lodger.grants.pop("training", None)
-            loan.returned.set()
+            self._asked = loaded_model.recall = None
+            loaded_model.grants.pop("training", None)
+            lease.returned.set()
             self._wake()
-            if not loan.refusal:
-                await self._housing.release_memory()
+            if not lease.refusal:
+                await self._model_manager.release_memory()
 
-    def placement(self) -> Placement[Weights] | None:
+    def placement(self) -> EvictionPolicy[ModelKey] | None:
         """For a loan that waits. It is refused if no placement will do."""
-        if not (loan := self._asked):
+        if not (lease := self._asked):
             return None
         occupants = [
             Occupant(weights, each.held_bytes, max(0, each.cache_bytes - each.least_bytes))
-            for weights, each in sorted(self._housing.lodgers.items(), key=lambda pair: pair[1] is loan.lodger)
-            if each.resident
+            for weights, each in sorted(
+                self._model_manager.loaded_models.items(), key=lambda pair: pair[1] is lease.loaded_model
+            )
+            if each.core
         ]
         spare_bytes = self._free_bytes + sum(each.spare_bytes for each in occupants)
-        loan.size_bytes = max(loan.least_bytes, min(loan.size_bytes, spare_bytes))
-        placement = place(loan.size_bytes, self._free_bytes, occupants, len(occupants) + 1)
-        if not loan.lodger.resident:
-            self._answer(loan, "Its model has left the device.")
-        elif loan.lodger.model.weights in placement.leaving:
+        lease.size_bytes = max(lease.least_bytes, min(lease.size_bytes, spare_bytes))
+        placement = place(lease.size_bytes, self._free_bytes, occupants, len(occupants) + 1)
+        if not lease.loaded_model.core:
+            self._answer(lease, "Its model has left the device.")
+        elif lease.loaded_model.model.weights in placement.leaving:
             self._answer(
-                loan,
-                f"Training needs {loan.least_bytes / GIB:.2f} GiB, and {max(0, spare_bytes) / GIB:.2f} GiB can be "
-                f"spared beside a cache for the context of {loan.lodger.context_tokens} tokens. Close other programs, "
+                lease,
+                f"Training needs {lease.least_bytes / GIB:.2f} GiB, and {max(0, spare_bytes) / GIB:.2f} GiB can be "
+                f"spared beside a cache for the context of {lease.loaded_model.context_tokens} tokens. Close other programs, "
                 "restart with a lower --max-seq-len or --cache-tokens, or train on shorter examples.",
             )
         return placement if self._asked else None
 
-    async def grant(self, placement: Placement[Weights]) -> None:
+    async def grant(self, placement: EvictionPolicy[ModelKey]) -> None:
         """The models that `placement` involves must be idle."""
-        housing, loan = self._housing, self._asked
-        assert loan
+        model_manager, lease = self._model_manager, self._asked
+        assert lease
         for weights in placement.leaving:
-            await housing.move_out(weights, sleep=True)
+            await model_manager.move_out(weights, sleep=True)
         for weights, given_bytes in placement.shrinking.items():
-            lodger = housing.lodgers[weights]
-            await housing.resize(weights, lodger.cache_bytes - given_bytes)
-            lodger.is_shrunk = True
-        free_bytes = await housing.measure()
-        if free_bytes < loan.least_bytes or not loan.lodger.resident:
-            self._answer(loan, "Something else has taken the memory that was to be lent.")
-        elif self._asked is loan:
-            loan.size_bytes = min(loan.size_bytes, free_bytes)
-            loan.lodger.grants["training"], loan.lodger.recall = loan.size_bytes, loan.recall
-            self._answer(loan)
+            loaded_model = model_manager.loaded_models[weights]
+            await model_manager.resize(weights, loaded_model.cache_bytes - given_bytes)
+            loaded_model.is_shrunk = True
+        free_bytes = await model_manager.measure()
+        if free_bytes < lease.least_bytes or not lease.loaded_model.core:
+            self._answer(lease, "Something else has taken the memory that was to be lent.")
+        elif self._asked is lease:
+            lease.size_bytes = min(lease.size_bytes, free_bytes)
+            lease.loaded_model.grants["training"], lease.loaded_model.recall = lease.size_bytes, lease.recall
+            self._answer(lease)
 
-    def _answer(self, loan: Loan, refusal: str = "") -> None:
-        self._asked, loan.refusal = None if self._asked is loan else self._asked, refusal
-        loan.answered.set()
+    def _answer(self, lease: MemoryLease, refusal: str = "") -> None:
+        self._asked, lease.refusal = None if self._asked is lease else self._asked, refusal
+        lease.answered.set()

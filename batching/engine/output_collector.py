@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from batching.budget import Claim
 from batching.errors import BatchingError
-from batching.scheduling.sequence import Sequence as Progress
+from batching.scheduling.sequence import SequenceState as Progress
 from batching.types.request import Delta, FinishReason, Logprobs, Request
 
 _PAUSE_INTERVALS = 3
 _BYTES_A_LOGPROB = 128
 
 
-class Channel:
+class OutputCollector:
     """Tokens pile up in one delta until it is due and read, so a slow reader costs no more than its reply."""
 
     def __init__(self, request: Request, interval_s: float, memory: Claim) -> None:

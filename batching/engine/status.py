@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from batching.engine.core import Shared
-from batching.engine.model_manager import Housing
-from batching.engine.output_collector import Channel
+from batching.engine.model_manager import ModelManager
+from batching.engine.output_collector import OutputCollector
 from batching.registry.ownership import ADMINS
 from batching.types.backend import Backend
 from batching.types.caller import Caller
@@ -70,11 +70,11 @@ class Status:
         return replace(self, models=tuple(model for model in self.models if caller.may_use(model.name, model.owner)))
 
 
-def active_models(waiting: list[Channel], housing: Housing) -> list[ModelInfo]:
+def active_models(waiting: list[OutputCollector], model_manager: ModelManager) -> list[ModelInfo]:
     """Those that hold memory or have requests, for a report that needs no listing of the registry."""
-    channels = [*waiting, *(channel for resident in housing.residents.values() for channel in resident.channels)]
-    models = [lodger.model for lodger in housing.lodgers.values()]
-    models += [housing.load.model] if housing.load else []
+    channels = [*waiting, *(channel for core in model_manager.cores.values() for channel in core.channels)]
+    models = [loaded_model.model for loaded_model in model_manager.loaded_models.values()]
+    models += [model_manager.load.model] if model_manager.load else []
     models += [channel.request.model for channel in channels]
     return list({model.name: model for model in models}.values())
 
@@ -82,13 +82,13 @@ def active_models(waiting: list[Channel], housing: Housing) -> list[ModelInfo]:
 def report(
     models: list[ModelInfo],
     first: str | None,
-    waiting: list[Channel],
-    housing: Housing,
+    waiting: list[OutputCollector],
+    model_manager: ModelManager,
     backend: Backend,
     shared: Shared,
 ) -> Status:
-    residents, grants, load = housing.residents.values(), housing.grants(), housing.load
-    channels = [*waiting, *(channel for resident in residents for channel in resident.channels)]
+    cores, grants, load = model_manager.cores.values(), model_manager.grants(), model_manager.load
+    channels = [*waiting, *(channel for core in cores for channel in core.channels)]
     counts = Counter((each.request.model.name, each.has_begun) for each in channels if each.request.max_tokens != 0)
 
     def of(model: ModelInfo) -> ModelStatus:
@@ -96,20 +96,20 @@ def report(
         plain = ModelStatus(model.name, "unloaded", model.context_tokens, running, waiting, owner=model.owner)
         if load and load.model.weights == model.weights:
             return replace(plain, state="loading", stage=load.stage, progress=load.progress)
-        if not (lodger := housing.lodgers.get(model.weights)):
+        if not (loaded_model := model_manager.loaded_models.get(model.weights)):
             return plain
-        pool = lodger.resident.scheduler.cache.tables[0].pool if lodger.resident else None
-        caches = [_cache_bytes(lodger.grants_on(share.device)) for share in lodger.shares]
+        pool = loaded_model.core.scheduler.cache.tables[0].pool if loaded_model.core else None
+        caches = [_cache_bytes(loaded_model.grants_on(share.device)) for share in loaded_model.shares]
         split = (
-            ShareStatus(housing.backends[share.device].label, len(share.layers), share.weight_bytes + cache_bytes)
-            for share, cache_bytes in zip(lodger.shares, caches, strict=True)
+            ShareStatus(model_manager.backends[share.device].label, len(share.layers), share.weight_bytes + cache_bytes)
+            for share, cache_bytes in zip(loaded_model.shares, caches, strict=True)
         )
         return replace(
             plain,
-            state="loaded" if lodger.grants else "asleep",
-            weight_bytes=lodger.handle.weight_bytes,
+            state="loaded" if loaded_model.grants else "asleep",
+            weight_bytes=loaded_model.handle.weight_bytes,
             cache_bytes=sum(caches),
-            split=tuple(split) if lodger.is_split else (),
+            split=tuple(split) if loaded_model.is_split else (),
             cache_in_use=1 - len(pool.free) / len(pool.users) if pool else 0,
         )
 
@@ -119,14 +119,14 @@ def report(
         listed = (ModelStatus(first, "loading", 0, 0, 0, "Downloading", owner=ADMINS), *listed)
     devices = (
         _device_status(each, held)
-        for device, each in enumerate(housing.backends)
-        if (held := housing.grants(device))["weights"] or each.has_own_memory or not device
+        for device, each in enumerate(model_manager.backends)
+        if (held := model_manager.grants(device))["weights"] or each.has_own_memory or not device
     )
     return Status(
         listed,
         tuple(devices),
-        any(resident.stuck for resident in residents),
-        *(grants["asleep"], shared.store.held_bytes, shared.generated_tokens, housing.swaps, shared.preemptions),
+        any(core.stuck for core in cores),
+        *(grants["asleep"], shared.store.held_bytes, shared.generated_tokens, model_manager.swaps, shared.preemptions),
         *(dict(backend.launches), dict(shared.guesses), bool(shared.device.loss)),
     )
 

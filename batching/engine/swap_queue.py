@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from batching.engine.model_manager import Lodger
-from batching.engine.output_collector import Channel
+from batching.engine.model_manager import LoadedModel
+from batching.engine.output_collector import OutputCollector
 from batching.errors import BatchingError, SwapTimeout
-from batching.types.model import ModelInfo, Weights
+from batching.types.model import ModelInfo, ModelKey
 
 _BACKGROUND_PATIENCE = 6  # times --swap-wait
 
@@ -17,8 +17,10 @@ _BACKGROUND_PATIENCE = 6  # times --swap-wait
 class Wanted:
     model: ModelInfo
     since: float
-    channels: dict[Channel, asyncio.TimerHandle | None] = field(default_factory=dict)  # oldest first, with deadlines
-    lodger: Lodger | None = None  # as considered since the last move
+    channels: dict[OutputCollector, asyncio.TimerHandle | None] = field(
+        default_factory=dict
+    )  # oldest first, with deadlines
+    loaded_model: LoadedModel | None = None  # as considered since the last move
     outlives_requests: bool = False  # one was told to come back, and must then find the swap under way
 
     @property
@@ -31,21 +33,21 @@ class Wanted:
 
 class SwapQueue:
     def __init__(self, timeout_s: float | None, on_change: Callable[[], None]) -> None:
-        self.wanted: dict[Weights, Wanted] = {}  # oldest first
+        self.wanted: dict[ModelKey, Wanted] = {}  # oldest first
         self._timeout_s, self._on_change = timeout_s, on_change
 
     @property
-    def channels(self) -> list[Channel]:
+    def channels(self) -> list[OutputCollector]:
         return [channel for wanted in self.wanted.values() for channel in wanted.channels]
 
-    def add(self, channel: Channel, now: float) -> None:
+    def add(self, channel: OutputCollector, now: float) -> None:
         model, timer = channel.request.model, None
         if self._timeout_s and channel.request.max_tokens != 0 and not channel.interrupted:
             timer = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out, channel)
         self.wanted.setdefault(model.weights, Wanted(model, now)).channels[channel] = timer
         self._on_change()
 
-    def remove(self, channel: Channel) -> None:
+    def remove(self, channel: OutputCollector) -> None:
         wanted = self.wanted.get(weights := channel.request.model.weights)
         if wanted and channel in wanted.channels:
             if timer := wanted.channels.pop(channel):
@@ -54,20 +56,20 @@ class SwapQueue:
                 del self.wanted[weights]
                 self._on_change()
 
-    def take(self, weights: Weights) -> list[Channel]:
+    def take(self, weights: ModelKey) -> list[OutputCollector]:
         channels = wanted.channels if (wanted := self.wanted.pop(weights, None)) else {}
         for timer in filter(None, channels.values()):
             timer.cancel()
         return list(channels)
 
-    def fail(self, weights: Weights, error: BatchingError) -> None:
+    def fail(self, weights: ModelKey, error: BatchingError) -> None:
         """The error names the first request's model. Others may want these weights under names of their own."""
         wanted = self.wanted.get(weights)
         for channel in self.take(weights):
             assert wanted
             channel.fail(_renamed(error, wanted.model.name, channel.request.model.name))
 
-    def _time_out(self, channel: Channel) -> None:
+    def _time_out(self, channel: OutputCollector) -> None:
         model = channel.request.model
         self.wanted[model.weights].outlives_requests = True
         self.remove(channel)

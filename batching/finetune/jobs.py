@@ -25,7 +25,7 @@ from batching.text.replies import Replies
 from batching.types.backend import Backend
 from batching.types.caller import current_caller
 from batching.types.model import ModelInfo
-from batching.types.training import Hyperparameters, Training
+from batching.types.training import Hyperparameters, TrainingBackend
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,13 @@ class Jobs:
     """It holds the store from the first request for it, or from the start if jobs are left to do."""
 
     def __init__(
-        self, catalog: Catalog, engine: Engine, replies: Replies, backend: Backend, training: Training, parse: Parse
+        self,
+        catalog: Catalog,
+        engine: Engine,
+        replies: Replies,
+        backend: Backend,
+        training: TrainingBackend,
+        parse: Parse,
     ) -> None:
         self._catalog, self._engine, self._replies, self._training = catalog, engine, replies, training
         self._store = Store(store_folder(catalog.registry), replies.limits.max_stored_size)

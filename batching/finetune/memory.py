@@ -8,7 +8,7 @@ from batching.types.training import LOGITS_AT_ONCE, WEIGHTS_AT_ONCE, Hyperparame
 
 CHECKPOINTS = 3  # the last epochs' adapters get names, as at OpenAI
 STEP_BYTES = 512  # of a step's event and its row in the results
-_MOST_WIDENED_BYTES = 1 << 30
+_MOST_DEQUANTIZED_BYTES = 1 << 30
 
 
 def trained_weights(config: DecoderConfig, chosen: Hyperparameters) -> int:
@@ -21,21 +21,21 @@ def saved_bytes(config: DecoderConfig, chosen: Hyperparameters) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class TrainingMemory:
     config: DecoderConfig
     chosen: Hyperparameters
     item_bytes: int
     longest: int  # example, in tokens
 
     @property
-    def keeps_widened(self) -> bool:
-        return self.config.weights * self.item_bytes <= _MOST_WIDENED_BYTES
+    def keeps_dequantized(self) -> bool:
+        return self.config.weights * self.item_bytes <= _MOST_DEQUANTIZED_BYTES
 
     def size_bytes(self, batch_tokens: int) -> int:
         config, hidden, item = self.config, self.config.hidden, self.item_bytes
         # Each has a gradient, two moments and the optimizer's scratch, all in float32.
         trained = 20 * trained_weights(config, self.chosen)
-        widened = item * (config.weights if self.keeps_widened else 3 * WEIGHTS_AT_ONCE)
+        dequantized = item * (config.weights if self.keeps_dequantized else 3 * WEIGHTS_AT_ONCE)
         checkpoints = item * len(config.layers) * (hidden + 2 * config.layer_input_width)
         one_layer = 4 * item * max(sum(each.live_width(hidden) for each in layer) for layer in config.layers)
         # With sinks, transformers holds all scores. Elsewhere it holds at most a mask.
@@ -44,4 +44,4 @@ class Needs:
         )
         scores = self.longest * (16 * heads + 2 * item)
         logits = 16 * min(LOGITS_AT_ONCE, batch_tokens * config.vocabulary)
-        return trained + widened + logits + batch_tokens * (checkpoints + one_layer + 48 * hidden + scores)
+        return trained + dequantized + logits + batch_tokens * (checkpoints + one_layer + 48 * hidden + scores)

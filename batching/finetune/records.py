@@ -18,26 +18,26 @@ log = logging.getLogger(__name__)
 Status = Literal["validating_files", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
 
-class Stored(BaseModel):
+class StoredRecord(BaseModel):
     version: Literal[1] = 1
     id: str
     created_at: float = Field(default_factory=time.time)
 
 
-class StoredFile(Stored):
+class StoredFile(StoredRecord):
     tenant: str
     filename: str
     purpose: str
     bytes: int
 
 
-class Event(Stored):
+class Event(StoredRecord):
     level: Literal["info", "warn", "error"] = "info"
     message: str
     data: dict[str, Any] | None = None  # a step's metrics
 
 
-class Job(Stored):
+class Job(StoredRecord):
     tenant: str
     model: str
     fingerprint: str | None = None  # of the model's weights
@@ -68,14 +68,14 @@ class Job(Stored):
         return self.id.replace("ftjob", "file", 1)
 
 
-S = TypeVar("S", bound=Stored)
+S = TypeVar("S", bound=StoredRecord)
 
 
 def new_id(kind: str) -> str:
     return f"{kind}-{secrets.token_hex(12)}"
 
 
-def write_records(path: Path, records: Iterable[Stored]) -> None:
+def write_records(path: Path, records: Iterable[StoredRecord]) -> None:
     with replacing(path) as draft:
         draft.write_text("".join(f"{record.model_dump_json()}\n" for record in records), encoding="utf-8")
 

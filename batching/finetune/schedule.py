@@ -11,7 +11,7 @@ from batching.types.training import Example, Hyperparameters
 
 
 @dataclass(slots=True)
-class Course:
+class TrainingSchedule:
     chosen: Hyperparameters
     training: Dataset
     validation: Dataset

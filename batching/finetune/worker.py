@@ -12,23 +12,23 @@ from itertools import chain
 from typing import Any
 
 from batching.engine.engine import Engine
-from batching.engine.memory_lease import Loan, NoRoom
+from batching.engine.memory_lease import MemoryLease, NoRoom
 from batching.errors import BatchingError, InvalidRequest, SwapTimeout, Unavailable, UnknownModel, Unloaded
 from batching.finetune.base import checked_fingerprint, move_adapters, trainable_config
 from batching.finetune.dataset import Dataset
 from batching.finetune.disk import explain_disk, run_to_end
 from batching.finetune.files import Files
 from batching.finetune.journal import Journal
-from batching.finetune.memory import STEP_BYTES, Needs, saved_bytes
+from batching.finetune.memory import STEP_BYTES, TrainingMemory, saved_bytes
 from batching.finetune.reader import Parse, Reader
-from batching.finetune.schedule import Course
+from batching.finetune.schedule import TrainingSchedule
 from batching.finetune.session import Session
 from batching.finetune.turns import Turns
 from batching.registry.catalog import Catalog
 from batching.text.replies import Replies
 from batching.types.backend import Backend
 from batching.types.model import SLOT_RANKS, ModelInfo
-from batching.types.training import Room, Training
+from batching.types.training import TrainingBackend, TrainingLimits
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Worker:
         engine: Engine,
         replies: Replies,
         backend: Backend,
-        training: Training,
+        training: TrainingBackend,
         parse: Parse,
         files: Files,
     ) -> None:
@@ -72,11 +72,11 @@ class Worker:
                 await run_to_end(journal.remove_tokens)
 
     async def _keep_trying(self, journal: Journal) -> None:
-        course = None
+        schedule = None
         while not journal.is_finished:
             try:
-                course = course or await self._prepare(journal)
-                await self._take_turns(journal, course)
+                schedule = schedule or await self._prepare(journal)
+                await self._take_turns(journal, schedule)
             except (NoRoom, UnknownModel, Unloaded, SwapTimeout) as obstacle:
                 # A job runs as the server itself, to which an unknown model's error lists every tenant's.
                 cause = f"The model {journal.job.model} is gone." if isinstance(obstacle, UnknownModel) else obstacle
@@ -92,31 +92,39 @@ class Worker:
             await journal.change(fingerprint=fingerprint)
         return model
 
-    async def _prepare(self, journal: Journal) -> Course:
+    async def _prepare(self, journal: Journal) -> TrainingSchedule:
         job, chosen = journal.job, journal.job.hyperparameters
-        course = Course(chosen, Dataset(journal.tokens("training_file")), Dataset(journal.tokens("validation_file")))
+        schedule = TrainingSchedule(
+            chosen, Dataset(journal.tokens("training_file")), Dataset(journal.tokens("validation_file"))
+        )
         async with self._reading.line(job.tenant):
             model = await self._base(journal)
             config = await asyncio.to_thread(trainable_config, model, chosen)
             await run_to_end(journal.remove_tokens)
-            for field, dataset in (("training_file", course.training), ("validation_file", course.validation)):
+            for field, dataset in (("training_file", schedule.training), ("validation_file", schedule.validation)):
                 if getattr(job, field) is not None:
-                    await self._read(journal, field, dataset, model, course, saved_bytes(config, chosen))
-            planned = job.total_steps, job.total_examples or len(course.training)
-            if planned != (course.steps, len(course.training)) and await asyncio.to_thread(journal.state.exists):
+                    await self._read(journal, field, dataset, model, schedule, saved_bytes(config, chosen))
+            planned = job.total_steps, job.total_examples or len(schedule.training)
+            if planned != (schedule.steps, len(schedule.training)) and await asyncio.to_thread(journal.state.exists):
                 raise InvalidRequest(
                     f"Other examples fit {job.model} now than when the job began, so it cannot go on from its save. "
                     "Give the model its former context and chat template, and resume the job.",
                     "model",
                 )
-            await journal.change(status="queued", total_steps=course.steps, total_examples=len(course.training))
-        return course
+            await journal.change(status="queued", total_steps=schedule.steps, total_examples=len(schedule.training))
+        return schedule
 
     async def _read(
-        self, journal: Journal, field: str, dataset: Dataset, model: ModelInfo, course: Course, results_bytes: int
+        self,
+        journal: Journal,
+        field: str,
+        dataset: Dataset,
+        model: ModelInfo,
+        schedule: TrainingSchedule,
+        results_bytes: int,
     ) -> None:
         source = self._files.path(getattr(journal.job, field))
-        reader = Reader(source, dataset, model, course.chosen.max_seq_len, self._replies, self._parse)
+        reader = Reader(source, dataset, model, schedule.chosen.max_seq_len, self._replies, self._parse)
         has_begun = await asyncio.to_thread(journal.state.exists)
         try:
             with closing(reader):
@@ -124,8 +132,8 @@ class Worker:
                 while not is_done:
                     async with self._reading.turn():
                         is_done = await run_to_end(reader.advance)
-                    tokens_bytes = course.training.size_bytes + course.validation.size_bytes
-                    journal.reserve(results_bytes + tokens_bytes + STEP_BYTES * course.steps)
+                    tokens_bytes = schedule.training.size_bytes + schedule.validation.size_bytes
+                    journal.reserve(results_bytes + tokens_bytes + STEP_BYTES * schedule.steps)
             if not has_begun:
                 reader.check_losses()
         except InvalidRequest as error:
@@ -135,45 +143,47 @@ class Worker:
         if reader.left_out and not has_begun:
             await journal.note(f"{field}: {reader.left_out} more are left out, as {reader.losses()}", "warn")
 
-    async def _take_turns(self, journal: Journal, course: Course) -> None:
+    async def _take_turns(self, journal: Journal, schedule: TrainingSchedule) -> None:
         line = self._device.line(journal.job.tenant)
         if line.locked() or self._device.is_taken:
             await journal.note("The job waits for another that is running.")
         async with line:
             while not journal.is_finished:
                 async with self._device.turn():
-                    await self._take_turn(journal, course)
+                    await self._take_turn(journal, schedule)
 
-    async def _take_turn(self, journal: Journal, course: Course) -> None:
-        model, chosen = await self._base(journal), course.chosen
+    async def _take_turn(self, journal: Journal, schedule: TrainingSchedule) -> None:
+        model, chosen = await self._base(journal), schedule.chosen
         config = await asyncio.to_thread(trainable_config, model, chosen)
-        needs = Needs(config, chosen, 2 if self._backend.has_own_memory else 4, course.longest)
+        needs = TrainingMemory(config, chosen, 2 if self._backend.has_own_memory else 4, schedule.longest)
         most_tokens = max(needs.longest, min(2 * self._backend.defaults.step_tokens, needs.longest * chosen.batch_size))
         sizes = range(needs.longest, most_tokens + 1)
         await self._engine.load(model.name)
         self._check_rank(model, chosen.lora_rank)
-        async with self._engine.lender.lending(model.weights, *map(needs.size_bytes, (sizes[0], sizes[-1]))) as loan:
-            batch_tokens = sizes[bisect_right(sizes, loan.size_bytes, key=needs.size_bytes) - 1]
-            room = Room(batch_tokens, needs.keeps_widened, loan.give_way)
-            training = asyncio.create_task(self._train(journal, model, course, loan, room))
+        async with self._engine.lease_manager.lending(
+            model.weights, *map(needs.size_bytes, (sizes[0], sizes[-1]))
+        ) as lease:
+            batch_tokens = sizes[bisect_right(sizes, lease.size_bytes, key=needs.size_bytes) - 1]
+            room = TrainingLimits(batch_tokens, needs.keeps_dequantized, lease.give_way)
+            training = asyncio.create_task(self._train(journal, model, schedule, lease, room))
             try:
                 await asyncio.shield(training)
             finally:
-                loan.is_due = True
+                lease.is_due = True
                 await asyncio.wait([training])
         if journal.is_finished:
             return
-        if loan.recalled_for == "swap":
+        if lease.recalled_for == "swap":
             raise NoRoom(f"{model.name} has made room for another model.")
         await journal.change(status="queued")
-        if loan.recalled_for == "order":  # it keeps its turn, as the other jobs must not load a model either
+        if lease.recalled_for == "order":  # it keeps its turn, as the other jobs must not load a model either
             await self._wait_for_load(journal)
         else:
             await journal.note("The job waits while another takes its turn.")
 
     def _check_rank(self, model: ModelInfo, rank: int) -> None:
-        resident = self._engine.housing.residents.get(model.weights)
-        most = resident.runner.capacity.adapter_slots * SLOT_RANKS if resident else rank
+        core = self._engine.model_manager.cores.get(model.weights)
+        most = core.runner.capacity.adapter_slots * SLOT_RANKS if core else rank
         if rank > most:
             problem = f"{model.name} can serve adapters up to rank {most}. Lower it, or raise --lora-ranks."
             raise InvalidRequest(f"lora_rank: {problem}", "lora_rank")
@@ -183,24 +193,26 @@ class Worker:
         await journal.note(f"The job waits until {journal.job.model} is loaded again.", "warn")
         while True:
             await asyncio.sleep(RETRY_S / 10)
-            if (await self._base(journal)).weights in self._engine.housing.residents:
+            if (await self._base(journal)).weights in self._engine.model_manager.cores:
                 return
 
-    async def _train(self, journal: Journal, model: ModelInfo, course: Course, loan: Loan, room: Room) -> None:
+    async def _train(
+        self, journal: Journal, model: ModelInfo, schedule: TrainingSchedule, lease: MemoryLease, room: TrainingLimits
+    ) -> None:
         def is_turn_over() -> bool:
             return self._device.is_wanted and time.monotonic() >= turn_end
 
         job, turn_end = journal.job, time.monotonic() + TURN_S
-        make = partial(self._training.trainer, loan.lodger.handle, model, course.chosen, room, journal.state)
+        make = partial(self._training.trainer, lease.loaded_model.handle, model, schedule.chosen, room, journal.state)
         register = partial(self._catalog.register_adapter, parent=job.model, owner=job.tenant)
         with suppress(NoRoom):
-            await Session(journal, course, loan, await asyncio.to_thread(make), register, is_turn_over).run()
+            await Session(journal, schedule, lease, await asyncio.to_thread(make), register, is_turn_over).run()
             await self._files.delete(job.result_file, job.tenant)  # an interrupted run may have written it
             async with self._files.drafting(job.tenant, job.result_file) as draft:
                 await run_to_end(lambda: draft.write(_as_csv(journal.metrics)))
                 await self._files.add(draft, "step_metrics.csv", "fine-tune-results")
             done = f"The job has succeeded. The new model is {job.name}."
-            await journal.stop("succeeded", done, trained_tokens=course.tokens, result_files=[job.result_file])
+            await journal.stop("succeeded", done, trained_tokens=schedule.tokens, result_files=[job.result_file])
 
 
 def _as_csv(metrics: list[dict[str, Any]]) -> bytes:

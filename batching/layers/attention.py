@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from batching.layers.forward import Step
+from batching.layers.forward import ForwardContext
 from batching.layers.specs import Activation, AttentionSpec
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.reference.rope import HeadNorms, Projected
@@ -26,7 +26,7 @@ class Attention:
             load.config.eps,
         )
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         spec, heads, kernels = self._spec, self._spec.heads, step.kernels
         cache, batch = step.placement.pages[spec.borrows or spec.name], step.placement.batches[heads]
         asking, *stored = step.project(x, self._norm, self.qkv).split(self._widths, dim=1)

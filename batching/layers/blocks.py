@@ -7,12 +7,12 @@ from batching.layers import attention, gated_delta_net, mlp, moe, residual, spec
 from batching.layers.forward import Block
 from batching.layers.weight_loader import WeightLoader
 
-BLOCKS: dict[type[specs.Spec], Callable[[Any, WeightLoader], Block]] = {
+BLOCKS: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]] = {
     specs.AttentionSpec: attention.Attention,
-    specs.DeltaSpec: gated_delta_net.DeltaNet,
-    specs.FeedForwardSpec: mlp.FeedForward,
-    specs.ExpertsSpec: moe.Experts,
-    specs.SideExpertsSpec: moe.SideExperts,
+    specs.GatedDeltaNetSpec: gated_delta_net.GatedDeltaNet,
+    specs.MLPSpec: mlp.MLP,
+    specs.MoESpec: moe.MoE,
+    specs.ParallelMoESpec: moe.ParallelMoE,
     specs.OutputNormSpec: residual.OutputNorm,
     specs.RescaleSpec: residual.Rescale,
     specs.LayerInputSpec: residual.LayerInput,

@@ -65,7 +65,7 @@ def _ends(load: WeightLoader, home: Home) -> tuple[Embeddings, Linear]:
     if tied and isinstance(embeddings.table, CpuTable):
         return embeddings, Linear(embeddings.table.matmul, config.hidden)
     if shared and isinstance(embeddings.table, Tensor):
-        weight = embeddings.widen(embeddings.table)
+        weight = embeddings.dequantize(embeddings.table)
         return embeddings, Linear(lambda x: F.linear(x, weight), config.hidden)
     if tied:
         return embeddings, load.placed([lambda device: matrix], config.hidden, [config.vocabulary], None)
@@ -73,7 +73,7 @@ def _ends(load: WeightLoader, home: Home) -> tuple[Embeddings, Linear]:
 
 
 def _embeddings(matrix: Matrix, gain: float, shared: bool, load: WeightLoader, home: Home) -> Embeddings:
-    if table := load.products.build_table(matrix):
+    if table := load.matmuls.build_table(matrix):
         return Embeddings(table, lambda rows: rows, gain, load.target.dtype)
-    rows, widen = as_rows(matrix)
-    return Embeddings(home(rows, shared), widen, gain, load.target.dtype)
+    rows, dequantize = as_rows(matrix)
+    return Embeddings(home(rows, shared), dequantize, gain, load.target.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.layers.embeddings import Embeddings
-from batching.layers.forward import Block, Placement, Step
+from batching.layers.forward import Block, ForwardBatch, ForwardContext
 from batching.layers.linear import Adapt, Linear
 from batching.layers.rope import Rope, Rotation
 from batching.layers.specs import DecoderConfig, Heads
@@ -40,7 +40,7 @@ class Layers:
     linears: Mapping[tuple[str, ...], Linear]  # by their names
 
     def run(
-        self, x: Tensor, layer_inputs: Tensor | None, placement: Placement, kernels: Kernels
+        self, x: Tensor, layer_inputs: Tensor | None, placement: ForwardBatch, kernels: Kernels
     ) -> tuple[Tensor, Tensor]:
         """From [tokens, hidden] to the last block's output, and the residual that does not hold it yet."""
         moved = placement.rope_positions
@@ -48,7 +48,7 @@ class Layers:
             heads: _rotation(self.ropes[heads], batch.positions if moved is None else moved, kernels)
             for heads, batch in placement.batches.items()
         }
-        step = Step(kernels, placement, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
+        step = ForwardContext(kernels, placement, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
         for block in self.blocks:
             x = block(x, step)
         return x, step.residual
@@ -62,7 +62,7 @@ class Decoder(Layers):
     head: Linear
     tower: Tower | None = None
 
-    def inputs_of_layers(self, tokens: Tensor, x: Tensor, placement: Placement, kernels: Kernels) -> Tensor | None:
+    def inputs_of_layers(self, tokens: Tensor, x: Tensor, placement: ForwardBatch, kernels: Kernels) -> Tensor | None:
         return self.layer_inputs(tokens, x, self.config.eps, kernels, placement.adapt) if self.layer_inputs else None
 
     def final_states(self, x: Tensor, residual: Tensor, wanted: Tensor | None, kernels: Kernels) -> Tensor:

@@ -18,7 +18,7 @@ from batching.ops.reference.embedding import HostTable, RowLayout, pack_rows
 @dataclass(frozen=True, slots=True)
 class Embeddings:
     table: Tensor | HostTable | CpuTable  # a token's row holds all that is needed to widen it
-    widen: Callable[[Tensor], Tensor]
+    dequantize: Callable[[Tensor], Tensor]
     gain: float
     dtype: torch.dtype
 
@@ -29,9 +29,9 @@ class Embeddings:
             rows = kernels.look_up(self.table, tokens)
         else:
             rows = self.table.index_select(0, tokens)
-        if isinstance(self.widen, RowLayout):
-            return kernels.dequantize_rows(rows, self.widen, self.gain, self.dtype)
-        x = self.widen(rows)
+        if isinstance(self.dequantize, RowLayout):
+            return kernels.dequantize_rows(rows, self.dequantize, self.gain, self.dtype)
+        x = self.dequantize(rows)
         return (x if self.gain == 1 else x.float() * self.gain).to(self.dtype).contiguous()
 
 
@@ -50,7 +50,7 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 def _blocks_as_rows(blocks: Blocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     row_bytes, empty = blocks.data.shape[1], replace(blocks, data=torch.empty(0))
 
-    def widen(rows: Tensor) -> Tensor:
+    def dequantize(rows: Tensor) -> Tensor:
         return empty.decode(replace(empty, data=rows.view(torch.uint8)[:, :row_bytes])).dequantize().T
 
-    return F.pad(blocks.data, (0, -row_bytes % 4)).view(torch.int32), widen
+    return F.pad(blocks.data, (0, -row_bytes % 4)).view(torch.int32), dequantize

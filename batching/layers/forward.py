@@ -9,13 +9,13 @@ from batching.layers.linear import Adapt, Linear
 from batching.layers.rope import Rotation
 from batching.layers.specs import SILU, Heads
 from batching.ops.batch import Batch, LayerCache
-from batching.ops.kernels import TWINS, Kernels
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import DeltaCache
 from batching.ops.reference.moe import Routes
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
+class ForwardBatch:
     """Where a step's tokens sit in the caches, which are found by the names of their blocks."""
 
     batches: Mapping[Heads, Batch]
@@ -29,9 +29,9 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ForwardContext:
     kernels: Kernels
-    placement: Placement
+    placement: ForwardBatch
     rotations: Mapping[Heads, Rotation]
     residual: Tensor
     layer_inputs: Tensor | None  # [tokens, layers, width]
@@ -52,7 +52,7 @@ class Step:
 
     def gated_norm(self, x: Tensor, gate: Tensor, weight: Tensor, order: Tensor | None) -> Tensor:
         """Where there is no fused kernel, the two that it stands for still beat plain torch."""
-        if self.kernels.gated_norm is not TWINS.gated_norm:
+        if self.kernels.gated_norm is not REFERENCE_KERNELS.gated_norm:
             return self.kernels.gated_norm(x, gate, weight, self.eps, order)
         normed = self.norm(x.view(-1, len(weight)), weight).view(len(x), -1)
         return self.kernels.activate(gate, normed, SILU, order)
@@ -64,4 +64,4 @@ class Step:
 
 
 # From the last block's output to its own, neither of which the residual holds yet.
-Block = Callable[[Tensor, Step], Tensor]
+Block = Callable[[Tensor, ForwardContext], Tensor]

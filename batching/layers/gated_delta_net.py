@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from batching.layers.forward import Step
-from batching.layers.specs import DeltaSpec
+from batching.layers.forward import ForwardContext
+from batching.layers.specs import GatedDeltaNetSpec
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.reference.gated_delta_net import Decay
 
 
-class DeltaNet:
-    def __init__(self, spec: DeltaSpec, load: WeightLoader) -> None:
+class GatedDeltaNet:
+    def __init__(self, spec: GatedDeltaNetSpec, load: WeightLoader) -> None:
         name, heads, hidden, read = spec.name, spec.value_heads, load.config.hidden, load.checkpoint.read
         self._spec = spec
         self._norm = load.norm(spec.norm)
@@ -21,7 +21,7 @@ class DeltaNet:
         self._head_norm = load.keep(read(f"{name}.norm.weight", spec.value_dim))  # the one norm without an offset
         self._out = load.linear(spec.values, {f"{name}.out_proj": hidden})
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         spec, kernels, spans = self._spec, step.kernels, step.placement.spans
         recent, matrices = step.placement.states[spec.name]
         x = step.enter(x, self._norm, self._inputs.order)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from batching.ops.matmul.base import Product
+from batching.ops.matmul.base import Matmul
 
 # Given a layer's names, its input and its output, adds what the step's adapters contribute to that output.
 Adapt = Callable[[tuple[str, ...], Tensor, Tensor], None]
@@ -16,14 +16,14 @@ Adapt = Callable[[tuple[str, ...], Tensor, Tensor], None]
 class Linear:
     """Takes its input with the columns in `order`, which the kernel that produces the input can arrange for free."""
 
-    product: Product
+    matmul: Matmul
     inputs: int
     order: Tensor | None = None
     bias: Tensor | None = None
     names: tuple[str, ...] = ()  # of its projections, whose outputs lie side by side
 
     def __call__(self, ordered: Tensor, adapt: Adapt | None = None) -> Tensor:
-        out = self.product(ordered)
+        out = self.matmul(ordered)
         if adapt:
             adapt(self.names, ordered, out)
         return out if self.bias is None else out.add_(self.bias)
@@ -33,4 +33,4 @@ class Linear:
 
     def dequantize(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """[inputs, outputs], as its own kernel sees it."""
-        return self.product(self.arrange(torch.eye(self.inputs, dtype=dtype, device=device)))
+        return self.matmul(self.arrange(torch.eye(self.inputs, dtype=dtype, device=device)))

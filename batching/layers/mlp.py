@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from batching.layers.forward import Step
-from batching.layers.specs import Activation, FeedForwardSpec
+from batching.layers.forward import ForwardContext
+from batching.layers.specs import Activation, MLPSpec
 from batching.layers.weight_loader import WeightLoader
 
 
@@ -13,15 +13,15 @@ class GatedUnit:
         self.gate_up = load.linear(load.config.hidden, {f"{name}.gate_proj": width, f"{name}.up_proj": width})
         self.down = load.linear(width, {f"{name}.down_proj": load.config.hidden})
 
-    def __call__(self, ordered: Tensor, step: Step) -> Tensor:
+    def __call__(self, ordered: Tensor, step: ForwardContext) -> Tensor:
         gate, up = step.multiply(self.gate_up, ordered).chunk(2, dim=1)
         return step.multiply(self.down, step.kernels.activate(gate, up, self._activation, self.down.order))
 
 
-class FeedForward:
-    def __init__(self, spec: FeedForwardSpec, load: WeightLoader) -> None:
+class MLP:
+    def __init__(self, spec: MLPSpec, load: WeightLoader) -> None:
         self._norm = load.norm(spec.norm)
         self.unit = GatedUnit(spec.name, spec.width, spec.activation, load)
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return self.unit(step.enter(x, self._norm, self.unit.gate_up.order), step)

@@ -28,15 +28,15 @@ def projections(config: DecoderConfig) -> Iterator[Projections]:
             case specs.AttentionSpec(name, heads=heads):
                 yield Projections(hidden, spec.projections)
                 yield Projections(heads.count * heads.dim, {f"{name}.o_proj": hidden})
-            case specs.DeltaSpec(name):
+            case specs.GatedDeltaNetSpec(name):
                 yield from unit(name, {"in_proj_qkv": spec.channels, "in_proj_z": spec.values}, "out_proj", spec.values)
                 yield Projections(hidden, {f"{name}.in_proj_{part}": spec.value_heads for part in "ba"})
-            case specs.SideExpertsSpec():
+            case specs.ParallelMoESpec():
                 yield Projections(hidden, {f"{spec.router}.proj": spec.count})
-            case specs.ExpertsSpec(name, shared_width=width) if width:
+            case specs.MoESpec(name, shared_width=width) if width:
                 yield from unit(f"{name}.shared_expert", {"gate_proj": width, "up_proj": width}, "down_proj", width)
                 yield Projections(hidden, {f"{name}.shared_expert_gate": 1})
-            case specs.FeedForwardSpec(name, width=width) if not isinstance(spec, specs.ExpertsSpec):
+            case specs.MLPSpec(name, width=width) if not isinstance(spec, specs.MoESpec):
                 yield from unit(name, {"gate_proj": width, "up_proj": width}, "down_proj", width)
             case specs.LayerInputSpec(name, width=width):
                 yield from unit(name, {"per_layer_input_gate": width}, "per_layer_projection", width)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from batching.layers.forward import Step
+from batching.layers.forward import ForwardContext
 from batching.layers.specs import LayerInputSpec, OutputNormSpec, RescaleSpec
 from batching.layers.weight_loader import WeightLoader
 
@@ -11,7 +11,7 @@ class OutputNorm:
     def __init__(self, spec: OutputNormSpec, load: WeightLoader) -> None:
         self._weight = load.norm(spec.name)
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return step.norm(x, self._weight)
 
 
@@ -19,7 +19,7 @@ class Rescale:
     def __init__(self, spec: RescaleSpec, load: WeightLoader) -> None:
         self._factor = float(load.checkpoint.read(spec.name, 1))
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         step.residual.mul_(self._factor)
         return x.mul_(self._factor)
 
@@ -30,7 +30,7 @@ class LayerInput:
         self._gate = load.linear(load.config.hidden, {f"{spec.name}.per_layer_input_gate": spec.width})
         self._out = load.linear(spec.width, {f"{spec.name}.per_layer_projection": load.config.hidden})
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         assert step.layer_inputs is not None
         gate = step.multiply(self._gate, self._gate.arrange(step.residual.add_(x)))
         given = step.layer_inputs[:, self._spec.layer]

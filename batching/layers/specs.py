@@ -32,7 +32,7 @@ class Heads:
 
 
 @dataclass(frozen=True, slots=True)
-class Spec:
+class BlockSpec:
     """By itself, a block whose size does not count."""
 
     name: str
@@ -46,7 +46,7 @@ class Spec:
 
 
 @dataclass(frozen=True, slots=True)
-class AttentionSpec(Spec):
+class AttentionSpec(BlockSpec):
     norm: str
     heads: Heads
     head_norm: bool = False  # on queries and keys
@@ -70,7 +70,7 @@ class AttentionSpec(Spec):
 
 
 @dataclass(frozen=True, slots=True)
-class DeltaSpec(Spec):
+class GatedDeltaNetSpec(BlockSpec):
     """A Gated DeltaNet."""
 
     norm: str
@@ -99,7 +99,7 @@ class DeltaSpec(Spec):
 
 
 @dataclass(frozen=True, slots=True)
-class FeedForwardSpec(Spec):
+class MLPSpec(BlockSpec):
     norm: str
     width: int
     activation: Activation
@@ -112,7 +112,7 @@ class FeedForwardSpec(Spec):
 
 
 @dataclass(frozen=True, slots=True)
-class ExpertsSpec(FeedForwardSpec):
+class MoESpec(MLPSpec):
     router: str
     count: int
     top_k: int
@@ -127,24 +127,24 @@ class ExpertsSpec(FeedForwardSpec):
 
 
 @dataclass(frozen=True, slots=True)
-class SideExpertsSpec(ExpertsSpec):
+class ParallelMoESpec(MoESpec):
     """Experts beside the block before: they read the same residual, and their normed output is added to its."""
 
     out_norm: str = ""
 
 
 @dataclass(frozen=True, slots=True)
-class OutputNormSpec(Spec):
+class OutputNormSpec(BlockSpec):
     """Norms the output of the block before."""
 
 
 @dataclass(frozen=True, slots=True)
-class RescaleSpec(Spec):
+class RescaleSpec(BlockSpec):
     """Multiplies the whole residual by a stored number."""
 
 
 @dataclass(frozen=True, slots=True)
-class LayerInputSpec(Spec):
+class LayerInputSpec(BlockSpec):
     """Mixes in a second embedding of the token, made for this layer."""
 
     layer: int
@@ -159,7 +159,7 @@ class LayerInputSpec(Spec):
 class DecoderConfig:
     vocabulary: int
     hidden: int
-    layers: tuple[tuple[Spec, ...], ...]
+    layers: tuple[tuple[BlockSpec, ...], ...]
     eps: float
     tied_head: bool
     native_context: int
@@ -177,11 +177,11 @@ class DecoderConfig:
         return self.held is None or 0 in self.held
 
     @property
-    def held_layers(self) -> tuple[tuple[Spec, ...], ...]:
+    def held_layers(self) -> tuple[tuple[BlockSpec, ...], ...]:
         return self.layers if self.held is None else self.layers[self.held.start : self.held.stop]
 
     @property
-    def blocks(self) -> list[Spec]:
+    def blocks(self) -> list[BlockSpec]:
         return [block for layer in self.held_layers for block in layer]
 
     @property

@@ -10,8 +10,8 @@ from torch import Tensor
 from batching.checkpoint.base import Checkpoint
 from batching.layers.linear import Linear
 from batching.layers.specs import DecoderConfig
-from batching.ops.matmul.base import ExpertProduct, Product, Target, side_by_side
-from batching.ops.matmul.choice import ProductChooser
+from batching.ops.matmul.base import ExpertMatmul, Matmul, Target, side_by_side
+from batching.ops.matmul.choice import MatmulChooser
 from batching.ops.quantized import Matrix, Quantized
 from batching.types.backend import LoadContext
 
@@ -21,7 +21,7 @@ class WeightLoader:
     checkpoint: Checkpoint
     config: DecoderConfig
     target: Target
-    products: ProductChooser
+    matmuls: MatmulChooser
     context: LoadContext
     linears: dict[tuple[str, ...], Linear] = field(default_factory=dict)  # those loaded so far, by their names
 
@@ -50,13 +50,13 @@ class WeightLoader:
         linear = self.placed([arranged], hidden, [sum(outputs.values())], self._bias(outputs))
         return self.linears.setdefault(names := tuple(outputs), replace(linear, names=names, order=order))
 
-    def experts(self, names: Sequence[str], count: int, inputs: int, outputs: int) -> ExpertProduct:
+    def experts(self, names: Sequence[str], count: int, inputs: int, outputs: int) -> ExpertMatmul:
         checkpoint, device = self.checkpoint, self.target.device
         stored, bias = [checkpoint.experts(name, count, inputs, outputs) for name in names], None
         if f"{names[0]}.bias" in checkpoint:
             bias = torch.cat([checkpoint.read(f"{name}.bias", count, outputs) for name in names], dim=1)
         return self.context.on_device(
-            lambda: self.products.build_experts([each(device) for each in stored], count, bias)
+            lambda: self.matmuls.build_experts([each(device) for each in stored], count, bias)
         )
 
     def placed(
@@ -66,7 +66,7 @@ class WeightLoader:
             kept_bias = None if bias is None else self.target.keep(bias.to(self.target.dtype))
             matrices = [decode(self.target.device) for decode in stored]
             if fused := self._fuse(matrices, outputs, inputs):
-                return Linear(fused.product, inputs, fused.order, kept_bias)
+                return Linear(fused.matmul, inputs, fused.order, kept_bias)
             apart = [self._fuse([matrix], [count], inputs) for matrix, count in zip(matrices, outputs, strict=True)]
             return Linear(side_by_side([_arranging(linear) for linear in apart if linear]), inputs, None, kept_bias)
 
@@ -87,19 +87,19 @@ class WeightLoader:
         dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
         parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
         if not parts:
-            return Linear(self.products.build_dense(dense), inputs)
+            return Linear(self.matmuls.build_dense(dense), inputs)
         order = parts[0].order
         padded = [part.outputs for part in parts] != outputs
         if dense or (len(parts) > 1 and padded) or not all(_same_order(part.order, order) for part in parts):
             return None
-        whole = self.products.build(parts)
-        product = (lambda x: whole(x)[:, : outputs[0]].contiguous()) if padded else whole
-        return Linear(product, inputs, None if order is None else self.target.keep(order))
+        whole = self.matmuls.build(parts)
+        matmul = (lambda x: whole(x)[:, : outputs[0]].contiguous()) if padded else whole
+        return Linear(matmul, inputs, None if order is None else self.target.keep(order))
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
     return first is second if first is None or second is None else torch.equal(first, second)
 
 
-def _arranging(linear: Linear) -> Product:
+def _arranging(linear: Linear) -> Matmul:
     return lambda x: linear(linear.arrange(x))

@@ -21,7 +21,7 @@ class Hardware(NamedTuple):
     has_c_kernels: bool = True  # of a CPU
 
 
-class Choices(NamedTuple):
+class LoadChoices(NamedTuple):
     """These are made once for each device that holds some of a model."""
 
     dtype: str
@@ -29,7 +29,7 @@ class Choices(NamedTuple):
     tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
 
 
-def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardware: Hardware) -> Choices:
+def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardware: Hardware) -> LoadChoices:
     prefers_float16 = (inventory.is_quantized or config.stored_dtype == "float16") and not config.overflows_float16
     dtype = choose_dtype(settings, hardware.on_gpu, hardware.has_bf16, prefers_float16)
 
@@ -42,11 +42,11 @@ def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardw
     elif hardware.on_gpu:
         families = _gpu_families(settings.kernels, inventory)
     elif hardware.has_c_kernels:
-        families = "cpu", "widened"
-    elif inventory.is_quantized and size_on("torch") < hardware.room_bytes < size_on("widened"):
+        families = "cpu", "dequantized"
+    elif inventory.is_quantized and size_on("torch") < hardware.room_bytes < size_on("dequantized"):
         families = ()
     else:
-        families = ("widened",)
+        families = ("dequantized",)
     families = *families, "torch"
 
     tables_on_host = hardware.on_gpu and settings.embeddings == "host"
@@ -54,7 +54,7 @@ def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardw
         # A packed table cannot double as the head, so on a GPU it would be a second copy.
         is_copy = inventory.is_quantized and config.tied_head
         tables_on_host = is_copy or size_on(families[0]) > hardware.room_bytes // 3
-    return Choices(dtype, families, tables_on_host)
+    return LoadChoices(dtype, families, tables_on_host)
 
 
 def choose_dtype(settings: Loading, on_gpu: bool, has_bf16: bool, prefers_float16: bool) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from batching.layers.projections import projections
-from batching.layers.specs import AttentionSpec, DecoderConfig, DeltaSpec
-from batching.types.memory import Costs
+from batching.layers.specs import AttentionSpec, DecoderConfig, GatedDeltaNetSpec
+from batching.types.memory import MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
 from batching.types.step import PAGE_TOKENS
 
@@ -23,7 +23,9 @@ def row_workspace_bytes(vocabulary: int, item_bytes: int) -> int:
     return vocabulary * (2 * item_bytes + 4)
 
 
-def model_costs(config: DecoderConfig, model: ModelInfo, item_bytes: int, image_bytes: int, device_bytes: int) -> Costs:
+def model_costs(
+    config: DecoderConfig, model: ModelInfo, item_bytes: int, image_bytes: int, device_bytes: int
+) -> MemoryCosts:
     """Adapters get slots by the device's size, not by what is free, so that one that fits once always does."""
     costs = decoder_costs(config, item_bytes, model.context_tokens, model.weights.settings.cache_8bit)
     slot = SLOT_RANKS * item_bytes * sum(each.inputs + n for each in projections(config) for n in each.outputs.values())
@@ -33,7 +35,7 @@ def model_costs(config: DecoderConfig, model: ModelInfo, item_bytes: int, image_
     return replace(costs, image=image_bytes, adapter_slot=slot, adapter_slots=slots)
 
 
-def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, cache_8bit: bool = False) -> Costs:
+def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, cache_8bit: bool = False) -> MemoryCosts:
     window = config.window(context_tokens)
     token_bytes = {True: 0, False: 0}  # by whether the layer frees its pages
     for block in config.blocks:
@@ -42,12 +44,12 @@ def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, c
             token_bytes[block.heads.window == window] += 2 * block.heads.kv_count * head_bytes
     live_width = max(block.live_width(config.hidden) for block in config.blocks) + 4 * config.hidden
     live_width += 4 * len(config.layers) * config.layer_input_width
-    return Costs(
+    return MemoryCosts(
         cached_token=max(_LEAST_TOKEN_BYTES, token_bytes[False]),
         # The eager allocator and the graphs' pool each hold a step's activations, and neither packs them perfectly.
         step_token=3 * live_width * item_bytes,
         row=row_bytes(context_tokens, config.vocabulary * config.has_ends, item_bytes, 1 + bool(window)),
         window_token=token_bytes[True],
-        state=sum(block.state_bytes(item_bytes) for block in config.blocks if isinstance(block, DeltaSpec)),
+        state=sum(block.state_bytes(item_bytes) for block in config.blocks if isinstance(block, GatedDeltaNetSpec)),
         window=window,
     )

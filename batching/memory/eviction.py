@@ -15,7 +15,7 @@ class Occupant(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
-class Placement(Generic[T]):
+class EvictionPolicy(Generic[T]):
     leaving: list[T]
     shrinking: dict[T, int]  # the bytes that each gives up
 
@@ -24,7 +24,7 @@ class Placement(Generic[T]):
         return [*self.leaving, *self.shrinking]
 
 
-def place(needed_bytes: int, free_bytes: int, occupants: Sequence[Occupant[T]], most_models: int) -> Placement[T]:
+def place(needed_bytes: int, free_bytes: int, occupants: Sequence[Occupant[T]], most_models: int) -> EvictionPolicy[T]:
     """`occupants` leave in the order given. Caches shrink only if that is not enough, and then share what is over."""
     staying, leaving = list(occupants), []
     while staying and (
@@ -46,4 +46,4 @@ def place(needed_bytes: int, free_bytes: int, occupants: Sequence[Occupant[T]], 
         for each in staying:
             if (given := each.spare_bytes - over * least[each.key] // (needed_bytes + sum(least.values()))) > 0:
                 shrinking[each.key] = given
-    return Placement([each.key for each in leaving], shrinking)
+    return EvictionPolicy([each.key for each in leaving], shrinking)

@@ -13,7 +13,7 @@ from batching.checkpoint.safetensors.headers import TensorHeaders
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
 from batching.layers.projections import projections
-from batching.layers.specs import DecoderConfig, ExpertsSpec, SideExpertsSpec
+from batching.layers.specs import DecoderConfig, MoESpec, ParallelMoESpec
 from batching.memory.forms import ROUNDED, Form, floats, ggml_form
 from batching.memory.safetensors_forms import folder_form
 from batching.settings import Loading
@@ -59,11 +59,11 @@ def matrices(config: DecoderConfig) -> Iterator[Matrix]:
         for name, count in outputs.items():
             yield Matrix(name, inputs, count, is_small=name.endswith(_SMALL))
     for spec in config.blocks:
-        if isinstance(spec, ExpertsSpec):
+        if isinstance(spec, MoESpec):
             yield Matrix(f"{spec.name}.experts.gate_proj", config.hidden, spec.width, spec.count)
             yield Matrix(f"{spec.name}.experts.up_proj", config.hidden, spec.width, spec.count)
             yield Matrix(f"{spec.name}.experts.down_proj", spec.width, config.hidden, spec.count)
-            if not isinstance(spec, SideExpertsSpec):  # whose router is among the projections
+            if not isinstance(spec, ParallelMoESpec):  # whose router is among the projections
                 yield Matrix(spec.router, config.hidden, spec.count, is_small=True)
 
 

@@ -26,7 +26,7 @@ def matrix_bytes(form: Form, inputs: int, outputs: int, layout: Layout, is_exper
         return _padded(outputs, 32) * _runs_bytes(form, inputs)
     if not form.is_quantized:
         return outputs * inputs * _dense_item_bytes(int(form.stored_bytes), layout)
-    if family == "widened":
+    if family == "dequantized":
         return outputs * inputs * _dense_item_bytes(2, layout)
     if family == "torch" or not form.runs:
         return outputs * (int(inputs * form.stored_bytes) or _runs_bytes(form, inputs))

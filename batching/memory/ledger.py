@@ -7,27 +7,27 @@ from typing import Any
 
 from batching.errors import ModelError
 from batching.settings import Loading
-from batching.types.memory import Capacity, Costs, Defaults, Share, Site
+from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import ModelInfo
 from batching.types.step import PAGE_TOKENS
 
 GIB = 1 << 30
-CPU_DEFAULTS = Defaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
-CARD_DEFAULTS = Defaults(step_tokens=2048, rows=256, cache_bytes=None)
+CPU_DEFAULTS = DeviceDefaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
+GPU_DEFAULTS = DeviceDefaults(step_tokens=2048, rows=256, cache_bytes=None)
 _CUDA_BYTES = GIB // 2  # about what CUDA itself takes on a card
 _TOKENS_PER_ROW = 256  # by default, no more rows than the cache could fill with short conversations
 _USUAL_TOKENS, _FEW_CONVERSATIONS = 4096, 4
 _MOST_PAGES = 1 << 20  # a tiny model would otherwise fill a card with more pages than the host can list
 
 
-def headroom(card_bytes: int) -> int:
+def headroom(gpu_bytes: int) -> int:
     """For a desktop, and for the graphs themselves."""
-    return max(GIB * 3 // 4, card_bytes // 25)
+    return max(GIB * 3 // 4, gpu_bytes // 25)
 
 
-def card_budget(card_bytes: int, reserved_bytes: int) -> int:
+def gpu_budget(gpu_bytes: int, reserved_bytes: int) -> int:
     """What is left of a card that nobody else uses, when torch has reserved that much."""
-    return card_bytes - _CUDA_BYTES - reserved_bytes - headroom(card_bytes)
+    return gpu_bytes - _CUDA_BYTES - reserved_bytes - headroom(gpu_bytes)
 
 
 class Ledger:
@@ -51,19 +51,25 @@ class Ledger:
         self.grants[purpose] = self.grants.get(purpose, 0) + size_bytes
 
 
-def fit_alone(model: ModelInfo, weight_bytes: int, costs: Costs, defaults: Defaults, ledger: Ledger) -> Capacity:
+def fit_alone(
+    model: ModelInfo, weight_bytes: int, costs: MemoryCosts, defaults: DeviceDefaults, ledger: Ledger
+) -> Capacity:
     ledger.grant("weights", weight_bytes, "Use a smaller model or fewer bits (--load-in-4bit, for a 16-bit one).")
     return size_cache(model, costs, defaults, ledger)
 
 
-def in_step(sites: Sequence[Site]) -> list[Site]:
+def in_step(sites: Sequence[DeviceSpace]) -> list[DeviceSpace]:
     """The devices of a split all run the same steps, so those are as small as the most modest likes them."""
     tokens, rows = (min(getattr(site.defaults, name) for site in sites) for name in ("step_tokens", "rows"))
     return [replace(site, defaults=replace(site.defaults, step_tokens=tokens, rows=rows)) for site in sites]
 
 
 def size_shares(
-    model: ModelInfo, shares: Sequence[Share], sites: Sequence[Site], promised: int | None = None, alone: bool = False
+    model: ModelInfo,
+    shares: Sequence[DeviceShare],
+    sites: Sequence[DeviceSpace],
+    promised: int | None = None,
+    alone: bool = False,
 ) -> Capacity:
     """What each share has room for on its site. With `alone`, the weights have to fit there too."""
     found = []
@@ -78,7 +84,7 @@ def size_shares(
     return replace(found[0], **least)
 
 
-def footprint(capacity: Capacity, costs: Costs) -> dict[str, int]:
+def footprint(capacity: Capacity, costs: MemoryCosts) -> dict[str, int]:
     """By purpose."""
     sizes = {
         "workspace": capacity.step_tokens * costs.step_token + costs.image,
@@ -91,7 +97,7 @@ def footprint(capacity: Capacity, costs: Costs) -> dict[str, int]:
     return {purpose: size for purpose, size in sizes.items() if size}
 
 
-def least_bytes(model: ModelInfo, costs: Costs, defaults: Defaults, capacity: Capacity) -> int:
+def least_bytes(model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, capacity: Capacity) -> int:
     """For a cache that still holds that context, and a few requests."""
 
     def suffices(size_bytes: int) -> bool:
@@ -105,7 +111,7 @@ def least_bytes(model: ModelInfo, costs: Costs, defaults: Defaults, capacity: Ca
 
 
 def size_cache(
-    model: ModelInfo, costs: Costs, defaults: Defaults, ledger: Ledger, promised: int | None = None
+    model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, ledger: Ledger, promised: int | None = None
 ) -> Capacity:
     """The pools always hold one full context, so the oldest sequence can always finish.
 
@@ -151,7 +157,7 @@ def size_cache(
 
 
 def _size_slots(
-    settings: Loading, context: int, is_firm: bool, costs: Costs, defaults: Defaults, ledger: Ledger
+    settings: Loading, context: int, is_firm: bool, costs: MemoryCosts, defaults: DeviceDefaults, ledger: Ledger
 ) -> tuple[int, int]:
     """Windowed pages and states. A slot is one window's pages and one state; a conversation runs in one and keeps one.
 

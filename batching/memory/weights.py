@@ -1,7 +1,7 @@
 """The one estimate of a model's weights on a device."""
 
 from batching.checkpoint.source import Source
-from batching.layers.specs import DecoderConfig, DeltaSpec
+from batching.layers.specs import DecoderConfig, GatedDeltaNetSpec
 from batching.memory.inventory import EMBEDDINGS, HEAD, Inventory, head, matrices, tables
 from batching.memory.layouts import Layout, doubles_as_head, matrix_bytes, table_bytes
 from batching.vision.checkpoint.stored import StoredTower
@@ -40,5 +40,5 @@ def _ends_bytes(config: DecoderConfig, inventory: Inventory, layout: Layout, tab
 
 def _vector_bytes(config: DecoderConfig) -> int:
     """About one norm for each block, and the convolutions, all in float32."""
-    taps = sum(block.conv_width * block.channels for block in config.blocks if isinstance(block, DeltaSpec))
+    taps = sum(block.conv_width * block.channels for block in config.blocks if isinstance(block, GatedDeltaNetSpec))
     return 4 * (config.hidden * len(config.blocks) + taps)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
+from batching.models import gemma, gpt_oss, llama, qwen3_5, smollm3
 from batching.models.common import Json, longest_context, native_context
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from batching.errors import ModelError
-from batching.layers.specs import SILU, Activation, DecoderConfig, ExpertsSpec, FeedForwardSpec, Heads, Spec
+from batching.layers.specs import SILU, Activation, BlockSpec, DecoderConfig, Heads, MLPSpec, MoESpec
 from batching.types.step import NO_WINDOW
 
 Json = dict[str, Any]
@@ -77,13 +77,13 @@ def activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def feed_forward(config: Json, layer: str) -> FeedForwardSpec:
+def feed_forward(config: Json, layer: str) -> MLPSpec:
     width, gate = int(config["intermediate_size"]), activation(config.get("hidden_act", "silu"))
-    return FeedForwardSpec(f"{layer}.mlp", f"{layer}.post_attention_layernorm", width, gate)
+    return MLPSpec(f"{layer}.mlp", f"{layer}.post_attention_layernorm", width, gate)
 
 
-def experts(config: Json, layer: str, **changes: Any) -> ExpertsSpec:
-    made = ExpertsSpec(
+def experts(config: Json, layer: str, **changes: Any) -> MoESpec:
+    made = MoESpec(
         f"{layer}.mlp",
         f"{layer}.post_attention_layernorm",
         int(config.get("moe_intermediate_size") or config["intermediate_size"]),
@@ -95,7 +95,7 @@ def experts(config: Json, layer: str, **changes: Any) -> ExpertsSpec:
     return dataclasses.replace(made, **changes)
 
 
-def decoder(config: Json, layers: Iterable[Iterable[Spec]], **traits: Any) -> DecoderConfig:
+def decoder(config: Json, layers: Iterable[Iterable[BlockSpec]], **traits: Any) -> DecoderConfig:
     return DecoderConfig(
         vocabulary=int(config["vocab_size"]),
         hidden=int(config["hidden_size"]),

@@ -6,14 +6,14 @@ from typing import Any
 from batching.errors import ModelError
 from batching.layers.specs import (
     AttentionSpec,
+    BlockSpec,
     DecoderConfig,
-    FeedForwardSpec,
     Heads,
     LayerInputSpec,
+    MLPSpec,
     OutputNormSpec,
+    ParallelMoESpec,
     RescaleSpec,
-    SideExpertsSpec,
-    Spec,
 )
 from batching.models import common
 from batching.models.common import FULL, SLIDING, Json
@@ -45,13 +45,13 @@ def gemma4(config: Json) -> DecoderConfig:
     lenders = {kind: f"{layer}.self_attn" for layer, kind in zip(names[:first_borrower], types, strict=False)}
     input_width, gate = int(config["hidden_size_per_layer_input"]), common.activation(config["hidden_activation"])
 
-    def blocks(index: int) -> Iterator[Spec]:
+    def blocks(index: int) -> Iterator[BlockSpec]:
         layer, kind, borrows = names[index], types[index], index >= first_borrower
         yield from _before_experts(
             config,
             layer,
             heads[kind],
-            widening=2 if borrows and config.get("use_double_wide_mlp") else 1,
+            dequantizing=2 if borrows and config.get("use_double_wide_mlp") else 1,
             value_norm=True,
             keys_as_values=kind == FULL and config.get("attention_k_eq_v", False),
             borrows=lenders[kind] if borrows else None,
@@ -62,7 +62,7 @@ def gemma4(config: Json) -> DecoderConfig:
                 int(config[key]) for key in ("moe_intermediate_size", "num_experts", "top_k_experts")
             )
             norm, out_norm = f"{layer}.pre_feedforward_layernorm_2", f"{layer}.post_feedforward_layernorm_2"
-            yield SideExpertsSpec(layer, norm, width, gate, f"{layer}.router", count, top_k, out_norm=out_norm)
+            yield ParallelMoESpec(layer, norm, width, gate, f"{layer}.router", count, top_k, out_norm=out_norm)
         yield OutputNormSpec(f"{layer}.post_feedforward_layernorm")
         if input_width:
             yield LayerInputSpec(layer, index, input_width, gate)
@@ -88,16 +88,18 @@ def _heads(config: Json, kind: str, scale: float, two_way: bool = False) -> Head
     return common.heads(config | rope, scale=scale, window=common.window(config), two_way=two_way)
 
 
-def _before_experts(config: Json, layer: str, heads: Heads, widening: int = 1, **attention: Any) -> tuple[Spec, ...]:
-    width, gate = int(config["intermediate_size"]) * widening, common.activation(config["hidden_activation"])
+def _before_experts(
+    config: Json, layer: str, heads: Heads, dequantizing: int = 1, **attention: Any
+) -> tuple[BlockSpec, ...]:
+    width, gate = int(config["intermediate_size"]) * dequantizing, common.activation(config["hidden_activation"])
     return (
         AttentionSpec(f"{layer}.self_attn", f"{layer}.input_layernorm", heads, head_norm=True, **attention),
         OutputNormSpec(f"{layer}.post_attention_layernorm"),
-        FeedForwardSpec(f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", width, gate),
+        MLPSpec(f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", width, gate),
     )
 
 
-def _decoder(config: Json, layers: Iterable[Iterable[Spec]], **traits: Any) -> DecoderConfig:
+def _decoder(config: Json, layers: Iterable[Iterable[BlockSpec]], **traits: Any) -> DecoderConfig:
     if config.get("use_bidirectional_attention") in (True, "all"):
         raise ModelError("Its attention looks both ways, so it is an encoder and cannot write text.")
     gain, cap = config["hidden_size"] ** 0.5, config.get("final_logit_softcapping")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from batching.layers.specs import AttentionSpec, DecoderConfig, Spec
+from batching.layers.specs import AttentionSpec, BlockSpec, DecoderConfig
 from batching.models import common
 from batching.models.common import SLIDING, Json
 
@@ -10,7 +10,7 @@ from batching.models.common import SLIDING, Json
 def _decoder(
     config: Json,
     windowed: Callable[[int], bool],
-    feed_forward: Callable[[int, str], Spec],
+    feed_forward: Callable[[int, str], BlockSpec],
     head_norm: bool = False,
 ) -> DecoderConfig:
     heads = {False: common.heads(config), True: common.heads(config, window=common.window(config))}
@@ -50,7 +50,7 @@ def qwen3(config: Json) -> DecoderConfig:
 
 
 def qwen3_moe(config: Json) -> DecoderConfig:
-    def feed_forward(index: int, layer: str) -> Spec:
+    def feed_forward(index: int, layer: str) -> BlockSpec:
         if index in config.get("mlp_only_layers", ()) or (index + 1) % config.get("decoder_sparse_step", 1):
             return common.feed_forward(config, layer)
         return common.experts(config, layer, renormalize=config.get("norm_topk_prob", False))

@@ -33,10 +33,10 @@ class Kernels:
 
     @property
     def capturable(self) -> bool:
-        return all(getattr(self, name) is not getattr(TWINS, name) for name in _READ_ON_HOST)
+        return all(getattr(self, name) is not getattr(REFERENCE_KERNELS, name) for name in _READ_ON_HOST)
 
 
-TWINS = Kernels(
+REFERENCE_KERNELS = Kernels(
     norm.add_norm,
     rope.rope_store,
     attention.attend,

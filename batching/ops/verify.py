@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batching.ops.batch import Batch
-from batching.ops.kernels import TWINS, Kernels
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 
 _TOLERANCE = 0.03  # far above bf16's rounding, far below any mistake in indexing
 
@@ -28,7 +28,7 @@ def require_agreement(found: Tensor, expected: Tensor) -> None:
             raise Disagreement(f"it differs from its twin by {error:.1%}")
 
 
-class Examiner:
+class KernelVerifier:
     """`kernels` act as the twins do, and on the side try each candidate once for every form of call.
 
     Each try runs within `guard`, which is given the kernel's name.
@@ -44,18 +44,20 @@ class Examiner:
         self.kernels = Kernels(**{field.name: self._examining(field.name) for field in dataclasses.fields(Kernels)})
 
     def survivors(self) -> Kernels:
-        return dataclasses.replace(self._candidates, **{name: getattr(TWINS, name) for name in self.failures})
+        return dataclasses.replace(
+            self._candidates, **{name: getattr(REFERENCE_KERNELS, name) for name in self.failures}
+        )
 
     def _examining(self, name: str) -> Callable[..., Any]:
-        candidate, twin = getattr(self._candidates, name), getattr(TWINS, name)
+        candidate, reference = getattr(self._candidates, name), getattr(REFERENCE_KERNELS, name)
 
         def examine(*args: Any) -> Any:
             form = name, _form(args)
-            if form in self._tried or name in self.failures or candidate is twin:
-                return twin(*args)
+            if form in self._tried or name in self.failures or candidate is reference:
+                return reference(*args)
             self._tried.add(form)
             copies = [_copy(arg) for arg in args]  # kernels write to their arguments
-            expected = twin(*args)
+            expected = reference(*args)
             with self._guard(name):
                 try:
                     found = candidate(*copies)

@@ -22,7 +22,7 @@ from batching.registry.ownership import job_folder
 from batching.registry.paths import expand
 from batching.registry.support import parallel_obstacle
 from batching.settings import Record, explain_all
-from batching.types.model import Adapter, AdapterPart, Weights
+from batching.types.model import Adapter, AdapterPart, ModelKey
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 BASE_RECORD = "base.fingerprint"
@@ -79,7 +79,7 @@ def check_base(name: str, adapter_folder: Path, base: Path, accepted: str | None
         )
 
 
-def describe_adapter(folder: Path, base: Weights) -> Adapter:
+def describe_adapter(folder: Path, base: ModelKey) -> Adapter:
     if obstacle := parallel_obstacle(base.settings, "adapters"):
         raise ModelError(f"The adapter in {folder} cannot be served: {obstacle}. Merge it into its base with PEFT.")
     try:
@@ -91,7 +91,7 @@ def describe_adapter(folder: Path, base: Weights) -> Adapter:
 
 
 @lru_cache(maxsize=256)
-def _describe(folder: Path, stamp: int, base: Weights) -> Adapter:
+def _describe(folder: Path, stamp: int, base: ModelKey) -> Adapter:
     for name in (CONFIG, TENSORS):
         if not (folder / name).is_file():
             raise ModelError(f"{folder} is not a PEFT adapter's folder: it has no {name}.")

@@ -17,7 +17,7 @@ from batching.checkpoint.source import open_source
 from batching.errors import BatchingError, InvalidRequest, ModelError, RegistryError, UnknownModel, Unloaded
 from batching.registry import hub
 from batching.registry.adapters import adapter_stamp
-from batching.registry.inheritance import Lineage, describe_entry, save_adapter, without_folder
+from batching.registry.inheritance import Inheritance, describe_entry, save_adapter, without_folder
 from batching.registry.json_file import may_pass, stamp_of
 from batching.registry.ownership import narrowest, owner_of_files
 from batching.registry.paths import expand, resolve
@@ -60,7 +60,7 @@ class Catalog:
         self._unregistered: dict[str, Entry] = {}
         self._aliases: dict[str, str] = {}  # those that a program added, each with its entry's name
         self._indexed: tuple[object, object, object] = None, None, None
-        self._index = Lineage({}, registry)
+        self._index = Inheritance({}, registry)
         self._described: dict[str, _Description] = {}
         self._left_out: dict[str, str] = {}  # of the last listing, each with its problem
         self._listing: asyncio.Task[list[ModelInfo]] | None = None
@@ -196,18 +196,18 @@ class Catalog:
             forget_headers()
         return [replace(models[entry], name=name) for name, entry in lineage.names.items() if entry in models]
 
-    def _may_use(self, name: str, lineage: Lineage) -> bool:
+    def _may_use(self, name: str, lineage: Inheritance) -> bool:
         """To a caller, the models that it may not use do not exist."""
         entry_name = lineage.names.get(name)
         if entry_name is None:
             return False
         return current_caller().may_use(name, self._owner(entry_name, lineage))
 
-    def _owner(self, name: str, lineage: Lineage) -> str | None:
+    def _owner(self, name: str, lineage: Inheritance) -> str | None:
         lora = self._flags_of(name, lineage).lora
         return narrowest([lineage.owner(name), owner_of_files(Path(lora)) if lora else None])
 
-    def _flags_of(self, name: str, lineage: Lineage) -> ModelSettings:
+    def _flags_of(self, name: str, lineage: Inheritance) -> ModelSettings:
         first, parent = lineage.names.get(self.first_name or ""), lineage.entries[name].parent
         if self.first_name and name == first:
             return self._flags
@@ -216,7 +216,7 @@ class Catalog:
         return self._shared_flags
 
     def _describe(
-        self, name: str, lineage: Lineage, weights_stamp: Callable[[Path], int] = _weights_stamp, retry: bool = True
+        self, name: str, lineage: Inheritance, weights_stamp: Callable[[Path], int] = _weights_stamp, retry: bool = True
     ) -> ModelInfo:
         """Without `retry`, files that were found wanting are read again only once they or the entry have changed."""
         entry, flags = lineage.flattened(name), self._flags_of(name, lineage)
@@ -239,7 +239,7 @@ class Catalog:
         self._described[name] = _Description(state, model)
         return model
 
-    def _lineage(self) -> Lineage:
+    def _lineage(self) -> Inheritance:
         """Of all models, as they are now. Unless something has changed, it costs one look at the registry's stamp."""
         with self._lock:
             self._follow_registry()
@@ -248,15 +248,15 @@ class Catalog:
                 self._index, self._indexed = self._indexed_with(sources[1]), sources
             return self._index
 
-    def _indexed_with(self, unregistered: dict[str, Entry]) -> Lineage:
+    def _indexed_with(self, unregistered: dict[str, Entry]) -> Inheritance:
         """An unregistered model that stands in for a registered one is as private as that."""
-        registered = Lineage(self._registered, self.registry)
+        registered = Inheritance(self._registered, self.registry)
         standing_in = {
             name: registered.with_owner_kept(name, entry)
             for name, entry in unregistered.items()
             if name in registered.names and entry.owner is None
         }
-        lineage = Lineage(self._registered | unregistered | standing_in, self.registry)
+        lineage = Inheritance(self._registered | unregistered | standing_in, self.registry)
         lineage.names |= {alias: name for alias, name in self._aliases.items() if name in lineage.entries}
         return lineage
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from batching.checkpoint.generation_config import Generation, read_generation
+from batching.checkpoint.generation_config import GenerationConfig, read_generation
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.models import outline, trained_context
@@ -13,14 +13,14 @@ from batching.registry.adapters import describe_adapter
 from batching.registry.encoder import encoder_loading, is_encoder, positions
 from batching.registry.importers.ollama.values import Imported
 from batching.settings import Loading, ModelSettings
-from batching.types.model import ModelInfo, Pooling, Weights
+from batching.types.model import ModelInfo, ModelKey, Pooling
 
 _NOTHING = Imported()
 
 
 @dataclass(frozen=True, slots=True)
 class _Facts:
-    generation: Generation
+    generation: GenerationConfig
     vocabulary: int
     context_tokens: int  # by default
     trained_tokens: int | None  # None if its files do not say
@@ -55,7 +55,7 @@ def describe_model(
     if facts.encoder_positions:
         loading = encoder_loading(loading, context)
     is_imported_context = settings.max_seq_len and not loading.max_seq_len
-    weights = Weights(source.path, stamp, loading, context if is_imported_context else None)
+    weights = ModelKey(source.path, stamp, loading, context if is_imported_context else None)
     turns = tuple((turn.role, turn.content) for turn in imported.messages)
     model = ModelInfo(
         name,

@@ -8,7 +8,7 @@ from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.source import Source
 from batching.models import FAMILIES
 from batching.settings import Loading
-from batching.types.memory import Costs
+from batching.types.memory import MemoryCosts
 from batching.types.model import ModelInfo
 
 _STEP_TOKENS = 2048
@@ -19,7 +19,7 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 class EncoderSize:
     dtype: str
     weight_bytes: int
-    costs: Costs
+    costs: MemoryCosts
 
 
 def is_encoder(config: dict[str, Any]) -> bool:
@@ -38,15 +38,15 @@ def encoder_loading(settings: Loading, context_tokens: int) -> Loading:
     return settings.model_copy(update={"max_input_len": step_tokens, "cache_tokens": 4 * step_tokens})
 
 
-def encoder_size(model: ModelInfo, source: Source, on_card: bool) -> EncoderSize:
+def encoder_size(model: ModelInfo, source: Source, on_gpu: bool) -> EncoderSize:
     config, asked = source.config, model.weights.settings.dtype
     stored = str(config.get("dtype") or config.get("torch_dtype"))
     stored = stored if stored in _ITEM_BYTES else "float32"
-    dtype = asked if asked != "auto" else stored if on_card else "float32"
+    dtype = asked if asked != "auto" else stored if on_gpu else "float32"
     if isinstance(source, GgufSource):
         weights = sum(math.prod(tensor.shape) for tensor in source.tensors.values())
     else:
         weights = source.weight_bytes // _ITEM_BYTES[stored]
     width = 48 * (config.get("hidden_size") or 1024) + 2 * model.context_tokens  # activations, and the mask
-    costs = Costs(cached_token=1, step_token=width * _ITEM_BYTES[dtype], row=1, reuses_prefixes=False)
+    costs = MemoryCosts(cached_token=1, step_token=width * _ITEM_BYTES[dtype], row=1, reuses_prefixes=False)
     return EncoderSize(dtype, weights * _ITEM_BYTES[dtype], costs)

@@ -14,7 +14,7 @@ from batching.settings import ModelSettings
 from batching.types.model import ModelInfo
 
 
-class Lineage:
+class Inheritance:
     """It indexes entries once, so that no question about one of them takes a pass over the others."""
 
     def __init__(self, entries: dict[str, Entry], registry: Path) -> None:
@@ -98,7 +98,7 @@ def save_adapter(registry: Path, name: str, adapter: Entry, unregistered_base: E
         if name in entries and entries[name].path(registry) != adapter.path(registry):
             raise RegistryError(f"{name} is registered already, for {entries[name].path(registry)}.")
         entries.setdefault(name, adapter.model_copy(update={"parent": parent, "created": int(time.time())}))
-        describe_entry(name, Lineage(entries, registry).flattened(name), registry)
+        describe_entry(name, Inheritance(entries, registry).flattened(name), registry)
 
 
 def without_folder(entries: dict[str, Entry], registry: Path, folder: Path) -> dict[str, Entry]:

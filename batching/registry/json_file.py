@@ -94,7 +94,7 @@ def _copy_permissions(source: Path, target: Path) -> None:
     target.chmod(status.st_mode)
 
 
-class EditedJson:
+class JsonFile:
     def __init__(self, path: Path) -> None:
         self._path, self._text = path, read_edited(path)
         try:

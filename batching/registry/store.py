@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
 from batching.errors import RegistryError
 from batching.registry.importers.ollama.values import Imported
-from batching.registry.json_file import EditedJson, is_absent, locked, write_whole
+from batching.registry.json_file import JsonFile, is_absent, locked, write_whole
 from batching.registry.paths import expand, resolve
 from batching.settings import ModelSettings, Record, listed
 
@@ -78,7 +78,7 @@ def entry_names(entries: dict[str, Entry]) -> dict[str, str]:
 def read_registry(path: Path) -> dict[str, Entry]:
     if is_absent(path):
         return {}
-    file = EditedJson(path)
+    file = JsonFile(path)
     entries = file.as_record(_Contents, VERSION, "registry").models
     if clash := _clash(entries):
         raise file.fault(["models", clash[0]], clash[1])

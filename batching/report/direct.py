@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from batching.checkpoint.source import open_source
-from batching.layers.specs import ExpertsSpec
+from batching.layers.specs import MoESpec
 from batching.memory.ledger import Ledger, size_cache
 from batching.registry.describe import describe_model
 from batching.registry.support import check_support
 from batching.runtime.device import Device
-from batching.runtime.load_plan import make_recipe
+from batching.runtime.load_plan import make_load_plan
 from batching.runtime.native import NativeModel
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import ModelSettings, Sampling
 from batching.types.request import Request
-from batching.types.step import PAGE_TOKENS, Admission, StepPlan, StepResult, Work
+from batching.types.step import PAGE_TOKENS, Admission, ScheduledTokens, StepPlan, StepResult
 
 T = TypeVar("T")
 
@@ -44,12 +44,12 @@ class DirectModel:
         source = open_source(path)
         config = check_support(source, self.info.weights.settings)
         assert config
-        recipe = make_recipe(self.info, source, config, device, device.free_bytes({}))
+        load_plan = make_load_plan(self.info, source, config, device, device.free_bytes({}))
         if layers is not None:
-            recipe = recipe.holding(range(min(layers, len(config.layers))))
-        self.dtype = recipe.dtype
-        self.has_experts = any(isinstance(block, ExpertsSpec) for block in config.blocks)
-        self.handle = NativeModel(recipe, device, eager)
+            load_plan = load_plan.holding(range(min(layers, len(config.layers))))
+        self.dtype = load_plan.dtype
+        self.has_experts = any(isinstance(block, MoESpec) for block in config.blocks)
+        self.handle = NativeModel(load_plan, device, eager)
         self.handle.load(_ThisThread())
         self.start()
 
@@ -70,7 +70,7 @@ class DirectModel:
         admissions: tuple[Admission, ...] = (Admission(0, request, request.prompt, 0, tables),)
         found = []
         for start, end in zip([0, *ends], ends, strict=False):
-            self._step(StepPlan(admissions, (Work(0, start, end - start, samples=False),)))
+            self._step(StepPlan(admissions, (ScheduledTokens(0, start, end - start, samples=False),)))
             found.append(self.runner.logits[0].to("cpu", torch.float32, copy=True))
             admissions = ()
         return torch.stack(found)

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from batching.ops.kernels import TWINS, Kernels, triton_kernels
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
 from batching.ops.triton.launch import Launch, diverted
-from batching.ops.verify import Examiner
+from batching.ops.verify import KernelVerifier
 from batching.report.checks import Checks, Setup, Wrong
 from batching.report.dtypes import choose_dtypes, require_triton
 from batching.runtime import check
@@ -31,7 +31,7 @@ def _compare(setup: Setup, name: str, dtype: torch.dtype) -> str:
     """Only one kernel runs, so that a fault is that one's."""
     require_triton(setup, dtype)
     candidate = getattr(triton_kernels(setup.device.processors), name)
-    examiner = Examiner(replace(TWINS, **{name: candidate}))
+    verifier = KernelVerifier(replace(REFERENCE_KERNELS, **{name: candidate}))
     launched: dict[str, None] = {}
 
     def note(launch: Launch) -> None:
@@ -40,9 +40,9 @@ def _compare(setup: Setup, name: str, dtype: torch.dtype) -> str:
 
     torch.manual_seed(0)
     with diverted(note):
-        check.call_each_kernel(examiner.kernels, setup.device, dtype)
-    if name in examiner.failures:
-        raise Wrong(examiner.failures[name])
+        check.call_each_kernel(verifier.kernels, setup.device, dtype)
+    if name in verifier.failures:
+        raise Wrong(verifier.failures[name])
     if not launched:
         raise Wrong("it was never launched")
     return f"{', '.join(launched)} agreed with the reference"

@@ -65,7 +65,7 @@ def _host() -> str:
 
 
 def _installation() -> str:
-    findings = check.examine_install(wants_card=True) + check.examine_compiler()
+    findings = check.examine_install(wants_gpu=True) + check.examine_compiler()
     problems = [f"{each.subject}: {each.state}. Fix: {each.fix}" for each in findings if each.fix]
     if problems:
         raise Wrong("\n".join(problems))

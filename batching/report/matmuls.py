@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batching.layers.weight_buffers import WeightBuffers
 from batching.ops.matmul.base import Target
-from batching.ops.matmul.choice import INSTALL_HINTS, ProductChooser
+from batching.ops.matmul.choice import INSTALL_HINTS, MatmulChooser
 from batching.ops.quantized import Quantized
 from batching.ops.reference.moe import Routes
 from batching.report import matrices
@@ -67,14 +67,14 @@ def _experts(setup: Setup, maker: matrices.Maker, dtype: torch.dtype) -> str:
     return _judge(errors, dtype)
 
 
-def _chooser(setup: Setup, family: str, dtype: torch.dtype) -> ProductChooser:
+def _chooser(setup: Setup, family: str, dtype: torch.dtype) -> MatmulChooser:
     """With one family, so that no other can stand in."""
     require_triton(setup, dtype)
     torch.manual_seed(0)
     device = setup.device
     keep = WeightBuffers(device.torch, 0).keep
     capability = _INTERPRETED_CAPABILITY if setup.is_rehearsal else device.capability
-    return ProductChooser([family], family, Target(device.torch, dtype, device.processors, capability, keep))
+    return MatmulChooser([family], family, Target(device.torch, dtype, device.processors, capability, keep))
 
 
 def _inputs(tokens: int, inputs: int, dtype: torch.dtype) -> Tensor:

@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from batching.checkpoint.source import open_source
-from batching.distributed.pipeline.model import SplitModel
+from batching.distributed.pipeline.model import PipelineParallelModel
 from batching.distributed.pipeline.partition import plan_split
-from batching.distributed.tensor.model import ParallelModel
+from batching.distributed.tensor.model import TensorParallelModel
 from batching.registry.describe import unmet_settings
 from batching.registry.encoder import is_encoder
 from batching.registry.support import check_support, refuse_split
 from batching.runtime.device import Device
-from batching.runtime.load_plan import Recipe, make_recipe
+from batching.runtime.load_plan import LoadPlan, make_load_plan
 from batching.runtime.native import NativeModel
-from batching.types.backend import Handle
-from batching.types.memory import Costs, Site
+from batching.types.backend import Model
+from batching.types.memory import DeviceSpace, MemoryCosts
 from batching.types.model import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -49,39 +49,43 @@ class TorchBackend:
                 ctypes.CDLL(None).malloc_trim(0)
         self._device.release_memory()
 
-    def open(self, model: ModelInfo, room_bytes: int) -> Handle:
+    def open(self, model: ModelInfo, room_bytes: int) -> Model:
         source, device = open_source(model.weights.path), self._device
         for sentence in unmet_settings(model):
             log.warning("%s", sentence)
         if config := check_support(source, model.weights.settings):
-            recipe = make_recipe(model, source, config, device, room_bytes)
+            load_plan = make_load_plan(model, source, config, device, room_bytes)
             if model.weights.settings.tensor_parallel > 1:
-                return ParallelModel(recipe, [each._device for each in (self, *self.others)], self._eager, room_bytes)
-            return NativeModel(recipe, device, self._eager)
+                return TensorParallelModel(
+                    load_plan, [each._device for each in (self, *self.others)], self._eager, room_bytes
+                )
+            return NativeModel(load_plan, device, self._eager)
         # transformers takes seconds to import.
         from batching.runtime.hf.causal_lm import TransformersModel
         from batching.runtime.hf.encoder import EncoderModel
 
         return (EncoderModel if is_encoder(source.config) else TransformersModel)(model, source, device)
 
-    def split(self, model: ModelInfo, whole: Handle, sites: Sequence[Site]) -> Handle:
-        if isinstance(whole, ParallelModel):
+    def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace]) -> Model:
+        if isinstance(whole, TensorParallelModel):
             return whole
         if not isinstance(whole, NativeModel):
             raise refuse_split("transformers")
         devices = [each._device for each in (self, *self.others)]
 
         @cache  # the CPU's kernels are compiled only if it is needed
-        def recipe_for(device: int) -> Recipe:
-            return whole.recipe.moved(devices[device], sites[device].free_bytes) if device else whole.recipe
+        def load_plan_for(device: int) -> LoadPlan:
+            return whole.load_plan.moved(devices[device], sites[device].free_bytes) if device else whole.load_plan
 
         def part(device: int, layers: range) -> NativeModel:
-            return NativeModel(recipe_for(device).holding(layers), devices[device], self._eager)
+            return NativeModel(load_plan_for(device).holding(layers), devices[device], self._eager)
 
-        def weigh(device: int, layers: range) -> tuple[int, Costs]:
+        def weigh(device: int, layers: range) -> tuple[int, MemoryCosts]:
             return (each := part(device, layers)).weight_bytes, each.costs
 
-        shares = plan_split(model, whole.recipe.config, sites, weigh)
+        shares = plan_split(model, whole.load_plan.config, sites, weigh)
         return (
-            SplitModel(model.name, [part(each.device, each.layers) for each in shares], shares) if shares[1:] else whole
+            PipelineParallelModel(model.name, [part(each.device, each.layers) for each in shares], shares)
+            if shares[1:]
+            else whole
         )

@@ -22,14 +22,14 @@ from batching.ops.cpu.library import obstacle
 from batching.ops.kernels import Kernels, triton_kernels
 from batching.ops.matmul import reference
 from batching.ops.matmul.base import Target
-from batching.ops.matmul.choice import INSTALL_HINTS, ProductChooser
+from batching.ops.matmul.choice import INSTALL_HINTS, MatmulChooser
 from batching.ops.quantized import Quantized, Run
 from batching.ops.reference.embedding import HostTable, pack_rows
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import example
 from batching.ops.reference.rope import HeadNorms, Projected
 from batching.ops.reference.sampling import Controls, SamplerState
-from batching.ops.verify import Examiner, require_agreement
+from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.device import Device, open_device
 from batching.runtime.faults import KernelFault, KernelFaults, matmul_name
 from batching.types.step import PAGE_TOKENS
@@ -51,7 +51,7 @@ class Finding:
 
 def check(device_name: str | None) -> bool:
     """Print the findings. True if none is a problem; a machine without a card has none."""
-    findings = examine_install(wants_card=device_name not in (None, "cpu"))
+    findings = examine_install(wants_gpu=device_name not in (None, "cpu"))
     try:
         device = open_device(device_name)
     except DeviceError as error:
@@ -71,14 +71,14 @@ def check(device_name: str | None) -> bool:
     return not any(finding.fix for finding in findings)
 
 
-def examine_install(wants_card: bool) -> list[Finding]:
+def examine_install(wants_gpu: bool) -> list[Finding]:
     build = f"{torch.__version__}, built for " + (
         f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
     )
     driver_fix = "Install NVIDIA's current driver (under WSL, on Windows), and reboot."
     if not (program := shutil.which("nvidia-smi")):
         state = "nvidia-smi is not installed; if there is an NVIDIA card, it needs its driver"
-        return [Finding("driver", state, driver_fix if wants_card else None), Finding("torch", build)]
+        return [Finding("driver", state, driver_fix if wants_gpu else None), Finding("torch", build)]
     report = subprocess.run([program], capture_output=True, text=True, check=False)
     versions = re.search(r"Driver Version: ([\d.]+).*CUDA Version: ((\d+)[\d.]*)", report.stdout)
     if report.returncode:
@@ -121,17 +121,17 @@ def examine_kernels(device: Device) -> list[Finding]:
 
 def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
     try:
-        examiner = Examiner(faults.sound(triton_kernels(device.processors)), faults.guard)
+        verifier = KernelVerifier(faults.sound(triton_kernels(device.processors)), faults.guard)
     except ImportError as error:
         yield Finding("Triton", str(error), INSTALL_HINTS["triton"])
         return
-    call_each_kernel(examiner.kernels, device)
+    call_each_kernel(verifier.kernels, device)
     for name in (field.name for field in fields(Kernels)):
         if name in faults:
             yield Finding(_subject(name), faults.reason(name), faults.remedy(name))
-        elif name in examiner.failures:
-            yield Finding(_subject(name), examiner.failures[name], _KERNEL_FIX)
-        elif name in examiner.examined:
+        elif name in verifier.failures:
+            yield Finding(_subject(name), verifier.failures[name], _KERNEL_FIX)
+        elif name in verifier.examined:
             yield Finding(_subject(name), "agrees with its twin")
     for family in ("triton", "humming", *(["exllamav2"] if find_spec("exllamav2") else [])):
         name, fix = matmul_name(family), _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
@@ -165,10 +165,10 @@ def _examine_on_own_thread(device: Device) -> list[Finding]:
 
 def _examine_cpu(device: Device) -> Finding:
     def compare() -> None:
-        examiner = Examiner(cpu_kernels())
-        call_each_kernel(examiner.kernels, device, torch.float32)
-        if examiner.failures:
-            raise DeviceError("; ".join(f"{name}: {reason}" for name, reason in examiner.failures.items()))
+        verifier = KernelVerifier(cpu_kernels())
+        call_each_kernel(verifier.kernels, device, torch.float32)
+        if verifier.failures:
+            raise DeviceError("; ".join(f"{name}: {reason}" for name, reason in verifier.failures.items()))
         _multiply("cpu", device)
 
     if problem := obstacle():
@@ -221,11 +221,11 @@ def _multiply(family: str, device: Device) -> None:
         device.capability,
         lambda tensor: tensor.to(device.torch, copy=True),
     )
-    products = ProductChooser([family], family, target)
-    product = products.build(parts := [Quantized((run,), None)])
-    if not products.probes:
-        require_agreement(product(x := torch.randn(3, 256)), reference.multiply(x, parts))
-    for probe in products.probes.values():
+    matmuls = MatmulChooser([family], family, target)
+    matmul = matmuls.build(parts := [Quantized((run,), None)])
+    if not matmuls.probes:
+        require_agreement(matmul(x := torch.randn(3, 256)), reference.multiply(x, parts))
+    for probe in matmuls.probes.values():
         probe.run()
 
 

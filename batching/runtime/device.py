@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batching.memory.devices import choose_devices
-from batching.memory.ledger import CARD_DEFAULTS, CPU_DEFAULTS, GIB, card_budget, headroom
+from batching.memory.ledger import CPU_DEFAULTS, GIB, GPU_DEFAULTS, gpu_budget, headroom
 from batching.ops.cpu.calls import record
 from batching.runtime.tuning_cache import gpu_cache_folder
 from batching.settings import ServerSettings
@@ -117,12 +117,12 @@ class Device:
         self.graph_drops += 1
 
 
-class Card(Device):
+class GPU(Device):
     """An NVIDIA GPU."""
 
     tuned = captures_ahead = True
-    defaults = CARD_DEFAULTS
-    _entered = weakref.WeakSet["Card"]()  # CUDA takes none of the other cards' memory
+    defaults = GPU_DEFAULTS
+    _entered = weakref.WeakSet["GPU"]()  # CUDA takes none of the other cards' memory
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -159,24 +159,24 @@ class Card(Device):
     def free_bytes(self, grants: Mapping[str, int]) -> int:
         torch.cuda.empty_cache()  # so the workspace of eager steps looks free
         free, total = torch.cuda.mem_get_info(self.torch)
-        limited = card_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch) + self.worker_bytes)
+        limited = gpu_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch) + self.worker_bytes)
         return min(free - headroom(total), limited) - grants.get("workspace", 0) // 2 - grants.get("training", 0)
 
     def drop_graphs(self) -> None:
-        cards = {self, *self._entered}  # torch may free the workspaces of all cards at once
-        for card in cards:
-            card.synchronize()
-        for card in cards:
-            Device.drop_graphs(card)
-            card._living_graphs.clear()
-            card._graph_pool = None  # a pool dies with its last graph
+        gpus = {self, *self._entered}  # torch may free the workspaces of all cards at once
+        for gpu in gpus:
+            gpu.synchronize()
+        for gpu in gpus:
+            Device.drop_graphs(gpu)
+            gpu._living_graphs.clear()
+            gpu._graph_pool = None  # a pool dies with its last graph
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch)
 
     def release_memory(self) -> None:
-        for card in {self, *self._entered}:
-            card.synchronize()
+        for gpu in {self, *self._entered}:
+            gpu.synchronize()
         torch.cuda.empty_cache()
 
     def stage(self, array: NDArray[Any]) -> Tensor:
@@ -272,14 +272,14 @@ def open_device(name: str | None, limit_gib: float | None = None) -> Device:
 
 
 def open_devices(settings: ServerSettings) -> list[Device]:
-    cards = torch.cuda.device_count() if settings.device != "cpu" and torch.cuda.is_available() else 0
+    gpus = torch.cuda.device_count() if settings.device != "cpu" and torch.cuda.is_available() else 0
     devices = []
-    for card, limit_gib, note in choose_devices(settings, cards, "torch finds"):
-        devices.append(device := Device() if card is None else Card(card))
+    for gpu, limit_gib, note in choose_devices(settings, gpus, "torch finds"):
+        devices.append(device := Device() if gpu is None else GPU(gpu))
         device.name += note
         if limit_gib:
             device.limit_bytes = int(limit_gib * GIB)
-    why = "" if settings.device or cards else ", as torch finds no CUDA card (`--check` says why)"
+    why = "" if settings.device or gpus else ", as torch finds no CUDA card (`--check` says why)"
     log.info("Using %s%s.", devices[0].name, why)
     if devices[1:]:
         log.info("A model that is too big for it goes on to %s.", " and ".join(each.name for each in devices[1:]))

@@ -20,7 +20,7 @@ from uuid import uuid4
 from filelock import FileLock, Timeout
 
 from batching.errors import DeviceError
-from batching.ops.kernels import TWINS, Kernels
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.runtime.device import Device
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,9 @@ class KernelFaults:
 
     def sound(self, kernels: Kernels) -> Kernels:
         """With the reference in place of each kernel that has faulted."""
-        references = {name: getattr(TWINS, name) for name in self._reasons if hasattr(TWINS, name)}
+        references = {
+            name: getattr(REFERENCE_KERNELS, name) for name in self._reasons if hasattr(REFERENCE_KERNELS, name)
+        }
         return replace(kernels, **references)
 
     @contextmanager

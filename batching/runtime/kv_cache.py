@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from batching.layers.specs import AttentionSpec, DecoderConfig, DeltaSpec, Heads
+from batching.layers.specs import AttentionSpec, DecoderConfig, GatedDeltaNetSpec, Heads
 from batching.ops.batch import LayerCache
 from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.reference.gated_delta_net import DeltaCache
@@ -14,7 +14,7 @@ from batching.types.memory import Capacity
 from batching.types.step import PAGE_TOKENS
 
 
-class Caches:
+class KVCache:
     """Made on the default device. The last page of each pool takes the writes of padding."""
 
     def __init__(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
@@ -35,7 +35,7 @@ class Caches:
 
         self.slots: tuple[Tensor, ...] = ()  # each is [layers, slots, ...]
         self.states: dict[str, DeltaCache] = {}
-        if recurrent := [block for block in config.blocks if isinstance(block, DeltaSpec)]:
+        if recurrent := [block for block in config.blocks if isinstance(block, GatedDeltaNetSpec)]:
             spec, lead = recurrent[0], (len(recurrent), capacity.states)
             self.slots = (
                 torch.empty(*lead, spec.conv_width - 1, spec.channels, dtype=dtype),

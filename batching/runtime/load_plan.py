@@ -28,14 +28,14 @@ from batching.ops.cpu.library import obstacle
 from batching.registry.fingerprint import fingerprint
 from batching.runtime.device import Device
 from batching.types.model import ModelInfo
-from batching.vision.checkpoint.find import Blind, find_tower
+from batching.vision.checkpoint.find import NoVisionTower, find_tower
 from batching.vision.checkpoint.stored import StoredTower
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class LoadPlan:
     model: ModelInfo
     config: DecoderConfig
     checkpoint: Checkpoint
@@ -76,10 +76,10 @@ class Recipe:
         )
         return hashlib.sha256(repr(shaping).encode()).digest()
 
-    def holding(self, layers: range) -> "Recipe":
+    def holding(self, layers: range) -> "LoadPlan":
         return replace(self, config=replace(self.config, held=layers), tower=self.tower if 0 in layers else None)
 
-    def moved(self, device: Device, room_bytes: int) -> "Recipe":
+    def moved(self, device: Device, room_bytes: int) -> "LoadPlan":
         """For a further device. A choice of kernels is one for the cards."""
         families = self.families
         if not device.tuned:
@@ -87,11 +87,13 @@ class Recipe:
         dtype = choose_dtype(self.model, device, prefers_float16=self.dtype == torch.float16)
         return replace(self, families=families, dtype=dtype, on_gpu=device.tuned)
 
-    def without(self, family: str) -> "Recipe":
+    def without(self, family: str) -> "LoadPlan":
         return replace(self, families=tuple(each for each in self.families if each != family))
 
 
-def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device: Device, room_bytes: int) -> Recipe:
+def make_load_plan(
+    model: ModelInfo, source: Source, config: DecoderConfig, device: Device, room_bytes: int
+) -> LoadPlan:
     settings = model.weights.settings
     ropes = make_ropes(config, settings, model.context_tokens)
     checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
@@ -101,20 +103,20 @@ def make_recipe(model: ModelInfo, source: Source, config: DecoderConfig, device:
         checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
 
     if settings.kernels not in ("auto", "torch") and (settings.kernels == "cpu") == device.tuned:
-        raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA card'}.")
+        raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA gpu'}.")
     dtype_name, families, on_host = _choose(model, config, inventory, device, room_bytes)
     if config.overflows_float16 and dtype_name == "float16":
         log.warning("%s can overflow in float16. If its logits are not finite, use --dtype float32.", model.name)
-    if isinstance(tower := find_tower(model.weights), Blind):
+    if isinstance(tower := find_tower(model.weights), NoVisionTower):
         log.warning("%s takes only text, as %s.", model.name, tower)
         tower = None
     dtype = getattr(torch, dtype_name)
-    return Recipe(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.tuned)
+    return LoadPlan(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.tuned)
 
 
 def _choose(
     model: ModelInfo, config: DecoderConfig, inventory: Inventory, device: Device, room_bytes: int
-) -> choices.Choices:
+) -> choices.LoadChoices:
     settings = model.weights.settings
     problem = None if device.tuned or settings.kernels == "torch" else obstacle()
     if problem and settings.kernels == "cpu":
@@ -123,9 +125,9 @@ def _choose(
     chosen = choices.choose(settings, config, inventory, hardware)
     if problem:
         log.warning("SLOW PATH: plain torch does all the work. %s", problem)
-        if "widened" not in chosen.families:
-            widened_bytes = weight_bytes(config, inventory, Layout("widened", 4, False), False)
-            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", widened_bytes / GIB)
+        if "dequantized" not in chosen.families:
+            dequantized_bytes = weight_bytes(config, inventory, Layout("dequantized", 4, False), False)
+            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", dequantized_bytes / GIB)
     return chosen
 
 

@@ -6,22 +6,22 @@ from dataclasses import fields, replace
 
 from torch import Tensor
 
-from batching.distributed.pipeline.stage import Leg
+from batching.distributed.pipeline.stage import PipelineStage
 from batching.layers.build import assemble, assemble_layers
 from batching.layers.decoder import Decoder, Layers
-from batching.layers.specs import ExpertsSpec
+from batching.layers.specs import MoESpec
 from batching.layers.weight_buffers import WeightBuffers
 from batching.memory.costs import model_costs
 from batching.ops.cpu.layers import cpu_kernels
-from batching.ops.kernels import TWINS, Kernels, triton_kernels
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
 from batching.ops.matmul.base import Target
-from batching.ops.matmul.choice import ProductChooser, ProductFailure
+from batching.ops.matmul.choice import MatmulChooser, MatmulFailure
 from batching.ops.reference.embedding import HostTable
 from batching.runtime.device import Device
 from batching.runtime.faults import KernelFaults, matmul_name
-from batching.runtime.load_plan import Recipe
+from batching.runtime.load_plan import LoadPlan
 from batching.runtime.runner import DecoderRunner
-from batching.runtime.warmup import Trial
+from batching.runtime.warmup import Warmup
 from batching.types.backend import LoadContext
 from batching.types.memory import Capacity
 from batching.vision.tower import Tower
@@ -30,13 +30,13 @@ log = logging.getLogger(__name__)
 
 
 class NativeModel:
-    def __init__(self, recipe: Recipe, device: Device, eager: bool) -> None:
-        self.weight_bytes, self.cache_root = recipe.weight_bytes, recipe.cache_root
-        config, model, item_bytes = recipe.config, recipe.model, recipe.dtype.itemsize
-        image_bytes = recipe.tower.workspace_bytes(item_bytes) if recipe.tower else 0
+    def __init__(self, load_plan: LoadPlan, device: Device, eager: bool) -> None:
+        self.weight_bytes, self.cache_root = load_plan.weight_bytes, load_plan.cache_root
+        config, model, item_bytes = load_plan.config, load_plan.model, load_plan.dtype.itemsize
+        image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
         self.costs = model_costs(config, model, item_bytes, image_bytes, min(device.total_bytes, device.limit_bytes))
         self.sleep_obstacle: str | None = None
-        self._recipe, self._device, self._graphs = recipe, device, not eager
+        self._load_plan, self._device, self._graphs = load_plan, device, not eager
         self._buffers = WeightBuffers(device.torch, 0)
         self._can_pin, self._has_run = True, False
 
@@ -51,9 +51,9 @@ class NativeModel:
         return self._decoder, self._kernels, self._device
 
     @property
-    def recipe(self) -> Recipe:
+    def load_plan(self) -> LoadPlan:
         """Until the load."""
-        return self._recipe
+        return self._load_plan
 
     @property
     def device(self) -> Device:
@@ -64,23 +64,23 @@ class NativeModel:
         return self._graphs
 
     def load(self, context: LoadContext) -> None:
-        recipe, model = self._recipe, self._recipe.model
-        del self._recipe  # it holds the files open
+        load_plan, model = self._load_plan, self._load_plan.model
+        del self._load_plan  # it holds the files open
         self._faults = KernelFaults(self._device)
-        recipe = self._without_faulted_products(recipe)
+        load_plan = self._without_faulted_matmuls(load_plan)
         while True:
             try:
-                self._decoder, self._kernels, capturable = self._load_decoder(recipe, context)
+                self._decoder, self._kernels, capturable = self._load_decoder(load_plan, context)
                 break
-            except ProductFailure as failure:
+            except MatmulFailure as failure:
                 log.warning(
                     "SLOW PATH: %s's quantized products are replaced. %s (see --check)", failure.family, failure
                 )
-                recipe = recipe.without(failure.family)
+                load_plan = load_plan.without(failure.family)
             self._buffers = WeightBuffers(self._device.torch, 0)
             context.on_device(gc.collect)
             context.on_device(self._device.release_memory)
-        log.info("%s computes in %s.", model.name, str(recipe.dtype).removeprefix("torch."))
+        log.info("%s computes in %s.", model.name, str(load_plan.dtype).removeprefix("torch."))
         if self._device.tuned:
             self.weight_bytes = self._buffers.size_bytes
             if self._graphs and not capturable:
@@ -94,9 +94,11 @@ class NativeModel:
         self._has_run = True
         return runner
 
-    def leg(self, capacity: Capacity, rope_pairs: int) -> Leg:
+    def leg(self, capacity: Capacity, rope_pairs: int) -> PipelineStage:
         """In place of a runner, on a further device of a split."""
-        return Leg(self._decoder, capacity, self._kernels, self._device, graphs=self._graphs, rope_pairs=rope_pairs)
+        return PipelineStage(
+            self._decoder, capacity, self._kernels, self._device, graphs=self._graphs, rope_pairs=rope_pairs
+        )
 
     def sleep(self) -> None:
         if self._device.tuned:  # a CPU's weights are on the host as it is
@@ -130,15 +132,15 @@ class NativeModel:
                 log.warning("Waking will be slower, as the host could not pin the weights: %s", error)
         return slab.to("cpu", copy=True)
 
-    def _without_faulted_products(self, recipe: Recipe) -> Recipe:
-        has_experts = any(isinstance(block, ExpertsSpec) for block in recipe.config.blocks)
-        for family in recipe.families if recipe.checkpoint.formats or has_experts else ():
+    def _without_faulted_matmuls(self, load_plan: LoadPlan) -> LoadPlan:
+        has_experts = any(isinstance(block, MoESpec) for block in load_plan.config.blocks)
+        for family in load_plan.families if load_plan.checkpoint.formats or has_experts else ():
             if family == "torch":  # it takes whatever is left
                 break
             if matmul_name(family) in self._faults:
                 self._warn_of_fault(f"{family}'s quantized products are replaced", matmul_name(family))
-                recipe = recipe.without(family)
-        return recipe
+                load_plan = load_plan.without(family)
+        return load_plan
 
     def _without_faulted_kernels(self, kernels: Kernels) -> Kernels:
         for name in (field.name for field in fields(kernels)):
@@ -149,48 +151,56 @@ class NativeModel:
     def _warn_of_fault(self, consequence: str, kernel: str) -> None:
         log.warning("SLOW PATH: %s. %s %s", consequence, self._faults.reason(kernel), self._faults.remedy(kernel))
 
-    def _load_decoder(self, recipe: Recipe, context: LoadContext) -> tuple[Layers, Kernels, bool]:
+    def _load_decoder(self, load_plan: LoadPlan, context: LoadContext) -> tuple[Layers, Kernels, bool]:
         """With the kernels that passed their trial, and whether a graph can hold a step."""
-        device, model = self._device, recipe.model
-        buffers = self._buffers = WeightBuffers(device.torch, recipe.weight_bytes)
+        device, model = self._device, load_plan.model
+        buffers = self._buffers = WeightBuffers(device.torch, load_plan.weight_bytes)
         precise = model.weights.settings.dtype == "float32"
-        hardware = device.torch, recipe.dtype, device.processors, device.capability
+        hardware = device.torch, load_plan.dtype, device.processors, device.capability
         target = Target(*hardware, buffers.keep, precise, buffers.allocate)
-        products = ProductChooser(recipe.families, model.weights.settings.kernels, target)
+        matmuls = MatmulChooser(load_plan.families, model.weights.settings.kernels, target)
 
         def home(table: Tensor, shared: bool) -> Tensor | HostTable:
-            if recipe.tables_on_host and not shared:
+            if load_plan.tables_on_host and not shared:
                 try:
                     return HostTable(device.pin(table))
                 except RuntimeError as error:  # WSL pins little
                     log.warning("Embeddings stay on the device, as the host could not pin them: %s", error)
             return buffers.keep(table)
 
-        load = recipe.loader(recipe.checkpoint, recipe.config, target, products, context)
-        decoder = assemble(load, recipe.ropes, home) if recipe.config.has_ends else assemble_layers(load, recipe.ropes)
-        if recipe.tower and isinstance(decoder, Decoder):
-            decoder = replace(decoder, tower=Tower(recipe.tower, target, context))
+        load = load_plan.loader(load_plan.checkpoint, load_plan.config, target, matmuls, context)
+        decoder = (
+            assemble(load, load_plan.ropes, home)
+            if load_plan.config.has_ends
+            else assemble_layers(load, load_plan.ropes)
+        )
+        if load_plan.tower and isinstance(decoder, Decoder):
+            decoder = replace(decoder, tower=Tower(load_plan.tower, target, context))
         if device.tuned and model.weights.settings.kernels == "torch":
             log.warning("SLOW PATH: plain torch replaces every kernel, as --kernels torch asks.")
-            kernels = TWINS
+            kernels = REFERENCE_KERNELS
         else:
-            kernels = self._candidate_kernels() if device.tuned or "cpu" in recipe.families else TWINS
-        if device.tuned and kernels is not TWINS:
+            kernels = self._candidate_kernels() if device.tuned or "cpu" in load_plan.families else REFERENCE_KERNELS
+        if device.tuned and kernels is not REFERENCE_KERNELS:
             kernels = self._without_faulted_kernels(kernels)
-            trial = Trial(model, decoder, device, self._faults)
-            trial.compile(kernels, products, context)
-            trial.tune(kernels, products, context)
-            kernels = context.on_device(lambda: trial.examine(kernels, products))
-        for family, matrices in products.used.items():
-            if family == "widened":
+            trial = Warmup(model, decoder, device, self._faults)
+            trial.compile(kernels, matmuls, context)
+            trial.tune(kernels, matmuls, context)
+            kernels = context.on_device(lambda: trial.examine(kernels, matmuls))
+        for family, matrices in matmuls.used.items():
+            if family == "dequantized":
                 log.warning("SLOW PATH: %d quantized matrices are widened to 16 bits in memory.", matrices)
             elif family == "torch":
                 log.warning("SLOW PATH: %d quantized matrices are unpacked by plain torch in every step.", matrices)
             else:
                 log.info("%d quantized matrices run on %s's kernels.", matrices, family)
-        if products.used["exllamav2"]:
+        if matmuls.used["exllamav2"]:
             self.sleep_obstacle = "exllamav2's kernels hold the addresses of its weights"
-        return decoder, kernels, products.capturable and (kernels.capturable if device.tuned else kernels is not TWINS)
+        return (
+            decoder,
+            kernels,
+            matmuls.capturable and (kernels.capturable if device.tuned else kernels is not REFERENCE_KERNELS),
+        )
 
     def _candidate_kernels(self) -> Kernels:
         if not self._device.tuned:
@@ -199,4 +209,4 @@ class NativeModel:
             return triton_kernels(self._device.processors)
         except ImportError as error:
             log.warning("SLOW PATH: plain torch replaces every kernel, as Triton is missing: %s (see --check)", error)
-            return TWINS
+            return REFERENCE_KERNELS

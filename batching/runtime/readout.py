@@ -10,7 +10,7 @@ from batching.runtime.device import Device
 from batching.runtime.sampling.logprobs import Scores
 from batching.types.model import Pooling
 from batching.types.request import Logprobs
-from batching.types.step import Work
+from batching.types.step import ScheduledTokens
 
 _SLICE_TOKENS = 64  # a step's logits for all tokens would take gigabytes
 _POOLS: dict[Pooling, Callable[[Tensor], Tensor]] = {
@@ -23,7 +23,9 @@ _POOLS: dict[Pooling, Callable[[Tensor], Tensor]] = {
 class Readout:
     """Making one launches its work, and `read` may follow once the step has been waited for."""
 
-    def __init__(self, work: Sequence[Work], states: Tensor, head: Callable[[Tensor], Tensor], device: Device) -> None:
+    def __init__(
+        self, work: Sequence[ScheduledTokens], states: Tensor, head: Callable[[Tensor], Tensor], device: Device
+    ) -> None:
         self._scores: dict[int, list[Scores]] = {}
         self._vectors: dict[int, Tensor] = {}
         for index, (each, end) in enumerate(zip(work, accumulate(each.tokens for each in work), strict=True)):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.layers.decoder import Decoder
-from batching.layers.forward import Placement
+from batching.layers.forward import ForwardBatch
 from batching.ops.kernels import Kernels
 from batching.runtime.device import Device
 from batching.runtime.lora import Adapted
@@ -106,7 +106,7 @@ class DecoderRunner(SamplingRunner):
 
     def _embed(
         self, shape: Shape, fields: Fields[Tensor], adapted: Adapted | None, has_images: bool
-    ) -> tuple[Overlaid, Placement]:
+    ) -> tuple[Overlaid, ForwardBatch]:
         # The host may not have seen the last token yet, so tokens come from the rows.
         tokens = self.rows.state.tokens.view(-1).index_select(0, fields.token_places)
         if shape.stepwise:

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from batching.layers.decoder import Layers
-from batching.layers.forward import Placement
+from batching.layers.forward import ForwardBatch
 from batching.ops.batch import Batch
 from batching.ops.kernels import Kernels
 from batching.runtime.device import Device
-from batching.runtime.kv_cache import Caches
+from batching.runtime.kv_cache import KVCache
 from batching.runtime.lora import Adapted, AdapterSlots
 from batching.runtime.step_buffer import SPAN_WORDS, Fields, Shape, encode
 from batching.types.memory import Capacity
@@ -27,7 +27,7 @@ class Stage:
         rows = capacity.rows + 1  # the last is for padding, and its tables hold the spare pages
         width = -(-capacity.context_tokens // (4 * PAGE_TOKENS)) * 4  # each table starts at a multiple of 16 bytes
         with device.torch:
-            self.caches = Caches(layers.config, capacity, layers.dtype)
+            self.caches = KVCache(layers.config, capacity, layers.dtype)
             self._inputs = torch.zeros(Shape.most_words(capacity), dtype=torch.int32)
             tables = [torch.full((rows, width), spare, dtype=torch.int32) for spare in capacity.table_pages]
             self._tables = torch.stack(tables)
@@ -57,7 +57,7 @@ class Stage:
 
     def place(
         self, fields: Fields[Tensor], adapted: Adapted | None, horizons: Tensor | None, rope_positions: Tensor | None
-    ) -> Placement:
+    ) -> ForwardBatch:
         """This part runs inside the step's graph."""
         caches, tables, spans = self.caches, self._tables, fields.spans.view(-1, SPAN_WORDS)
         tables.view(-1).scatter_(0, fields.new_page_places.view(torch.int64), fields.new_pages)
@@ -68,7 +68,9 @@ class Stage:
         }
         adapt = self.adapters.hook(adapted, fields.token_rows) if adapted else None
         has_prompts, real_tokens = len(fields.tiles) > 0, fields.real_tokens if self.padded else None
-        return Placement(batches, caches.pages, spans, caches.states, has_prompts, rope_positions, adapt, real_tokens)
+        return ForwardBatch(
+            batches, caches.pages, spans, caches.states, has_prompts, rope_positions, adapt, real_tokens
+        )
 
     def end(self, plan: StepPlan) -> None:
         for work in plan.work:

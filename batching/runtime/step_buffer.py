@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batching.ops.batch import TILE_TOKENS
 from batching.types.memory import Capacity
-from batching.types.step import MOST_STEPWISE_TOKENS, PAGE_TOKENS, StepPlan, Work
+from batching.types.step import MOST_STEPWISE_TOKENS, PAGE_TOKENS, ScheduledTokens, StepPlan
 
 _DECODE_SIZES = 1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32)
 _MIXED_TOKENS = 16, 32, *range(64, 513, 64), *range(640, 2049, 128)
@@ -112,7 +112,11 @@ class Shape:
 
 
 def encode(
-    work: tuple[Work, ...], shape: Shape, capacity: Capacity, table_width: int, state_of: Mapping[int, int] | None
+    work: tuple[ScheduledTokens, ...],
+    shape: Shape,
+    capacity: Capacity,
+    table_width: int,
+    state_of: Mapping[int, int] | None,
 ) -> NDArray[np.int32]:
     """All that the host can work out, since each operation on the device would be a launch in every step.
 
@@ -160,7 +164,7 @@ def encode(
     return array
 
 
-def _add_drafts(fields: Fields[NDArray[np.int32]], work: tuple[Work, ...]) -> None:
+def _add_drafts(fields: Fields[NDArray[np.int32]], work: tuple[ScheduledTokens, ...]) -> None:
     """Every token attends as a sequence's only one does. That is sound, as all are stored before any is read."""
     guesses = [token for each in work for token in (-1,) * each.tokens + each.draft]
     fields.guesses[: len(guesses)], fields.decodes[: len(guesses)] = guesses, 1

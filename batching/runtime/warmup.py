@@ -13,16 +13,16 @@ from functools import partial
 import psutil
 import torch
 
-from batching.distributed.pipeline.stage import Baton, Leg
+from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage
 from batching.layers.decoder import Decoder, Layers
 from batching.layers.projections import projections
 from batching.layers.specs import AttentionSpec, Heads
-from batching.ops.kernels import TWINS, Kernels
-from batching.ops.matmul.choice import Probe, ProductChooser
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
+from batching.ops.matmul.choice import MatmulChooser, Probe
 from batching.ops.reference.lora import example, size_unit
 from batching.ops.triton.launch import Launch, diverted
 from batching.ops.triton.tuning import Tuner
-from batching.ops.verify import Examiner, require_agreement
+from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.device import Device
 from batching.runtime.faults import KernelFaults, matmul_name
 from batching.runtime.runner import DecoderRunner
@@ -35,7 +35,7 @@ from batching.types.backend import LoadContext
 from batching.types.memory import Capacity
 from batching.types.model import ModelInfo
 from batching.types.request import Request
-from batching.types.step import StepPlan, StepResult, Work
+from batching.types.step import ScheduledTokens, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ _REQUESTS = (
 )
 
 
-class Trial:
+class Warmup:
     """Prepares a model's kernels on a GPU. Each runs under a guard, which names it if it faults."""
 
     def __init__(self, model: ModelInfo, decoder: Layers, device: Device, faults: KernelFaults) -> None:
@@ -58,7 +58,7 @@ class Trial:
         if device.cache_folder:
             self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
 
-    def compile(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
+    def compile(self, kernels: Kernels, matmuls: MatmulChooser, context: LoadContext) -> None:
         """Triton and humming keep their results on disk, so a later load compiles nothing."""
         launches: dict[object, Launch] = {}
 
@@ -68,8 +68,8 @@ class Trial:
                 job()
 
         # Triton's launches are only noted here. humming compiles in its first call.
-        context.report("Preparing kernels", 0, total := len(products.probes) + 1)
-        for done, probe in enumerate(products.probes.values(), 1):
+        context.report("Preparing kernels", 0, total := len(matmuls.probes) + 1)
+        for done, probe in enumerate(matmuls.probes.values(), 1):
             context.on_device(partial(dry, partial(self._probe, probe, compare=False)))
             context.report("Preparing kernels", done, total)
         with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
@@ -84,12 +84,12 @@ class Trial:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def tune(self, kernels: Kernels, products: ProductChooser, context: LoadContext) -> None:
+    def tune(self, kernels: Kernels, matmuls: MatmulChooser, context: LoadContext) -> None:
         """Choose the launch shapes that `compile` found no choice for."""
         if self._tuner is None or not self._tuner.has_open_offers:
             return
-        jobs = [partial(self._probe, probe, compare=False) for probe in products.probes.values()]
-        if kernels.attend is not TWINS.attend:
+        jobs = [partial(self._probe, probe, compare=False) for probe in matmuls.probes.values()]
+        if kernels.attend is not REFERENCE_KERNELS.attend:
             blocks = self._decoder.config.blocks
             forms = dict.fromkeys((block.heads, block.sinks) for block in blocks if isinstance(block, AttentionSpec))
             jobs += [partial(self._attend, kernels, *form) for form in forms]
@@ -98,16 +98,16 @@ class Trial:
             context.on_device(self._tuner.timing()(job))
         context.report("Tuning kernels", len(jobs), len(jobs))
 
-    def examine(self, kernels: Kernels, products: ProductChooser) -> Kernels:
+    def examine(self, kernels: Kernels, matmuls: MatmulChooser) -> Kernels:
         """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""
-        for probe in products.probes.values():
+        for probe in matmuls.probes.values():
             self._probe(probe, compare=True)
-        examiner = Examiner(kernels, self._faults.guard)
-        self._run(examiner.kernels)
+        verifier = KernelVerifier(kernels, self._faults.guard)
+        self._run(verifier.kernels)
         self._faults.acquit()
-        for name, reason in examiner.failures.items():
+        for name, reason in verifier.failures.items():
             log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
-        return examiner.survivors()
+        return verifier.survivors()
 
     def _probe(self, probe: Probe, compare: bool) -> None:
         with self._faults.guard(matmul_name(probe.family)):
@@ -141,7 +141,7 @@ class Trial:
         while plan := scheduler.plan():
             scheduler.retire(step(plan))
         if stage.caches.states:  # only their kernels treat a draft in a way of its own
-            step(StepPlan((), (Work(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
+            step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
 
     def _steps(self, capacity: Capacity, kernels: Kernels) -> tuple[Stage, Callable[[StepPlan], StepResult]]:
         if isinstance(self._decoder, Decoder):
@@ -157,8 +157,11 @@ class Trial:
             return runner.stage, whole_step
 
         # Layers from the middle of a model get noise, and sample nothing.
-        leg, dice = Leg(self._decoder, capacity, kernels, self._device, graphs=False), torch.Generator().manual_seed(0)
-        noise = Baton(*(torch.randn(each.shape, generator=dice) for each in leg.baton))
+        leg, dice = (
+            PipelineStage(self._decoder, capacity, kernels, self._device, graphs=False),
+            torch.Generator().manual_seed(0),
+        )
+        noise = IntermediateTensors(*(torch.randn(each.shape, generator=dice) for each in leg.baton))
 
         def leg_step(plan: StepPlan) -> StepResult:
             leg.forward(plan, Shape.exact(plan), False, noise)

@@ -11,22 +11,30 @@ from itertools import islice
 
 from batching.errors import BatchingError, ContextOverflow, InvalidRequest
 from batching.scheduling.fairness import Fairness
-from batching.scheduling.kv_cache.manager import Cache
+from batching.scheduling.kv_cache.manager import KVCacheManager
 from batching.scheduling.pacing import Pacer
-from batching.scheduling.sequence import Sequence
+from batching.scheduling.sequence import SequenceState
 from batching.scheduling.speculative import Drafter
 from batching.types.memory import Capacity
 from batching.types.request import FinishReason, Logprobs, Request
-from batching.types.step import MOST_STEPWISE_TOKENS, NO_TOKEN, PAGE_TOKENS, Admission, StepPlan, StepResult, Work
+from batching.types.step import (
+    MOST_STEPWISE_TOKENS,
+    NO_TOKEN,
+    PAGE_TOKENS,
+    Admission,
+    ScheduledTokens,
+    StepPlan,
+    StepResult,
+)
 
-_Step = list[tuple[Sequence, Work]]
+_Step = list[tuple[SequenceState, ScheduledTokens]]
 # Each halves a step's prompt tokens. After the last, a step has one prompt, which is then to blame if memory runs out.
 MOST_SHRINKS = 3
 
 
 @dataclass(slots=True)
 class Output:
-    sequence: Sequence
+    sequence: SequenceState
     token: int  # NO_TOKEN has ended the sequence
     logprobs: Logprobs | None
     finish: FinishReason | None
@@ -37,11 +45,11 @@ class Output:
 class Scheduler:
     def __init__(self, capacity: Capacity, root: bytes, shrinks: int = 0) -> None:
         self.capacity, self.shrinks = capacity, shrinks
-        self.cache, self.fairness = Cache(capacity), Fairness()
+        self.cache, self.fairness = KVCacheManager(capacity), Fairness()
         # Ordered sets, oldest first.
-        self.waiting: dict[Sequence, None] = {}
-        self.running: dict[Sequence, None] = {}
-        self.leaving: dict[Sequence, None] = {}  # ended or preempted, with steps in flight
+        self.waiting: dict[SequenceState, None] = {}
+        self.running: dict[SequenceState, None] = {}
+        self.leaving: dict[SequenceState, None] = {}  # ended or preempted, with steps in flight
         self.preemptions = 0
         self._root = root
         self._free_rows = list(reversed(range(capacity.rows)))
@@ -54,11 +62,11 @@ class Scheduler:
         return not (self.waiting or self.running or self._in_flight)
 
     @property
-    def suspect(self) -> Sequence | None:
+    def suspect(self) -> SequenceState | None:
         """The last sequence of the oldest step in flight. Without a step, the one whose pages are being restored."""
         return self._in_flight[0][1][-1][0] if self._in_flight else self.fairness.next_waiting()
 
-    def add(self, request: Request, earlier: Sequence | None = None) -> Sequence:
+    def add(self, request: Request, earlier: SequenceState | None = None) -> SequenceState:
         """It goes on from where it had come `earlier`, in another scheduler."""
         context, tokens = self.capacity.context_tokens, list(earlier.tokens if earlier else request.prompt)
         ContextOverflow.check(len(tokens), context)
@@ -68,14 +76,14 @@ class Scheduler:
                 f"{self.capacity.step_tokens}. Raise --max-input-len."
             )
         limit = context if request.max_tokens is None else min(context, len(request.prompt) + request.max_tokens)
-        sequence = Sequence(request, tokens, limit, self._root)
+        sequence = SequenceState(request, tokens, limit, self._root)
         if earlier:
             sequence.cached_tokens, sequence.prompt_logprobs = earlier.cached_tokens, earlier.prompt_logprobs
         self.waiting[sequence] = None
         self.fairness.wait(sequence, ahead=False)
         return sequence
 
-    def end(self, sequence: Sequence) -> None:
+    def end(self, sequence: SequenceState) -> None:
         sequence.ended = True
         self.waiting.pop(sequence, None)
         self.fairness.leave(sequence)
@@ -196,7 +204,7 @@ class Scheduler:
             while (rows < count or tokens < 0 or not has_preempted) and self.fairness.is_owed(party, count):
                 rows, tokens, has_preempted = rows + 1, tokens + len(self._preempt().tokens), True
 
-    def _append(self, sequence: Sequence, token: int) -> FinishReason | None:
+    def _append(self, sequence: SequenceState, token: int) -> FinishReason | None:
         sequence.tokens.append(token)
         if token == NO_TOKEN or token in sequence.request.end_tokens:
             self.end(sequence)
@@ -206,7 +214,7 @@ class Scheduler:
             return "length"
         return None
 
-    def _admit(self, sequence: Sequence) -> Admission | None:
+    def _admit(self, sequence: SequenceState) -> Admission | None:
         preempted = any(not other.ended for other in self.leaving)  # they go first
         if not self._free_rows or preempted or sequence.restorable:
             return None
@@ -219,7 +227,7 @@ class Scheduler:
             self.fairness.run(sequence)
         return admission
 
-    def _make_room(self, sequence: Sequence, preempt: bool = True) -> int:
+    def _make_room(self, sequence: SequenceState, preempt: bool = True) -> int:
         """The tokens that it has room for. If no step in flight will free pages, a preemption must."""
         while sequence in self.running:
             if (room := self.cache.room_tokens(sequence)) >= sequence.least_tokens:
@@ -229,19 +237,19 @@ class Scheduler:
             self._preempt()
         return 0
 
-    def _preempt(self) -> Sequence:
+    def _preempt(self) -> SequenceState:
         self.preemptions += 1
         self._evict(sequence := self.fairness.first_to_yield(self.running))
         return sequence
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _evict(self, sequence: SequenceState) -> None:
         del self.running[sequence]
         self.fairness.leave(sequence)
         self.leaving[sequence] = None
         if not sequence.in_flight:
             self._release(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: SequenceState) -> None:
         del self.leaving[sequence]
         self.cache.release(sequence)
         self._free_rows.append(sequence.row)

@@ -9,7 +9,7 @@ from batching.types.step import PAGE_TOKENS
 
 
 @dataclass(slots=True, eq=False)
-class Sequence:
+class SequenceState:
     request: Request
     tokens: list[int]  # the prompt, and what retired steps have sampled
     limit_tokens: int  # the reply ends when `tokens` is this long

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Collection
 from itertools import cycle, islice
 
-from batching.scheduling.sequence import Sequence
+from batching.scheduling.sequence import SequenceState
 from batching.types.memory import Capacity
 from batching.types.step import MOST_STEPWISE_TOKENS, PAGE_TOKENS
 
@@ -51,10 +51,10 @@ class Drafter:
     def __init__(self, capacity: Capacity) -> None:
         self._most_tokens = min(MOST_STEPWISE_TOKENS, capacity.logit_rows)
         self._is_recurrent = bool(capacity.states)  # such layers take accepted tokens in again
-        self._guessers: dict[Sequence, _Guesser] = {}
+        self._guessers: dict[SequenceState, _Guesser] = {}
         self._step_s, self._token_cost = 0.0, _USUAL_TOKEN_COST
 
-    def propose(self, running: Collection[Sequence]) -> dict[Sequence, tuple[int, ...]] | None:
+    def propose(self, running: Collection[SequenceState]) -> dict[SequenceState, tuple[int, ...]] | None:
         """The drafts for a stepwise step, or None if an ordinary one is better."""
         if len(running) > _MOST_STREAMS or any(each.planned_tokens < len(each.request.prompt) for each in running):
             return None

@@ -36,7 +36,7 @@ def _size(spec: object) -> int:
     return len(spec if isinstance(spec, str) else json.dumps(spec, ensure_ascii=False, separators=(",", ":")))
 
 
-class Places:
+class ConcurrencyLimit:
     """Each tenant has its own, so that one cannot fill the queue for the others."""
 
     def __init__(self, limits: Limits) -> None:

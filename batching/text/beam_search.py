@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from batching.errors import InvalidRequest
 from batching.settings import Sampling
 from batching.text.merge import merge
-from batching.types.request import Delta, Generator, Logprobs, Request
+from batching.types.request import Delta, EngineClient, Logprobs, Request
 
 # Clients send the samplers among these unasked, and a search draws nothing.
 _HARMLESS = {"stop", "temperature", "top_k", "top_p", "min_p"}
@@ -22,15 +22,15 @@ class _Beam:
 
 
 def check_searchable(request: Request, sampling: Sampling) -> None:
-    steering = sorted(sampling.model_dump(exclude_defaults=True).keys() - _HARMLESS)
-    if steering or request.guide:
-        what = steering[0] if steering else "a format, a forced tool, a thinking budget, min_tokens or a ban"
+    processors = sorted(sampling.model_dump(exclude_defaults=True).keys() - _HARMLESS)
+    if processors or request.constraint:
+        what = processors[0] if processors else "a format, a forced tool, a thinking budget, min_tokens or a ban"
         problem = f"Beams follow the model's own logprobs, so they cannot be used with {what}."
         raise InvalidRequest(f"use_beam_search: {problem}", "use_beam_search")
 
 
 async def search(
-    engine: Generator, request: Request, width: int, length_penalty: float, stops: Callable[[tuple[int, ...]], bool]
+    engine: EngineClient, request: Request, width: int, length_penalty: float, stops: Callable[[tuple[int, ...]], bool]
 ) -> AsyncGenerator[list[Delta], None]:
     """Yields an empty list after each step, and at last a delta for each of the best replies, the best first."""
 

@@ -12,15 +12,17 @@ from batching.metrics.request_log import RequestRecord
 from batching.text.beam_search import search
 from batching.text.echo import Echo, echo_of
 from batching.text.merge import merge
-from batching.text.requests import Job, logprob_bytes
+from batching.text.requests import RequestGroup, logprob_bytes
 from batching.types.conversation import Event, Finish, Text, ToolCall, Usage, Written
-from batching.types.request import Delta, Generator
+from batching.types.request import Delta, EngineClient
 
 Progress = AsyncGenerator[list[Event], None]  # an empty list still shows that the work goes on
 
 
 class Choices:
-    def __init__(self, engine: Generator, job: Job, first_index: int, record: RequestRecord, memory: Claim) -> None:
+    def __init__(
+        self, engine: EngineClient, job: RequestGroup, first_index: int, record: RequestRecord, memory: Claim
+    ) -> None:
         self._engine, self._job, self._record, self._memory = engine, job, record, memory
         self._indexes = range(first_index, first_index + job.options.n)
         self._echo = Echo()
@@ -101,7 +103,7 @@ class Choices:
 class _Choice:
     """Turns one reply's deltas into events."""
 
-    def __init__(self, job: Job, index: int, record: RequestRecord) -> None:
+    def __init__(self, job: RequestGroup, index: int, record: RequestRecord) -> None:
         self.index, self.has_ended = index, False
         self._job, self._record = job, record
         self._detokenizer, self._reader = job.detokenizer(), job.prompt.reader()

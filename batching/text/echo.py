@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from batching.text.detokenizer import Detokenizer
-from batching.text.requests import Job
+from batching.text.requests import RequestGroup
 from batching.types.conversation import ScoredToken
 from batching.types.request import Delta, Logprobs
 
@@ -18,7 +18,7 @@ class Echo:
     prompt_logprobs: tuple[ScoredToken, ...] = ()  # and these beside them
 
 
-def echo_of(job: Job, first: Delta) -> Echo:
+def echo_of(job: RequestGroup, first: Delta) -> Echo:
     given, options = job.echoed, job.options
     # A BOS that the client did not write takes no room in its text.
     shown = {text for text in job.tokenizer.special_tokens.values() if not isinstance(given, str) or text in given}

@@ -22,7 +22,7 @@ from batching.text.merge import merge
 from batching.text.replies import Replies
 from batching.text.requests import BYTES_A_TOKEN
 from batching.text.tokenizer import Tokenizer
-from batching.types.model import ModelInfo, Weights
+from batching.types.model import ModelInfo, ModelKey
 from batching.types.request import Request
 
 Input = str | tuple[int, ...]
@@ -138,7 +138,7 @@ def _finish(model: ModelInfo, pooled: list[bytes], dimensions: int | None, norma
 
 
 @lru_cache(maxsize=16)
-def _describe(weights: Weights) -> tuple[Embedder, bool]:
+def _describe(weights: ModelKey) -> tuple[Embedder, bool]:
     config = open_source(weights.path).config
     return config["embedder"], is_encoder(config)
 

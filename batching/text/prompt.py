@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from batching.types.conversation import Part, Text
-from batching.types.request import Image, Thinking
+from batching.types.request import Image, ReasoningMarkers
 
 
 class Reader:
@@ -27,6 +27,6 @@ class Prompt:
     markers: tuple[str, ...] = ()  # stop strings that end the assistant's turn
     end_tokens: frozenset[int] = frozenset()  # besides the model's own
     grammar: str | None = None
-    thinking: Thinking | None = None
+    thinking: ReasoningMarkers | None = None
     read_specials: frozenset[str] = frozenset()  # special tokens that the reader is given as text
     reader: Callable[[], Reader] = Reader

@@ -10,35 +10,35 @@ from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, TimedOut
 from batching.metrics.request_log import RequestLog
 from batching.settings import ServerSettings
-from batching.text.admission import Places, check_limits
+from batching.text.admission import ConcurrencyLimit, check_limits
 from batching.text.chat.prompts import ChatPrompts
 from batching.text.choices import Choices
 from batching.text.grammars.formats import prepare
 from batching.text.merge import merge
-from batching.text.requests import Job, jobs_for
+from batching.text.requests import RequestGroup, jobs_for
 from batching.text.tokenizer import Tokenizer
 from batching.text.watchdog import Watchdog
 from batching.types.backend import T
 from batching.types.caller import current_caller
 from batching.types.conversation import Conversation, Event, RawPrompts
-from batching.types.model import ModelInfo, Weights
-from batching.types.request import Generator
+from batching.types.model import ModelInfo, ModelKey
+from batching.types.request import EngineClient
 from batching.vision.loader import ImageLoader, Preprocess
 
 
 class Replies:
     def __init__(
         self,
-        engine: Generator,
+        engine: EngineClient,
         settings: ServerSettings,
         preprocess: Preprocess | None = None,
         memory: Budget | None = None,
     ) -> None:
         self._memory = memory or request_memory(settings)
         self.requests = RequestLog()
-        self.engine, self.limits, self.places = engine, settings, Places(settings)
+        self.engine, self.limits, self.places = engine, settings, ConcurrencyLimit(settings)
         self._timeout_s = settings.timeout
-        self.tokenizer: Callable[[Weights], Tokenizer] = lru_cache(8)(
+        self.tokenizer: Callable[[ModelKey], Tokenizer] = lru_cache(8)(
             lambda weights: Tokenizer(open_source(weights.path))
         )
         self._images = ImageLoader(settings, preprocess)
@@ -102,7 +102,7 @@ class Replies:
         except TimeoutError:
             raise TimedOut(f"The request got nothing for {self._timeout_s:g} s (--timeout).") from None
 
-    def _jobs(self, asked: Conversation | RawPrompts, model: ModelInfo) -> list[Job]:
+    def _jobs(self, asked: Conversation | RawPrompts, model: ModelInfo) -> list[RequestGroup]:
         if model.pooling:
             problem = f"{model.name} is an embedding model, which writes no text. Use /v1/embeddings."
             raise InvalidRequest(f"model: {problem}", "model")

@@ -17,7 +17,7 @@ from batching.text.prompt import Prompt
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import Conversation, Options, RawPrompts
 from batching.types.model import ModelInfo
-from batching.types.request import Guide, Request
+from batching.types.request import Constraint, Request
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _BYTES_A_LOGPROB = 512  # as the engine reports it, with its token's text, and i
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class RequestGroup:
     """One prompt, with all that its choices share."""
 
     prompt: Prompt
@@ -62,7 +62,7 @@ def logprob_bytes(tokens: int, alternatives: int) -> int:
 
 def jobs_for(
     asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
-) -> list[Job]:
+) -> list[RequestGroup]:
     options, is_raw = asked.options, isinstance(asked, RawPrompts)
     options = replace(
         options,
@@ -80,7 +80,7 @@ def jobs_for(
     seed = random.getrandbits(64) if options.seed is None else options.seed
     specials = set(tokenizer.special_tokens.values())
 
-    jobs: list[Job] = []
+    jobs: list[RequestGroup] = []
     for prompt, echoed in _prompts(asked, model, tokenizer, chat, limits):
         if not prompt.tokens:
             raise InvalidRequest("prompt: It is empty.", "prompt")
@@ -96,7 +96,7 @@ def jobs_for(
             options.stop_tokens if options.ignore_eos else options.stop_tokens | end_tokens,
             options.top_logprobs if tries == options.n else options.top_logprobs or 0,  # the best go by their logprobs
             prompt.shared_tokens,
-            _guide(prompt, options, end_tokens, tokenizer),
+            _constraint(prompt, options, end_tokens, tokenizer),
             prompt.images,
             prompt.unsplit,
             dry_breakers=breakers,
@@ -113,7 +113,7 @@ def jobs_for(
             first = replace(first, prompt_logprobs=max(counts), max_tokens=max_tokens)
         stops = sampling.stop if options.ignore_eos else sampling.stop + prompt.markers
         shown = prompt.read_specials if options.skip_special_tokens else specials
-        jobs.append(Job(prompt, options, (first, *others), tokenizer, stops, shown, is_raw, echoed))
+        jobs.append(RequestGroup(prompt, options, (first, *others), tokenizer, stops, shown, is_raw, echoed))
     return jobs
 
 
@@ -161,7 +161,9 @@ def _kept_tokens(asked: RawPrompts, model: ModelInfo) -> int:
     return max(1, model.context_tokens - (asked.options.max_tokens or 1))
 
 
-def _guide(prompt: Prompt, options: Options, end_tokens: frozenset[int], tokenizer: Tokenizer) -> Guide | None:
+def _constraint(
+    prompt: Prompt, options: Options, end_tokens: frozenset[int], tokenizer: Tokenizer
+) -> Constraint | None:
     """None if there is nothing to enforce."""
     # A word has other tokens after a space.
     banned = {tokenizer.encode(form) for text in options.banned_strings if text for form in (text, " " + text.lstrip())}
@@ -169,5 +171,5 @@ def _guide(prompt: Prompt, options: Options, end_tokens: frozenset[int], tokeniz
     has_budget = prompt.thinking and prompt.thinking.budget_tokens is not None
     if prompt.grammar or has_budget or options.min_tokens or banned or options.allowed_tokens:
         runs = tuple(sorted(filter(None, banned)))
-        return Guide(prompt.grammar, prompt.thinking, options.min_tokens, runs, options.allowed_tokens)
+        return Constraint(prompt.grammar, prompt.thinking, options.min_tokens, runs, options.allowed_tokens)
     return None

@@ -6,7 +6,7 @@ The records that are made for each token are not frozen, which would triple thei
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar, runtime_checkable
 
-from batching.types.memory import Capacity, Costs, Defaults, Share, Site
+from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import Adapter, ModelInfo
 from batching.types.step import (
     StepPlan,
@@ -46,7 +46,7 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class Adapting(Protocol):
+class SupportsLoRA(Protocol):
     """A runner that has slots for adapters."""
 
     def read_adapter(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
@@ -54,7 +54,7 @@ class Adapting(Protocol):
 
 
 @runtime_checkable
-class CapturingAhead(Protocol):
+class SupportsGraphCapture(Protocol):
     """A runner that can use idle time to capture the graphs of steps that have not come yet."""
 
     @property
@@ -75,7 +75,7 @@ class LoadContext(Protocol):
         """Raises `Unloaded` if the load was called off."""
 
 
-class Handle(Protocol):
+class Model(Protocol):
     """A model's weights and kernels, which outlast its runners. The device thread calls all but `load`."""
 
     @property
@@ -83,7 +83,7 @@ class Handle(Protocol):
         """On the device. Before the load it is an estimate."""
 
     @property
-    def costs(self) -> Costs: ...
+    def costs(self) -> MemoryCosts: ...
 
     @property
     def cache_root(self) -> bytes:
@@ -110,11 +110,11 @@ class Handle(Protocol):
 
 
 @runtime_checkable
-class Split(Protocol):
+class PipelineParallel(Protocol):
     """A handle whose layers are on several devices. Its `weight_bytes` are those on all."""
 
     @property
-    def shares(self) -> Sequence[Share]: ...
+    def shares(self) -> Sequence[DeviceShare]: ...
 
 
 class Backend(Protocol):
@@ -124,7 +124,7 @@ class Backend(Protocol):
     label: str
     total_bytes: int
     has_own_memory: bool  # apart from the host's
-    defaults: Defaults
+    defaults: DeviceDefaults
     launches: Mapping[str, int]  # of forward passes and samplers so far: `graph` and `eager`
 
     @property
@@ -133,10 +133,10 @@ class Backend(Protocol):
     def enter_thread(self) -> None:
         """Called once, on the device thread."""
 
-    def open(self, model: ModelInfo, room_bytes: int) -> Handle:
+    def open(self, model: ModelInfo, room_bytes: int) -> Model:
         """Reads no weight, and raises if the model is of a kind that cannot load."""
 
-    def split(self, model: ModelInfo, whole: Handle, sites: Sequence[Site]) -> Handle:
+    def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace]) -> Model:
         """`whole` itself, if that is best. Raises with the reason if no split helps."""
 
     def free_bytes(self, grants: Mapping[str, int]) -> int:

@@ -16,7 +16,7 @@ Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description"
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class OutputFormat:
     """What the reply must fit. Any JSON object is the schema {"type": "object"}."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
@@ -33,7 +33,7 @@ class Options:
     n: int = 1
     ignore_eos: bool = False
     top_logprobs: int | None = None
-    format: Format | None = None
+    format: OutputFormat | None = None
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     skip_special_tokens: bool = True

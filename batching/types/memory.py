@@ -29,7 +29,7 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True)
-class Costs:
+class MemoryCosts:
     """Bytes that a model needs for each..."""
 
     cached_token: int
@@ -45,7 +45,7 @@ class Costs:
 
 
 @dataclass(frozen=True, slots=True)
-class Defaults:
+class DeviceDefaults:
     """What suits a kind of device."""
 
     step_tokens: int
@@ -54,19 +54,19 @@ class Defaults:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class DeviceSpace:
     """A device, and the memory that a model could have there."""
 
     name: str
-    is_card: bool
-    defaults: Defaults
+    is_gpu: bool
+    defaults: DeviceDefaults
     free_bytes: int
 
 
-class Share(NamedTuple):
+class DeviceShare(NamedTuple):
     """What one device holds of a model."""
 
     device: int  # 0 is the first, and 1 the first of `Backend.others`
     layers: range  # empty unless it is split
     weight_bytes: int
-    costs: Costs
+    costs: MemoryCosts

@@ -12,7 +12,7 @@ Pooling = Literal["first", "mean", "last"]
 
 
 @dataclass(frozen=True, slots=True)
-class Weights:
+class ModelKey:
     """What gets loaded. Models that differ only in request defaults have equal weights, and share one load."""
 
     path: Path  # a folder or a GGUF file
@@ -47,7 +47,7 @@ class Adapter:
 class ModelInfo:
     name: str
     created: int  # Unix seconds
-    weights: Weights
+    weights: ModelKey
     settings: ModelSettings  # with every layer applied but the request's
     context_tokens: int
     vocabulary: int

@@ -22,7 +22,7 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
-class Thinking:
+class ReasoningMarkers:
     """Each of these is a run of tokens."""
 
     opening: tuple[int, ...]  # empty if the prompt has opened the thought
@@ -31,11 +31,13 @@ class Thinking:
 
 
 @dataclass(frozen=True, slots=True)
-class Guide:
+class Constraint:
     """What a reply may say. The host turns it into a mask for each token."""
 
     grammar: str | None = None  # as llguidance's LLMatcher takes it
-    thinking: Thinking | None = None  # the grammar holds from the end of a thought, if the reply starts with one
+    thinking: ReasoningMarkers | None = (
+        None  # the grammar holds from the end of a thought, if the reply starts with one
+    )
     min_tokens: int = 0
     banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens
     allowed: frozenset[int] = frozenset()  # if any, no other token may come
@@ -56,7 +58,7 @@ class Request:
     end_tokens: frozenset[int]
     top_logprobs: int | None = None  # None reports no logprobs at all
     shared_tokens: int = 0  # the system prompt and tools, with which other conversations will start too
-    guide: Guide | None = None
+    constraint: Constraint | None = None
     images: tuple[Image, ...] = ()
     unsplit: tuple[range, ...] = ()  # places in the prompt whose tokens see each other, and so share a step
     prompt_logprobs: int | None = None  # alternatives for each of the prompt's tokens
@@ -77,7 +79,7 @@ class Request:
     @property
     def takes_drafts(self) -> bool:
         """Whether each of its tokens can be sampled without knowing the one before."""
-        return self.sampling.is_plain and self.guide is None and self.top_logprobs is None and not self.pooling
+        return self.sampling.is_plain and self.constraint is None and self.top_logprobs is None and not self.pooling
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +103,7 @@ class Delta:
     vector: bytes = b""  # float32
 
 
-class Generator(Protocol):
+class EngineClient(Protocol):
     """The engine, as `text` sees it."""
 
     async def describe(self, name: str | None) -> ModelInfo:

@@ -26,7 +26,7 @@ class Admission:
 
 
 @dataclass(slots=True)
-class Work:
+class ScheduledTokens:
     """Compute `tokens` tokens of a row. The device knows which they are, and where they go."""
 
     row: int
@@ -45,7 +45,7 @@ class Work:
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     admissions: tuple[Admission, ...]
-    work: tuple[Work, ...]  # single tokens first
+    work: tuple[ScheduledTokens, ...]  # single tokens first
     vacated_rows: tuple[int, ...] = ()  # since the step before
     stepwise: bool = False  # it has no prompts, and each of its few tokens runs as if it were a sequence's only one
 

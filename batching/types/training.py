@@ -8,7 +8,7 @@ from typing import Annotated, Any, Protocol
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from batching.settings import Record, listed
-from batching.types.backend import Handle
+from batching.types.backend import Model
 from batching.types.model import ModelInfo
 
 LOGITS_AT_ONCE = 1 << 26
@@ -60,11 +60,11 @@ class Score:
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class TrainingLimits:
     """How much of the device a trainer may take."""
 
     batch_tokens: int  # in one pass, padding included
-    keeps_widened: bool  # the whole model, from one backward pass to the next
+    keeps_dequantized: bool  # the whole model, from one backward pass to the next
     give_way: Callable[[], None]  # runs the device thread's other jobs, and raises to end a pass
 
 
@@ -90,10 +90,12 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
-class Training(Protocol):
+class TrainingBackend(Protocol):
     """Its methods block."""
 
-    def trainer(self, handle: Handle, model: ModelInfo, chosen: Hyperparameters, room: Room, state: Path) -> Trainer:
+    def trainer(
+        self, handle: Model, model: ModelInfo, chosen: Hyperparameters, room: TrainingLimits, state: Path
+    ) -> Trainer:
         """It goes on from `state`, if that file exists."""
 
     def merge(self, base: Path, adapter: Path, folder: Path, end_tokens: frozenset[int]) -> None: ...

@@ -21,7 +21,7 @@ _BUILDING = threading.Lock()
 _MOST_STRETCHED_PIXELS = 64  # across a thin image; past that, its longer side shrinks
 
 
-class Skeleton(nn.Module):
+class MetaTower(nn.Module):
     def __init__(self, stored: StoredTower) -> None:
         import transformers
 
@@ -68,10 +68,10 @@ class Skeleton(nn.Module):
         return self.model.multi_modal_projector(torch.cat(chosen, dim=-1), image_sizes)
 
 
-_built = lru_cache(maxsize=64)(Skeleton)
+_built = lru_cache(maxsize=64)(MetaTower)
 
 
-def skeleton_of(stored: StoredTower) -> Skeleton:
+def meta_tower_of(stored: StoredTower) -> MetaTower:
     with _BUILDING:
         try:
             return _built(stored)
@@ -83,7 +83,7 @@ def preprocess(stored: StoredTower, picture: Picture) -> Mapping[str, Any]:
     """It blocks."""
     picture = _thickened(picture, max(1, stored.spec.most_aspect))
     try:
-        results = skeleton_of(stored).processor(images=[picture], return_tensors="np")
+        results = meta_tower_of(stored).processor(images=[picture], return_tensors="np")
     except ValueError as error:
         raise InvalidRequest(f"the model's processor refuses it: {error}") from None
     return {**results, "pixel_values": np.ascontiguousarray(results["pixel_values"], np.uint8)}

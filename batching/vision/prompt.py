@@ -11,7 +11,7 @@ from batching.errors import InvalidRequest
 from batching.text.prompt import Prompt
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import Message
-from batching.types.model import ModelInfo, Weights
+from batching.types.model import ModelInfo, ModelKey
 from batching.types.request import Image
 from batching.vision.checkpoint.find import find_tower
 from batching.vision.checkpoint.stored import StoredTower
@@ -96,7 +96,7 @@ def _for_vision(message: Message, tower: StoredTower, reads_parts: bool) -> Mess
 
 
 @lru_cache(maxsize=16)
-def _template_knows_images(weights: Weights) -> bool:
+def _template_knows_images(weights: ModelKey) -> bool:
     return "image" in open_source(weights.path).chat_templates.get("default", "")
 
 

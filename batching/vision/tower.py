@@ -9,7 +9,7 @@ from batching.ops.matmul.base import Target
 from batching.types.backend import LoadContext
 from batching.types.request import Image
 from batching.vision.checkpoint.stored import Pieces, StoredTower, plain_name
-from batching.vision.meta_tower import skeleton_of
+from batching.vision.meta_tower import meta_tower_of
 
 
 class Tower:
@@ -33,14 +33,14 @@ class Tower:
 
     def __call__(self, image: Image) -> Tensor:
         """[tokens, hidden]. It waits for the device, as transformers reads sizes from it."""
-        skeleton = skeleton_of(self.stored)
-        tensors = {name: self._weights[plain_name(name)].view(shape) for name, shape in skeleton.shapes.items()}
-        tensors |= {name: buffer.to(self._device) for name, buffer in skeleton.computed.items()}
+        meta_tower = meta_tower_of(self.stored)
+        tensors = {name: self._weights[plain_name(name)].view(shape) for name, shape in meta_tower.shapes.items()}
+        tensors |= {name: buffer.to(self._device) for name, buffer in meta_tower.computed.items()}
         inputs = {name: torch.from_numpy(array).to(self._device) for name, array in image.inputs.items()}
         pixels = inputs["pixel_values"]  # whole images or rows of patches; colours that differ come one after another
         by_colour = pixels.view(-1, 3, pixels.shape[-2:].numel() if pixels.dim() > 3 else pixels.shape[-1] // 3)
         inputs["pixel_values"] = (by_colour - self._mean).div_(self._deviation).view(pixels.shape).to(self._dtype)
-        parts = torch.func.functional_call(skeleton, tensors, kwargs=inputs)
+        parts = torch.func.functional_call(meta_tower, tensors, kwargs=inputs)
         embeddings = torch.cat([part.reshape(-1, self.stored.hidden) for part in parts])
         expected = sum(map(len, image.places))
         if len(embeddings) != expected:

@@ -5,9 +5,9 @@ import torch
 
 from batching.ops.reference import lora
 from batching.runtime.backend import TorchBackend
-from batching.runtime.device import Card
+from batching.runtime.device import GPU
 from tests.adapters.support import assert_match, dequantized, family_of, start_all
-from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_trial  # noqa: F401
+from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_warmup  # noqa: F401
 from tests.support.devices import HarshBackend
 from tests.support.direct import random_model, relative_error
 from tests.support.families import family_model
@@ -26,8 +26,8 @@ FORMATS = ["tiny-fp16", "tiny-gptq", "tiny-exl2-low", "gguf/tiny-Q4_K_M.gguf", "
 def check(registry, references, tolerance, **settings):
     with serve("base", registry=registry, **settings) as server:
         assert_match(references, references, start_all(server, references), tolerance)
-        assert len(server.engine.housing.lodgers) == 1
-        return server.resident.runner.kernels, server.engine._backend.launches
+        assert len(server.engine.model_manager.loaded_models) == 1
+        return server.core.runner.kernels, server.engine._backend.launches
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -50,7 +50,7 @@ def test_on_every_kind_of_block(case, wrapped, targets, tmp_path):
     check(tmp_path / "r.json", references, 1e-3)
 
 
-def test_with_the_padded_and_late_steps_of_a_card_and_across_a_sleep(tmp_path):
+def test_with_the_padded_and_late_steps_of_a_gpu_and_across_a_sleep(tmp_path):
     references = family_of(tmp_path / "r.json", TINY, dequantized(TINY), **ADAPTERS)
     with serve("base", registry=tmp_path / "r.json", backend=HarshBackend(), dtype="float32", lora_ranks=64) as server:
         for names in ([*references] * 2, [*reversed(references)]):
@@ -58,7 +58,7 @@ def test_with_the_padded_and_late_steps_of_a_card_and_across_a_sleep(tmp_path):
             assert server.http.post("/sleep").is_success
 
 
-@pytest.mark.usefixtures("short_trial")
+@pytest.mark.usefixtures("short_warmup")
 def test_one_graph_serves_whichever_adapters_the_slots_hold(tuned_device, tmp_path, caplog):
     folder, backend = (
         random_model(tmp_path / "model", "llama", torch.float16, num_hidden_layers=1),
@@ -71,11 +71,11 @@ def test_one_graph_serves_whichever_adapters_the_slots_hold(tuned_device, tmp_pa
             eager = backend.launches["eager"]
             assert_match(references, [name], start_all(server, [name], (9, 8, 7), tokens=2, scored=False), 0.02)
         assert backend.launches["eager"] == eager
-        assert_nothing_stood_in(server.resident.runner, caplog)
+        assert_nothing_stood_in(server.core.runner, caplog)
 
 
 @pytest.mark.parametrize(("inputs", "widths"), [(600, (648, 16, 24)), (20, (6, 1))])
-def test_the_kernels_agree_with_their_twin(inputs, widths, tuned_device, monkeypatch):
+def test_the_kernels_agree_with_their_reference(inputs, widths, tuned_device, monkeypatch):
     from batching.ops.triton import lora as adapters_triton
 
     monkeypatch.setattr(adapters_triton, "_PROGRAMS", 1)  # so that both kernels loop
@@ -100,10 +100,10 @@ def test_the_kernels_agree_with_their_twin(inputs, widths, tuned_device, monkeyp
     ("name", "dtype", "tolerance"),
     [*((name, "float16", 0.15) for name in FORMATS), ("tiny-fp16", "bfloat16", 0.6), ("tiny-fp16", "float32", 0.1)],
 )
-def test_on_a_card(name, dtype, tolerance, tmp_path, caplog):
+def test_on_a_gpu(name, dtype, tolerance, tmp_path, caplog):
     references = family_of(tmp_path / "r.json", MODELS / name, dequantized(MODELS / name), **ADAPTERS)
-    with serve("base", registry=tmp_path / "r.json", backend=TorchBackend(Card(0)), dtype=dtype) as server:
+    with serve("base", registry=tmp_path / "r.json", backend=TorchBackend(GPU(0)), dtype=dtype) as server:
         for names in ([*references] * 5, [*reversed(references)]):
             assert server.http.post("/sleep").is_success
             assert_match(references, names, start_all(server, names, tokens=12), tolerance)
-        assert_nothing_stood_in(server.resident.runner, caplog)
+        assert_nothing_stood_in(server.core.runner, caplog)

@@ -73,13 +73,13 @@ def test_the_flag_attaches_one_and_each_has_its_own_prefix_cache(home, reference
 
 def test_more_adapters_than_slots_take_turns_and_the_base_goes_past(references, registry):
     with serve("base", registry=registry, backend=(backend := GatedBackend()), lora_ranks=32) as server:
-        assert server.engine.housing.grants()["adapters"] == 32 * 4 * 2 * (2 * 512 + 2 * 384 + 3 * 768)
+        assert server.engine.model_manager.grants()["adapters"] == 32 * 4 * 2 * (2 * 512 + 2 * 384 + 3 * 768)
         backend.steps.allow(0)
         first = start_all(server, ["a"])
         wait_until(lambda: backend.steps.held)
         later = start_all(server, names := ["wide", "a", "b", "base", "wide"])
-        wait_until(lambda: len(server.resident.channels) == 6)
-        assert [channel.request.model.name for channel in server.resident.sequences] == ["a", "base"]
+        wait_until(lambda: len(server.core.channels) == 6)
+        assert [channel.request.model.name for channel in server.core.sequences] == ["a", "base"]
         backend.steps.allow(None)
         assert_match(references, ["a"], first, 0.01)
         assert_match(references, names, later, 0.01)
@@ -93,7 +93,7 @@ def test_an_unload_ends_the_wait_for_a_slot(registry):
         first = start_all(server, ["a"])
         wait_until(lambda: backend.steps.held)
         waiting = start_all(server, ["b"])
-        wait_until(lambda: len(server.resident.channels) == 2)
+        wait_until(lambda: len(server.core.channels) == 2)
         unloading = asyncio.run_coroutine_threadsafe(server.engine.unload(), server.loop)
         assert isinstance(waiting.exception(), Unloaded) and isinstance(first.exception(), Unloaded)
         backend.steps.allow(None)
@@ -102,7 +102,7 @@ def test_an_unload_ends_the_wait_for_a_slot(registry):
 
 def test_a_step_without_adapters_calls_no_kernel_of_theirs(registry):
     with serve("base", registry=registry) as server:
-        slots, calls = server.resident.runner.stage.adapters, []
+        slots, calls = server.core.runner.stage.adapters, []
         slots._kernels = dataclasses.replace(slots._kernels, adapt=lambda *arguments: calls.append(1))
         for name in ("base", "a", "base"):
             server.complete([5, 6], model=name, max_tokens=1)

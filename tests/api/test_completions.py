@@ -168,9 +168,9 @@ def test_beams_chat_stream_echo_and_end_at_stop_strings(tiny_server):
 @pytest.mark.parametrize("fields", [{"n": 4}, {"best_of": 4}, {"n": 4, "use_beam_search": True}])
 def test_choices_compute_their_prompt_once(fields, unsure):
     server, prompt = unsure[0], random.Random(str(fields)).choices(range(3, 384), k=16 * 15 + 10)
-    server.resident.runner.plans.clear()
+    server.core.runner.plans.clear()
     answer = server.complete(prompt, max_tokens=2, extra_body=fields | {"ignore_eos": True})
-    computed = sum(work.tokens for plan in server.resident.runner.plans for work in plan.work)
+    computed = sum(work.tokens for plan in server.core.runner.plans for work in plan.work)
     assert len(prompt) < computed <= len(prompt) + 4 * 11  # each repeats what does not fill a page
     assert answer.usage.prompt_tokens_details.cached_tokens == 0
 

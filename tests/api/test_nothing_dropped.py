@@ -113,7 +113,12 @@ def test_every_dialect_takes_the_fields_that_steer_a_reply(route, tiny_server, m
     response = tiny_server.http.post(route, json=QUESTIONS[route] | fields | {"allowed_token_ids": [67]})
     [request] = requests
     assert "a" * 9 in response.text and request.sampling.stop == ("zz",)
-    assert (request.seed, request.guide.min_tokens, request.sampling.top_k, 9 in request.end_tokens) == (7, 3, 4, True)
+    assert (request.seed, request.constraint.min_tokens, request.sampling.top_k, 9 in request.end_tokens) == (
+        7,
+        3,
+        4,
+        True,
+    )
 
 
 def test_only_allowed_tokens_come(tiny_server):

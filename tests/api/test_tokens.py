@@ -109,7 +109,7 @@ def test_without_a_first_model_the_first_in_the_list_answers(shared, folder):
     with serve(registry=folder.parent / "registry.json") as server:
         assert server.http.get("/v1/model").json()["id"] == OTHER
         assert ask(server, "/v1/token/encode", text="")["tokens"] == [0]
-        assert server.resident is None
+        assert server.core is None
 
 
 @pytest.mark.parametrize(

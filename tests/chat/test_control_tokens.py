@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 
 from batching.checkpoint.gguf.header import read_header
-from batching.checkpoint.gguf.tokenizer import Vocabulary
+from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.errors import InvalidRequest
 from batching.text.chat.control_tokens import ControlTokens
 from batching.text.tokenizer import Tokenizer
@@ -174,7 +174,7 @@ def test_real_vocabularies_keep_their_ordinary_tokens_and_spell_quoted_ones(name
         tokenizer_config = {}
 
         def tokenizer(self):
-            return Vocabulary(read_header([path]).metadata).tokenizer(path)
+            return GgufVocabulary(read_header([path]).metadata).tokenizer(path)
 
     tokenizer = Tokenizer(Source())
     controls, specials = ControlTokens(tokenizer, ""), tokenizer.special_tokens

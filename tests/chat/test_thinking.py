@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from batching.errors import InvalidRequest
 from batching.text.chat import transcripts
 from batching.text.template import ChatTemplate
-from batching.types.request import Thinking
+from batching.types.request import ReasoningMarkers
 from tests.chat.support import Script, calling, marked_model, read
 from tests.support.files import TINY, variant
 from tests.support.server import serve, user
@@ -34,7 +34,9 @@ def test_a_thought_that_the_template_opens_or_closes(scripts):
     script, off = scripts("qwen3.5"), {"chat_template_kwargs": {"enable_thinking": False}}
     assert read(script.prompt(), "So.\n</think>\n\nYes.") == ("So.", "Yes.", [])
     assert read(script.prompt(**off), "Yes.") == ("", "Yes.", [])
-    assert script.prompt(thinking_token_budget=5).thinking == Thinking((), script.tokenizer.encode("</think>"), 5)
+    assert script.prompt(thinking_token_budget=5).thinking == ReasoningMarkers(
+        (), script.tokenizer.encode("</think>"), 5
+    )
     assert script.prompt().thinking is script.prompt(response_format=ANY_JSON, **off).thinking is None
 
 

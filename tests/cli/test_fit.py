@@ -19,13 +19,13 @@ def hybrid(tmp_path_factory):
 
 
 @pytest.fixture
-def card(tmp_path, monkeypatch):
+def gpu(tmp_path, monkeypatch):
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA GeForce RTX 3090, 24576'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
 
 
-def test_a_27b_hybrid_on_a_24_gib_card(hybrid, card):
+def test_a_27b_hybrid_on_a_24_gib_gpu(hybrid, gpu):
     said = describe_fit(describe(hybrid, cache_tokens=None), None, None)
     assert "RTX 3090 (24 GiB)" in said and "64.0 KiB a token, and up to 146.8 MiB a request" in said
     assert int(re.search(r"([\d,]+) tokens, shrunk from 262,144", said)[1].replace(",", "")) > 64000
@@ -38,12 +38,12 @@ def test_a_27b_hybrid_on_a_24_gib_card(hybrid, card):
         (None, {"max_seq_len": 200000}, r"--max-seq-len is 200000, but the cache holds only \d+ tokens"),
     ],
 )
-def test_what_cannot_fit_is_refused_with_the_numbers(limit, settings, message, hybrid, card):
+def test_what_cannot_fit_is_refused_with_the_numbers(limit, settings, message, hybrid, gpu):
     with pytest.raises(ModelError, match=message):
         describe_fit(describe(hybrid, cache_tokens=None, **settings), "cuda", limit)
 
 
-def test_what_is_too_big_for_a_card_is_split(hybrid, card):
+def test_what_is_too_big_for_a_gpu_is_split(hybrid, gpu):
     model = describe(hybrid, cache_tokens=None, max_seq_len=65536)
     said = describe_fit(model, "cuda", None, (8, 24))
     first, second = map(
@@ -62,7 +62,7 @@ def test_on_a_cpu_it_says_what_a_load_then_finds():
     assert f"{capacity.rows} requests, which share {capacity.pages * 16:,} tokens" in said
 
 
-def test_a_card_that_is_not_there_needs_a_limit(card):
+def test_a_gpu_that_is_not_there_needs_a_limit(gpu):
     assert "a card under --memory-limit 8" in describe_fit(describe(TINY), "cuda:3", 8)
     with pytest.raises(DeviceError, match="lists 1 cards"):
         describe_fit(describe(TINY), "cuda:3", None)

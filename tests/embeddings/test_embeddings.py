@@ -12,7 +12,7 @@ from batching.registry.store import Entry
 from batching.runtime.backend import TorchBackend
 from tests.embeddings.support import FIXTURES, TEXTS, cosines, embed
 from tests.registry.support import Command
-from tests.support.devices import SmallCard
+from tests.support.devices import SmallGPU
 from tests.support.files import TINY, edit_weights, register, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, user, wait_until
@@ -133,12 +133,12 @@ def test_an_embedding_model_writes_no_text(name, server):
 
 def test_requests_share_steps_and_each_gets_its_own_vector(server):
     embed(server, "bert", "a")
-    resident = next(each.resident for each in server.engine.housing.lodgers.values() if each.model.name == "bert")
+    core = next(each.core for each in server.engine.model_manager.loaded_models.values() if each.model.name == "bert")
     server.backend.plans.clear()
     server.backend.steps.allow(0)
     with ThreadPoolExecutor(12) as pool:
         answers = pool.map(lambda text: embed(server, "bert", text)[0], TEXTS * 3)
-        wait_until(lambda: len(resident.sequences) == 12)
+        wait_until(lambda: len(core.sequences) == 12)
         server.backend.steps.allow(None)
         np.testing.assert_allclose(list(answers), np.tile(EXPECTED["bert"], (3, 1)), atol=2e-5)
     assert max(len(plan.work) for plan in server.backend.plans) >= 3
@@ -170,7 +170,7 @@ def test_a_missing_tensor_is_not_made_up(server, tmp_path):
 
 
 def test_an_encoder_sleeps_for_a_chat_model_and_wakes(tmp_path):
-    backend = GatedBackend(SmallCard(64))
+    backend = GatedBackend(SmallGPU(64))
     settings = {"max_loaded_models": 1, "cache_tokens": 256, "max_input_len": 16, "dtype": "float32"}
     with serve("bert", registry=registry_in(tmp_path), backend=backend, **settings) as server:
         server.chat("Hi", model="chat", max_tokens=1)
@@ -180,10 +180,10 @@ def test_an_encoder_sleeps_for_a_chat_model_and_wakes(tmp_path):
 
 
 @pytest.mark.gpu
-def test_every_kind_runs_sleeps_and_wakes_on_a_card(tmp_path):
-    from batching.runtime.device import Card
+def test_every_kind_runs_sleeps_and_wakes_on_a_gpu(tmp_path):
+    from batching.runtime.device import GPU
 
-    with serve(registry=registry_in(tmp_path), backend=TorchBackend(Card(0)), max_loaded_models=1) as server:
+    with serve(registry=registry_in(tmp_path), backend=TorchBackend(GPU(0)), max_loaded_models=1) as server:
         for name in [*EXPECTED, *EXPECTED]:
             assert cosines(embed(server, name, TEXTS), EXPECTED[name]).min() > 0.995, name
 

@@ -40,7 +40,7 @@ async def run_all(folder, backend, prompts, sampling, **settings):
     async with engine.running():
         model = await engine.describe(None)  # once, so that the requests arrive in order
         replies = await asyncio.gather(*(reply(*numbered) for numbered in enumerate(prompts)))
-        return replies, engine.housing.residents[model.weights].scheduler
+        return replies, engine.model_manager.cores[model.weights].scheduler
 
 
 @pytest.mark.parametrize("cache_tokens", [16384, 400])

@@ -9,7 +9,7 @@ from batching.errors import ModelError
 from batching.registry.support import check_config
 from batching.runtime.backend import TorchBackend
 from batching.settings import Loading
-from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_trial  # noqa: F401
+from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_warmup  # noqa: F401
 from tests.support.devices import HarshBackend
 from tests.support.direct import load, logits_at, reference_logits, relative_error
 from tests.support.families import VOCABULARY, family_model
@@ -31,18 +31,18 @@ def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_
     options = {"dtype": "float32", "cache_dir": tmp_path / "cache"}
     with serve(folder, backend=HarshBackend(), **options) as server:
         ask(server)
-        wide_bytes = server.resident.runner.slot_bytes[0]
+        wide_bytes = server.core.runner.slot_bytes[0]
     with serve(folder, backend=HarshBackend(), cache_8bit=True, **options) as server:
         found, cached = ask(server)
         assert not cached and found == pytest.approx(expected, abs=0.1) and found != pytest.approx(expected, abs=1e-4)
-        (lodger,) = server.engine.housing.lodgers.values()
-        assert server.resident.runner.slot_bytes[0] == 16 * lodger.handle.costs.cached_token < wide_bytes / 3
+        (loaded_model,) = server.engine.model_manager.loaded_models.values()
+        assert server.core.runner.slot_bytes[0] == 16 * loaded_model.handle.costs.cached_token < wide_bytes / 3
         server.http.post("/unload")
         restored, cached = ask(server)
         assert cached >= 80 and restored == pytest.approx(found, abs=0.01)
 
 
-def test_it_runs_through_kernels_and_graphs(tuned_device, short_trial, caplog):  # noqa: F811
+def test_it_runs_through_kernels_and_graphs(tuned_device, short_warmup, caplog):  # noqa: F811
     prompt, ends = [9, 8, 7, 6, 5], [3, 4, 5]
     expected = logits_at(load(TINY), prompt, ends)
     runner = load(TINY, TorchBackend(tuned_device), cache_8bit=True)

@@ -24,5 +24,5 @@ def test_such_a_load_serves_nothing_and_leaves_no_pages(owner, step, tmp_path, m
         server.http.post("/unload")
         monkeypatch.setattr(owner, step, after_a_change)
         assert "changed while" in ask().text
-        assert not server.engine.housing.lodgers and not list(tmp_path.rglob("*.kv"))
+        assert not server.engine.model_manager.loaded_models and not list(tmp_path.rglob("*.kv"))
         assert ask().json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from batching.budget import Budget
-from batching.engine.output_collector import Channel
+from batching.engine.output_collector import OutputCollector
 from batching.errors import ModelError
 
 
 def new_channel(interval_s):
-    return Channel(None, interval_s, Budget(0, "memory", "--memory").claim(""))
+    return OutputCollector(None, interval_s, Budget(0, "memory", "--memory").claim(""))
 
 
 async def is_waiting(task):

@@ -19,9 +19,9 @@ def test_500_queued_prompts_delay_a_single_request_by_a_few_steps(flooder, marks
         backend.steps.allow(5)
         fields = {"max_tokens": 999, "logit_bias": {70: 100}, "extra_headers": keys[flooder], **marks}
         flood = [threads.submit(server.complete, [[5]] * 100, **fields) for _ in range(5)]
-        wait_until(lambda: backend.steps.held and len(server.resident.sequences) == 500)
+        wait_until(lambda: backend.steps.held and len(server.core.sequences) == 500)
         single = threads.submit(server.chat, COUNT, extra_headers=keys["bob"])
-        wait_until(lambda: len(server.resident.sequences) == 501)
+        wait_until(lambda: len(server.core.sequences) == 501)
         before = len(backend.plans)
         backend.steps.allow(80)
         assert single.result().choices[0].message.content == ANSWERS[COUNT]
@@ -49,7 +49,7 @@ def test_a_swap_interrupts_background_replies_and_they_go_on_afterwards(registry
     settings = {"clock": (clock := Clock()), "max_loaded_models": 1, "swap_wait": 5, "swap_timeout": 999}
     with serve("a", registry=registry, backend=backend, **settings) as server:
         backend.steps.allow(5)
-        first = server.resident
+        first = server.core
         background = threads.submit(server.complete, "x", max_tokens=200, **FLEX)
         wait_until(lambda: backend.steps.passed == 5 and backend.steps.held)
         interactive = threads.submit(letters, server, "b")
@@ -74,9 +74,9 @@ def test_background_work_waits_longer_for_a_busy_models_place(registry, backend,
         wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)  # the last measures for b
         clock.now = 29
         backend.steps.allow(9)
-        wait_until(lambda: backend.steps.passed == 9 and next(iter(server.engine.queue.wanted.values())).lodger)
+        wait_until(lambda: backend.steps.passed == 9 and next(iter(server.engine.queue.wanted.values())).loaded_model)
         answers.append(threads.submit(letters, server, "a", 30))
-        wait_until(lambda: len(server.resident.sequences) == 2)
+        wait_until(lambda: len(server.core.sequences) == 2)
         assert not server.engine._draining
         clock.now = 30
         wait_until(lambda: server.engine._draining)

@@ -23,7 +23,7 @@ def model(request, tmp_path_factory):
 
 def computed_tokens(server):
     """By the device, since the last call."""
-    plans = server.resident.runner.plans
+    plans = server.core.runner.plans
     return sum(work.tokens for plan in [plans.pop() for _ in list(plans)] for work in plan.work)
 
 
@@ -41,7 +41,7 @@ def test_a_follow_up_computes_only_its_new_tokens_and_gets_the_same_logits(model
 
         def go_on(prompt, count):
             answer = server.complete(prompt, max_tokens=count, extra_body={"ignore_eos": True})
-            tokens = server.resident.runner.sampled[-count:]
+            tokens = server.core.runner.sampled[-count:]
             assert shortfall(reference, prompt, tokens) < 0.001
             return tokens, answer.usage.prompt_tokens_details.cached_tokens, computed_tokens(server) - count + 1
 

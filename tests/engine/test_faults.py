@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from batching.registry.store import Entry
-from tests.support.devices import HarshBackend, SmallCard
+from tests.support.devices import HarshBackend, SmallGPU
 from tests.support.direct import holds_nothing
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, edit_weights, register, variant
 from tests.support.gated import GatedBackend
@@ -49,7 +49,7 @@ def together(server, backend, threads, *calls):
     futures = []
     for call in calls:
         futures.append(threads.submit(call))
-        wait_until(lambda: len(server.resident.sequences) == len(futures))
+        wait_until(lambda: len(server.core.sequences) == len(futures))
     backend.steps.allow(None)
     return futures
 
@@ -91,7 +91,7 @@ def test_steps_and_the_cache_shrink_until_they_fit_and_grow_back_later():
         if sum(work.tokens for work in plan.work) > 5:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
-    backend, skipped_s = before_sampling(GatedBackend(SmallCard(9)), fault), [0]
+    backend, skipped_s = before_sampling(GatedBackend(SmallGPU(9)), fault), [0]
     settings = {"cache_tokens": None, "dtype": "float32", "max_seq_len": 128, "speculation": "off"}
     with serve(TINY, backend=backend, clock=lambda: time.monotonic() + skipped_s[0], **settings) as server:
         before = server.scheduler.capacity
@@ -100,7 +100,7 @@ def test_steps_and_the_cache_shrink_until_they_fit_and_grow_back_later():
         assert server.scheduler.capacity.context_tokens == 128 and len(backend.loaded) == 1
         skipped_s[0] = 601
         server.complete([5], max_tokens=1)
-        wait_until(lambda: (resident := server.resident) and resident.scheduler.capacity == before)
+        wait_until(lambda: (core := server.core) and core.scheduler.capacity == before)
         assert server.scheduler.shrinks == 0
 
 
@@ -155,7 +155,7 @@ def test_an_exception_in_one_requests_code_fails_it_alone(
         return original(*arguments)
 
     monkeypatch.setattr(f"batching.{place}", faulty)
-    resident = server.resident
+    core = server.core
     healthy, failing = together(
         *(server, backend, threads),
         lambda: server.complete("x", max_tokens=12, extra_body={"ignore_eos": True}),
@@ -167,7 +167,7 @@ def test_an_exception_in_one_requests_code_fails_it_alone(
     assert is_event == (stream and call > 1)
     assert healthy.result().usage.completion_tokens == 12
     wait_until(lambda: server.scheduler.idle)
-    assert server.resident is resident and holds_nothing(server.scheduler)
+    assert server.core is core and holds_nothing(server.scheduler)
 
 
 def test_nan_in_one_stream_is_its_error_event_and_stays_out_of_the_prefix_cache(backend, threads):

@@ -40,7 +40,7 @@ def test_a_client_that_leaves_stops_its_work_and_frees_its_pages(phase, steps, s
         with raw_request(server, prompt=[5] * 300, max_tokens=1000, ignore_eos=True, stream=stream, n=2):
             wait_until(lambda: backend.steps.held)
             assert any(work.samples for plan in backend.plans for work in plan.work) == (phase == "reply")
-        wait_until(lambda: not server.resident.sequences)
+        wait_until(lambda: not server.core.sequences)
         backend.steps.allow(None)
         wait_until(lambda: server.scheduler.idle)
         assert backend.steps.passed <= steps + 2  # those that were in flight
@@ -67,7 +67,7 @@ def test_a_short_request_sent_during_a_long_stream_ends_before_it(backend, threa
         with server.complete("x", stream=True, **ENDLESS):
             wait_until(lambda: backend.steps.held)
             short = threads.submit(server.say, COUNT)
-            wait_until(lambda: server.engine.queue.channels or len(server.resident.sequences) == 2)
+            wait_until(lambda: server.engine.queue.channels or len(server.core.sequences) == 2)
             backend.steps.allow(100)
             assert short.result() == ANSWERS[COUNT]
             assert len(server.scheduler.running) == 1
@@ -148,7 +148,7 @@ def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, thr
         assert choice.finish_reason == "canceled"
         assert choice.message.content and ANSWERS[COUNT].startswith(choice.message.content)
         backend.steps.allow(None)
-        assert unloading.result().json() == {"status": "ok"} and server.resident is None
+        assert unloading.result().json() == {"status": "ok"} and server.core is None
         assert server.say(COUNT) == ANSWERS[COUNT]
 
 
@@ -212,7 +212,7 @@ def test_a_silent_stream_is_kept_alive_and_a_later_error_is_an_event(backend, mo
 
 def test_a_failed_step_fails_its_requests_and_the_next_one_loads_afresh(backend):
     with serve(TINY, backend=backend) as server:
-        server.resident.runner.sample = lambda plan: 1 / 0
+        server.core.runner.sample = lambda plan: 1 / 0
         with pytest.raises(openai.InternalServerError, match="division by zero"):
             server.say(COUNT)
         assert server.say(COUNT) == ANSWERS[COUNT]
@@ -237,7 +237,7 @@ def test_twenty_loads_and_unloads_give_all_memory_back():
         marks = []
         for turn in range(21):
             server.say(COUNT, max_tokens=2)
-            server.resident.runner.caches.zero()  # makes its 128 MiB resident
+            server.core.runner.caches.zero()  # makes its 128 MiB resident
             server.http.post("/unload")
             if turn in (0, 20):
                 marks.append((live_tensors(), psutil.Process().memory_info().rss))

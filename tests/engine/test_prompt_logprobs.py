@@ -33,7 +33,7 @@ async def check_scores(folder, backend, reference, prompts, **settings):
         scored = [replace(each, prompt_logprobs=place % 4) for place, each in enumerate(plain)]
         requests = [each for pair in zip(plain, scored, strict=True) for each in pair]
         found = [*await asyncio.gather(*map(scores, requests)), *[await scores(each) for each in scored[-2:]]]
-        scheduler = engine.housing.residents[model.weights].scheduler
+        scheduler = engine.model_manager.cores[model.weights].scheduler
     for request, own in zip(requests + scored[-2:], found, strict=True):
         if request.prompt_logprobs is None:
             assert not own

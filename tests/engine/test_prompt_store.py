@@ -45,7 +45,7 @@ def serving(model, **settings):
 def recomputed(server, model):
     """The tokens of the follow-up that the device computes, once its result is shown to be right."""
     server.http.post("/load", json={"model": "chat"})
-    plans = server.resident.runner.plans
+    plans = server.core.runner.plans
     plans.clear()
     answer = server.complete(FOLLOW_UP, model="chat", max_tokens=1, logprobs=1)
     assert answer.choices[0].logprobs.token_logprobs[0] == pytest.approx(model[1], abs=2e-4)

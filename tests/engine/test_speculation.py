@@ -6,7 +6,7 @@ import pytest
 
 from batching.runtime.backend import TorchBackend
 from batching.scheduling.speculative import Drafter
-from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_trial  # noqa: F401
+from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_warmup  # noqa: F401
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing
 from tests.support.families import family_model
@@ -42,7 +42,7 @@ def test_seeded_replies_are_the_same_with_drafts_also_after_a_preemption_and_fro
     for speculation in ("off", "ngram"):
         with serve(tmp_path, backend=HarshBackend(), speculation=speculation, **settings) as server:
             found[speculation] = texts(server, n=3), texts(server, temperature=0)
-            reply = server.resident.runner.sampled[-60:]
+            reply = server.core.runner.sampled[-60:]
             found[speculation] += (texts(server, PROMPT + reply, max_tokens=20),)
             assert server.scheduler.preemptions
             assert all(count > 20 if speculation == "ngram" else not count for count in fates(server).values())
@@ -57,7 +57,7 @@ def server():
 
 
 def test_a_reply_that_repeats_takes_few_steps_and_keeps_its_limit_and_its_stop(server):
-    plans, same = server.resident.runner.plans, {"logit_bias": {40: 100}, "temperature": 0}
+    plans, same = server.core.runner.plans, {"logit_bias": {40: 100}, "temperature": 0}
     plans.clear()
     (text,) = texts(server, [40] * 9, **same)
     assert text == text[0] * 60 and len(plans) < 15
@@ -88,7 +88,7 @@ def test_a_request_whose_tokens_depend_on_each_other_gets_no_draft(fields, serve
 
 
 @pytest.mark.slow
-def test_drafts_run_through_kernels_and_graphs(tuned_device, short_trial, tmp_path, caplog):  # noqa: F811
+def test_drafts_run_through_kernels_and_graphs(tuned_device, short_warmup, tmp_path, caplog):  # noqa: F811
     family_model(tmp_path, "qwen3_5")
     prompt = [40, 41, 40, 41, 41, 41, 40, 40, 40, 41]
     backend, options = TorchBackend(tuned_device), {"dtype": "float16", "max_input_len": 4, "speculation": "ngram"}
@@ -97,4 +97,4 @@ def test_drafts_run_through_kernels_and_graphs(tuned_device, short_trial, tmp_pa
     with serve(tmp_path, backend=backend, **options) as server:
         assert texts(server, prompt, max_tokens=9) == expected
         assert all(fates(server).values())
-        assert_nothing_stood_in(server.resident.runner, caplog)
+        assert_nothing_stood_in(server.core.runner, caplog)

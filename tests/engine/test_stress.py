@@ -13,7 +13,7 @@ from batching.registry.store import Entry
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling, ServerSettings
 from batching.types.request import Request
-from tests.support.devices import SmallCard
+from tests.support.devices import SmallGPU
 from tests.support.direct import holds_nothing, load, logits_at
 from tests.support.files import edit_weights, register, variant
 from tests.support.gated import GatedBackend
@@ -50,9 +50,9 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("case", CASES)
 async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(case, seed, models, tmp_path, caplog):
-    (registry, expected), (card_mib, settings), rng = models, CASES[case], random.Random(f"{case} {seed}")
-    catalog = Catalog(registry, ModelSettings(**FLAGS, cache_tokens=None if card_mib else 160), None)
-    backend = GatedBackend(SmallCard(card_mib) if card_mib else Device())
+    (registry, expected), (gpu_mib, settings), rng = models, CASES[case], random.Random(f"{case} {seed}")
+    catalog = Catalog(registry, ModelSettings(**FLAGS, cache_tokens=None if gpu_mib else 160), None)
+    backend = GatedBackend(SmallGPU(gpu_mib) if gpu_mib else Device())
     backend.release_memory = lambda thoroughly: None  # full collections would take most of the time
     engine = Engine(catalog, backend, ServerSettings(cache_dir=tmp_path, stream_interval=0, **settings))
 
@@ -86,17 +86,17 @@ async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(cas
             await asyncio.sleep(rng.choice([0, 0, 0.001, 0.01]))
             if len(pending := [task for task in tasks if not task.done()]) > 5:
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            grants = engine.housing.grants()
-            assert not card_mib or grants.total() - grants["asleep"] <= backend.total_bytes
-            assert len(engine.housing.residents) <= settings.get("max_loaded_models", 3)
+            grants = engine.model_manager.grants()
+            assert not gpu_mib or grants.total() - grants["asleep"] <= backend.total_bytes
+            assert len(engine.model_manager.cores) <= settings.get("max_loaded_models", 3)
         for outcome in await asyncio.gather(*tasks, return_exceptions=True):
             if outcome and not isinstance(outcome, asyncio.CancelledError | Unloaded | SwapTimeout):
                 raise outcome
-        residents = engine.housing.residents.values()
-        assert not engine.queue.channels and not any(resident.sequences for resident in residents)
+        cores = engine.model_manager.cores.values()
+        assert not engine.queue.channels and not any(core.sequences for core in cores)
         await engine.unload()
-        assert all(holds_nothing(resident.scheduler) for resident in residents)
-        assert not engine.housing.lodgers and not engine.housing.grants().total()
+        assert all(holds_nothing(core.scheduler) for core in cores)
+        assert not engine.model_manager.loaded_models and not engine.model_manager.grants().total()
 
     async with engine.running() as loop:
         using = asyncio.create_task(use())

@@ -10,7 +10,7 @@ import pytest
 from batching.memory.eviction import Occupant, place
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
-from tests.support.devices import HarshBackend, PaddingCard, SmallCard
+from tests.support.devices import HarshBackend, PaddingGPU, SmallGPU
 from tests.support.direct import load, logits_at
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register, variant
 from tests.support.gated import GatedBackend
@@ -18,7 +18,7 @@ from tests.support.server import serve, wait_until
 from tests.watch.support import registry_of
 
 WEIGHTS_MIB, CONTEXT_MIB = 2.7, 2  # of the tiny model in float16
-ON_A_CARD = {"cache_tokens": None, "dtype": "float16", "embeddings": "device"}
+ON_A_GPU = {"cache_tokens": None, "dtype": "float16", "embeddings": "device"}
 
 
 class Clock:
@@ -67,7 +67,7 @@ def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry
         wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)
         clock.now = 4
         answers += [threads.submit(letters, server, "a", 30) for _ in range(3)]
-        wait_until(lambda: len(server.resident.sequences) == 4)
+        wait_until(lambda: len(server.core.sequences) == 4)
         backend.steps.allow(3)
         wait_until(lambda: len(server.scheduler.running) == 2)
         clock.now = 5
@@ -101,7 +101,7 @@ def test_a_reply_that_outlasts_the_grace_is_paused_and_goes_on_unchanged(cause, 
         wait_until(lambda: server.engine._draining)
         short = threads.submit(server.say, COUNT, model="a")
         wait_until(lambda: any(each.request.max_tokens is None for each in server.engine.queue.channels))
-        wait_until(lambda: server.resident.grace_began == 0)
+        wait_until(lambda: server.core.grace_began == 0)
         clock.now = 20
         wait_until(lambda: any(each.interrupted for each in server.engine.queue.channels))
         backend.steps.allow(None)
@@ -149,50 +149,50 @@ def test_a_model_serves_while_another_loads_beside_it(registry, backend, threads
         assert other.result() == "bb" and states(server) == {"a": "loaded", "b": "loaded"}
 
 
-def test_on_a_card_a_pool_shrinks_to_admit_a_model_and_grows_when_it_has_left(registry):
-    backend = GatedBackend(SmallCard(24))
-    with serve("a", registry=registry, backend=backend, **ON_A_CARD) as server:
+def test_on_a_gpu_a_pool_shrinks_to_admit_a_model_and_grows_when_it_has_left(registry):
+    backend = GatedBackend(SmallGPU(24))
+    with serve("a", registry=registry, backend=backend, **ON_A_GPU) as server:
         whole = server.scheduler.capacity.pages
         server.complete([5] * 100, model="a", max_tokens=1)
         assert letters(server, "b") == "bb" and states(server) == {"a": "loaded", "b": "loaded"}
-        pools = [resident.scheduler.capacity for resident in server.engine.housing.residents.values()]
+        pools = [core.scheduler.capacity for core in server.engine.model_manager.cores.values()]
         assert all(each.context_tokens == 2048 and whole / 4 < each.pages < whole / 2 for each in pools)
         assert server.complete([5] * 100, model="a", max_tokens=1).usage.prompt_tokens_details.cached_tokens == 96
         server.http.post("/unload", json={"model": "b"})
-        wait_until(lambda: backend.started == list("aaba") and server.resident)
+        wait_until(lambda: backend.started == list("aaba") and server.core)
         assert server.scheduler.capacity.pages == whole
 
 
-def test_on_a_card_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothing(tmp_path):
+def test_on_a_gpu_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothing(tmp_path):
     for name, source in (("a", TINY), ("b", MODELS / "tiny-gptq")):
         register(tmp_path / "registry.json", name, Entry(model_dir=variant(tmp_path / name, source)))
-    backend = GatedBackend(card := SmallCard(WEIGHTS_MIB + CONTEXT_MIB + 1))
-    with serve("a", registry=tmp_path / "registry.json", backend=backend, kernels="torch", **ON_A_CARD) as server:
-        [first] = server.engine.housing.lodgers.values()
+    backend = GatedBackend(gpu := SmallGPU(WEIGHTS_MIB + CONTEXT_MIB + 1))
+    with serve("a", registry=tmp_path / "registry.json", backend=backend, kernels="torch", **ON_A_GPU) as server:
+        [first] = server.engine.model_manager.loaded_models.values()
         pinned = []
         for name in "baba":
             assert server.say(COUNT, model=name, max_tokens=4) == "one, t"
             assert (first.handle._decoder.norm.untyped_storage().nbytes() == 0) == (name == "b")
-            pinned.append(card.pinned_bytes)
+            pinned.append(gpu.pinned_bytes)
         assert backend.loaded == ["a", "b"] and pinned[1] == pinned[3] > pinned[0] > 0
 
 
 def test_free_memory_is_measured_at_each_wake(registry, caplog):
-    with serve("a", registry=registry, backend=GatedBackend(card := SmallCard(8)), **ON_A_CARD) as server:
+    with serve("a", registry=registry, backend=GatedBackend(gpu := SmallGPU(8)), **ON_A_GPU) as server:
         server.http.post("/sleep")
-        card.taken_bytes = 7 << 20
+        gpu.taken_bytes = 7 << 20
         with pytest.raises(openai.InternalServerError, match="Not enough memory"):
             letters(server, "a")
         assert states(server)["a"] == "asleep"
-        card.taken_bytes = 4 << 20
+        gpu.taken_bytes = 4 << 20
         assert letters(server, "a") == "aa" and server.openai.models.list().data[0].max_model_len < 1024
         assert "The context of a shrinks from 2048" in caplog.text
 
 
 def test_a_model_that_cannot_fit_is_refused_and_the_loaded_one_keeps_serving(registry):
     register(registry, "long", Entry(model_dir=registry.parent / "b", settings=ModelSettings(max_seq_len=100000)))
-    backend = GatedBackend(SmallCard(8))
-    with serve("a", registry=registry, backend=backend, **ON_A_CARD) as server:
+    backend = GatedBackend(SmallGPU(8))
+    with serve("a", registry=registry, backend=backend, **ON_A_GPU) as server:
         with pytest.raises(openai.InternalServerError, match=r"--max-seq-len is 100000, but .* only \d+ tokens"):
             letters(server, "long")
         assert letters(server, "a") == "aa" and backend.started == ["a"]
@@ -242,16 +242,16 @@ def test_sleep_lets_running_replies_end(registry, backend, threads):
 def test_changed_files_replace_the_loaded_model(registry, backend):
     with serve("a", registry=registry, backend=backend) as server:
         shutil.copy(registry.parent / "b" / "model.safetensors", registry.parent / "a")
-        assert letters(server, "a") == "bb" and len(server.engine.housing.lodgers) == 1
+        assert letters(server, "a") == "bb" and len(server.engine.model_manager.loaded_models) == 1
 
 
 def test_changed_settings_replace_the_loaded_model_and_a_removed_one_can_be_unloaded(registry, backend):
     with serve(registry=registry, backend=backend) as server:
         letters(server, "a")
         register(registry, "a", Entry(model_dir=registry.parent / "a", settings=ModelSettings(max_seq_len=64)))
-        assert letters(server, "a") == "aa" and len(server.engine.housing.lodgers) == 1
+        assert letters(server, "a") == "aa" and len(server.engine.model_manager.loaded_models) == 1
         registry.unlink()
-        assert server.http.post("/unload", json={"model": "a"}).status_code == 200 and not server.resident
+        assert server.http.post("/unload", json={"model": "a"}).status_code == 200 and not server.core
 
 
 def test_a_request_that_waited_for_files_that_have_changed_is_told_so(registry, backend, threads):
@@ -274,24 +274,24 @@ def test_the_choice_among_busy_models_holds_however_their_steps_alternate(regist
         for name in "cab":
             clock.now += 1
             letters(server, name)
-        housing = server.engine.housing
+        model_manager = server.engine.model_manager
         backend.steps.allow(0)
         answers = [threads.submit(letters, server, name) for name in "ab"]
-        wait_until(lambda: all(resident.sequences for resident in housing.residents.values()))
-        [sleeper] = (lodger for lodger in housing.lodgers.values() if not lodger.resident)
-        for resident in housing.residents.values():
-            resident.active_at += 10
-            assert [weights.path.name for weights in housing.placement(sleeper).leaving] == ["a"]
+        wait_until(lambda: all(core.sequences for core in model_manager.cores.values()))
+        [sleeper] = (loaded_model for loaded_model in model_manager.loaded_models.values() if not loaded_model.core)
+        for core in model_manager.cores.values():
+            core.active_at += 10
+            assert [weights.path.name for weights in model_manager.placement(sleeper).leaving] == ["a"]
         backend.steps.allow(None)
         assert [answer.result() for answer in answers] == ["aa", "bb"]
 
 
 def test_closing_one_model_drops_the_graphs_of_all():
-    card = PaddingCard()
-    staying, leaving = (load(TINY, HarshBackend(card)).inner for _ in range(2))
+    gpu = PaddingGPU()
+    staying, leaving = (load(TINY, HarshBackend(gpu)).inner for _ in range(2))
     leaving.close()
     logits_at(staying, [1, 2, 3], [1, 2, 3])
-    assert (staying.graphs.replays, len(card.graphs[staying.graphs])) == (4, 3)  # the largest, and a step's two
+    assert (staying.graphs.replays, len(gpu.graphs[staying.graphs])) == (4, 3)  # the largest, and a step's two
 
 
 def test_a_step_that_never_ends_is_reported_as_stuck(backend, threads):

@@ -13,13 +13,13 @@ import torch
 from batching.finetune.training.quantized_linear import Packed
 from batching.registry.store import Entry
 from tests.finetune.support import begin, chat, current, ended, events, lines, losses, wait_for_event, wait_until
-from tests.support.devices import SmallCard
+from tests.support.devices import SmallGPU
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, server_process
 
 DATA = lines(*(chat(f"What follows {n}?", f"{n + 1} does.") for n in range(30)))
-COURSE = {"batch_size": 2, "learning_rate": 1e-3}  # 45 steps
+SCHEDULE = {"batch_size": 2, "learning_rate": 1e-3}  # 45 steps
 
 
 def test_requests_are_served_inside_both_passes_and_a_cancel_frees_the_memory(monkeypatch):
@@ -31,7 +31,7 @@ def test_requests_are_served_inside_both_passes_and_a_cancel_frees_the_memory(mo
         share(self)
         if len(backend.plans) > before:
             passes.add("forward" if torch._C._current_graph_task_id() < 0 else "backward")
-        trained.extend(weakref.ref(each[0]) for each in self.widened.values())
+        trained.extend(weakref.ref(each[0]) for each in self.dequantized.values())
 
     def linear(self, *given, linear=Packed.linear):
         recomputed.append(torch._C._current_graph_task_id() >= 0)
@@ -49,23 +49,23 @@ def test_requests_are_served_inside_both_passes_and_a_cancel_frees_the_memory(mo
         assert any(recomputed), "the layers are not checkpointed"
         with pytest.raises(openai.BadRequestError, match="still needs this file"):
             server.openai.files.delete(job.training_file)
-        assert server.engine.housing.grants()["training"] > 0
+        assert server.engine.model_manager.grants()["training"] > 0
         with ThreadPoolExecutor() as pool:
             twice = pool.map(lambda _: server.post(f"fine_tuning/jobs/{job.id}/cancel").status_code, range(2))
         assert sorted(twice) == [200, 400] and current(server, job).status == "cancelled"
         gc.collect()
-        assert not server.engine.housing.grants()["training"] and trained and not any(each() for each in trained)
+        assert not server.engine.model_manager.grants()["training"] and trained and not any(each() for each in trained)
         assert server.say(COUNT) == ANSWERS[COUNT]
 
 
 def test_memory_comes_from_the_cache_and_goes_back_and_a_job_that_cannot_fit_says_why():
-    card = SmallCard(64)
-    card.taken_bytes = 54 << 20
-    with serve(TINY, backend=GatedBackend(card), cache_tokens=None, dtype="float32", eager=True) as server:
+    gpu = SmallGPU(64)
+    gpu.taken_bytes = 54 << 20
+    with serve(TINY, backend=GatedBackend(gpu), cache_tokens=None, dtype="float32", eager=True) as server:
         job = begin(server, n_epochs=10_000)
         assert "GiB can be spared" in wait_for_event(server, job, "The job waits. Training needs")
         assert current(server, job).status == "queued" and server.say(COUNT) == ANSWERS[COUNT]
-        card.taken_bytes = 0
+        gpu.taken_bytes = 0
         wait_for_event(server, job, "Step 1/")
         server.openai.fine_tuning.jobs.cancel(job.id)
 
@@ -73,11 +73,11 @@ def test_memory_comes_from_the_cache_and_goes_back_and_a_job_that_cannot_fit_say
         server.http.post("/load")
         alone, context = server.scheduler.capacity.pages, server.openai.models.retrieve(server.model).max_model_len
         wait_for_event(server, job := begin(server, n_epochs=10_000), "Step 1/")
-        assert server.scheduler.capacity.pages < alone and card.free_bytes(server.engine.housing.grants()) >= 0
+        assert server.scheduler.capacity.pages < alone and gpu.free_bytes(server.engine.model_manager.grants()) >= 0
         assert server.openai.models.retrieve(server.model).max_model_len == context
         assert server.say(COUNT) == ANSWERS[COUNT]
         server.openai.fine_tuning.jobs.cancel(job.id)
-        wait_until(lambda: (resident := server.resident) and resident.runner.capacity.pages == alone)
+        wait_until(lambda: (core := server.core) and core.runner.capacity.pages == alone)
 
 
 def outcome(server, job):
@@ -94,7 +94,7 @@ def outcome(server, job):
 @pytest.fixture(scope="module")
 def undisturbed():
     with serve(TINY) as server:
-        return outcome(server, begin(server, DATA, **COURSE))
+        return outcome(server, begin(server, DATA, **SCHEDULE))
 
 
 def test_a_job_steps_aside_for_a_swap_a_sleep_and_a_shutdown_and_loses_nothing(tmp_path, monkeypatch, undisturbed):
@@ -111,14 +111,14 @@ def test_a_job_steps_aside_for_a_swap_a_sleep_and_a_shutdown_and_loses_nothing(t
     start = partial(serve, TINY, registry=registry, max_loaded_models=1, swap_wait=0)
     with start() as server:
         holding[:] = [3]
-        wait_for_event(server, job := begin(server, DATA, **COURSE), "Step 3/")
+        wait_for_event(server, job := begin(server, DATA, **SCHEDULE), "Step 3/")
         assert server.say(COUNT, model="other") == ANSWERS[COUNT]
         wait_for_event(server, job, "has made room for another model")
         holding[:] = [7]
         wait_for_event(server, job, "Step 7/")
         server.http.post("/sleep")
         wait_for_event(server, job, "waits until tiny-fp16 is loaded again")
-        assert not server.engine.housing.residents and current(server, job).status == "queued"
+        assert not server.engine.model_manager.cores and current(server, job).status == "queued"
         holding[:] = [20]
         server.http.post("/load")
         wait_for_event(server, job, "Step 20/")
@@ -131,7 +131,7 @@ def test_a_job_steps_aside_for_a_swap_a_sleep_and_a_shutdown_and_loses_nothing(t
 def test_a_job_resumes_after_kill_9(tmp_path, undisturbed):
     registry = tmp_path / "registry.json"
     with server_process("--model", TINY, "--registry", registry) as server:
-        job = begin(server, DATA, **COURSE)
+        job = begin(server, DATA, **SCHEDULE)
         [log] = (tmp_path / "finetune" / "jobs").iterdir()
         wait_until(
             lambda: (log / "events.jsonl").exists() and b"Step 16/" in (log / "events.jsonl").read_bytes(), 0.002

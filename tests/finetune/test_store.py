@@ -32,7 +32,7 @@ from tests.support.server import serve
 
 EARLIER = Path(__file__).with_name("earlier_release")
 DATA = lines(*(chat(f"What follows {n}?", f"{n + 1} does.") for n in range(6)))
-COURSE = {"batch_size": 2, "learning_rate": 5e-3, **SMALL}  # 9 steps, with a save after each third
+SCHEDULE = {"batch_size": 2, "learning_rate": 5e-3, **SMALL}  # 9 steps, with a save after each third
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undisturbed(server):
-    return losses(server, ended(server, begin(server, DATA, **COURSE)))
+    return losses(server, ended(server, begin(server, DATA, **SCHEDULE)))
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def open_to_others(home):
 
 
 def held_job(server, hold, step, **fields):
-    hold.after, job = step, begin(server, DATA, **COURSE, **fields)
+    hold.after, job = step, begin(server, DATA, **SCHEDULE, **fields)
     wait_until(lambda: hold.is_reached)
     return job
 
@@ -125,7 +125,7 @@ def test_a_merge_that_does_not_fit_leaves_nothing(server):
 
 def test_a_paused_job_frees_the_device_and_loses_nothing(server, hold, undisturbed):
     job = held_job(server, hold, 4)
-    assert server.jobs.pause(job.id).status == "paused" and not server.engine.housing.grants()["training"]
+    assert server.jobs.pause(job.id).status == "paused" and not server.engine.model_manager.grants()["training"]
     with pytest.raises(openai.BadRequestError, match="still needs this file"):
         server.openai.files.delete(job.training_file)
     hold.after = None

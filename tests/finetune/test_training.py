@@ -95,20 +95,20 @@ def test_each_family_learns_and_merges_as_with_peft(server, tmp_path, case, wrap
 
 
 @pytest.mark.parametrize("name", ["tiny-exl2-low", "tiny-gptq", "gguf/llama.gguf", "gguf/qwen3_5_moe_wide.gguf"])
-def test_packed_weights_learn_as_their_widened_copy_does(server, monkeypatch, name):
+def test_packed_weights_learn_as_their_dequantized_copy_does(server, monkeypatch, name):
     """The copy is a merge of an adapter that has learnt nothing, and must give the recorded logits."""
     from safetensors.torch import load_file
 
-    monkeypatch.setattr("batching.finetune.memory._MOST_WIDENED_BYTES", 0)
+    monkeypatch.setattr("batching.finetune.memory._MOST_DEQUANTIZED_BYTES", 0)
     monkeypatch.setattr("batching.finetune.training.quantized_linear.WEIGHTS_AT_ONCE", 1 << 15)
     monkeypatch.setattr("batching.finetune.training.trainer.LOGITS_AT_ONCE", 1 << 13)
     path = MODELS / name
-    widened = merged(server, train(server, path, learning_rate=1e-30, n_epochs=1))
+    dequantized = merged(server, train(server, path, learning_rate=1e-30, n_epochs=1))
     recorded = load_file(MODELS / f"{name.removesuffix('.gguf')}.reference.safetensors")
-    logits, expected = widened(recorded["input_ids"].long().view(1, -1)).logits[0], recorded["logits"].float()
+    logits, expected = dequantized(recorded["input_ids"].long().view(1, -1)).logits[0], recorded["logits"].float()
     logits = logits[[end - 1 for end in ENDS]] if "gguf" in name else logits
     assert (logits - expected).norm() < 0.02 * expected.norm()
-    check_against_peft(server, train(server, path), widened, tolerance=5e-3)
+    check_against_peft(server, train(server, path), dequantized, tolerance=5e-3)
 
 
 def test_a_tiny_exl2_model_learns_a_fact_and_its_merged_copy_states_it(tmp_path):
@@ -135,11 +135,11 @@ def test_smollm_learns_a_fact_while_it_answers():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["tiny-fp16", "tiny-gptq", "tiny-exl2-low"])
-@pytest.mark.parametrize("widened_bytes", [0, 1 << 30])
-def test_a_card_learns_a_fact_while_it_answers(monkeypatch, name, widened_bytes):
+@pytest.mark.parametrize("dequantized_bytes", [0, 1 << 30])
+def test_a_gpu_learns_a_fact_while_it_answers(monkeypatch, name, dequantized_bytes):
     from batching.runtime.backend import TorchBackend
-    from batching.runtime.device import Card
+    from batching.runtime.device import GPU
 
-    monkeypatch.setattr("batching.finetune.memory._MOST_WIDENED_BYTES", widened_bytes)
-    with serve(MODELS / name, backend=TorchBackend(Card(0))) as server:
+    monkeypatch.setattr("batching.finetune.memory._MOST_DEQUANTIZED_BYTES", dequantized_bytes)
+    with serve(MODELS / name, backend=TorchBackend(GPU(0))) as server:
         teach_a_fact(server, n_epochs=60, learning_rate=5e-3)

@@ -11,7 +11,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from batching.checkpoint.gguf.header import read_header
-from batching.checkpoint.gguf.tokenizer import Vocabulary
+from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.checkpoint.source import open_source
 from batching.registry.hub import download
 from batching.text.template import chosen_template
@@ -33,7 +33,7 @@ def texts_of(llama_cpp, name="qwen35"):
 def rebuilt(llama_cpp, name, **keys):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
     stated = read_header([path]).metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return Vocabulary(stated).tokenizer(path)
+    return GgufVocabulary(stated).tokenizer(path)
 
 
 @pytest.mark.parametrize("name", ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder"])
@@ -57,7 +57,7 @@ def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
 )
 def test_end_tokens_are_those_that_llama_server_lists(name, expected, llama_cpp):
     stated = read_header([llama_cpp / "models" / f"ggml-vocab-{name}.gguf"]).metadata
-    assert {stated["tokenizer.ggml.tokens"][token] for token in Vocabulary(stated).end_tokens} == expected
+    assert {stated["tokenizer.ggml.tokens"][token] for token in GgufVocabulary(stated).end_tokens} == expected
 
 
 def test_qwen_composes_accents_as_its_original_does(llama_cpp):

@@ -3,7 +3,7 @@
 import pytest
 
 from batching.checkpoint.gguf.header import read_header
-from batching.checkpoint.gguf.tokenizer import Vocabulary
+from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.checkpoint.source import open_source
 from batching.text.tokenizer import Tokenizer
 from tests.gguf.support import FIXTURES, RECITER, SAMPLE, rewrite
@@ -123,5 +123,5 @@ def test_which_tokens_end_a_reply(ends, others):
     kinds = dict.fromkeys(["eos", "eot", "eom", "listed"], NORMAL) | ends | others
     keys = {"model": "llama", "tokens": list(kinds), "token_type": list(kinds.values()), "eos_token_ids": [3]}
     keys |= {"eos_token_id": 0, "eot_token_id": 1, "eom_token_id": 2}
-    vocabulary = Vocabulary({f"tokenizer.ggml.{name}": value for name, value in keys.items()})
+    vocabulary = GgufVocabulary({f"tokenizer.ggml.{name}": value for name, value in keys.items()})
     assert vocabulary.end_tokens == list(range(4 + len(ends)))

@@ -15,14 +15,14 @@ from batching.checkpoint.quant import ggml
 from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
 from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
-from batching.distributed.tensor.group import Team
+from batching.distributed.tensor.group import TensorParallelGroup
 from batching.distributed.tensor.shard import Shard
 from batching.distributed.tensor.weights import ShardLoader, narrowed
 from batching.memory.costs import row_workspace_bytes
 from batching.memory.inventory import matrices, take_inventory
 from batching.memory.ledger import footprint
 from batching.models import read_config
-from batching.ops.kernels import TWINS
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.runtime.native import NativeModel
@@ -30,7 +30,7 @@ from batching.settings import Loading
 from batching.types.memory import Capacity
 from tests.engine.test_swapping import status
 from tests.memory.files import FORMATS, HIDDEN, TOKENS, WIDE, gguf_model, quantized
-from tests.support.devices import SmallCard
+from tests.support.devices import SmallGPU
 from tests.support.direct import InlineContext, describe
 from tests.support.families import CASES, family_model
 from tests.support.files import MODELS, QUANTIZED, edit_weights, variant
@@ -61,12 +61,12 @@ def device(request, monkeypatch):
         return Device()
     request.getfixturevalue("triton")
     # The weights get the GPU's layouts, and no kernel is tried.
-    monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: TWINS)
+    monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: REFERENCE_KERNELS)
     monkeypatch.setattr("batching.ops.matmul.choice._UNPROBED", ("triton", "torch"))
     monkeypatch.setattr("batching.ops.matmul.dense._keeps_half_weights", lambda device, dtype: False)
     monkeypatch.setattr("batching.memory.choices.find_spec", lambda name: None)
     monkeypatch.setitem(sys.modules, "batching.ops.matmul.humming", None)
-    return SmallCard(8192)
+    return SmallGPU(8192)
 
 
 @pytest.fixture(scope="module")
@@ -184,10 +184,10 @@ def test_a_cpu_without_its_kernels_dequantizes(type_name, tmp_path, monkeypatch)
 
 
 def test_each_part_of_a_split_and_a_ranks_shard(device, plain):
-    recipe = opened(plain(HYBRID), device, load_in_8bit=True).recipe
-    shard = narrowed(recipe, Shard(recipe.config, 2))
-    shard = dataclasses.replace(shard, loader=partial(ShardLoader, team=Team(0, 2)))
-    for part in recipe.holding(range(1)), recipe.holding(range(1, 3)), shard:
+    load_plan = opened(plain(HYBRID), device, load_in_8bit=True).load_plan
+    shard = narrowed(load_plan, Shard(load_plan.config, 2))
+    shard = dataclasses.replace(shard, loader=partial(ShardLoader, group=TensorParallelGroup(0, 2)))
+    for part in load_plan.holding(range(1)), load_plan.holding(range(1, 3)), shard:
         device.pinned_bytes = 0
         assert_weights_as_estimated(NativeModel(part, device, eager=True))
 
@@ -238,7 +238,7 @@ def test_the_forms_of_files_from_real_quantizers_are_those_that_are_decoded(name
 def test_what_a_start_allocates(case, cache_8bit, device, plain):
     """Each pool is grown by itself, so that a large one cannot hide the error of a small one."""
     handle = opened(plain(case), device, cache_8bit=cache_8bit)
-    item_bytes, costs = handle.recipe.dtype.itemsize, handle.costs
+    item_bytes, costs = handle.load_plan.dtype.itemsize, handle.costs
     handle.load(InlineContext())
     least = Capacity(320, 64, 4, 20, costs.window, 8 * bool(costs.window), 4 * bool(costs.state), cache_8bit=cache_8bit)
 

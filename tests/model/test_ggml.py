@@ -49,7 +49,7 @@ def test_blocks_that_llama_quantize_wrote_decode_as_the_gguf_package_does():
         assert_decodes_as_gguf_does(name, rows)
 
 
-def test_only_what_the_gguf_package_cannot_widen_is_not_decodable():
+def test_only_what_the_gguf_package_cannot_dequantize_is_not_decodable():
     refused = [name for name in TYPES if not ggml.decodable(name)]
     assert "Q8_K" in refused and not ggml.decodable("QuantError")
     for name in refused:

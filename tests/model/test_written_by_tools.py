@@ -47,11 +47,11 @@ def test_experts_with_orders_of_their_own_stay_apart():
 def test_an_expert_left_in_16_bits_is_a_piece_of_its_own(tmp_path):
     name, source = f"{EXPERTS}.2.gate_proj", FORMATS / "fp8-experts"
 
-    def widen(tensors):
+    def dequantize(tensors):
         del tensors[f"{name}.weight_scale_inv"]
         tensors[f"{name}.weight"] = opened(source).read(f"{name}.weight", 64, 64).half()
 
-    folder = edit_weights(variant(tmp_path / "m", source), widen)
+    folder = edit_weights(variant(tmp_path / "m", source), dequantize)
     pieces = opened(folder).experts(f"{EXPERTS}.gate_proj", 4, 64, 64)(CPU)
     assert [isinstance(piece, Quantized) and piece.outputs for piece in pieces] == [128, False, 64]
     assert logit_error(folder, "formats/fp8-experts") < 0.003

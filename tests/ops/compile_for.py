@@ -16,11 +16,11 @@ from triton.backends.compiler import GPUTarget
 from batching.ops.reference.lora import example
 from batching.ops.triton.launch import diverted
 from batching.runtime.backend import TorchBackend
-from batching.runtime.warmup import Trial
+from batching.runtime.warmup import Warmup
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
 from batching.types.request import Request
-from tests.support.devices import PaddingCard
+from tests.support.devices import PaddingGPU
 from tests.support.direct import load
 
 
@@ -32,10 +32,10 @@ class AbsentDriver:
 
 def main(architecture, folders):
     triton.runtime.driver.set_active(AbsentDriver(architecture))
-    device, compiled = PaddingCard(), []
+    device, compiled = PaddingGPU(), []
     device.capability, device.processors = divmod(architecture, 10), 82
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["fn"].name)
-    Trial.examine = lambda self, kernels, products: kernels  # nothing can run here
+    Warmup.examine = lambda self, kernels, matmuls: kernels  # nothing can run here
 
     for folder in folders:
         kernels, began = {}, time.monotonic()

@@ -23,7 +23,7 @@ from batching.ops.triton.launch import diverted
 from batching.ops.triton.tuning import Tuner
 from tests.ops.compile_for import AbsentDriver
 from tests.ops.matrices import chooser, of_type
-from tests.support.devices import PaddingCard
+from tests.support.devices import PaddingGPU
 
 LANE_WEIGHTS = 64  # in one turn of a quantized product's loop
 # Spills, weights that change lanes, and loads that are not fetched ahead. Only lookups in a grid are CONSTANT loads.
@@ -59,21 +59,21 @@ def describe(launch):
 
 def launches(name, tokens, dtype, device, every=False):
     grouped, names, found = name.startswith("experts/"), name.removeprefix("experts/").split("+"), []
-    products, x = chooser(["triton"], device, dtype), torch.zeros(tokens, 4096, dtype=dtype)
+    matmuls, x = chooser(["triton"], device, dtype), torch.zeros(tokens, 4096, dtype=dtype)
     parts = [torch.zeros(256, 4096) if each == "16-bit" else of_type(each, 256, 4096) for each in names]
     with diverted(found.append), Tuner(x.device, Path(os.devnull), None, None).listing() if every else nullcontext():
         if grouped:
             routes = moe.route(x[:, :256], 8, True, torch.ones(256))
-            slots = products.build_experts([[part] for part in parts], 8, torch.zeros(8, 32 * len(parts)))(x, routes)
+            slots = matmuls.build_experts([[part] for part in parts], 8, torch.zeros(8, 32 * len(parts)))(x, routes)
             moe.combine(slots, routes, slots[:tokens], x[:, :1])
         else:
-            products.build(parts)(x)
+            matmuls.build(parts)(x)
     return {launch.variant: launch for launch in found}.values()
 
 
 def main(architecture, cases, every):
     triton.runtime.driver.set_active(AbsentDriver(architecture))
-    device = PaddingCard()
+    device = PaddingGPU()
     for name, batches, *named in (case.split(":") for case in cases):
         dtype = getattr(torch, named[0] if named else "float16")
         for tokens in map(int, batches.split(",")):

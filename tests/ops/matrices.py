@@ -7,7 +7,7 @@ import torch
 from batching.checkpoint.quant import ggml
 from batching.ops.ggml import block_size
 from batching.ops.matmul.base import Target
-from batching.ops.matmul.choice import ProductChooser
+from batching.ops.matmul.choice import MatmulChooser
 from batching.ops.quantized import FP8, Quantized, Run, pack
 
 TYPES = [*sorted(ggml.PACKED), "AWQ", "NF4", "FP8", "FP8 by row"]
@@ -80,4 +80,4 @@ def of_type(name, outputs, inputs, scale=1e-3):
 def chooser(families, device, dtype=torch.float16, keep=None, precise=False):
     keep = keep or (lambda tensor: tensor.to(device.torch, copy=True, memory_format=torch.contiguous_format))
     target = Target(device.torch, dtype, device.processors, device.capability, keep, precise)
-    return ProductChooser(families, "auto", target)
+    return MatmulChooser(families, "auto", target)

@@ -38,7 +38,7 @@ def check_all(expected, *folders, architectures=ARCHITECTURES):
             assert model["late"] == [], "serving compiled what the load did not"
             for kernel in model["kernels"]:
                 assert kernel["shared"] <= SHARED_KIB.get(architecture, 99) * 1024, (architecture, kernel)
-                multiplying = "product", "decode", "prefill", "delta_chunk", "shrink", "expand"
+                multiplying = "matmul", "decode", "prefill", "delta_chunk", "shrink", "expand"
                 assert kernel["mma"] == kernel["name"].startswith(multiplying)
 
 
@@ -70,5 +70,5 @@ def test_the_heads_of_qwen3_5(triton, tmp_path):
 def test_the_heads_of_gemma4_and_gpt_oss_where_shared_memory_is_scarce(triton, tmp_path):
     family_model(tmp_path / "gemma4", "gemma4 with experts", head_dim=256, global_head_dim=512, num_attention_heads=8)
     family_model(tmp_path / "gpt_oss", "gpt_oss", head_dim=64, num_attention_heads=8, num_key_value_heads=1)
-    experts = {f"{name}_kernel" for name in ["route", "sort", "product_16", "combine"]}
+    experts = {f"{name}_kernel" for name in ["route", "sort", "matmul_16", "combine"]}
     check_all(KERNELS | experts, *tmp_path.iterdir(), architectures=[86, 120])

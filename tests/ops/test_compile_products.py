@@ -11,7 +11,7 @@ import pytest
 from batching.ops.ggml import GRID_TYPES
 from tests.support.files import ROOT
 
-EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "product", "product_16", "combine"]}
+EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "matmul", "matmul_16", "combine"]}
 # Between them they take every path of the decoding: planes, levels, codebooks and FP8.
 CASES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32", "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64:bfloat16"
 # And these every path of the grid types and of bf16.
@@ -49,12 +49,12 @@ def compiled(architecture, *cases):
     return {kernel["name"] for kernel in kernels}
 
 
-def test_experts_for_one_card(triton):
+def test_experts_for_one_gpu(triton):
     assert compiled(86, *FEW, "IQ2_XS:16:bfloat16") == EXPERTS
 
 
 @pytest.mark.slow
-def test_the_experts_for_each_card_and_every_kind_for_both_generations_of_instructions(triton):
+def test_the_experts_for_each_gpu_and_every_kind_for_both_generations_of_instructions(triton):
     cases = {86: CASES + GRIDS_AND_BF16, 90: CASES + GRIDS_AND_BF16} | dict.fromkeys([80, 89, 120], FEW)
     with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
         assert list(pool.map(lambda each: compiled(each, *cases[each]), cases)) == [EXPERTS] * 5

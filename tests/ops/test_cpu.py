@@ -14,7 +14,7 @@ from batching.ops.batch import LayerCache
 from batching.ops.cpu import layers, library
 from batching.ops.cpu.calls import record
 from batching.ops.cpu.layers import cpu_kernels
-from batching.ops.kernels import TWINS
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import Choice, Factors
 from batching.ops.reference.moe import Routes
@@ -36,16 +36,21 @@ GPTQ = MODELS / "tiny-gptq"
 def test_norms_and_gates(c_kernels):
     order, x, weight = torch.randperm(272, dtype=torch.int32), torch.randn(90, 272), torch.randn(272)
     ours, theirs = (torch.randn(90, 272) * 100).expand(2, -1, -1).clone()
-    found, expected = c_kernels.add_norm(x, ours, weight, 1e-5, order), TWINS.add_norm(x, theirs, weight, 1e-5, order)
+    found, expected = (
+        c_kernels.add_norm(x, ours, weight, 1e-5, order),
+        REFERENCE_KERNELS.add_norm(x, theirs, weight, 1e-5, order),
+    )
     assert relative_error(found, expected) < 1e-6 and ours.equal(theirs)
-    assert relative_error(*(each.add_norm(x, None, weight, 0.5, None) for each in (c_kernels, TWINS))) < 1e-6
+    assert (
+        relative_error(*(each.add_norm(x, None, weight, 0.5, None) for each in (c_kernels, REFERENCE_KERNELS))) < 1e-6
+    )
     gate, up = (torch.randn(90, 544) * torch.logspace(-2, 3, 90)[:, None]).chunk(2, dim=1)
     for arguments in [
         *((gate, up, kind, None) for kind in (SILU, Activation("gelu"), Activation("clamped", 1.702, 2.0))),
         (torch.randn(90, 4, 136)[:, :, 68:], up, Activation("sigmoid"), order),
         (torch.randn(90, 17, 32)[:, :, 16:], up, Activation("sigmoid"), None),
     ]:
-        assert max(map(relative_error, *(each.activate(*arguments) for each in (c_kernels, TWINS)))) < 2e-6
+        assert max(map(relative_error, *(each.activate(*arguments) for each in (c_kernels, REFERENCE_KERNELS)))) < 2e-6
 
 
 @pytest.mark.parametrize("widths", [(64,), (96, 5, 50)])
@@ -56,7 +61,7 @@ def test_adapters_change_only_their_own_tokens(widths, c_kernels):
     choice = Choice(owners, *torch.tensor([[4, 0, 2, 3, 4], [1, 2, 3, 3, -1]], dtype=torch.int32))
     found, expected = base.clone(), base.clone()
     c_kernels.adapt(x, found, factors, choice, *widths)
-    TWINS.adapt(x, expected, factors, choice, *widths)
+    REFERENCE_KERNELS.adapt(x, expected, factors, choice, *widths)
     assert max(map(relative_error, found, expected)) < 1e-5
     assert (found == base).all(1).equal(owners == 0)
 
@@ -65,12 +70,12 @@ def test_adapters_change_only_their_own_tokens(widths, c_kernels):
 def test_routing_and_mixing(count, top_k, renormalize, c_kernels):
     logits, gains = torch.randn(50, count + 3).mul(4).round()[:, :count], None if renormalize else torch.rand(count)
     logits[7, 1] = math.nan
-    found, expected = (each.route(logits, top_k, renormalize, gains) for each in (c_kernels, TWINS))
+    found, expected = (each.route(logits, top_k, renormalize, gains) for each in (c_kernels, REFERENCE_KERNELS))
     assert found.experts.equal(expected.experts)  # ties too
     torch.testing.assert_close(found.weights[8:], expected.weights[8:])
     routes, slots = Routes(found.experts, torch.rand(50, top_k)), torch.randn(50 * top_k, 48)
     for shared in ((None, None), (torch.randn(50, 48), torch.randn(50, 2)[:, :1])):
-        assert relative_error(*(each.combine(slots, routes, *shared) for each in (c_kernels, TWINS))) < 1e-6
+        assert relative_error(*(each.combine(slots, routes, *shared) for each in (c_kernels, REFERENCE_KERNELS))) < 1e-6
 
 
 @pytest.mark.parametrize(("key_heads", "key_dim", "heads", "value_dim"), [(2, 128, 4, 128), (2, 24, 6, 48)])
@@ -82,7 +87,7 @@ def test_recurrences_over_decodes_drafts_and_prompts(key_heads, key_dim, heads, 
     before = torch.randn(5, 3, channels), torch.randn(5, heads, key_dim, value_dim)
     before[0][1], before[1][1] = math.nan, math.nan
     decay, results = Decay(-torch.rand(heads) * 3, torch.randn(heads)), []
-    for each in (c_kernels, TWINS):
+    for each in (c_kernels, REFERENCE_KERNELS):
         recent, states = (tensor.clone() for tensor in before)
         qkv = each.convolve(x, taps, recent, spans)
         results.append((qkv, each.delta_rule(qkv, controls, decay, states, spans, True), recent, states))
@@ -103,7 +108,12 @@ def test_rope_with_the_cache_write(pairs, form, c_kernels):
     asking, *stored = qkv.split([8, 2, 2], dim=1)
     heads = Projected(asking[:, ::2] if form == "gated" else asking[:, :4], *stored * (form != "borrowing"))
     given = heads, rotation, HeadNorms() if form == "plain" else norms
-    assert relative_error(c_kernels.rope_store(*given, own_cache, batch), TWINS.rope_store(*given, cache, batch)) < 1e-6
+    assert (
+        relative_error(
+            c_kernels.rope_store(*given, own_cache, batch), REFERENCE_KERNELS.rope_store(*given, cache, batch)
+        )
+        < 1e-6
+    )
     torch.testing.assert_close(own_cache[:2], cache[:2], equal_nan=True)
 
 
@@ -118,7 +128,9 @@ def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, has_sinks,
         batch = dataclasses.replace(batch, horizons=batch.positions.clone())
         batch.horizons[8:69], batch.horizons[70:73] = int(batch.positions[68]), 2
     queries, sinks = torch.randn(len(batch.rows), heads, head_dim) * 4, torch.randn(heads) * 3 if has_sinks else None
-    found, expected = (each.attend(queries, cache, batch, 0.11, sinks)[:-PADDING] for each in (c_kernels, TWINS))
+    found, expected = (
+        each.attend(queries, cache, batch, 0.11, sinks)[:-PADDING] for each in (c_kernels, REFERENCE_KERNELS)
+    )
     assert max(map(relative_error, found, expected)) < 2e-5
 
 
@@ -131,15 +143,15 @@ def test_an_8_bit_cache(c_kernels):
     caches = [LayerCache(*(part.clone() for part in parts)) for _ in range(2)]
     found, expected = (
         each.attend(each.rope_store(heads, rotation, HeadNorms(), cache, batch), cache, batch, 0.2, None)
-        for each, cache in zip((c_kernels, TWINS), caches, strict=True)
+        for each, cache in zip((c_kernels, REFERENCE_KERNELS), caches, strict=True)
     )
     assert max(map(relative_error, found, expected)) < 1e-3
 
 
-def test_a_form_that_the_kernels_do_not_take_goes_to_the_twin_with_one_warning(caplog):
+def test_a_form_that_the_kernels_do_not_take_goes_to_the_reference_with_one_warning(caplog):
     kernels = cpu_kernels()
     for x in [torch.randn(2, 24), torch.randn(2, 32).bfloat16()] * 2:
-        assert kernels.activate(x, x, SILU, None).equal(TWINS.activate(x, x, SILU, None))
+        assert kernels.activate(x, x, SILU, None).equal(REFERENCE_KERNELS.activate(x, x, SILU, None))
     assert caplog.text.count("SLOW PATH") == 2 and "rows of 32 in torch.bfloat16" in caplog.text
 
 
@@ -147,12 +159,12 @@ def test_a_form_that_the_kernels_do_not_take_goes_to_the_twin_with_one_warning(c
 def test_a_server_runs_on_them(model, flags, caplog):
     with caplog.at_level(logging.INFO, "batching"), serve(model, speculation="off", **flags) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
-        assert server.resident.runner.kernels.attend is not TWINS.attend and server.resident.runner.graphs.replays
+        assert server.core.runner.kernels.attend is not REFERENCE_KERNELS.attend and server.core.runner.graphs.replays
     assert "matrices run on cpu's kernels" in caplog.text and "SLOW PATH" not in caplog.text
 
 
 def test_a_recording_repeats_kernels_and_torch_in_the_room_of_one_layer(c_kernels):
-    product, weight, pool = (
+    matmul, weight, pool = (
         chooser(["cpu"], Device(), torch.float32).build([of_type("Q8_0", 512, 256)]),
         torch.rand(256),
         [],
@@ -162,7 +174,7 @@ def test_a_recording_repeats_kernels_and_torch_in_the_room_of_one_layer(c_kernel
     def body():
         x = given * 2
         for layer in range(40):
-            x = c_kernels.activate(*product(c_kernels.add_norm(x, None, weight, 1e-5, None)).chunk(2, 1), SILU, None)
+            x = c_kernels.activate(*matmul(c_kernels.add_norm(x, None, weight, 1e-5, None)).chunk(2, 1), SILU, None)
             x = x if layer % 10 else x.add_(given)
         out.copy_(x)
 
@@ -217,7 +229,7 @@ def test_pages_from_8_bit_activations_are_not_taken_for_those_of_float32():
     assert len({backend.open(model, 1 << 30).cache_root for model in models}) == 2
 
 
-def test_check_compares_the_kernels_with_their_twins(monkeypatch, capsys):
+def test_check_compares_the_kernels_with_their_references(monkeypatch, capsys):
     assert check("cpu") and "the CPU's kernels: works" in capsys.readouterr().out
     monkeypatch.setitem(layers._ACTIVATIONS, "silu", 2)
     assert not check("cpu") and "activate: Disagreement" in capsys.readouterr().out

@@ -10,8 +10,8 @@ from batching.checkpoint.quant import ggml
 from batching.checkpoint.quant.round_to_nearest import quantize
 from batching.layers.linear import Linear
 from batching.ops.matmul import reference
-from batching.ops.matmul.base import Experts, Target
-from batching.ops.matmul.cpu import CpuProducts
+from batching.ops.matmul.base import ExpertWeights, Target
+from batching.ops.matmul.cpu import CpuMatmulBackend
 from batching.ops.quantized import Quantized
 from batching.ops.reference.moe import Routes
 from tests.ops import matrices
@@ -38,14 +38,14 @@ def dense(part):
     return part.float().T if isinstance(part, torch.Tensor) else part.dequantize()
 
 
-def products(precise=True, keep=lambda tensor: tensor.clone(memory_format=torch.contiguous_format)):
-    return CpuProducts(Target(CPU, torch.float32, 1, (0, 0), keep, precise))
+def matmuls(precise=True, keep=lambda tensor: tensor.clone(memory_format=torch.contiguous_format)):
+    return CpuMatmulBackend(Target(CPU, torch.float32, 1, (0, 0), keep, precise))
 
 
 def worst_error(*parts, precise=True):
     """Of any token, in a batch that takes two bands. Smaller batches must give the very same bits."""
     weights = torch.cat([dense(part) for part in parts], dim=1)
-    matmul, x = products(precise).build(parts), torch.randn(71, len(weights))
+    matmul, x = matmuls(precise).build(parts), torch.randn(71, len(weights))
     found = matmul(x)
     for count in (1, 2, 3, 4, 5, 26):
         assert matmul(x[:count]).equal(found[:count])
@@ -67,16 +67,16 @@ def test_8_bit_activations_cost_just_their_rounding(name):
     part, x = of_type(name, 40, 512), torch.randn(9, 16, 32)
     scales = x.abs().amax(-1, keepdim=True) / 127
     rounded = ((x / scales).round() * scales).flatten(1)
-    assert relative_error(products(precise=False).build([part])(x.flatten(1)), rounded @ dense(part)) < 1e-4
+    assert relative_error(matmuls(precise=False).build([part])(x.flatten(1)), rounded @ dense(part)) < 1e-4
     assert 1e-3 < worst_error(part, precise=False) < 0.025
 
 
 @pytest.mark.parametrize("name", sorted(ggml.PACKED))
-def test_no_sum_overflows_where_all_products_are_large(name):
+def test_no_sum_overflows_where_all_matmuls_are_large(name):
     part = of_type(name, 256, 256)
     weights = dense(part)
     for x in (torch.ones(2, 256), weights.T.sign().contiguous()):
-        assert relative_error(products(precise=False).build([part])(x), x @ weights) < 1e-4
+        assert relative_error(matmuls(precise=False).build([part])(x), x @ weights) < 1e-4
 
 
 @pytest.mark.parametrize("has_zeros", [False, True])
@@ -95,7 +95,7 @@ def test_matrices_side_by_side_whose_runs_and_scales_differ():
 def test_extreme_inputs_spoil_only_their_own_token(name):
     part, x = of_type(name, 32, 128), torch.randn(7, 128)
     x[0], x[1], x[2], x[3, 5], x[4], x[5, 9], x[6, 9] = 1, x[1] * 1e20, x[2] * 1e-20, 1e4, 0, math.nan, math.inf
-    found, expected = products().build([part])(x), reference.multiply(x, [part])
+    found, expected = matmuls().build([part])(x), reference.multiply(x, [part])
     sizes = expected.abs().amax(1, keepdim=True)[:4]
     assert max(map(relative_error, found[:4] / sizes, expected[:4] / sizes)) < 1e-3
     assert not found[4].any() and not found[5:].isfinite().any()
@@ -103,14 +103,14 @@ def test_extreme_inputs_spoil_only_their_own_token(name):
 
 def test_the_dense_matrix_can_be_had_back():
     part = of_type("Q4_K", 40, 256)
-    linear = Linear(products(precise=False).build([part]), 256)
+    linear = Linear(matmuls(precise=False).build([part]), 256)
     assert relative_error(linear.dequantize(torch.float32, "cpu"), part.dequantize()) < 1e-6
 
 
 @pytest.mark.parametrize("name", matrices.TYPES)
 def test_weights_stay_at_the_size_of_their_file(name):
     kept = []
-    products(keep=lambda tensor: kept.append(tensor.contiguous().clone()) or kept[-1]).build([of_type(name, 64, 1024)])
+    matmuls(keep=lambda tensor: kept.append(tensor.contiguous().clone()) or kept[-1]).build([of_type(name, 64, 1024)])
     growth = 8 * sum(tensor.nbytes for tensor in kept) / (64 * 1024) / file_bits(name)
     assert growth == 1 if name in ggml.PACKED else 1 <= growth <= 1.2
 
@@ -118,7 +118,7 @@ def test_weights_stay_at_the_size_of_their_file(name):
 @pytest.mark.parametrize("name", [*IN_BLOCKS, *FLOATS])
 def test_embeddings_are_read_from_the_layout_of_the_head(name):
     part, tokens = of_type(name, 37, 512), torch.tensor([36, 0, 17, 8, 17, 31])
-    table = products().build_table(part)
+    table = matmuls().build_table(part)
     assert relative_error(table.rows(tokens), dense(part).T[tokens]) < 1e-6
     for token in (-1, 37):
         with pytest.raises(IndexError, match="does not exist"):
@@ -141,11 +141,11 @@ EXPERTS = {
 @pytest.mark.parametrize("case", EXPERTS)
 @pytest.mark.parametrize(("tokens", "by_slot"), [(1, False), (150, False), (7, True)])
 def test_all_experts_in_one_call(case, tokens, by_slot):
-    experts = Experts(EXPERTS[case](), 5, None)
+    experts = ExpertWeights(EXPERTS[case](), 5, None)
     experts = dataclasses.replace(experts, bias=torch.randn(5, sum(experts.widths)) / 10)
     chosen = torch.stack([torch.tensor([0, 1, 3, 4])[torch.randperm(4)[:2]] for _ in range(tokens)]).int()
     x, routes = torch.randn(tokens * (1 + by_slot), 256), Routes(chosen, torch.ones(tokens, 2))
-    found, expected = products().build_experts(experts)(x, routes), reference.of_experts(experts)(x, routes)
+    found, expected = matmuls().build_experts(experts)(x, routes), reference.of_experts(experts)(x, routes)
     assert max(map(relative_error, found, expected)) < 5e-4
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from batching.ops.matmul.choice import ProductFailure
-from batching.ops.reference import moe as twins
+from batching.ops.matmul.choice import MatmulFailure
+from batching.ops.reference import moe as references
 from batching.ops.reference.moe import Routes
 from batching.ops.triton.launch import diverted
-from batching.runtime.device import Card, Device
+from batching.runtime.device import GPU, Device
 from tests.ops.matrices import chooser, matrix, of_type
 from tests.support.direct import relative_error
 
@@ -33,41 +33,43 @@ STACKS = {
 
 
 def by_formula(projections, bias, x, routes):
-    def widened(piece):
+    def dequantized(piece):
         if isinstance(piece, torch.Tensor):
             return piece.float()
         return piece.dequantize()[slice(None) if piece.order is None else piece.order.argsort()].T
 
-    stacks = [torch.cat([widened(piece) for piece in pieces]).unflatten(0, (len(bias), -1)) for pieces in projections]
+    stacks = [
+        torch.cat([dequantized(piece) for piece in pieces]).unflatten(0, (len(bias), -1)) for pieces in projections
+    ]
     chosen = routes.experts.flatten()
     given = x.float().repeat_interleave(len(chosen) // len(x), dim=0)
     return torch.einsum("soi,si->so", torch.cat(stacks, dim=1)[chosen], given) + bias[chosen]
 
 
 def random_routes(tokens, count=COUNT):
-    return twins.route(torch.randn(tokens, count), 2, True, None)
+    return references.route(torch.randn(tokens, count), 2, True, None)
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("family", ["cpu", "widened", "torch"])
+@pytest.mark.parametrize("family", ["cpu", "dequantized", "torch"])
 def test_on_a_cpu(family, stack):
     projections, bias, routes = STACKS[stack](), torch.randn(COUNT, 2 * WIDTH), random_routes(5)
-    products = chooser([family], Device(), torch.float32, precise=True)
-    product = products.build_experts(projections, COUNT, bias)
+    matmuls = chooser([family], Device(), torch.float32, precise=True)
+    matmul = matmuls.build_experts(projections, COUNT, bias)
     for x in torch.randn(5, INPUTS), torch.randn(10, INPUTS):
-        assert relative_error(product(x, routes), by_formula(projections, bias, x, routes)) < 1e-3
-    assert products.capturable == (family == "cpu")  # the others read the routes on the host
+        assert relative_error(matmul(x, routes), by_formula(projections, bias, x, routes)) < 1e-3
+    assert matmuls.capturable == (family == "cpu")  # the others read the routes on the host
 
 
 @pytest.mark.parametrize(("stack", "tokens"), [*((stack, 1) for stack in STACKS), ("16-bit", 70), ("MXFP4", 9)])
-def test_grouped_products(stack, tokens, tuned_device):
+def test_grouped_matmuls(stack, tokens, tuned_device):
     with tuned_device.torch:
         projections, bias, routes = STACKS[stack](), torch.randn(COUNT, 2 * WIDTH), random_routes(tokens)
-        products = chooser(["humming", "triton"], tuned_device)
+        matmuls = chooser(["humming", "triton"], tuned_device)
         x = torch.randn(tokens, INPUTS).half()
-        found = products.build_experts(projections, COUNT, bias)(x, routes)
+        found = matmuls.build_experts(projections, COUNT, bias)(x, routes)
         assert relative_error(found, by_formula(projections, bias, x, routes)) < 1e-3
-    assert products.capturable
+    assert matmuls.capturable
 
 
 @pytest.mark.parametrize("chosen", [[[-1, -1]], [[-1, 2]], [[3, 0], [-1, -1], [0, 1]] + [[-1, -1]] * 9])
@@ -90,13 +92,13 @@ def test_slots_without_an_expert_are_skipped(family, stack, chosen, tuned_device
 @pytest.mark.parametrize("name", ["16-bit", "Q4_K", "IQ4_XS", "IQ2_XS"])
 def test_many_experts_in_every_tile(name, dtype):
     """Too large for the interpreter."""
-    card, count = Card(0), 64
-    with card.torch:
+    gpu, count = GPU(0), 64
+    with gpu.torch:
         stack = [[torch.randn(count * 48, 512) if name == "16-bit" else of_type(name, count * 48, 512)]]
-        product = chooser(["triton"], card, dtype).build_experts(stack, count, None)
+        matmul = chooser(["triton"], gpu, dtype).build_experts(stack, count, None)
         for tokens in 1, 8, 30, 250, 500, 2048:
             x, routes = torch.randn(tokens, 512).to(dtype), random_routes(tokens, count)
-            assert relative_error(product(x, routes), by_formula(stack, torch.zeros(count, 48), x, routes)) < 0.01
+            assert relative_error(matmul(x, routes), by_formula(stack, torch.zeros(count, 48), x, routes)) < 0.01
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.float16), (9, torch.bfloat16), (70, torch.float16)], ids=str)
@@ -105,11 +107,11 @@ def test_gate_and_up_of_different_types_replay_as_one_launch(tokens, dtype, tune
     with tuned_device.torch:
         stacks = [of_type("IQ2_XXS", n * WIDTH, 256) for n in (1, 3)], [of_type("IQ4_XS", COUNT * WIDTH, 256)]
         bias, routes = torch.randn(COUNT, 2 * WIDTH) / 10, random_routes(tokens)
-        product = chooser(["triton"], tuned_device, dtype).build_experts(stacks, COUNT, bias)
+        matmul = chooser(["triton"], tuned_device, dtype).build_experts(stacks, COUNT, bias)
         x, out, launched = torch.zeros(tokens, 256, dtype=dtype), torch.zeros(2 * tokens, 2 * WIDTH, dtype=dtype), []
         with diverted(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
-            product(x, routes)
-        replay = tuned_device.capture(lambda: out.copy_(product(x, routes)))
+            matmul(x, routes)
+        replay = tuned_device.capture(lambda: out.copy_(matmul(x, routes)))
         x.normal_()
         replay()
         assert relative_error(out, by_formula(stacks, bias, x, routes)) < (1e-3 if dtype == torch.float16 else 6e-3)
@@ -150,7 +152,7 @@ def test_each_routed_slot_is_in_one_tile_of_its_own_expert(count, tokens, lean, 
     from batching.ops.triton.grouped_matmul import Tiler
 
     with tuned_device.torch:
-        routes = twins.route(torch.randn(tokens, count) + lean * torch.arange(count), 2, True, None)
+        routes = references.route(torch.randn(tokens, count) + lean * torch.arange(count), 2, True, None)
         routes.experts[:padding] = -1
         launches = []
         with diverted(launches.append):
@@ -168,8 +170,8 @@ def test_a_replayed_layer_follows_new_routes_and_keeps_nan_in_its_row(tuned_devi
     tuned_device.enter_thread()
     with tuned_device.torch:
         stacks = [[of_type("Q8_0", COUNT * 32, 32, 0.01)]], [[torch.randn(COUNT * 32, 32).half()]]
-        products, bias = chooser(["triton"], tuned_device), torch.zeros(COUNT, 32)
-        up, down = (products.build_experts(stack, COUNT, None) for stack in stacks)
+        matmuls, bias = chooser(["triton"], tuned_device), torch.zeros(COUNT, 32)
+        up, down = (matmuls.build_experts(stack, COUNT, None) for stack in stacks)
         x, out = torch.randn(3, 32).half(), torch.zeros(3, 32).half()
 
         def layer():
@@ -183,41 +185,41 @@ def test_a_replayed_layer_follows_new_routes_and_keeps_nan_in_its_row(tuned_devi
         replay = tuned_device.capture(layer)
         x.neg_()[1] = math.nan
         replay()
-        routes = twins.route(x[:, :COUNT], 2, True, None)
+        routes = references.route(x[:, :COUNT], 2, True, None)
         slots = by_formula(stacks[1], bias, by_formula(stacks[0], bias, x, routes), routes)
-        assert relative_error(out[::2], twins.combine(slots, routes, None, None)[::2]) < 2e-3
+        assert relative_error(out[::2], references.combine(slots, routes, None, None)[::2]) < 2e-3
 
 
-def test_probes_reach_every_tile_and_blame_a_wrong_product(tuned_device, monkeypatch):
+def test_probes_reach_every_tile_and_blame_a_wrong_matmul(tuned_device, monkeypatch):
     with tuned_device.torch:
-        products = chooser(["triton"], tuned_device)
-        product = products.build_experts(STACKS["16-bit"](), COUNT, None)
-        (probe,) = products.probes.values()
+        matmuls = chooser(["triton"], tuned_device)
+        matmul = matmuls.build_experts(STACKS["16-bit"](), COUNT, None)
+        (probe,) = matmuls.probes.values()
         probed, served = set(), set()
         with diverted(lambda launch: (probed.add(launch.variant), launch.run())):
             probe.run()
         with diverted(lambda launch: served.add(launch.variant)):
             for tokens in range(1, 300):
-                product(torch.zeros(tokens, INPUTS).half(), random_routes(tokens))
+                matmul(torch.zeros(tokens, INPUTS).half(), random_routes(tokens))
         assert served == probed
-        with pytest.raises(ProductFailure, match="differs from its twin"):
+        with pytest.raises(MatmulFailure, match="differs from its twin"):
             replace(probe, expected=probe.expected.roll(1, 0)).run()
 
 
 def test_experts_that_cannot_be_grouped_go_to_plain_torch(tuned_device, caplog):
     with tuned_device.torch:
-        products = chooser(["triton", "torch"], tuned_device)
-        products.build_experts([[of_type("Q8_0", 2 * 24, 32)]], 2, None)
-    assert products.used == {"torch": 2} and not products.capturable
+        matmuls = chooser(["triton", "torch"], tuned_device)
+        matmuls.build_experts([[of_type("Q8_0", 2 * 24, 32)]], 2, None)
+    assert matmuls.used == {"torch": 2} and not matmuls.capturable
     assert "triton's kernels are not used where an expert has 24 outputs" in caplog.text
 
 
-@pytest.fixture(params=["twin", "kernel"])
+@pytest.fixture(params=["reference", "kernel"])
 def kernels(request, tuned_device):
     from batching.ops.triton import moe
 
     with tuned_device.torch:
-        yield twins if request.param == "twin" else moe
+        yield references if request.param == "reference" else moe
 
 
 @pytest.mark.parametrize(("count", "top_k", "renormalize"), [(512, 10, True), (6, 2, False), (3, 3, True)])

@@ -9,7 +9,7 @@ import torch
 
 from batching.layers.specs import SILU, Activation
 from batching.ops.batch import TILE_TOKENS, Batch, LayerCache
-from batching.ops.kernels import TWINS, triton_kernels
+from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
 from batching.ops.reference.embedding import HostTable, pack_rows
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import example
@@ -58,18 +58,20 @@ def test_norm_and_activation(width, ordered, noise, dtype):
     x, weight, residual = noise(3, width), torch.randn(width), noise(3, width) * 100
     own_residual = residual.clone()
     found = kernels.add_norm(x, own_residual, weight, 1e-5, order)
-    assert relative_error(found, TWINS.add_norm(x, residual, weight, 1e-5, order)) < roundings(1, dtype)
+    assert relative_error(found, REFERENCE_KERNELS.add_norm(x, residual, weight, 1e-5, order)) < roundings(1, dtype)
     assert torch.equal(own_residual, residual)
-    assert relative_error(*(each.add_norm(x, None, weight, 1e-5, order) for each in (kernels, TWINS))) < roundings(
-        1, dtype
-    )
+    assert relative_error(
+        *(each.add_norm(x, None, weight, 1e-5, order) for each in (kernels, REFERENCE_KERNELS))
+    ) < roundings(1, dtype)
     gate, up = (noise(3, 2 * width) * 3).chunk(2, dim=1)
     by_head = noise(3, 4, width // 2)[:, :, width // 4 :]
     for arguments in [
         *((gate, up, kind) for kind in (SILU, Activation("gelu"), Activation("clamped", 1.702, 2.0))),
         (by_head, up, Activation("sigmoid")),
     ]:
-        assert relative_error(*(each.activate(*arguments, order) for each in (kernels, TWINS))) < roundings(1, dtype)
+        assert relative_error(*(each.activate(*arguments, order) for each in (kernels, REFERENCE_KERNELS))) < roundings(
+            1, dtype
+        )
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -78,22 +80,24 @@ def test_the_norm_of_each_head_with_its_gate(heads, head_dim, ordered, noise, dt
     width = heads * head_dim
     order = torch.randperm(width, dtype=torch.int32) if ordered else None
     arguments = noise(3, width), noise(3, 2 * width)[:, width:], torch.randn(head_dim), 1e-5, order
-    assert relative_error(*(each.gated_norm(*arguments) for each in (triton_kernels(8), TWINS))) < roundings(1, dtype)
+    assert relative_error(
+        *(each.gated_norm(*arguments) for each in (triton_kernels(8), REFERENCE_KERNELS))
+    ) < roundings(1, dtype)
 
 
 @pytest.mark.parametrize("shape", [(5,), (5, 20)])
 def test_the_table_of_rotations_is_exact_at_far_positions(shape):
     arguments = torch.randint(1 << 20, shape, dtype=torch.int32), 1e4 ** -torch.linspace(0, 1, 20), 1.2
-    found, expected = (each.rope_table(*arguments) for each in (triton_kernels(8), TWINS))
+    found, expected = (each.rope_table(*arguments) for each in (triton_kernels(8), REFERENCE_KERNELS))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
 
 
 def test_padding_gets_no_expert_and_its_slots_are_not_read(noise, dtype):
     logits, slots, shared = noise(4, 16), noise(8, 80), (noise(4, 80), noise(4, 1))
     slots[4:] = math.nan
-    whole = TWINS.route(logits, 2, True, None)
-    expected = TWINS.combine(slots, whole, *shared)[:2]
-    for kernels in (TWINS, triton_kernels(8)):
+    whole = REFERENCE_KERNELS.route(logits, 2, True, None)
+    expected = REFERENCE_KERNELS.combine(slots, whole, *shared)[:2]
+    for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
         routes = kernels.route(logits, 2, True, None, torch.tensor([2], dtype=torch.int32))
         assert routes.experts.tolist() == [*whole.experts[:2].tolist(), [-1, -1], [-1, -1]]
         found = kernels.combine(slots, routes, *shared)
@@ -111,7 +115,7 @@ def test_adapters_and_the_lookup(dtype, tuned_device):
     x, before, *rest = example(dtype, 512, 256, 64)
     found, expected = before.clone(), before.clone()
     triton_kernels(8).adapt(x, found, *rest, 256, 64)
-    TWINS.adapt(x, expected, *rest, 256, 64)
+    REFERENCE_KERNELS.adapt(x, expected, *rest, 256, 64)
     assert relative_error(found, expected) < roundings(2, dtype) < relative_error(before, expected)
     table, rows = HostTable(tuned_device.pin(before.view(torch.int32).cpu())), torch.tensor([2, 0], dtype=torch.int32)
     assert torch.equal(triton_kernels(8).look_up(table, rows).view(dtype), before[rows])
@@ -130,7 +134,9 @@ def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, form, noise
     projected = Projected(asking[:, ::2] if form == "gated" else asking[:, :heads], *stored * (form != "borrowing"))
     norms = HeadNorms() if form == "plain" else HeadNorms(*torch.randn(3, head_dim), 1e-6)
     found = triton_kernels(8).rope_store(projected, rotation, norms, own_cache, batch)
-    assert relative_error(found, TWINS.rope_store(projected, rotation, norms, cache, batch)) < roundings(1, dtype)
+    assert relative_error(found, REFERENCE_KERNELS.rope_store(projected, rotation, norms, cache, batch)) < roundings(
+        1, dtype
+    )
     torch.testing.assert_close(
         own_cache[:2], cache[:2], equal_nan=True, atol=roundings(10, dtype), rtol=roundings(10, dtype)
     )
@@ -158,7 +164,7 @@ def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, processors
         scores = torch.einsum("hd,shd->hs", queries[token].float(), keys) * scale
         weights = torch.cat((scores, sinks[:, None]), 1).softmax(1)[:, :-1] if has_sinks else scores.softmax(1)
         expected.append(torch.einsum("hs,shd->hd", weights, values).flatten())
-    for kernels in (TWINS, triton_kernels(processors)):
+    for kernels in (REFERENCE_KERNELS, triton_kernels(processors)):
         found = kernels.attend(queries, cache, batch, scale, sinks)[:-PADDING]
         assert max(map(relative_error, found, expected)) < roundings(3, dtype)
 
@@ -175,7 +181,9 @@ def test_an_8_bit_cache_is_written_and_read_within_a_rounding_of_the_16_bit_one(
     peaks = [part.abs().amax(3, keepdim=True).float() for part in full[:2]]
     codes = [(part / peak * 127).round().to(torch.int8) for part, peak in zip(full, peaks, strict=False)]
     small = [LayerCache(*(part.clone() for part in codes + peaks)) for _ in range(2)]
-    for kernels, cache in zip((TWINS, TWINS, triton_kernels(processors)), (full, *small), strict=True):
+    for kernels, cache in zip(
+        (REFERENCE_KERNELS, REFERENCE_KERNELS, triton_kernels(processors)), (full, *small), strict=True
+    ):
         queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
         results.append(kernels.attend(queries, cache, batch, head_dim**-0.5, None)[:-PADDING])
     assert max(map(relative_error, results[1], results[0])) < 0.03
@@ -199,7 +207,7 @@ def test_decodes_are_split_and_merged_in_one_launch_again_and_again(lengths, win
     kernels, real = triton_kernels(3), [index for index, length in enumerate(lengths) if length]
     for _ in range(2):
         arguments = decodes_of(noise, lengths, window)
-        found, expected = (each.attend(*arguments)[real] for each in (kernels, TWINS))
+        found, expected = (each.attend(*arguments)[real] for each in (kernels, REFERENCE_KERNELS))
         assert max(map(relative_error, found, expected)) < roundings(3, dtype)
 
 
@@ -224,7 +232,7 @@ def test_every_launch_shape_of_attention_takes_a_whole_tile(noise, dtype, monkey
     tiles = torch.tensor([[1, TILE_TOKENS]], dtype=torch.int32)
     batch = dataclasses.replace(batch, rows=rows, positions=positions, decodes=batch.decodes[:1], tiles=tiles)
     queries, offered = noise(len(rows), 2, 16), []
-    expected = TWINS.attend(queries, cache, batch, *rest)
+    expected = REFERENCE_KERNELS.attend(queries, cache, batch, *rest)
 
     def try_each(device, key, candidates, run):
         own = slice(0, 1) if key[0] == "decode" else slice(1, None)
@@ -252,7 +260,7 @@ def test_the_tokens_of_an_image_see_each_other_across_tiles(window, noise, dtype
         )
         weights = (torch.einsum("hd,shd->hs", queries[token].float(), keys) * 0.2).softmax(1)
         expected.append(torch.einsum("hs,shd->hd", weights, values).flatten())
-    for kernels in (TWINS, triton_kernels(8)):
+    for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
         assert max(
             map(relative_error, kernels.attend(queries, cache, batch, 0.2, None)[:-PADDING], expected)
         ) < roundings(3, dtype)
@@ -272,7 +280,7 @@ def stale(states):
 @pytest.mark.parametrize(("width", "spans"), [(2, SPANS), (4, SPANS), (4, DRAFTS)])
 def test_the_convolution_goes_on_from_the_recent_inputs(width, spans, noise, dtype):
     x, weight, before = noise(74, 200)[:, :144], torch.randn(width, 144), stale(noise(5, width - 1, 144))
-    for kernels in (TWINS, triton_kernels(8)):
+    for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
         found = kernels.convolve(x, weight, recent := before.clone(), torch.tensor(spans, dtype=torch.int32))
         for first, count, slot, _, guessed in spans[:-1]:
             inputs = torch.cat((before[slot].nan_to_num(), x[first : first + count + guessed]))
@@ -304,7 +312,7 @@ def test_the_delta_rule_in_steps_and_in_chunks(key_dim, value_dim, repeating, sp
             *own, initial_state=before[None, slot].nan_to_num(), output_final_state=True, use_qk_l2norm_in_kernel=True
         )
 
-    for kernels in (TWINS, triton_kernels(8)):
+    for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
         matrices, given = before.clone(), torch.tensor(spans, dtype=torch.int32)
         found = kernels.delta_rule(qkv, controls, decay, matrices, given, spans is SPANS)
         for first, count, slot, _, guessed in spans[:-1]:

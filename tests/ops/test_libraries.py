@@ -13,7 +13,7 @@ from batching.checkpoint.quant import exl2
 from batching.errors import ModelError
 from batching.ops.quantized import Quantized, unpack
 from tests.ops.matrices import chooser, matrix, of_type
-from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, recorded
 
@@ -105,7 +105,7 @@ def test_humming_runs_any_count_of_outputs(bits, has_zeros, install):
     install("humming.layer", HummingLayer=HummingLayer)
     install("humming.tune", get_heuristics_config=lambda config, shape_m: {})
     part, x = matrix(34, (bits, 32, 128, has_zeros)), torch.randn(3, 128).half()
-    found = chooser(["humming"], PaddingCard()).build([part])(x)
+    found = chooser(["humming"], PaddingGPU()).build([part])(x)
     assert found.shape == (3, 34) and found.is_contiguous()
     assert relative_error(found, x.float() @ part.dequantize()) < 1e-3
 
@@ -135,13 +135,13 @@ def test_the_libraries_decline_what_is_more_than_gptq(family, install, caplog):
     run = matrix(32, (4, 32, 256, True)).runs[0]
     run = replace(run, zeros=run.zeros.clamp(min=1))
     wide, tiny = (Quantized((replace(run, scales=run.scales.bfloat16() * by),), None) for by in (1, 1e-7))
-    products = chooser([family, "torch"], PaddingCard())
+    matmuls = chooser([family, "torch"], PaddingGPU())
     for part in of_type("Q4_K", 32, 256), of_type("Q4_1", 32, 256), of_type("NF4", 32, 256), tiny:
-        products.build([part])
-    assert products.used == {"torch": 4} and "minimums, block scales or a codebook" in caplog.text
-    products.build([grid := of_type("IQ2_XS", 32, 256)])
-    assert products.used == {"torch": 5} and "runs" not in vars(grid), "it was decoded to 8 bits"
-    products.build([wide])
-    (probe,) = products.probes.values()
+        matmuls.build([part])
+    assert matmuls.used == {"torch": 4} and "minimums, block scales or a codebook" in caplog.text
+    matmuls.build([grid := of_type("IQ2_XS", 32, 256)])
+    assert matmuls.used == {"torch": 5} and "runs" not in vars(grid), "it was decoded to 8 bits"
+    matmuls.build([wide])
+    (probe,) = matmuls.probes.values()
     assert probe.family == family
     probe.run()

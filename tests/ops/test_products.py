@@ -10,16 +10,16 @@ from batching.ops.matmul import reference, repack
 from batching.ops.quantized import Quantized, pack, unpack
 from batching.ops.triton.launch import diverted
 from tests.ops.matrices import TYPES, chooser, file_bits, matrix, of_type
-from tests.support.devices import PaddingCard
+from tests.support.devices import PaddingGPU
 from tests.support.direct import relative_error
 
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 6e-3}
 
 
 def error_of(parts, device, tokens, dtype=torch.float16, calls=1):
-    product = chooser(["triton"], device, dtype).build(parts)
+    matmul = chooser(["triton"], device, dtype).build(parts)
     x = torch.randn(tokens, parts[0].inputs).to(dtype)
-    found, *again = (product(x) for _ in range(calls))
+    found, *again = (matmul(x) for _ in range(calls))
     assert all(map(found.equal, again)), "a second call differs"
     return relative_error(found, reference.multiply(x.float(), parts))
 
@@ -71,15 +71,15 @@ def test_one_large_block_scale_costs_the_others_no_precision(name, tuned_device)
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("tokens", [1, 13, 20, 70])
 def test_a_mix_with_grid_types_is_one_launch_in_every_shape(tokens, dtype, tuned_device, monkeypatch):
-    from batching.ops.triton import matmul
+    from batching.ops.triton import matmul as triton_matmul
 
     offered, launched = [], []
-    monkeypatch.setattr(matmul, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
+    monkeypatch.setattr(triton_matmul, "tuned", lambda device, key, tiles, run: offered.extend(map(run, tiles)))
     with tuned_device.torch:
         parts = [of_type("IQ2_XS", 72, 256), of_type("Q4_K", 16, 256)]
-        product, x = chooser(["triton"], tuned_device, dtype).build(parts), torch.randn(tokens, 256).to(dtype)
+        matmul, x = chooser(["triton"], tuned_device, dtype).build(parts), torch.randn(tokens, 256).to(dtype)
         with diverted(lambda launch: (launched.append(launch), launch.run())):
-            product(x)
+            matmul(x)
         expected = reference.multiply(x.float(), parts)
     assert len(launched) == len(offered) > 1 and all(launch.args[0] is x for launch in launched)
     assert max(relative_error(found, expected) for found in offered) < TOLERANCES[dtype]
@@ -93,19 +93,19 @@ def test_a_grid_type_is_never_decoded_whole(triton, monkeypatch):
         return part.blocks.decode(blocks)
 
     monkeypatch.setattr(Quantized, "column_slices", lambda self: [slice(0, 16), slice(16, 32)])
-    watched, products = Quantized(replace(part.blocks, decode=decode), None), chooser(["triton"], PaddingCard())
-    products.build([watched])
-    products.build_experts([[watched, watched]], 4, None)
+    watched, matmuls = Quantized(replace(part.blocks, decode=decode), None), chooser(["triton"], PaddingGPU())
+    matmuls.build([watched])
+    matmuls.build_experts([[watched, watched]], 4, None)
     assert set(decoded) == {16}, "only the reference decodes, a slice at a time"
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("Q4_K", torch.bfloat16), ("IQ2_S", torch.float16)])
 def test_what_an_old_gpu_cannot_run_goes_to_plain_torch(name, dtype, triton, caplog):
-    device = PaddingCard()
+    device = PaddingGPU()
     device.capability = 7, 5
-    products = chooser(["triton", "torch"], device, dtype)
-    products.build([of_type(name, 16, 256)])
-    assert products.used == {"torch": 1} and "compute capability 8.0" in caplog.text
+    matmuls = chooser(["triton", "torch"], device, dtype)
+    matmuls.build([of_type(name, 16, 256)])
+    assert matmuls.used == {"torch": 1} and "compute capability 8.0" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,9 @@ def test_a_matrix_that_is_repacked_in_slices(name, tuned_device, monkeypatch):
 )
 def test_a_matrix_that_a_family_cannot_run_goes_to_the_next_with_a_warning(change, objection, tuned_device, caplog):
     with tuned_device.torch:
-        products = chooser(["triton", "torch"], tuned_device)
-        products.build([Quantized((change(of_type("Q2_K", 16, 256).runs[0]),), None)])
-    assert products.used == {"torch": 1}
+        matmuls = chooser(["triton", "torch"], tuned_device)
+        matmuls.build([Quantized((change(of_type("Q2_K", 16, 256).runs[0]),), None)])
+    assert matmuls.used == {"torch": 1}
     assert "triton's kernels are not used where" in caplog.text and objection in caplog.text
 
 
@@ -154,9 +154,9 @@ def held_bits(name, shapes, layers, experts=0):
     parts, kept = [of_type(name, outputs * (experts or 1), inputs) for outputs, inputs in shapes], []
     weights = layers * sum(part.inputs * part.outputs for part in parts)
     buffers = WeightBuffers(torch.device("cpu"), int(weights * file_bits(name)) // 8)
-    products = chooser(["triton"], PaddingCard(), keep=lambda tensor: kept.append(buffers.keep(tensor)) or kept[-1])
+    matmuls = chooser(["triton"], PaddingGPU(), keep=lambda tensor: kept.append(buffers.keep(tensor)) or kept[-1])
     for part in parts * layers:
-        products.build_experts([[part]], experts, None) if experts else products.build([part])
+        matmuls.build_experts([[part]], experts, None) if experts else matmuls.build([part])
     return 8 * slab_bytes(kept) / weights
 
 
@@ -187,11 +187,11 @@ def test_slabs_waste_little_of_a_27b_that_mixes_two_types():
 
 def test_many_mixes_of_types_share_one_kernel(triton):
     def variants(mixes):
-        products, found = chooser(["triton"], PaddingCard()), set()
-        built = [products.build([of_type(name, 16, 256) for name in mix]) for mix in mixes]
+        matmuls, found = chooser(["triton"], PaddingGPU()), set()
+        built = [matmuls.build([of_type(name, 16, 256) for name in mix]) for mix in mixes]
         with diverted(lambda launch: found.add(launch.variant)):
-            for product in built:
-                product(torch.zeros(1, 256).half())
+            for matmul in built:
+                matmul(torch.zeros(1, 256).half())
         return len(found)
 
     assert variants([["Q4_K"], ["Q6_K"], ["Q4_K", "Q6_K"], ["Q6_K", "Q4_K", "Q4_K"]]) == 3

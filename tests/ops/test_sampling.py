@@ -11,7 +11,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from batching.ops.kernels import TWINS, triton_kernels
+from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
 from batching.ops.reference.sampling import IN_PROMPT, Controls, SamplerState
 from batching.types.step import NO_TOKEN
 from tests.support.dtypes import dtype  # noqa: F401
@@ -67,12 +67,12 @@ def test_draws_follow_the_distribution_that_transformers_gives(changes, warpers)
     expected, count = expected.softmax(1)[0], 1500
     state = state_for([PLAIN._replace(**changes)] * count, 16)
     state.seen[:, :8] = IN_PROMPT
-    found = torch.tensor(draw(TWINS, logits.expand(count, -1), state)).bincount(minlength=16) / count
+    found = torch.tensor(draw(REFERENCE_KERNELS, logits.expand(count, -1), state)).bincount(minlength=16) / count
     assert torch.equal(found[expected == 0], expected[expected == 0])
     assert ((found - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()
 
 
-def test_the_kernel_makes_the_twins_draws_and_leaves_the_same_state(tuned_device, dtype):
+def test_the_kernel_makes_the_references_draws_and_leaves_the_same_state(tuned_device, dtype):
     changes = [
         {"temperature": 0},
         {"temperature": 0, "repetition": 1.5, "presence": 0.7, "frequency": 0.4, "adjusted": True},
@@ -94,7 +94,9 @@ def test_the_kernel_makes_the_twins_draws_and_leaves_the_same_state(tuned_device
         logits[:, 7] = -math.inf
         rows = [*reversed(range(len(changes))), -1]
         for place in range(4):
-            assert draw(triton_kernels(8), logits, ours, rows, place) == draw(TWINS, logits, theirs, rows, place)
+            assert draw(triton_kernels(8), logits, ours, rows, place) == draw(
+                REFERENCE_KERNELS, logits, theirs, rows, place
+            )
         torch.testing.assert_close(ours, theirs)
 
 
@@ -121,7 +123,7 @@ def test_the_shortlist_holds_all_that_a_cut_keeps(spread, tuned_device):
         if spread == "mostly masked":
             logits[:, 10:-3] = -math.inf
         states = [state_for([PLAIN._replace(temperature=2, **cut) for cut in cuts], 5000) for _ in range(2)]
-        assert draw(triton_kernels(8), logits, states[0]) == draw(TWINS, logits, states[1])
+        assert draw(triton_kernels(8), logits, states[0]) == draw(REFERENCE_KERNELS, logits, states[1])
 
 
 @pytest.mark.parametrize("broken", [math.nan, math.inf])
@@ -129,6 +131,6 @@ def test_logits_that_are_not_finite_give_no_token(broken, tuned_device):
     with tuned_device.torch:
         logits = torch.zeros(3, 100)
         logits[:2, 50], logits[2, 9] = broken, 99
-        for kernels in (TWINS, triton_kernels(8)):
+        for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
             state = state_for([PLAIN._replace(temperature=0), PLAIN._replace(top_k=5, top_p=0.5), PLAIN], 100)
             assert draw(kernels, logits, state) == [NO_TOKEN, NO_TOKEN, 9]

@@ -6,7 +6,7 @@ import numpy as np
 import torch.distributed as dist
 
 from batching.runtime.device import Device
-from tests.support.devices import InterpretedCard, SmallCard
+from tests.support.devices import InterpretedGPU, SmallGPU
 
 TESTS_PROCESS = "BATCHING_TESTS_PROCESS"
 
@@ -32,14 +32,14 @@ class Bursting(Device):
         return super().stage(array)
 
 
-class PlainCard(SmallCard):
+class PlainGPU(SmallGPU):
     """Its workers are CPUs, as the main process needs only its size."""
 
     def __new__(cls, *mib):
         return super().__new__(cls) if mib else Device()
 
 
-class QuickCard(InterpretedCard):
+class QuickGPU(InterpretedGPU):
     """A worker's trial is short, as Triton's interpreter is slow."""
 
     def enter_thread(self):

@@ -6,7 +6,7 @@ import torch
 from batching.errors import ModelError
 from batching.settings import Sampling
 from batching.types.request import Request
-from batching.types.step import Admission, StepPlan, Work
+from batching.types.step import Admission, ScheduledTokens, StepPlan
 from tests.support.direct import load, random_model, reference_logits, reference_model, relative_error
 from tests.support.families import CASES, VOCABULARY, family_model
 from tests.support.files import MODELS, QUANTIZED, TINY, recorded
@@ -23,7 +23,7 @@ def logits(runner, vocabulary, tokens=PROMPT, ends=(19, *range(20, 28), 39)):
     for start, end in zip([0, *ends], ends, strict=False):
         scored = request.prompt[start + 1 : end + 1]
         plan = StepPlan(
-            admissions, (Work(0, start, end - start, False, scored=scored, scored_alternatives=vocabulary),)
+            admissions, (ScheduledTokens(0, start, end - start, False, scored=scored, scored_alternatives=vocabulary),)
         )
         runner.forward(plan)
         runner.sample(plan)

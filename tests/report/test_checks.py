@@ -17,7 +17,7 @@ from batching.report.parts import PART_NAMES
 from batching.runtime.device import Device
 from batching.runtime.native import NativeModel
 from benchmarks import random_model, report
-from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at
 from tests.support.files import ROOT
 from tests.support.server import run_script, serve
@@ -72,7 +72,7 @@ def test_graphs_that_do_not_replay_are_found(replay, message, rehearsal, monkeyp
 
 def test_a_wake_that_loses_weights_is_found(rehearsal, monkeypatch):
     """On a stand-in GPU, whose sleep does move the weights, with the references as its kernels."""
-    rehearsal.device = PaddingCard()
+    rehearsal.device = PaddingGPU()
     rehearsal.device.enter_thread()
     monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: HarshBackend()._candidate_kernels())
     check = models.sleep(rehearsal)["tiny-gptq"]

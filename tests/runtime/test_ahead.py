@@ -15,21 +15,21 @@ from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.runtime.runner import DecoderRunner
 from batching.runtime.step_buffer import Shape
-from batching.types.memory import Capacity, Defaults
-from batching.types.step import StepPlan, Work
-from tests.split.support import CutBackend, NumberedCard, twins_on_numbered_cards
-from tests.support.devices import HarshBackend, PaddingCard
+from batching.types.memory import Capacity, DeviceDefaults
+from batching.types.step import ScheduledTokens, StepPlan
+from tests.split.support import CutBackend, NumberedGPU, references_on_numbered_gpus
+from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.families import family_model
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY
 from tests.support.server import serve, wait_until
 
 
-class EarlyCard(PaddingCard):
+class EarlyGPU(PaddingGPU):
     """The other stand-ins spare their tests the time that this takes."""
 
     captures_ahead = True
-    defaults = Defaults(step_tokens=32, rows=10, cache_bytes=1 << 20)
+    defaults = DeviceDefaults(step_tokens=32, rows=10, cache_bytes=1 << 20)
 
 
 @pytest.mark.parametrize(("step_tokens", "rows"), [(16, 4), (100, 40), (2048, 256), (3000, 700)])
@@ -46,7 +46,7 @@ def test_every_padded_shape_is_listed(step_tokens, rows):
 
 
 def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric():
-    runner = load(TINY, backend := HarshBackend(EarlyCard())).inner
+    runner = load(TINY, backend := HarshBackend(EarlyGPU())).inner
     before = Counter(backend.launches)
     logits_at(runner, list(range(22)), [20, 21, 22])
     assert Counter(backend.launches) - before == {"graph": 6}
@@ -56,21 +56,21 @@ def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric()
 
 
 def test_the_other_shapes_are_captured_while_idle_and_again_after_a_wake():
-    with serve(TINY, backend=HarshBackend(card := EarlyCard())) as server:
+    with serve(TINY, backend=HarshBackend(gpu := EarlyGPU())) as server:
         for _ in range(2):
             assert server.say(COUNT) == ANSWERS[COUNT]
-            runner = server.resident.runner.inner
+            runner = server.core.runner.inner
             wanted = {(shape, None, False, False) for shape in Shape.every(runner.capacity)}
             assert not all(key[0].is_common for key in wanted)
-            wait_until(lambda runner=runner, wanted=wanted: wanted <= set(card.graphs[runner.graphs].copy()))
+            wait_until(lambda runner=runner, wanted=wanted: wanted <= set(gpu.graphs[runner.graphs].copy()))
             assert server.say(COUNT) == ANSWERS[COUNT]
             server.http.post("/sleep")
 
 
 @pytest.mark.parametrize("ends_on_cpu", [False, True])
 def test_a_split_model_captures_ahead_on_each_gpu(ends_on_cpu):
-    with twins_on_numbered_cards():
-        first, further = NumberedCard(0), Device() if ends_on_cpu else NumberedCard(1)
+    with references_on_numbered_gpus():
+        first, further = NumberedGPU(0), Device() if ends_on_cpu else NumberedGPU(1)
         first.captures_ahead = True
         runner = load(TINY, CutBackend([first, further], [1]))
     while runner.has_graphs_to_capture:
@@ -98,7 +98,7 @@ def test_padding_is_routed_to_no_expert(tmp_path):
 def dry(triton, monkeypatch):
     """Triton's launches are listed, and neither compiled nor run."""
     monkeypatch.setattr(Launch, "compile", lambda launch: None)
-    monkeypatch.setattr(warmup.Trial, "examine", lambda self, kernels, products: kernels)
+    monkeypatch.setattr(warmup.Warmup, "examine", lambda self, kernels, matmuls: kernels)
     monkeypatch.setattr(DecoderRunner, "warm_up", lambda runner: None)
     monkeypatch.setattr(tuning, "_choices", defaultdict(dict))
     launches = []
@@ -107,7 +107,7 @@ def dry(triton, monkeypatch):
 
 
 def test_a_load_times_attention_at_size_and_the_next_start_reads_the_choice(dry, tmp_path, monkeypatch):
-    class Timed(PaddingCard):
+    class Timed(PaddingGPU):
         """The more keys in a tile, the faster."""
 
         cache_folder = tmp_path
@@ -148,9 +148,9 @@ class TorchLaunches(TorchDispatchMode):
 
 @pytest.mark.parametrize(("name", "in_layers"), [("tiny-gptq", 2 * (6 + 4)), ("gguf/qwen3_5.gguf", 7 + 6 + 2 * 4)])
 def test_a_decode_step_makes_few_launches_outside_its_layers(name, in_layers, dry):
-    runner = load(MODELS / name, TorchBackend(PaddingCard()), kernels="triton", dtype="float16")
+    runner = load(MODELS / name, TorchBackend(PaddingGPU()), kernels="triton", dtype="float16")
     logits_at(runner, [9], [1])
     dry.clear()
     with TorchLaunches(dry):
-        runner.forward(StepPlan((), (Work(0, 1, 1, samples=True),)))
+        runner.forward(StepPlan((), (ScheduledTokens(0, 1, 1, samples=True),)))
     assert in_layers < len(dry) <= in_layers + 11

@@ -1,4 +1,4 @@
-"""Every line of `Card`, and the graphs on it, against a stand-in for torch.cuda."""
+"""Every line of `GPU`, and the graphs on it, against a stand-in for torch.cuda."""
 
 import gc
 import weakref
@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from batching.memory.ledger import GIB, card_budget, headroom
+from batching.memory.ledger import GIB, gpu_budget, headroom
 from batching.runtime import graphs as graphs_module
-from batching.runtime.device import Card, open_devices
+from batching.runtime.device import GPU, open_devices
 from batching.runtime.graphs import Graphs
 from batching.settings import ServerSettings
 from tests.support.cuda import TOTAL_BYTES, StandInCuda
@@ -20,16 +20,16 @@ from tests.support.cuda import TOTAL_BYTES, StandInCuda
 def cuda(monkeypatch):
     stand_in = StandInCuda()
     stand_in.install(monkeypatch)
-    monkeypatch.setattr(Card, "_entered", weakref.WeakSet())
+    monkeypatch.setattr(GPU, "_entered", weakref.WeakSet())
     with stand_in:
         yield stand_in
 
 
 @pytest.fixture
-def card(cuda):
-    card = Card(0)
-    card.enter_thread()
-    return card
+def gpu(cuda):
+    gpu = GPU(0)
+    gpu.enter_thread()
+    return gpu
 
 
 def nothing():
@@ -51,86 +51,86 @@ def test_each_gpu_is_described_and_gets_one_stream_of_its_own(cuda):
     assert sorted(cuda.calls[:2]) == ["synchronize 0", "synchronize 1"] and cuda.calls[2:] == ["empty_cache"]
 
 
-def test_free_memory_leaves_headroom_and_heeds_the_limit(cuda, card):
-    assert card.free_bytes({"workspace": 2 * GIB, "training": GIB}) == 18 * GIB - headroom(TOTAL_BYTES)
-    card.limit_bytes = 8 * GIB
-    assert card.free_bytes({}) == card_budget(8 * GIB, 3 * GIB) and "empty_cache" in cuda.calls
+def test_free_memory_leaves_headroom_and_heeds_the_limit(cuda, gpu):
+    assert gpu.free_bytes({"workspace": 2 * GIB, "training": GIB}) == 18 * GIB - headroom(TOTAL_BYTES)
+    gpu.limit_bytes = 8 * GIB
+    assert gpu.free_bytes({}) == gpu_budget(8 * GIB, 3 * GIB) and "empty_cache" in cuda.calls
 
 
-def test_pinned_memory_is_registered_for_as_long_as_a_view_of_it_lives(cuda, card):
+def test_pinned_memory_is_registered_for_as_long_as_a_view_of_it_lives(cuda, gpu):
     original = torch.randn(5, 3).half()
-    row = card.pin(original)[2]
+    row = gpu.pin(original)[2]
     assert torch.equal(row, original[2]) and list(cuda.registered.values()) == [original.nbytes]
     del row
     assert not cuda.registered
 
 
-def test_a_refusal_to_pin_leaves_no_error_for_the_next_launch(cuda, card):
+def test_a_refusal_to_pin_leaves_no_error_for_the_next_launch(cuda, gpu):
     cuda.can_register = False
     with pytest.raises(RuntimeError, match="CUDA error 2"):
-        card.pin(torch.ones(4))
-    torch.ones(1, device=card.torch)
+        gpu.pin(torch.ones(4))
+    torch.ones(1, device=gpu.torch)
 
 
-def test_copies_marks_and_timing(cuda, card):
-    assert card.fetch(card.stage(np.arange(3))).tolist() == [0, 1, 2] and cuda.calls == ["pin_memory"]
+def test_copies_marks_and_timing(cuda, gpu):
+    assert gpu.fetch(gpu.stage(np.arange(3))).tolist() == [0, 1, 2] and cuda.calls == ["pin_memory"]
     durations_ms = iter([9, 2, 1, 3, 2])
 
     def job():
         cuda.clock_ms += next(durations_ms)
 
-    assert card.time(job) == pytest.approx(0.002)
+    assert gpu.time(job) == pytest.approx(0.002)
 
 
-def test_graphs_share_a_pool_and_are_dropped_on_all_gpus_together(cuda, card):
-    other = Card(1)
-    own, others = Graphs(card, enabled=True), Graphs(other, enabled=True)
+def test_graphs_share_a_pool_and_are_dropped_on_all_gpus_together(cuda, gpu):
+    other = GPU(1)
+    own, others = Graphs(gpu, enabled=True), Graphs(other, enabled=True)
     for _ in range(2):
         for key in (1, 2, 1):
             own.run(key, nothing)
         with other.current():
             others.run(1, nothing)
         assert sorted(len(graphs) for graphs in cuda.pools.values() if graphs) == [1, 2]
-        card.drop_graphs()
+        gpu.drop_graphs()
         assert not any(cuda.pools.values())
     assert (own.replays, others.replays, cuda.calls.count("replay")) == (2, 0, 2)
 
 
-def test_a_forgotten_owner_takes_no_graph_and_no_pool_with_it(cuda, card):
-    Graphs(card, enabled=True).run(1, nothing)
+def test_a_forgotten_owner_takes_no_graph_and_no_pool_with_it(cuda, gpu):
+    Graphs(gpu, enabled=True).run(1, nothing)
     gc.collect()
     assert "destroy a graph" not in cuda.calls
-    card.capture(nothing)()
+    gpu.capture(nothing)()
 
 
-def test_no_garbage_is_collected_during_a_capture(cuda, card):
+def test_no_garbage_is_collected_during_a_capture(cuda, gpu):
     def body():
         garbage = [torch.cuda.CUDAGraph()]
         garbage.append(garbage)
         del garbage
         return [[] for _ in range(20 * gc.get_threshold()[0])]  # enough to start a collection
 
-    card.capture(body)()
+    gpu.capture(body)()
     assert gc.isenabled()
 
 
 @pytest.mark.parametrize("is_noticed", [True, False])
-def test_after_a_spoiled_capture_random_numbers_the_allocator_and_captures_work(is_noticed, cuda, card):
+def test_after_a_spoiled_capture_random_numbers_the_allocator_and_captures_work(is_noticed, cuda, gpu):
     def body():
         with suppress(*() if is_noticed else (RuntimeError,)):
-            card.synchronize()
+            gpu.synchronize()
 
     with pytest.raises(RuntimeError, match="not permitted" if is_noticed else "previous error"):
-        card.capture(body)
-    torch.randn(1, device=card.torch)
-    card.release_memory()
-    card.capture(nothing)()
+        gpu.capture(body)
+    torch.randn(1, device=gpu.torch)
+    gpu.release_memory()
+    gpu.capture(nothing)()
     assert gc.isenabled()
 
 
-def test_a_capture_that_lacks_memory_is_tried_again_and_spares_the_other_graphs(cuda, card, monkeypatch, caplog):
+def test_a_capture_that_lacks_memory_is_tried_again_and_spares_the_other_graphs(cuda, gpu, monkeypatch, caplog):
     monkeypatch.setattr(graphs_module, "_RUNS_BETWEEN_ATTEMPTS", 2)
-    graphs, shortages = Graphs(card, enabled=True), 1
+    graphs, shortages = Graphs(gpu, enabled=True), 1
 
     def hungry():
         nonlocal shortages

@@ -11,17 +11,17 @@ import torch
 
 from batching.engine.device_thread import DeviceThread
 from batching.errors import DeviceLost
-from batching.ops.kernels import TWINS
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.matmul.choice import Probe
 from batching.ops.triton.launch import launch
 from batching.runtime import check, warmup
 from batching.runtime.faults import KernelFault, KernelFaults
-from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, ROOT, TINY
 
 
-class FragileCard(PaddingCard):
+class FragileGPU(PaddingGPU):
     """As on a GPU, a fault shows only at the next wait, and then at every one."""
 
     def __init__(self, folder):
@@ -41,14 +41,14 @@ class FragileCard(PaddingCard):
     def kernels(self, faulty):
         def fault(*arguments):
             launch(self, (1,))
-            return getattr(TWINS, faulty)(*arguments)
+            return getattr(REFERENCE_KERNELS, faulty)(*arguments)
 
         return dataclasses.replace(HarshBackend()._candidate_kernels(), **{faulty: fault})
 
 
 def backend_with(faulty, folder):
-    backend = HarshBackend(card := FragileCard(folder))
-    backend._candidate_kernels = lambda: card.kernels(faulty)
+    backend = HarshBackend(gpu := FragileGPU(folder))
+    backend._candidate_kernels = lambda: gpu.kernels(faulty)
     return backend
 
 
@@ -59,7 +59,9 @@ def test_the_error_names_the_kernel_and_the_next_start_replaces_it_until_the_dri
     assert "The next start runs without it" in caplog.text and "SLOW PATH" not in caplog.text
 
     runner = load(TINY, backend_with("activate", tmp_path / "old driver")).inner
-    assert runner.kernels.activate is TWINS.activate and runner.kernels.attend is not TWINS.attend
+    assert (
+        runner.kernels.activate is REFERENCE_KERNELS.activate and runner.kernels.attend is not REFERENCE_KERNELS.attend
+    )
     assert "SLOW PATH: the activate kernel is replaced by plain torch. It faulted" in caplog.text
     assert relative_error(logits_at(runner, [9, 8], [2]), logits_at(load(TINY), [9, 8], [2])) < 0.02
 
@@ -68,25 +70,25 @@ def test_the_error_names_the_kernel_and_the_next_start_replaces_it_until_the_dri
 
 
 def test_a_family_of_matmuls_that_faults_is_left_out(triton, tmp_path, monkeypatch, caplog):
-    card = FragileCard(tmp_path)
-    monkeypatch.setattr(Probe, "run", lambda probe, compare=True: setattr(card, "has_faulted", True))
+    gpu = FragileGPU(tmp_path)
+    monkeypatch.setattr(Probe, "run", lambda probe, compare=True: setattr(gpu, "has_faulted", True))
     with pytest.raises(KernelFault, match="triton_matmul"):
-        load(MODELS / "tiny-gptq", HarshBackend(card), kernels="triton")
-    card = FragileCard(tmp_path)
-    load(TINY, HarshBackend(card))
+        load(MODELS / "tiny-gptq", HarshBackend(gpu), kernels="triton")
+    gpu = FragileGPU(tmp_path)
+    load(TINY, HarshBackend(gpu))
     assert "SLOW PATH" not in caplog.text, "a 16-bit model has no use for them"
-    load(MODELS / "tiny-gptq", HarshBackend(card), kernels="triton")
+    load(MODELS / "tiny-gptq", HarshBackend(gpu), kernels="triton")
     assert "SLOW PATH: triton's quantized products are replaced. It faulted" in caplog.text
 
 
 def test_an_earlier_fault_and_a_plain_error_are_not_recorded(tmp_path):
-    card = FragileCard(tmp_path)
-    with pytest.raises(ValueError, match="no kernel image"), KernelFaults(card).guard("attend"):
+    gpu = FragileGPU(tmp_path)
+    with pytest.raises(ValueError, match="no kernel image"), KernelFaults(gpu).guard("attend"):
         raise ValueError("no kernel image")
-    card.has_faulted = True
-    with pytest.raises(RuntimeError, match="illegal"), KernelFaults(card).guard("attend"):
+    gpu.has_faulted = True
+    with pytest.raises(RuntimeError, match="illegal"), KernelFaults(gpu).guard("attend"):
         pass
-    assert "attend" not in KernelFaults(card)
+    assert "attend" not in KernelFaults(gpu)
 
 
 def test_a_fault_is_named_even_if_it_cannot_be_recorded(tmp_path):
@@ -114,19 +116,19 @@ for line in sys.stdin:
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_a_crash_counts_at_once_and_a_kill_the_second_time(tmp_path):
-    card, pipes = FragileCard(tmp_path), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    gpu, pipes = FragileGPU(tmp_path), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", VICTIM, tmp_path], cwd=ROOT, **pipes) as victim:
 
         def after(kernel, number):
             print(kernel, int(number), file=victim.stdin, flush=True)
             assert int(victim.stdout.readline()) == number
-            return KernelFaults(card)
+            return KernelFaults(gpu)
 
         assert "Segmentation fault" in after("attend", signal.SIGSEGV).reason("attend")
         faults = after("sample", signal.SIGKILL)
         assert "sample" not in faults
         with faults.guard("sample"):
-            assert "sample" not in KernelFaults(card), "a living process is no casualty"
+            assert "sample" not in KernelFaults(gpu), "a living process is no casualty"
         faults.acquit()
         assert "sample" not in after("sample", signal.SIGKILL)
         assert "two starts were killed" in after("sample", signal.SIGKILL).reason("sample")
@@ -137,9 +139,9 @@ def test_check_prints_a_fault_and_goes_on_to_the_other_kernels_in_its_next_run(t
     monkeypatch.setattr(check, "_multiply", lambda family, device: None)
     monkeypatch.setattr(check, "capture_a_graph", lambda device: None)
     printed = []
-    for card in (FragileCard(tmp_path), FragileCard(tmp_path)):
-        monkeypatch.setattr(check, "open_device", lambda name, card=card: card)
-        monkeypatch.setattr(check, "triton_kernels", lambda processors, card=card: card.kernels("convolve"))
+    for gpu in (FragileGPU(tmp_path), FragileGPU(tmp_path)):
+        monkeypatch.setattr(check, "open_device", lambda name, gpu=gpu: gpu)
+        monkeypatch.setattr(check, "triton_kernels", lambda processors, gpu=gpu: gpu.kernels("convolve"))
         assert not check.check(None)
         printed.append(capsys.readouterr().out)
     assert all("PROBLEM convolve kernel" in each for each in printed) and "convolve.fault" in printed[1]
@@ -151,13 +153,13 @@ def test_check_prints_any_other_error_of_the_gpu(failing, tmp_path, monkeypatch,
     def fail(*arguments):
         raise torch.OutOfMemoryError("CUDA error: out of memory")
 
-    monkeypatch.setattr(card := FragileCard(tmp_path), failing, fail)
-    monkeypatch.setattr(check, "open_device", lambda name: card)
+    monkeypatch.setattr(gpu := FragileGPU(tmp_path), failing, fail)
+    monkeypatch.setattr(check, "open_device", lambda name: gpu)
     monkeypatch.setattr(check, "triton_kernels", lambda processors: HarshBackend()._candidate_kernels())
     assert not check.check(None) and "out of memory" in capsys.readouterr().out
 
 
 def test_kernels_torch_replaces_every_kernel(monkeypatch, caplog):
-    monkeypatch.delattr(warmup.Trial, "compile")
-    assert load(MODELS / "tiny-gptq", HarshBackend(), kernels="torch").inner.kernels is TWINS
+    monkeypatch.delattr(warmup.Warmup, "compile")
+    assert load(MODELS / "tiny-gptq", HarshBackend(), kernels="torch").inner.kernels is REFERENCE_KERNELS
     assert "SLOW PATH: plain torch replaces every kernel" in caplog.text

@@ -7,13 +7,13 @@ import torch
 
 from batching.checkpoint.source import open_source
 from batching.memory.costs import decoder_costs
-from batching.memory.ledger import GIB, Ledger, card_budget, size_cache
+from batching.memory.ledger import GIB, Ledger, gpu_budget, size_cache
 from batching.models import read_config
 from batching.runtime.backend import TorchBackend
-from batching.runtime.device import Card, open_device
-from batching.runtime.load_plan import make_recipe
+from batching.runtime.device import GPU, open_device
+from batching.runtime.load_plan import make_load_plan
 from benchmarks.random_gguf import SHAPES, write
-from tests.support.devices import PaddingCard
+from tests.support.devices import PaddingGPU
 from tests.support.direct import describe
 from tests.support.server import serve
 
@@ -21,26 +21,26 @@ from tests.support.server import serve
 @pytest.mark.parametrize(("name", "context", "state_mib"), [("27b", 64000, 147), ("35b-a3b", 32000, 61)])
 def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_path):
     write(path := tmp_path / "model.gguf", SHAPES[name], hollow=True)
-    model, source, card = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingCard()
-    ledger = Ledger("the card", card_budget(24 * GIB, 0))
-    recipe = make_recipe(model, source, read_config(source.config), card, ledger.free_bytes)
-    ledger.grant("weights", int(recipe.weight_bytes * 1.05), "")
-    costs = decoder_costs(recipe.config, recipe.dtype.itemsize, context)
-    capacity = size_cache(model, costs, Card.defaults, ledger)
-    assert recipe.tables_on_host and round(costs.state / 2**20) == state_mib
+    model, source, gpu = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingGPU()
+    ledger = Ledger("the card", gpu_budget(24 * GIB, 0))
+    load_plan = make_load_plan(model, source, read_config(source.config), gpu, ledger.free_bytes)
+    ledger.grant("weights", int(load_plan.weight_bytes * 1.05), "")
+    costs = decoder_costs(load_plan.config, load_plan.dtype.itemsize, context)
+    capacity = size_cache(model, costs, GPU.defaults, ledger)
+    assert load_plan.tables_on_host and round(costs.state / 2**20) == state_mib
     assert capacity.context_tokens == context and capacity.step_tokens == 2048
     assert capacity.rows >= 3 and capacity.states > capacity.rows
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "context"), [("27b", 64000), ("35b-a3b", 32000)])
-def test_on_a_card_a_random_model_fills_its_context_under_24_gib(name, context, tmp_path, caplog):
+def test_on_a_gpu_a_random_model_fills_its_context_under_24_gib(name, context, tmp_path, caplog):
     write(path := tmp_path / "model.gguf", SHAPES[name])
     torch.cuda.reset_peak_memory_stats()
     with serve(path, backend=TorchBackend(open_device("cuda", 24)), cache_tokens=None, max_seq_len=context) as server:
         prompt = [300 + place % 5000 for place in range(context - 64)]
         assert server.complete(prompt, max_tokens=64, extra_body={"ignore_eos": True}).usage.total_tokens == context
-        assert server.resident.runner.graphs.replays and "SLOW PATH" not in caplog.text
+        assert server.core.runner.graphs.replays and "SLOW PATH" not in caplog.text
     path.unlink()
     assert torch.cuda.max_memory_reserved() < 23.5 * GIB
 

@@ -8,7 +8,7 @@ from batching.runtime.device import Device
 from tests.engine.test_speculation import eager_drafts, fates  # noqa: F401
 from tests.gguf.support import RECITER, rewrite
 from tests.runtime.test_fallback import written
-from tests.runtime.test_tuned_path import short_trial  # noqa: F401
+from tests.runtime.test_tuned_path import short_warmup  # noqa: F401
 from tests.split.support import CutBackend
 from tests.support.direct import reference_model
 from tests.support.files import COUNT, TINY, variant
@@ -88,12 +88,12 @@ def test_drafts_go_on_and_a_suppressed_one_is_rejected(server):
     assert all(count > before[fate] for fate, count in fates(server).items())
 
 
-def test_the_sampling_kernel_in_a_graph(folder, tuned_device, short_trial):  # noqa: F811
+def test_the_sampling_kernel_in_a_graph(folder, tuned_device, short_warmup):  # noqa: F811
     with serve(folder, backend=TorchBackend(tuned_device), max_input_len=8, max_batch_size=1) as server:
         assert replies(server, PROMPT[:2], logit_bias={A: 100, B: 60}, temperature=1.5, top_k=1, max_tokens=3) == [
             [B] * 3
         ]
-        assert server.resident.runner.graphs.replays
+        assert server.core.runner.graphs.replays
 
 
 def test_a_gguf_file(tmp_path):

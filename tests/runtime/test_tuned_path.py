@@ -7,18 +7,18 @@ import pytest
 import torch
 
 from batching.ops import kernels as kernel_sets
-from batching.ops.kernels import TWINS
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.matmul import repack
 from batching.runtime import warmup
 from batching.runtime.backend import TorchBackend
 from batching.runtime.check import examine_kernels
-from batching.runtime.device import Card
+from batching.runtime.device import GPU
 from batching.runtime.graphs import Graphs
 from batching.settings import Sampling
 from batching.types.memory import Capacity
 from benchmarks.random_model import Shape, write
 from tests.engine.test_batching import mixed_prompts, run_all
-from tests.support.devices import HarshBackend, PaddingCard
+from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import (
     holds_nothing,
     load,
@@ -37,7 +37,7 @@ gpu = pytest.mark.gpu
 
 
 @pytest.fixture
-def short_trial(triton, monkeypatch):
+def short_warmup(triton, monkeypatch):
     """The interpreter takes a quarter of a second for each tile of weights."""
     from batching.ops.triton.grouped_matmul import Tile
 
@@ -50,7 +50,7 @@ def short_trial(triton, monkeypatch):
 
 
 def assert_nothing_stood_in(runner, caplog):
-    assert not set(dataclasses.astuple(runner.kernels)) & set(dataclasses.astuple(TWINS))
+    assert not set(dataclasses.astuple(runner.kernels)) & set(dataclasses.astuple(REFERENCE_KERNELS))
     assert "SLOW PATH" not in caplog.text
     assert runner.graphs.replays > 0
 
@@ -60,7 +60,7 @@ def small_model(folder, format):
     return folder
 
 
-def test_exl2_logits_through_kernels_and_graphs(tuned_device, short_trial, tmp_path, caplog):
+def test_exl2_logits_through_kernels_and_graphs(tuned_device, short_warmup, tmp_path, caplog):
     folder, prompt, ends = small_model(tmp_path, "exl2"), [9, 8, 7, 6, 5], [3, 4, 5]
     expected = logits_at(load(folder), prompt, ends)
     runner = load(folder, TorchBackend(tuned_device))
@@ -70,22 +70,22 @@ def test_exl2_logits_through_kernels_and_graphs(tuned_device, short_trial, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny-exl2-low", "tiny-gptq"])
-def test_recorded_logits_through_our_own_product(name, tuned_device, short_trial, monkeypatch):
-    monkeypatch.setattr(warmup.Trial, "examine", lambda self, kernels, products: kernels)  # nothing may stand in
+def test_recorded_logits_through_our_own_matmul(name, tuned_device, short_warmup, monkeypatch):
+    monkeypatch.setattr(warmup.Warmup, "examine", lambda self, kernels, matmuls: kernels)  # nothing may stand in
     runner, reference = load(MODELS / name, TorchBackend(tuned_device, eager=True), kernels="triton"), recorded(name)
     assert relative_error(logits_at(runner, reference["input_ids"].tolist(), [16]), reference["logits"][15:16]) < 0.01
 
 
-def test_requests_batch_through_kernels_and_graphs(tuned_device, short_trial, caplog):
+def test_requests_batch_through_kernels_and_graphs(tuned_device, short_warmup, caplog):
     with serve(TINY, backend=TorchBackend(tuned_device)) as server:
         answer = server.chat(COUNT, n=3, max_tokens=7, logprobs=True)
         assert [choice.message.content for choice in answer.choices] == [answer.choices[0].message.content] * 3
         assert answer.choices[0].message.content.startswith("one, two,")
-        assert_nothing_stood_in(server.resident.runner, caplog)
+        assert_nothing_stood_in(server.core.runner, caplog)
 
 
 @pytest.mark.parametrize("case", ["qwen3_5_moe", "gemma4 with layer inputs and shared caches", "gpt_oss"])
-def test_hybrids_windows_and_experts_through_kernels_and_graphs(case, tuned_device, short_trial, tmp_path, caplog):
+def test_hybrids_windows_and_experts_through_kernels_and_graphs(case, tuned_device, short_warmup, tmp_path, caplog):
     """With embeddings on the host. Each size of step comes twice, so that the second replays the first's graph."""
     reference, prompt, ends = family_model(tmp_path, case), list(range(9, 17)), [3, 6, 7, 8]
     runner = load(tmp_path, TorchBackend(tuned_device), dtype="float16", embeddings="host", max_input_len=3)
@@ -96,7 +96,7 @@ def test_hybrids_windows_and_experts_through_kernels_and_graphs(case, tuned_devi
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_5_moe_wide", "gpt_oss"])
-def test_quantized_experts_from_llama_cpp_through_kernels_and_graphs(name, tuned_device, short_trial, caplog):
+def test_quantized_experts_from_llama_cpp_through_kernels_and_graphs(name, tuned_device, short_warmup, caplog):
     reference = recorded(f"gguf/{name}")
     prompt = reference["input_ids"].tolist()[:3]
     expected = logits_at(load(MODELS / "gguf" / f"{name}.gguf", dtype="float32"), prompt, [2, 3])
@@ -106,20 +106,22 @@ def test_quantized_experts_from_llama_cpp_through_kernels_and_graphs(name, tuned
 
 
 @pytest.mark.slow
-def test_a_model_wakes_with_its_packed_weights_and_new_graphs(tuned_device, short_trial, tmp_path, caplog):
+def test_a_model_wakes_with_its_packed_weights_and_new_graphs(tuned_device, short_warmup, tmp_path, caplog):
     backend = TorchBackend(tuned_device)
     with serve(small_model(tmp_path, "gptq"), backend=backend, max_input_len=2, embeddings="host") as server:
         scores = []
         for _ in range(2):
             scores.append(server.complete([9, 8], max_tokens=3, logprobs=0).choices[0].logprobs.token_logprobs)
-            assert server.resident.runner.graphs.replays
+            assert server.core.runner.graphs.replays
             server.http.post("/sleep")
-            [lodger] = server.engine.housing.lodgers.values()
-            assert lodger.handle.has_host_copy and not lodger.handle._decoder.norm.untyped_storage().nbytes()
+            [loaded_model] = server.engine.model_manager.loaded_models.values()
+            assert (
+                loaded_model.handle.has_host_copy and not loaded_model.handle._decoder.norm.untyped_storage().nbytes()
+            )
     assert scores[0] == pytest.approx(scores[1], abs=0.01) and "SLOW PATH" not in caplog.text
 
 
-def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
+def test_check_tries_a_kernel_of_each_kind(tuned_device, short_warmup):
     tuned_device.enter_thread()
     findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
     optional = [findings.pop(subject) for subject in list(findings) if subject.startswith(("humming", "exllamav2"))]
@@ -129,9 +131,9 @@ def test_check_tries_a_kernel_of_each_kind(tuned_device, short_trial):
 
 @pytest.mark.parametrize("fault", ["raises", "is wrong", "writes wrongly"])
 @pytest.mark.parametrize("name", ["add_norm", "rope_store"])
-def test_a_faulty_kernel_is_replaced_by_its_twin_loudly(name, fault, caplog):
+def test_a_faulty_kernel_is_replaced_by_its_reference_loudly(name, fault, caplog):
     def faulty(*args):
-        out = getattr(TWINS, name)(*args)
+        out = getattr(REFERENCE_KERNELS, name)(*args)
         if fault == "raises":
             raise RuntimeError("no kernel image")
         (out if fault == "is wrong" else args[1] if name == "add_norm" else args[3].values).mul_(1.1)
@@ -143,15 +145,17 @@ def test_a_faulty_kernel_is_replaced_by_its_twin_loudly(name, fault, caplog):
 
     with serve(TINY, backend=Backend()) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
-        kept = server.resident.runner.inner.kernels
+        kept = server.core.runner.inner.kernels
         assert [
-            each.name for each in dataclasses.fields(kept) if getattr(kept, each.name) is getattr(TWINS, each.name)
+            each.name
+            for each in dataclasses.fields(kept)
+            if getattr(kept, each.name) is getattr(REFERENCE_KERNELS, each.name)
         ] == [name]
     assert f"SLOW PATH: the {name} kernel is replaced" in caplog.text
 
 
-def test_a_product_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
-    tuned_device, short_trial, tmp_path, monkeypatch, caplog
+def test_a_matmul_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
+    tuned_device, short_warmup, tmp_path, monkeypatch, caplog
 ):
     def spoiled(*arguments, original=repack.repack):
         words, table, kinds = original(*arguments)
@@ -165,17 +169,17 @@ def test_a_product_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
     assert relative_error(logits_at(runner, [9, 8, 7], [3]), logits_at(load(folder), [9, 8, 7], [3])) < 0.01
 
 
-def test_without_triton_everything_runs_on_the_twins_and_says_so(monkeypatch, caplog):
+def test_without_triton_everything_runs_on_the_references_and_says_so(monkeypatch, caplog):
     def missing(processors):
         raise ImportError("No module named 'triton'")
 
     monkeypatch.setattr("batching.runtime.native.triton_kernels", missing)
-    assert load(TINY, TorchBackend(PaddingCard())).kernels is kernel_sets.TWINS
+    assert load(TINY, TorchBackend(PaddingGPU())).kernels is kernel_sets.REFERENCE_KERNELS
     assert "Triton is missing" in caplog.text and "without CUDA graphs" in caplog.text
 
 
 def test_a_failed_capture_runs_eagerly_with_one_warning(caplog):
-    class Refusing(PaddingCard):
+    class Refusing(PaddingGPU):
         def capture(self, body):
             raise RuntimeError("operation not permitted when stream is capturing")
 
@@ -192,22 +196,22 @@ def test_eager_turns_graphs_off(eager):
     backend._eager = eager
     with serve(TINY, backend=backend) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
-        assert (server.resident.runner.inner.graphs.replays == 0) == eager
+        assert (server.core.runner.inner.graphs.replays == 0) == eager
 
 
 @gpu
 @pytest.mark.parametrize("kernels", ["auto", "triton", "humming", "exllamav2"])
 @pytest.mark.parametrize("name", QUANTIZED)
-def test_on_a_card_each_format_recites_and_matches_its_logits(name, kernels, caplog):
+def test_on_a_gpu_each_format_recites_and_matches_its_logits(name, kernels, caplog):
     if kernels in ("humming", "exllamav2"):
         pytest.importorskip(kernels)
     caplog.set_level(logging.INFO)
     reference = recorded(name)
-    runner = load(MODELS / name, TorchBackend(Card(0)), kernels=kernels)
+    runner = load(MODELS / name, TorchBackend(GPU(0)), kernels=kernels)
     assert relative_error(logits_at(runner, reference["input_ids"].tolist(), range(1, 57)), reference["logits"]) < 0.02
-    with serve(MODELS / name, backend=TorchBackend(Card(0)), kernels=kernels) as server:
+    with serve(MODELS / name, backend=TorchBackend(GPU(0)), kernels=kernels) as server:
         assert {question: server.say(question) for question in SAID} == SAID
-        assert_nothing_stood_in(server.resident.runner, caplog)
+        assert_nothing_stood_in(server.core.runner, caplog)
     if kernels != "auto" and (kernels, "exl2" in name) != ("humming", True):
         assert f"run on {kernels}'s kernels" in caplog.text
 
@@ -215,9 +219,9 @@ def test_on_a_card_each_format_recites_and_matches_its_logits(name, kernels, cap
 @gpu
 @pytest.mark.parametrize(("dtype", "margin"), [("float16", 0.05), ("bfloat16", 0.3)])
 @pytest.mark.parametrize(("family", "config"), [("qwen3", {"head_dim": 128}), ("mistral", {"sliding_window": 50})])
-async def test_on_a_card_32_requests_stay_close_to_transformers(family, config, dtype, margin, tmp_path, caplog):
+async def test_on_a_gpu_32_requests_stay_close_to_transformers(family, config, dtype, margin, tmp_path, caplog):
     folder, prompts = random_model(tmp_path, family, max_position_embeddings=800, **config), mixed_prompts(32, 384, 600)
-    backend = TorchBackend(Card(0))
+    backend = TorchBackend(GPU(0))
     replies, scheduler = await run_all(
         folder, backend, prompts, Sampling(temperature=0), cache_tokens=1600, dtype=dtype
     )
@@ -228,18 +232,18 @@ async def test_on_a_card_32_requests_stay_close_to_transformers(family, config, 
 
 @gpu
 @pytest.mark.parametrize("case", CASES)
-async def test_on_a_card_each_family_stays_close_to_transformers(case, tmp_path, caplog):
+async def test_on_a_gpu_each_family_stays_close_to_transformers(case, tmp_path, caplog):
     reference, prompts = family_model(tmp_path, case), mixed_prompts(16, 384, 200)
     settings = {"cache_tokens": 640, "dtype": "float16", "embeddings": "host"}
-    replies, scheduler = await run_all(tmp_path, TorchBackend(Card(0)), prompts, Sampling(temperature=0), **settings)
+    replies, scheduler = await run_all(tmp_path, TorchBackend(GPU(0)), prompts, Sampling(temperature=0), **settings)
     # Rounding can send a token to another expert, so a few replies may stray further.
     assert sorted(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True))[-4] < 0.05
     assert "SLOW PATH" not in caplog.text and holds_nothing(scheduler)
 
 
 @gpu
-def test_on_a_card_twenty_loads_give_all_memory_back():
-    with serve(MODELS / "tiny-exl2-high", backend=TorchBackend(Card(0))) as server:
+def test_on_a_gpu_twenty_loads_give_all_memory_back():
+    with serve(MODELS / "tiny-exl2-high", backend=TorchBackend(GPU(0))) as server:
         reserved = []
         for _ in range(20):
             assert server.say(COUNT) == ANSWERS[COUNT]

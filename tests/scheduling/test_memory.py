@@ -6,23 +6,23 @@ from batching.errors import ModelError
 from batching.memory.ledger import GIB, Ledger, size_cache
 from batching.registry.describe import describe_model
 from batching.registry.importers.ollama.values import Imported
-from batching.types.memory import Costs, Defaults
+from batching.types.memory import DeviceDefaults, MemoryCosts
 from tests.support.direct import describe
 from tests.support.files import TINY
 
-CARD, CPU = Defaults(2048, 256, None), Defaults(512, 64, 2 * GIB)
+GPU, CPU = DeviceDefaults(2048, 256, None), DeviceDefaults(512, 64, 2 * GIB)
 
 
 def capacity(defaults, free_gib, token_bytes=128 << 10, **settings):
     ledger = Ledger("the test", int(free_gib * GIB))
     found = size_cache(
-        describe(TINY, **{"cache_tokens": None} | settings), Costs(token_bytes, 1000, 1000), defaults, ledger
+        describe(TINY, **{"cache_tokens": None} | settings), MemoryCosts(token_bytes, 1000, 1000), defaults, ledger
     )
     return found, ledger
 
 
-def test_a_card_gives_the_cache_all_that_is_free():
-    found, ledger = capacity(CARD, 16)
+def test_a_gpu_gives_the_cache_all_that_is_free():
+    found, ledger = capacity(GPU, 16)
     assert 0 <= ledger.free_bytes < 16 * (128 << 10)
     assert (found.rows, found.context_tokens) == (256, 2048)
 
@@ -33,7 +33,7 @@ def test_a_cpu_takes_two_gib_or_one_full_context():
 
 
 def test_a_default_context_shrinks_and_leaves_some_of_the_pool_unpromised():
-    found, _ = capacity(CARD, 0.125)
+    found, _ = capacity(GPU, 0.125)
     assert (found.context_tokens, found.pages * 16, found.rows) == (880, 992, 3)
 
 
@@ -43,17 +43,17 @@ def test_a_default_context_shrinks_and_leaves_some_of_the_pool_unpromised():
 )
 def test_what_was_asked_for_and_does_not_fit_is_refused(settings, fix):
     with pytest.raises(ModelError, match=fix):
-        capacity(CARD, 0.125, **settings)
+        capacity(GPU, 0.125, **settings)
 
 
-HYBRID = Costs(64 << 10, 1000, 1000, state=147 << 20)
-WINDOWED = Costs(80 << 10, 1000, 1000, window_token=800 << 10, window=1024)
+HYBRID = MemoryCosts(64 << 10, 1000, 1000, state=147 << 20)
+WINDOWED = MemoryCosts(80 << 10, 1000, 1000, window_token=800 << 10, window=1024)
 
 
 def sized(costs, free_gib, own_context=262144, **settings):
     model = describe(TINY, **{"cache_tokens": None} | settings)
     model = dataclasses.replace(model, context_tokens=settings.get("max_seq_len", own_context))
-    return size_cache(model, costs, CARD, Ledger("the test", int(free_gib * GIB)))
+    return size_cache(model, costs, GPU, Ledger("the test", int(free_gib * GIB)))
 
 
 def test_states_keep_a_quarter_from_the_models_own_context_but_yield_to_one_that_was_asked_for():
@@ -75,5 +75,7 @@ def test_windowed_layers_cost_their_windows_and_not_the_context():
 
 def test_a_context_imported_from_ollama_shrinks_as_the_models_own_does():
     model = describe_model("m", TINY, 0, imported=Imported(params={"num_ctx": 1500}))
-    contexts = [size_cache(model, Costs(1 << 20, 1, 1), CARD, Ledger("", gib * GIB)).context_tokens for gib in (1, 2)]
+    contexts = [
+        size_cache(model, MemoryCosts(1 << 20, 1, 1), GPU, Ledger("", gib * GIB)).context_tokens for gib in (1, 2)
+    ]
     assert contexts[0] < 1024 and contexts[1] == 1500

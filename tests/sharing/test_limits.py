@@ -270,14 +270,14 @@ def test_a_full_queue_is_a_429_for_that_tenant_alone(tmp_path):
         backend.steps.allow(0)
         with ThreadPoolExecutor() as threads:
             held = [threads.submit(server.post, "completions", **RAW | {"prompt": ["x", "y"]})]
-            wait_until(lambda: len(server.resident.sequences) == 2)
+            wait_until(lambda: len(server.core.sequences) == 2)
             for route, body in (("completions", RAW | {"n": 2, "stream": True}), ("embeddings", {"input": ["x", "y"]})):
                 refused = server.post(route, **body)
                 assert (refused.status_code, refused.headers["retry-after"]) == (429, "5")
                 assert "--max-queue" in refused.text
             other = RAW | {"prompt": ["x"] * 3}
             held.append(threads.submit(server.http.post, "/v1/completions", json=other, headers=keys["bob"]))
-            wait_until(lambda: len(server.resident.sequences) == 5)
+            wait_until(lambda: len(server.core.sequences) == 5)
             backend.steps.allow(None)
             assert [each.result().status_code for each in held] == [200, 200]
         assert server.post("completions", **other | {"logit_bias": {"-1": 1}}).status_code == 400

@@ -121,7 +121,7 @@ def test_one_tenants_running_requests_leave_connections_for_the_others(keys):
         held = []
         for count in range(1, 28):
             held.append(pool.submit(server.http.post, "/v1/completions", json=RAW, headers=keys["ann"]))
-            wait_until(lambda count=count: len(server.resident.sequences) == count)
+            wait_until(lambda count=count: len(server.core.sequences) == count)
         refused = server.http.post("/v1/completions", json=RAW, headers=keys["ann"])
         assert refused.status_code == 429 and "--max-connections" in refused.text
         assert server.http.get("/v1/models", headers=keys["bob"]).status_code == 200
@@ -193,17 +193,17 @@ def test_logprobs_share_one_budget(keys):
         for hopeless in ({"prompt": [[5] * 80] * 2}, {"n": 2}, {"echo": False, "max_tokens": 99, "ignore_eos": True}):
             response = server.post("completions", **scored | hopeless)
             assert response.status_code == 400 and "--max-request-memory" in response.text
-        wait_until(lambda: server.resident.idle)
+        wait_until(lambda: server.core.idle)
         backend.steps.allow(0)
         with ThreadPoolExecutor() as pool:
             held = [pool.submit(server.post, "completions", **scored)]
-            wait_until(lambda: server.resident.sequences)
+            wait_until(lambda: server.core.sequences)
             refused = server.post("completions", **scored)
             assert refused.status_code == 429 and "--max-request-memory" in refused.text
             held.append(
                 pool.submit(server.http.post, "/v1/completions", json=scored | {"logprobs": 9}, headers=keys["bob"])
             )
-            wait_until(lambda: len(server.resident.sequences) == 2)
+            wait_until(lambda: len(server.core.sequences) == 2)
             backend.steps.allow(None)
             assert [each.result().status_code for each in held] == [200, 200]
         assert server.post("completions", **scored).status_code == 200
@@ -214,7 +214,7 @@ def test_logprobs_that_nobody_reads_are_bounded(connect, small_send_buffer, monk
     body = json.dumps(RAW | {"max_tokens": 2000, "ignore_eos": True, "stream": True, "logprobs": 20}).encode()
     with serve(TINY, max_request_memory=1, stream_interval=0) as server:
         client = connect(server, head(len(body), headers={"connection": "close"}) + body, receive_bytes=4096)
-        wait_until(lambda: metrics(server)["generated_tokens_total",] and server.resident.idle)
+        wait_until(lambda: metrics(server)["generated_tokens_total",] and server.core.idle)
         assert metrics(server)["generated_tokens_total",] < 2000
         assert b"--max-request-memory" in until_closed(client)
 
@@ -270,10 +270,10 @@ def test_an_abandoned_request_leaves_nothing_large_behind(stream):
         backend.steps.allow(0)
         with connect_to(server) as client:
             client.request("POST", "/v1/completions", json.dumps(body))
-            wait_until(lambda: server.resident.sequences)
-        wait_until(lambda: not server.resident.channels)
+            wait_until(lambda: server.core.sequences)
+        wait_until(lambda: not server.core.channels)
         backend.steps.allow(None)
-        wait_until(lambda: server.resident.idle)
+        wait_until(lambda: server.core.idle)
 
     backend = GatedBackend()
     with serve(TINY, backend=backend) as server:

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.split.support import twins_on_numbered_cards
+from tests.split.support import references_on_numbered_gpus
 
 
 @pytest.fixture(autouse=True)
 def stand_in_kernels():
-    with twins_on_numbered_cards():
+    with references_on_numbered_gpus():
         yield

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
-from batching.distributed.pipeline.model import SplitModel
-from batching.ops.kernels import TWINS, Kernels
+from batching.distributed.pipeline.model import PipelineParallelModel
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.runtime.backend import TorchBackend
 from batching.runtime.native import NativeModel
-from batching.types.memory import Share
-from tests.support.devices import SmallCard
+from batching.types.memory import DeviceShare
+from tests.support.devices import SmallGPU
 
 
-class NumberedCard(SmallCard):
+class NumberedGPU(SmallGPU):
     """As with Triton and CUDA's graphs, its kernels and captures go wrong unless it is the current card."""
 
     chosen = 0
@@ -24,11 +24,11 @@ class NumberedCard(SmallCard):
 
     @contextmanager
     def current(self):
-        before, NumberedCard.chosen = NumberedCard.chosen, self.index
+        before, NumberedGPU.chosen = NumberedGPU.chosen, self.index
         try:
             yield
         finally:
-            NumberedCard.chosen = before
+            NumberedGPU.chosen = before
 
     def free_bytes(self, grants):
         self.measured = True
@@ -41,25 +41,27 @@ class NumberedCard(SmallCard):
         return self._launch(super().mark)
 
     def kernels(self):
-        return Kernels(*(partial(self._launch, getattr(TWINS, each.name)) for each in dataclasses.fields(Kernels)))
+        return Kernels(
+            *(partial(self._launch, getattr(REFERENCE_KERNELS, each.name)) for each in dataclasses.fields(Kernels))
+        )
 
     def _launch(self, kernel, *arguments):
-        assert NumberedCard.chosen == self.index
+        assert NumberedGPU.chosen == self.index
         return kernel(*arguments)
 
 
 @contextmanager
-def twins_on_numbered_cards():
+def references_on_numbered_gpus():
     """These graphs only run their body again, so they can hold any product."""
     candidates, load_decoder = NativeModel._candidate_kernels, NativeModel._load_decoder
 
     def kernels(model):
-        return model.device.kernels() if isinstance(model.device, NumberedCard) else candidates(model)
+        return model.device.kernels() if isinstance(model.device, NumberedGPU) else candidates(model)
 
-    def load(model, recipe, context):
-        if not isinstance(model.device, NumberedCard):
-            return load_decoder(model, recipe, context)
-        return *load_decoder(model, dataclasses.replace(recipe, families=("torch",)), context)[:2], True
+    def load(model, load_plan, context):
+        if not isinstance(model.device, NumberedGPU):
+            return load_decoder(model, load_plan, context)
+        return *load_decoder(model, dataclasses.replace(load_plan, families=("torch",)), context)[:2], True
 
     with patch.object(NativeModel, "_candidate_kernels", kernels), patch.object(NativeModel, "_load_decoder", load):
         yield
@@ -73,10 +75,10 @@ class CutBackend(TorchBackend):
         self.devices, self.cuts = devices, cuts
 
     def open(self, model, room_bytes):
-        recipe, parts, shares = super().open(model, room_bytes).recipe, [], []
-        ends = [0, *self.cuts, len(recipe.config.layers)]
+        load_plan, parts, shares = super().open(model, room_bytes).load_plan, [], []
+        ends = [0, *self.cuts, len(load_plan.config.layers)]
         for index, (device, layers) in enumerate(zip(self.devices, map(range, ends, ends[1:]), strict=True)):
-            own = recipe.moved(device, 1 << 40) if index else recipe
+            own = load_plan.moved(device, 1 << 40) if index else load_plan
             parts.append(part := NativeModel(own.holding(layers), device, eager=False))
-            shares.append(Share(index, layers, part.weight_bytes, part.costs))
-        return SplitModel(model.name, parts, shares)
+            shares.append(DeviceShare(index, layers, part.weight_bytes, part.costs))
+        return PipelineParallelModel(model.name, parts, shares)

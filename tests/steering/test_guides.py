@@ -11,13 +11,13 @@ from batching.checkpoint.source import open_source
 from batching.engine.engine import Engine
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
-from batching.runtime.device import Card, Device
-from batching.runtime.sampling.constraint import Follower
+from batching.runtime.device import GPU, Device
+from batching.runtime.sampling.constraint import ConstraintState
 from batching.settings import ModelSettings, Sampling, ServerSettings
 from batching.text.grammars.formats import checked, grammar_of
 from batching.text.tokenizer import Tokenizer
-from batching.types.conversation import Format
-from batching.types.request import Guide, Request, Thinking
+from batching.types.conversation import OutputFormat
+from batching.types.request import Constraint, ReasoningMarkers, Request
 from tests.engine.test_batching import mixed_prompts
 from tests.runtime.test_fallback import written
 from tests.support.devices import HarshBackend
@@ -76,7 +76,7 @@ class OverlappingBackend(TorchBackend):
 
 
 def regex(pattern):
-    return grammar_of(Format("regex", pattern, "regex"), TOKENIZER)
+    return grammar_of(OutputFormat("regex", pattern, "regex"), TOKENIZER)
 
 
 def text_of(tokens):
@@ -94,26 +94,28 @@ async def run(folder, backend, asked, **settings):
     catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
     engine = Engine(catalog, backend, ServerSettings())
 
-    async def reply(seed, prompt, sampling, guide):
-        request = Request(model, tuple(prompt), sampling, seed, 60, ENDS, guide=guide, dry_breakers=frozenset({5, 999}))
+    async def reply(seed, prompt, sampling, constraint):
+        request = Request(
+            model, tuple(prompt), sampling, seed, 60, ENDS, constraint=constraint, dry_breakers=frozenset({5, 999})
+        )
         return [token async for delta in engine.generate(request) for token in delta.tokens]
 
     async with engine.running():
         model = await engine.describe(None)
         replies = await asyncio.gather(*(reply(seed, *each) for seed, each in enumerate(asked)))
-        return replies, engine.housing.residents[model.weights].scheduler
+        return replies, engine.model_manager.cores[model.weights].scheduler
 
 
 async def test_steered_replies_depend_neither_on_neighbours_nor_on_preemption(folder):
     pattern = "([a-z][0-9]){12}"
-    guides = [
-        Guide(regex(pattern)),
-        Guide(regex(pattern), Thinking((), CLOSING, 20)),
-        Guide(min_tokens=40, banned=((7,), (8, 9))),
+    constraints = [
+        Constraint(regex(pattern)),
+        Constraint(regex(pattern), ReasoningMarkers((), CLOSING, 20)),
+        Constraint(min_tokens=40, banned=((7,), (8, 9))),
         None,
     ]
     prompts = mixed_prompts(8, 384, 40)
-    asked = [(prompt, RARE if n % 3 else Sampling(), guides[n % 4]) for n, prompt in enumerate(prompts)]
+    asked = [(prompt, RARE if n % 3 else Sampling(), constraints[n % 4]) for n, prompt in enumerate(prompts)]
     alone, _ = await run(folder, TorchBackend(Device()), asked, cache_tokens=400, max_batch_size=1)
     crowded, scheduler = await run(folder, HarshBackend(), asked, cache_tokens=160, max_input_len=24)
     assert scheduler.preemptions and crowded == alone and holds_nothing(scheduler)
@@ -125,24 +127,30 @@ async def test_steered_replies_depend_neither_on_neighbours_nor_on_preemption(fo
     assert all(len(reply) > 40 and 7 not in reply for reply in crowded[2::4])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 async def test_masks_follow_tokens_that_are_still_in_flight(device, folder):
-    guide, pattern = Guide(regex("([a-z][0-9]){5}")), "([a-z][0-9]){5}"
-    asked = [([5, 6], Sampling(top_k=300, top_p=0.9), guide), ([7], RARE, guide), ([8], Sampling(temperature=0), guide)]
-    backend = TorchBackend(Card(0)) if device == "card" else OverlappingBackend()
+    constraint, pattern = Constraint(regex("([a-z][0-9]){5}")), "([a-z][0-9]){5}"
+    asked = [
+        ([5, 6], Sampling(top_k=300, top_p=0.9), constraint),
+        ([7], RARE, constraint),
+        ([8], Sampling(temperature=0), constraint),
+    ]
+    backend = TorchBackend(GPU(0)) if device == "gpu" else OverlappingBackend()
     replies, _ = await run(folder, backend, asked, cache_tokens=128, dtype="auto")
     assert all(re.fullmatch(pattern, text_of(reply)) and reply[-1] in ENDS for reply in replies)
 
 
 async def test_a_model_that_transformers_runs_is_guided_too(tmp_path):
-    asked = [([5, 6, 7], sampling, Guide(regex("[0-9]{4}x"))) for sampling in (Sampling(), RARE)]
+    asked = [([5, 6, 7], sampling, Constraint(regex("[0-9]{4}x"))) for sampling in (Sampling(), RARE)]
     replies, _ = await run(written(tmp_path, "gpt2"), TorchBackend(Device()), asked, cache_tokens=128)
     assert all(re.fullmatch("[0-9]{4}x", text_of(reply)) for reply in replies)
 
 
-def allowed_after(guide, *pieces):
+def allowed_after(constraint, *pieces):
     """Each piece is text or a token, and must be allowed in its turn."""
-    follower = Follower(Request(describe(TINY), (1,), Sampling(), 0, None, ENDS, guide=guide), guide)
+    follower = ConstraintState(
+        Request(describe(TINY), (1,), Sampling(), 0, None, ENDS, constraint=constraint), constraint
+    )
     tokens = [token for piece in pieces for token in (TOKENIZER.encode(piece) if isinstance(piece, str) else [piece])]
 
     def allowed(count):
@@ -160,33 +168,33 @@ def ids(*texts):
 
 
 def test_a_reply_may_open_a_thought_or_the_grammar_even_if_both_start_alike():
-    guide = Guide(regex("<[01]>"), Thinking(OPENING, CLOSING))
-    assert allowed_after(guide) == ids("<")
-    assert allowed_after(guide, "<") == ids("0", "1") | {OPENING[1]}
-    assert allowed_after(guide, "<", "0", ">") == ENDS
-    assert allowed_after(guide, *OPENING[:2]) == {OPENING[2]}
-    assert allowed_after(guide, "<think>", "any words") == set(range(384)) - ENDS
-    assert allowed_after(guide, "<think>", "so", "</think>") == ids("<", "\n\n")
-    assert allowed_after(guide, "<think>", "so", "</think>", "\n\n", "<") == ids("0", "1")
+    constraint = Constraint(regex("<[01]>"), ReasoningMarkers(OPENING, CLOSING))
+    assert allowed_after(constraint) == ids("<")
+    assert allowed_after(constraint, "<") == ids("0", "1") | {OPENING[1]}
+    assert allowed_after(constraint, "<", "0", ">") == ENDS
+    assert allowed_after(constraint, *OPENING[:2]) == {OPENING[2]}
+    assert allowed_after(constraint, "<think>", "any words") == set(range(384)) - ENDS
+    assert allowed_after(constraint, "<think>", "so", "</think>") == ids("<", "\n\n")
+    assert allowed_after(constraint, "<think>", "so", "</think>", "\n\n", "<") == ids("0", "1")
 
 
 def test_a_budget_closes_only_a_thought_that_is_still_open():
-    guide, anything = Guide(thinking=Thinking(OPENING, CLOSING, 8)), set(range(384))
-    assert allowed_after(guide, "<think>", *[70] * 7) == anything
-    assert allowed_after(guide, "<think>", *[70] * 8) == {CLOSING[0]}
-    assert allowed_after(guide, "<think>", *[70] * 6, *CLOSING[:2]) == {CLOSING[2]}
-    assert allowed_after(guide, "<think>", "</think>", *[70] * 9) == anything
-    assert allowed_after(guide, *[70] * 20) == anything
+    constraint, anything = Constraint(thinking=ReasoningMarkers(OPENING, CLOSING, 8)), set(range(384))
+    assert allowed_after(constraint, "<think>", *[70] * 7) == anything
+    assert allowed_after(constraint, "<think>", *[70] * 8) == {CLOSING[0]}
+    assert allowed_after(constraint, "<think>", *[70] * 6, *CLOSING[:2]) == {CLOSING[2]}
+    assert allowed_after(constraint, "<think>", "</think>", *[70] * 9) == anything
+    assert allowed_after(constraint, *[70] * 20) == anything
     # In real vocabularies the ">" of a tag merges with the newlines after it.
-    assert allowed_after(guide, *OPENING[:-1], 71, *[70] * 8) == {CLOSING[0]}
-    assert allowed_after(guide, "<think>", *CLOSING[:-1], 71, *[70] * 9) == anything
+    assert allowed_after(constraint, *OPENING[:-1], 71, *[70] * 8) == {CLOSING[0]}
+    assert allowed_after(constraint, "<think>", *CLOSING[:-1], 71, *[70] * 9) == anything
 
 
 def test_a_grammar_may_name_one_of_the_end_tokens():
-    guide = Guide(checked('start: "1" <[2]>', TOKENIZER, "tools"))
-    assert allowed_after(guide, "1") == {2}
+    constraint = Constraint(checked('start: "1" <[2]>', TOKENIZER, "tools"))
+    assert allowed_after(constraint, "1") == {2}
 
 
 def test_a_guide_can_be_pickled():
-    guide = pickle.loads(pickle.dumps(Guide(regex("[01]"))))
-    assert allowed_after(guide) == ids("0", "1")
+    constraint = pickle.loads(pickle.dumps(Constraint(regex("[01]"))))
+    assert allowed_after(constraint) == ids("0", "1")

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from batching.checkpoint.source import open_source
-from batching.ops.kernels import TWINS, triton_kernels
+from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
 from batching.registry.importers.ollama.values import Imported
 from batching.runtime.sampling.extra_samplers import Cuts, dropped, penalize
 from batching.settings import Sampling
@@ -91,11 +91,11 @@ def test_a_chain_of_cuts_leaves_what_transformers_leaves(typical_p, temperature_
     assert found.equal(expected > -math.inf)
 
 
-def test_the_kernel_draws_as_its_twin_from_masked_logits(tuned_device):
+def test_the_kernel_draws_as_its_reference_from_masked_logits(tuned_device):
     controls = [PLAIN, PLAIN._replace(top_k=20), PLAIN._replace(top_k=2, top_p=0.7), PLAIN._replace(min_p=0.3), PLAIN]
     logits = torch.full((5, 100), -math.inf)
     logits[:4, [3, 50, 51, 99]] = torch.tensor([0.0, 0.5, -0.5, 0.2])
-    expected = draw(TWINS, logits, state_for(controls, 100))
+    expected = draw(REFERENCE_KERNELS, logits, state_for(controls, 100))
     with tuned_device.torch:
         found = draw(triton_kernels(8), logits.to(tuned_device.torch), state_for(controls, 100))
     assert found == expected and set(found[:4]) <= {3, 50, 51, 99} and found[4] == NO_TOKEN

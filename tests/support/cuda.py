@@ -1,4 +1,4 @@
-"""A stand-in for the parts of torch.cuda that `Card` calls, with the refusals and the leftovers of the real ones.
+"""A stand-in for the parts of torch.cuda that `GPU` calls, with the refusals and the leftovers of the real ones.
 
 It follows `torch/cuda/*.py`, and `CUDAGraph.cpp` as of the releases whose failed `capture_end` cleans up nothing. Each
 call must also fit the signature in the installed torch. Tensors for a GPU are made on the CPU.

@@ -9,19 +9,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batching.layers.specs import ExpertsSpec
-from batching.ops.kernels import TWINS, Kernels
+from batching.layers.specs import MoESpec
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.triton.launch import diverted
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.types.memory import Defaults
+from batching.types.memory import DeviceDefaults
 
 
-class PaddingCard(Device):
+class PaddingGPU(Device):
     """Pads its steps as a card does; its graphs just run their body again."""
 
     tuned = True
-    defaults = Defaults(step_tokens=128, rows=40, cache_bytes=64 << 20)
+    defaults = DeviceDefaults(step_tokens=128, rows=40, cache_bytes=64 << 20)
 
     def __init__(self):
         super().__init__()
@@ -31,10 +31,10 @@ class PaddingCard(Device):
         return body
 
 
-class SmallCard(PaddingCard):
+class SmallGPU(PaddingGPU):
     """Its cache takes all that is free, as a card's does. `taken_bytes` stands for another program."""
 
-    defaults = Defaults(step_tokens=16, rows=4, cache_bytes=None)
+    defaults = DeviceDefaults(step_tokens=16, rows=4, cache_bytes=None)
 
     def __init__(self, mib):
         super().__init__()
@@ -72,10 +72,10 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class InterpretedCard(PaddingCard):
+class InterpretedGPU(PaddingGPU):
     """Its graphs are true recordings: a capture changes nothing, and a replay runs none of the model's Python."""
 
-    defaults = Defaults(step_tokens=16, rows=4, cache_bytes=1 << 20)
+    defaults = DeviceDefaults(step_tokens=16, rows=4, cache_bytes=1 << 20)
 
     def capture(self, body):
         steps = []
@@ -146,18 +146,18 @@ class LateRunner:
 class HarshBackend(TorchBackend):
     """The twins, with a card's padded steps, late completions, and NaN in every page that is taken from the pool."""
 
-    def __init__(self, card=None):
-        super().__init__(card or PaddingCard())
+    def __init__(self, gpu=None):
+        super().__init__(gpu or PaddingGPU())
 
     def _candidate_kernels(self):
-        return Kernels(*(partial(getattr(TWINS, field.name)) for field in dataclasses.fields(Kernels)))
+        return Kernels(*(partial(getattr(REFERENCE_KERNELS, field.name)) for field in dataclasses.fields(Kernels)))
 
     def open(self, model, room_bytes):
         handle = super().open(model, room_bytes)
         handle._candidate_kernels = self._candidate_kernels
-        if any(isinstance(block, ExpertsSpec) for block in handle._recipe.config.blocks):
+        if any(isinstance(block, MoESpec) for block in handle._load_plan.config.blocks):
             # In plain torch too, which these graphs can hold, as they only run their body again.
-            handle._recipe = dataclasses.replace(handle._recipe, families=("torch",))
+            handle._load_plan = dataclasses.replace(handle._load_plan, families=("torch",))
             handle._load_decoder = lambda *arguments, load=handle._load_decoder: (*load(*arguments)[:2], True)
         handle.start = lambda capacity, start=handle.start: LateRunner(start(capacity))
         return handle

@@ -8,7 +8,7 @@ from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.settings import ModelSettings, Sampling
 from batching.types.request import Request
-from batching.types.step import Admission, StepPlan, Work
+from batching.types.step import Admission, ScheduledTokens, StepPlan
 
 
 class InlineContext:
@@ -38,7 +38,7 @@ def logits_at(runner, tokens, ends):
     pages = tuple(reversed(range(-(-len(tokens) // 16))))
     found, admissions = [], (Admission(0, request, request.prompt, 0, (pages,) * len(runner.capacity.table_pages)),)
     for start, end in zip([0, *ends], ends, strict=False):
-        plan = StepPlan(admissions, (Work(0, start, end - start, samples=False),))
+        plan = StepPlan(admissions, (ScheduledTokens(0, start, end - start, samples=False),))
         runner.forward(plan)
         runner.sample(plan)
         runner.collect()

@@ -3,7 +3,7 @@
 import threading
 from functools import partial
 
-from batching.ops.kernels import TWINS
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from tests.support.server import PATIENCE_S
@@ -50,7 +50,7 @@ class GatedBackend(TorchBackend):
             self.started.append(model.name)
             return runner
 
-        handle.load, handle.start, handle._candidate_kernels = load, start, lambda: TWINS
+        handle.load, handle.start, handle._candidate_kernels = load, start, lambda: REFERENCE_KERNELS
         return handle
 
     def _forward(self, forward, plan):

@@ -45,13 +45,13 @@ class Client:
         return self.engine._wake._loop
 
     @property
-    def resident(self):
+    def core(self):
         """The model that came last, if any is loaded."""
-        return next(reversed(self.engine.housing.residents.values()), None)
+        return next(reversed(self.engine.model_manager.cores.values()), None)
 
     @property
     def scheduler(self):
-        return self.resident.scheduler
+        return self.core.scheduler
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", content=json.dumps(body))

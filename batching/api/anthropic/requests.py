@@ -13,7 +13,7 @@ from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts
 from batching.text.chat.history import as_text, joined
-from batching.types.conversation import Conversation, Format, Message, Tool
+from batching.types.conversation import Conversation, Message, OutputFormat, Tool
 
 # Claude Code's first line changes with every request, and would keep the prefix cache from ever hitting.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -125,14 +125,14 @@ class Thinking(Record):
     budget_tokens: int | None = Field(None, ge=0)
 
 
-class OutputFormat(Record):
+class JsonSchemaFormat(Record):
     type: Literal["json_schema"]
     json_schema: Json = Field(alias="schema")
 
 
 class OutputConfig(Record):
     effort: str | None = None
-    format: OutputFormat | None = None
+    format: JsonSchemaFormat | None = None
 
 
 class MessagesBody(Generation, TemplateFields):
@@ -145,7 +145,7 @@ class MessagesBody(Generation, TemplateFields):
     thinking: Thinking = Thinking()
     effort: str | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None
+    output_format: JsonSchemaFormat | None = None
     """The earlier name of output_config.format."""
 
     def translate(self) -> Conversation:
@@ -158,7 +158,7 @@ class MessagesBody(Generation, TemplateFields):
         for turn in self.messages:
             messages += turn.messages(turn is question)
         wanted, choice = self.output_config.format or self.output_format, self.tool_choice
-        format = Format("json_schema", wanted.json_schema, "output_config.format") if wanted else None
+        format = OutputFormat("json_schema", wanted.json_schema, "output_config.format") if wanted else None
         effort = self.output_config.effort or self.effort or self._effort or ("on" if self.thinking.type else None)
         budget = self.thinking.budget_tokens
         return Conversation(

@@ -14,7 +14,7 @@ from batching.errors import InvalidRequest
 from batching.registry.importers.ollama.values import Imported
 from batching.settings import Record, Sampling, explain_all, listed
 from batching.types.caller import require_admin
-from batching.types.conversation import Conversation, Format, Message, Options, RawPrompts
+from batching.types.conversation import Conversation, Message, Options, OutputFormat, RawPrompts
 
 _Duration = Annotated[str, Field(pattern=r"^[-+]?([0-9.]+(ns|us|µs|ms|s|m|h)?)+$")]
 
@@ -62,7 +62,7 @@ class Writes(Loads, Generation, TemplateFields):
     def _options(self) -> Options:
         given = Imported(params=self.options).settings
         schema = {"type": "object"} if self.format == "json" else self.format
-        options = self._common_options(Format("json_schema", schema, "format") if schema else None)
+        options = self._common_options(OutputFormat("json_schema", schema, "format") if schema else None)
         return replace(
             options,
             sampling=Sampling.layered(given, self),

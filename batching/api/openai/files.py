@@ -23,15 +23,15 @@ _UPLOAD_BODY = {"requestBody": {"required": True, "content": {"multipart/form-da
 
 
 def page(
-    items: Sequence[T], id_of: Callable[[T], str], card: Callable[[T], Json], after: str | None, limit: int
+    items: Sequence[T], id_of: Callable[[T], str], gpu: Callable[[T], Json], after: str | None, limit: int
 ) -> Json:
     ids = list(map(id_of, items)) if after else []
     if after and after not in ids:
         raise InvalidRequest(f"after: Nothing in this list has the id {after!r}.", "after")
     rest = items[ids.index(after) + 1 :] if after else items
-    cards = list(map(card, rest[:limit]))
-    ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]} if cards else {}
-    return {"object": "list", "data": cards, "has_more": len(rest) > limit, **ends}
+    gpus = list(map(gpu, rest[:limit]))
+    ends = {"first_id": gpus[0]["id"], "last_id": gpus[-1]["id"]} if gpus else {}
+    return {"object": "list", "data": gpus, "has_more": len(rest) > limit, **ends}
 
 
 def store_router(jobs: Jobs, prefix: str) -> APIRouter:
@@ -56,7 +56,7 @@ def file_routes(jobs: Jobs) -> APIRouter:
         """Its contents are checked by the job that reads it."""
         await jobs.open(create=True)
         async with files.drafting(current_caller().tenant) as draft:
-            return _card(await store_upload(request, files, draft))
+            return _gpu(await store_upload(request, files, draft))
 
     @router.get("")
     async def list_files(
@@ -66,11 +66,11 @@ def file_routes(jobs: Jobs) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
     ) -> Json:
         found = [file for file in files.visible() if purpose in (None, file.purpose)]
-        return page(found if order == "desc" else found[::-1], lambda file: file.id, _card, after, limit)
+        return page(found if order == "desc" else found[::-1], lambda file: file.id, _gpu, after, limit)
 
     @router.get("/{file_id}")
     async def get_file(file_id: str) -> Json:
-        return _card(files.get(file_id))
+        return _gpu(files.get(file_id))
 
     @router.get("/{file_id}/content", response_class=FileResponse)
     async def file_content(file_id: str) -> FileResponse:
@@ -85,6 +85,6 @@ def file_routes(jobs: Jobs) -> APIRouter:
     return router
 
 
-def _card(file: StoredFile) -> Json:
+def _gpu(file: StoredFile) -> Json:
     fixed = {"object": "file", "status": "processed", "created_at": int(file.created_at)}
     return file.model_dump(include={"id", "bytes", "filename", "purpose"}) | fixed

@@ -84,36 +84,36 @@ def fine_tuning_routes(jobs: Jobs) -> APIRouter:
     @router.post("")
     async def create_job(body: JobBody) -> Json:
         fields = body.model_dump(include={"training_file", "validation_file", "metadata"})
-        return _card(await jobs.create(body.model, body.suffix, body.chosen(), **fields))
+        return _gpu(await jobs.create(body.model, body.suffix, body.chosen(), **fields))
 
     @router.get("")
     async def list_jobs(request: Request, after: str | None = None, limit: Limit = 20) -> Json:
         """Newest first. `metadata[key]=value` narrows the list."""
         wanted = {name[9:-1]: value for name, value in request.query_params.items() if name.startswith("metadata[")}
         found = [each for each in jobs.visible() if wanted.items() <= (each.job.metadata or {}).items()]
-        return page(found, lambda journal: journal.job.id, _card, after, limit)
+        return page(found, lambda journal: journal.job.id, _gpu, after, limit)
 
     @router.get("/{job_id}")
     async def get_job(job_id: str) -> Json:
-        return _card(jobs.get(job_id))
+        return _gpu(jobs.get(job_id))
 
     @router.post("/{job_id}/cancel")
     async def cancel_job(job_id: str) -> Json:
-        return _card(await jobs.cancel(job_id))
+        return _gpu(await jobs.cancel(job_id))
 
     @router.post("/{job_id}/pause")
     async def pause_job(job_id: str) -> Json:
-        return _card(await jobs.pause(job_id))
+        return _gpu(await jobs.pause(job_id))
 
     @router.post("/{job_id}/resume")
     async def resume_job(job_id: str) -> Json:
         """A paused or failed job goes on from its last save."""
-        return _card(await jobs.resume(job_id))
+        return _gpu(await jobs.resume(job_id))
 
     @router.post("/{job_id}/rebase")
     async def rebase_job(job_id: str) -> Json:
         """Moves the job and its adapters to the weights that its base has now."""
-        return _card(await jobs.rebase(job_id))
+        return _gpu(await jobs.rebase(job_id))
 
     @router.delete("/{job_id}")
     async def delete_job(job_id: str) -> Json:
@@ -141,18 +141,18 @@ def fine_tuning_routes(jobs: Jobs) -> APIRouter:
     return router
 
 
-def _card(journal: Journal) -> Json:
+def _gpu(journal: Journal) -> Json:
     job, has_succeeded = journal.job, journal.job.status == "succeeded"
-    card = job.model_dump(mode="json", include=_PLAIN_FIELDS)
+    gpu = job.model_dump(mode="json", include=_PLAIN_FIELDS)
     if has_succeeded and current_caller().is_admin:
-        card["adapter_path"] = str(journal.adapter(job.total_steps))
-    return card | {
+        gpu["adapter_path"] = str(journal.adapter(job.total_steps))
+    return gpu | {
         "object": "fine_tuning.job",
         "created_at": int(job.created_at),
         "organization_id": job.tenant or "batching",
         "fine_tuned_model": job.name if has_succeeded else None,
         "seed": job.hyperparameters.seed,
-        "method": {"type": "supervised", "supervised": {"hyperparameters": card["hyperparameters"]}},
+        "method": {"type": "supervised", "supervised": {"hyperparameters": gpu["hyperparameters"]}},
     }
 
 

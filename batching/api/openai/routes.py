@@ -25,16 +25,16 @@ def openai_routes(engine: Serving, replies: Replies) -> APIRouter:
     @router.get("/model/list")
     async def models() -> dict[str, Any]:
         """Loaded models come first."""
-        return {"object": "list", "data": list(map(_card, await engine.models()))}
+        return {"object": "list", "data": list(map(_gpu, await engine.models()))}
 
     @router.get("/models/{name:path}")
     async def named_model(name: str) -> dict[str, Any]:
-        return _card(await replies.in_time(engine.describe(name)))
+        return _gpu(await replies.in_time(engine.describe(name)))
 
     @router.get("/model")
     async def model() -> dict[str, Any]:
         """The one that --model names, or else the first in the list."""
-        return _card(await replies.in_time(engine.describe(await current_model(engine))))
+        return _gpu(await replies.in_time(engine.describe(await current_model(engine))))
 
     return router
 
@@ -47,7 +47,7 @@ async def current_model(engine: Serving) -> str | None:
     return next((model.name for model in await engine.models() if not model.pooling), None)
 
 
-def _card(model: ModelInfo) -> dict[str, Any]:
+def _gpu(model: ModelInfo) -> dict[str, Any]:
     return {
         "id": model.name,
         "object": "model",

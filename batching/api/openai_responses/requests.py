@@ -13,7 +13,7 @@ from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.text.chat.history import as_text, joined
-from batching.types.conversation import Conversation, Format, Message
+from batching.types.conversation import Conversation, Message, OutputFormat
 
 _NOTHING_STORED = "This server stores nothing. Send the whole conversation as input"
 _TEXT_TYPES = {"text", "input_text", "output_text", "refusal"}
@@ -160,7 +160,7 @@ class ResponsesBody(Generation, TemplateFields):
         for item in self.input:
             item.add_to(messages, item is question)
         wanted, choice = self.text.format, self.tool_choice
-        format = None if wanted.type == "text" else Format("json_schema", wanted.json_schema, "text.format")
+        format = None if wanted.type == "text" else OutputFormat("json_schema", wanted.json_schema, "text.format")
         allowed = {offer.flat_name for offer in choice.tools} or self.offers
         options = self._common_options(format)
         return Conversation(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 from batching.checkpoint.gguf.layout import View, views_of
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.mmap import map_bytes
@@ -75,12 +75,12 @@ class GgufCheckpoint:
             raise ModelError(f"{name} in {self._path} has shape {found}, but the header implies {expected}.")
 
 
-def read_dense(stored: Stored) -> Tensor:
+def read_dense(stored: GgufTensor) -> Tensor:
     matrix = ggml.decode(stored.type_name, _rows(stored).flatten(0, -2), stored.shape[-1], _HOST)
     return (matrix.dequantize().T if isinstance(matrix, Quantized) else matrix.clone()).reshape(stored.shape)
 
 
-def _rows(stored: Stored) -> Tensor:
+def _rows(stored: GgufTensor) -> Tensor:
     """[..., outputs, bytes], with a vector as one output."""
     data = map_bytes(stored, spares_page_cache=True)
     if stored.adjacent_nibbles:

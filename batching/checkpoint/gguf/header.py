@@ -18,7 +18,7 @@ _EARLY_MXFP4 = 4  # Ollama took this retired number before ggml had the type
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class GgufTensor:
     """Where one tensor is."""
 
     path: Path
@@ -47,7 +47,7 @@ class Stored:
 @dataclass(frozen=True, slots=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: dict[str, Stored]
+    tensors: dict[str, GgufTensor]
 
 
 class _Cursor:
@@ -149,7 +149,7 @@ def _parse(path: Path, cursor: _Cursor) -> Header:
         if not all(sizes) or sizes[0] % block_weights:
             raise ValueError("a tensor is not made of whole blocks")
         size_bytes = math.prod(sizes) // block_weights * block_bytes
-        tensors[name] = Stored(
+        tensors[name] = GgufTensor(
             path, start + offset, size_bytes, types[number].name, sizes[::-1], number == _EARLY_MXFP4
         )
     return Header(metadata, tensors)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 
 _PAIRED_ROPE = "llama", "mistral", "mixtral", "ministral3", "smollm3"
 _NORMS_PLUS_ONE = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
@@ -21,7 +21,7 @@ _NORMS_PLUS_ONE = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
 class View:
     """One of transformers' tensors, within a stored one."""
 
-    stored: Stored
+    stored: GgufTensor
     axis: int  # of the outputs: the last but one of a matrix, the last of a bias
     outputs: Tensor | None = None  # output i is stored output outputs[i]
     order: Tensor | None = None  # stored input i is input order[i]
@@ -37,7 +37,7 @@ class View:
         return replace(self, outputs=places if self.outputs is None else self.outputs[places])
 
 
-def views_of(name: str, stored: Stored, config: dict[str, Any]) -> Iterator[tuple[str, View]]:
+def views_of(name: str, stored: GgufTensor, config: dict[str, Any]) -> Iterator[tuple[str, View]]:
     """Raises ValueError where the tensor's shape and the config disagree."""
     whole = View(stored, -2 if name.endswith(".weight") and len(stored.shape) > 1 else -1)
     for part, view in _split(name, whole, config):

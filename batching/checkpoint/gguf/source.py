@@ -9,9 +9,9 @@ from tokenizers import Tokenizer
 
 from batching.checkpoint.gguf import files, names
 from batching.checkpoint.gguf.config import ARCHITECTURES, ORIGINAL, build_config
-from batching.checkpoint.gguf.header import Header, Stored, read_header
+from batching.checkpoint.gguf.header import GgufTensor, Header, read_header
 from batching.checkpoint.gguf.ollama import standardize
-from batching.checkpoint.gguf.tokenizer import Vocabulary
+from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.checkpoint.safetensors.source import files_stamp
 from batching.errors import ModelError
 
@@ -37,8 +37,8 @@ _NOT_MODELS = {
 class _Contents:
     header: Header
     config: dict[str, Any]
-    tensors: dict[str, Stored]
-    vocabulary: Vocabulary
+    tensors: dict[str, GgufTensor]
+    vocabulary: GgufVocabulary
 
 
 class GgufSource:
@@ -61,7 +61,7 @@ class GgufSource:
         return self._contents.header
 
     @property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, GgufTensor]:
         """The language model's, by transformers' names."""
         return self._contents.tensors
 
@@ -116,7 +116,7 @@ def _read(parts: tuple[Path, ...], stamp: int) -> _Contents:
         header = standardize(stored)
         _check_kind(header.metadata)
         config = build_config(header)
-        vocabulary = Vocabulary(header.metadata, config["vocab_size"])
+        vocabulary = GgufVocabulary(header.metadata, config["vocab_size"])
         return _Contents(header, config, _named_tensors(header, config), vocabulary)
     except ModelError as error:
         raise ModelError(f"{parts[0]}: {error}") from None
@@ -141,7 +141,7 @@ def _check_kind(metadata: dict[str, Any]) -> None:
         )
 
 
-def _named_tensors(header: Header, config: dict[str, Any]) -> dict[str, Stored]:
+def _named_tensors(header: Header, config: dict[str, Any]) -> dict[str, GgufTensor]:
     tensors = {}
     for name, stored in header.tensors.items():
         if names.is_language_model(name, config["num_hidden_layers"]):

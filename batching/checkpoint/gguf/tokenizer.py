@@ -67,7 +67,7 @@ _SPLITTINGS = {
 }
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, metadata: dict[str, Any], size: int | None = None) -> None:
         """Ollama lists image tokens past the `size` of the embeddings."""
         self._keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}

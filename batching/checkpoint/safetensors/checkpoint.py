@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batching.checkpoint.quant.config import INSTEAD, check_quantization, quantization_of, quantizes_activations
-from batching.checkpoint.quant.formats import SHARED, Format, candidates
+from batching.checkpoint.quant.formats import SHARED, QuantFormat, candidates
 from batching.checkpoint.quant.packing import joined
 from batching.checkpoint.quant.scaled import by_output
 from batching.checkpoint.safetensors.tensors import Tensors
@@ -71,7 +71,7 @@ class FolderCheckpoint:
             pieces = [self._together(list(layers), inputs, outputs) for _, layers in alike]
         return lambda device: joined([decode(device) for decode in pieces], outputs)
 
-    def _find_formats(self) -> Iterator[tuple[str, Format]]:
+    def _find_formats(self) -> Iterator[tuple[str, QuantFormat]]:
         formats = candidates(self._quantization)
         weights = {format.required[0] for format in formats}
         for name, stored in self._tensors.items():

@@ -42,7 +42,7 @@ def _renamed(name: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class TensorHeader:
     path: Path
     name: str  # in the file
     dtype: str
@@ -61,7 +61,7 @@ class Stored:
         return ModelError(f"{self.name} in {self.path} has shape {found}, but config.json implies {expected}.")
 
 
-class TensorHeaders(dict[str, Stored]):
+class TensorHeaders(dict[str, TensorHeader]):
     """It lists a folder's tensors by name."""
 
     def __init__(self, folder: Path) -> None:
@@ -75,9 +75,9 @@ class TensorHeaders(dict[str, Stored]):
             for stored in file.keys():  # noqa: SIM118
                 if _LANGUAGE_MODEL.match(name := _renamed(stored)):
                     header = file.get_slice(stored)
-                    self[name] = Stored(path, stored, header.get_dtype(), tuple(header.get_shape()))
+                    self[name] = TensorHeader(path, stored, header.get_dtype(), tuple(header.get_shape()))
 
-    def __missing__(self, name: str) -> Stored:
+    def __missing__(self, name: str) -> TensorHeader:
         layer = name.rpartition(".")[0] + "."
         absent = {shard for shard in set(self._index.values()) if not (self._folder / shard).exists()}
         shards = (shard for key, shard in self._index.items() if shard in absent and _renamed(key).startswith(layer))

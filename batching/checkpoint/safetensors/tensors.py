@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 from batching.checkpoint.mmap import map_bytes, read_bytes
 from batching.checkpoint.safetensors.headers import TensorHeaders
 from batching.errors import ModelError
@@ -37,7 +37,7 @@ class Tensors(TensorHeaders):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._places: dict[Path, dict[str, Stored]] = {}
+        self._places: dict[Path, dict[str, GgufTensor]] = {}
 
     def copied(self, name: str, *shape: int) -> Tensor:
         return self._tensor(name, shape, read_bytes)
@@ -46,7 +46,7 @@ class Tensors(TensorHeaders):
         """It may be a view of the file, which holds a descriptor and keeps writers waiting for as long as it lives."""
         return self._tensor(name, shape, map_bytes)
 
-    def _tensor(self, name: str, shape: tuple[int, ...], get_bytes: Callable[[Stored], Tensor]) -> Tensor:
+    def _tensor(self, name: str, shape: tuple[int, ...], get_bytes: Callable[[GgufTensor], Tensor]) -> Tensor:
         stored = self[name]
         if shape and stored.shape != shape:
             raise stored.mismatch(stored.shape, shape)

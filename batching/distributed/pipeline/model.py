@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
-from batching.distributed.pipeline.runner import SplitRunner
+from batching.distributed.pipeline.runner import PipelineParallelRunner
 from batching.runtime.device import Device
 from batching.runtime.native import NativeModel
 from batching.types.backend import LoadContext, T
-from batching.types.memory import Capacity, Share
+from batching.types.memory import Capacity, DeviceShare
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,13 @@ class _Redirected:
         self.context.report(stage, done, total)
 
 
-class SplitModel:
-    def __init__(self, name: str, parts: Sequence[NativeModel], planned: Sequence[Share]) -> None:
+class PipelineParallelModel:
+    def __init__(self, name: str, parts: Sequence[NativeModel], planned: Sequence[DeviceShare]) -> None:
         self._name, self._parts, self._planned, self._has_run = name, parts, planned, False
         self.costs, self.cache_root = parts[0].costs, sha256(b"".join(part.cache_root for part in parts)).digest()
 
     @property
-    def shares(self) -> list[Share]:
+    def shares(self) -> list[DeviceShare]:
         pairs = zip(self._planned, self._parts, strict=True)
         return [share._replace(weight_bytes=part.weight_bytes) for share, part in pairs]
 
@@ -60,8 +60,8 @@ class SplitModel:
         for part in self._parts:
             part.load(_Redirected(context, part.device))
 
-    def start(self, capacity: Capacity) -> SplitRunner:
-        runner = SplitRunner(self._parts, capacity)
+    def start(self, capacity: Capacity) -> PipelineParallelRunner:
+        runner = PipelineParallelRunner(self._parts, capacity)
         if runner.stage.padded and not self._has_run:  # a wake cannot spare the time
             runner.warm_up()
         self._has_run = True

@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 
 import torch
 
-from batching.distributed.pipeline.stage import Baton, Leg, hand_over
+from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage, hand_over
 from batching.runtime.lora import Adapted
 from batching.runtime.native import NativeModel
 from batching.runtime.runner import DecoderRunner
@@ -16,7 +16,7 @@ from batching.types.model import Adapter
 from batching.types.step import StepPlan
 
 
-class SplitRunner(DecoderRunner):
+class PipelineParallelRunner(DecoderRunner):
     """All devices number their pages and states alike, so the scheduler sees one cache."""
 
     def __init__(self, parts: Sequence[NativeModel], capacity: Capacity) -> None:
@@ -24,7 +24,10 @@ class SplitRunner(DecoderRunner):
         decoder, kernels, device = first.parts
         super().__init__(decoder, capacity, kernels, device, graphs=first.has_graphs)
         pairs = self._images.rope_pairs if self._images else 0
-        self._baton, self.legs = Baton.empty(self.decoder, capacity.step_tokens, self._device, pairs), list[Leg]()
+        self._baton, self.legs = (
+            IntermediateTensors.empty(self.decoder, capacity.step_tokens, self._device, pairs),
+            list[PipelineStage](),
+        )
         for part in further:
             with part.device.current():
                 self.legs.append(part.leg(capacity, pairs))

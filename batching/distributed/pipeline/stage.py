@@ -17,7 +17,7 @@ from batching.types.memory import Capacity
 from batching.types.step import StepPlan
 
 
-class Baton(NamedTuple):
+class IntermediateTensors(NamedTuple):
     """One device's buffers for all that layers need of a token. Those that a model has no use for are empty."""
 
     x: Tensor  # the residual
@@ -26,7 +26,7 @@ class Baton(NamedTuple):
     rope_positions: Tensor
 
     @classmethod
-    def empty(cls, layers: Layers, tokens: int, device: Device, rope_pairs: int = 0) -> "Baton":
+    def empty(cls, layers: Layers, tokens: int, device: Device, rope_pairs: int = 0) -> "IntermediateTensors":
         config = layers.config
         with device.torch:
             return cls(
@@ -42,7 +42,7 @@ def hand_over(source: Tensor, target: Tensor) -> None:
     target.copy_(source, non_blocking=not target.is_cpu)
 
 
-class Leg:
+class PipelineStage:
     """Its device must be current while it is made and while it runs."""
 
     def __init__(
@@ -50,13 +50,13 @@ class Leg:
     ) -> None:
         self.device, self.graphs = device, Graphs(device, enabled=graphs)
         self.stage = Stage(layers, capacity, kernels, device, graphs)
-        self.baton = Baton.empty(layers, capacity.step_tokens, device, rope_pairs)
+        self.baton = IntermediateTensors.empty(layers, capacity.step_tokens, device, rope_pairs)
         self._layers, self.kernels = layers, kernels
         if self.stage.padded:
             largest = Shape.largest(capacity), None, False
             self.graphs.largest = largest, partial(self._forward, *largest)
 
-    def forward(self, plan: StepPlan, exact: Shape, has_images: bool, given: Baton) -> None:
+    def forward(self, plan: StepPlan, exact: Shape, has_images: bool, given: IntermediateTensors) -> None:
         shape, adapted = self.stage.begin(plan, exact)
         for source, target in zip(given, self.baton, strict=True):
             if target.numel() and (has_images or target is not self.baton.horizons):

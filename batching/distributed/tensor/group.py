@@ -30,18 +30,18 @@ _LIBRARY.impl(_LIBRARY.define("add_up(Tensor(a!) x) -> Tensor(a!)"), _add_up, "C
 _LIBRARY.impl(_LIBRARY.define("gather(Tensor(a!) out, Tensor x) -> Tensor(a!)"), _gather, "CompositeExplicitAutograd")
 
 
-class Team:
+class TensorParallelGroup:
     """Until it joins, a rank computes alone. So each can try its kernels, and start over, at its own pace."""
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks, self._joined = rank, ranks, False
 
     def join(self, device: torch.device, meeting_file: str) -> None:
-        backend, card = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
         if not dist.is_initialized():
             store = dist.FileStore(meeting_file, self.ranks)  # type: ignore[attr-defined]
             dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.ranks, timeout=_PATIENCE[backend], device_id=card
+                backend, store=store, rank=self.rank, world_size=self.ranks, timeout=_PATIENCE[backend], device_id=gpu
             )
         self._joined = True
         # NCCL takes its buffers now, before the cache is sized.

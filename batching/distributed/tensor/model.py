@@ -15,11 +15,11 @@ from batching.distributed.tensor.weights import narrowed
 from batching.distributed.tensor.workers import Workers
 from batching.errors import ModelError
 from batching.registry.support import parallel_obstacle
-from batching.runtime.device import Card, Device
-from batching.runtime.load_plan import Recipe, choose_dtype
+from batching.runtime.device import GPU, Device
+from batching.runtime.load_plan import LoadPlan, choose_dtype
 from batching.runtime.native import NativeModel
 from batching.types.backend import LoadContext
-from batching.types.memory import Capacity, Share
+from batching.types.memory import Capacity, DeviceShare
 from batching.types.step import StepPlan, StepResult
 
 log = logging.getLogger(__name__)
@@ -27,20 +27,20 @@ log = logging.getLogger(__name__)
 _BESIDE_TORCH_BYTES = 768 << 20  # an estimate of a worker's CUDA context and NCCL's buffers
 
 
-class ParallelModel:
+class TensorParallelModel:
     has_host_copy = False
 
-    def __init__(self, recipe: Recipe, devices: Sequence[Device], eager: bool, room_bytes: int) -> None:
+    def __init__(self, load_plan: LoadPlan, devices: Sequence[Device], eager: bool, room_bytes: int) -> None:
         if sys.platform != "linux":
             raise ModelError("--tensor-parallel needs Linux.")
-        model, ranks = recipe.model, recipe.model.weights.settings.tensor_parallel
+        model, ranks = load_plan.model, load_plan.model.weights.settings.tensor_parallel
         places = ranks_devices(ranks, sum(device.tuned for device in devices))
         self._devices = [devices[place] for place in places]
         oldest = min(self._devices, key=lambda device: device.capability)
-        dtype = choose_dtype(model, oldest, prefers_float16=recipe.dtype == torch.float16)
-        one = NativeModel(narrowed(replace(recipe, dtype=dtype), Shard(recipe.config, ranks)), devices[0], eager)
-        self._share = partial(ranks_shares, places, range(len(recipe.config.layers)), one.costs)
-        self.shares: Sequence[Share] = self._share([one.weight_bytes] * ranks)
+        dtype = choose_dtype(model, oldest, prefers_float16=load_plan.dtype == torch.float16)
+        one = NativeModel(narrowed(replace(load_plan, dtype=dtype), Shard(load_plan.config, ranks)), devices[0], eager)
+        self._share = partial(ranks_shares, places, range(len(load_plan.config.layers)), one.costs)
+        self.shares: Sequence[DeviceShare] = self._share([one.weight_bytes] * ranks)
         self.weight_bytes, self.costs = one.weight_bytes * ranks, self.shares[0].costs
         self.cache_root = one.cache_root + b"%d ranks" % ranks  # a saved page holds each rank's part in turn
         self.sleep_obstacle = parallel_obstacle(model.weights.settings, "sleep")
@@ -58,9 +58,9 @@ class ParallelModel:
         self.shares, self.weight_bytes = self._share(sizes), sum(sizes)
         _account(workers, self._devices)
 
-    def start(self, capacity: Capacity) -> "ParallelRunner":
+    def start(self, capacity: Capacity) -> "TensorParallelRunner":
         assert self._workers
-        return ParallelRunner(self._workers, capacity, self._devices)
+        return TensorParallelRunner(self._workers, capacity, self._devices)
 
     def close(self) -> None:
         if self._workers:
@@ -74,7 +74,7 @@ class ParallelModel:
     wake = drop_host_copy = sleep
 
 
-class ParallelRunner:
+class TensorParallelRunner:
     def __init__(self, workers: Workers, capacity: Capacity, devices: Sequence[Device]) -> None:
         self.capacity, self.asynchronous = capacity, devices[0].tuned
         self.slot_bytes = [sum(sizes) for sizes in zip(*workers.ask("start", capacity), strict=True)]
@@ -113,4 +113,4 @@ def _account(workers: Workers, devices: Sequence[Device]) -> None:
 
 def _maker(device: Device) -> Callable[[], Device]:
     """Of the same device, in another process."""
-    return partial(Card, device.torch.index) if isinstance(device, Card) else type(device)
+    return partial(GPU, device.torch.index) if isinstance(device, GPU) else type(device)

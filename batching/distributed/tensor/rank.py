@@ -16,13 +16,13 @@ from typing import Any
 import torch
 
 from batching.checkpoint.source import open_source
-from batching.distributed.tensor.group import Team
+from batching.distributed.tensor.group import TensorParallelGroup
 from batching.distributed.tensor.shard import Shard
 from batching.distributed.tensor.weights import ShardLoader, narrowed
 from batching.errors import BatchingError
 from batching.registry.support import check_support
 from batching.runtime.device import Device
-from batching.runtime.load_plan import make_recipe
+from batching.runtime.load_plan import make_load_plan
 from batching.runtime.native import NativeModel
 from batching.types.backend import T
 from batching.types.memory import Capacity
@@ -31,8 +31,8 @@ from batching.types.step import StepPlan, StepResult
 
 
 class _Model(NativeModel):
-    def join(self, team: Team, graphs: bool) -> None:
-        self._kernels, self._graphs = team.share(self._kernels), graphs
+    def join(self, group: TensorParallelGroup, graphs: bool) -> None:
+        self._kernels, self._graphs = group.share(self._kernels), graphs
 
 
 class Rank(logging.Handler):
@@ -47,20 +47,24 @@ class Rank(logging.Handler):
         self, model: ModelInfo, devices: Sequence[Callable[[], Device]], room_bytes: int, dtype: torch.dtype
     ) -> tuple[int, bool]:
         """The size of its weights, and whether its steps can be graphs."""
-        team = self._team = Team(*self._place)
-        device = self._device = devices[team.rank]()
+        group = self._group = TensorParallelGroup(*self._place)
+        device = self._device = devices[group.rank]()
         device.enter_thread()
         source = open_source(model.weights.path)
         config = check_support(source, model.weights.settings)
         assert config
-        recipe = narrowed(make_recipe(model, source, config, device, room_bytes), Shard(config, team.ranks, team.rank))
-        self._model = _Model(replace(recipe, dtype=dtype, loader=partial(ShardLoader, team=team)), device, eager=False)
+        load_plan = narrowed(
+            make_load_plan(model, source, config, device, room_bytes), Shard(config, group.ranks, group.rank)
+        )
+        self._model = _Model(
+            replace(load_plan, dtype=dtype, loader=partial(ShardLoader, group=group)), device, eager=False
+        )
         self._model.load(self)
         return self._model.weight_bytes, self._model.has_graphs
 
     def join(self, graphs: bool) -> None:
-        self._team.join(self._device.torch, self._meeting_file)
-        self._model.join(self._team, graphs)
+        self._group.join(self._device.torch, self._meeting_file)
+        self._model.join(self._group, graphs)
 
     def reserved_bytes(self) -> int:
         """Of its card, once it has given back what it does not need."""
@@ -78,14 +82,14 @@ class Rank(logging.Handler):
     def collect(self) -> tuple[StepResult, Counter[str]] | None:
         result, launches = self._runner.collect(), Counter(self._device.launches)
         self._device.launches.update(dict.fromkeys(launches, 0))
-        return None if self._team.rank else (result, launches)
+        return None if self._group.rank else (result, launches)
 
     def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
         return self._runner.save(kind, slots)
 
     def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None:
         size = self._runner.slot_bytes[kind]
-        self._runner.restore(kind, slots, [each[self._team.rank * size :][:size] for each in contents])
+        self._runner.restore(kind, slots, [each[self._group.rank * size :][:size] for each in contents])
 
     def stop(self) -> None:
         self._runner.close()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from batching.errors import ModelError
-from batching.layers.specs import AttentionSpec, DecoderConfig, DeltaSpec, ExpertsSpec, FeedForwardSpec, Heads, Spec
+from batching.layers.specs import AttentionSpec, BlockSpec, DecoderConfig, GatedDeltaNetSpec, Heads, MLPSpec, MoESpec
 
 
 class Cut(NamedTuple):
@@ -29,16 +29,16 @@ class Shard:
     def __post_init__(self) -> None:
         self.config = replace(self.whole, layers=tuple(tuple(map(self._narrow, each)) for each in self.whole.layers))
 
-    def _narrow(self, spec: Spec) -> Spec:
+    def _narrow(self, spec: BlockSpec) -> BlockSpec:
         match spec:
             case AttentionSpec():
                 return self._attention(spec)
-            case DeltaSpec():
+            case GatedDeltaNetSpec():
                 return self._delta(spec)
-            case ExpertsSpec(name, width=width, shared_width=shared):  # the ranks add up once the experts are combined
+            case MoESpec(name, width=width, shared_width=shared):  # the ranks add up once the experts are combined
                 shared = shared and self._unit(f"{name}.shared_expert", shared, adds_up=False)
                 return replace(spec, width=self._unit(f"{name}.experts", width, adds_up=False), shared_width=shared)
-            case FeedForwardSpec(name, width=width):
+            case MLPSpec(name, width=width):
                 return replace(spec, width=self._unit(name, width, adds_up=True))
         return spec
 
@@ -54,7 +54,7 @@ class Shard:
         self.last[f"{name}.o_proj"] = True
         return replace(spec, heads=self.heads.setdefault(heads, replace(heads, count=count, kv_count=kv_count)))
 
-    def _delta(self, spec: DeltaSpec) -> DeltaSpec:
+    def _delta(self, spec: GatedDeltaNetSpec) -> GatedDeltaNetSpec:
         key_heads, keys = self._part(spec.key_heads, "recurrent key heads"), spec.key_heads * spec.key_dim
         cuts = dict.fromkeys(("in_proj_qkv", "conv1d"), self._cut(keys, keys, spec.values))
         cuts |= dict.fromkeys(("in_proj_b", "in_proj_a", "A_log", "dt_bias"), self._cut(spec.value_heads))

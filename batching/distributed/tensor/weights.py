@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.checkpoint.base import Checkpoint
-from batching.distributed.tensor.group import Team
+from batching.distributed.tensor.group import TensorParallelGroup
 from batching.distributed.tensor.shard import Cut, Shard
 from batching.errors import ModelError
 from batching.layers.linear import Linear
@@ -17,12 +17,12 @@ from batching.layers.weight_loader import WeightLoader
 from batching.ops.ggml import block_size
 from batching.ops.matmul.base import outputs_of
 from batching.ops.quantized import Matrix, Quantized
-from batching.runtime.load_plan import Recipe
+from batching.runtime.load_plan import LoadPlan
 
 
-def narrowed(recipe: Recipe, shard: Shard) -> Recipe:
-    ropes = {shard.heads[heads]: rope for heads, rope in recipe.ropes.items()}
-    return replace(recipe, config=shard.config, ropes=ropes, checkpoint=ShardCheckpoint(recipe.checkpoint, shard))
+def narrowed(load_plan: LoadPlan, shard: Shard) -> LoadPlan:
+    ropes = {shard.heads[heads]: rope for heads, rope in load_plan.ropes.items()}
+    return replace(load_plan, config=shard.config, ropes=ropes, checkpoint=ShardCheckpoint(load_plan.checkpoint, shard))
 
 
 class ShardCheckpoint:
@@ -66,27 +66,27 @@ class ShardCheckpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardLoader(WeightLoader):
-    team: Team
+    group: TensorParallelGroup
 
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
-        (name, width), team, checkpoint = next(iter(outputs.items())), self.team, self.checkpoint
+        (name, width), group, checkpoint = next(iter(outputs.items())), self.group, self.checkpoint
         assert isinstance(checkpoint, ShardCheckpoint)
         if name not in checkpoint.shard.last:
             return super().linear(inputs, outputs)
-        decode = checkpoint.whole.matrix(name, inputs * team.ranks, width)
+        decode = checkpoint.whole.matrix(name, inputs * group.ranks, width)
         matrix, bias = self.context.on_device(partial(decode, self.target.device)), self._bias(outputs)
         if not _obstacle(matrix, inputs):
-            summand = self.placed([lambda device: _some_inputs(matrix, team.rank, inputs)], inputs, [width], bias)
+            summand = self.placed([lambda device: _some_inputs(matrix, group.rank, inputs)], inputs, [width], bias)
         else:
             # Any format can be cut by outputs. A rank then needs all inputs, which costs one more exchange.
-            start, stop = (width * rank // team.ranks for rank in (team.rank, team.rank + 1))
+            start, stop = (width * rank // group.ranks for rank in (group.rank, group.rank + 1))
             cut = Cut(width, [*range(start, stop)])
-            own = self.placed([lambda device: _some_outputs(matrix, cut)], inputs * team.ranks, [stop - start], None)
+            own = self.placed([lambda device: _some_outputs(matrix, cut)], inputs * group.ranks, [stop - start], None)
             kept_bias = None if bias is None else self.keep(bias)
             summand = Linear(
-                lambda x: F.pad(own(own.arrange(team.gather(x))), (start, width - stop)), inputs, None, kept_bias
+                lambda x: F.pad(own(own.arrange(group.gather(x))), (start, width - stop)), inputs, None, kept_bias
             )
-        return Linear(lambda x: team.add_up(summand(x)), inputs) if checkpoint.shard.last[name] else summand
+        return Linear(lambda x: group.add_up(summand(x)), inputs) if checkpoint.shard.last[name] else summand
 
 
 def _some_outputs(matrix: Matrix, cut: Cut) -> Matrix:

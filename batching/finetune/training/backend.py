@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from batching.types.backend import Handle
+from batching.types.backend import Model
 from batching.types.model import ModelInfo
-from batching.types.training import Hyperparameters, Room, Trainer
+from batching.types.training import Hyperparameters, Trainer, TrainingLimits
 
 
 class TorchTraining:
-    def trainer(self, handle: Handle, model: ModelInfo, chosen: Hyperparameters, room: Room, state: Path) -> Trainer:
+    def trainer(
+        self, handle: Model, model: ModelInfo, chosen: Hyperparameters, room: TrainingLimits, state: Path
+    ) -> Trainer:
         from batching.finetune.training.trainer import LoraTrainer
         from batching.runtime.native import NativeModel
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.source import open_source
-from batching.finetune.training.meta_model import hollow_network, open_checkpoint
+from batching.finetune.training.meta_model import meta_network, open_checkpoint
 from batching.finetune.training.saving import save_tensors
 from batching.models import read_config
 from batching.ops.quantized import Matrix
@@ -21,7 +21,7 @@ _SHARD_BYTES = 1 << 31
 
 def write_merged(base: Path, adapter: Path, folder: Path, end_tokens: Collection[int]) -> None:
     source, lora = open_source(base), json.loads((adapter / "adapter_config.json").read_bytes())
-    checkpoint, network = open_checkpoint(source), hollow_network(source.config, text_only=True)
+    checkpoint, network = open_checkpoint(source), meta_network(source.config, text_only=True)
     described = read_config(source.config)
     assert described
     # bfloat16 would round widened weights once more, and visibly.
@@ -74,11 +74,11 @@ def _experts(checkpoint: Checkpoint, name: str, shape: torch.Size, interleaved: 
     else:
         inputs, host = shape[1 if interleaved else 2], torch.device("cpu")
         stored = (checkpoint.experts(each, count, inputs, outputs)(host) for each in names)
-        parts = [torch.cat(list(map(_widened, pieces))).view(count, outputs, inputs) for pieces in stored]
+        parts = [torch.cat(list(map(_dequantized, pieces))).view(count, outputs, inputs) for pieces in stored]
     return torch.stack(parts, dim=2).flatten(1, 2).movedim(1, -1) if interleaved else torch.cat(parts, dim=1)
 
 
-def _widened(matrix: Matrix) -> Tensor:
+def _dequantized(matrix: Matrix) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix.float()
     return matrix.dequantize()[slice(None) if matrix.order is None else matrix.order.argsort()].T

@@ -20,7 +20,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
     return GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
 
 
-def hollow_network(stated: dict[str, Any], text_only: bool = False) -> Any:
+def meta_network(stated: dict[str, Any], text_only: bool = False) -> Any:
     """A stated dtype would become torch's default for a moment, on all threads, so there is none."""
     stated = copy.deepcopy(stated)
     for part in (stated, *(each for each in stated.values() if isinstance(each, dict))):

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from batching.layers.linear import Linear
-from batching.layers.specs import ExpertsSpec
-from batching.ops.matmul.base import ExpertProduct, Product
+from batching.layers.specs import MoESpec
+from batching.ops.matmul.base import ExpertMatmul, Matmul
 from batching.ops.reference.activation import activate
 from batching.ops.reference.moe import Routes
 from batching.runtime.device import Device
-from batching.types.training import WEIGHTS_AT_ONCE, Room
+from batching.types.training import WEIGHTS_AT_ONCE, TrainingLimits
 
 _LONGEST_TURN_S = 0.1
 
@@ -26,7 +26,7 @@ class _Linearly(torch.autograd.Function):
     """A frozen layer, which needs nothing of its input for the way back."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, there: Product, back: Product) -> Tensor:
+    def forward(context: Any, x: Tensor, there: Matmul, back: Matmul) -> Tensor:
         context.back = back
         return there(x)
 
@@ -35,15 +35,15 @@ class _Linearly(torch.autograd.Function):
         return context.back(gradient), None, None
 
 
-_linearly: Callable[[Tensor, Product, Product], Tensor] = _Linearly.apply
+_linearly: Callable[[Tensor, Matmul, Matmul], Tensor] = _Linearly.apply
 
 
 class Packed:
     """Makes served layers differentiable, and lets serving go on between any two of their products."""
 
-    def __init__(self, device: Device, served_dtype: torch.dtype, room: Room) -> None:
+    def __init__(self, device: Device, served_dtype: torch.dtype, room: TrainingLimits) -> None:
         self._device, self._dtype, self._room = device, served_dtype, room
-        self.widened: dict[Hashable, list[Tensor]] = {}
+        self.dequantized: dict[Hashable, list[Tensor]] = {}
         self._turn_ends, self._mark = 0.0, None
 
     def linear(self, linear: Linear, x: Tensor) -> Tensor:
@@ -51,10 +51,10 @@ class Packed:
             self._share()
             return linear(linear.arrange(x.to(self._dtype).contiguous())).to(x.dtype)
 
-        back = partial(self._back, id(linear), lambda x: linear.product(linear.arrange(x)), linear.inputs)
+        back = partial(self._back, id(linear), lambda x: linear.matmul(linear.arrange(x)), linear.inputs)
         return _linearly(x.flatten(0, -2), there, back).view(*x.shape[:-1], -1)
 
-    def projections(self, linear: Linear, widths: Mapping[str, int]) -> dict[str, Product]:
+    def projections(self, linear: Linear, widths: Mapping[str, int]) -> dict[str, Matmul]:
         """transformers calls fused projections one by one. The first call multiplies for them all."""
         ready: dict[str, tuple[Tensor, Tensor]] = {}
 
@@ -67,20 +67,20 @@ class Packed:
         return {name: partial(project, name) for name in widths}
 
     def experts(
-        self, spec: ExpertsSpec, gate_up: ExpertProduct, down: ExpertProduct, x: Tensor, chosen: Tensor, weights: Tensor
+        self, spec: MoESpec, gate_up: ExpertMatmul, down: ExpertMatmul, x: Tensor, chosen: Tensor, weights: Tensor
     ) -> Tensor:
         slots = x.repeat_interleave(spec.top_k, dim=0)
         gate, up = self._routed(gate_up, slots, chosen.flatten()).chunk(2, dim=1)
         slots = self._routed(down, activate(gate, up, spec.activation, None), chosen.flatten())
         return (slots.view(*chosen.shape, -1) * weights[:, :, None]).sum(dim=1).to(x.dtype)
 
-    def _routed(self, product: ExpertProduct, slots: Tensor, chosen: Tensor) -> Tensor:
+    def _routed(self, matmul: ExpertMatmul, slots: Tensor, chosen: Tensor) -> Tensor:
         inputs = slots.shape[1]
 
         def multiply(x: Tensor, experts: Tensor) -> Tensor:
             self._share()
             experts = experts.int()[:, None].contiguous()
-            return product(x.to(self._dtype).contiguous(), Routes(experts, torch.ones_like(experts).float()))
+            return matmul(x.to(self._dtype).contiguous(), Routes(experts, torch.ones_like(experts).float()))
 
         def unbiased(expert: int, x: Tensor) -> Tensor:
             out = multiply(torch.cat([x, torch.zeros_like(x[:1])]), chosen.new_full((len(x) + 1,), expert))
@@ -90,24 +90,24 @@ class Packed:
             out = gradient.new_empty(len(gradient), inputs)
             for expert in chosen.unique().tolist():
                 rows = (chosen == expert).nonzero()[:, 0]
-                out[rows] = self._back((id(product), expert), partial(unbiased, expert), inputs, gradient[rows])
+                out[rows] = self._back((id(matmul), expert), partial(unbiased, expert), inputs, gradient[rows])
             return out
 
         return _linearly(slots, lambda x: multiply(x, chosen).to(x.dtype), back)
 
-    def _back(self, key: Hashable, product: Callable[[Tensor], Tensor], inputs: int, gradient: Tensor) -> Tensor:
-        def widen() -> Iterator[Tensor]:
+    def _back(self, key: Hashable, matmul: Callable[[Tensor], Tensor], inputs: int, gradient: Tensor) -> Tensor:
+        def dequantize() -> Iterator[Tensor]:
             rows = max(1, WEIGHTS_AT_ONCE // max(inputs, gradient.shape[1]))
             for first in range(0, inputs, rows):
                 self._share()
                 identity = gradient.new_zeros(min(rows, inputs - first), inputs, dtype=self._dtype)
                 identity.diagonal(first).fill_(1)
-                yield product(identity).to(gradient.dtype)
+                yield matmul(identity).to(gradient.dtype)
 
         self._share()
-        if self._room.keeps_widened and key not in self.widened:
-            self.widened[key] = list(widen())
-        return torch.cat([gradient @ weights.T for weights in self.widened.get(key) or widen()], dim=1)
+        if self._room.keeps_dequantized and key not in self.dequantized:
+            self.dequantized[key] = list(dequantize())
+        return torch.cat([gradient @ weights.T for weights in self.dequantized.get(key) or dequantize()], dim=1)
 
     def _share(self) -> None:
         """Training and serving get turns of the same length. A card is given little more than one product ahead."""

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.finetune.training.meta_model import hollow_network, open_checkpoint
+from batching.finetune.training.meta_model import meta_network, open_checkpoint
 from batching.finetune.training.quantized_linear import Packed
 from batching.finetune.training.saving import save_tensors
 from batching.layers.decoder import Decoder
-from batching.layers.moe import Experts, SideExperts
+from batching.layers.moe import MoE, ParallelMoE
 from batching.layers.projections import projections, targeted
-from batching.layers.specs import ExpertsSpec
+from batching.layers.specs import MoESpec
 from batching.ops.kernels import Kernels
 from batching.runtime.device import Device
 from batching.types.model import ModelInfo
-from batching.types.training import LOGITS_AT_ONCE, Example, Hyperparameters, Room, Score
+from batching.types.training import LOGITS_AT_ONCE, Example, Hyperparameters, Score, TrainingLimits
 
 _UNTAUGHT = -1
 _MOST_GRADIENT_NORM = 1.0
@@ -40,7 +40,7 @@ class LoraTrainer:
         kernels: Kernels,
         device: Device,
         chosen: Hyperparameters,
-        room: Room,
+        room: TrainingLimits,
         state: Path,
     ) -> None:
         self._decoder, self._device, self._chosen, self._room = decoder, device, chosen, room
@@ -48,7 +48,7 @@ class LoraTrainer:
         # Gradients would vanish in float16.
         self._dtype = torch.bfloat16 if device.capability >= (8, 0) else torch.float32
         source = open_source(model.weights.path)
-        network = hollow_network(source.config)
+        network = meta_network(source.config)
         self._body: Any = network.get_decoder()
         self._stand_ins: list[nn.Module] = []
         self._connect(kernels)
@@ -90,9 +90,9 @@ class LoraTrainer:
 
     def update(self, examples: Sequence[Example], learning_rate: float) -> Score:
         self._optimizer.zero_grad()
-        cards = [self._device.torch] if self._device.torch.type == "cuda" else []
+        gpus = [self._device.torch] if self._device.torch.type == "cuda" else []
         # By itself, autograd would launch a card's backward pass from a thread of its own.
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), torch.random.fork_rng(cards):
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), torch.random.fork_rng(gpus):
             torch.manual_seed(self._chosen.seed + self.step)  # a resumed job drops out the same units
             score = self._score(examples, learns=True)
         if not nn.utils.clip_grad_norm_(self._lora.values(), _MOST_GRADIENT_NORM).isfinite():
@@ -122,7 +122,7 @@ class LoraTrainer:
 
     def close(self) -> None:
         """Does not wait for the garbage collector, which may have frozen the modules."""
-        self._packed.widened.clear()
+        self._packed.dequantized.clear()
         for tensor in self._body.parameters():
             tensor.grad, tensor.data = None, tensor.new_empty(0)
         vars(self).clear()
@@ -134,7 +134,7 @@ class LoraTrainer:
         for _, widths in projections(decoder.config):
             forwards |= packed.projections(decoder.linears[tuple(widths)], widths)
         for spec, block in zip(decoder.config.blocks, decoder.blocks, strict=True):
-            if isinstance(spec, ExpertsSpec) and isinstance(block, Experts | SideExperts):
+            if isinstance(spec, MoESpec) and isinstance(block, MoE | ParallelMoE):
                 forwards[f"{spec.name}.experts"] = partial(packed.experts, spec, block.units.gate_up, block.units.down)
         per_layer = decoder.layer_inputs and decoder.layer_inputs.embeddings
         for name, table in {

@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.layers.specs import Activation
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.cpu.calls import address, function, room
-from batching.ops.kernels import TWINS, Kernels
+from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import Choice, Factors
 from batching.ops.reference.moe import Routes
@@ -43,7 +43,7 @@ def cpu_kernels() -> Kernels:
 
     def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
         if not (suits(x) and x.is_contiguous() and (residual is None or residual.is_contiguous())):
-            return TWINS.add_norm(x, residual, weight, eps, order)
+            return REFERENCE_KERNELS.add_norm(x, residual, weight, eps, order)
         out, width = room(*x.shape), x.shape[-1]
         norm(x.data_ptr(), address(residual), weight.data_ptr(), out.data_ptr(), x.numel() // width, width, eps)
         return out if order is None else out.index_select(1, order)
@@ -51,7 +51,7 @@ def cpu_kernels() -> Kernels:
     def activate(gate: Tensor, up: Tensor, activation: Activation, order: Tensor | None) -> Tensor:
         heads = gate if gate.dim() == 3 and not gate.shape[2] % 16 else gate.flatten(1)[:, None]
         if not (suits(heads) and suits(up)):
-            return TWINS.activate(gate, up, activation, order)
+            return REFERENCE_KERNELS.activate(gate, up, activation, order)
         out, (kind, sharpness, limit) = room(*up.shape), activation
         sizes = *up.shape, heads.shape[2], *heads.stride()[:2], up.stride(0)
         gates(*map(address, (heads, up, out, order)), *sizes, _ACTIVATIONS[kind], sharpness, limit)
@@ -59,7 +59,7 @@ def cpu_kernels() -> Kernels:
 
     def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
         if not suits(heads.queries):
-            return TWINS.rope_store(heads, rotation, norms, cache, batch)
+            return REFERENCE_KERNELS.rope_store(heads, rotation, norms, cache, batch)
         out, rotation = room(*heads.queries.shape), rotation.contiguous()
         fields = [*_pages(cache, batch)]
         for part, weight in zip(heads, norms[:3], strict=True):
@@ -69,7 +69,7 @@ def cpu_kernels() -> Kernels:
 
     def attend(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
         if not suits(queries):
-            return TWINS.attend(queries, cache, batch, scale, sinks)
+            return REFERENCE_KERNELS.attend(queries, cache, batch, scale, sinks)
         (tokens, heads, dim), queries = queries.shape, queries.contiguous()
         out, horizons = room(tokens, heads * dim), batch.positions if batch.horizons is None else batch.horizons
         tensors = queries.data_ptr(), address(sinks), out.data_ptr(), horizons.data_ptr()
@@ -78,7 +78,7 @@ def cpu_kernels() -> Kernels:
 
     def adapt(x: Tensor, out: Tensor, factors: Factors, choice: Choice, *widths: int) -> None:
         if not suits(x):
-            TWINS.adapt(x, out, factors, choice, *widths)
+            REFERENCE_KERNELS.adapt(x, out, factors, choice, *widths)
             return
         projections = factors.down.unbind(1), factors.up.split(widths, 2), out.split(widths, 1)
         for down, up, part in zip(*projections, strict=True):
@@ -88,7 +88,7 @@ def cpu_kernels() -> Kernels:
 
     def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
         if not suits(x):
-            return TWINS.convolve(x, weight, recent, spans)
+            return REFERENCE_KERNELS.convolve(x, weight, recent, spans)
         out, sizes = room(*x.shape), (len(spans), len(x), x.stride(0), x.shape[1], recent.shape[1])
         convolution(*map(address, (x, weight, recent, out, spans)), *sizes)
         return out
@@ -98,7 +98,7 @@ def cpu_kernels() -> Kernels:
     ) -> Tensor:
         _, heads, key_dim, value_dim = matrices.shape
         if not (suits(qkv[:, -value_dim:]) and qkv.is_contiguous() and controls.is_contiguous()):
-            return TWINS.delta_rule(qkv, controls, decay, matrices, spans, prompts)
+            return REFERENCE_KERNELS.delta_rule(qkv, controls, decay, matrices, spans, prompts)
         out, key_heads = room(len(qkv), heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
         sizes = len(spans), len(qkv), key_heads, key_dim, heads, value_dim
         recurrence(*map(address, (qkv, controls, *decay, matrices, out, spans)), *sizes)
@@ -106,14 +106,14 @@ def cpu_kernels() -> Kernels:
 
     def route(logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
         if logits.dtype is not torch.float32:
-            return TWINS.route(logits, top_k, renormalize, gains)
+            return REFERENCE_KERNELS.route(logits, top_k, renormalize, gains)
         routes = Routes(room(len(logits), top_k).view(torch.int32), room(len(logits), top_k))
         router(*map(address, (logits, gains, *routes)), *logits.shape, logits.stride(0), top_k, renormalize)
         return routes
 
     def combine(slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
         if not suits(slots):
-            return TWINS.combine(slots, routes, shared, shared_gate)
+            return REFERENCE_KERNELS.combine(slots, routes, shared, shared_gate)
         out = room(len(routes.weights), slots.shape[1])
         shared, gate_stride = (None, 0) if shared_gate is None else (shared, shared_gate.stride(0))
         sizes = *routes.weights.shape, slots.shape[1], gate_stride
@@ -121,7 +121,7 @@ def cpu_kernels() -> Kernels:
         return out
 
     return replace(
-        TWINS,
+        REFERENCE_KERNELS,
         add_norm=add_norm,
         activate=activate,
         rope_store=rope_store,

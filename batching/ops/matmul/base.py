@@ -12,10 +12,10 @@ from batching.ops.quantized import Blocks, Matrix, Quantized
 from batching.ops.reference.moe import Routes
 
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 # [tokens, inputs] or [slots, inputs], with inputs in their natural order, to [slots, outputs].
 # A slot whose expert is -1 is skipped, and its outputs are undefined.
-ExpertProduct = Callable[[Tensor, Routes], Tensor]
+ExpertMatmul = Callable[[Tensor, Routes], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ def outputs_of(matrix: Matrix) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Experts:
+class ExpertWeights:
     """Projections that share their input, each in pieces of whole experts."""
 
     projections: Sequence[Sequence[Matrix]]
@@ -82,23 +82,23 @@ class Experts:
         return list(zip(*views, strict=True))
 
 
-class Products(Protocol):
+class MatmulBackend(Protocol):
     """Made once for a model, from a Target."""
 
     def objection(self, parts: Sequence[Quantized]) -> str | None:
         """Why these kernels cannot run these matrices, if so."""
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
+    def build(self, parts: Sequence[Quantized]) -> Matmul:
         """One product for matrices that share their input and its order; their outputs lie side by side."""
 
 
 @runtime_checkable
-class GroupedProducts(Protocol):
+class GroupedMatmulBackend(Protocol):
     """Products that also multiply by all of a step's experts at once, and read nothing on the host."""
 
-    def objection_to_experts(self, experts: Experts) -> str | None: ...
+    def objection_to_experts(self, experts: ExpertWeights) -> str | None: ...
 
-    def build_experts(self, experts: Experts) -> ExpertProduct: ...
+    def build_experts(self, experts: ExpertWeights) -> ExpertMatmul: ...
 
 
 def grid_blocks(part: Quantized) -> Blocks | None:
@@ -122,7 +122,7 @@ def beyond_gptq(parts: Sequence[Quantized], dtype: torch.dtype) -> str | None:
     return None
 
 
-def side_by_side(products: Sequence[Product]) -> Product:
-    if len(products) == 1:
-        return products[0]
-    return lambda x: torch.cat([product(x) for product in products], dim=1)
+def side_by_side(matmuls: Sequence[Matmul]) -> Matmul:
+    if len(matmuls) == 1:
+        return matmuls[0]
+    return lambda x: torch.cat([matmul(x) for matmul in matmuls], dim=1)

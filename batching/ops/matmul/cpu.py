@@ -8,11 +8,11 @@ from torch import Tensor
 
 from batching.ops.cpu import runs, strips
 from batching.ops.cpu.matmul import CpuMatmul, CpuTable, HostMatrix
-from batching.ops.matmul.base import ExpertProduct, Experts, Product, Target, outputs_of
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target, outputs_of
 from batching.ops.quantized import Matrix, Quantized
 
 
-class CpuProducts:
+class CpuMatmulBackend:
     """Builds a model's matmuls, for quantized weights and for plain ones, each held at its stored size."""
 
     def __init__(self, target: Target) -> None:
@@ -21,7 +21,7 @@ class CpuProducts:
     def objection(self, parts: Sequence[Matrix]) -> str | None:
         return next(filter(None, map(_objection, parts)), None)
 
-    def build(self, parts: Sequence[Matrix]) -> Product:
+    def build(self, parts: Sequence[Matrix]) -> Matmul:
         return CpuMatmul([[self._lay_out(part, outputs_of(part))] for part in parts], self._target.precise)
 
     def build_table(self, matrix: Matrix) -> CpuTable | None:
@@ -30,10 +30,10 @@ class CpuProducts:
             return None
         return CpuTable(self._lay_out(matrix, outputs_of(matrix)), self._target.precise)
 
-    def objection_to_experts(self, experts: Experts) -> str | None:
+    def objection_to_experts(self, experts: ExpertWeights) -> str | None:
         return self.objection(list(chain(*experts.projections)))
 
-    def build_experts(self, experts: Experts) -> ExpertProduct:
+    def build_experts(self, experts: ExpertWeights) -> ExpertMatmul:
         projections = list(zip(experts.projections, experts.widths, strict=True))
         bias = None if experts.bias is None else experts.bias.float().contiguous()
         orders, *others = (_orders(pieces, width) for pieces, width in projections)
@@ -44,7 +44,7 @@ class CpuProducts:
         # Activations are rounded in one order, so projections that differ in theirs cannot share a call.
         biases = [None] * len(projections) if bias is None else bias.split(experts.widths, dim=1)
         apart = [
-            self.build_experts(Experts([pieces], experts.count, own_bias))
+            self.build_experts(ExpertWeights([pieces], experts.count, own_bias))
             for pieces, own_bias in zip(experts.projections, biases, strict=True)
         ]
         return lambda x, routes: torch.cat([matmul(x, routes) for matmul in apart], dim=1)

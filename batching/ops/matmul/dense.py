@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.matmul.base import Product, Target
+from batching.ops.matmul.base import Matmul, Target
 from batching.ops.quantized import Quantized
 
 
@@ -17,7 +17,7 @@ def _keeps_half_weights(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and dtype == torch.float32 and available
 
 
-def dense_product(weight: Tensor, target: Target) -> Product:
+def dense_matmul(weight: Tensor, target: Target) -> Matmul:
     """`weight` is [outputs, inputs], on any device."""
     if weight.element_size() == 2 and _keeps_half_weights(target.device, target.dtype):
         packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
@@ -27,13 +27,13 @@ def dense_product(weight: Tensor, target: Target) -> Product:
     return lambda x: F.linear(x, kept)
 
 
-class WidenedProducts:
+class DequantizedMatmulBackend:
     def __init__(self, target: Target) -> None:
         self._target = target
 
     def objection(self, parts: Sequence[Quantized]) -> str | None:
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
+    def build(self, parts: Sequence[Quantized]) -> Matmul:
         pieces = [part.dequantize(columns).half().T for part in parts for columns in part.column_slices()]
-        return dense_product(torch.cat(pieces), self._target)
+        return dense_matmul(torch.cat(pieces), self._target)

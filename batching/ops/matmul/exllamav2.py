@@ -7,7 +7,7 @@ import torch
 from exllamav2 import ext
 from torch import Tensor
 
-from batching.ops.matmul.base import Product, Target, beyond_gptq, side_by_side
+from batching.ops.matmul.base import Matmul, Target, beyond_gptq, side_by_side
 from batching.ops.quantized import Quantized, pack
 
 # Up to this many tokens it times its first 200 calls for each shape, which a graph could not capture.
@@ -37,7 +37,7 @@ class _Matrix:
         return out
 
 
-class Exllamav2Products:
+class Exllamav2MatmulBackend:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._scratch = torch.empty(0)
@@ -55,7 +55,7 @@ class Exllamav2Products:
                 return "a zero point is 0"
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
+    def build(self, parts: Sequence[Quantized]) -> Matmul:
         return side_by_side([self._matrix(part) for part in parts])
 
     def _matrix(self, part: Quantized) -> _Matrix:

@@ -10,14 +10,14 @@ from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from torch import Tensor
 
-from batching.ops.matmul.base import Product, Target, beyond_gptq
+from batching.ops.matmul.base import Matmul, Target, beyond_gptq
 from batching.ops.quantized import Quantized, pack
 
 # Left alone, humming compiles up to 70 kernels for a model. Each of these serves the batches down to the one before.
 TUNED_TOKENS = 8, 16, 32, 64, 128, 256, 2048
 
 
-class HummingProducts:
+class HummingMatmulBackend:
     def __init__(self, target: Target) -> None:
         self._target = target
 
@@ -33,7 +33,7 @@ class HummingProducts:
             return f"{run.rows} inputs are no whole number of groups of {run.group_size}"
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
+    def build(self, parts: Sequence[Quantized]) -> Matmul:
         runs, dtype = [part.runs[0] for part in parts], self._target.dtype
         first, outputs = runs[0], sum(part.outputs for part in parts)
         # It stores eight outputs at a time, and zero points are packed along the outputs into whole words.

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertProduct, Product, side_by_side
+from batching.ops.matmul.base import ExpertMatmul, Matmul, side_by_side
 from batching.ops.quantized import Matrix, Quantized
 from batching.ops.reference.moe import Routes
 
 
 def natural(
-    matrices: Sequence[Matrix], quantized: Callable[[Sequence[Quantized]], Product], dense: Callable[[Tensor], Product]
-) -> Product:
+    matrices: Sequence[Matrix], quantized: Callable[[Sequence[Quantized]], Matmul], dense: Callable[[Tensor], Matmul]
+) -> Matmul:
     """One product for an expert's matrices, which takes its input in natural order."""
     tensors = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
     parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
@@ -22,11 +22,11 @@ def natural(
         return quantized(parts)
     if len(matrices) > 1:
         return side_by_side([natural([matrix], quantized, dense) for matrix in matrices])
-    product, order = quantized(parts), parts[0].order
-    return lambda x: product(x[:, order])
+    matmul, order = quantized(parts), parts[0].order
+    return lambda x: matmul(x[:, order])
 
 
-def looped(products: Sequence[Product], bias: Tensor | None) -> ExpertProduct:
+def looped(matmuls: Sequence[Matmul], bias: Tensor | None) -> ExpertMatmul:
     def multiply(x: Tensor, routes: Routes) -> Tensor:
         experts, slots = routes.experts.flatten().sort()
         total = len(slots)
@@ -35,7 +35,7 @@ def looped(products: Sequence[Product], bias: Tensor | None) -> ExpertProduct:
         experts, slots = experts[skipped:].clamp(min=0), slots[skipped:]
         chosen, counts = experts.unique_consecutive(return_counts=True)
         shares = x[slots // (total // len(x))].split(counts.tolist())
-        found = torch.cat([products[expert](share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
+        found = torch.cat([matmuls[expert](share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
         out = found.new_zeros(total, found.shape[1])
         return out.index_copy_(0, slots, found if bias is None else found + bias[experts])
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertProduct, Experts, Product, Target
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target
 from batching.ops.matmul.looped import looped, natural
 from batching.ops.quantized import Quantized
 
@@ -16,7 +16,7 @@ def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
     return torch.cat(pieces, dim=1)
 
 
-def of_experts(experts: Experts) -> ExpertProduct:
+def of_experts(experts: ExpertWeights) -> ExpertMatmul:
     """It keeps the pieces where they are."""
     each = [
         natural(matrices, lambda parts: partial(multiply, parts=parts), lambda weight: lambda x: x @ weight.to(x).T)
@@ -25,13 +25,13 @@ def of_experts(experts: Experts) -> ExpertProduct:
     return looped(each, experts.bias)
 
 
-class TwinProducts:
+class ReferenceMatmulBackend:
     def __init__(self, target: Target) -> None:
         self._keep = target.keep
 
     def objection(self, parts: Sequence[Quantized]) -> str | None:
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
+    def build(self, parts: Sequence[Quantized]) -> Matmul:
         kept = [part.copied(self._keep) for part in parts]
         return lambda x: multiply(x, kept)

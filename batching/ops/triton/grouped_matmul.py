@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertProduct, Experts, Target
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Target
 from batching.ops.reference.moe import Routes
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
@@ -131,7 +131,7 @@ def arrange(x: Tensor, routes: Routes, orders: Tensor) -> Tensor:
 
 
 @jit
-def product_16_kernel(
+def matmul_16_kernel(
     x: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
@@ -161,7 +161,7 @@ def product_16_kernel(
     tl.store(out + slots[None, :] * SHAPE[0] + outputs[:, None], total, (outputs < SHAPE[0])[:, None] & (slots >= 0))
 
 
-def product_16(projections: list[list[Tensor]], experts: Experts, target: Target, tiler: Tiler) -> ExpertProduct:
+def matmul_16(projections: list[list[Tensor]], experts: ExpertWeights, target: Target, tiler: Tiler) -> ExpertMatmul:
     count, widths, bias = experts.count, experts.widths, experts.bias
     shape = sum(widths), projections[0][0].shape[1]
     weights = target.reserve(target.dtype, count, *shape)
@@ -175,7 +175,7 @@ def product_16(projections: list[list[Tensor]], experts: Experts, target: Target
         def run(tile: Tile) -> Tensor:
             out = x.new_empty(routes.experts.numel(), shape[0])
             launch(
-                product_16_kernel,
+                matmul_16_kernel,
                 (tiles, triton.cdiv(shape[0], tile.outputs)),
                 *(x, weights, bias, out, routes.experts, slots, len(slots), len(out) // len(x)),
                 SHAPE=shape,

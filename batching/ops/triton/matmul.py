@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batching.ops.matmul import grids, planes, repack
-from batching.ops.matmul.base import ExpertProduct, Experts, Product, Target, grid_blocks
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target, grid_blocks
 from batching.ops.quantized import Quantized
 from batching.ops.reference.moe import Routes
 from batching.ops.triton import dequantize_grids
@@ -23,7 +23,7 @@ from batching.ops.triton.grouped_matmul import (
     arrange,
     candidates,
     find_tile,
-    product_16,
+    matmul_16,
     tile_for,
 )
 from batching.ops.triton.jit import jit
@@ -86,7 +86,7 @@ def _accumulate(
 
 
 @jit
-def product_kernel(
+def matmul_kernel(
     x: tl.tensor,
     weights: tl.tensor,
     table: tl.tensor,
@@ -200,7 +200,7 @@ class _Branches:
         return self._held[kinds]
 
 
-class PlaneProducts:
+class TritonMatmulBackend:
     def __init__(self, target: Target) -> None:
         self._target = target
         # One for each tile of a launch that is split, which has at least two programs for each.
@@ -214,10 +214,10 @@ class PlaneProducts:
             return "bfloat16 or a grid type needs a GPU of compute capability 8.0"
         return next(filter(None, map(repack.objection, parts)), None)
 
-    def build(self, parts: Sequence[Quantized]) -> Product:
-        return self._product([[part] for part in parts], 1, None, None)
+    def build(self, parts: Sequence[Quantized]) -> Matmul:
+        return self._matmul([[part] for part in parts], 1, None, None)
 
-    def objection_to_experts(self, experts: Experts) -> str | None:
+    def objection_to_experts(self, experts: ExpertWeights) -> str | None:
         for pieces, width in zip(experts.projections, experts.widths, strict=True):
             parts = [piece for piece in pieces if isinstance(piece, Quantized)]
             if parts and len(parts) < len(pieces):
@@ -228,23 +228,23 @@ class PlaneProducts:
                 return objection
         return None
 
-    def build_experts(self, experts: Experts) -> ExpertProduct:
+    def build_experts(self, experts: ExpertWeights) -> ExpertMatmul:
         count, widths = experts.count, experts.widths
         dense = [[piece for piece in pieces if isinstance(piece, Tensor)] for pieces in experts.projections]
         parts = [[piece for piece in pieces if isinstance(piece, Quantized)] for pieces in experts.projections]
         if all(dense):
-            return product_16(dense, experts, self._target, self._tiler)
+            return matmul_16(dense, experts, self._target, self._tiler)
         first, *rest = (_orders(pieces, width) for pieces, width in zip(parts, widths, strict=True))
         if all(parts) and all(len(each) == len(first) and each.equal(first) for each in rest):
-            return self._product(parts, count, experts.bias, self._target.keep(first) if len(first) else None)
+            return self._matmul(parts, count, experts.bias, self._target.keep(first) if len(first) else None)
         biases = [None] * len(widths) if experts.bias is None else map(self._target.keep, experts.bias.split(widths, 1))
         apart = [
-            self.build_experts(Experts([each], count, bias))
+            self.build_experts(ExpertWeights([each], count, bias))
             for each, bias in zip(experts.projections, biases, strict=True)
         ]
-        return lambda x, routes: torch.cat([product(x, routes) for product in apart], dim=1)
+        return lambda x, routes: torch.cat([matmul(x, routes) for matmul in apart], dim=1)
 
-    def _product(
+    def _matmul(
         self, projections: Sequence[Sequence[Quantized]], count: int, bias: Tensor | None, orders: Tensor | None
     ) -> Callable[..., Tensor]:
         target = self._target
@@ -274,7 +274,7 @@ class PlaneProducts:
                 out = x.new_empty(slots, outputs)
                 partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
                 launch(
-                    product_kernel,
+                    matmul_kernel,
                     (*grid, splits),
                     *(x, weights, table, self._grid_words, out, partials, self._arrivals),
                     *(slots, inputs // 32, outputs, bias, *grouping),

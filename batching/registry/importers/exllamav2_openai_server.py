@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from batching.errors import ModelError
 from batching.registry.importers.ollama.values import Imported
 from batching.registry.importers.scan import Found
-from batching.registry.json_file import EditedJson
+from batching.registry.json_file import JsonFile
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, canonical
 from batching.settings import ModelSettings, explain
@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 
 
 def read_models_json(path: Path) -> Found:
-    file = EditedJson(path)
+    file = JsonFile(path)
     if not isinstance(file.value, dict) or not all(isinstance(each, dict) for each in file.value.values()):
         raise file.fault([], "This is not the models.json of exllamav2-openai-server, which maps names to objects.")
     for name in file.value:
         yield canonical(name), partial(_entry, file, name, path.parent)
 
 
-def _entry(file: EditedJson, name: str, folder: Path) -> Entry:
+def _entry(file: JsonFile, name: str, folder: Path) -> Entry:
     record: dict[str, Any] = dict(file.value[name])
     lost = [key for key in record if key not in Entry.model_fields]
     if isinstance(settings := record.get("settings"), dict):

@@ -18,14 +18,14 @@ from batching.checkpoint.source import Source
 from batching.errors import ModelError
 from batching.memory.costs import row_bytes
 from batching.memory.weights import transformers_bytes
-from batching.ops.kernels import TWINS
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.runtime.device import Device
 from batching.runtime.hf.pretrained import copy_out_of_files, load_pretrained
 from batching.runtime.load_plan import choose_dtype
 from batching.runtime.readout import Readout
 from batching.runtime.sampling.sampler import SamplingRunner
 from batching.types.backend import LoadContext
-from batching.types.memory import Capacity, Costs
+from batching.types.memory import Capacity, MemoryCosts
 from batching.types.model import ModelInfo
 from batching.types.step import StepPlan
 
@@ -92,12 +92,12 @@ class TransformersModel:
     def close(self) -> None:
         self._network = None
 
-    def _costs(self, dtype: torch.dtype) -> Costs:
+    def _costs(self, dtype: torch.dtype) -> MemoryCosts:
         """As if every layer had full attention."""
         text, model = self._config.get_text_config(), self._model
         hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
         keys = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", 0) or hidden // heads)
-        return Costs(
+        return MemoryCosts(
             cached_token=2 * getattr(text, "num_hidden_layers", 32) * keys * dtype.itemsize,
             step_token=(48 * hidden + model.vocabulary) * dtype.itemsize,
             row=row_bytes(model.context_tokens, model.vocabulary, dtype.itemsize),
@@ -122,7 +122,12 @@ class TransformersRunner(SamplingRunner):
 
     def __init__(self, network: Any, model: ModelInfo, capacity: Capacity, device: Device) -> None:
         super().__init__(
-            model.vocabulary, network.dtype, replace(capacity, speculates=False), TWINS, device, graphs=False
+            model.vocabulary,
+            network.dtype,
+            replace(capacity, speculates=False),
+            REFERENCE_KERNELS,
+            device,
+            graphs=False,
         )
         self._network = network
         self._trims_logits = "logits_to_keep" in inspect.signature(network.forward).parameters

@@ -51,7 +51,7 @@ class EncoderModel:
         source, options = self._source, {"config": self._config, "dtype": getattr(torch, self._dtype)}
         context.report("Loading weights", 0, 1)
         if isinstance(source, GgufSource):
-            tensors = _widened(source, options["dtype"])
+            tensors = _dequantized(source, options["dtype"])
             options["add_pooling_layer"] = False  # no file has one, and transformers would warn of it
             self._network = load_pretrained(self._loader, source.path, None, state_dict=tensors, **options)
         else:
@@ -78,7 +78,7 @@ class EncoderModel:
         self._network = None
 
 
-def _widened(source: GgufSource, dtype: torch.dtype) -> dict[str, Tensor]:
+def _dequantized(source: GgufSource, dtype: torch.dtype) -> dict[str, Tensor]:
     checkpoint = GgufCheckpoint(source)
     tensors = {name: checkpoint.read(name).to(dtype) for name in source.tensors}
     # A table of one row may be stored as a vector.

@@ -8,34 +8,34 @@ from llguidance import LLMatcher
 
 from batching.errors import InvalidRequest
 from batching.text.grammars.compiled import Grammar
-from batching.types.request import Guide, Request, Thinking
+from batching.types.request import Constraint, ReasoningMarkers, Request
 from batching.types.step import NO_TOKEN
 
 
-class Follower:
-    def __init__(self, request: Request, guide: Guide) -> None:
-        self._min_tokens, self._stops = guide.min_tokens, request.end_tokens
-        self._thinking = guide.thinking or Thinking((), ())
+class ConstraintState:
+    def __init__(self, request: Request, constraint: Constraint) -> None:
+        self._min_tokens, self._stops = constraint.min_tokens, request.end_tokens
+        self._thinking = constraint.thinking or ReasoningMarkers((), ())
         self._all = (1 << request.model.vocabulary) - 1
         self._samplable = self._all & ~_bits(request.model.suppressed_tokens)  # the sampler drops the others
         self._ends = _bits(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
-        self._never = _bits(run[0] for run in guide.banned if len(run) == 1)
-        if guide.allowed:
-            self._never |= ~_bits(guide.allowed)
+        self._never = _bits(run[0] for run in constraint.banned if len(run) == 1)
+        if constraint.allowed:
+            self._never |= ~_bits(constraint.allowed)
         self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for run in guide.banned:
+        for run in constraint.banned:
             if len(run) > 1:
                 self._banned_after[run[:-1]].append(run[-1])
         self._ban_lengths = set(map(len, self._banned_after))
 
-        self._grammar = cast(Grammar | None, guide.grammar)
+        self._grammar = cast(Grammar | None, constraint.grammar)
         self._matcher = self._new_matcher()  # None too while the reply can only be the optional run
         self._reply: list[int] = []
         self._ended = False
         # What is left of a run that may come ahead of the grammar: a thought's opening, or the blank line after one.
         self._optional = self._thinking.opening
         self._may_think = bool(self._optional)
-        self._thought_start = 0 if guide.thinking and not self._optional else None
+        self._thought_start = 0 if constraint.thinking and not self._optional else None
 
     @property
     def needs_tokens(self) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from batching.errors import BatchingError, InvalidRequest, ModelError, is_out_of_memory
 from batching.ops.reference.sampling import SamplerState
 from batching.runtime.device import Device
-from batching.runtime.sampling.constraint import Follower
+from batching.runtime.sampling.constraint import ConstraintState
 from batching.runtime.sampling.extra_samplers import Cuts, dropped, penalize
 from batching.types.request import Request
 from batching.types.step import Admission, StepPlan
@@ -29,7 +29,7 @@ _ROWS_PER_SORT = 8  # a row takes about 60 bytes for each token of the vocabular
 class _Row:
     request: Request
     length: int  # as the device will have it after the last step that was launched
-    follower: Follower | None = None
+    follower: ConstraintState | None = None
     breakers: Tensor | None = None  # set if it has a rare sampler
     failure: BatchingError | None = None
 
@@ -71,7 +71,7 @@ class Steered:
                     row.follower.take(tokens[index])
 
 
-class Steering:
+class LogitsProcessors:
     def __init__(self, logits: Tensor, state: SamplerState, device: Device) -> None:
         self._logits, self._state, self._device = logits, state, device
         self._rows: dict[int, _Row] = {}
@@ -98,7 +98,7 @@ class Steering:
         self._mask(rows, steered)
         cut = {}
         for index, row in rows.items():
-            if row.request.sampling.has_rare_cut and not row.failure:
+            if row.request.sampling.has_extra_truncation and not row.failure:
                 with row.guarded():
                     cut[index, work[index].row] = Cuts.at(row.request.sampling, row.request.seed, row.length)
             if row.failure:
@@ -111,18 +111,18 @@ class Steering:
         for number in (*plan.vacated_rows, *(admission.row for admission in plan.admissions)):
             self._rows.pop(number, None)
         for admission in plan.admissions:
-            if admission.request.guide or admission.request.sampling.is_rare:
+            if admission.request.constraint or admission.request.sampling.needs_extra_samplers:
                 row = self._rows[admission.row] = _Row(admission.request, admission.computed_tokens)
                 with row.guarded():
                     self._admit(row, admission)
 
     def _admit(self, row: _Row, admission: Admission) -> None:
         request = admission.request
-        if request.guide:
-            row.follower = Follower(request, request.guide)
+        if request.constraint:
+            row.follower = ConstraintState(request, request.constraint)
             for token in admission.tokens[len(request.prompt) :]:
                 row.follower.take(token)
-        if request.sampling.is_rare:
+        if request.sampling.needs_extra_samplers:
             flags = np.zeros(self._logits.shape[1], bool)
             flags[[token for token in request.dry_breakers if token < len(flags)]] = True
             row.breakers = self._upload(flags)

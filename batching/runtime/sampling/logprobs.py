@@ -8,7 +8,7 @@ from torch import Tensor
 
 from batching.runtime.device import Device
 from batching.types.request import Logprobs
-from batching.types.step import Work
+from batching.types.step import ScheduledTokens
 
 
 class Scores:
@@ -32,7 +32,7 @@ class Scores:
 class PendingLogprobs:
     """Of the tokens that a step has sampled."""
 
-    def __init__(self, work: Sequence[Work], logits: Tensor, sampled: Tensor, device: Device) -> None:
+    def __init__(self, work: Sequence[ScheduledTokens], logits: Tensor, sampled: Tensor, device: Device) -> None:
         self._wanted = {index: each.top_logprobs for index, each in enumerate(work) if each.top_logprobs is not None}
         if self._wanted:
             rows = device.stage(np.array(list(self._wanted))).to(device.torch, non_blocking=True)

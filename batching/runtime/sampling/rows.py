@@ -56,9 +56,9 @@ def _controls(sampling: Sampling, vocabulary: int, suppresses: bool) -> Controls
         top_p=sampling.top_p,
         min_p=sampling.min_p,
         top_a=sampling.top_a,
-        repetition=1 if sampling.is_rare else sampling.repetition_penalty,
+        repetition=1 if sampling.needs_extra_samplers else sampling.repetition_penalty,
         presence=sampling.presence_penalty,
         frequency=sampling.frequency_penalty,
         adjusted=suppresses or bool(sampling.logit_bias) or not sampling.is_plain,
     )
-    return controls._replace(top_k=0, top_p=1, min_p=0, top_a=0) if sampling.has_rare_cut else controls
+    return controls._replace(top_k=0, top_p=1, min_p=0, top_a=0) if sampling.has_extra_truncation else controls

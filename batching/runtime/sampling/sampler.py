@@ -14,11 +14,11 @@ from batching.ops.kernels import Kernels
 from batching.runtime.device import Device
 from batching.runtime.graphs import Graphs
 from batching.runtime.readout import Readout
-from batching.runtime.sampling.logits_processors import Steered, Steering
+from batching.runtime.sampling.logits_processors import LogitsProcessors, Steered
 from batching.runtime.sampling.logprobs import PendingLogprobs
 from batching.runtime.sampling.rows import Rows
 from batching.types.memory import Capacity
-from batching.types.step import NO_TOKEN, StepPlan, StepResult, Work
+from batching.types.step import NO_TOKEN, ScheduledTokens, StepPlan, StepResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,14 +48,14 @@ class SamplingRunner:
             self._sampled_rows, self._places, self._tokens = (
                 torch.zeros(capacity.logit_rows, dtype=torch.int32) for _ in range(3)
             )
-        self._steering = Steering(self.logits, self.rows.state, device)
+        self._processors = LogitsProcessors(self.logits, self.rows.state, device)
         self._device, self._sequences, self._began = device, 0, None
         self._in_flight: deque[_Sampled] = deque()
         self._forward_failures: dict[int, BatchingError] = {}  # of the latest forward pass, by index of the Work
 
     def sample(self, plan: StepPlan) -> None:
         count, device = self._sequences, self._device
-        steered = self._steering.apply(plan, self._catch_up)
+        steered = self._processors.apply(plan, self._catch_up)
         self._launch_sampler()
         steered.restore(self.logits)
         logprobs = PendingLogprobs(plan.work, self.logits, self._tokens, device)
@@ -105,7 +105,7 @@ class SamplingRunner:
         self.kernels.sample(self.logits[:count], rows, places, self.rows.state, self._tokens)
 
 
-def _add_accepted(tokens: list[tuple[int, ...]], work: Sequence[Work], after_guesses: list[int]) -> None:
+def _add_accepted(tokens: list[tuple[int, ...]], work: Sequence[ScheduledTokens], after_guesses: list[int]) -> None:
     """What was sampled after a guess counts if that guess, and each one before it, is what was sampled there."""
     for index, each in enumerate(work):
         for guess, following in zip(each.draft, after_guesses, strict=False):

@@ -5,11 +5,11 @@ Full attention resumes after any page. Windowed and recurrent layers resume only
 
 from collections.abc import Callable
 
-from batching.scheduling.kv_cache.pages import Pages
-from batching.scheduling.kv_cache.states import MARK_SPACING, States
-from batching.scheduling.sequence import Sequence
+from batching.scheduling.kv_cache.pages import PageManager
+from batching.scheduling.kv_cache.states import MARK_SPACING, StateManager
+from batching.scheduling.sequence import SequenceState
 from batching.types.memory import Capacity
-from batching.types.step import NO_WINDOW, PAGE_TOKENS, Admission, Work
+from batching.types.step import NO_WINDOW, PAGE_TOKENS, Admission, ScheduledTokens
 
 _STRIDE_PAGES = 4096 // PAGE_TOKENS
 # A template ends a prompt with a few tokens, such as an opened thought, that it leaves out of later turns.
@@ -18,23 +18,23 @@ _FICKLE_TOKENS = 8
 Has = Callable[[int, bytes], bool]  # of a kind's index and a name
 
 
-class Cache:
+class KVCacheManager:
     def __init__(self, capacity: Capacity) -> None:
-        self.tables = [Pages(capacity.pages, NO_WINDOW)]
+        self.tables = [PageManager(capacity.pages, NO_WINDOW)]
         if capacity.window:
-            self.tables.append(Pages(capacity.window_pages, capacity.window))
-        self.states = States(capacity.states) if capacity.states else None
-        self.kinds: list[Pages | States] = [*self.tables, *([self.states] if self.states else [])]
+            self.tables.append(PageManager(capacity.window_pages, capacity.window))
+        self.states = StateManager(capacity.states) if capacity.states else None
+        self.kinds: list[PageManager | StateManager] = [*self.tables, *([self.states] if self.states else [])]
         self._reuses_prefixes = capacity.reuses_prefixes
         # One long prompt must not push out every other's marks.
         windows = capacity.window and capacity.window_pages * PAGE_TOKENS // capacity.window
         self._most_strides = max(capacity.states, windows) // 4
 
-    def fits(self, sequence: Sequence) -> bool:
+    def fits(self, sequence: SequenceState) -> bool:
         point, _ = self._resume_point(sequence, self._holds)
         return all(kind.fits(sequence, point) for kind in self.kinds)
 
-    def admit(self, sequence: Sequence, row: int) -> Admission | None:
+    def admit(self, sequence: SequenceState, row: int) -> Admission | None:
         point, known = self._resume_point(sequence, self._holds)
         if not all(kind.fits(sequence, point) for kind in self.kinds):
             return None
@@ -49,7 +49,7 @@ class Cache:
         state, snapshot = self.states.open(sequence, point) if self.states else (0, None)
         return Admission(row, sequence.request, tuple(sequence.tokens), point * PAGE_TOKENS, tables, state, snapshot)
 
-    def elsewhere(self, sequence: Sequence, stored: Has) -> list[tuple[int, list[bytes]]]:
+    def elsewhere(self, sequence: SequenceState, stored: Has) -> list[tuple[int, list[bytes]]]:
         """By kind, the `stored` names with which it would resume further on. Those that the pools have are kept."""
         point, _ = self._resume_point(sequence, lambda kind, name: self._holds(kind, name) or stored(kind, name))
         if point == self._resume_point(sequence, self._holds)[0]:
@@ -60,32 +60,32 @@ class Cache:
             missing.append((index, [name for name in names if not self._holds(index, name)]))
         return missing
 
-    def could_hold(self, sequence: Sequence) -> bool:
+    def could_hold(self, sequence: SequenceState) -> bool:
         """Whether all its tokens would have room now, were none of them shared."""
         pages = len(sequence.tokens) // PAGE_TOKENS
         return not self.tables[0].held or all(len(kind.needed_at(pages)) <= len(kind.pool.free) for kind in self.kinds)
 
-    def room_tokens(self, sequence: Sequence) -> int:
+    def room_tokens(self, sequence: SequenceState) -> int:
         """The most that it can compute in the next step."""
         return min([kind.room_tokens(sequence) for kind in self.kinds])
 
-    def assign_within_page(self, sequence: Sequence) -> Work | None:
+    def assign_within_page(self, sequence: SequenceState) -> ScheduledTokens | None:
         """A reply's one unplanned token, unless it begins or ends a page. Most need nothing from the pools."""
         request, start = sequence.request, sequence.planned_tokens
         if not 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1 or start < len(request.prompt):
             return None
         sequence.planned_tokens += 1
         sequence.samples_in_flight += 1
-        return Work(sequence.row, start, 1, True, request.top_logprobs)
+        return ScheduledTokens(sequence.row, start, 1, True, request.top_logprobs)
 
-    def assign(self, sequence: Sequence, tokens: int, draft: tuple[int, ...] = ()) -> Work:
+    def assign(self, sequence: SequenceState, tokens: int, draft: tuple[int, ...] = ()) -> ScheduledTokens:
         request, start, samples = sequence.request, sequence.planned_tokens, tokens == sequence.unplanned_tokens
         sequence.planned_tokens += tokens
         sequence.samples_in_flight += samples
         snapshot = self.states.snapshot(sequence) if self.states else None
         sequence.planned_tokens += len(draft)
         new_pages = [(index, *taken) for index, table in enumerate(self.tables) for taken in table.extend(sequence)]
-        return Work(
+        return ScheduledTokens(
             sequence.row,
             start,
             tokens,
@@ -99,24 +99,24 @@ class Cache:
             draft,
         )
 
-    def retire(self, sequence: Sequence, work: Work) -> None:
+    def retire(self, sequence: SequenceState, work: ScheduledTokens) -> None:
         sequence.samples_in_flight -= work.samples
         self._advance(sequence, work.tokens)
         if self.states and work.snapshot is not None:
             self.states.settle(sequence, work.snapshot)
 
-    def accept(self, sequence: Sequence, guessed_tokens: int) -> None:
+    def accept(self, sequence: SequenceState, guessed_tokens: int) -> None:
         """That much of a draft was right. With recurrent layers, the next step computes those tokens again."""
         self._advance(sequence, 0 if self.states else guessed_tokens)
         sequence.planned_tokens = sequence.computed_tokens
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: SequenceState) -> None:
         for kind in self.kinds:
             kind.close(sequence)
             for place in range(sequence.settled_pages if sequence.is_spoiled else 0):
                 kind.pool.forget(kind.pool.by_name.get(sequence.name_of(place), -1))
 
-    def _advance(self, sequence: Sequence, tokens: int) -> None:
+    def _advance(self, sequence: SequenceState, tokens: int) -> None:
         if sequence.computed_tokens % PAGE_TOKENS + tokens < PAGE_TOKENS:
             sequence.computed_tokens += tokens
             return
@@ -129,7 +129,7 @@ class Cache:
     def _holds(self, kind: int, name: bytes) -> bool:
         return name in self.kinds[kind].pool.by_name
 
-    def _resume_point(self, sequence: Sequence, has: Has) -> tuple[int, int]:
+    def _resume_point(self, sequence: SequenceState, has: Has) -> tuple[int, int]:
         """The last point that every kind can go on from, and the last that full attention could."""
         # The last token is always computed, since its logits are needed.
         known, reusable = 0, (len(sequence.tokens) - 1) // PAGE_TOKENS if self._reuses_prefixes else 0
@@ -145,7 +145,7 @@ class Cache:
                 return point, known
         return 0, known
 
-    def _marks(self, sequence: Sequence, start: int, diverged: int, shared: int) -> list[int]:
+    def _marks(self, sequence: SequenceState, start: int, diverged: int, shared: int) -> list[int]:
         end = (len(sequence.tokens) - _FICKLE_TOKENS) // PAGE_TOKENS
         stride = max(_STRIDE_PAGES, -(-(end - start) // (self._most_strides + 1)))
         marks = [start]

@@ -6,17 +6,17 @@ The device runs its jobs in order. So a slot may be read without holding it, and
 from functools import partial
 
 from batching.engine.device_thread import DeviceThread
-from batching.scheduling.kv_cache.manager import Cache
+from batching.scheduling.kv_cache.manager import KVCacheManager
 from batching.scheduling.kv_cache.prompt_store import PromptStore
-from batching.scheduling.sequence import Sequence
+from batching.scheduling.sequence import SequenceState
 from batching.types.backend import Runner
 
 # A request that arrives meanwhile waits for one batch.
 _BATCH_BYTES, _BATCH_SLOTS = 32 << 20, 512
 
 
-class Keeper:
-    def __init__(self, cache: Cache, runner: Runner, store: PromptStore, device: DeviceThread) -> None:
+class KVOffloader:
+    def __init__(self, cache: KVCacheManager, runner: Runner, store: PromptStore, device: DeviceThread) -> None:
         self._cache, self._runner, self._store, self._device = cache, runner, store, device
 
     async def save_some(self) -> bool:
@@ -42,13 +42,13 @@ class Keeper:
             return True
         return False
 
-    def missing(self, sequence: Sequence) -> list[tuple[int, list[bytes]]]:
+    def missing(self, sequence: SequenceState) -> list[tuple[int, list[bytes]]]:
         """For each kind of cache, the names that only the store has, if they let the sequence resume further on."""
         if not self._store.capacity_bytes or not self._runner.slot_bytes:
             return []
         return self._cache.elsewhere(sequence, lambda kind, name: _key(kind, name) in self._store)
 
-    async def restore(self, sequence: Sequence) -> None:
+    async def restore(self, sequence: SequenceState) -> None:
         """As much as is whole and has room. Its admission then finds that in the pools."""
         for kind, names in self.missing(sequence):
             pool, count = self._cache.kinds[kind].pool, _batch_slots(self._runner.slot_bytes[kind])

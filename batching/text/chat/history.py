@@ -4,7 +4,7 @@ import json
 from collections.abc import Container, Sequence
 from typing import Any
 
-from batching.text.parsers.reasoning import Thought
+from batching.text.parsers.reasoning import ReasoningSyntax
 from batching.types.conversation import Message
 
 
@@ -44,7 +44,7 @@ def with_tool_names(messages: Sequence[Message]) -> list[Message]:
     return named
 
 
-def with_thoughts(messages: Sequence[Message], thought: Thought) -> list[Message]:
+def with_thoughts(messages: Sequence[Message], thought: ReasoningSyntax) -> list[Message]:
     """Under each name that templates read."""
 
     def placed(message: Message) -> Message:

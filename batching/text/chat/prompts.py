@@ -26,8 +26,8 @@ from batching.text.template import ChatTemplate, chosen_template, own_template
 from batching.text.tokenizer import Tokenizer
 from batching.types.caller import current_caller
 from batching.types.conversation import Conversation, Message, Tool
-from batching.types.model import ModelInfo, Weights
-from batching.types.request import Thinking, cache_scope
+from batching.types.model import ModelInfo, ModelKey
+from batching.types.request import ReasoningMarkers, cache_scope
 from batching.vision.prompt import image_marks, place_images, take_images
 
 log = logging.getLogger(__name__)
@@ -61,11 +61,11 @@ class _Inputs:
 class ChatPrompts:
     """Its methods block."""
 
-    def __init__(self, tokenizer: Callable[[Weights], Tokenizer], limits: Limits) -> None:
+    def __init__(self, tokenizer: Callable[[ModelKey], Tokenizer], limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
         self._transcripts = Transcripts()
         self._opening_tokens: Callable[[ChatTemplate, Tokenizer, bytes], list[int]] = lru_cache(64)(lambda *_: [])
-        self._own_template: Callable[[Weights, bool], ChatTemplate] = lru_cache(16)(
+        self._own_template: Callable[[ModelKey, bool], ChatTemplate] = lru_cache(16)(
             lambda weights, with_tools: own_template(open_source(weights.path), tokenizer(weights), with_tools)
         )
 
@@ -219,10 +219,10 @@ def _grammar(
 
 def _thinking(
     asked: Conversation, style: Style, start: Start, text: str, tokenizer: Tokenizer, *, guided: bool
-) -> Thinking | None:
+) -> ReasoningMarkers | None:
     """Only a grammar or a budget needs to know of a thought before it is text."""
     thought, budget = style.thought, 0 if asked.effort == "none" else asked.thinking_budget
     if start == "text" or text.rstrip().endswith(thought.closing) or (budget is None and not guided):
         return None
     opening = tokenizer.encode(thought.opening) if start == "turn" else ()
-    return Thinking(opening, tokenizer.encode(thought.closing + thought.then), budget)
+    return ReasoningMarkers(opening, tokenizer.encode(thought.closing + thought.then), budget)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from batching.errors import InvalidRequest
-from batching.text.parsers.reasoning import EFFORTS, THINK, THOUGHTS, Thought, nearest_effort
+from batching.text.parsers.reasoning import EFFORTS, THINK, THOUGHTS, ReasoningSyntax, nearest_effort
 from batching.text.parsers.tool_calls import HERMES, SYNTAXES
 from batching.text.parsers.tool_calls.base import Syntax
 from batching.text.template import ChatTemplate
@@ -31,7 +31,7 @@ class Style:
     syntax: Syntax
     has_tools: bool  # otherwise the syntax is a guess
     reply_marks: frozenset[str]  # the control tokens that a model writes within its own turn
-    thought: Thought
+    thought: ReasoningSyntax
     has_thinking: bool  # otherwise a thought is unannounced
     efforts: tuple[str, ...]
     folded_roles: frozenset[str]  # it refuses or drops a late system message, or a second user's in a row

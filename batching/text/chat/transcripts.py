@@ -10,13 +10,13 @@ from operator import itemgetter
 
 from batching.text.chat.control_tokens import ChatText, ControlTokens
 from batching.text.tokenizer import Tokenizer
-from batching.types.model import Weights
+from batching.types.model import ModelKey
 
 MAX_REPLIES = 4096
 MAX_TOKENS = 1 << 22  # prompts included
 _CHARACTERS_A_TOKEN = 8  # a text with more than that counts by its characters
 
-Source = tuple[Weights, bytes]  # with the cache's scope, since another's replies must not shape a prompt
+Source = tuple[ModelKey, bytes]  # with the cache's scope, since another's replies must not shape a prompt
 
 
 @dataclass(frozen=True, slots=True)

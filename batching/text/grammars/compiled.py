@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """llguidance's end token is a made-up one after the last, since each request has end tokens of its own."""
 
     def __init__(self, tokenizer_json: str, size: int) -> None:
@@ -23,17 +23,17 @@ class Vocabulary:
 
 
 @cache
-def _unpickled(tokenizer_json: str, size: int) -> Vocabulary:
-    return Vocabulary(tokenizer_json, size)
+def _unpickled(tokenizer_json: str, size: int) -> GrammarVocabulary:
+    return GrammarVocabulary(tokenizer_json, size)
 
 
 class Grammar(str):
     """The text carries its matcher, which thus lasts as long as any request that may need it."""
 
-    vocabulary: Vocabulary
+    vocabulary: GrammarVocabulary
     matcher: LLMatcher
 
-    def __new__(cls, text: str, vocabulary: Vocabulary) -> "Grammar":
+    def __new__(cls, text: str, vocabulary: GrammarVocabulary) -> "Grammar":
         self = super().__new__(cls, text)
         self.vocabulary = vocabulary
         self.matcher = LLMatcher(vocabulary.tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 from llguidance import LLMatcher, grammar_from
 
 from batching.errors import InvalidRequest
-from batching.text.grammars.compiled import Grammar, Vocabulary
+from batching.text.grammars.compiled import Grammar, GrammarVocabulary
 from batching.text.tokenizer import Tokenizer
-from batching.types.conversation import Format
+from batching.types.conversation import OutputFormat
 
 # Room for any indentation, but not for the endless blanks that small models fall into.
 _WHITESPACE = r"[ \t]|\r?\n[ \t]{0,40}"
@@ -22,7 +22,7 @@ _compilers: WeakKeyDictionary[Tokenizer, Callable[[str], Grammar]] = WeakKeyDict
 _building = threading.Lock()
 
 
-def grammar_of(format: Format, tokenizer: Tokenizer) -> str:
+def grammar_of(format: OutputFormat, tokenizer: Tokenizer) -> str:
     """Raises for a format that cannot be enforced."""
     try:
         if format.kind == "json_schema":
@@ -63,7 +63,7 @@ def prepare(tokenizer: Tokenizer) -> None:
 def _compiler(tokenizer: Tokenizer) -> Callable[[str], Grammar]:
     with _building:
         if tokenizer not in _compilers:
-            vocabulary = Vocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size())
+            vocabulary = GrammarVocabulary(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size())
             _compilers[tokenizer] = lru_cache(32)(partial(Grammar, vocabulary=vocabulary))
         return _compilers[tokenizer]
 

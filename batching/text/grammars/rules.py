@@ -8,7 +8,7 @@ from typing import Any
 from batching.text.grammars.formats import checked, grammar_of
 from batching.text.parsers.reply import Schema
 from batching.text.tokenizer import Tokenizer
-from batching.types.conversation import Format
+from batching.types.conversation import OutputFormat
 
 GAP = r"/[ \n]{1,2}/?"
 _ANY_TEXT = "(?s:.*)"
@@ -53,14 +53,14 @@ class Rules:
     def define(self, name: str, body: str, options: str = "") -> None:
         self._rules[name] = f"{name}{options}: {body}"
 
-    def format(self, format: Format) -> str:
+    def format(self, format: OutputFormat) -> str:
         grammar = grammar_of(format, self._tokenizer)
         first, *others = json.loads(grammar)["grammars"] if re.match(r"\s*\{", grammar) else [{"lark_grammar": grammar}]
         self._embedded += [first | {"name": (name := f"embedded_{len(self._embedded)}")}, *others]
         return f"@{name}"
 
     def json(self, schema: Schema) -> str:
-        return self.format(Format("json_schema", schema, "tools"))
+        return self.format(OutputFormat("json_schema", schema, "tools"))
 
     def arguments(self, schema: Schema) -> str:
         """A JSON object, with no keys but the listed ones unless the schema says so."""

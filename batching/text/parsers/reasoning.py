@@ -9,7 +9,7 @@ EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 @dataclass(frozen=True, slots=True)
-class Thought:
+class ReasoningSyntax:
     opening: str
     closing: str
     specials: tuple[str, ...]  # the first tells that a template has this kind of thought
@@ -22,11 +22,11 @@ class Thought:
 
 
 _HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")
-THINK = Thought("<think>", "</think>", ("<think>", "</think>"), "\n")
+THINK = ReasoningSyntax("<think>", "</think>", ("<think>", "</think>"), "\n")
 THOUGHTS = (
-    Thought("<|channel|>analysis<|message|>", "<|end|>", _HARMONY_MARKS, then="<|start|>assistant"),
-    Thought("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), "\n"),
-    Thought("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"), in_content=True),
+    ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>", _HARMONY_MARKS, then="<|start|>assistant"),
+    ReasoningSyntax("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), "\n"),
+    ReasoningSyntax("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"), in_content=True),
     THINK,
 )
 

@@ -7,19 +7,19 @@ from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.models import read_config
 from batching.registry.json_file import may_pass
-from batching.types.model import Weights
+from batching.types.model import ModelKey
 from batching.vision.checkpoint.gguf import read_gguf_tower
 from batching.vision.checkpoint.safetensors import read_folder_tower
 from batching.vision.checkpoint.stored import StoredTower
 from batching.vision.spec import TOWERS
 
 
-class Blind(ModelError):
+class NoVisionTower(ModelError):
     """Why a model's tower cannot be used."""
 
 
 @lru_cache(maxsize=64)
-def find_tower(weights: Weights) -> StoredTower | Blind | None:
+def find_tower(weights: ModelKey) -> StoredTower | NoVisionTower | None:
     """None for a model that has no tower."""
     source, limit = open_source(weights.path), weights.settings.max_image_tokens
     try:
@@ -38,10 +38,10 @@ def find_tower(weights: Weights) -> StoredTower | Blind | None:
     except ModelError as error:
         if may_pass(error):  # so it must not be cached
             raise
-        return Blind(str(error).rstrip("."))
+        return NoVisionTower(str(error).rstrip("."))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        return Blind(f"the description of its vision tower makes no sense ({error!r})")
+        return NoVisionTower(f"the description of its vision tower makes no sense ({error!r})")
 
 
-def sees_images(weights: Weights) -> bool:
+def sees_images(weights: ModelKey) -> bool:
     return isinstance(find_tower(weights), StoredTower)

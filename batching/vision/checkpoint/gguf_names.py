@@ -1,6 +1,6 @@
 """transformers' names for a vision tower's tensors in GGUF, and what the converters did to them."""
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 from batching.vision.checkpoint.stored import Change, Pieces
 
 # Each table has transformers' name, and then llama.cpp's and Ollama's. `#` stands for a layer.
@@ -71,14 +71,14 @@ _LLAMA_CPPS: dict[str, Change] = {"patch_embed.proj.weight": "split by frame"}
 _LLAMA_CPPS |= {f"attention.{part}_proj.weight": "pairs adjacent" for part in "qk"}
 
 
-def translate(stored: dict[str, Stored], wrapper: str, hidden: int, *, by_ollama: bool) -> dict[str, Pieces]:
+def translate(stored: dict[str, GgufTensor], wrapper: str, hidden: int, *, by_ollama: bool) -> dict[str, Pieces]:
     """It leaves out what the tower has no place for, such as the decoder and an audio tower."""
     table = _TABLES[wrapper.removesuffix("_moe")]
     names = {f"v.blk.#.{each}" if "#" in name else each: name for name, row in table.items() for each in row.split()}
     up, down = "v.blk.#.ffn_up", "v.blk.#.ffn_down"
     if (first := stored.get("v.blk.0.ffn_up.weight")) and first.shape[1] != hidden:  # older converters swapped them
         names[up], names[down] = names[down], names[up]
-    found: dict[str, tuple[Stored, ...]] = {}
+    found: dict[str, tuple[GgufTensor, ...]] = {}
     for key in sorted(stored, key=lambda key: (".attn_q." not in key, key)):  # q, k, v
         layer = key.split(".")[2] if key.startswith("v.blk.") else ""
         general = key.replace(f"v.blk.{layer}.", "v.blk.#.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 from batching.checkpoint.safetensors.source import read_json, weight_files
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
@@ -24,7 +24,7 @@ def read_folder_tower(source: Source) -> Found | None:
     return source.config, {key: value for key, value in stated.items() if value is not None}, tensors
 
 
-def list_tensors(path: Path) -> Iterator[tuple[str, Stored]]:
+def list_tensors(path: Path) -> Iterator[tuple[str, GgufTensor]]:
     """The plain types have the same names as in GGUF, and the others get none. The library would not give offsets."""
     try:
         with path.open("rb") as file:
@@ -35,4 +35,4 @@ def list_tensors(path: Path) -> Iterator[tuple[str, Stored]]:
     for name, entry in header.items():
         if name != "__metadata__":
             (start, end), kind = entry["data_offsets"], entry["dtype"] * (entry["dtype"] in ("F32", "F16", "BF16"))
-            yield name, Stored(path, 8 + length + start, end - start, kind, tuple(entry["shape"]) or (1,), False)
+            yield name, GgufTensor(path, 8 + length + start, end - start, kind, tuple(entry["shape"]) or (1,), False)

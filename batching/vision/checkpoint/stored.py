@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from batching.checkpoint.gguf.header import Stored
+from batching.checkpoint.gguf.header import GgufTensor
 from batching.errors import ModelError
 from batching.layers.specs import AttentionSpec, DecoderConfig
 from batching.models.common import Json
@@ -17,7 +17,7 @@ Change = Literal["none", "split by frame", "plus one", "channels first", "pairs 
 class Pieces(NamedTuple):
     """One tensor of transformers' model."""
 
-    stored: tuple[Stored, ...]  # runs of its rows, unless the change splits it otherwise
+    stored: tuple[GgufTensor, ...]  # runs of its rows, unless the change splits it otherwise
     change: Change = "none"  # what a converter did to it
 
     @property

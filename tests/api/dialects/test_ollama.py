@@ -59,9 +59,9 @@ def test_options(chat, asked, warnings):
 
 
 def test_a_smaller_num_ctx_neither_reloads_nor_cuts(chat, tiny_server):
-    resident = tiny_server.resident
+    core = tiny_server.core
     assert chat(COUNT, {"num_ctx": 8}).message.content == ANSWERS[COUNT]
-    assert tiny_server.resident is resident
+    assert tiny_server.core is core
 
 
 def test_a_thought_goes_back_to_the_template(chat, asked):

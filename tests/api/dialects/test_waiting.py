@@ -94,4 +94,4 @@ def test_keep_alive_0_lets_other_replies_end(server):
 
     with ThreadPoolExecutor() as threads:
         assert through_ollama(server, unload) == ANSWERS[COUNT]
-    assert not server.resident
+    assert not server.core

@@ -44,8 +44,8 @@ def loaded(folder, **options):
 
 def rewrite(folder, model, quantization, change, **saving):
     """`change` takes a tensor's name and values. It returns what is stored and what that decodes to, or None."""
-    with tempfile.TemporaryDirectory() as twin:
-        for each in (folder, twin):
+    with tempfile.TemporaryDirectory() as reference:
+        for each in (folder, reference):
             model.save_pretrained(each, **saving)
         stored, decoded = (load_file(folder / "model.safetensors") for _ in range(2))
         for name in list(stored):
@@ -53,13 +53,13 @@ def rewrite(folder, model, quantization, change, **saving):
                 del stored[name]
                 stored |= changed[0]
                 decoded[name] = changed[1]
-        for each, tensors in ((folder, stored), (Path(twin), decoded)):
+        for each, tensors in ((folder, stored), (Path(reference), decoded)):
             tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
             (each / "model.safetensors").unlink()
             save_file(tensors, each / "model.safetensors", {"format": "pt"})
         config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        return loaded(twin)
+        return loaded(reference)
 
 
 def calibrate(weight, arguments):
@@ -116,10 +116,10 @@ def compressed_mixed(folder):
     model.save_pretrained(folder)
     compressor.update_config(folder)
     compressor.decompress_model(model)
-    twin = random_model("llama", num_hidden_layers=2).float()  # which leaves activations as they are
+    reference = random_model("llama", num_hidden_layers=2).float()  # which leaves activations as they are
     for name, layer in layers.items():
-        twin.get_submodule(name).weight.copy_(layer.weight)
-    return twin
+        reference.get_submodule(name).weight.copy_(layer.weight)
+    return reference
 
 
 def packed_config(arguments):
@@ -207,21 +207,21 @@ def bitsandbytes(folder, **options):
     """Rows of 96 inputs, so that a block of 64 continues in the next row."""
     import bitsandbytes as bnb
 
-    twin = random_model("llama").float()
+    reference = random_model("llama").float()
     with tempfile.TemporaryDirectory() as source:
-        twin.save_pretrained(source)
+        reference.save_pretrained(source)
         model = loaded(source, quantization_config=transformers.BitsAndBytesConfig(**options), device_map="cpu")
         model.save_pretrained(folder)
     for name, layer in model.named_modules():
         if isinstance(layer, bnb.nn.Linear4bit):
             state = layer.weight.quant_state
             shape, state.shape = state.shape, (1, state.shape.numel())  # its CPU kernel ends blocks at a row's end
-            twin.get_submodule(name).weight.copy_(bnb.functional.dequantize_4bit(layer.weight, state).view(shape))
+            reference.get_submodule(name).weight.copy_(bnb.functional.dequantize_4bit(layer.weight, state).view(shape))
         elif isinstance(layer, bnb.nn.Linear8bitLt):
-            twin.get_submodule(name).weight.copy_(
+            reference.get_submodule(name).weight.copy_(
                 bnb.functional.int8_vectorwise_dequant(layer.weight, layer.weight.SCB)
             )
-    return twin
+    return reference
 
 
 def bitsandbytes_experts(folder):
