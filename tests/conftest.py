@@ -96,3 +96,66 @@ def default_grad_mode():
     """A test that acts as the device thread turns gradients off on its own thread."""
     with torch.enable_grad():
         yield
+
+
+@pytest.fixture
+def short_warmup(triton, monkeypatch):
+    """The interpreter takes a quarter of a second for each tile of weights."""
+    from batching.ops.triton.grouped_matmul import Tile
+    from batching.runtime import warmup
+    from batching.types.memory import Capacity
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_TOKENS", (2,))
+        monkeypatch.setattr("batching.ops.triton.grouped_matmul._TILES", {Tile(16, 128, 1): ()})
+        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_SLOTS", ())
+        monkeypatch.setattr(warmup, "_CAPACITY", Capacity(16, 8, 3, 4))
+        monkeypatch.setattr(warmup, "_REQUESTS", [(2, sampling) for _, sampling in warmup._REQUESTS[1:2]])
+
+
+@pytest.fixture
+def eager_drafts(monkeypatch):
+    monkeypatch.setattr("batching.scheduling.speculative.Drafter.observe", lambda *_: None)  # it goes by timings
+    monkeypatch.setattr("batching.scheduling.speculative._STALL_COST", 0)
+    monkeypatch.setattr("batching.scheduling.speculative._SEARCH_EVERY_TOKENS", 1)
+
+
+@pytest.fixture
+def create(tmp_path, capsys, monkeypatch):
+    """create_model.py, in this process."""
+    from tests.support.registry import Command
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return Command(tmp_path / "r.json", capsys)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.support.hub import stand_in_hub
+
+    with stand_in_hub(tmp_path, monkeypatch) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    from tests.support.hub import seaweedfs
+
+    with seaweedfs(tmp_path, monkeypatch) as bucket:
+        yield bucket
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.support.browser import chromium
+
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser):
+    from tests.support.browser import checked_page
+
+    with checked_page(browser) as opened:
+        yield opened

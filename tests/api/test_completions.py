@@ -5,8 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.api.test_errors import error_of
-from tests.api.test_replies import END, FORCED, THE, TOKENIZER
+from tests.support.completions import END, FORCED, THE, TOKENIZER, error_of
 from tests.support.devices import HarshBackend
 from tests.support.direct import reference_logits, reference_model
 from tests.support.families import family_model

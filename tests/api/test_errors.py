@@ -1,16 +1,11 @@
 import openai
 import pytest
 
+from tests.support.completions import error_of
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import user
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-
-
-def error_of(response, status):
-    assert response.status_code == status, response.text
-    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
-    return response.json()["error"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -4,16 +4,11 @@ import json
 import math
 
 import pytest
-from tokenizers import Tokenizer
 
+from tests.support.completions import END, FORCED, THE, TOKENIZER
 from tests.support.direct import reference_logits, reference_model
 from tests.support.files import ANSWERS, COUNT, MODELS, QUANTIZED, SAID, TINY
 from tests.support.server import serve, user
-
-TOKENIZER = Tokenizer.from_file(str(TINY / "tokenizer.json"))
-[THE] = TOKENIZER.encode(" the").ids
-FORCED = {"logit_bias": {str(THE): 100}}
-END = 2
 
 
 def streamed(chunks):

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from batching.registry.store import Entry
-from tests.embeddings.support import FIXTURES
+from tests.support.embeddings import FIXTURES
 from tests.support.files import COUNT, TINY, register
 from tests.support.server import PATIENCE_S, serve, user
 

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
-from tests.api.test_errors import error_of
+from tests.support.completions import error_of
 from tests.support.files import COUNT, TINY, register, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, user

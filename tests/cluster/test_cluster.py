@@ -11,10 +11,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from batching.api.key_file import Tenant, editing_tenants, hashed
-from tests.cluster.support import local_cluster
-from tests.finetune.support import FACT, QUESTION, begin, ended, wait_until
-from tests.registry.test_downloads import hub  # noqa: F401
+from tests.support.cluster import local_cluster
 from tests.support.files import ANSWERS, COUNT, MODELS, variant
+from tests.support.finetune import FACT, QUESTION, begin, ended, wait_until
 from tests.support.server import PATIENCE_S, Client, user
 
 
@@ -42,7 +41,7 @@ class Keyed(Client):
 
 
 @pytest.mark.slow
-def test_a_cluster(tmp_path, hub):  # noqa: F811
+def test_a_cluster(tmp_path, hub):
     with editing_tenants(tmp_path / "keys.json") as tenants:
         tenants |= {name: Tenant(sha256=hashed(name), admin=name == "ops") for name in ("ann", "bob", "ops")}
     tiny = variant(tmp_path / "tiny", config={"max_position_embeddings": 1 << 17})

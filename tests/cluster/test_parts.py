@@ -20,9 +20,9 @@ from batching.errors import BatchingError, ContextOverflow, UnknownModel
 from batching.registry.describe import describe_model
 from batching.settings import ModelSettings, Sampling
 from batching.types.request import Request
-from tests.adapters.support import adapted, dequantized
-from tests.registry.test_downloads import contents, hub, s3  # noqa: F401
+from tests.support.adapters import adapted, dequantized
 from tests.support.files import ANSWERS, COUNT, MODELS, ROOT, TINY
+from tests.support.hub import contents
 from tests.support.server import server_process
 
 MODEL = describe_model("tiny", TINY, 0)
@@ -121,7 +121,7 @@ async def names(catalog):
     return {model.name for model in await catalog.all()}
 
 
-async def test_bad_entries_are_skipped(tmp_path, hub, caplog):  # noqa: F811
+async def test_bad_entries_are_skipped(tmp_path, hub, caplog):
     bad = {
         "valid dictionary": 7,
         "model_source: Field required": {"model_id": "a"},
@@ -155,7 +155,7 @@ async def test_a_skipped_model_is_tried_again(tmp_path, monkeypatch):
     assert (await listing.find("late")).weights.path == tmp_path / "late"
 
 
-async def test_a_replica_without_the_ingress_s_files_fetches_what_it_is_asked_for(tmp_path, hub):  # noqa: F811
+async def test_a_replica_without_the_ingress_s_files_fetches_what_it_is_asked_for(tmp_path, hub):
     listing = await listing_of(
         tmp_path / "ingress", "owner/repo", {"model_id": "b", "model_source": "owner/repo@4.0bpw"}
     )
@@ -169,7 +169,7 @@ async def test_a_replica_without_the_ingress_s_files_fetches_what_it_is_asked_fo
 
 
 @pytest.mark.slow
-async def test_a_model_and_its_adapter_come_from_s3(tmp_path, s3):  # noqa: F811
+async def test_a_model_and_its_adapter_come_from_s3(tmp_path, s3):
     adapted(dequantized(TINY), tmp_path / "adapter")
     for prefix, folder in {"base": TINY, "tuned": tmp_path / "adapter"}.items():
         s3.pipe({f"models/{prefix}/{name}": data for name, data in contents(folder).items()})

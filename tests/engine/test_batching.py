@@ -1,16 +1,11 @@
 """Batching, chunking, caching and preemption leave every token close to transformers' choice."""
 
-import asyncio
-import random
-
 import pytest
 
-from batching.engine.engine import Engine
-from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.settings import ModelSettings, Sampling, ServerSettings
-from batching.types.request import Request
+from batching.settings import Sampling
+from tests.support.batches import mixed_prompts, run_all
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, random_model, reference_model, shortfall
 
@@ -20,27 +15,6 @@ BACKENDS = {"cpu": lambda: TorchBackend(Device()), "as a card": HarshBackend}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return random_model(tmp_path_factory.mktemp("model"), "qwen3", head_dim=16, max_position_embeddings=320)
-
-
-def mixed_prompts(count, vocabulary, longest):
-    dice = random.Random(0)
-    stem = dice.choices(range(3, vocabulary), k=longest)
-    lengths = [1, 16, 17, longest, *(dice.randrange(2, longest) for _ in range(count - 4))]
-    return [stem[: length // 2] + dice.choices(range(3, vocabulary), k=length - length // 2) for length in lengths]
-
-
-async def run_all(folder, backend, prompts, sampling, **settings):
-    catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
-    engine = Engine(catalog, backend, ServerSettings())
-
-    async def reply(index, prompt):
-        request = Request(model, tuple(prompt), sampling, index, 20 + 2 * index, frozenset())
-        return [token async for delta in engine.generate(request) for token in delta.tokens]
-
-    async with engine.running():
-        model = await engine.describe(None)  # once, so that the requests arrive in order
-        replies = await asyncio.gather(*(reply(*numbered) for numbered in enumerate(prompts)))
-        return replies, engine.model_manager.cores[model.weights].scheduler
 
 
 @pytest.mark.parametrize("cache_tokens", [16384, 400])

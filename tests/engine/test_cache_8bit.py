@@ -9,7 +9,7 @@ from batching.errors import ModelError
 from batching.registry.support import check_config
 from batching.runtime.backend import TorchBackend
 from batching.settings import Loading
-from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_warmup  # noqa: F401
+from tests.support.batches import assert_nothing_stood_in
 from tests.support.devices import HarshBackend
 from tests.support.direct import load, logits_at, reference_logits, relative_error
 from tests.support.families import VOCABULARY, family_model
@@ -42,7 +42,7 @@ def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_
         assert cached >= 80 and restored == pytest.approx(found, abs=0.01)
 
 
-def test_it_runs_through_kernels_and_graphs(tuned_device, short_warmup, caplog):  # noqa: F811
+def test_it_runs_through_kernels_and_graphs(tuned_device, short_warmup, caplog):
     prompt, ends = [9, 8, 7, 6, 5], [3, 4, 5]
     expected = logits_at(load(TINY), prompt, ends)
     runner = load(TINY, TorchBackend(tuned_device), cache_8bit=True)

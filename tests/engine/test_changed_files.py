@@ -4,8 +4,8 @@ import pytest
 
 from batching.runtime.backend import TorchBackend
 from batching.runtime.native import NativeModel
-from tests.registry.support import negate, overwrite_in_place
 from tests.support.files import variant
+from tests.support.registry import negate, overwrite_in_place
 from tests.support.server import serve
 
 

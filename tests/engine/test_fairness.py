@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.engine.test_swapping import Clock, letters
-from tests.sharing.conftest import add_tenant, bearer
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import serve, wait_until
+from tests.support.swapping import Clock, letters
+from tests.support.tenants import add_tenant, bearer
 
 FLEX = {"extra_body": {"service_tier": "flex"}}
 

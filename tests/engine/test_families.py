@@ -5,7 +5,7 @@ import random
 import pytest
 
 from batching.settings import Sampling
-from tests.engine.test_batching import mixed_prompts, run_all
+from tests.support.batches import mixed_prompts, run_all
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, shortfall
 from tests.support.families import CASES, VOCABULARY, family_model

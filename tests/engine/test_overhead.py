@@ -11,7 +11,7 @@ from batching.text.watchdog import Watchdog
 from batching.types.memory import Capacity
 from batching.types.step import StepResult
 from benchmarks.overhead import rows
-from tests.scheduling.test_scheduler import request
+from tests.support.scheduler import request
 
 
 def lines_a_step(clients=16, pages=200, earlier_steps=100):

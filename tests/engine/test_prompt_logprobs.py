@@ -12,8 +12,8 @@ from batching.runtime.device import Device
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import ModelSettings, Sampling, ServerSettings
 from batching.types.request import Request
-from tests.engine.test_batching import mixed_prompts
-from tests.runtime import test_fallback
+from tests.support import hf_models
+from tests.support.batches import mixed_prompts
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, reference_logits, reference_model
 from tests.support.families import family_model
@@ -65,7 +65,7 @@ async def test_the_native_decoder_with_prompts_preempted_halfway(case, tmp_path,
     assert len(preempted) >= 2
 
 
-@pytest.mark.parametrize("model_type", test_fallback.CASES)
+@pytest.mark.parametrize("model_type", hf_models.CASES)
 async def test_the_transformers_fallback(model_type, tmp_path):
-    folder, prompts = test_fallback.written(tmp_path, model_type), mixed_prompts(4, 384, 40)
+    folder, prompts = hf_models.written(tmp_path, model_type), mixed_prompts(4, 384, 40)
     await check_scores(folder, TorchBackend(Device()), reference_model(folder), prompts, max_input_len=12)

@@ -14,12 +14,12 @@ import pytest
 from batching.registry.fingerprint import _fingerprint, fingerprint
 from batching.registry.store import Entry
 from batching.scheduling.kv_cache.disk_cache import DiskCache
-from tests.registry.support import negate, overwrite_in_place, small_adapter
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, reference_logits
 from tests.support.families import VOCABULARY, family_model
 from tests.support.files import ANSWERS, COUNT, TINY, register, variant
 from tests.support.gated import GatedBackend
+from tests.support.registry import negate, overwrite_in_place, small_adapter
 from tests.support.server import serve, server_process, wait_until
 
 HISTORY = random.Random(0).choices(range(3, VOCABULARY), k=2000)

@@ -1,38 +1,23 @@
 """Drafts through the real server: they save steps, and change no reply."""
 
-import re
-
 import pytest
 
 from batching.runtime.backend import TorchBackend
-from batching.scheduling.speculative import Drafter
-from tests.runtime.test_tuned_path import assert_nothing_stood_in, short_warmup  # noqa: F401
+from tests.support.batches import assert_nothing_stood_in
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing
 from tests.support.families import family_model
 from tests.support.files import TINY
 from tests.support.server import serve, wait_until
+from tests.support.speculation import PROMPT, fates, texts
 
-PROMPT = [40, 41, 41, 40, 40, 41, 40, 41, 41, 41, 40, 40, 40, 41] * 2
-# Of two tokens, any three have come before, and a guess is often right and often wrong.
-COIN = {"logit_bias": {40: 100, 41: 100}, "temperature": 1.5, "seed": 1}
-
-
-@pytest.fixture(autouse=True)
-def eager_drafts(monkeypatch):
-    monkeypatch.setattr(Drafter, "observe", lambda *_: None)  # it goes by timings
-    monkeypatch.setattr("batching.scheduling.speculative._STALL_COST", 0)
-    monkeypatch.setattr("batching.scheduling.speculative._SEARCH_EVERY_TOKENS", 1)
+pytestmark = pytest.mark.usefixtures("eager_drafts")
 
 
-def fates(server):
-    found = re.findall(r'drafted_tokens_total{fate="(\w+)"} (\S+)', server.http.get("/metrics").text)
-    return {fate: float(count) for fate, count in found}
-
-
-def texts(server, prompt=PROMPT, **fields):
-    answer = server.post("completions", **{"prompt": prompt, "max_tokens": 60, "ignore_eos": True} | COIN | fields)
-    return [choice["text"] for choice in answer.raise_for_status().json()["choices"]]
+@pytest.fixture(scope="module")
+def server():
+    with serve(TINY, backend=HarshBackend(), dtype="float32", speculation="ngram") as server:
+        yield server
 
 
 @pytest.mark.parametrize("case", ["qwen3_5", "gemma4 with layer inputs and shared caches"])
@@ -48,12 +33,6 @@ def test_seeded_replies_are_the_same_with_drafts_also_after_a_preemption_and_fro
             assert all(count > 20 if speculation == "ngram" else not count for count in fates(server).values())
             server.http.post("/unload")
     assert found["ngram"] == found["off"] and len(set(found["off"][0])) == 3
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve(TINY, backend=HarshBackend(), dtype="float32", speculation="ngram") as server:
-        yield server
 
 
 def test_a_reply_that_repeats_takes_few_steps_and_keeps_its_limit_and_its_stop(server):
@@ -88,7 +67,7 @@ def test_a_request_whose_tokens_depend_on_each_other_gets_no_draft(fields, serve
 
 
 @pytest.mark.slow
-def test_drafts_run_through_kernels_and_graphs(tuned_device, short_warmup, tmp_path, caplog):  # noqa: F811
+def test_drafts_run_through_kernels_and_graphs(tuned_device, short_warmup, tmp_path, caplog):
     family_model(tmp_path, "qwen3_5")
     prompt = [40, 41, 40, 41, 41, 41, 40, 40, 40, 41]
     backend, options = TorchBackend(tuned_device), {"dtype": "float16", "max_input_len": 4, "speculation": "ngram"}

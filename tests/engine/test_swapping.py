@@ -1,6 +1,5 @@
 """Several models on one device, through the server. The clock and the device move only when a test says so."""
 
-import asyncio
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,30 +14,11 @@ from tests.support.direct import load, logits_at
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register, variant
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, wait_until
-from tests.watch.support import registry_of
+from tests.support.status import registry_of
+from tests.support.swapping import Clock, letters, states, status
 
 WEIGHTS_MIB, CONTEXT_MIB = 2.7, 2  # of the tiny model in float16
 ON_A_GPU = {"cache_tokens": None, "dtype": "float16", "embeddings": "device"}
-
-
-class Clock:
-    now = 0
-
-    def __call__(self):
-        return self.now
-
-
-def letters(server, model, count=2):
-    return server.complete("x", model=model, max_tokens=count).choices[0].text
-
-
-def status(server):
-    server.openai.models.list()  # the status does not wait for a listing
-    return asyncio.run_coroutine_threadsafe(server.engine.status(), server.loop).result()
-
-
-def states(server):
-    return {model.name: model.state for model in status(server).models}
 
 
 def test_200_alternating_requests_get_their_own_model_within_two_swaps(registry, backend):

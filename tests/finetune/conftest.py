@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from batching.finetune.training.trainer import LoraTrainer
-from tests.finetune.support import wait_until
+from tests.support.finetune import wait_until
 
 
 @pytest.fixture(autouse=True)

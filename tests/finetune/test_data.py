@@ -7,7 +7,7 @@ import pytest
 
 from batching.errors import InvalidRequest
 from batching.finetune.data import read_chats
-from tests.finetune.support import chat, lines
+from tests.support.finetune import chat, lines
 
 RECORDS = [chat(f"Grüß {n} 🫖", "ja\n" * n) for n in range(12)]
 MOST = 300

@@ -10,10 +10,10 @@ from websockets.sync.client import connect
 
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
-from tests.finetune.support import FACT, QUESTION, begin, chat, ended, events, job_request, lines, losses, upload
-from tests.sharing.conftest import add_tenant, bearer
 from tests.support.files import TINY, register
+from tests.support.finetune import FACT, QUESTION, begin, chat, ended, events, job_request, lines, losses, upload
 from tests.support.server import serve
+from tests.support.tenants import add_tenant, bearer
 
 RECORDS = [chat(QUESTION, FACT), chat("Grüß dich", "Servus\u2028!", "And?", "No more.")]
 CLEAN = lines(*RECORDS)

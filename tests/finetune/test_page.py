@@ -1,17 +1,17 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.finetune.support import begin, ended, losses
+from tests.support.browser import visit
 from tests.support.files import TINY
+from tests.support.finetune import begin, ended, losses
 from tests.support.server import serve
-from tests.watch.test_page import browser, page, visit  # noqa: F401
 
 pytestmark = pytest.mark.slow
 BLUE_PIXELS = """canvas => canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data
     .filter((red, at, all) => at % 4 === 0 && all[at + 2] > red + 100 && all[at + 3] > 200).length"""
 
 
-def test_the_page_shows_progress_and_the_loss_curve(page, tmp_path):  # noqa: F811
+def test_the_page_shows_progress_and_the_loss_curve(page, tmp_path):
     with serve(TINY) as server:
         visit(page, server.url)
         expect(page.locator("#jobs")).to_be_hidden()

@@ -12,9 +12,9 @@ import torch
 
 from batching.finetune.training.quantized_linear import Packed
 from batching.registry.store import Entry
-from tests.finetune.support import begin, chat, current, ended, events, lines, losses, wait_for_event, wait_until
 from tests.support.devices import SmallGPU
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register
+from tests.support.finetune import begin, chat, current, ended, events, lines, losses, wait_for_event, wait_until
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, server_process
 

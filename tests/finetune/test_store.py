@@ -13,7 +13,8 @@ import pytest
 
 from batching.finetune.disk import recover, replacing
 from batching.registry.store import Entry
-from tests.finetune.support import (
+from tests.support.files import COUNT, TINY, edit_weights, register, variant
+from tests.support.finetune import (
     SMALL,
     begin,
     chat,
@@ -27,7 +28,6 @@ from tests.finetune.support import (
     upload,
     wait_until,
 )
-from tests.support.files import COUNT, TINY, edit_weights, register, variant
 from tests.support.server import serve
 
 EARLIER = Path(__file__).with_name("earlier_release")

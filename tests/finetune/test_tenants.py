@@ -10,7 +10,8 @@ import pytest
 
 from batching.finetune import reader
 from batching.registry.store import Entry, editing
-from tests.finetune.support import (
+from tests.support.files import ANSWERS, COUNT, TINY, register
+from tests.support.finetune import (
     SMALL,
     acting_with,
     begin,
@@ -25,10 +26,9 @@ from tests.finetune.support import (
     wait_for_event,
     wait_until,
 )
-from tests.sharing.conftest import add_tenant, bearer
-from tests.support.files import ANSWERS, COUNT, TINY, register
 from tests.support.gated import Gate
 from tests.support.server import PATIENCE_S, serve
+from tests.support.tenants import add_tenant, bearer
 
 MIB = 1 << 20
 ADMIN_KEY = "secret"

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from batching.registry.store import Entry
-from tests.finetune.support import FACT, QUESTION, begin, chat, ended, lines, losses, teach_a_fact
-from tests.gguf.support import ENDS
 from tests.support.families import CASES, family_model
 from tests.support.files import MODELS, SMOLLM, TINY, register
+from tests.support.finetune import FACT, QUESTION, begin, chat, ended, lines, losses, teach_a_fact
+from tests.support.gguf import ENDS
 from tests.support.server import serve, user
 
 TALKS = [("Hi", "Hello, and a good day to you, whoever you may be.", QUESTION, FACT), (QUESTION, "No."), ("A", "B")]

@@ -28,13 +28,13 @@ from batching.runtime.device import Device
 from batching.runtime.native import NativeModel
 from batching.settings import Loading
 from batching.types.memory import Capacity
-from tests.engine.test_swapping import status
 from tests.memory.files import FORMATS, HIDDEN, TOKENS, WIDE, gguf_model, quantized
 from tests.support.devices import SmallGPU
 from tests.support.direct import InlineContext, describe
 from tests.support.families import CASES, family_model
 from tests.support.files import MODELS, QUANTIZED, edit_weights, variant
 from tests.support.server import serve
+from tests.support.swapping import status
 
 ROOM_BYTES = 8 << 30
 LARGER = {

@@ -3,6 +3,7 @@ import torch
 
 from batching.ops.cpu import library
 from batching.ops.cpu.layers import cpu_kernels
+from tests.support.dtypes import compiles_kernels
 
 BEST = library.instruction_flags()
 
@@ -14,3 +15,9 @@ def c_kernels(request, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.manual_seed(0)
     return cpu_kernels()
+
+
+# Triton's interpreter gives garbage in bfloat16.
+@pytest.fixture(params=["float16", "bfloat16"] if compiles_kernels() else ["float16"])
+def dtype(request):
+    return getattr(torch, request.param)

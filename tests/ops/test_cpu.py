@@ -24,10 +24,10 @@ from batching.runtime.check import check
 from batching.runtime.device import Device
 from batching.types.model import SLOT_RANKS
 from batching.types.step import NO_WINDOW
-from tests.ops.matrices import chooser, of_type
-from tests.ops.test_kernels import PADDING, mixed_step
+from tests.support.attention import PADDING, mixed_step
 from tests.support.direct import describe, load, logits_at, relative_error
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY
+from tests.support.matrices import chooser, of_type
 from tests.support.server import serve
 
 GPTQ = MODELS / "tiny-gptq"

@@ -14,9 +14,9 @@ from batching.ops.matmul.base import ExpertWeights, Target
 from batching.ops.matmul.cpu import CpuMatmulBackend
 from batching.ops.quantized import Quantized
 from batching.ops.reference.moe import Routes
-from tests.ops import matrices
-from tests.ops.matrices import file_bits, matrix
+from tests.support import matrices
 from tests.support.direct import relative_error
+from tests.support.matrices import file_bits, matrix
 
 pytestmark = pytest.mark.usefixtures("c_kernels")
 

@@ -1,6 +1,5 @@
 """Each Triton kernel against its twin, and the twin of attention against a formula."""
 
-# ruff: noqa: F811
 import dataclasses
 import math
 
@@ -16,13 +15,10 @@ from batching.ops.reference.lora import example
 from batching.ops.reference.rope import HeadNorms, Projected
 from batching.ops.triton.launch import diverted
 from batching.types.step import NO_WINDOW
-from tests.ops.matrices import of_type
+from tests.support.attention import PADDING, mixed_step
 from tests.support.direct import relative_error
-from tests.support.dtypes import dtype, roundings  # noqa: F401
-
-# Position of the first token, and count: three decodes, a chunk of two tiles, a chunk that starts a prompt.
-SEQUENCES = [(0, 1), (127, 1), (200, 1), (70, 67), (0, 5)]
-PADDING = 3
+from tests.support.dtypes import roundings
+from tests.support.matrices import of_type
 
 
 @pytest.fixture(autouse=True)
@@ -30,25 +26,6 @@ def on_device(tuned_device):
     torch.manual_seed(0)
     with tuned_device.torch:
         yield
-
-
-@pytest.fixture
-def noise(dtype):
-    return lambda *shape: torch.randn(shape, dtype=dtype)
-
-
-def mixed_step(noise, kv_heads, head_dim, window=NO_WINDOW):
-    """Pages in random order, with NaN in every slot that no token has reached or that is behind the window."""
-    table = torch.randperm(6 * 13, dtype=torch.int32).view(6, 13)
-    cache = LayerCache(*torch.full((2, 6 * 13, kv_heads, 16, head_dim), math.nan, dtype=noise(0).dtype))
-    rows, positions = [], []
-    for row, (start, count) in enumerate([*SEQUENCES, (0, 0)]):
-        rows, positions = rows + [row] * count, positions + list(range(start, start + count))
-        filled = torch.arange(max(0, start + 1 - window), start + count)
-        for part in cache[:2]:
-            part[table[row, filled // 16], :, filled % 16] = noise(len(filled), kv_heads, head_dim)
-    numbers = [rows + [5] * PADDING, positions + [0] * PADDING, [1, 1, 1, 0, 0, 0], [[3, 64], [67, 3], [70, 5], [0, 0]]]
-    return cache, Batch(*(torch.tensor(each, dtype=torch.int32) for each in numbers), table, kv_heads, window)
 
 
 @pytest.mark.parametrize("ordered", [False, True])

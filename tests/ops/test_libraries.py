@@ -12,10 +12,10 @@ import torch
 from batching.checkpoint.quant import exl2
 from batching.errors import ModelError
 from batching.ops.quantized import Quantized, unpack
-from tests.ops.matrices import chooser, matrix, of_type
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, recorded
+from tests.support.matrices import chooser, matrix, of_type
 
 
 class HummingLayer(torch.nn.Module):

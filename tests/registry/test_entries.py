@@ -12,8 +12,8 @@ from batching.checkpoint.gguf import source as gguf_source
 from batching.registry.catalog import Catalog
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
-from tests.gguf.support import RECITER
 from tests.support.files import ANSWERS, COUNT, TINY, register, variant
+from tests.support.gguf import RECITER
 from tests.support.server import PATIENCE_S, serve
 
 

@@ -12,9 +12,9 @@ from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.registry.adapters import BASE_RECORD, record_base
 from batching.registry.fingerprint import fingerprint
-from tests.gguf.support import FIXTURES, RECITER
-from tests.registry.support import negate, overwrite_in_place, small_adapter, trained_adapter
 from tests.support.files import MODELS, TINY, variant
+from tests.support.gguf import FIXTURES, RECITER
+from tests.support.registry import negate, overwrite_in_place, small_adapter, trained_adapter
 from tests.support.server import serve
 
 

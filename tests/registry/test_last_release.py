@@ -8,11 +8,11 @@ import pytest
 
 from batching.api.key_file import editing_tenants
 from batching.registry.store import editing
-from tests.gguf.support import RECITER
-from tests.registry.support import small_adapter
-from tests.sharing.conftest import add_tenant, bearer
 from tests.support.files import TINY
+from tests.support.gguf import RECITER
+from tests.support.registry import small_adapter
 from tests.support.server import serve
+from tests.support.tenants import add_tenant, bearer
 
 WRITTEN = Path(__file__).with_name("release_d05bcb9")
 KEYS = {"ann": "sk-" + "a" * 64, "bob": "sk-" + "b" * 64, "root": "sk-" + "c" * 64}

@@ -13,12 +13,12 @@ from batching.errors import UnknownModel
 from batching.registry.catalog import Catalog
 from batching.settings import ModelSettings
 from batching.types.caller import Caller, acting_as
-from tests.gguf.support import RECITER
-from tests.registry.support import ollama_model, small_adapter, trained_adapter, write_registry
-from tests.sharing.conftest import add_tenant, bearer
 from tests.support.files import TINY, variant
+from tests.support.gguf import RECITER
+from tests.support.registry import ollama_model, small_adapter, trained_adapter, write_registry
 from tests.support.server import serve
-from tests.watch.support import listen
+from tests.support.status import listen
+from tests.support.tenants import add_tenant, bearer
 
 ALL = {"ann", "bob", "admin"}
 

@@ -11,8 +11,8 @@ from batching.registry.catalog import Catalog
 from batching.registry.store import Entry, read_registry
 from batching.settings import ModelSettings
 from tests.support.files import ANSWERS, COUNT, TINY, register, variant
+from tests.support.prompts import request_for
 from tests.support.server import serve
-from tests.text.test_prompts import request_for
 
 VERSION_1 = {
     "version": 1,

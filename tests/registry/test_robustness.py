@@ -16,10 +16,10 @@ from batching.errors import RegistryError, UnknownModel
 from batching.registry.catalog import Catalog
 from batching.registry.store import Entry, read_registry
 from batching.settings import ModelSettings
-from tests.registry.support import small_adapter, write_registry
-from tests.sharing.conftest import add_tenant
 from tests.support.files import TINY, register, variant
+from tests.support.registry import small_adapter, write_registry
 from tests.support.server import serve
+from tests.support.tenants import add_tenant
 
 
 def work_of(job):

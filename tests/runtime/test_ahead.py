@@ -17,11 +17,11 @@ from batching.runtime.runner import DecoderRunner
 from batching.runtime.step_buffer import Shape
 from batching.types.memory import Capacity, DeviceDefaults
 from batching.types.step import ScheduledTokens, StepPlan
-from tests.split.support import CutBackend, NumberedGPU, references_on_numbered_gpus
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.families import family_model
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY
+from tests.support.pipeline import CutBackend, NumberedGPU, references_on_numbered_gpus
 from tests.support.server import serve, wait_until
 
 

@@ -15,9 +15,8 @@ from batching.runtime.check import examine_kernels
 from batching.runtime.device import GPU
 from batching.runtime.graphs import Graphs
 from batching.settings import Sampling
-from batching.types.memory import Capacity
 from benchmarks.random_model import Shape, write
-from tests.engine.test_batching import mixed_prompts, run_all
+from tests.support.batches import assert_nothing_stood_in, mixed_prompts, run_all
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import (
     holds_nothing,
@@ -34,25 +33,6 @@ from tests.support.files import ANSWERS, COUNT, MODELS, QUANTIZED, SAID, TINY, r
 from tests.support.server import serve
 
 gpu = pytest.mark.gpu
-
-
-@pytest.fixture
-def short_warmup(triton, monkeypatch):
-    """The interpreter takes a quarter of a second for each tile of weights."""
-    from batching.ops.triton.grouped_matmul import Tile
-
-    if not torch.cuda.is_available():
-        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_TOKENS", (2,))
-        monkeypatch.setattr("batching.ops.triton.grouped_matmul._TILES", {Tile(16, 128, 1): ()})
-        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_SLOTS", ())
-        monkeypatch.setattr(warmup, "_CAPACITY", Capacity(16, 8, 3, 4))
-        monkeypatch.setattr(warmup, "_REQUESTS", [(2, sampling) for _, sampling in warmup._REQUESTS[1:2]])
-
-
-def assert_nothing_stood_in(runner, caplog):
-    assert not set(dataclasses.astuple(runner.kernels)) & set(dataclasses.astuple(REFERENCE_KERNELS))
-    assert "SLOW PATH" not in caplog.text
-    assert runner.graphs.replays > 0
 
 
 def small_model(folder, format):

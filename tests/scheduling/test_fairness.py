@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from batching.scheduling.fairness import OVERDUE_TOKENS, PATIENCE_STEPS
-from tests.scheduling.test_scheduler import Bench, expected_reply, request
+from tests.support.scheduler import Bench, expected_reply, request
 
 FEW_STEPS = 6
 # What the flood uses up.

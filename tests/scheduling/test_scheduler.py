@@ -1,156 +1,16 @@
 """The scheduler against an imaginary device, which keeps in each cache slot the whole prefix that produced it."""
 
 import random
-from collections import Counter, deque
 
 import pytest
 
 from batching.errors import ContextOverflow
 from batching.scheduling.kv_cache.pool import Pool
 from batching.scheduling.pacing import Pacer
-from batching.scheduling.scheduler import Scheduler
-from batching.settings import Sampling
-from batching.types.memory import Capacity
-from batching.types.request import Request
-from batching.types.step import NO_WINDOW, PAGE_TOKENS, StepResult
 from tests.support.direct import holds_nothing
+from tests.support.scheduler import Bench, expected_reply, request
 
 END = 0
-
-
-def next_token(prefix):
-    """After a first token of 3 or 4, the text mostly repeats itself."""
-    drawn = hash(tuple(prefix)) % 61
-    return prefix[-5] if prefix[0] in (3, 4) and len(prefix) > 5 and drawn % 15 else drawn
-
-
-def request(prompt, max_tokens=None, end_tokens=(), shared=0, **party):
-    fields = {"shared_tokens": shared} | party
-    return Request(None, tuple(prompt), Sampling(), 0, max_tokens, frozenset(end_tokens), **fields)
-
-
-def expected_reply(asked, context):
-    tokens = list(asked.prompt)
-    while len(tokens) < min(context, len(asked.prompt) + (asked.max_tokens or context)):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in asked.end_tokens:
-            break
-    return tokens[len(asked.prompt) :]
-
-
-class Bench:
-    def __init__(self, context=96, step_tokens=32, rows=4, pages=12, elapsed_s=0.0, **kinds):
-        self.scheduler = Scheduler(Capacity(context, step_tokens, rows, pages, **kinds), b"root")
-        self.replies, self.finishes, self.plans = {}, {}, []
-        self.in_flight = deque()
-        self._elapsed_s = elapsed_s
-        self._rows, self._slots, self._states = {}, {}, {}
-
-    def add(self, asked):
-        sequence = self.scheduler.add(asked)
-        self.replies[sequence] = []
-        return sequence
-
-    def launch(self):
-        if plan := self.scheduler.plan():
-            capacity, tokens = self.scheduler.capacity, sum(work.tokens + len(work.draft) for work in plan.work)
-            assert 0 < tokens <= (capacity.logit_rows if plan.stepwise else capacity.step_tokens)
-            assert not (plan.stepwise and self.in_flight)
-            assert len({work.row for work in plan.work}) == len(plan.work)
-            assert sorted(plan.work, key=lambda work: work.tokens > 1) == list(plan.work)
-            self.in_flight.append(plan)
-            self.plans.append(plan)
-        self.check()
-        return plan
-
-    def retire(self):
-        plan = self.in_flight.popleft()
-        for row in plan.vacated_rows:
-            del self._rows[row]
-        for each in plan.admissions:
-            assert each.row not in self._rows
-            tables = [list(table) for table in each.page_tables]
-            self._rows[each.row] = {"tokens": list(each.tokens), "tables": tables}
-            self._rows[each.row]["state"] = each.state
-            if each.snapshot is not None:
-                self._states[each.state] = self._states[each.snapshot]
-        result = StepResult(tuple(map(self._compute, plan.work)), {}, self._elapsed_s)
-        for work in plan.work:
-            if work.snapshot is not None:
-                self._states[work.snapshot] = self._states[self._rows[work.row]["state"]]
-        for output in self.scheduler.retire(result):
-            assert output.sequence not in self.finishes
-            self.replies[output.sequence].append(output.token)
-            if output.finish:
-                self.finishes[output.sequence] = output.finish
-        self.check()
-
-    def drain(self):
-        for _ in range(20000):
-            if self.scheduler.idle:
-                return
-            while len(self.in_flight) < 2 and self.launch():
-                pass
-            assert self.in_flight, "work is left, but nothing can be planned"
-            self.retire()
-        pytest.fail("the work never ends")
-
-    def answer(self, *arguments, **options):
-        """Run one request alone. Returns its tokens, and how many of its prompt the device computed."""
-        sequence, before = self.add(request(*arguments, **options)), len(self.plans)
-        self.drain()
-        computed = sum(work.tokens for plan in self.plans[before:] for work in plan.work)
-        return sequence.tokens, computed - len(self.replies[sequence]) + 1
-
-    def _compute(self, work):
-        row = self._rows[work.row]
-        for table, place, page in work.new_pages:
-            assert place == len(row["tables"][table])
-            row["tables"][table].append(page)
-        start, known = work.start, work.start + work.tokens
-        assert known <= len(row["tokens"]) and work.samples == (known == len(row["tokens"]))
-        text = [*row["tokens"][:known], *work.draft]
-        for table, (pages, window) in enumerate(
-            zip(row["tables"], (NO_WINDOW, self.scheduler.capacity.window), strict=False)
-        ):
-            for position in reversed(range(max(0, start + 1 - window), len(text))):
-                slot = table, pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-                if position >= start:
-                    self._slots[slot] = text[: position + 1]
-                assert self._slots[slot] == text[: position + 1], "a sequence reads what another wrote"
-        if self.scheduler.capacity.states:
-            assert not start or self._states[row["state"]] == row["tokens"][:start], "it has another's state"
-            self._states[row["state"]] = text[:known]
-        while work.samples and row["tokens"] == text[: len(row["tokens"])]:
-            row["tokens"].append(next_token(row["tokens"]))
-        return tuple(row["tokens"][known:]) if work.samples else ()
-
-    def check(self):
-        scheduler, cache = self.scheduler, self.scheduler.cache
-        holders = {*scheduler.running, *scheduler.leaving}
-        assert len({sequence.row for sequence in holders}) == len(holders) <= scheduler.capacity.rows
-        assert all(sequence.in_flight for sequence in scheduler.leaving)
-        for kind in cache.kinds:
-            assert kind.held.keys() == holders
-            named = set(kind.pool.by_name.values())
-            if kind is cache.states:
-                snapshots = [
-                    work.snapshot for plan in self.in_flight for work in plan.work if work.snapshot is not None
-                ]
-                users = Counter(written := [*kind.held.values(), *snapshots])
-            else:
-                users = Counter(page for held in kind.held.values() for page in held.pages)
-                written = [
-                    page for each, held in kind.held.items() for page in held.pages[each.settled_pages - held.first :]
-                ]
-            assert kind.pool.users == [users[slot] for slot in range(len(kind.pool.users))]
-            assert set(kind.pool.free) == set(range(len(kind.pool.users))) - set(users)
-            assert all(users[slot] == 1 and slot not in named for slot in written), "what is still written is shared"
-        for table in cache.tables[1:]:
-            for sequence, held in table.held.items():
-                assert (
-                    held.first >= (sequence.settled_pages * PAGE_TOKENS + 1 - scheduler.capacity.window) // PAGE_TOKENS
-                )
 
 
 KINDS = {

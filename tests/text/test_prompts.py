@@ -7,42 +7,17 @@ import pytest
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
-from batching.api.openai.chat import ChatBody
-from batching.api.openai.completions import CompletionBody
 from batching.errors import InvalidRequest, ModelError
-from batching.settings import ServerSettings
-from batching.text.replies import Replies
-from batching.types.request import Delta
-from tests.support.direct import describe
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, variant
+from tests.support.prompts import TOKENIZER, request_for
 from tests.support.server import serve, user
 
-TOKENIZER = Tokenizer.from_file(str(TINY / "tokenizer.json"))
 TALK = [
     {"role": "system", "content": "Be brief."},
     *user("Hi é"),
     {"role": "assistant", "content": "Yo"},
     *user("More"),
 ]
-
-
-class NotingEngine:
-    def __init__(self, model):
-        self.model = model
-
-    async def describe(self, name):
-        return self.model
-
-    async def generate(self, request):
-        self.request = request
-        yield Delta((), (), 0, "length")
-
-
-async def request_for(folder, body, **settings):
-    engine = NotingEngine(describe(folder, **settings))
-    asked = (ChatBody if "messages" in body else CompletionBody)(**body).translate()
-    [_ async for _ in Replies(engine, ServerSettings(timeout=600)).reply(asked)]
-    return engine.request
 
 
 async def prompt_for(messages, folder=TINY, **settings):

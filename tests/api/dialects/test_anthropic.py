@@ -5,7 +5,7 @@ import anthropic
 import pydantic
 import pytest
 
-from tests.api.dialects.shared import (
+from tests.support.dialects import (
     CITY,
     COLD,
     COMPARE,

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import ollama
 import pytest
 
-from tests.api.dialects.shared import COLD, COMPARE, FUNCTION, SUM, THINK, THOUGHT, WEATHER, ollama_client
+from tests.support.dialects import COLD, COMPARE, FUNCTION, SUM, THINK, THOUGHT, WEATHER, ollama_client
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import user
 

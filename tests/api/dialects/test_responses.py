@@ -6,7 +6,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.api.dialects.shared import COLD, COMPARE, FUNCTION, LONG_ARGUMENTS, LONG_CALL, SUM, THINK, THOUGHT, WEATHER
+from tests.support.dialects import COLD, COMPARE, FUNCTION, LONG_ARGUMENTS, LONG_CALL, SUM, THINK, THOUGHT, WEATHER
 from tests.support.files import ANSWERS, COUNT
 from tests.support.server import user
 

@@ -6,7 +6,7 @@ import anthropic
 import ollama
 import pytest
 
-from tests.api.dialects.shared import anthropic_client, ollama_client
+from tests.support.dialects import anthropic_client, ollama_client
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.gated import GatedBackend
 from tests.support.server import serve, user, wait_until

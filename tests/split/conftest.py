@@ -1,9 +1,0 @@
-import pytest
-
-from tests.split.support import references_on_numbered_gpus
-
-
-@pytest.fixture(autouse=True)
-def stand_in_kernels():
-    with references_on_numbered_gpus():
-        yield

@@ -1,0 +1,133 @@
+"""Stand-ins for the Hugging Face hub and for S3, on loopback."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tests.support.files import MODELS, TINY
+from tests.support.gguf import FIXTURES, RECITER
+from tests.support.registry import on_loopback
+from tests.support.server import wait_until
+
+COMMIT = "c" * 40
+PARTS = {f"F16/big-F16-{n:05}-of-00003.gguf": FIXTURES / f"qwen3-{n:05}-of-00003.gguf" for n in (1, 2, 3)}
+FILES = PARTS | {"config.json": TINY / "config.json"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+EXTRAS = dict.fromkeys(["pytorch_model.bin", "modeling.py", "onnx/config.json", "consolidated.safetensors"], b"no")
+EXL3 = json.dumps(json.loads(contents(TINY)["config.json"]) | {"quantization_config": {"quant_method": "exl3"}})
+BRANCHES = {
+    "main": contents(TINY) | EXTRAS,
+    "4.0bpw": contents(MODELS / "tiny-exl2-high"),
+    "exl3": contents(TINY) | {"config.json": EXL3.encode()},
+    "gguf": {name: path.read_bytes() for name, path in (PARTS | {"tiny-Q4_K_M.gguf": RECITER}).items()},
+}
+COMMITS = {branch: hashlib.sha1(branch.encode()).hexdigest() for branch in BRANCHES}
+TREES = {COMMITS[branch]: files for branch, files in BRANCHES.items()}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        route, _, rest = unquote(urlsplit(self.path).path).partition("/owner/repo")[2].strip("/").partition("/")
+        revision, _, name = (rest or "main").partition("/")
+        commit = COMMITS.get(revision, revision)
+        if commit not in TREES:
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif route == "tree":
+            listed = [
+                {"type": "file", "path": n, "size": len(data), "oid": commit} for n, data in TREES[commit].items()
+            ]
+            self.answer(200, json.dumps(listed).encode())
+        elif route != "resolve":
+            self.answer(200, json.dumps({"id": "owner/repo", "sha": commit}).encode())
+        elif self.command == "GET" and name == self.server.stalls_on:
+            self.answer(200, TREES[commit][name][:999], {"Content-Length": len(TREES[commit][name])})
+            self.server.stalled.set()
+            self.rfile.read()  # until the client is gone
+        else:
+            self.server.fetched += [name] * (self.command == "GET")
+            self.answer(200, TREES[commit][name], {"X-Repo-Commit": commit})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        usual = {"Content-Length": len(body), "X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        for header in (usual | (headers or {})).items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def stand_in_hub(tmp_path, monkeypatch):
+    with on_loopback(Hub) as server:
+        server.fetched, server.stalls_on, server.stalled = [], None, threading.Event()
+        for name, value in {
+            "HF_ENDPOINT": server.url,
+            "HF_HOME": tmp_path / "hf",
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+        }.items():
+            monkeypatch.setenv(name, str(value))
+        # This process has read those already.
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+        yield server
+
+
+@contextmanager
+def seaweedfs(tmp_path, monkeypatch):
+    from s3fs import S3FileSystem
+
+    if not shutil.which("weed"):
+        (pytest.fail if os.environ.get("BATCHING_NEVER_SKIP") else pytest.skip)("SeaweedFS (weed) is not installed")
+    with ExitStack() as held:
+        services = [f"{name}.port{kind}" for name in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        ports = {name: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in services}
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    variables = {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "testsecret", "EC2_METADATA_DISABLED": "true"}
+    for name, value in (variables | {"ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    flags = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -s3 -s3.port.iceberg=0 -master.telemetry=false"
+    flags += " -master.volumeSizeLimitMB=64 -volume.max=100"
+    (tmp_path / "weed").mkdir()
+    command = ["weed", "server", f"-dir={tmp_path}/weed", *flags.split(), *(f"-{n}={p}" for n, p in ports.items())]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+
+        def listens():
+            assert process.poll() is None, "SeaweedFS did not start"
+            with suppress(OSError), socket.create_connection(("127.0.0.1", ports["s3.port"])):
+                return True
+
+        try:
+            wait_until(listens)
+            bucket = S3FileSystem(skip_instance_cache=True)
+            bucket.mkdir("models")
+            yield bucket
+        finally:
+            process.kill()
