@@ -20,7 +20,7 @@ applications:
             # - {model_id: support, model_source: s3://models/support-awq, max_seq_len: 8192}
 
       - name: engine
-        ray_actor_options: {num_cpus: 1, num_gpus: 1}  # without a card, num_gpus: 0
+        ray_actor_options: {num_cpus: 1, num_gpus: 1}  # without a GPU, num_gpus: 0
         autoscaling_config:
           min_replicas: 0
           initial_replicas: 1

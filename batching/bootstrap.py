@@ -21,7 +21,7 @@ TORCH_BUILDS = "https://download.pytorch.org/whl"
 
 
 def driver_cuda() -> int | None:
-    """The newest major version of CUDA that the driver runs, or None without a card."""
+    """The newest major version of CUDA that the driver runs, or None without a GPU."""
     if not shutil.which("nvidia-smi"):
         return None
     report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, check=False)
@@ -98,7 +98,7 @@ def main() -> None:
         program = [PYTHON, str(ROOT / "server.py"), *arguments]
     elif command == ["test"]:
         install(["test"])
-        # A process for each core, but only one on a card, where each model takes all free memory.
+        # A process for each core, but only one on a GPU, where each model takes all free memory.
         workers = 0 if driver_cuda() else min(os.cpu_count() or 1, 6)
         os.environ.setdefault("OMP_NUM_THREADS", "1")
         program = [PYTHON, "-m", "pytest", f"--numprocesses={workers}", "--dist=worksteal", *arguments]

@@ -177,7 +177,7 @@ class Loading(Record):
     kernels: Literal["auto", "humming", "triton", "exllamav2", "cpu", "torch"] = "auto"
     """Whose kernels multiply quantized weights; torch also replaces every other kernel."""
     embeddings: Literal["auto", "device", "host"] = "auto"
-    """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the card."""
+    """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the GPU."""
     cache_8bit: bool = False
     """Keep the KV cache in 8 bits, which nearly doubles the context that fits."""
     load_in_4bit: bool = False
@@ -193,7 +193,7 @@ class Loading(Record):
     lora_ranks: int | None = Field(None, ge=0, le=4096)
     """Room for the adapters of one batch, as the sum of their ranks; by default 16 to 256, in 1/64 of the device."""
     tensor_parallel: int = Field(1, ge=1, le=64)
-    """Share every layer among this many cards, each driven by a process of its own."""
+    """Share every layer among this many GPUs, each driven by a process of its own."""
 
 
 class ModelSettings(Sampling, Loading):
@@ -283,7 +283,7 @@ def _sizes(given: Any) -> Any:
 
 def _some(sizes: tuple[float, ...]) -> tuple[float, ...]:
     if sizes and not any(sizes):
-        raise ValueError("it leaves every card unused; for that, use --device cpu")
+        raise ValueError("it leaves every GPU unused; for that, use --device cpu")
     return sizes
 
 
@@ -295,11 +295,11 @@ class ServerSettings(Limits):
     port: int = Field(8000, ge=0, le=65535)
     """Port to listen on; 0 takes a free one."""
     device: str | None = None
-    """cpu, cuda:N, cuda for all cards, or several joined by commas; by default all cards and then the CPU."""
+    """cpu, cuda:N, cuda for all GPUs, or several joined by commas; by default all GPUs and then the CPU."""
     memory_limit: float | None = Field(None, gt=0)
-    """Use each card, or the CPU without one, as if it had only this many GiB."""
+    """Use each GPU, or the CPU without one, as if it had only this many GiB."""
     gpu_split: Annotated[tuple[Annotated[float, Field(ge=0)], ...], BeforeValidator(_sizes), AfterValidator(_some)] = ()
-    """Most GiB to use on each card, such as 16,24; a card with 0 or no number stays unused."""
+    """Most GiB to use on each GPU, such as 16,24; a GPU with 0 or no number stays unused."""
     max_loaded_models: int = Field(3, ge=1)
     """Most models on the device at once, if they fit together."""
     swap_wait: float = Field(10, ge=0)

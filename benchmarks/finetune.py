@@ -1,4 +1,4 @@
-"""Train a few steps through a server on a card, beside a stream, and report the speed and the peak of memory."""
+"""Train a few steps through a server on a GPU, beside a stream, and report the speed and the peak of memory."""
 
 import argparse
 import json

@@ -1,6 +1,6 @@
 """Measure every speed target, through HTTP with streaming on. Run it as `python -m benchmarks.targets`.
 
-It starts a server for each group of rows. With a card, it writes the random models that FOLDER lacks, 32 GB in all.
+It starts a server for each group of rows. With a GPU, it writes the random models that FOLDER lacks, 32 GB in all.
 """
 
 import argparse
@@ -46,8 +46,8 @@ CONSTRAINED = {"response_format": {"type": "json_schema", "json_schema": {"name"
 REPEATING = {"temperature": 20, "top_k": 2, "logit_bias": {"1000": 100, "1001": 40}}
 NEVER_REPEATING = {"temperature": 2}
 COPY_RATE = """from batching.report.machine import copy_bytes_per_s
-from batching.runtime.device import Card
-print(copy_bytes_per_s(Card(0)))"""
+from batching.runtime.device import GPU
+print(copy_bytes_per_s(GPU(0)))"""
 GPU_NAME = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 
 Measure = Callable[[Workload], Awaitable[float]]
@@ -165,7 +165,7 @@ class Benchmark:
 
 
 class Unmeasured:
-    """Stands in for Benchmark where there is no card."""
+    """Stands in for Benchmark where there is no GPU."""
 
     def __init__(self) -> None:
         self.rows: dict[str, Row] = {}
@@ -238,7 +238,7 @@ def open_benchmark(session: aiohttp.ClientSession, arguments: argparse.Namespace
     arguments.folder.mkdir(parents=True, exist_ok=True)
     # In a process of its own, whose CUDA context then takes no memory from the servers.
     bytes_per_s = float(subprocess.check_output([sys.executable, "-c", COPY_RATE], cwd=HERE.parent))
-    print(f"The card copies {bytes_per_s / 1e12:.2f} TB/s.\n")
+    print(f"The GPU copies {bytes_per_s / 1e12:.2f} TB/s.\n")
     print(
         "| Work | Measured | Against | Of the limit | Graph replays | Eager launches | Fallbacks | Drafts kept |"
         f"\n{'|---' * 8}|"
@@ -287,12 +287,12 @@ async def measure(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to each server on the card.")
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to each server on the GPU.")
     parser.add_argument("folder", type=Path, nargs="?", default=FOLDER)
-    parser.add_argument("--groups", nargs="+", choices=[*PARTS, *GROUPS], default=PARTS, help="gpu is all on the card")
-    parser.add_argument("--peer", help="URL of another server that runs FOLDER/8b-gptq on the same card")
+    parser.add_argument("--groups", nargs="+", choices=[*PARTS, *GROUPS], default=PARTS, help="gpu is all on the GPU")
+    parser.add_argument("--peer", help="URL of another server that runs FOLDER/8b-gptq on the same GPU")
     parser.add_argument("--llama-cpp", type=cpu.built_source, help=cpu.built_source.__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="requests that each client of the card sends in turn")
+    parser.add_argument("--rounds", type=int, default=2, help="requests that each client of the GPU sends in turn")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pause", type=float, default=1, help="seconds of rest before each turn on the CPU")
     parser.add_argument("--json", type=Path, help="file for the rows, from which chart.py draws")

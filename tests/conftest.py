@@ -34,7 +34,7 @@ def pytest_make_collect_report(collector):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("there is no CUDA card")
+        pytest.skip("there is no CUDA GPU")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,14 +59,14 @@ def triton():
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
 def tuned_device(request, triton):
-    """A real card, or a CPU that acts as one and runs the Triton kernels in their interpreter."""
+    """A real GPU, or a CPU that acts as one and runs the Triton kernels in their interpreter."""
     from batching.runtime.device import GPU
     from tests.support.devices import InterpretedGPU
 
     if request.param == "gpu":
         return GPU(0)
     if HAS_GPU:
-        pytest.skip("the card runs this test instead")
+        pytest.skip("the GPU runs this test instead")
     return InterpretedGPU()
 
 

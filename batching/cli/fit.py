@@ -37,7 +37,7 @@ from batching.vision.checkpoint.stored import StoredTower
 def describe_fit(
     model: ModelInfo, device: str | None, memory_limit_gib: float | None, gpu_split: tuple[float, ...] = ()
 ) -> str:
-    """Raises if it cannot fit. A limit stands for the device's size, so it may describe another machine's card."""
+    """Raises if it cannot fit. A limit stands for the device's size, so it may describe another machine's GPU."""
     machine = ServerSettings(device=device, memory_limit=memory_limit_gib, gpu_split=gpu_split)
     return "\n".join([_describe_memory(model, machine), *unmet_settings(model)])
 
@@ -123,7 +123,7 @@ def _find_devices(machine: ServerSettings) -> list[tuple[DeviceSpace, int]]:
     """Each with its size."""
     gpus, found = [] if machine.device == "cpu" else _gpus(), []
     count = len(gpus)
-    if machine.gpu_split or (machine.memory_limit and machine.device):  # these describe cards that need not be here
+    if machine.gpu_split or (machine.memory_limit and machine.device):  # these describe GPUs that need not be here
         named = (int(index) + 1 for index in re.findall(r"\d+", machine.device or ""))
         count = max(count, 1, len(machine.gpu_split), *named)
     for gpu, limit_gib, note in choose_devices(machine, count, "nvidia-smi lists"):
@@ -131,7 +131,7 @@ def _find_devices(machine: ServerSettings) -> list[tuple[DeviceSpace, int]]:
             size = int(limit_gib * GIB) if limit_gib else psutil.virtual_memory().total
             found.append((DeviceSpace(f"the CPU{note}", False, CPU_DEFAULTS, size), size))
         else:
-            name, mib = gpus[gpu] if gpu < len(gpus) else ("a card", 0)
+            name, mib = gpus[gpu] if gpu < len(gpus) else ("a GPU", 0)
             size = int(limit_gib * GIB) if limit_gib else mib << 20
             name += f" ({mib / 1024:.0f} GiB)" * bool(mib) + note
             found.append((DeviceSpace(name, True, GPU_DEFAULTS, gpu_budget(size, 0)), size))

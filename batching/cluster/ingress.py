@@ -1,4 +1,4 @@
-"""The same application as on one machine, with the fleet in the engine's place. It needs no card."""
+"""The same application as on one machine, with the fleet in the engine's place. It needs no GPU."""
 
 import asyncio
 from typing import Any

@@ -50,7 +50,7 @@ class DeviceThread(ThreadPoolExecutor):
             raise DeviceLost(self.loss)
 
     def _watch(self, job: Callable[[], T]) -> T:
-        """After most errors a card goes on. After some, every call fails until the process has ended."""
+        """After most errors a GPU goes on. After some, every call fails until the process has ended."""
         self.check()
         try:
             return job()

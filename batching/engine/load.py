@@ -14,7 +14,7 @@ from batching.types.model import ModelInfo
 
 log = logging.getLogger(__name__)
 
-_STAGE_ENDS = 0.0, 0.8, 0.85, 0.95, 1.0  # weights, then on a card three stages for its kernels
+_STAGE_ENDS = 0.0, 0.8, 0.85, 0.95, 1.0  # weights, then on a GPU three stages for its kernels
 
 
 class Load:

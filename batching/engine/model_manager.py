@@ -141,7 +141,7 @@ class ModelManager:
     ) -> None:
         """The models that `placement` involves must be idle until `on_room` is called."""
         name, began, was_read = newcomer.model.name, time.monotonic(), newcomer.is_read
-        turns = len({share.layers for share in newcomer.shares})  # cards that share layers load at once
+        turns = len({share.layers for share in newcomer.shares})  # GPUs that share layers load at once
         self.load = load = Load(newcomer.model, self._device, self._shared.owns_process, turns)
         try:
             for weights in placement.leaving:

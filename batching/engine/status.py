@@ -54,7 +54,7 @@ class DeviceStatus:
 @dataclass(frozen=True, slots=True)
 class Status:
     models: tuple[ModelStatus, ...]  # loaded ones first
-    devices: tuple[DeviceStatus, ...]  # beside cards, the CPU only while it holds layers
+    devices: tuple[DeviceStatus, ...]  # beside GPUs, the CPU only while it holds layers
     stuck: bool  # a step has taken far longer than any should
     asleep_bytes: int  # weights in host memory
     prompt_cache_bytes: int  # in host memory

@@ -57,7 +57,7 @@ def _ends(load: WeightLoader, home: Home) -> tuple[Embeddings, Linear]:
     stored = load.checkpoint.matrix("model.embed_tokens", config.hidden, config.vocabulary)
     matrix = load.context.on_device(partial(stored, device))
     tied = config.tied_head and "lm_head.weight" not in load.checkpoint
-    # Widening to float32 waits for the lookup, and the head then has a better product of its own.
+    # Widening to float32 waits for the lookup, and the head then has a better matmul of its own.
     if isinstance(matrix, Tensor) and dtype != torch.float32:
         matrix = matrix.to(dtype)
     shared = tied and isinstance(matrix, Tensor) and matrix.dtype == dtype

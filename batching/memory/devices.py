@@ -14,7 +14,7 @@ class Chosen(NamedTuple):
 
 
 def choose_devices(settings: ServerSettings, gpus: int, counter: str) -> list[Chosen]:
-    """In the order in which a model fills them. `counter` says who found that many cards."""
+    """In the order in which a model fills them. `counter` says who found that many GPUs."""
     name, limit, split = settings.device, settings.memory_limit, settings.gpu_split
     named: list[int | None] = []
     for each in [] if name is None else name.replace(" ", "").split(","):
@@ -26,10 +26,10 @@ def choose_devices(settings: ServerSettings, gpus: int, counter: str) -> list[Ch
     if len(set(named)) < len(named) or None in named[:-1]:
         raise DeviceError(f"--device is {name}, but must name each device once, and the CPU last.")
     if max(listed, default=-1) >= gpus:
-        raise DeviceError(f"--device is {name}, but {counter} {gpus} cards. `--check` says why.")
+        raise DeviceError(f"--device is {name}, but {counter} {gpus} GPUs. `--check` says why.")
     if len(split) > len(listed):
         found = f"--device names {len(listed)}" if name else f"{counter} {gpus}"
-        raise DeviceError(f"--gpu-split has sizes for {len(split)} cards, but {found}.")
+        raise DeviceError(f"--gpu-split has sizes for {len(split)} GPUs, but {found}.")
 
     note = f" under --memory-limit {limit:g}" if limit else ""
     if not listed:

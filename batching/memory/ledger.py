@@ -14,10 +14,10 @@ from batching.types.step import PAGE_TOKENS
 GIB = 1 << 30
 CPU_DEFAULTS = DeviceDefaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
 GPU_DEFAULTS = DeviceDefaults(step_tokens=2048, rows=256, cache_bytes=None)
-_CUDA_BYTES = GIB // 2  # about what CUDA itself takes on a card
+_CUDA_BYTES = GIB // 2  # about what CUDA itself takes on a GPU
 _TOKENS_PER_ROW = 256  # by default, no more rows than the cache could fill with short conversations
 _USUAL_TOKENS, _FEW_CONVERSATIONS = 4096, 4
-_MOST_PAGES = 1 << 20  # a tiny model would otherwise fill a card with more pages than the host can list
+_MOST_PAGES = 1 << 20  # a tiny model would otherwise fill a GPU with more pages than the host can list
 
 
 def headroom(gpu_bytes: int) -> int:
@@ -26,7 +26,7 @@ def headroom(gpu_bytes: int) -> int:
 
 
 def gpu_budget(gpu_bytes: int, reserved_bytes: int) -> int:
-    """What is left of a card that nobody else uses, when torch has reserved that much."""
+    """What is left of a GPU that nobody else uses, when torch has reserved that much."""
     return gpu_bytes - _CUDA_BYTES - reserved_bytes - headroom(gpu_bytes)
 
 
@@ -149,7 +149,7 @@ def size_cache(
         room = f"the cache holds only {pages * PAGE_TOKENS} tokens ({pages * page_bytes / GIB:.2f} GiB)"
         raise ModelError(f"--max-seq-len is {context}, but {room}. Lower it, or make room for a larger cache.")
     if pages < context_pages:
-        # Some of a card's pool is not promised, so that a small model can move in beside this one.
+        # Some of a GPU's pool is not promised, so that a small model can move in beside this one.
         unpromised = 0 if settings.cache_tokens or defaults.cache_bytes else min(pages // 8, GIB // page_bytes)
         context = (pages - unpromised) * PAGE_TOKENS
     sizes = context, step_tokens, rows, pages, costs.window, window_pages, states

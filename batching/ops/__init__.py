@@ -1,1 +1,1 @@
-"""Kernels, each beside its plain-torch twin."""
+"""Kernels, each beside its plain-torch reference."""

@@ -13,7 +13,7 @@ from batching.types.step import PAGE_TOKENS
 
 TILE_TOKENS = 128  # queries in one tile of the prefill kernel
 PEAK_CODE = 127
-_GATHER_TOKENS = 16384  # the twin copies out about this much context at a time
+_GATHER_TOKENS = 16384  # the reference copies out about this much context at a time
 
 
 class LayerCache(NamedTuple):
@@ -24,7 +24,7 @@ class LayerCache(NamedTuple):
     value_peaks: Tensor | None = None
 
     def read(self, rows: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Keys, then values. This and `write` serve the twins."""
+        """Keys, then values. This and `write` serve the references."""
         for part, peaks in ((self.keys, self.key_peaks), (self.values, self.value_peaks)):
             x = part.flatten(0, 2).index_select(0, rows)
             yield x if peaks is None else (x * (peaks.view(-1, 1).index_select(0, rows) / PEAK_CODE)).to(dtype)
@@ -39,7 +39,7 @@ class LayerCache(NamedTuple):
 
 
 class QueryGroup(NamedTuple):
-    """Tiles with equally many queries and contexts of similar length, which the twin attends to in one call."""
+    """Tiles with equally many queries and contexts of similar length, which the reference attends to in one call."""
 
     tokens: Tensor  # [tiles, queries]
     cache_rows: Tensor  # [tiles * kv_heads * context], into a cache viewed as [-1, head_dim]
@@ -59,7 +59,7 @@ class Batch:
     window: int  # a query sees this many tokens, itself included; pages behind them may be gone
     horizons: Tensor | None = None  # [tokens]: the last position that each sees, if not its own; it is in this step
 
-    # The rest serves the twins. It is computed once a step, and shared by all layers.
+    # The rest serves the references. It is computed once a step, and shared by all layers.
 
     @cached_property
     def write_rows(self) -> Tensor:

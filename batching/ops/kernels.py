@@ -1,4 +1,4 @@
-"""The set of kernels that a model runs on, apart from its matrix products. Each twin says what its kernel does."""
+"""The set of kernels that a model runs on, apart from its matmuls. Each reference says what its kernel does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from batching.layers.specs import Activation
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.reference import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
 
-# The twins that read tensors on the host, which a graph cannot do.
+# The references that read tensors on the host, which a graph cannot do.
 _READ_ON_HOST = "attend", "convolve", "delta_rule", "look_up", "sample"
 
 

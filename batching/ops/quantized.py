@@ -1,4 +1,4 @@
-"""The one description of a quantized matrix that every format is read into, and that every product is built from."""
+"""The one description of a quantized matrix that every format is read into, and that every matmul is built from."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace

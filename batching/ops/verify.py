@@ -1,4 +1,4 @@
-"""Compares kernels with their twins, on the very calls that a model makes."""
+"""Compares kernels with their references, on the very calls that a model makes."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -21,15 +21,15 @@ class Disagreement(Exception):
 def require_agreement(found: Tensor, expected: Tensor) -> None:
     if not expected.is_floating_point() and expected.dtype != torch.int8:  # an 8-bit cache may round the other way
         if not torch.equal(found, expected):
-            raise Disagreement("it disagrees with its twin")
+            raise Disagreement("it disagrees with its reference")
     elif expected.isfinite().all():  # an overflow in the model is no fault of the kernel
         error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
         if not error < _TOLERANCE:
-            raise Disagreement(f"it differs from its twin by {error:.1%}")
+            raise Disagreement(f"it differs from its reference by {error:.1%}")
 
 
 class KernelVerifier:
-    """`kernels` act as the twins do, and on the side try each candidate once for every form of call.
+    """`kernels` act as the references do, and on the side try each candidate once for every form of call.
 
     Each try runs within `guard`, which is given the kernel's name.
     """

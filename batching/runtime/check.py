@@ -50,12 +50,12 @@ class Finding:
 
 
 def check(device_name: str | None) -> bool:
-    """Print the findings. True if none is a problem; a machine without a card has none."""
+    """Print the findings. True if none is a problem; a machine without a GPU has none."""
     findings = examine_install(wants_gpu=device_name not in (None, "cpu"))
     try:
         device = open_device(device_name)
     except DeviceError as error:
-        findings.append(Finding("device", str(error), "Name a card that `nvidia-smi -L` lists, or leave out --device."))
+        findings.append(Finding("device", str(error), "Name a GPU that `nvidia-smi -L` lists, or leave out --device."))
     except RuntimeError as error:  # CUDA could not start
         findings.append(Finding("device", _first_line(error), _DEVICE_FIX))
     else:
@@ -77,7 +77,7 @@ def examine_install(wants_gpu: bool) -> list[Finding]:
     )
     driver_fix = "Install NVIDIA's current driver (under WSL, on Windows), and reboot."
     if not (program := shutil.which("nvidia-smi")):
-        state = "nvidia-smi is not installed; if there is an NVIDIA card, it needs its driver"
+        state = "nvidia-smi is not installed; if there is an NVIDIA GPU, it needs its driver"
         return [Finding("driver", state, driver_fix if wants_gpu else None), Finding("torch", build)]
     report = subprocess.run([program], capture_output=True, text=True, check=False)
     versions = re.search(r"Driver Version: ([\d.]+).*CUDA Version: ((\d+)[\d.]*)", report.stdout)
@@ -91,7 +91,7 @@ def examine_install(wants_gpu: bool) -> list[Finding]:
     if not torch.cuda.is_available():
         return [
             driver,
-            Finding("torch", f"{build}, and sees no card", "Check CUDA_VISIBLE_DEVICES, or Docker's --gpus."),
+            Finding("torch", f"{build}, and sees no GPU", "Check CUDA_VISIBLE_DEVICES, or Docker's --gpus."),
         ]
     return [driver, Finding("torch", build)]
 
@@ -132,7 +132,7 @@ def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
         elif name in verifier.failures:
             yield Finding(_subject(name), verifier.failures[name], _KERNEL_FIX)
         elif name in verifier.examined:
-            yield Finding(_subject(name), "agrees with its twin")
+            yield Finding(_subject(name), "agrees with its reference")
     for family in ("triton", "humming", *(["exllamav2"] if find_spec("exllamav2") else [])):
         name, fix = matmul_name(family), _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
         if name in faults:
@@ -146,7 +146,7 @@ def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
 
 def _subject(kernel: str) -> str:
     family = kernel.removesuffix(matmul_name(""))
-    return f"{kernel} kernel" if family == kernel else f"{family}'s quantized product"
+    return f"{kernel} kernel" if family == kernel else f"{family}'s quantized matmul"
 
 
 def _first_line(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""What differs between a CPU and a card. Everything above this file is the same code on both."""
+"""What differs between a CPU and a GPU. Everything above this file is the same code on both."""
 
 import gc
 import logging
@@ -40,7 +40,7 @@ class Device:
     captures_ahead = False  # whether graphs are captured for steps that have not come yet
     defaults = CPU_DEFAULTS
     limit_bytes = 1 << 60
-    worker_bytes = 0  # what a tensor-parallel worker holds of a card, which counts towards the limit
+    worker_bytes = 0  # what a tensor-parallel worker holds of a GPU, which counts towards the limit
     cache_folder: Path | None = None  # of a real GPU's launch shapes and kernel faults
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class GPU(Device):
 
     tuned = captures_ahead = True
     defaults = GPU_DEFAULTS
-    _entered = weakref.WeakSet["GPU"]()  # CUDA takes none of the other cards' memory
+    _entered = weakref.WeakSet["GPU"]()  # CUDA takes none of the other GPUs' memory
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -163,7 +163,7 @@ class GPU(Device):
         return min(free - headroom(total), limited) - grants.get("workspace", 0) // 2 - grants.get("training", 0)
 
     def drop_graphs(self) -> None:
-        gpus = {self, *self._entered}  # torch may free the workspaces of all cards at once
+        gpus = {self, *self._entered}  # torch may free the workspaces of all GPUs at once
         for gpu in gpus:
             gpu.synchronize()
         for gpu in gpus:
@@ -279,7 +279,7 @@ def open_devices(settings: ServerSettings) -> list[Device]:
         device.name += note
         if limit_gib:
             device.limit_bytes = int(limit_gib * GIB)
-    why = "" if settings.device or gpus else ", as torch finds no CUDA card (`--check` says why)"
+    why = "" if settings.device or gpus else ", as torch finds no CUDA GPU (`--check` says why)"
     log.info("Using %s%s.", devices[0].name, why)
     if devices[1:]:
         log.info("A model that is too big for it goes on to %s.", " and ".join(each.name for each in devices[1:]))

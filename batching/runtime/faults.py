@@ -35,7 +35,7 @@ class KernelFault(DeviceError):
 
 
 def matmul_name(family: str) -> str:
-    """A family of quantized products counts as one kernel."""
+    """A family of quantized matmuls counts as one kernel."""
     return f"{family}_matmul"
 
 

@@ -41,7 +41,7 @@ class LoadPlan:
     checkpoint: Checkpoint
     ropes: dict[Heads, Rope]
     dtype: torch.dtype
-    families: tuple[str, ...]  # of quantized products, best first
+    families: tuple[str, ...]  # of quantized matmuls, best first
     tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
     tower: StoredTower | None
     inventory: Inventory
@@ -80,7 +80,7 @@ class LoadPlan:
         return replace(self, config=replace(self.config, held=layers), tower=self.tower if 0 in layers else None)
 
     def moved(self, device: Device, room_bytes: int) -> "LoadPlan":
-        """For a further device. A choice of kernels is one for the cards."""
+        """For a further device. A choice of kernels is one for the GPUs."""
         families = self.families
         if not device.tuned:
             families = _choose(self.model, self.config, self.inventory, device, room_bytes).families
@@ -103,7 +103,7 @@ def make_load_plan(
         checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
 
     if settings.kernels not in ("auto", "torch") and (settings.kernels == "cpu") == device.tuned:
-        raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA gpu'}.")
+        raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA GPU'}.")
     dtype_name, families, on_host = _choose(model, config, inventory, device, room_bytes)
     if config.overflows_float16 and dtype_name == "float16":
         log.warning("%s can overflow in float16. If its logits are not finite, use --dtype float32.", model.name)

@@ -21,7 +21,7 @@ from batching.types.model import SLOT_RANKS, Adapter
 from batching.types.step import StepPlan
 
 _Names = tuple[str, ...]
-_LISTED_AT_ONCE = 4  # on a card the list of a step's slots is padded, so that steps share graphs
+_LISTED_AT_ONCE = 4  # on a GPU the list of a step's slots is padded, so that steps share graphs
 
 
 class Adapted(NamedTuple):

@@ -73,9 +73,7 @@ class NativeModel:
                 self._decoder, self._kernels, capturable = self._load_decoder(load_plan, context)
                 break
             except MatmulFailure as failure:
-                log.warning(
-                    "SLOW PATH: %s's quantized products are replaced. %s (see --check)", failure.family, failure
-                )
+                log.warning("SLOW PATH: %s's quantized matmuls are replaced. %s (see --check)", failure.family, failure)
                 load_plan = load_plan.without(failure.family)
             self._buffers = WeightBuffers(self._device.torch, 0)
             context.on_device(gc.collect)
@@ -138,7 +136,7 @@ class NativeModel:
             if family == "torch":  # it takes whatever is left
                 break
             if matmul_name(family) in self._faults:
-                self._warn_of_fault(f"{family}'s quantized products are replaced", matmul_name(family))
+                self._warn_of_fault(f"{family}'s quantized matmuls are replaced", matmul_name(family))
                 load_plan = load_plan.without(family)
         return load_plan
 

@@ -1,4 +1,4 @@
-"""A few steps on a small cache that reach every kernel of a model: dry, to compile, then beside the twins.
+"""A few steps on a small cache that reach every kernel of a model: dry, to compile, then beside the references.
 
 In between, launch shapes that have no stored choice are timed.
 """
@@ -99,7 +99,7 @@ class Warmup:
         context.report("Tuning kernels", len(jobs), len(jobs))
 
     def examine(self, kernels: Kernels, matmuls: MatmulChooser) -> Kernels:
-        """The kernels to use. A product that fails raises instead, since its weights must be packed anew."""
+        """The kernels to use. A matmul that fails raises instead, since its weights must be packed anew."""
         for probe in matmuls.probes.values():
             self._probe(probe, compare=True)
         verifier = KernelVerifier(kernels, self._faults.guard)

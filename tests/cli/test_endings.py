@@ -83,9 +83,9 @@ def test_a_stop_during_the_first_load_is_no_failure():
 # A prompt that starts with token 77 loses the device. The server then stops only after it has read a line.
 LOSING = """
 import threading, torch
-from batching.cli.service import Service
+from batching.server.service import Service
 from batching.runtime.device import Device
-from batching.runtime.rows import Rows
+from batching.runtime.sampling.rows import Rows
 
 def fail(*given):
     raise RuntimeError("CUDA error: unspecified launch failure")
@@ -107,7 +107,7 @@ def test_a_lost_device_fails_every_request_shows_in_health_and_ends_the_process(
     register(registry := tmp_path / "r.json", "other", Entry(model_dir=TINY.with_name("tiny-gptq")))
     flags = "--model", TINY, "--registry", registry, "--device", device, "--cache-tokens", 4096
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT}
-    prelude = f"{LOSING}\nimport batching.server.service\nbatching.cli.service._LINGER_S = 0"
+    prelude = f"{LOSING}\nimport batching.server.service\nbatching.server.service._LINGER_S = 0"
     with server_process(*flags, command=patched(prelude), **pipes) as server:
         answers = [
             server.post("completions", prompt=[77]),

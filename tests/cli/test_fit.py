@@ -47,7 +47,7 @@ def test_what_is_too_big_for_a_gpu_is_split(hybrid, gpu):
     model = describe(hybrid, cache_tokens=None, max_seq_len=65536)
     said = describe_fit(model, "cuda", None, (8, 24))
     first, second = map(
-        int, re.search(r"about (\d+) on .*3090.* within 8 GiB .*, (\d+) on a card within 24", said).groups()
+        int, re.search(r"about (\d+) on .*3090.* within 8 GiB .*, (\d+) on a GPU within 24", said).groups()
     )
     assert first + second == 64 and 0 < first < 16 and "65,536 tokens" in said
     said = describe_fit(describe(hybrid, cache_tokens=None), None, 16)
@@ -63,6 +63,6 @@ def test_on_a_cpu_it_says_what_a_load_then_finds():
 
 
 def test_a_gpu_that_is_not_there_needs_a_limit(gpu):
-    assert "a card under --memory-limit 8" in describe_fit(describe(TINY), "cuda:3", 8)
-    with pytest.raises(DeviceError, match="lists 1 cards"):
+    assert "a GPU under --memory-limit 8" in describe_fit(describe(TINY), "cuda:3", 8)
+    with pytest.raises(DeviceError, match="lists 1 GPUs"):
         describe_fit(describe(TINY), "cuda:3", None)

@@ -9,7 +9,7 @@ from tests.support.batches import mixed_prompts, run_all
 from tests.support.devices import HarshBackend
 from tests.support.direct import holds_nothing, random_model, reference_model, shortfall
 
-BACKENDS = {"cpu": lambda: TorchBackend(Device()), "as a card": HarshBackend}
+BACKENDS = {"cpu": lambda: TorchBackend(Device()), "as a GPU": HarshBackend}
 
 
 @pytest.fixture(scope="module")

@@ -27,8 +27,8 @@ SEEDS, ACTIONS = range(1), 35
 CASES = {
     "one at a time": (None, {"max_loaded_models": 1, "swap_wait": 0, "sleep_memory": 3 * MIB}),
     "two on a CPU": (None, {"max_loaded_models": 2, "swap_wait": 0.01, "idle_timeout": 0.02, "swap_timeout": 0.2}),
-    "two on a card": (7, {"swap_wait": 0, "sleep_memory": 6 * MIB, "cache_dir_size": MIB, "prompt_cache_memory": 0}),
-    "three on a card": (12, {"swap_wait": 0.01, "idle_timeout": 0.05, "prompt_cache_memory": MIB / 4}),
+    "two on a GPU": (7, {"swap_wait": 0, "sleep_memory": 6 * MIB, "cache_dir_size": MIB, "prompt_cache_memory": 0}),
+    "three on a GPU": (12, {"swap_wait": 0.01, "idle_timeout": 0.05, "prompt_cache_memory": MIB / 4}),
 }
 
 

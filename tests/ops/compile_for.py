@@ -1,4 +1,4 @@
-"""Compile every kernel of some models for a card that is not there. Prints what was compiled, as JSON.
+"""Compile every kernel of some models for a GPU that is not there. Prints what was compiled, as JSON.
 
 A folder whose name ends in 8bit gets an 8-bit cache.
 

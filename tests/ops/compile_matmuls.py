@@ -1,4 +1,4 @@
-"""Compile the products and the experts' kernels for a card that is not there. Prints a line of JSON for each.
+"""Compile the matmuls and the experts' kernels for a GPU that is not there. Prints a line of JSON for each.
 
 python -m tests.ops.compile_matmuls 86 Q4_K+Q6_K:1,64 IQ2_XS:16:bfloat16 experts/IQ4_XS:1 experts/16-bit:64
 
@@ -25,7 +25,7 @@ from tests.ops.compile_for import AbsentDriver
 from tests.support.devices import PaddingGPU
 from tests.support.matrices import chooser, of_type
 
-LANE_WEIGHTS = 64  # in one turn of a quantized product's loop
+LANE_WEIGHTS = 64  # in one turn of a quantized matmul's loop
 # Spills, weights that change lanes, and loads that are not fetched ahead. Only lookups in a grid are CONSTANT loads.
 DETOURS = r"\b(STL|LDL|STS|STSM|SHFL|LDG(?!\S*CONSTANT))\b"
 

@@ -21,3 +21,8 @@ def c_kernels(request, monkeypatch):
 @pytest.fixture(params=["float16", "bfloat16"] if compiles_kernels() else ["float16"])
 def dtype(request):
     return getattr(torch, request.param)
+
+
+@pytest.fixture
+def noise(dtype):
+    return lambda *shape: torch.randn(shape, dtype=dtype)

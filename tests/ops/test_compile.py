@@ -1,4 +1,4 @@
-"""Each kernel compiles for real cards, within their shared memory."""
+"""Each kernel compiles for real GPUs, within their shared memory."""
 
 import json
 import os
@@ -45,7 +45,7 @@ def check_all(expected, *folders, architectures=ARCHITECTURES):
 @pytest.mark.parametrize("architectures", [[86], pytest.param([80, 89, 90, 120], marks=pytest.mark.slow)], ids=str)
 def test_a_gptq_model_with_the_heads_of_an_8b(architectures, triton, tmp_path):
     write(tmp_path, Shape(layers=1, hidden=512, feed_forward=1024, kv_heads=1, vocabulary=5000), "gptq")
-    check_all(KERNELS | {"product_kernel"}, tmp_path, architectures=architectures)
+    check_all(KERNELS | {"matmul_kernel"}, tmp_path, architectures=architectures)
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_an_8_bit_cache(triton, tmp_path):
 
 @pytest.mark.slow
 def test_mixed_widths_and_act_order(triton):
-    check_all(KERNELS | {"product_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", architectures=[86])
+    check_all(KERNELS | {"matmul_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", architectures=[86])
 
 
 @pytest.mark.slow

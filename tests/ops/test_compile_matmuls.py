@@ -1,4 +1,4 @@
-"""The products compile for real cards, and their loops keep the weights in registers."""
+"""The matmuls compile for real GPUs, and their loops keep the weights in registers."""
 
 import json
 import os
@@ -39,9 +39,9 @@ def compiled(architecture, *cases):
             assert len(kernel["detours"]) <= 4 and all(each.startswith("STS") for each in kernel["detours"]), kernel
         else:
             assert not kernel["detours"], kernel
-        if kernel["name"] == "product_16_kernel":
+        if kernel["name"] == "matmul_16_kernel":
             assert len(kernel["instructions_per_weight"]) == 1, kernel
-        if kernel["name"] == "product_kernel":
+        if kernel["name"] == "matmul_kernel":
             assert len(kernel["instructions_per_weight"]) == 1 + kernel["case"].count("+"), kernel
             assert not kernel["spilled_bytes"], kernel
             assert kernel["tokens"] > 16 or resident_warps(kernel) >= 12, kernel

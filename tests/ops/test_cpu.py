@@ -1,4 +1,4 @@
-"""The C kernels against their twins, with each instruction set that this processor has, and what stands in for them."""
+"""The C kernels against their references, with each instruction set that this processor has, and what stands in for them."""
 
 import dataclasses
 import logging

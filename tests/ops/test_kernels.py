@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin, and the twin of attention against a formula."""
+"""Each Triton kernel against its reference, and the reference of attention against a formula."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-"""humming and exllamav2 need a card. These stand-ins read their arguments as those libraries' sources do."""
+"""humming and exllamav2 need a GPU. These stand-ins read their arguments as those libraries' sources do."""
 
 import json
 import sys
@@ -122,7 +122,7 @@ def test_kernels_that_were_asked_for_must_be_there(install):
     install("exllamav2")
     with pytest.raises(ModelError, match=r"not available.*\[exllamav2\]"):
         load(MODELS / "tiny-gptq", HarshBackend(), kernels="exllamav2")
-    with pytest.raises(ModelError, match="needs a CUDA card"):
+    with pytest.raises(ModelError, match="needs a CUDA GPU"):
         load(MODELS / "tiny-gptq", kernels="exllamav2")
 
 

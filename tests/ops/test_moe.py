@@ -115,7 +115,7 @@ def test_gate_and_up_of_different_types_replay_as_one_launch(tokens, dtype, tune
         x.normal_()
         replay()
         assert relative_error(out, by_formula(stacks, bias, x, routes)) < (1e-3 if dtype == torch.float16 else 6e-3)
-    assert launched.count("product_kernel") == 1
+    assert launched.count("matmul_kernel") == 1
 
 
 def test_experts_of_a_grid_type_with_an_order(tuned_device):
@@ -181,7 +181,7 @@ def test_a_replayed_layer_follows_new_routes_and_keeps_nan_in_its_row(tuned_devi
         launched = []
         with diverted(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
             layer()
-        assert launched == ["route_kernel", "sort_kernel", "product_kernel", "product_16_kernel", "combine_kernel"]
+        assert launched == ["route_kernel", "sort_kernel", "matmul_kernel", "matmul_16_kernel", "combine_kernel"]
         replay = tuned_device.capture(layer)
         x.neg_()[1] = math.nan
         replay()
@@ -202,7 +202,7 @@ def test_probes_reach_every_tile_and_blame_a_wrong_matmul(tuned_device, monkeypa
             for tokens in range(1, 300):
                 matmul(torch.zeros(tokens, INPUTS).half(), random_routes(tokens))
         assert served == probed
-        with pytest.raises(MatmulFailure, match="differs from its twin"):
+        with pytest.raises(MatmulFailure, match="differs from its reference"):
             replace(probe, expected=probe.expected.roll(1, 0)).run()
 
 

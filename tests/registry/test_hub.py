@@ -22,7 +22,7 @@ DOWNLOAD = """
 import sys
 from batching.errors import BatchingError
 from batching.registry.hub import download
-from batching.registry.source import open_source
+from batching.checkpoint.source import open_source
 for name in sys.argv[1:]:
     try:
         print(open_source(download(name)).config["model_type"])

@@ -78,7 +78,7 @@ def test_a_family_of_matmuls_that_faults_is_left_out(triton, tmp_path, monkeypat
     load(TINY, HarshBackend(gpu))
     assert "SLOW PATH" not in caplog.text, "a 16-bit model has no use for them"
     load(MODELS / "tiny-gptq", HarshBackend(gpu), kernels="triton")
-    assert "SLOW PATH: triton's quantized products are replaced. It faulted" in caplog.text
+    assert "SLOW PATH: triton's quantized matmuls are replaced. It faulted" in caplog.text
 
 
 def test_an_earlier_fault_and_a_plain_error_are_not_recorded(tmp_path):

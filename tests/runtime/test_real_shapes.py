@@ -1,4 +1,4 @@
-"""The models that a 24 GB card is bought for, as files with their real shapes and types."""
+"""The models that a 24 GB GPU is bought for, as files with their real shapes and types."""
 
 import dataclasses
 
@@ -22,7 +22,7 @@ from tests.support.server import serve
 def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_path):
     write(path := tmp_path / "model.gguf", SHAPES[name], hollow=True)
     model, source, gpu = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingGPU()
-    ledger = Ledger("the card", gpu_budget(24 * GIB, 0))
+    ledger = Ledger("the GPU", gpu_budget(24 * GIB, 0))
     load_plan = make_load_plan(model, source, read_config(source.config), gpu, ledger.free_bytes)
     ledger.grant("weights", int(load_plan.weight_bytes * 1.05), "")
     costs = decoder_costs(load_plan.config, load_plan.dtype.itemsize, context)

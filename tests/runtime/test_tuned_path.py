@@ -1,4 +1,4 @@
-"""The whole tuned path: on a card, or on a CPU with interpreted kernels and recorded graphs."""
+"""The whole tuned path: on a GPU, or on a CPU with interpreted kernels and recorded graphs."""
 
 import dataclasses
 import logging
@@ -145,7 +145,7 @@ def test_a_matmul_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
     monkeypatch.setattr(repack, "repack", spoiled)
     folder = small_model(tmp_path, "gptq")
     runner = load(folder, TorchBackend(tuned_device), kernels="triton")
-    assert "SLOW PATH: triton's quantized products are replaced" in caplog.text
+    assert "SLOW PATH: triton's quantized matmuls are replaced" in caplog.text
     assert relative_error(logits_at(runner, [9, 8, 7], [3]), logits_at(load(folder), [9, 8, 7], [3])) < 0.01
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 
 from batching.ops.batch import Batch, LayerCache
@@ -11,11 +10,6 @@ from batching.types.step import NO_WINDOW
 # Position of the first token, and count: three decodes, a chunk of two tiles, a chunk that starts a prompt.
 SEQUENCES = [(0, 1), (127, 1), (200, 1), (70, 67), (0, 5)]
 PADDING = 3
-
-
-@pytest.fixture
-def noise(dtype):
-    return lambda *shape: torch.randn(shape, dtype=dtype)
 
 
 def mixed_step(noise, kv_heads, head_dim, window=NO_WINDOW):

@@ -1,4 +1,4 @@
-"""CPUs that act as a card does, as far as a CPU can."""
+"""CPUs that act as a GPU does, as far as a CPU can."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ from batching.types.memory import DeviceDefaults
 
 
 class PaddingGPU(Device):
-    """Pads its steps as a card does; its graphs just run their body again."""
+    """Pads its steps as a GPU does; its graphs just run their body again."""
 
     tuned = True
     defaults = DeviceDefaults(step_tokens=128, rows=40, cache_bytes=64 << 20)
@@ -32,7 +32,7 @@ class PaddingGPU(Device):
 
 
 class SmallGPU(PaddingGPU):
-    """Its cache takes all that is free, as a card's does. `taken_bytes` stands for another program."""
+    """Its cache takes all that is free, as a GPU's does. `taken_bytes` stands for another program."""
 
     defaults = DeviceDefaults(step_tokens=16, rows=4, cache_bytes=None)
 
@@ -124,7 +124,7 @@ class LateRunner:
         return self._early.popleft() if self._early else self._run(self._pending.popleft())
 
     def _catch_up(self):
-        """A card keeps the order of its jobs."""
+        """A GPU keeps the order of its jobs."""
         while self._pending:
             self._early.append(self._run(self._pending.popleft()))
 
@@ -144,7 +144,7 @@ class LateRunner:
 
 
 class HarshBackend(TorchBackend):
-    """The twins, with a card's padded steps, late completions, and NaN in every page that is taken from the pool."""
+    """The references, with a GPU's padded steps, late completions, and NaN in every page that is taken from the pool."""
 
     def __init__(self, gpu=None):
         super().__init__(gpu or PaddingGPU())

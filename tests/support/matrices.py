@@ -1,4 +1,4 @@
-"""Random matrices of every stored type, and products to run them on."""
+"""Random matrices of every stored type, and matmuls to run them on."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Several stand-in cards, and a real CPU after them."""
+"""Several stand-in GPUs, and a real CPU after them."""
 
 import dataclasses
 from contextlib import contextmanager
@@ -15,13 +15,13 @@ from tests.support.families import SLIDING
 
 
 class NumberedGPU(SmallGPU):
-    """As with Triton and CUDA's graphs, its kernels and captures go wrong unless it is the current card."""
+    """As with Triton and CUDA's graphs, its kernels and captures go wrong unless it is the current GPU."""
 
     chosen = 0
 
     def __init__(self, index, mib=64):
         super().__init__(mib)
-        self.index, self.name, self.label, self.measured = index, f"card {index}", f"gpu{index}", False
+        self.index, self.name, self.label, self.measured = index, f"GPU {index}", f"gpu{index}", False
 
     @contextmanager
     def current(self):
@@ -53,7 +53,7 @@ class NumberedGPU(SmallGPU):
 
 @contextmanager
 def references_on_numbered_gpus():
-    """These graphs only run their body again, so they can hold any product."""
+    """These graphs only run their body again, so they can hold any matmul."""
     candidates, load_decoder = NativeModel._candidate_kernels, NativeModel._load_decoder
 
     def kernels(model):

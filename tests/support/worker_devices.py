@@ -16,7 +16,7 @@ def is_second():
 
 
 class OwnDice(Device):
-    """The second rank samples with another seed, as if its card rounded in another way."""
+    """The second rank samples with another seed, as if its GPU rounded in another way."""
 
     def stage(self, array):
         is_seed = array.base is not None and array.base.dtype == np.uint64

@@ -1,4 +1,4 @@
-"""Small random vision models against transformers, with a card's padded steps and late completions."""
+"""Small random vision models against transformers, with a GPU's padded steps and late completions."""
 
 import pytest
 

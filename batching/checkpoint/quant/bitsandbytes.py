@@ -36,5 +36,5 @@ def decode_4bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str,
 
 def decode_8bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
     if "weight_format" in tensors and tensors["weight_format"].any():
-        raise ModelError("Its bitsandbytes weights are tiled for one kind of card. Download a 4-bit copy instead.")
+        raise ModelError("Its bitsandbytes weights are tiled for one kind of GPU. Download a 4-bit copy instead.")
     return scaled.decode_int8({"weight": tensors["weight"], "weight_scale": tensors["SCB"] / 127}, inputs, config)

@@ -53,7 +53,7 @@ class PipelineParallelModel:
         log.info("%s is split by layers: %s.", self._name, ", ".join(f"{n} on {at.name}" for at, n in counts.items()))
         if on_cpu := sum(count for device, count in counts.items() if not device.tuned):
             log.warning(
-                "SLOW PATH: the CPU runs %d of the %d layers of %s, as the cards are too small for it. Fewer bits, or "
+                "SLOW PATH: the CPU runs %d of the %d layers of %s, as the GPUs are too small for it. Fewer bits, or "
                 "a lower --max-seq-len, may make it fit. --device cuda refuses such a model instead.",
                 *(on_cpu, sum(counts.values()), self._name),
             )

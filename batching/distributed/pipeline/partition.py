@@ -13,10 +13,10 @@ from batching.types.memory import DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import ModelInfo
 from batching.types.step import PAGE_TOKENS
 
-# To hold this much of its context, a model takes further cards, and then the CPU.
+# To hold this much of its context, a model takes further GPUs, and then the CPU.
 _WORTH_A_GPU_TOKENS, _WORTH_THE_CPU_TOKENS = 32768, 4096
 _PARTS = 256  # a device is filled to a multiple of this part of its room
-_BESIDE_THE_CPU = 240  # packed weights grow a little on a card, by how much is known only after the load
+_BESIDE_THE_CPU = 240  # packed weights grow a little on a GPU, by how much is known only after the load
 
 Weigh = Callable[
     [int, range], tuple[int, MemoryCosts]
@@ -31,7 +31,7 @@ def fits_whole(model: ModelInfo, weight_bytes: int, costs: MemoryCosts, site: De
 def plan_split(
     model: ModelInfo, config: DecoderConfig, sites: Sequence[DeviceSpace], weigh: Weigh
 ) -> list[DeviceShare]:
-    """The cards are filled evenly, and the CPU gets only what they cannot hold. One share means no split."""
+    """The GPUs are filled evenly, and the CPU gets only what they cannot hold. One share means no split."""
     gpus, cuts, weigh = [site for site in sites if site.is_gpu], _cuts(config), cache(weigh)
 
     def fill(used: Sequence[DeviceSpace], tokens: int, parts: int) -> list[DeviceShare]:
@@ -39,7 +39,7 @@ def plan_split(
         shares, start = list[DeviceShare](), 0
         for device, site in enumerate(in_step(used)):
             site = replace(site, free_bytes=site.free_bytes * parts // _PARTS) if site.is_gpu else site
-            # The plan counts on the CPU's smaller steps, so the cards leave it something.
+            # The plan counts on the CPU's smaller steps, so the GPUs leave it something.
             ends = cuts[:-1] if site.is_gpu and not used[-1].is_gpu else cuts
             options = [range(start, end) for end in ends if end > start]
 

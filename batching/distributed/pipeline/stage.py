@@ -38,7 +38,7 @@ class IntermediateTensors(NamedTuple):
 
 
 def hand_over(source: Tensor, target: Tensor) -> None:
-    """torch orders a copy between cards after the work of both. Only the CPU has to wait for it."""
+    """torch orders a copy between GPUs after the work of both. Only the CPU has to wait for it."""
     target.copy_(source, non_blocking=not target.is_cpu)
 
 

@@ -1,1 +1,1 @@
-"""--tensor-parallel: a model whose every layer is shared among worker processes, one for each card."""
+"""--tensor-parallel: a model whose every layer is shared among worker processes, one for each GPU."""

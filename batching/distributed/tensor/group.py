@@ -61,7 +61,7 @@ class TensorParallelGroup:
 
     def share(self, kernels: Kernels) -> Kernels:
         def sample(logits: Tensor, rows: Tensor, places: Tensor, state: SamplerState, out: Tensor) -> None:
-            """All go on with the first rank's tokens: unlike cards round in other ways, and would part at a tie."""
+            """All go on with the first rank's tokens: unlike GPUs round in other ways, and would part at a tie."""
             kernels.sample(logits, rows, places, state, out)
             tokens = self.add_up(out[: len(rows)].mul_(int(self.rank == 0)))
             # Row -1 is the one for padding.

@@ -10,9 +10,9 @@ _SIZES = "cached_token", "step_token", "row", "window_token", "state", "image"
 
 
 def ranks_devices(ranks: int, gpus: int) -> list[int]:
-    """A card each or, without any, all on the CPU."""
+    """A GPU each or, without any, all on the CPU."""
     if 0 < gpus < ranks:
-        raise ModelError(f"--tensor-parallel {ranks} needs {ranks} cards, and the server has {gpus}.")
+        raise ModelError(f"--tensor-parallel {ranks} needs {ranks} GPUs, and the server has {gpus}.")
     return [*range(ranks)] if gpus else [0] * ranks
 
 

@@ -67,7 +67,7 @@ class Rank(logging.Handler):
         self._model.join(self._group, graphs)
 
     def reserved_bytes(self) -> int:
-        """Of its card, once it has given back what it does not need."""
+        """Of its GPU, once it has given back what it does not need."""
         self._device.release_memory()
         return torch.cuda.memory_reserved()
 

@@ -1,6 +1,6 @@
-"""Gradients through the products that serve a model, whatever their format.
+"""Gradients through the matmuls that serve a model, whatever their format.
 
-A product only multiplies from one side. Multiplying the identity by it shows its weights, a few rows at a time.
+A matmul only multiplies from one side. Multiplying the identity by it shows its weights, a few rows at a time.
 """
 
 import time
@@ -39,7 +39,7 @@ _linearly: Callable[[Tensor, Matmul, Matmul], Tensor] = _Linearly.apply
 
 
 class Packed:
-    """Makes served layers differentiable, and lets serving go on between any two of their products."""
+    """Makes served layers differentiable, and lets serving go on between any two of their matmuls."""
 
     def __init__(self, device: Device, served_dtype: torch.dtype, room: TrainingLimits) -> None:
         self._device, self._dtype, self._room = device, served_dtype, room
@@ -110,7 +110,7 @@ class Packed:
         return torch.cat([gradient @ weights.T for weights in self.dequantized.get(key) or dequantize()], dim=1)
 
     def _share(self) -> None:
-        """Training and serving get turns of the same length. A card is given little more than one product ahead."""
+        """Training and serving get turns of the same length. A GPU is given little more than one matmul ahead."""
         earlier, self._mark = self._mark, self._device.mark()
         if earlier is not None:
             self._device.wait_between(earlier, earlier)

@@ -1,4 +1,4 @@
-"""PEFT's LoRA on transformers' model, whose matrices are the products that serve requests."""
+"""PEFT's LoRA on transformers' model, whose matrices are the matmuls that serve requests."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -91,7 +91,7 @@ class LoraTrainer:
     def update(self, examples: Sequence[Example], learning_rate: float) -> Score:
         self._optimizer.zero_grad()
         gpus = [self._device.torch] if self._device.torch.type == "cuda" else []
-        # By itself, autograd would launch a card's backward pass from a thread of its own.
+        # By itself, autograd would launch a GPU's backward pass from a thread of its own.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False), torch.random.fork_rng(gpus):
             torch.manual_seed(self._chosen.seed + self.step)  # a resumed job drops out the same units
             score = self._score(examples, learns=True)

@@ -1,1 +1,1 @@
-"""Matrix products, one file for each family of kernels."""
+"""Matmuls, one file for each family of kernels."""

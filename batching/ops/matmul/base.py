@@ -1,4 +1,4 @@
-"""What a family of matrix products provides."""
+"""What a family of matmuls provides."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ ExpertMatmul = Callable[[Tensor, Routes], Tensor]
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """Where products will run."""
+    """Where matmuls will run."""
 
     device: torch.device
     dtype: torch.dtype
@@ -89,12 +89,12 @@ class MatmulBackend(Protocol):
         """Why these kernels cannot run these matrices, if so."""
 
     def build(self, parts: Sequence[Quantized]) -> Matmul:
-        """One product for matrices that share their input and its order; their outputs lie side by side."""
+        """One matmul for matrices that share their input and its order; their outputs lie side by side."""
 
 
 @runtime_checkable
 class GroupedMatmulBackend(Protocol):
-    """Products that also multiply by all of a step's experts at once, and read nothing on the host."""
+    """Matmuls that also multiply by all of a step's experts at once, and read nothing on the host."""
 
     def objection_to_experts(self, experts: ExpertWeights) -> str | None: ...
 

@@ -102,7 +102,7 @@ class MatmulChooser:
         raise ModelError("No kernel can run its quantized weights.")
 
     def build_dense(self, weights: Sequence[Tensor]) -> Matmul:
-        """One product for unquantized matrices, [outputs, inputs], that share their input."""
+        """One matmul for unquantized matrices, [outputs, inputs], that share their input."""
         cpu = self._cpu()
         if cpu and self._accepts("cpu", cpu.objection(weights)):
             return cpu.build(weights)
@@ -117,7 +117,7 @@ class MatmulChooser:
         return CpuMatmulBackend(self._target) if "cpu" in self._families else None
 
     def build_experts(self, projections: Sequence[Sequence[Matrix]], count: int, bias: Tensor | None) -> ExpertMatmul:
-        """One product for projections that share their input, each in pieces of whole experts.
+        """One matmul for projections that share their input, each in pieces of whole experts.
 
         An expert's outputs are its projections' side by side. `bias` is [count, outputs].
         """
@@ -144,7 +144,7 @@ class MatmulChooser:
 
     @property
     def capturable(self) -> bool:
-        """Whether a graph can hold every product built so far: none reads a tensor on the host."""
+        """Whether a graph can hold every matmul built so far: none reads a tensor on the host."""
         return self._capturable
 
     def _accepts(self, family: str, objection: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""Products of 16-bit weights, and the widening of quantized ones to them."""
+"""Matmuls of 16-bit weights, and the widening of quantized ones to them."""
 
 from collections.abc import Sequence
 

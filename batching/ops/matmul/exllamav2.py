@@ -1,4 +1,4 @@
-"""exllamav2's products, for EXL2 and 4-bit GPTQ. Importing it compiles a CUDA extension the first time."""
+"""exllamav2's matmuls, for EXL2 and 4-bit GPTQ. Importing it compiles a CUDA extension the first time."""
 
 import weakref
 from collections.abc import Sequence

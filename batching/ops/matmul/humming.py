@@ -1,4 +1,4 @@
-"""humming's products, for matrices of one width and group size. It runs only on a GPU, so this stays thin."""
+"""humming's matmuls, for matrices of one width and group size. It runs only on a GPU, so this stays thin."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Experts in plain torch: one product for each expert that was chosen. The choice is read on the host."""
+"""Experts in plain torch: one matmul for each expert that was chosen. The choice is read on the host."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ from batching.ops.reference.moe import Routes
 def natural(
     matrices: Sequence[Matrix], quantized: Callable[[Sequence[Quantized]], Matmul], dense: Callable[[Tensor], Matmul]
 ) -> Matmul:
-    """One product for an expert's matrices, which takes its input in natural order."""
+    """One matmul for an expert's matrices, which takes its input in natural order."""
     tensors = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
     parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
     if not parts:

@@ -1,4 +1,4 @@
-"""The weight layout of our own product: bit planes, in the order in which tensor cores take them from registers.
+"""The weight layout of our own matmul: bit planes, in the order in which tensor cores take them from registers.
 
 A *unit* is 16 outputs and belongs to one warp, and a *step* is 128 inputs of one run. In each step, lane 4g + t holds
 eight inputs out of every 32, for outputs g and g + 8. A unit is stored whole: its steps, then its *levels* (each

@@ -1,4 +1,4 @@
-"""The plain-torch twin of every quantized product. Weights stay packed, and are unpacked anew in each call."""
+"""The plain-torch reference of every quantized matmul. Weights stay packed, and are unpacked anew in each call."""
 
 from collections.abc import Sequence
 from functools import partial

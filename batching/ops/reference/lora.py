@@ -1,4 +1,4 @@
-"""LoRA's low-rank products, for tokens that have different adapters, or none."""
+"""LoRA's low-rank matmuls, for tokens that have different adapters, or none."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def adapt(x: Tensor, out: Tensor, factors: Factors, choice: Choice, *widths: int) -> None:
-    """Add each token's low-rank products to `out`, whose projections have these widths."""
+    """Add each token's low-rank matmuls to `out`, whose projections have these widths."""
     down, up = (each.index_select(0, choice.slots) for each in factors)
     hidden = F.linear(x, down.flatten(0, 2)).unflatten(1, down.shape[:3])
     hidden = hidden.where((choice.token_owners[:, None] == choice.slot_owners)[:, :, None, None], 0)

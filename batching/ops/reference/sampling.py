@@ -1,7 +1,7 @@
 """Choosing the next token.
 
 A draw is the token with the highest score plus Gumbel noise, where the noise is a hash of seed, position and token.
-So a seeded reply depends neither on its neighbours nor on preemption, and the kernel makes the same draw as this twin.
+So a seeded reply depends neither on its neighbours nor on preemption, and the kernel makes the same draw as this reference.
 """
 
 import math

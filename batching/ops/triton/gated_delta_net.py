@@ -140,7 +140,7 @@ def delta_step_kernel(
 def _invert(above: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     """The inverse of one plus the strictly upper part of `above`, in diagonal blocks that double.
 
-    A power series would take as few products, but loses all precision where keys repeat.
+    A power series would take as few matmuls, but loses all precision where keys repeat.
     """
     i, j = tl.arange(0, above.shape[0])[:, None], tl.arange(0, above.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j == 1) & (i < j), -above, 0.0))
@@ -165,7 +165,7 @@ def delta_chunk_kernel(
 ) -> None:
     """A piece of a prompt, 2 ** LEVELS tokens at a time.
 
-    It is the twin's arithmetic transposed: the warps then split the state between them, and it stays in registers.
+    It is the reference's arithmetic transposed: the warps then split the state between them, and it stays in registers.
     """
     first, count, slot, position, _ = _span(spans)
     if count < 2:

@@ -1,4 +1,4 @@
-"""What products of experts share: slots sorted into tiles of one expert each. Also the product of 16-bit experts."""
+"""What matmuls of experts share: slots sorted into tiles of one expert each. Also the matmul of 16-bit experts."""
 
 from typing import NamedTuple
 
@@ -78,7 +78,7 @@ class Tiling(NamedTuple):
 
 
 class Tiler:
-    """Sorts once a layer: a product that takes tokens leaves its tiles for the one that takes its results."""
+    """Sorts once a layer: a matmul that takes tokens leaves its tiles for the one that takes its results."""
 
     def __init__(self) -> None:
         self._left: tuple[Routes, Tiling] | None = None

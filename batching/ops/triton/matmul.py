@@ -1,4 +1,4 @@
-"""Our own quantized product: one launch for matrices that share an input, whatever their runs. See repack.py."""
+"""Our own quantized matmul: one launch for matrices that share an input, whatever their runs. See repack.py."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple
@@ -68,7 +68,7 @@ def _accumulate(
             halves = dequantize_grids.dequantize_step(units, step, steps, grid_words, group_shift, KIND)
         else:
             halves = unpack_step(units, step, steps, group_shift, KIND)
-        # Two chained products, not one: Triton then gives each warp its own unit, and no weight changes lanes.
+        # Two chained matmuls, not one: Triton then gives each warp its own unit, and no weight changes lanes.
         for half in tl.static_range(2):
             if IS_GRID:
                 given = dequantize_grids.load_inputs(x, live_tokens, step, half)

@@ -114,7 +114,7 @@ def test_quantized_weights_are_never_read_as_plain_ones(name, edit, message, tmp
         ("compressed-act-order", changed(f"{Q}.weight_g_idx", torch.zeros_like), "groups of unequal size"),
         ("bitsandbytes-nf4", without(f"{Q}.weight.nested_absmax"), "quant_state is missing or damaged"),
         ("bitsandbytes-nf4", changed(f"{Q}.weight", lambda t: t[:100]), "100 bytes and 64 scales"),
-        ("bitsandbytes-int8", changed(f"{Q}.weight_format", torch.ones_like), "tiled for one kind of card"),
+        ("bitsandbytes-int8", changed(f"{Q}.weight_format", torch.ones_like), "tiled for one kind of GPU"),
         ("mxfp4-gpt-oss", changed(f"{EXPERTS}.down_proj_scales", lambda t: t.half()), "so it is not MXFP4"),
     ],
 )

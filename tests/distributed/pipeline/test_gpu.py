@@ -1,4 +1,4 @@
-"""What one real card can check: its part beside the CPU's, and two parts on the same card."""
+"""What one real GPU can check: its part beside the CPU's, and two parts on the same GPU."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 
 def one_gpu_twice():
-    """On one stream, as torch orders copies only between different cards."""
+    """On one stream, as torch orders copies only between different GPUs."""
     first, second = GPU(0), GPU(0)
     first._stream = second._stream = torch.cuda.Stream(0)
     return first, second

@@ -25,7 +25,7 @@ async def test_batched_cached_and_preempted_requests_stay_close_to_transformers(
 def test_each_gpu_replays_true_recordings_of_the_triton_kernels(triton, short_warmup, tmp_path, caplog):
     """Each size of step comes twice, so that the second replays the first's graphs."""
     if torch.cuda.is_available():
-        pytest.skip("the card runs a test of its own instead")
+        pytest.skip("the GPU runs a test of its own instead")
     reference, prompt, ends = family_model(tmp_path, "qwen3_5"), list(range(9, 17)), [3, 6, 7, 8]
     backend = CutBackend([InterpretedGPU(), InterpretedGPU(), Device()], [1, 2])
     runner = load(tmp_path, backend, dtype="float16", max_input_len=3)

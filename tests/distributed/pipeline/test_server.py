@@ -1,4 +1,4 @@
-"""The real server on stand-in cards, which splits a model as their free memory says."""
+"""The real server on stand-in GPUs, which splits a model as their free memory says."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,7 +73,7 @@ def test_gpus_fill_evenly_and_each_sleeps_and_wakes(big, caplog):
 
         devices[1].taken_bytes = 5 << 20
         refusal = server.post("completions", prompt=PROMPT)
-        assert "Not enough memory on card 1" in refusal.text and states(server) == {big.name: "asleep"}
+        assert "Not enough memory on GPU 1" in refusal.text and states(server) == {big.name: "asleep"}
         devices[1].taken_bytes = 0
         after = server.complete(PROMPT, max_tokens=8)
         assert after.choices[0].text == before.choices[0].text and after.usage.prompt_tokens_details.cached_tokens == 32
@@ -101,9 +101,9 @@ def test_what_fits_nowhere_is_refused_with_the_numbers(big, tmp_path):
         register(tmp_path / "r.json", name, Entry(model_dir=folder))
     with serve(registry=tmp_path / "r.json", backend=TorchBackend(*gpus(4, 4)), **SETTINGS) as server:
         said = server.post("completions", model="big", prompt="x").text
-        assert "Not enough memory on card 0" in said and "if it is split, with layers on card 1 (0.00 GiB" in said
+        assert "Not enough memory on GPU 0" in said and "if it is split, with layers on GPU 1 (0.00 GiB" in said
         said = server.post("completions", model="other", prompt="x").text
-        assert "Not enough memory on card 0" in said and "through transformers cannot be split" in said
+        assert "Not enough memory on GPU 0" in said and "through transformers cannot be split" in said
 
 
 def test_a_small_model_stays_beside_a_split_one_and_two_split_ones_take_turns(big, tmp_path):

@@ -1,4 +1,4 @@
-"""The tuned path: in Triton's interpreter over gloo, and on cards over NCCL."""
+"""The tuned path: in Triton's interpreter over gloo, and on GPUs over NCCL."""
 
 import os
 
@@ -28,7 +28,7 @@ def test_each_gpu_has_a_ledger_and_the_cache_fits_the_smaller(reused_workers):
 
 
 def test_too_few_gpus():
-    with pytest.raises(ModelError, match="--tensor-parallel 2 needs 2 cards, and the server has 1"):
+    with pytest.raises(ModelError, match="--tensor-parallel 2 needs 2 GPUs, and the server has 1"):
         TorchBackend(PlainGPU(64), Device()).open(describe(TINY, tensor_parallel=2), 1 << 30)
 
 
@@ -38,7 +38,7 @@ def test_the_fit_is_told_for_each_gpu():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the cards run their own tests instead")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPUs run their own tests instead")
 def test_kernels_and_graphs(triton, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv(TESTS_PROCESS, str(os.getpid()))
     write(tmp_path, Shape(layers=1, hidden=256, feed_forward=256, kv_heads=1, vocabulary=288), "exl2")
@@ -52,7 +52,7 @@ def test_kernels_and_graphs(triton, tmp_path, monkeypatch, caplog):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it takes two cards")
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it takes two GPUs")
 @pytest.mark.parametrize("name", ["tiny-fp16", "tiny-awq", "tiny-exl2-high"])
 def test_two_gpus(name):
     backend = TorchBackend(GPU(0), GPU(1))
@@ -63,7 +63,7 @@ def test_two_gpus(name):
 
 @pytest.mark.gpu
 def test_one_worker_captures_nccl_in_its_graphs(monkeypatch):
-    """All that a single card can show."""
+    """All that a single GPU can show."""
     monkeypatch.setattr(
         backends, "NativeModel", lambda load_plan, gpu, eager: TensorParallelModel(load_plan, [gpu], eager, 8 << 30)
     )
