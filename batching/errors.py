@@ -84,3 +84,12 @@ class DeviceLost(Unavailable):
 def is_out_of_memory(error: BaseException) -> bool:
     """CUDA, cuBLAS, Triton and torch's allocators share no class for it."""
     return isinstance(error, MemoryError) or bool(re.search("out of memory|ALLOC_FAILED|CPUAllocator", str(error)))
+
+
+def is_transient(error: BaseException | None) -> bool:
+    """Whether the system caused it, as when file descriptors run out, so that the same files may read well later."""
+    while error is not None:
+        if isinstance(error, OSError | MemoryError):
+            return True
+        error = error.__context__
+    return False
