@@ -11,18 +11,18 @@ from starlette.types import ASGIApp
 from batching import __version__
 from batching.api.anthropic.routes import anthropic_routes
 from batching.api.auth import refusing_other_sites, requiring_keys
-from batching.api.control import control_routes
-from batching.api.intake import dropping_stalled_readers, sharing_connections, taking_bodies
+from batching.api.client_limits import dropping_stalled_readers, sharing_connections, taking_bodies
+from batching.api.control_routes import control_routes
+from batching.api.engine_protocol import Serving
+from batching.api.error_response import refusal
 from batching.api.key_file import Keyring
 from batching.api.ollama.routes import ollama_routes
 from batching.api.openai.files import file_routes
 from batching.api.openai.fine_tuning import fine_tuning_routes
 from batching.api.openai.routes import openai_routes
 from batching.api.openai_responses.routes import responses_routes
-from batching.api.refusals import refusal
-from batching.api.serving import Serving
-from batching.api.status import watch_routes
-from batching.api.tokens import token_routes
+from batching.api.status_routes import watch_routes
+from batching.api.token_routes import token_routes
 from batching.errors import BatchingError
 from batching.finetune.jobs import Jobs
 from batching.metrics.status_feed import JobsProgress

@@ -10,8 +10,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from batching.api.error_response import refusal
 from batching.api.key_file import Keyring
-from batching.api.refusals import refusal
 from batching.errors import Forbidden
 from batching.settings import ServerSettings
 from batching.types.caller import Caller, acting_as

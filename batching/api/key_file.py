@@ -60,6 +60,11 @@ def editing_tenants(path: Path) -> Iterator[dict[str, Tenant]]:
         write_whole(target, _Contents(version=VERSION, tenants=tenants).model_dump_json(indent=2, exclude_unset=True))
 
 
+def uses_keys(settings: ServerSettings) -> bool:
+    """Whether requests need a key. It reads no file."""
+    return bool(settings.api_key or settings.key_file or KEY_VARIABLE in os.environ)
+
+
 class Keyring:
     """A keyring holds the keys that a server accepts now."""
 
@@ -70,7 +75,7 @@ class Keyring:
             raise BatchingError(f"A key in --api-key or {KEY_VARIABLE} is empty, or is not ASCII without spaces.")
         self._admins = {hashed(key.strip()): Caller() for key in keys}
         self._path = expand(settings.key_file).absolute() if settings.key_file else None
-        self.is_in_use = bool(keys or self._path)
+        self.is_in_use = uses_keys(settings)
         if self.is_in_use and settings.no_auth:
             raise BatchingError(f"--no-auth cannot go with --api-key, --key-file or {KEY_VARIABLE}. Leave one out.")
         self._stamp, self._tenants = (stamp_of(self._path), _callers(self._path)) if self._path else ((), {})

@@ -5,9 +5,9 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from batching.cluster.args import Setup
 from batching.cluster.ingress import Ingress
 from batching.cluster.replica import Replica, Trainer
-from batching.cluster.setup import Setup
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:

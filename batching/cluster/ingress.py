@@ -8,10 +8,10 @@ from starlette.types import ASGIApp
 
 from batching.api.app import create_app
 from batching.api.key_file import Keyring
+from batching.cluster.args import Setup
 from batching.cluster.fleet import Fleet
 from batching.cluster.models import Listing
-from batching.cluster.setup import Setup
-from batching.cluster.tuning import Tuning
+from batching.cluster.trainer_proxy import Tuning
 from batching.text.replies import Replies
 from batching.threads import TenantThreads
 

@@ -14,9 +14,9 @@ from starlette.types import Message, Scope
 
 from batching.api.app import tuning_routes, unguarded_app
 from batching.api.openai.fine_tuning import parse_chat
+from batching.cluster.args import Setup
 from batching.cluster.models import Offered
 from batching.cluster.reports import Report
-from batching.cluster.setup import Setup
 from batching.engine.engine import Engine
 from batching.errors import BatchingError, Unavailable
 from batching.finetune.jobs import Jobs

@@ -12,9 +12,9 @@ import pytest
 
 from batching.cluster import models
 from batching.cluster.affinity import Affinity
+from batching.cluster.args import Setup
 from batching.cluster.models import Listing, Offered
 from batching.cluster.reports import Report, Reports
-from batching.cluster.setup import Setup
 from batching.engine.status import ModelStatus, Status
 from batching.errors import BatchingError, ContextOverflow, UnknownModel
 from batching.registry.describe import describe_model

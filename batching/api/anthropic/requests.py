@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
-from batching.api.bodies import AS_PARTS, Tagged, content_of, image, placeholder, tool, tool_call
-from batching.api.generation import Generation, TemplateFields
-from batching.api.other_fields import log_ignored
+from batching.api.common.message_parts import AS_PARTS, Tagged, content_of, image, placeholder, tool, tool_call
+from batching.api.common.request_fields import Generation, TemplateFields
+from batching.api.common.unknown_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts

@@ -1,8 +1,8 @@
 from fastapi import APIRouter, Response
 
-from batching.api.anthropic.answers import MessageAnswer
 from batching.api.anthropic.requests import MessagesBody
-from batching.api.serving import Serving
+from batching.api.anthropic.writer import MessageAnswer
+from batching.api.engine_protocol import Serving
 from batching.text.replies import Replies
 
 

@@ -5,7 +5,7 @@ import os
 from functools import lru_cache
 from pathlib import Path
 
-from batching.api.ollama.answers import timestamp
+from batching.api.ollama.writer import timestamp
 from batching.api.responses import Json
 from batching.checkpoint.gguf.files import parts
 from batching.checkpoint.quant.config import quantization_of

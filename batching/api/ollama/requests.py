@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 
-from batching.api.bodies import Lenient, content_of, inline_image, tool, tool_call
-from batching.api.generation import Generation, Queued, TemplateFields, effort_of
-from batching.api.other_fields import log_ignored, review
+from batching.api.common.message_parts import Lenient, content_of, inline_image, tool, tool_call
+from batching.api.common.request_fields import Generation, Queued, TemplateFields, effort_of
+from batching.api.common.unknown_fields import log_ignored, review
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.registry.importers.ollama.values import Imported

@@ -4,11 +4,11 @@ import time
 from fastapi import APIRouter, Response
 from starlette.background import BackgroundTask
 
-from batching.api.ollama.answers import ChatAnswer, GenerateAnswer, OllamaAnswer, timestamp
+from batching.api.engine_protocol import Serving
 from batching.api.ollama.models import listed, shown
 from batching.api.ollama.requests import ChatBody, EmbedBody, GenerateBody, Loads, Named, Writes
+from batching.api.ollama.writer import ChatAnswer, GenerateAnswer, OllamaAnswer, timestamp
 from batching.api.responses import DeferredJSON, Json
-from batching.api.serving import Serving
 from batching.text.embeddings import embed
 from batching.text.replies import Replies
 from batching.types.conversation import Conversation, RawPrompts

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from fastapi import APIRouter, Response
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from batching.api.bodies import image, inline_image
-from batching.api.generation import TemplateFields, effort_of
-from batching.api.openai.answers import Answer, Json
-from batching.api.openai.requests import Body
-from batching.api.serving import Serving
+from batching.api.common.message_parts import image, inline_image
+from batching.api.common.request_fields import TemplateFields, effort_of
+from batching.api.engine_protocol import Serving
+from batching.api.openai.request_fields import Body
+from batching.api.openai.writer import Answer, Json
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.text.chat.history import joined

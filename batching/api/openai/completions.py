@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, field_validator
 
-from batching.api.openai.answers import Answer, Json
-from batching.api.openai.requests import Body
-from batching.api.serving import Serving
+from batching.api.engine_protocol import Serving
+from batching.api.openai.request_fields import Body
+from batching.api.openai.writer import Answer, Json
 from batching.errors import InvalidRequest
 from batching.text.replies import Replies
 from batching.types.conversation import Part, RawPrompts, ScoredToken, Text

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field, StrictInt
 
-from batching.api.bodies import Lenient
-from batching.api.generation import Queued
+from batching.api.common.message_parts import Lenient
+from batching.api.common.request_fields import Queued
+from batching.api.engine_protocol import Serving
 from batching.api.responses import to_json, while_connected
-from batching.api.serving import Serving
 from batching.text.embeddings import Embedded, embed
 from batching.text.replies import Replies
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from batching.api.bodies import Lenient
+from batching.api.common.message_parts import Lenient
 from batching.api.openai.chat import ChatBody
 from batching.api.openai.files import Limit, page, store_router
 from batching.api.responses import Json

@@ -3,10 +3,10 @@ from typing import Any
 
 from fastapi import APIRouter
 
+from batching.api.engine_protocol import Serving
 from batching.api.openai.chat import chat_routes
 from batching.api.openai.completions import completions_routes
 from batching.api.openai.embeddings import embeddings_routes
-from batching.api.serving import Serving
 from batching.errors import UnknownModel
 from batching.text.replies import Replies
 from batching.types.model import ModelInfo

@@ -7,7 +7,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
-from batching.api.other_fields import log_ignored
+from batching.api.common.unknown_fields import log_ignored
 from batching.errors import InvalidRequest
 from batching.finetune.disk import run_to_end
 from batching.finetune.files import Draft, Files

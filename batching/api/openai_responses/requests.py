@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from batching.api.bodies import AS_PARTS, Lenient, Tagged, content_of, image, placeholder, tool_call
-from batching.api.generation import Generation, TemplateFields
+from batching.api.common.message_parts import AS_PARTS, Lenient, Tagged, content_of, image, placeholder, tool_call
+from batching.api.common.request_fields import Generation, TemplateFields
+from batching.api.common.unknown_fields import log_ignored
 from batching.api.openai_responses.tools import Offer, flat_name, flattened
-from batching.api.other_fields import log_ignored
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.text.chat.history import as_text, joined

@@ -1,8 +1,8 @@
 from fastapi import APIRouter, Response
 
-from batching.api.openai_responses.answers import ResponseAnswer
+from batching.api.engine_protocol import Serving
 from batching.api.openai_responses.requests import ResponsesBody
-from batching.api.serving import Serving
+from batching.api.openai_responses.writer import ResponseAnswer
 from batching.text.replies import Replies
 
 

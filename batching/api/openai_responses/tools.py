@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import ConfigDict
 
-from batching.api.bodies import Tagged, tool
-from batching.api.other_fields import log_ignored
+from batching.api.common.message_parts import Tagged, tool
+from batching.api.common.unknown_fields import log_ignored
 from batching.api.responses import Json
 from batching.types.conversation import Tool
 

@@ -1,6 +1,6 @@
 import pytest
 
-from batching.api.other_fields import warn_once
+from batching.api.common.unknown_fields import warn_once
 from batching.checkpoint.source import open_source
 from batching.text.replies import Replies
 from batching.types.request import Delta

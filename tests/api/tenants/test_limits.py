@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from batching.api.intake import _Shape, dropping_stalled_readers
+from batching.api.client_limits import _Shape, dropping_stalled_readers
 from batching.api.openai.chat import ChatBody
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest

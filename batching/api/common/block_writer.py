@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from fastapi import Response
 
-from batching.api.failures import Failure, classify
+from batching.api.errors import Failure, classify
 from batching.api.responses import SSE, DeferredJSON, EventStream, Json, to_json
 from batching.types.conversation import Event, Finish, Part, Reasoning, ScoredToken, ToolCall, Usage
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from fastapi import Response
 
-from batching.api.failures import Failure, classify
-from batching.api.openai.requests import Body, StreamOptions
+from batching.api.errors import Failure, classify
+from batching.api.openai.request_fields import Body, StreamOptions
 from batching.api.responses import DeferredJSON, EventStream, to_json
 from batching.types.conversation import Candidate, Event, Finish, Options, Part, ScoredToken, Text, Usage, Written
 

@@ -3,8 +3,8 @@
 import json
 from collections.abc import AsyncGenerator, Iterator
 
-from batching.api.blocks import Block, BlockAnswer
-from batching.api.failures import Failure
+from batching.api.common.block_writer import Block, BlockAnswer
+from batching.api.errors import Failure
 from batching.api.responses import Json
 from batching.errors import ContextOverflow
 from batching.types.conversation import Event, Reasoning, Text, ToolCall

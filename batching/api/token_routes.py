@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, StrictInt, ValidationError
 
+from batching.api.engine_protocol import Serving
 from batching.api.openai.chat import ChatBody
 from batching.api.openai.routes import current_model
 from batching.api.responses import json_response
-from batching.api.serving import Serving
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.settings import Record, explain_all

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Depends
 from pydantic import ConfigDict
 
-from batching.api.serving import Serving
+from batching.api.engine_protocol import Serving
 from batching.settings import Record
 from batching.types.caller import require_admin
 

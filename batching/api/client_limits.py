@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from batching.api.refusals import refusal
+from batching.api.error_response import refusal
 from batching.budget import MIB, Budget, Claim
 from batching.errors import BatchingError, TimedOut
 from batching.settings import Limits, ServerSettings

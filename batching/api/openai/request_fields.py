@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from batching.api.generation import Generation
+from batching.api.common.request_fields import Generation
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.types.conversation import Options

@@ -6,8 +6,8 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from datetime import UTC, datetime
 
-from batching.api.blocks import Block, BlockAnswer
-from batching.api.failures import Failure
+from batching.api.common.block_writer import Block, BlockAnswer
+from batching.api.errors import Failure
 from batching.api.responses import Json, to_json
 from batching.types.conversation import Candidate, Event, Reasoning, ToolCall
 

@@ -4,10 +4,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from batching.api.anthropic import answers as anthropic
-from batching.api.failures import classify
-from batching.api.ollama import answers as ollama
-from batching.api.openai import answers as openai
+from batching.api.anthropic import writer as anthropic
+from batching.api.errors import classify
+from batching.api.ollama import writer as ollama
+from batching.api.openai import writer as openai
 from batching.api.responses import json_response
 
 # By the start of the path. The first match counts.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
-from batching.api.bodies import Lenient
-from batching.api.formats import FormatFields
+from batching.api.common.message_parts import Lenient
+from batching.api.common.structured_output import FormatFields
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Sampling, Texts

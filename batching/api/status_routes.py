@@ -9,9 +9,9 @@ from fastapi import APIRouter, FastAPI, Request, Response, WebSocket, WebSocketD
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.staticfiles import StaticFiles
 
+from batching.api.engine_protocol import Serving
 from batching.api.key_file import Keyring
 from batching.api.responses import json_response, while_connected
-from batching.api.serving import Serving
 from batching.metrics.prometheus import Metrics
 from batching.metrics.request_log import RequestLog
 from batching.metrics.status_feed import Feed, JobsProgress, health

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from batching.api.other_fields import log_ignored, review
+from batching.api.common.unknown_fields import log_ignored, review
 from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record

@@ -4,9 +4,9 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from itertools import count
 
-from batching.api.blocks import Block, BlockAnswer
-from batching.api.bodies import json_object
-from batching.api.failures import Failure
+from batching.api.common.block_writer import Block, BlockAnswer
+from batching.api.common.message_parts import json_object
+from batching.api.errors import Failure
 from batching.api.openai_responses.requests import ResponsesBody
 from batching.api.responses import Json
 from batching.types.conversation import Event, Reasoning, Text, ToolCall
