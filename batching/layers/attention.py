@@ -28,8 +28,8 @@ class Attention:
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         spec, heads, kernels = self._spec, self._spec.heads, step.kernels
-        cache, batch = step.placement.pages[spec.borrows or spec.name], step.placement.batches[heads]
-        asking, *stored = step.project(x, self._norm, self.qkv).split(self._widths, dim=1)
+        cache, batch = step.batch.kv_caches[spec.borrows or spec.name], step.batch.attention_metadata[heads]
+        asking, *stored = step.add_norm_linear(x, self._norm, self.qkv).split(self._widths, dim=1)
         asking, stored = asking.unflatten(1, (heads.count, -1)), [part.unflatten(1, (-1, heads.dim)) for part in stored]
         projected = Projected(asking[:, :, : heads.dim], *stored[:1], *stored[-1:])
 
@@ -39,5 +39,5 @@ class Attention:
             queries *= query_gain
         mixed = kernels.attend(queries, cache, batch, heads.scale, self._sinks)
         if spec.gated:
-            return step.multiply(self.out, kernels.activate(asking[:, :, heads.dim :], mixed, _SIGMOID, self.out.order))
-        return step.multiply(self.out, self.out.arrange(mixed))
+            return step.linear(self.out, kernels.activate(asking[:, :, heads.dim :], mixed, _SIGMOID, self.out.order))
+        return step.linear(self.out, self.out.arrange(mixed))

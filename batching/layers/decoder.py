@@ -40,15 +40,12 @@ class Layers:
     linears: Mapping[tuple[str, ...], Linear]  # by their names
 
     def run(
-        self, x: Tensor, layer_inputs: Tensor | None, placement: ForwardBatch, kernels: Kernels
+        self, x: Tensor, layer_inputs: Tensor | None, batch: ForwardBatch, kernels: Kernels
     ) -> tuple[Tensor, Tensor]:
         """From [tokens, hidden] to the last block's output, and the residual that does not hold it yet."""
-        moved = placement.rope_positions
-        rotations = {
-            heads: _rotation(self.ropes[heads], batch.positions if moved is None else moved, kernels)
-            for heads, batch in placement.batches.items()
-        }
-        step = ForwardContext(kernels, placement, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
+        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+        rotations = {heads: _rotation(self.ropes[heads], positions, kernels) for heads in batch.page_tables}
+        step = ForwardContext(kernels, batch, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
         for block in self.blocks:
             x = block(x, step)
         return x, step.residual
@@ -62,8 +59,8 @@ class Decoder(Layers):
     head: Linear
     tower: Tower | None = None
 
-    def inputs_of_layers(self, tokens: Tensor, x: Tensor, placement: ForwardBatch, kernels: Kernels) -> Tensor | None:
-        return self.layer_inputs(tokens, x, self.config.eps, kernels, placement.adapt) if self.layer_inputs else None
+    def inputs_of_layers(self, tokens: Tensor, x: Tensor, batch: ForwardBatch, kernels: Kernels) -> Tensor | None:
+        return self.layer_inputs(tokens, x, self.config.eps, kernels, batch.adapt) if self.layer_inputs else None
 
     def final_states(self, x: Tensor, residual: Tensor, wanted: Tensor | None, kernels: Kernels) -> Tensor:
         """Of the `wanted` tokens, or of all."""

@@ -1,7 +1,8 @@
-"""What the blocks of one forward pass share."""
+"""The batch of one forward pass, and the context in which the decoder's blocks compute it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -14,38 +15,82 @@ from batching.ops.reference.gated_delta_net import DeltaCache
 from batching.ops.reference.moe import Routes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ForwardBatch:
-    """Where a step's tokens sit in the caches, which are found by the names of their blocks."""
+    """A ForwardBatch describes one step's tokens to the runner, the layers and the sampler.
 
-    batches: Mapping[Heads, Batch]
-    pages: Mapping[str, LayerCache]
-    spans: Tensor  # as `convolve` takes them; zeros without recurrent layers
-    states: Mapping[str, DeltaCache]
-    has_prompts: bool
-    rope_positions: Tensor | None = None  # where they are not the batches': [tokens], or [tokens, pairs]
-    adapt: Adapt | None = None  # only if some token has an adapter
-    real_tokens: Tensor | None = None  # only in a padded step: the count of tokens before the padding
+    Decodes come first, then prefill chunks, then padding. The index tensors are views of a buffer that never moves, so
+    a CUDA graph that was captured with one batch replays any other of the same size.
+    """
+
+    # For each token:
+    rows: Tensor  # its sequence's row, in the page tables and in the sampler's state
+    positions: Tensor
+    token_indices: Tensor  # where its id is, in the flattened tokens of the sampler's state
+    draft_tokens: Tensor | None  # only in draft verification: a draft token's id, or -1 for a token that is no draft
+
+    # For each sequence, and then for each draft token, which has logits of its own:
+    is_decode: Tensor  # 1 where token i attends as its sequence's only one
+    logit_indices: Tensor  # the token whose hidden state gives the logits
+    sample_rows: Tensor  # -1 where nothing is sampled
+    sample_positions: Tensor  # the position of the token to sample
+    recurrent_spans: Tensor  # as `convolve` takes them; zeros without recurrent layers
+
+    prefill_tiles: Tensor  # [tiles, 2]: first token and count; a count of 0 is padding
+    unpadded_tokens: Tensor | None  # only in a padded batch: the count of tokens before the padding
+
+    page_tables: Mapping[Heads, Tensor]
+    kv_caches: Mapping[str, LayerCache]  # by the name of the block
+    recurrent_states: Mapping[str, DeltaCache]  # likewise
+    adapt: Adapt | None  # only if some token has a LoRA adapter
+
+    # Only for a vision model:
+    rope_positions: Tensor | None = None  # if they differ from `positions`: [tokens], or [tokens, pairs]
+    horizons: Tensor | None = None  # the last position that each token sees, in layers that look both ways
+
+    @property
+    def has_prefill(self) -> bool:
+        return len(self.prefill_tiles) > 0
+
+    @cached_property
+    def attention_metadata(self) -> Mapping[Heads, Batch]:
+        """The attention kernels' view of this batch, for each kind of attention layer."""
+        return {
+            heads: Batch(
+                self.rows,
+                self.positions,
+                self.is_decode,
+                self.prefill_tiles,
+                page_table,
+                heads.kv_count,
+                heads.window,
+                self.horizons if heads.two_way else None,
+            )
+            for heads, page_table in self.page_tables.items()
+        }
 
 
 @dataclass(frozen=True, slots=True)
 class ForwardContext:
+    """A ForwardContext is what the blocks of one forward pass share: the batch, the kernels and the residual."""
+
     kernels: Kernels
-    placement: ForwardBatch
+    batch: ForwardBatch
     rotations: Mapping[Heads, Rotation]
     residual: Tensor
     layer_inputs: Tensor | None  # [tokens, layers, width]
     eps: float
 
-    def enter(self, x: Tensor, norm: Tensor, order: Tensor | None = None) -> Tensor:
+    def add_norm(self, x: Tensor, weight: Tensor, order: Tensor | None = None) -> Tensor:
         """Add the last block's output to the residual, and return the sum's norm."""
-        return self.kernels.add_norm(x, self.residual, norm, self.eps, order)
+        return self.kernels.add_norm(x, self.residual, weight, self.eps, order)
 
-    def project(self, x: Tensor, norm: Tensor, linear: Linear) -> Tensor:
-        return self.multiply(linear, self.enter(x, norm, linear.order))
+    def add_norm_linear(self, x: Tensor, norm_weight: Tensor, linear: Linear) -> Tensor:
+        return self.linear(linear, self.add_norm(x, norm_weight, linear.order))
 
-    def multiply(self, linear: Linear, ordered: Tensor) -> Tensor:
-        return linear(ordered, self.placement.adapt)
+    def linear(self, linear: Linear, ordered: Tensor) -> Tensor:
+        """Apply a linear layer with the batch's LoRA adapters."""
+        return linear(ordered, self.batch.adapt)
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return self.kernels.add_norm(x, None, weight, self.eps, None)
@@ -58,9 +103,10 @@ class ForwardContext:
         return self.kernels.activate(gate, normed, SILU, order)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
-        if self.placement.real_tokens is None:
+        """Choose each token's experts in a MoE layer."""
+        if self.batch.unpadded_tokens is None:
             return self.kernels.route(logits, top_k, renormalize, gains)
-        return self.kernels.route(logits, top_k, renormalize, gains, self.placement.real_tokens)
+        return self.kernels.route(logits, top_k, renormalize, gains, self.batch.unpadded_tokens)
 
 
 # From the last block's output to its own, neither of which the residual holds yet.

@@ -22,11 +22,11 @@ class GatedDeltaNet:
         self._out = load.linear(spec.values, {f"{name}.out_proj": hidden})
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        spec, kernels, spans = self._spec, step.kernels, step.placement.spans
-        recent, matrices = step.placement.states[spec.name]
-        x = step.enter(x, self._norm, self._inputs.order)
-        qkv, gate = step.multiply(self._inputs, x).tensor_split([spec.channels], dim=1)
+        spec, kernels, spans = self._spec, step.kernels, step.batch.recurrent_spans
+        recent, matrices = step.batch.recurrent_states[spec.name]
+        x = step.add_norm(x, self._norm, self._inputs.order)
+        qkv, gate = step.linear(self._inputs, x).tensor_split([spec.channels], dim=1)
         qkv = kernels.convolve(qkv, self._taps, recent, spans)
-        controls = step.multiply(self._controls, x)
-        mixed = kernels.delta_rule(qkv, controls, self._decay, matrices, spans, step.placement.has_prompts)
-        return step.multiply(self._out, step.gated_norm(mixed, gate, self._head_norm, self._out.order))
+        controls = step.linear(self._controls, x)
+        mixed = kernels.delta_rule(qkv, controls, self._decay, matrices, spans, step.batch.has_prefill)
+        return step.linear(self._out, step.gated_norm(mixed, gate, self._head_norm, self._out.order))

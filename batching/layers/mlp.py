@@ -14,8 +14,8 @@ class GatedUnit:
         self.down = load.linear(width, {f"{name}.down_proj": load.config.hidden})
 
     def __call__(self, ordered: Tensor, step: ForwardContext) -> Tensor:
-        gate, up = step.multiply(self.gate_up, ordered).chunk(2, dim=1)
-        return step.multiply(self.down, step.kernels.activate(gate, up, self._activation, self.down.order))
+        gate, up = step.linear(self.gate_up, ordered).chunk(2, dim=1)
+        return step.linear(self.down, step.kernels.activate(gate, up, self._activation, self.down.order))
 
 
 class MLP:
@@ -24,4 +24,4 @@ class MLP:
         self.unit = GatedUnit(spec.name, spec.width, spec.activation, load)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        return self.unit(step.enter(x, self._norm, self.unit.gate_up.order), step)
+        return self.unit(step.add_norm(x, self._norm, self.unit.gate_up.order), step)

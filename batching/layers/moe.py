@@ -34,13 +34,13 @@ class MoE:
             self._shared = unit, load.small_linear({f"{spec.name}.shared_expert_gate": 1})
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        x = step.enter(x, self._norm)
+        x = step.add_norm(x, self._norm)
         routes = step.route(self._router(x), self._spec.top_k, self._spec.renormalize, None)
         slots = self.units(x, routes, step)
         if self._shared is None:
             return step.kernels.combine(slots, routes, None, None)
         unit, gate = self._shared
-        return step.kernels.combine(slots, routes, unit(unit.gate_up.arrange(x), step), step.multiply(gate, x))
+        return step.kernels.combine(slots, routes, unit(unit.gate_up.arrange(x), step), step.linear(gate, x))
 
 
 class ParallelMoE:
@@ -53,7 +53,7 @@ class ParallelMoE:
         self.units = _Units(spec, load)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        logits = step.multiply(self._router, step.norm(step.residual, self._router_norm))
+        logits = step.linear(self._router, step.norm(step.residual, self._router_norm))
         routes = step.route(logits, self._top_k, True, self._gains)
         slots = self.units(step.norm(step.residual, self._norm), routes, step)
         return x.add_(step.norm(step.kernels.combine(slots, routes, None, None), self._out_norm))

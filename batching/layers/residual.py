@@ -32,6 +32,6 @@ class LayerInput:
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         assert step.layer_inputs is not None
-        gate = step.multiply(self._gate, self._gate.arrange(step.residual.add_(x)))
+        gate = step.linear(self._gate, self._gate.arrange(step.residual.add_(x)))
         given = step.layer_inputs[:, self._spec.layer]
-        return step.multiply(self._out, step.kernels.activate(gate, given, self._spec.activation, self._out.order))
+        return step.linear(self._out, step.kernels.activate(gate, given, self._spec.activation, self._out.order))

@@ -23,11 +23,11 @@ from batching.ops.reference.lora import example, size_unit
 from batching.ops.triton.launch import Launch, diverted
 from batching.ops.triton.tuning import Tuner
 from batching.ops.verify import KernelVerifier, require_agreement
+from batching.runtime.batch_size import BatchSize
 from batching.runtime.device import Device
 from batching.runtime.faults import KernelFaults, matmul_name
 from batching.runtime.runner import DecoderRunner
-from batching.runtime.stage import Stage
-from batching.runtime.step_buffer import Shape
+from batching.runtime.step_buffers import StepBuffers
 from batching.runtime.workloads import attend_at_size
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
@@ -143,7 +143,7 @@ class Warmup:
         if stage.caches.states:  # only their kernels treat a draft in a way of its own
             step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
 
-    def _steps(self, capacity: Capacity, kernels: Kernels) -> tuple[Stage, Callable[[StepPlan], StepResult]]:
+    def _steps(self, capacity: Capacity, kernels: Kernels) -> tuple[StepBuffers, Callable[[StepPlan], StepResult]]:
         if isinstance(self._decoder, Decoder):
             runner = DecoderRunner(self._decoder, capacity, kernels, self._device, graphs=False)
 
@@ -164,7 +164,7 @@ class Warmup:
         noise = IntermediateTensors(*(torch.randn(each.shape, generator=dice) for each in leg.baton))
 
         def leg_step(plan: StepPlan) -> StepResult:
-            leg.forward(plan, Shape.exact(plan), False, noise)
+            leg.forward(plan, BatchSize.of(plan), False, noise)
             return StepResult(tuple((0,) * work.samples for work in plan.work), {}, 0)
 
         return leg.stage, leg_step

@@ -12,9 +12,9 @@ from batching.ops.triton import tuning
 from batching.ops.triton.launch import Launch, diverted
 from batching.runtime import warmup, workloads
 from batching.runtime.backend import TorchBackend
+from batching.runtime.batch_size import BatchSize, cuda_graph_sizes
 from batching.runtime.device import Device
 from batching.runtime.runner import DecoderRunner
-from batching.runtime.step_buffer import Shape
 from batching.types.memory import Capacity, DeviceDefaults
 from batching.types.step import ScheduledTokens, StepPlan
 from tests.support.devices import HarshBackend, PaddingGPU
@@ -35,14 +35,14 @@ class EarlyGPU(PaddingGPU):
 @pytest.mark.parametrize(("step_tokens", "rows"), [(16, 4), (100, 40), (2048, 256), (3000, 700)])
 def test_every_padded_shape_is_listed(step_tokens, rows):
     capacity, dice = Capacity(4096, step_tokens, rows, 1, speculates=True), random.Random(0)
-    listed = set(Shape.every(capacity))
-    assert Shape.largest(capacity) in listed
+    listed = set(cuda_graph_sizes(capacity))
+    assert BatchSize.largest(capacity) in listed
     for _ in range(2000):
         decodes = dice.randrange(rows)
-        assert Shape(decodes + 1, decodes + 1, 0).padded(capacity) in listed
-        assert Shape(dice.randint(decodes + 2, step_tokens), decodes + 1, 1).padded(capacity) in listed
+        assert BatchSize(decodes + 1, decodes + 1, 0).padded(capacity) in listed
+        assert BatchSize(dice.randint(decodes + 2, step_tokens), decodes + 1, 1).padded(capacity) in listed
         tokens = dice.randint(2, min(64, capacity.logit_rows))
-        assert Shape(tokens, tokens, 0, stepwise=True).padded(capacity) in listed
+        assert BatchSize.draft_verification(tokens).padded(capacity) in listed
 
 
 def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric():
@@ -60,7 +60,7 @@ def test_the_other_shapes_are_captured_while_idle_and_again_after_a_wake():
         for _ in range(2):
             assert server.say(COUNT) == ANSWERS[COUNT]
             runner = server.core.runner.inner
-            wanted = {(shape, None, False, False) for shape in Shape.every(runner.capacity)}
+            wanted = {(shape, None, False, False) for shape in cuda_graph_sizes(runner.capacity)}
             assert not all(key[0].is_common for key in wanted)
             wait_until(lambda runner=runner, wanted=wanted: wanted <= set(gpu.graphs[runner.graphs].copy()))
             assert server.say(COUNT) == ANSWERS[COUNT]
@@ -76,7 +76,7 @@ def test_a_split_model_captures_ahead_on_each_gpu(ends_on_cpu):
     while runner.has_graphs_to_capture:
         runner.capture_next()
     if further.tuned:
-        assert {key[0] for key in further.graphs[runner.legs[0].graphs]} == set(Shape.every(runner.capacity))
+        assert {key[0] for key in further.graphs[runner.legs[0].graphs]} == set(cuda_graph_sizes(runner.capacity))
     assert relative_error(*(logits_at(each, [9, 8, 7], [2, 3]) for each in (runner, load(TINY)))) < 0.02
 
 

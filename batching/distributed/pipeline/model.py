@@ -62,7 +62,7 @@ class PipelineParallelModel:
 
     def start(self, capacity: Capacity) -> PipelineParallelRunner:
         runner = PipelineParallelRunner(self._parts, capacity)
-        if runner.stage.padded and not self._has_run:  # a wake cannot spare the time
+        if runner.stage.pads_batches and not self._has_run:  # a wake cannot spare the time
             runner.warm_up()
         self._has_run = True
         return runner
