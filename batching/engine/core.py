@@ -75,6 +75,10 @@ class EngineCore:
         return [*self.sequences, *self._turns.waiting]
 
     @property
+    def waiters(self) -> list[OutputCollector]:
+        return self.channels
+
+    @property
     def idle(self) -> bool:
         return self.broken or (self.scheduler.idle and not self._restoring and self._turns.idle)
 

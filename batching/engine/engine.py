@@ -50,11 +50,15 @@ class Engine:
     ) -> None:
         self.first_model = catalog.first_name
         self._catalog, self._backend, self._settings = catalog, backend, settings
+        self.catalog = catalog
+        self.backend = backend
+        self.loop: asyncio.AbstractEventLoop | None = None  # while it runs; other threads post their calls there
         self._wake = asyncio.Event()
         host_bytes = psutil.virtual_memory().total
         disk = DiskCache(expand(settings.cache_dir), int(settings.cache_dir_size * GIB)) if settings.cache_dir else None
         store = PromptStore(_bytes(settings.prompt_cache_memory, min(8 * GIB, host_bytes // 8)), disk)
         self._shared = Shared(DeviceThread(backend), store, time.monotonic, self._wake.set, self._enqueue, owns_process)
+        self.prompt_store = store
         self._shared.speculates = settings.speculation == "ngram"
         sleep_bytes = _bytes(settings.sleep_memory, host_bytes // 2)
         self.model_manager = ModelManager(backend, self._shared, settings.max_loaded_models, sleep_bytes)
@@ -72,6 +76,7 @@ class Engine:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.Task[None]]:
         """Start the loop. Its task ends by itself only through a bug or a lost device."""
+        self.loop = asyncio.get_running_loop()
         task = asyncio.create_task(self._run())
         try:
             yield task

@@ -40,6 +40,10 @@ class SwapQueue:
     def channels(self) -> list[OutputCollector]:
         return [channel for wanted in self.wanted.values() for channel in wanted.channels]
 
+    @property
+    def waiters(self) -> list[OutputCollector]:
+        return self.channels
+
     def add(self, channel: OutputCollector, now: float) -> None:
         model, timer = channel.request.model, None
         if self._timeout_s and channel.request.max_tokens != 0 and not channel.interrupted:

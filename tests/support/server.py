@@ -42,7 +42,12 @@ class Client:
 
     @property
     def loop(self):
-        return self.engine._wake._loop
+        return self.engine.loop
+
+    @property
+    def is_draining(self):
+        """Whether some model has stopped admitting requests, for a swap, a sleep or an unload."""
+        return bool(self.engine._draining)
 
     @property
     def core(self):

@@ -1,0 +1,36 @@
+"""Commands that ask for a model to be loaded or evicted, and that their senders wait on."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from batching.engine.output_collector import OutputCollector
+from batching.types.model import ModelInfo
+
+
+@dataclass(slots=True, eq=False)
+class LoadCommand:
+    """A LoadCommand waits in line with the requests, and finishes once its model and any LoRA adapter are loaded."""
+
+    model: ModelInfo
+    _done: asyncio.Event = field(default_factory=asyncio.Event)
+    _error: Exception | None = None
+
+    def finish(self) -> None:
+        self._done.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._done.set()
+
+    async def wait(self) -> None:
+        await self._done.wait()
+        if self._error:
+            raise self._error
+
+
+# What can wait for a model or for a LoRA slot: a request, by way of its collector, or a load command.
+Waiter = OutputCollector | LoadCommand
+
+
+def model_of(waiter: Waiter) -> ModelInfo:
+    return waiter.model if isinstance(waiter, LoadCommand) else waiter.request.model
