@@ -19,8 +19,12 @@ class Budget:
     """
 
     def __init__(self, total: int, what: str, flag: str, share: float = 0.5) -> None:
-        self._total, self._what, self._flag, self._share = total, what, flag, share
-        self._held, self._held_by_all = Counter[str](), 0
+        self._total = total
+        self._what = what  # for errors, as is the flag that sets the total
+        self._flag = flag
+        self._share = share
+        self._held = Counter[str]()
+        self._held_by_all = 0
 
     def claim(self, tenant: str) -> "Claim":
         return Claim(self, tenant)
@@ -34,7 +38,8 @@ class Budget:
                 f"{most / MIB:,.1f} MiB, which is a quarter of {self._flag}. Split it, or ask for less."
             )
         own = self._held[tenant]
-        room = (self._total - (self._held_by_all - own)) * self._share - own
+        left_by_others = self._total - (self._held_by_all - own)
+        room = left_by_others * self._share - own
         if more + size > room:
             raise QueueFull(f"Requests under way hold your share of {self._what} ({self._flag}). Try again.")
 
@@ -47,7 +52,9 @@ class Claim:
     """A claim is what one request holds of a budget. Leaving its block gives all of that back."""
 
     def __init__(self, budget: Budget, tenant: str) -> None:
-        self._budget, self._tenant, self._size = budget, tenant, 0
+        self._budget = budget
+        self._tenant = tenant
+        self._size = 0
 
     def check(self, amount: int) -> None:
         self._budget.check(self._tenant, self._size + amount, amount)

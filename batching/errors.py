@@ -5,7 +5,7 @@ from typing import Any
 
 
 class BatchingError(Exception):
-    """Its message names the cause, and the fix where there is one."""
+    """A BatchingError is a failure whose message names the cause, and the fix where there is one."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By default, unpickling would give the message to a constructor that may take something else."""
@@ -13,12 +13,16 @@ class BatchingError(Exception):
 
 
 class InvalidRequest(BatchingError):
+    """The request is wrong, and sending it again would not help."""
+
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
 
 
 class ContextOverflow(InvalidRequest):
+    """The prompt does not fit the model's context."""
+
     def __init__(self, prompt_tokens: int, context_tokens: int, remark: str = "") -> None:
         # Agents recognize an overflow by the first words.
         super().__init__(
@@ -34,19 +38,19 @@ class ContextOverflow(InvalidRequest):
 
 
 class Forbidden(BatchingError):
-    pass
+    """The caller's key does not allow this."""
 
 
 class QueueFull(BatchingError):
-    pass
+    """The tenant holds all that it may at once, so a later try may work."""
 
 
 class NotFound(BatchingError):
-    """A file or a job."""
+    """No file or job has that id."""
 
 
 class UnknownModel(BatchingError):
-    pass
+    """No model has that name, or the caller may not use it."""
 
 
 class ModelError(BatchingError):
@@ -54,11 +58,11 @@ class ModelError(BatchingError):
 
 
 class DeviceError(BatchingError):
-    pass
+    """A device is missing, or cannot be used as asked."""
 
 
 class RegistryError(BatchingError):
-    pass
+    """The registry or the key file is wrong, or cannot be changed as asked."""
 
 
 class Unloaded(BatchingError):
@@ -66,11 +70,11 @@ class Unloaded(BatchingError):
 
 
 class SwapTimeout(BatchingError):
-    pass
+    """The request waited for its model for longer than --swap-timeout."""
 
 
 class TimedOut(BatchingError):
-    pass
+    """The request got nothing for longer than --timeout."""
 
 
 class Unavailable(BatchingError):
@@ -78,7 +82,7 @@ class Unavailable(BatchingError):
 
 
 class DeviceLost(Unavailable):
-    pass
+    """A device has failed in a way that only a restart mends."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -35,7 +35,7 @@ def _end_lists_at_first_error(schema: Any) -> None:
 
 
 class Record(BaseModel):
-    """Null means not set, wherever a value comes from."""
+    """A Record is a frozen set of validated fields, in which null means not set, wherever a value comes from."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -46,7 +46,8 @@ class Record(BaseModel):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        _end_lists_at_first_error(schema := handler(source))
+        schema = handler(source)
+        _end_lists_at_first_error(schema)
         return schema
 
     @classmethod
@@ -81,7 +82,8 @@ def listed(texts: Any) -> Any:
 def _unpacked(texts: Any) -> Any:
     """SillyTavern sends a list as its JSON."""
     with suppress(TypeError, ValueError, RecursionError):
-        if isinstance(unpacked := json.loads(texts), list):
+        unpacked = json.loads(texts)
+        if isinstance(unpacked, list):
             return unpacked
     return texts
 
@@ -90,6 +92,8 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(listed)]
 
 
 class Sampling(Record):
+    """Sampling holds the parameters that choose each token, like vLLM's SamplingParams."""
+
     temperature: float = Field(0.8, ge=0, le=100)
     """Randomness of the choice; 0 takes the likeliest token."""
     top_k: int = Field(0, ge=-1)
@@ -140,9 +144,11 @@ class Sampling(Record):
     @property
     def has_extra_truncation(self) -> bool:
         """If so, all of its cuts are made outside the sampling kernel, since their order matters."""
-        reordered = self.temperature_last and self.temperature != 1 and (self.top_p < 1 or self.min_p or self.top_a)
-        rare = reordered or 0 < self.typical_p < 1 or self.top_n_sigma > 0 or self.xtc_probability
-        return bool(rare) and not self.is_greedy
+        if self.is_greedy:
+            return False
+        cuts_by_probability = self.top_p < 1 or self.min_p > 0 or self.top_a > 0
+        cuts_before_temperature = self.temperature_last and self.temperature != 1 and cuts_by_probability
+        return cuts_before_temperature or 0 < self.typical_p < 1 or self.top_n_sigma > 0 or self.xtc_probability > 0
 
     @property
     def has_dry(self) -> bool:
@@ -155,14 +161,14 @@ class Sampling(Record):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has neither a penalty nor a rare sampler."""
+        """Whether it has neither a penalty nor an extra sampler."""
         return not (
             self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1 or self.needs_extra_samplers
         )
 
 
 class Loading(Record):
-    """Changing one of these takes a new load."""
+    """Loading holds the settings of a model whose change takes a new load."""
 
     max_seq_len: int | None = Field(None, ge=2)
     """Context in tokens; by default the model's own, or as much of it as fits."""
@@ -197,6 +203,8 @@ class Loading(Record):
 
 
 class ModelSettings(Sampling, Loading):
+    """ModelSettings holds all that a flag or a registry entry can set for one model."""
+
     model_config = ConfigDict(extra="forbid")
 
     allow_untrained_context: bool = False
@@ -218,6 +226,8 @@ SINGLE_MODEL_SETTINGS = frozenset({"template", "lora", "rope_alpha", "rope_scale
 
 
 class Limits(Record):
+    """Limits holds the bounds on what a request or a tenant may ask for."""
+
     max_body_size: float = Field(64, gt=0)
     """MiB in a request's body."""
     max_body_memory: float = Field(2048, gt=0)
@@ -262,32 +272,41 @@ class Limits(Record):
     """Pixels in an image, before it is scaled."""
 
     def check(self, limit: str, amount: int, things: str, field: str | None = None) -> None:
-        if amount > (most := getattr(self, limit)):
+        most = getattr(self, limit)
+        if amount > most:
             problem = f"The request has more than {most:,} {things} (--{limit.replace('_', '-')})."
             raise InvalidRequest(f"{field}: {problem}" if field else problem, field)
 
 
 def _origins(given: Any) -> Any:
     """As browsers write them. True is all."""
-    given = ["*"] * given if isinstance(given, bool) else listed(given)
-    origins = [each.lower().rstrip("/") for text in given for each in str(text).replace(",", " ").split()]
-    if wrong := [each for each in origins if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+", each)]:
-        raise ValueError(f"{wrong[0]!r} is not an origin, such as https://chat.example:8443")
+    if isinstance(given, bool):
+        return ["*"] if given else []
+    words = " ".join(map(str, listed(given))).replace(",", " ").split()
+    origins = [word.lower().rstrip("/") for word in words]
+    for origin in origins:
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/*]+", origin):
+            raise ValueError(f"{origin!r} is not an origin, such as https://chat.example:8443")
     return origins
 
 
 def _sizes(given: Any) -> Any:
-    listed = given if isinstance(given, list | tuple) else [given]
-    return [size.strip() for each in listed for size in str(each).split(",")]
+    texts = given if isinstance(given, list | tuple) else [given]
+    return [size.strip() for each in texts for size in str(each).split(",")]
 
 
-def _some(sizes: tuple[float, ...]) -> tuple[float, ...]:
+def _uses_a_gpu(sizes: tuple[float, ...]) -> tuple[float, ...]:
     if sizes and not any(sizes):
         raise ValueError("it leaves every GPU unused; for that, use --device cpu")
     return sizes
 
 
+GpuSplit = Annotated[tuple[Annotated[float, Field(ge=0)], ...], BeforeValidator(_sizes), AfterValidator(_uses_a_gpu)]
+
+
 class ServerSettings(Limits):
+    """ServerSettings holds the settings of the server as a whole."""
+
     model: str | None = None
     """Model to load at the start: a registered name, a folder, a GGUF file or a Hugging Face id."""
     host: str = "127.0.0.1"
@@ -298,14 +317,14 @@ class ServerSettings(Limits):
     """cpu, cuda:N, cuda for all GPUs, or several joined by commas; by default all GPUs and then the CPU."""
     memory_limit: float | None = Field(None, gt=0)
     """Use each GPU, or the CPU without one, as if it had only this many GiB."""
-    gpu_split: Annotated[tuple[Annotated[float, Field(ge=0)], ...], BeforeValidator(_sizes), AfterValidator(_some)] = ()
+    gpu_split: GpuSplit = ()
     """Most GiB to use on each GPU, such as 16,24; a GPU with 0 or no number stays unused."""
     max_loaded_models: int = Field(3, ge=1)
     """Most models on the device at once, if they fit together."""
     swap_wait: float = Field(10, ge=0)
     """Seconds that a request for another model waits before the models in its way stop admitting."""
     swap_grace: float = Field(20, gt=0)
-    """Seconds that their running replies then get to end, before they are paused until their model is back."""
+    """Seconds that their running replies then get to end, before they are preempted until their model is back."""
     swap_timeout: float | None = Field(None, gt=0)
     """Seconds after which a request that waits for its model gets a 503."""
     idle_timeout: float | None = Field(None, gt=0)
@@ -323,7 +342,7 @@ class ServerSettings(Limits):
     eager: bool = False
     """Run without CUDA graphs, or a CPU's recordings."""
     speculation: Literal["ngram", "off"] = "ngram"
-    """Guess tokens ahead from the text's own repeats."""
+    """Speculative decoding, with draft tokens from the text's own repeats."""
     stream_interval: float = Field(0.03, ge=0)
     """Least seconds between a stream's deltas; 0 sends every token."""
     timeout: float = Field(600, gt=0)

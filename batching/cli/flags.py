@@ -45,18 +45,24 @@ def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: st
     group = parser.add_argument_group(title)
     for name in only or declared.model_fields:
         field = declared.model_fields[name]
-        how: dict[str, Any] = {}
-        if field.annotation is bool:
-            how = {"action": "store_const", "const": True}
-        elif name == "cors":
-            how = {"action": "append", "nargs": "?", "const": "*", "metavar": "ORIGIN"}
-        elif isinstance(field.default, tuple):
-            how = {"action": "append"}
-        elif isinstance(field.default, dict):
-            how = {"action": "extend", "type": _pairs, "metavar": "ID:BIAS"}
-        default = f" (default: {shown})" if (shown := shown_default(field)) else ""
-        aliases = ["--gpu_split"] * (name == "gpu_split")  # as exllamav2-openai-server spells it
-        group.add_argument(flag_of(name), *aliases, help=f"{field.description}{default}", **how)
+        spellings = [flag_of(name)]
+        if name == "gpu_split":
+            spellings.append("--gpu_split")  # as exllamav2-openai-server spells it
+        default = shown_default(field)
+        description = f"{field.description} (default: {default})" if default else field.description
+        group.add_argument(*spellings, help=description, **_argparse_options(name, field))
+
+
+def _argparse_options(name: str, field: FieldInfo) -> dict[str, Any]:
+    if field.annotation is bool:
+        return {"action": "store_const", "const": True}
+    if name == "cors":
+        return {"action": "append", "nargs": "?", "const": "*", "metavar": "ORIGIN"}
+    if isinstance(field.default, tuple):
+        return {"action": "append"}
+    if isinstance(field.default, dict):
+        return {"action": "extend", "type": _pairs, "metavar": "ID:BIAS"}
+    return {}
 
 
 def read_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace, declared: type[R]) -> R:
@@ -67,7 +73,8 @@ def read_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace, d
     try:
         return declared.model_validate(given)
     except ValidationError as error:
-        parser.error("; ".join(explain({**each, "loc": [flag_of(str(each["loc"][0]))]}) for each in error.errors()))
+        by_flag = [{**problem, "loc": [flag_of(str(problem["loc"][0]))]} for problem in error.errors()]
+        parser.error("; ".join(map(explain, by_flag)))
 
 
 def read_model_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> ModelSettings:

@@ -45,9 +45,11 @@ def run(
     """Returns the exit status."""
     from batching.report.supervisor import Options, write_report
 
-    given = settings.model_fields_set | flags.model_fields_set | ({"check"} if arguments.check else set())
-    for name in sorted(given - {"device"}):
-        parser.error(f"--gpu-report measures the defaults, so it cannot be used with {flag_of(name)}")
+    other_flags = (settings.model_fields_set | flags.model_fields_set) - {"device"}
+    if arguments.check:
+        other_flags.add("check")
+    if other_flags:
+        parser.error(f"--gpu-report measures the defaults, so it cannot be used with {flag_of(min(other_flags))}")
     if "," in (settings.device or ""):
         parser.error("--gpu-report checks one device, so --device must name only one")
     if arguments.report_peer and "gptq-speed" not in (arguments.report_parts or PART_NAMES):

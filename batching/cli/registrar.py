@@ -12,7 +12,7 @@ from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
 from batching.errors import ModelError, RegistryError, UnknownModel
 from batching.registry import hub, s3
-from batching.registry.downloads import Downloads
+from batching.registry.downloads import Check, Downloads
 from batching.registry.fingerprint import fingerprint
 from batching.registry.importers.scan import Found
 from batching.registry.inheritance import Inheritance, describe_entry
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Registrar:
-    """It changes and shows one registry, and tells what fits on one machine."""
+    """A Registrar changes and shows one registry, and tells what fits on one machine."""
 
     registry: Path
     device: str | None
@@ -38,9 +38,12 @@ class Registrar:
 
     def obtain(self, source: str, settings: ModelSettings) -> dict[str, object]:
         """The fields of an entry that say where its files are."""
-        if not source.startswith("s3://") and (expand(source).exists() or not hub.is_hub_id(source)):
+        if source.startswith("s3://"):
+            fetch: Callable[[str, Downloads, Check], Path] = s3.fetch
+        elif hub.is_remote(source):
+            fetch = hub.fetch
+        else:
             return {"model_dir": resolve(expand(source)), "source": None}
-        fetch = s3.fetch if source.startswith("s3://") else hub.fetch
         path = fetch(source, Downloads(self.registry), lambda config: check_config(config, settings))
         print(f"The files of {source} are in {path}")
         return {"model_dir": path, "source": source}
@@ -59,22 +62,14 @@ class Registrar:
             report = self.examine(name, entries[name])
         print(f"{'Updated' if before else 'Registered'} {name} in {self.registry}\n{report}")
         if before:
-            self._discard(before)
+            self._delete_unused_download(before)
 
     def add_new(self, found: Found) -> None:
         """An entry is never replaced. One that follows a program's store moves on when the store drops its files."""
         added = skipped = 0
         for name, read in found:
             try:
-                entry = read()
-                with editing(self.registry) as entries:
-                    if before := entries.get(entry_names(entries).get(name, name)):
-                        path = before.path(self.registry)
-                        if name not in entries or not before.source or before.source != entry.source or path.exists():
-                            raise ModelError(f"That name is registered already, for {path}.")
-                        entry = before.model_copy(update={"model_dir": entry.model_dir, "ollama": entry.ollama})
-                    entries[name] = entry.model_copy(update={"created": entry.created or int(time.time())})
-                    report = self.examine(name, entry)
+                report = self._add_found(name, read())
             except ModelError as error:
                 print(f"Skipped {name}: {error}")
                 skipped += 1
@@ -86,23 +81,27 @@ class Registrar:
     def remove(self, name: str) -> None:
         with editing(self.registry) as entries:
             entry_name = self.entry_name(name)
-            entry, is_alias = entries[entry_name], name != entry_name
+            entry = entries[entry_name]
+            is_alias = name != entry_name
             lost = (name,) if is_alias else (name, *entry.aliases)
             if children := [child for child, each in entries.items() if each.parent in lost]:
                 raise RegistryError(f"{name} is the parent of {', '.join(children)}. Remove its adapters first.")
             if is_alias:
-                entries[entry_name] = entry.model_copy(update={"aliases": tuple(a for a in entry.aliases if a != name)})
+                aliases = tuple(alias for alias in entry.aliases if alias != name)
+                entries[entry_name] = entry.model_copy(update={"aliases": aliases})
             else:
                 del entries[name]
         print(f"Removed {name}, an alias of {entry_name}" if is_alias else f"Removed {name}")
-        self._discard(entry)
+        self._delete_unused_download(entry)
 
     def list(self) -> None:
         entries = read_registry(self.registry)
-        labels = {n: f"{n} ({', '.join(each.aliases)})" if each.aliases else n for n, each in sorted(entries.items())}
-        lineage, width = Inheritance(entries, self.registry), max(map(len, labels.values()), default=0)
+        index = Inheritance(entries, self.registry)
+        labels = {name: _label(name, entries[name]) for name in sorted(entries)}
+        width = max(map(len, labels.values()), default=0)
         for name, label in labels.items():
-            path, owner = entries[name].path(self.registry), lineage.owner(name)
+            path = entries[name].path(self.registry)
+            owner = index.owner(name)
             missing = "" if os.path.exists(path) else "  (missing)"  # noqa: PTH110 - it never raises
             private = "" if owner is None else f"  (private to {audience(owner)})"
             print(f"{label:{width}}  {path}{missing}{private}")
@@ -129,7 +128,8 @@ class Registrar:
         """Raises for a model that could not be served."""
         entry = Inheritance(read_registry(self.registry) | {name: entry}, self.registry).flattened(name)
         model = describe_entry(name, entry, self.registry)
-        source, template = open_source(model.weights.path), model.settings.template
+        source = open_source(model.weights.path)
+        template = model.settings.template
         is_native = check_support(source, model.settings)
         check_whole(source.path)
         Tokenizer(source)
@@ -154,9 +154,24 @@ class Registrar:
             log.warning("%s: Ollama's %s cannot be applied, as this server has no such setting.", name, unused)
         return "\n".join(lines)
 
+    def _add_found(self, name: str, entry: Entry) -> str:
+        with editing(self.registry) as entries:
+            entry_name = entry_names(entries).get(name)
+            if entry_name is not None:
+                before = entries[entry_name]
+                old_path = before.path(self.registry)
+                follows_same_store = entry_name == name and before.source and before.source == entry.source
+                if not follows_same_store or old_path.exists():
+                    raise ModelError(f"That name is registered already, for {old_path}.")
+                entry = before.model_copy(update={"model_dir": entry.model_dir, "ollama": entry.ollama})
+            entries[name] = entry.model_copy(update={"created": entry.created or int(time.time())})
+            return self.examine(name, entry)
+
     def _check_owner(self, name: str, entries: dict[str, Entry]) -> None:
-        entry, owner = entries[name], Inheritance(entries, self.registry).owner(name)
-        if owner != (None if entry.owner == EVERYONE else entry.owner):
+        entry = entries[name]
+        wanted_owner = None if entry.owner == EVERYONE else entry.owner
+        owner = Inheritance(entries, self.registry).owner(name)
+        if owner != wanted_owner:
             raise RegistryError(
                 f"{name} would be private to {audience(owner)}, as its parent is private. Share {entry.parent} first, "
                 "or give both one owner."
@@ -168,12 +183,18 @@ class Registrar:
             raise RegistryError(f"--rebase is for an adapter, and {name} has none.")
         return entries[name].model_copy(update={"base_fingerprint": fingerprint(flat.path(self.registry))})
 
-    def _discard(self, entry: Entry) -> None:
+    def _delete_unused_download(self, entry: Entry) -> None:
         downloads = Downloads(self.registry)
-        if download := downloads.holding(entry.path(self.registry)):
-            with editing(self.registry) as entries:  # so that no entry starts to use it meanwhile
-                templates = [expand(file) for each in entries.values() if (file := each.settings.template)]
-                in_use = [each.path(self.registry) for each in entries.values()] + templates
-                if download not in map(downloads.holding, in_use):
-                    downloads.delete(download)
-                    print(f"Deleted the download in {download}")
+        download = downloads.holding(entry.path(self.registry))
+        if download is None:
+            return
+        with editing(self.registry) as entries:  # so that no entry starts to use it meanwhile
+            in_use = [each.path(self.registry) for each in entries.values()]
+            in_use += [expand(each.settings.template) for each in entries.values() if each.settings.template]
+            if download not in map(downloads.holding, in_use):
+                downloads.delete(download)
+                print(f"Deleted the download in {download}")
+
+
+def _label(name: str, entry: Entry) -> str:
+    return f"{name} ({', '.join(entry.aliases)})" if entry.aliases else name

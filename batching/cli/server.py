@@ -27,8 +27,10 @@ def main() -> None:
     _start_logging(settings.verbose)
     try:
         flags = read_model_flags(parser, arguments)
-        if settings.model is None and (lonely := sorted(SINGLE_MODEL_SETTINGS & flags.model_fields_set)):
-            parser.error(f"{flag_of(lonely[0])} applies to --model alone; for other models, give it to create_model.py")
+        single_model_flags = SINGLE_MODEL_SETTINGS & flags.model_fields_set
+        if single_model_flags and settings.model is None:
+            flag = flag_of(min(single_model_flags))
+            parser.error(f"{flag} applies to --model alone; for other models, give it to create_model.py")
         if gpu_report.is_asked_for(parser, arguments):
             sys.exit(gpu_report.run(parser, arguments, settings, flags))
         if arguments.check:
@@ -49,7 +51,8 @@ def _serve(catalog: Catalog, settings: ServerSettings) -> None:
         print(f"Ready at {service.url}", flush=True)
         engine = service.engine
         models = [await engine.describe(None)] if engine.first_model else await engine.models()
-        print(_first_call(service.url, models) + ' -H "Authorization: Bearer $KEY"' * service.needs_key, flush=True)
+        key_header = ' -H "Authorization: Bearer $KEY"' if service.needs_key else ""
+        print(_example_request(service.url, models) + key_header, flush=True)
 
     # While the service runs, uvicorn holds this back.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -61,13 +64,17 @@ def _serve(catalog: Catalog, settings: ServerSettings) -> None:
     service.run(announce)
 
 
-def _first_call(url: str, models: list[ModelInfo]) -> str:
+def _example_request(url: str, models: list[ModelInfo]) -> str:
     if not models:
         return f"No model is registered yet: see create_model.py.\n  curl {url}/v1/models"
-    chat = {"messages": [{"role": "user", "content": "Hello!"}]}
-    route, fields = ("embeddings", {"input": "Hello!"}) if models[0].pooling else ("chat/completions", chat)
-    body = shlex.quote(json.dumps({"model": models[0].name, **fields}))
-    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' -d {body}"
+    model = models[0]
+    if model.pooling:
+        route = "embeddings"
+        body = json.dumps({"model": model.name, "input": "Hello!"})
+    else:
+        route = "chat/completions"
+        body = json.dumps({"model": model.name, "messages": [{"role": "user", "content": "Hello!"}]})
+    return f"  curl {url}/v1/{route} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
 
 
 def _start_logging(verbose: bool) -> None:
@@ -77,5 +84,6 @@ def _start_logging(verbose: bool) -> None:
         logging.basicConfig(format="%(message)s", datefmt="%X", handlers=[RichHandler(show_path=False)])
     else:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for name in ("batching", "uvicorn.access") if verbose else ("batching",):
-        logging.getLogger(name).setLevel(logging.DEBUG if verbose else logging.INFO)
+    logging.getLogger("batching").setLevel(logging.DEBUG if verbose else logging.INFO)
+    if verbose:
+        logging.getLogger("uvicorn.access").setLevel(logging.DEBUG)

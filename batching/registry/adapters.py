@@ -1,5 +1,6 @@
 """A LoRA adapter as PEFT saves it, checked against its base without reading a weight."""
 
+import math
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, deserialize, safe_open
 
-from batching.checkpoint.safetensors.source import files_stamp, read_json, read_text
+from batching.checkpoint.safetensors.source import read_json, read_text
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, ModelError
+from batching.files import files_stamp
 from batching.layers.projections import projections
 from batching.layers.specs import DecoderConfig
 from batching.models import read_config
@@ -24,36 +26,42 @@ from batching.registry.support import parallel_obstacle
 from batching.settings import Record, explain_all
 from batching.types.model import Adapter, AdapterPart, ModelKey
 
-CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+TENSORS = "adapter_model.safetensors"
 BASE_RECORD = "base.fingerprint"
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "layer_replication"),
     *("target_parameters", "trainable_token_indices", "arrow_config", "kasa_config", "monteclora_config"),
 )
 _REWRITES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga|astra", re.IGNORECASE)
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB]\.weight")
+_LORA_MATRIX = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_[AB]\.weight")
 _WRAPPERS = re.compile(r"^(model\.|language_model\.|text_model\.)*")
+_LAYER = re.compile(r"model\.layers\.(\d+)")
 
 
 class WrongBase(InvalidRequest, ModelError):
     """An adapter was trained on other weights. Its requests get a 400, as sending them again would not help."""
 
 
-class _Config(Record):
+class _PeftConfig(Record):
+    """A PeftConfig is the part of adapter_config.json that is applied."""
+
     lora_alpha: float = 8
     alpha_pattern: dict[re.Pattern[str], float] = {}
     use_rslora: bool = False
     base_model_name_or_path: str = ""
 
     def scale(self, module: str, rank: int) -> float:
-        own = (alpha for key, alpha in self.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", module))
-        return next(own, self.lora_alpha) / float(rank**0.5 if self.use_rslora else rank)
+        matching = (alpha for key, alpha in self.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", module))
+        alpha = next(matching, self.lora_alpha)
+        return alpha / math.sqrt(rank) if self.use_rslora else alpha / rank
 
 
 def locate_adapter(given: str) -> str:
     """Its folder, after a download if it is named by a Hugging Face id."""
-    path = hub.download(given) if hub.is_hub_id(given) and not expand(given).exists() else expand(given)
-    return str((path.parent if path.name in (CONFIG, TENSORS) else path).resolve())
+    path = hub.download(given) if hub.is_remote(given) else expand(given)
+    folder = path.parent if path.name in (CONFIG, TENSORS) else path
+    return str(folder.resolve())
 
 
 def adapter_stamp(folder: Path) -> int:
@@ -95,65 +103,105 @@ def _describe(folder: Path, stamp: int, base: ModelKey) -> Adapter:
     for name in (CONFIG, TENSORS):
         if not (folder / name).is_file():
             raise ModelError(f"{folder} is not a PEFT adapter's folder: it has no {name}.")
-    stated, of_base = read_json(folder / CONFIG), open_source(base.path).config
+    stated = read_json(folder / CONFIG)
+    base_config = open_source(base.path).config
     _check_features(folder, stated)
-    if is_encoder(of_base) or not (decoder := read_config(of_base)):
+    decoder = None if is_encoder(base_config) else read_config(base_config)
+    if decoder is None:
         raise ModelError(f"Adapters need a native family, and {base.path} runs through transformers.")
-    config, file = _Config.model_validate(stated), safe_open(folder / TENSORS, "numpy")
-    shapes = {key: tuple(file.get_slice(key).get_shape()) for key in sorted(file.keys())}
-    made_for = f", as it was made for {config.base_model_name_or_path}" if config.base_model_name_or_path else ""
-    misfit = f"The adapter in {folder} does not fit {base.path}{made_for}:"
-    sizes = {name: (each.inputs, count) for each in projections(decoder) for name, count in each.outputs.items()}
-    parts, strangers = {}, []
-    for key in shapes:
-        stem = key.rpartition(".lora_")[0]
-        down, up = f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
-        if not (found := _FACTOR.fullmatch(key)):
-            raise ModelError(f"The adapter in {folder} holds {key}. Only LoRA's A and B matrices are supported.")
-        if down not in shapes or up not in shapes:
-            raise ModelError(f"{folder / TENSORS} has only one of the two matrices of {found[1]}.")
-        name, rank = _WRAPPERS.sub("model.", found[1]), max((1, *shapes[down][:1]))
-        if (layer := re.match(r"model\.layers\.(\d+)", name)) and int(layer[1]) >= len(decoder.layers):
-            raise ModelError(f"{misfit} it changes {found[1]}, and the base has {len(decoder.layers)} layers.")
-        if name not in sizes:
-            strangers.append(up)
-        elif (*shapes[down], *shapes[up]) != (rank, *sizes[name], rank):
-            raise ModelError(
-                f"{misfit} its {found[1]} has matrices of {shapes[down]} and {shapes[up]}, "
-                f"and the base's has {sizes[name][0]} inputs and {sizes[name][1]} outputs."
-            )
-        else:
-            parts[name] = AdapterPart(down, up, rank, config.scale(found[1], rank))
-    # Training on text leaves a vision tower's matrices at zero, where they change nothing.
-    for key, tensor in deserialize((folder / TENSORS).read_bytes()) if strangers else ():
-        if key in strangers and bytes(tensor["data"]).strip(b"\0"):
-            raise ModelError(
-                f"{misfit} it holds {key}. The base has no such projection, or it is in the embeddings, the head, "
-                "the experts or the vision tower, which take no adapter."
-            )
-    if not parts:
-        raise ModelError(f"{misfit} it changes none of the base's projections.")
-    if layer_count := _layers_short(stated, parts, decoder):
-        raise ModelError(f"{misfit} it is for {layer_count} layers, and the base has {len(decoder.layers)}.")
+
+    config = _PeftConfig.model_validate(stated)
+    try:
+        parts = _match_projections(folder, config, decoder)
+        _check_covers_layers(stated, parts, decoder)
+    except _Mismatch as mismatch:
+        made_for = f", as it was made for {config.base_model_name_or_path}" if config.base_model_name_or_path else ""
+        raise ModelError(f"The adapter in {folder} does not fit {base.path}{made_for}: {mismatch}") from None
     return Adapter(folder / TENSORS, stamp, parts)
 
 
+class _Mismatch(Exception):
+    """A Mismatch says how an adapter differs from its base."""
+
+
+def _match_projections(folder: Path, config: _PeftConfig, decoder: DecoderConfig) -> dict[str, AdapterPart]:
+    """The adapter's pairs of matrices, by the name of the base's projection."""
+    file = safe_open(folder / TENSORS, "numpy")
+    shapes = {key: tuple(file.get_slice(key).get_shape()) for key in sorted(file.keys())}
+    base_sizes = _projection_sizes(decoder)
+    parts = {}
+    unmatched = set()
+    for key in shapes:
+        found = _LORA_MATRIX.fullmatch(key)
+        if not found:
+            raise ModelError(f"The adapter in {folder} holds {key}. Only LoRA's A and B matrices are supported.")
+        module = found[1]
+        stem = key.rpartition(".lora_")[0]
+        down, up = f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
+        if down not in shapes or up not in shapes:
+            raise ModelError(f"{folder / TENSORS} has only one of the two matrices of {module}.")
+        name = _WRAPPERS.sub("model.", module)
+        if _layer_of(name) >= len(decoder.layers):
+            raise _Mismatch(f"it changes {module}, and the base has {len(decoder.layers)} layers.")
+        if name not in base_sizes:
+            unmatched.add(up)
+            continue
+        inputs, outputs = base_sizes[name]
+        rank = max(1, shapes[down][0]) if shapes[down] else 1
+        if shapes[down] != (rank, inputs) or shapes[up] != (outputs, rank):
+            raise _Mismatch(
+                f"its {module} has matrices of {shapes[down]} and {shapes[up]}, "
+                f"and the base's has {inputs} inputs and {outputs} outputs."
+            )
+        parts[name] = AdapterPart(down, up, rank, config.scale(module, rank))
+    if unmatched:
+        _check_all_zero(folder / TENSORS, unmatched)
+    if not parts:
+        raise _Mismatch("it changes none of the base's projections.")
+    return parts
+
+
+def _projection_sizes(decoder: DecoderConfig) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of each projection that takes an adapter."""
+    return {name: (each.inputs, count) for each in projections(decoder) for name, count in each.outputs.items()}
+
+
+def _layer_of(projection: str) -> int:
+    """It is -1 outside the layers."""
+    found = _LAYER.match(projection)
+    return int(found[1]) if found else -1
+
+
+def _check_all_zero(path: Path, keys: set[str]) -> None:
+    """Training on text leaves a vision tower's matrices at zero, where they change nothing."""
+    for key, tensor in deserialize(path.read_bytes()):
+        if key in keys and bytes(tensor["data"]).strip(b"\0"):
+            raise _Mismatch(
+                f"it holds {key}. The base has no such projection, or it is in the embeddings, the head, "
+                "the experts or the vision tower, which take no adapter."
+            )
+
+
 def _check_features(folder: Path, stated: dict[str, Any]) -> None:
-    used = [name for name in _UNSUPPORTED if stated.get(name)]
-    used += ["peft_type"] if str(stated.get("peft_type") or "LORA").upper() != "LORA" else []
-    used += ["init_lora_weights"] if _REWRITES_THE_BASE.match(str(stated.get("init_lora_weights"))) else []
-    if used:
+    unsupported = [name for name in _UNSUPPORTED if stated.get(name)]
+    if str(stated.get("peft_type") or "LORA").upper() != "LORA":
+        unsupported.append("peft_type")
+    if _REWRITES_THE_BASE.match(str(stated.get("init_lora_weights"))):
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        option = unsupported[0]
         raise ModelError(
-            f"The adapter in {folder} has {used[0]} = {stated[used[0]]!r}, and only plain LoRA and rsLoRA are "
+            f"The adapter in {folder} has {option} = {stated[option]!r}, and only plain LoRA and rsLoRA are "
             "supported. Merge it into its base with PEFT, and serve the result."
         )
 
 
-def _layers_short(stated: dict[str, Any], parts: dict[str, AdapterPart], decoder: DecoderConfig) -> int:
-    """The layers that it reaches, if it was meant for all and the base has more with the projections that it names."""
-    if stated.get("layers_to_transform") is not None or stated.get("exclude_modules"):
-        return 0
-    reached = 1 + max(int(name.split(".")[2]) if ".layers." in name else -1 for name in parts)
-    targets = stated["target_modules"] if isinstance(stated.get("target_modules"), list) else []
-    names = (name.split(".") for each in projections(decoder) for name in each.outputs if ".layers." in name)
-    return reached if any(int(name[2]) >= reached and name[-1] in targets for name in names) else 0
+def _check_covers_layers(stated: dict[str, Any], parts: dict[str, AdapterPart], decoder: DecoderConfig) -> None:
+    """An adapter that was meant for all layers, and ends before the base does, was made for a smaller model."""
+    targets = stated.get("target_modules")
+    if stated.get("layers_to_transform") is not None or stated.get("exclude_modules") or not isinstance(targets, list):
+        return
+    layer_count = 1 + max(map(_layer_of, parts))
+    beyond = (name for name in _projection_sizes(decoder) if _layer_of(name) >= layer_count)
+    if layer_count and any(name.rpartition(".")[2] in targets for name in beyond):
+        raise _Mismatch(f"it is for {layer_count} layers, and the base has {len(decoder.layers)}.")

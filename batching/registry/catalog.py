@@ -14,13 +14,15 @@ from typing import NamedTuple
 from batching.checkpoint.gguf.files import model_name
 from batching.checkpoint.gguf.source import forget_headers
 from batching.checkpoint.source import open_source
-from batching.errors import BatchingError, InvalidRequest, ModelError, RegistryError, UnknownModel, Unloaded
+from batching.errors import BatchingError, InvalidRequest, ModelError, RegistryError, UnknownModel, is_transient
+from batching.files import stamp_of
+from batching.logs import WarnOnce
 from batching.registry import hub
 from batching.registry.adapters import adapter_stamp
 from batching.registry.inheritance import Inheritance, describe_entry, save_adapter, without_folder
-from batching.registry.json_file import may_pass, stamp_of
 from batching.registry.ownership import narrowest, owner_of_files
 from batching.registry.paths import expand, resolve
+from batching.registry.startup_download import StartupDownload
 from batching.registry.store import Entry, canonical, editing, entry_names, read_registry
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
 from batching.types.caller import current_caller
@@ -31,8 +33,18 @@ log = logging.getLogger(__name__)
 _MOST_NAMES_IN_AN_ERROR = 50
 
 
+class _Version(NamedTuple):
+    """A version is all that a model's description depends on."""
+
+    entry: Entry  # flattened
+    weights_stamp: int
+    adapter_stamp: int
+
+
 class _Description(NamedTuple):
-    state: tuple[Entry, int, int]  # the flattened entry, and the stamps of its weights and its adapter
+    """A description is what came of reading one version of a model's files."""
+
+    version: _Version
     model: ModelInfo | None
     problem: str = ""  # why there is no model
 
@@ -45,82 +57,145 @@ def _weights_stamp(path: Path) -> int:
 
 
 class Catalog:
-    """It finds and describes models by name, and follows the registry file as that changes."""
+    """A Catalog finds and describes models by name, and follows the registry file as that changes.
+
+    The first model is the one that --model names. It is the default, and alone gets the `SINGLE_MODEL_SETTINGS`.
+    """
 
     def __init__(self, registry: Path, flags: ModelSettings, first: str | None) -> None:
         self.registry = registry
         self._flags = flags
         self._shared_flags = ModelSettings(**flags.model_dump(exclude_unset=True, exclude=set(SINGLE_MODEL_SETTINGS)))
         self._inherited_flags = ModelSettings(**flags.model_dump(exclude_unset=True, exclude={"lora"}))
-        self._lock = threading.Lock()
-        self._stamp = stamp_of(self.registry)
-        self._registry_problem = ""
-        # These three are replaced and never changed, which tells when to index them again.
+
+        self._lock = threading.Lock()  # look-ups run on worker threads
+        self._registry_stamp = stamp_of(registry)
+        self._report_broken_registry = WarnOnce(log, logging.ERROR)
         self._registered = read_registry(registry)
-        self._unregistered: dict[str, Entry] = {}
+        self._unregistered_entries: dict[str, Entry] = {}
         self._aliases: dict[str, str] = {}  # those that a program added, each with its entry's name
-        self._indexed: tuple[object, object, object] = None, None, None
-        self._index = Inheritance({}, registry)
-        self._described: dict[str, _Description] = {}
+        self._cached_index: Inheritance | None = None  # of the three above
+
+        self._descriptions: dict[str, _Description] = {}
         self._left_out: dict[str, str] = {}  # of the last listing, each with its problem
         self._listing: asyncio.Task[list[ModelInfo]] | None = None
-        self._download: asyncio.Task[None] | None = None
-        self._turned_away: asyncio.Future[None] | None = None
-        self._needs_download = False
+        self._download: StartupDownload | None = None
         self.first_name: str | None = None
         if first is not None:
-            self.first_name = self._name_first(first)
+            self.first_name = self._add_first(first)
 
     async def find(self, name: str | None) -> ModelInfo:
         wanted = canonical(name) if name else self.first_name
         if wanted is None:
             raise InvalidRequest("model: Field required, as the server was started without --model", "model")
-        if self._needs_download and wanted == self.first_name:
-            await self._wait_for_download(wanted)
-        return await asyncio.to_thread(self._find, wanted, is_default=not name)
+        if self._download and wanted == self.first_name:
+            await self._download.wait()
+        return await asyncio.to_thread(self.find_blocking, wanted, is_default=not name)
 
     async def all(self) -> list[ModelInfo]:
         """Aliases too. Callers share a listing: the first reads every header, and must not use up the threads."""
         if self._listing and not self._listing.done():  # it may have begun before a change to the registry
             await asyncio.wait([self._listing])
         if not self._listing or self._listing.done():
-            self._listing = asyncio.create_task(asyncio.to_thread(self._describe_all))
+            self._listing = asyncio.create_task(asyncio.to_thread(self.all_blocking))
         return list(await asyncio.shield(self._listing))
 
-    def entry_name(self, name: str) -> str:
-        """Of the entry that answers to this name or alias."""
-        lineage = self._lineage()
-        if canonical(name) not in lineage.names:
+    def find_blocking(self, name: str, is_default: bool = False) -> ModelInfo:
+        index = self.index()
+        if not self._may_use(name, index):
+            if is_default:  # its name may be private
+                raise UnknownModel("The request names no model, and this key has no default one. See /v1/models.")
             raise self._unknown(name, "does not exist")
-        return lineage.names[canonical(name)]
+        model = self._describe(index.names[name], index)
+        return model if name == model.name else replace(model, name=name)
+
+    def all_blocking(self) -> list[ModelInfo]:
+        index = self.index()
+        descriptions_before = dict(self._descriptions)
+        weights_stamp = cache(_weights_stamp)  # many adapters have one base
+        models: dict[str, ModelInfo] = {}
+        left_out: dict[str, str] = {}
+        for name in index.entries:
+            try:
+                models[name] = self._describe(name, index, weights_stamp, retry=False)
+            except Exception as error:  # no entry, however odd, may hide the others
+                left_out[name] = str(error)
+                if self._left_out.get(name) != left_out[name]:
+                    is_expected = isinstance(error, BatchingError | OSError)
+                    log.warning("%s is left out of the list of models: %s", name, error, exc_info=not is_expected)
+        self._left_out = left_out
+        for removed in descriptions_before.keys() - index.entries.keys():
+            self._descriptions.pop(removed, None)
+        if self._descriptions != descriptions_before:
+            forget_headers()
+        return [replace(models[entry], name=name) for name, entry in index.names.items() if entry in models]
+
+    def entry_name(self, name: str) -> str:
+        """The name of the entry that answers to this name or alias."""
+        entry_name = self.index().names.get(canonical(name))
+        if entry_name is None:
+            raise self._unknown(name, "does not exist")
+        return entry_name
 
     def check_aliases(self, aliases: Iterable[str]) -> None:
-        if taken := self._lineage().entries.keys() & aliases:
+        if taken := self.index().entries.keys() & aliases:
             raise RegistryError(f"{min(taken)!r} is the name of a model, so it cannot be an alias.")
 
     def with_owner_kept(self, name: str, entry: Entry) -> Entry:
-        return self._lineage().with_owner_kept(name, entry)
+        return self.index().with_owner_kept(name, entry)
 
     def add(self, name: str, entry: Entry, is_registered: bool) -> None:
-        """In place of whatever had that name, or those aliases."""
+        """Serves an entry in place of whatever had that name, or those aliases."""
         with self._lock:
-            others = {each: old for each, old in self._unregistered.items() if each != name}
-            self._unregistered = others if is_registered else others | {name: entry}
-            self._aliases = self._aliases | dict.fromkeys((name, *entry.aliases), name)
+            self._unregistered.pop(name, None)
+            if not is_registered:
+                self._unregistered[name] = entry
+            self._aliases |= dict.fromkeys((name, *entry.aliases), name)
+            self._cached_index = None
+
+    @property
+    def unregistered(self) -> dict[str, Entry]:
+        """A copy of the entries that are served without being in the registry file."""
+        return dict(self._unregistered)
+
+    def set_unregistered(self, entries: dict[str, Entry]) -> None:
+        with self._lock:
+            self._unregistered = dict(entries)
+            self._cached_index = None
+
+    def describe_candidate(self, name: str, entry: Entry) -> ModelInfo:
+        """As it would be if it were added. It blocks."""
+        return self._describe(name, Inheritance(self.index().entries | {name: entry}, self.registry))
+
+    # TEMPORARY >
+    def _lineage(self) -> Inheritance:
+        return self.index()
+
+    @property
+    def _unregistered(self) -> dict[str, Entry]:
+        return self._unregistered_entries
+
+    @_unregistered.setter
+    def _unregistered(self, entries: dict[str, Entry]) -> None:
+        self._unregistered_entries = entries
+        self._cached_index = None
+
+    # TEMPORARY <
+    def add_alias(self, alias: str, name: str) -> None:
+        with self._lock:
+            self._aliases[alias] = name
+            self._cached_index = None
 
     def register_adapter(self, name: str, folder: Path, parent: str, owner: str | None) -> None:
-        """With its base, if that is not registered. Doing it again changes nothing. The owner "" is the admins."""
-        entries, parent = self._lineage().entries, self.entry_name(parent)
-        parent = entries[parent].parent or parent
-        base = entries[parent] if parent in self._unregistered else None
-        if base:
-            own = self._flags.model_dump(exclude_unset=True, include=set(SINGLE_MODEL_SETTINGS - {"lora"}))
-            own = own if parent == self.first_name else {}
-            base = base.model_copy(update={"settings": ModelSettings.layered(ModelSettings(**own), base.settings)})
-        save_adapter(self.registry, name, Entry(model_dir=resolve(folder), parent=parent, owner=owner), base)
+        """Registers its base too, if need be. Doing it again changes nothing. The owner "" is the admins."""
+        entries = self.index().entries
+        parent = self.entry_name(parent)
+        base_name = entries[parent].parent or parent
+        base = self._with_own_flags(base_name, entries[base_name]) if base_name in self._unregistered else None
+        save_adapter(self.registry, name, Entry(model_dir=resolve(folder), parent=base_name, owner=owner), base)
 
     def unregister_adapters(self, folder: Path) -> None:
-        """Remove every entry whose adapter, or merged model, lies under `folder`. It blocks."""
+        """Removes every entry whose adapter, or merged model, lies under `folder`. It blocks."""
         registered = read_registry(self.registry)
         if without_folder(registered, self.registry, folder) != registered:
             with editing(self.registry) as entries:
@@ -128,157 +203,134 @@ class Catalog:
                     del entries[name]
         with self._lock:
             self._unregistered = without_folder(self._unregistered, self.registry, folder)
-
-    def point(self, alias: str, name: str) -> None:
-        with self._lock:
-            self._aliases = self._aliases | {alias: name}
+            self._cached_index = None
 
     def turn_away_waiting(self) -> None:
-        """End the waits for a download. It goes on, since it cannot be stopped and the next request will want it."""
-        if self._turned_away:
-            self._turned_away.set_result(None)
-            self._turned_away = None
+        """Fails the requests that wait for the first model's download."""
+        if self._download:
+            self._download.abort_waits()
 
-    async def _wait_for_download(self, name: str) -> None:
-        self._download = self._download or asyncio.create_task(self._fetch(name))
-        self._turned_away = self._turned_away or asyncio.get_running_loop().create_future()
-        await asyncio.wait([self._download, self._turned_away], return_when=asyncio.FIRST_COMPLETED)
-        if not self._download.done():
-            raise Unloaded(f"/unload came while {name} was downloading. Send the request again.")
-        self._download.result()
-
-    async def _fetch(self, name: str) -> None:
-        self._add_unregistered(name, await asyncio.to_thread(hub.download, name))
-        self._needs_download = False
-
-    def _name_first(self, given: str) -> str:
-        if canonical(given) in entry_names(self._registered):
-            return canonical(given)
-        if (path := expand(given)).exists():
-            # The last part as typed: a link keeps its own name.
-            return self._add_unregistered(model_name(Path(os.path.normpath(path.absolute())).name), path)
-        if not hub.is_hub_id(given):
-            raise self._unknown(given, "is not a registered name, a folder, a GGUF file or a Hugging Face id")
-        self._needs_download = True
-        return canonical(given)
-
-    def _add_unregistered(self, name: str, path: Path) -> str:
+    def _add_first(self, given: str) -> str:
+        """Returns the name that it is served under."""
+        name = canonical(given)
         if name in entry_names(self._registered):
-            log.warning("%s is served as %s, in place of the registered model of that name.", path, name)
-        self._unregistered = {name: Entry(model_dir=resolve(path), created=int(time.time()))}
+            return name
+        path = expand(given)
+        if path.exists():
+            last_part = Path(os.path.normpath(path.absolute())).name  # as typed: a link keeps its own name
+            name = model_name(last_part)
+            self._add_first_from(name, path)
+        elif hub.is_hub_id(given):
+            self._download = StartupDownload(name, lambda folder: self._add_first_from(name, folder))
+        else:
+            raise self._unknown(given, "is not a registered name, a folder, a GGUF file or a Hugging Face id")
         return name
 
-    def _find(self, name: str, is_default: bool = False) -> ModelInfo:
-        lineage = self._lineage()
-        if not self._may_use(name, lineage):
-            if is_default:  # its name may be private
-                raise UnknownModel("The request names no model, and this key has no default one. See /v1/models.")
-            raise self._unknown(name, "does not exist")
-        model = self._describe(lineage.names[name], lineage)
-        return model if name == model.name else replace(model, name=name)
+    def _add_first_from(self, name: str, path: Path) -> None:
+        if name in entry_names(self._registered):
+            log.warning("%s is served as %s, in place of the registered model of that name.", path, name)
+        entry = Entry(model_dir=resolve(path), created=int(time.time()))
+        with self._lock:
+            self._unregistered[name] = entry
+            self._cached_index = None
+        self._download = None
 
-    def _describe_all(self) -> list[ModelInfo]:
-        lineage, before = self._lineage(), dict(self._described)
-        weights_stamp = cache(_weights_stamp)  # many adapters have one base
-        models, left_out = {}, {}
-        for name in lineage.entries:
-            try:
-                models[name] = self._describe(name, lineage, weights_stamp, retry=False)
-            except Exception as error:  # no entry, however odd, may hide the others
-                left_out[name] = str(error)
-                if self._left_out.get(name) != left_out[name]:
-                    is_ours = isinstance(error, BatchingError | OSError)
-                    log.warning("%s is left out of the list of models: %s", name, error, exc_info=not is_ours)
-        self._left_out = left_out
-        for name in before.keys() - lineage.entries.keys():
-            self._described.pop(name, None)
-        if self._described != before:
-            forget_headers()
-        return [replace(models[entry], name=name) for name, entry in lineage.names.items() if entry in models]
+    def _with_own_flags(self, name: str, entry: Entry) -> Entry:
+        """The entry to register for an unregistered model, with the flags that apply to it alone."""
+        own_flags = {}
+        if name == self.first_name:
+            own_flags = self._flags.model_dump(exclude_unset=True, include=set(SINGLE_MODEL_SETTINGS - {"lora"}))
+        settings = ModelSettings.layered(ModelSettings(**own_flags), entry.settings)
+        return entry.model_copy(update={"settings": settings})
 
-    def _may_use(self, name: str, lineage: Inheritance) -> bool:
+    def _may_use(self, name: str, index: Inheritance) -> bool:
         """To a caller, the models that it may not use do not exist."""
-        entry_name = lineage.names.get(name)
+        entry_name = index.names.get(name)
         if entry_name is None:
             return False
-        return current_caller().may_use(name, self._owner(entry_name, lineage))
+        return current_caller().may_use(name, self._owner(entry_name, index))
 
-    def _owner(self, name: str, lineage: Inheritance) -> str | None:
-        lora = self._flags_of(name, lineage).lora
-        return narrowest([lineage.owner(name), owner_of_files(Path(lora)) if lora else None])
+    def _owner(self, name: str, index: Inheritance) -> str | None:
+        lora = self._flags_of(name, index).lora
+        adapter_owner = owner_of_files(Path(lora)) if lora else None
+        return narrowest([index.owner(name), adapter_owner])
 
-    def _flags_of(self, name: str, lineage: Inheritance) -> ModelSettings:
-        first, parent = lineage.names.get(self.first_name or ""), lineage.entries[name].parent
-        if self.first_name and name == first:
+    def _flags_of(self, name: str, index: Inheritance) -> ModelSettings:
+        if not self.first_name:
+            return self._shared_flags
+        first = index.names.get(self.first_name)
+        if name == first:
             return self._flags
-        if self.first_name and parent and lineage.names.get(parent) == first:
-            return self._inherited_flags  # or they would not share a load
+        parent = index.entries[name].parent
+        if parent and index.names.get(parent) == first:
+            return self._inherited_flags  # or an adapter would not share its base's load
         return self._shared_flags
 
     def _describe(
-        self, name: str, lineage: Inheritance, weights_stamp: Callable[[Path], int] = _weights_stamp, retry: bool = True
+        self, name: str, index: Inheritance, weights_stamp: Callable[[Path], int] = _weights_stamp, retry: bool = True
     ) -> ModelInfo:
-        """Without `retry`, files that were found wanting are read again only once they or the entry have changed."""
-        entry, flags = lineage.flattened(name), self._flags_of(name, lineage)
+        """Without `retry`, files that could not be described are read again only after they or the entry change."""
+        entry = index.flattened(name)
+        flags = self._flags_of(name, index)
         if flags.lora:
-            entry = entry.model_copy(update={"owner": self._owner(name, lineage)})
+            entry = entry.model_copy(update={"owner": self._owner(name, index)})
         lora = flags.lora or entry.settings.lora
-        state = entry, weights_stamp(entry.path(self.registry)), adapter_stamp(Path(lora)) if lora else 0
-        known = self._described.get(name)
-        if known and known.state == state:
-            if known.model:
-                return known.model
+        version = _Version(entry, weights_stamp(entry.path(self.registry)), adapter_stamp(Path(lora)) if lora else 0)
+
+        cached = self._descriptions.get(name)
+        if cached and cached.version == version:
+            if cached.model:
+                return cached.model
             if not retry:
-                raise ModelError(known.problem)
+                raise ModelError(cached.problem)
         try:
-            model = replace(describe_entry(name, entry, self.registry, flags), owner=entry.owner, parent=entry.parent)
+            model = describe_entry(name, entry, self.registry, flags)
         except Exception as error:
-            if not may_pass(error):
-                self._described[name] = _Description(state, None, str(error))
+            if not is_transient(error):
+                self._descriptions[name] = _Description(version, None, str(error))
             raise
-        self._described[name] = _Description(state, model)
+        model = replace(model, owner=entry.owner, parent=entry.parent)
+        self._descriptions[name] = _Description(version, model)
         return model
 
-    def _lineage(self) -> Inheritance:
-        """Of all models, as they are now. Unless something has changed, it costs one look at the registry's stamp."""
+    def index(self) -> Inheritance:
+        """All entries as they are now. Unless something has changed, it costs one look at the registry's stamp."""
         with self._lock:
             self._follow_registry()
-            sources = self._registered, self._unregistered, self._aliases
-            if any(now is not then for now, then in zip(sources, self._indexed, strict=True)):
-                self._index, self._indexed = self._indexed_with(sources[1]), sources
-            return self._index
+            if self._cached_index is None:
+                self._cached_index = self._build_index()
+            return self._cached_index
 
-    def _indexed_with(self, unregistered: dict[str, Entry]) -> Inheritance:
-        """An unregistered model that stands in for a registered one is as private as that."""
+    def _build_index(self) -> Inheritance:
         registered = Inheritance(self._registered, self.registry)
-        standing_in = {
-            name: registered.with_owner_kept(name, entry)
-            for name, entry in unregistered.items()
-            if name in registered.names and entry.owner is None
-        }
-        lineage = Inheritance(self._registered | unregistered | standing_in, self.registry)
-        lineage.names |= {alias: name for alias, name in self._aliases.items() if name in lineage.entries}
-        return lineage
+        entries = self._registered | self._unregistered
+        for name, entry in self._unregistered.items():
+            if name in registered.names and entry.owner is None:  # it is as private as the model that it hides
+                entries[name] = registered.with_owner_kept(name, entry)
+        index = Inheritance(entries, self.registry)
+        index.names |= {alias: name for alias, name in self._aliases.items() if name in entries}
+        return index
 
     def _follow_registry(self) -> None:
         stamp = stamp_of(self.registry)
-        if stamp == self._stamp:
+        if stamp == self._registry_stamp:
             return
         try:
             self._registered = read_registry(self.registry)
         except RegistryError as error:
-            if str(error) != self._registry_problem:
-                log.error("The last good registry stays in use. %s", error)
-            self._registry_problem = str(error)
-            if may_pass(error):
+            self._report_broken_registry(f"The last good registry stays in use. {error}")
+            if is_transient(error):
                 return
         else:
-            self._registry_problem = ""
-        self._stamp = stamp
+            self._report_broken_registry.reset()
+            self._cached_index = None
+        self._registry_stamp = stamp
 
     def _unknown(self, name: str, problem: str) -> UnknownModel:
-        lineage, hint = self._lineage(), "/v1/models lists the known ones."
-        if len(lineage.names) <= _MOST_NAMES_IN_AN_ERROR:
-            usable = [each for each in lineage.names if self._may_use(each, lineage)]
+        index = self.index()
+        if len(index.names) > _MOST_NAMES_IN_AN_ERROR:
+            hint = "/v1/models lists the known ones."
+        else:
+            usable = [each for each in index.names if self._may_use(each, index)]
             hint = f"Known models: {', '.join(usable) or 'none'}."
         return UnknownModel(f"The model {name!r} {problem}. Register it with create_model.py. {hint}")

@@ -17,7 +17,7 @@ from batching.errors import ModelError, UnknownModel
 
 Check = Callable[[dict[str, Any]], object]  # given config.json, raises if the weights are not worth fetching
 
-_LIST = ".downloaded"
+_FILE_LIST = ".downloaded"
 _TOP_LEVEL = re.compile(r"(?!consolidated|\.)[^/\\:]+\.(json|jinja|safetensors)")  # Mistral publishes a second copy
 _MODULE = re.compile(r"\d_\w+/(config\.json|model\.safetensors)")  # of sentence-transformers, such as 1_Pooling
 
@@ -27,7 +27,8 @@ def choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], li
     inside = [name for name in names if not re.search(r"^/|(^|/)\.\./|[\\:]", name)]
     tags = by_tag(inside)
     if tag:
-        if not (first := choose_tag(tags, tag)):
+        first = choose_tag(tags, tag)
+        if not first:
             choice = f"Its tags are {', '.join(tags)}" if tags else "It has no GGUF model, so name it without a tag"
             raise UnknownModel(f"{origin} has no tag {tag}. {choice}.")
         return [], part_names(first) + projectors_among(inside)[:1]
@@ -40,10 +41,14 @@ def choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], li
             f"{origin} lacks config.json, tokenizer.json or .safetensors files; pickles such as .bin are never "
             "fetched. If its widths are branches, as with EXL2, name one with @REVISION."
         )
-    return [name for name in wanted if name not in weights] + list(filter(_MODULE.fullmatch, names)), weights
+    small = [name for name in wanted if name not in weights]
+    modules = [name for name in names if _MODULE.fullmatch(name)]
+    return small + modules, weights
 
 
 class Downloads:
+    """Downloads is the folder beside a registry that holds the models which create_model.py fetched."""
+
     def __init__(self, registry: Path) -> None:
         self.folder = registry.resolve().with_suffix(".downloads").resolve()
 
@@ -58,7 +63,7 @@ class Downloads:
         with FileLock(f"{whole}.lock"):
             if not all((whole / name).exists() for name in small + weights):
                 with suppress(FileNotFoundError):
-                    whole.rename(partial)  # to mend it
+                    whole.rename(partial)  # to fetch only what is missing
                 if small:
                     get(small, partial)
                     try:
@@ -67,17 +72,17 @@ class Downloads:
                         _delete(partial, small)
                         raise
                 get(weights, partial)
-                (partial / _LIST).write_text(json.dumps({"files": small + weights}))
+                (partial / _FILE_LIST).write_text(json.dumps({"files": small + weights}))
                 partial.rename(whole)
         return whole if small else whole / weights[0]
 
     def holding(self, path: Path) -> Path | None:
         """The download that `path` is part of."""
         inside = (each for each in (path.resolve(), *path.resolve().parents) if each.parent == self.folder)
-        return next((each for each in inside if (each / _LIST).exists()), None)
+        return next((each for each in inside if (each / _FILE_LIST).exists()), None)
 
     def delete(self, download: Path) -> None:
-        _delete(download, [*read_json(download / _LIST)["files"], _LIST])
+        _delete(download, [*read_json(download / _FILE_LIST)["files"], _FILE_LIST])
 
 
 def _delete(folder: Path, names: list[str]) -> None:

@@ -6,11 +6,15 @@ miss an edit to a few numbers. Adapters and jobs store fingerprints, so what goe
 
 import hashlib
 import json
+import math
 import os
+import re
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
+
+from safetensors import SafetensorError, safe_open
 
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.safetensors.source import weight_files
@@ -20,10 +24,11 @@ from batching.errors import ModelError
 _SAMPLES = 4  # of a tensor
 _MANY_TENSORS = 4096  # past this each gets one sample, as does each expert in a stack
 _SAMPLE_BYTES = 4096
-_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 class _Tensor(NamedTuple):
+    """A tensor's entry says where its bytes lie."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -70,20 +75,26 @@ def _tensors(path: Path) -> list[_Tensor]:
 
 
 def _safetensors_index(path: Path) -> list[_Tensor]:
-    """The safetensors library does not say where a tensor's bytes are."""
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = file.read(min(header_bytes, _MOST_HEADER_BYTES))
-    tensors = []
+    """The format allows no gaps and nothing after the last tensor, so sizes give the offsets."""
     try:
-        for name, each in json.loads(header).items():
-            if name != "__metadata__":
-                start, end = map(int, each["data_offsets"])
-                offset = 8 + header_bytes + start
-                tensors.append(_Tensor(name, each["dtype"], tuple(each["shape"]), path, offset, end - start))
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise ModelError(f"{path} is damaged or incomplete: its header cannot be read. Download it again.") from None
+        file = safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise ModelError(f"{path} is damaged or incomplete: {error}. Download it again.") from None
+    tensors = []
+    offset = path.stat().st_size
+    for name in reversed(file.offset_keys()):
+        header = file.get_slice(name)
+        dtype, shape = header.get_dtype(), tuple(header.get_shape())
+        size_bytes = math.prod(shape) * _item_bits(dtype) // 8
+        offset -= size_bytes
+        tensors.append(_Tensor(name, dtype, shape, path, offset, size_bytes))
     return tensors
+
+
+def _item_bits(dtype: str) -> int:
+    """Each type's name but BOOL holds its width, as in BF16 and F8_E4M3."""
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8
 
 
 def _open_for_sampling(path: Path) -> BinaryIO:
@@ -95,7 +106,8 @@ def _open_for_sampling(path: Path) -> BinaryIO:
 
 def _samples(file: BinaryIO, tensor: _Tensor, count: int) -> bytes:
     """Evenly spread from the tensor's first byte to its last. A small tensor is read whole."""
-    count = max(count, tensor.shape[0]) if len(tensor.shape) == 3 else count
+    if len(tensor.shape) == 3:  # a stack of experts
+        count = max(count, tensor.shape[0])
     if tensor.size_bytes <= count * _SAMPLE_BYTES:
         spans = [(0, tensor.size_bytes)]
     else:

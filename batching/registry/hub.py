@@ -10,6 +10,7 @@ from batching.checkpoint.gguf.files import by_tag, choose_tag
 from batching.checkpoint.safetensors.source import weight_files
 from batching.errors import BatchingError, ModelError, UnknownModel
 from batching.registry.downloads import Check, Downloads, choose_files
+from batching.registry.paths import expand
 
 _ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^\s:@]+))?(?:@([^\s:]+))?")
 
@@ -19,9 +20,14 @@ def is_hub_id(name: str) -> bool:
     return _ID.fullmatch(name) is not None and not name.endswith(".gguf")
 
 
+def is_remote(source: str) -> bool:
+    """A folder wins over a Hugging Face id of the same name."""
+    return is_hub_id(source) and not expand(source).exists()
+
+
 def download(name: str) -> Path:
     """Into Hugging Face's own cache, with its progress bars and the user's token. No pickle or code is fetched."""
-    with _asking_for(name) as (repository, tag, revision):
+    with _hub_errors(name) as (repository, tag, revision):
         return _download_gguf(repository, tag, revision) if tag else _download_folder(repository, revision)
 
 
@@ -29,7 +35,7 @@ def fetch(name: str, downloads: Downloads, check: Check) -> Path:
     """For the registry. Weights that are in Hugging Face's cache already are used there."""
     from huggingface_hub import list_repo_files, model_info, snapshot_download, try_to_load_from_cache
 
-    with _asking_for(name) as (repository, tag, revision):
+    with _hub_errors(name) as (repository, tag, revision):
         commit = model_info(repository, revision=revision).sha
         small, weights = choose_files(repository, list_repo_files(repository, revision=commit), tag)
 
@@ -38,12 +44,14 @@ def fetch(name: str, downloads: Downloads, check: Check) -> Path:
             return Path(str(snapshot_download(repository, revision=commit, allow_patterns=patterns, local_dir=folder)))
 
         if all(isinstance(try_to_load_from_cache(repository, each, revision=commit), str) for each in weights):
-            return get(small + weights, None) / ("" if small else weights[0])
+            snapshot = get(small + weights, None)
+            return snapshot if small else snapshot / weights[0]
         return downloads.fetch(repository, str(commit), small, weights, get, check)
 
 
 @contextmanager
-def _asking_for(name: str) -> Iterator[tuple[str, str, str | None]]:
+def _hub_errors(name: str) -> Iterator[tuple[str, str, str | None]]:
+    """Gives the id's repository, tag and revision, and puts the hub's errors into the user's terms."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     repository, tag, revision = _ID.findall(name)[0]
@@ -82,7 +90,8 @@ def _download_gguf(repository: str, tag: str, revision: str | None) -> Path:
         listed = list_repo_files(repository, revision=revision)
     except Exception:  # out of reach, so only the cache can have it
         cache = _snapshot(repository, revision, [])
-        if first := choose_tag(by_tag(path.relative_to(cache).as_posix() for path in cache.rglob("*")), tag):
+        cached_names = (path.relative_to(cache).as_posix() for path in cache.rglob("*"))
+        if first := choose_tag(by_tag(cached_names), tag):
             return cache / first
         raise
     _, parts = choose_files(repository, listed, tag)

@@ -15,10 +15,11 @@ from batching.types.model import ModelInfo
 
 
 class Inheritance:
-    """It indexes entries once, so that no question about one of them takes a pass over the others."""
+    """An Inheritance is an index of entries, so that no question about one takes a pass over the others."""
 
     def __init__(self, entries: dict[str, Entry], registry: Path) -> None:
-        self.entries, self._registry = entries, registry
+        self.entries = entries
+        self._registry = registry
         self.names = entry_names(entries)
         self._bases: dict[tuple[Path, str | None], str] = {}  # the first entry without an adapter, by files and owner
         for name, entry in entries.items():
@@ -38,11 +39,13 @@ class Inheritance:
 
     def flattened(self, name: str) -> Entry:
         """An adapter's entry becomes its parent's with --lora. One with --lora gets a parent if its base has a name."""
-        entry, owner = self.entries[name], self.owner(name)
+        entry = self.entries[name]
+        owner = self.owner(name)
         changes: dict[str, object] = {"owner": owner}
         parent = self._parent(entry)
         if parent is not None:
-            base, lora = self.entries[parent], ModelSettings(lora=str(entry.path(self._registry)))
+            base = self.entries[parent]
+            lora = ModelSettings(lora=str(entry.path(self._registry)))
             changes["settings"] = ModelSettings.layered(lora, entry.settings, base.settings)
             changes |= {"parent": parent, "model_dir": base.model_dir, "ollama": entry.ollama.over(base.ollama)}
         elif entry.settings.lora and not entry.parent:
@@ -62,7 +65,8 @@ class Inheritance:
         if before_name is None:
             return entry
         parent = self._parent(entry)
-        owner = narrowest([_own_owner(entry, self._registry), None if parent is None else self.owner(parent)])
+        parent_owner = None if parent is None else self.owner(parent)
+        owner = narrowest([_own_owner(entry, self._registry), parent_owner])
         kept = narrowest([owner, self.owner(before_name)])
         return entry if kept == owner else _with_owner(entry, kept)
 
@@ -89,16 +93,24 @@ def describe_entry(name: str, flat: Entry, registry: Path, *flags: ModelSettings
 def save_adapter(registry: Path, name: str, adapter: Entry, unregistered_base: Entry | None) -> None:
     with editing(registry) as entries:
         parent = str(adapter.parent)
-        if base := unregistered_base:
-            known = entries.get(entry_names(entries).get(parent, ""))
-            if known and (known.path(registry), known.settings) != (base.path(registry), base.settings):
-                parent += "-" + hashlib.sha256(repr((base.model_dir, base.settings)).encode()).hexdigest()[:6]
-            if parent not in entry_names(entries):
-                entries[parent] = base
+        if unregistered_base:
+            parent = _register_base(entries, registry, parent, unregistered_base)
         if name in entries and entries[name].path(registry) != adapter.path(registry):
             raise RegistryError(f"{name} is registered already, for {entries[name].path(registry)}.")
         entries.setdefault(name, adapter.model_copy(update={"parent": parent, "created": int(time.time())}))
         describe_entry(name, Inheritance(entries, registry).flattened(name), registry)
+
+
+def _register_base(entries: dict[str, Entry], registry: Path, name: str, base: Entry) -> str:
+    """Returns its name, which gets a suffix if another model has it."""
+    names = entry_names(entries)
+    if name in names:
+        namesake = entries[names[name]]
+        if namesake.path(registry) != base.path(registry) or namesake.settings != base.settings:
+            name += "-" + hashlib.sha256(repr((base.model_dir, base.settings)).encode()).hexdigest()[:6]
+    if name not in names:
+        entries[name] = base
+    return name
 
 
 def without_folder(entries: dict[str, Entry], registry: Path, folder: Path) -> dict[str, Entry]:
@@ -113,12 +125,14 @@ def without_folder(entries: dict[str, Entry], registry: Path, folder: Path) -> d
 
 def _own_files(entry: Entry, registry: Path) -> list[Path]:
     """Its weights or adapter, and the adapter that --lora adds."""
-    lora = entry.settings.lora
-    return [entry.path(registry), *([resolve(registry.parent / expand(lora))] if lora else [])]
+    paths = [entry.path(registry)]
+    if entry.settings.lora:
+        paths.append(resolve(registry.parent / expand(entry.settings.lora)))
+    return paths
 
 
 def _own_owner(entry: Entry, registry: Path) -> str | None:
-    """Whatever its parent's is."""
+    """The entry's owner without regard to its parent's."""
     if entry.owner is None:
         return narrowest(map(owner_of_files, _own_files(entry, registry)))
     return None if entry.owner == EVERYONE else entry.owner

@@ -1,23 +1,26 @@
-"""Files that people edit by hand. What is wrong in one is reported with its line."""
+"""JSON files that people edit by hand, such as the registry. What is wrong in one is reported with its line."""
 
 import json
-import os
-import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import yaml
 from filelock import FileLock
 from pydantic import ValidationError
 
+from batching.atomic import atomic_write
 from batching.errors import RegistryError
+from batching.errors import is_transient as may_pass  # TEMPORARY
+from batching.files import stamp_of  # TEMPORARY
 from batching.settings import Record, explain
 
-R = TypeVar("R", bound=Record)
+__all__ = ["may_pass", "stamp_of"]  # TEMPORARY
 
-_KEY_OR_BRACE = re.compile(r'("(?:\\.|[^"\\])*")\s*(:)?|[{}]')
+R = TypeVar("R", bound=Record)
+KeyPath = tuple[str, ...]  # the keys and list indexes that lead to a value
 
 
 def read_edited(path: Path) -> str:
@@ -42,25 +45,9 @@ def is_absent(path: Path) -> bool:
     return False
 
 
-def may_pass(error: BaseException | None) -> bool:
-    """Whether the system caused it, as when file descriptors run out, so that the same files may read well later."""
-    while error and not isinstance(error, OSError | MemoryError):
-        error = error.__context__
-    return error is not None
-
-
-def stamp_of(path: Path) -> tuple[int, ...]:
-    """It changes when the file does."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return ()
-    return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
-
-
 @contextmanager
 def locked(path: Path) -> Iterator[Path]:
-    """Against other writers. It gives a link's target, which is what to replace."""
+    """Locks a file against other writers. It gives a link's target, which is the file to replace."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path.resolve()}.lock"):
@@ -70,54 +57,24 @@ def locked(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader, or a crash, sees the whole old file or the whole new one. A new file is for its owner alone."""
-    draft = path.with_name(f"{path.name}.new")
-    draft.unlink(missing_ok=True)  # one that a crash left may be open to others
-    try:
-        with open(draft, "x", encoding="utf-8", opener=partial(os.open, mode=0o600)) as file:
-            file.write(text + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            _copy_permissions(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _copy_permissions(source: Path, target: Path) -> None:
-    """The owner and group too, where that is allowed: an edit under sudo must not lock the server out."""
-    status = source.stat()
-    for user, group in [(-1, status.st_gid), (status.st_uid, -1)] if hasattr(os, "chown") else []:
-        with suppress(OSError):
-            os.chown(target, user, group)
-    target.chmod(status.st_mode)
+    with atomic_write(path) as temporary:
+        temporary.write_text(text + "\n", "utf-8")
 
 
 class JsonFile:
+    """A JsonFile is a parsed file that can tell on which line each of its keys stands."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._text = path, read_edited(path)
+        self._path = path
+        self._text = read_edited(path)
         try:
-            self.value: Any = json.loads(self._text)
+            self.value: Any = json.loads(self._text, object_pairs_hook=self._object_without_repeats)
         except json.JSONDecodeError as error:
             raise RegistryError(f"{path}, line {error.lineno}, column {error.colno}: {error.msg}") from None
-        self._places: dict[tuple[str, ...], int] = {(): 0}
-        keys: list[str] = []
-        for token in _KEY_OR_BRACE.finditer(self._text):
-            if not token[1]:
-                keys = [*keys, ""] if token[0] == "{" else keys[:-1]
-            elif token[2]:
-                keys[-1] = json.loads(token[1])
-                is_repeated = tuple(keys) in self._places and "messages" not in keys[2:]  # the one list of objects
-                self._places[tuple(keys)] = token.start()
-                if is_repeated:
-                    raise self.fault(keys, f"{token[1]} is given twice. Rename or delete one.")
 
     def as_record(self, declared: type[R], version: int, kind: str) -> R:
-        if isinstance(self.value, dict) and (found := self.value.get("version", version)) not in (
-            version,
-            str(version),
-        ):
+        found = self.value.get("version", version) if isinstance(self.value, dict) else version
+        if found not in (version, str(version)):
             raise self.fault(["version"], f"It has format version {found}, and this release reads {version}. Upgrade.")
         try:
             return declared.model_validate(self.value)
@@ -126,7 +83,40 @@ class JsonFile:
             raise self.fault(problem["loc"], f"This is not a valid {kind}: {explain(problem)}") from None
 
     def fault(self, keys: Sequence[Any], problem: str) -> RegistryError:
-        """At the innermost of these nested keys that the file has."""
-        place = max(self._places.get(tuple(keys[:depth]), 0) for depth in range(len(keys) + 1))
-        line = self._text.count("\n", 0, place) + 1
+        """An error at the innermost of these nested keys that the file has."""
+        wanted = tuple(map(str, keys))
+        return self._error_at([offset for path, offset in self._key_offsets() if path == wanted[: len(path)]], problem)
+
+    def _object_without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) == len(pairs):
+            return members
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        places = [(path, offset) for path, offset in self._key_offsets() if path[-1:] == (key,)]
+        uses = Counter(path for path, _ in places)
+        problem = f"{json.dumps(key, ensure_ascii=False)} is given twice. Rename or delete one."
+        raise self._error_at([offset for path, offset in places if uses[path] > 1], problem)
+
+    def _error_at(self, offsets: list[int], problem: str) -> RegistryError:
+        """At the last of these offsets into the text."""
+        if not offsets:
+            return RegistryError(f"{self._path}: {problem}")
+        line = self._text.count("\n", 0, max(offsets)) + 1
         return RegistryError(f"{self._path}, line {line}: {problem}")
+
+    def _key_offsets(self) -> Iterator[tuple[KeyPath, int]]:
+        """JSON is YAML too, and YAML's parser keeps positions. It wants no tabs, nor a line end before a colon."""
+        one_line = self._text.replace("\t", " ").replace("\n", " ")
+        with suppress(yaml.YAMLError):  # a control character in a string; the error then names no line
+            if root := yaml.compose(one_line):
+                yield from _offsets_under(root, (), 0)
+
+
+def _offsets_under(node: yaml.Node, path: KeyPath, offset: int) -> Iterator[tuple[KeyPath, int]]:
+    yield path, offset
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            yield from _offsets_under(value, (*path, key.value), key.start_mark.index)
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _offsets_under(item, (*path, str(index)), item.start_mark.index)

@@ -26,10 +26,12 @@ def narrowest(owners: Iterable[str | None]) -> str | None:
 
 
 def job_folder(path: Path) -> Path | None:
-    """That of the fine-tuning job in which `path` lies, under whichever registry."""
-    parts = (path.resolve() if os.path.isfile(path) else resolve(path)).parts  # noqa: PTH113
-    depths = [depth for depth, part in enumerate(parts, 1) if part.startswith(_JOB_PREFIX)]
-    return Path(*parts[: depths[0]]) if depths else None
+    """The folder of the fine-tuning job in which `path` lies, under whichever registry."""
+    target = path.resolve() if os.path.isfile(path) else resolve(path)  # noqa: PTH113
+    for depth, part in enumerate(target.parts, 1):
+        if part.startswith(_JOB_PREFIX):
+            return Path(*target.parts[:depth])
+    return None
 
 
 def owner_of_files(path: Path) -> str | None:

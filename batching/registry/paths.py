@@ -16,8 +16,10 @@ WSL_DRIVES = Path("/mnt")
 
 def expand(path: str | Path) -> Path:
     """Unlike Path.expanduser, this leaves an unknown ~user as it is, to be reported as missing."""
-    if os.name != "nt" and (windows := re.fullmatch(r"([A-Za-z]):[\\/]+(.*)", str(path))):
-        return WSL_DRIVES / windows[1].lower() / windows[2].replace("\\", "/")
+    windows_path = re.fullmatch(r"([A-Za-z]):[\\/]+(.*)", str(path))
+    if windows_path and os.name != "nt":
+        drive, rest = windows_path.groups()
+        return WSL_DRIVES / drive.lower() / rest.replace("\\", "/")
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 

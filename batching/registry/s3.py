@@ -16,24 +16,32 @@ def fetch(url: str, downloads: Downloads, check: Check, choose: Choose = choose_
     from s3fs import S3FileSystem
 
     prefix, _, tag = url.removeprefix("s3://").rstrip("/").partition(":")
-    prefix, _, only = prefix.rpartition("/") if prefix.endswith(".gguf") else (prefix, "", "")
+    gguf_name = ""
+    if prefix.endswith(".gguf"):
+        prefix, _, gguf_name = prefix.rpartition("/")
     bucket = S3FileSystem(skip_instance_cache=True)
 
     def get(names: list[str], folder: Path) -> None:
         for name in names:
-            if not (path := folder / name).exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with TqdmCallback({"desc": name, "unit": "B", "unit_scale": True}) as progress:
-                    bucket.get_file(f"{prefix}/{name}", f"{path}.part", callback=progress)
-                if Path(f"{path}.part").stat().st_size != objects[name]["size"]:
-                    raise ModelError(f"{name} in {url} changed while it was downloading. Try again.")
-                Path(f"{path}.part").replace(path)
+            path = folder / name
+            if path.exists():
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = Path(f"{path}.part")  # a fixed name, so that the next try overwrites what a killed one left
+            with TqdmCallback({"desc": name, "unit": "B", "unit_scale": True}) as progress:
+                bucket.get_file(f"{prefix}/{name}", str(partial), callback=progress)
+            if partial.stat().st_size != objects[name]["size"]:
+                raise ModelError(f"{name} in {url} changed while it was downloading. Try again.")
+            partial.replace(path)
 
     try:
         objects = {key.removeprefix(f"{prefix}/"): each for key, each in bucket.find(prefix, detail=True).items()}
-        if not (names := [name for name in objects if not only or name in part_names(only)]):
+        names = [name for name in objects if not gguf_name or name in part_names(gguf_name)]
+        if not names:
             raise ModelError(f"There is nothing at {url}.")
-        if not tag and len(tags := by_tag(names)) == 1 and not any(name.endswith(".safetensors") for name in names):
+        tags = by_tag(names)
+        has_safetensors = any(name.endswith(".safetensors") for name in names)
+        if not tag and len(tags) == 1 and not has_safetensors:
             [tag] = tags
         small, weights = choose(f"s3://{prefix}", names, tag)
         version = repr([(objects[name].get("ETag"), objects[name]["size"]) for name in small + weights])

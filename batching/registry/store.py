@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
@@ -47,6 +47,8 @@ def _in_seconds(time: int) -> int:
 
 
 class Entry(Record):
+    """An Entry is one model in the registry file."""
+
     model_config = ConfigDict(extra="forbid")
 
     model_dir: Path
@@ -55,7 +57,7 @@ class Entry(Record):
     source: str | None = None  # where it was downloaded from, or which program's store has it
     created: Annotated[int, BeforeValidator(_as_number), AfterValidator(_in_seconds)] = 0  # Unix seconds
     aliases: Annotated[tuple[Annotated[str, AfterValidator(canonical)], ...], BeforeValidator(listed)] = ()
-    owner: str | None = None  # a tenant, ADMINS or EVERYONE; `Lineage.owner` says what holds without one
+    owner: str | None = None  # a tenant, ADMINS or EVERYONE; `Inheritance.owner` says what holds without one
     settings: ModelSettings = ModelSettings()
     ollama: Imported = Imported()
 
@@ -64,6 +66,8 @@ class Entry(Record):
 
 
 class _Contents(Record):
+    """The contents are all of the registry file."""
+
     model_config = ConfigDict(extra="forbid")
 
     version: int
@@ -81,7 +85,7 @@ def read_registry(path: Path) -> dict[str, Entry]:
     file = JsonFile(path)
     entries = file.as_record(_Contents, VERSION, "registry").models
     if clash := _clash(entries):
-        raise file.fault(["models", clash[0]], clash[1])
+        raise file.fault(["models", clash.entry_name], clash.problem)
     return {canonical(name): entry for name, entry in entries.items()}
 
 
@@ -92,14 +96,21 @@ def editing(path: Path) -> Iterator[dict[str, Entry]]:
         entries = read_registry(target)
         yield entries
         if clash := _clash(entries):
-            raise RegistryError(f"{clash[1]} Choose another name, or free this one with --remove.")
+            raise RegistryError(f"{clash.problem} Choose another name, or free this one with --remove.")
         write_whole(target, _Contents(version=VERSION, models=entries).model_dump_json(indent=2, exclude_unset=True))
 
 
-def _clash(entries: dict[str, Entry]) -> tuple[str, str] | None:
+class _Clash(NamedTuple):
+    """A clash is an entry that claims another's name or alias."""
+
+    entry_name: str
+    problem: str
+
+
+def _clash(entries: dict[str, Entry]) -> _Clash | None:
     taken: dict[str, str] = {}
     for name, entry in entries.items():
         for each in (canonical(name), *entry.aliases):
             if taken.setdefault(each, name) != name:
-                return name, f"{each!r} cannot name both {taken[each]} and {name}."
+                return _Clash(name, f"{each!r} cannot name both {taken[each]} and {name}.")
     return None

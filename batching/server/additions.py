@@ -17,21 +17,27 @@ from batching.text.template import locate
 
 
 def located(settings: ModelSettings) -> ModelSettings:
-    finders = {"template": locate, "lora": locate_adapter}
-    given = settings.model_dump(include=set(finders))
-    return settings.model_copy(update={name: finders[name](value) for name, value in given.items() if value})
+    """With the template and the adapter named so that they are found from any folder."""
+    changes = {}
+    if settings.template:
+        changes["template"] = locate(settings.template)
+    if settings.lora:
+        changes["lora"] = locate_adapter(settings.lora)
+    return settings.model_copy(update=changes)
 
 
 @dataclass(frozen=True, slots=True)
 class Additions:
+    """Additions carries out `Server.add_model` and `Server.add_alias`. Its methods block."""
+
     catalog: Catalog
     registry: Path
     machine: ServerSettings
 
     def add_model(self, name: str, source: str, aliases: Sequence[str], settings: ModelSettings, save: bool) -> None:
-        name, aliases = checked_name(name), tuple(map(checked_name, listed(aliases)))
-        is_remote = hub.is_hub_id(source) and not expand(source).exists()
-        path = resolve(hub.download(source) if is_remote else expand(source))
+        name = checked_name(name)
+        aliases = tuple(map(checked_name, listed(aliases)))
+        path = resolve(hub.download(source) if hub.is_remote(source) else expand(source))
         entry = Entry(model_dir=path, created=int(time.time()), aliases=aliases, settings=located(settings))
         machine = self.machine
         Registrar(self.registry, machine.device, machine.memory_limit, machine.gpu_split).examine(name, entry)
@@ -44,7 +50,8 @@ class Additions:
         self.catalog.add(name, entry, is_registered=save)
 
     def add_alias(self, alias: str, name: str, save: bool) -> None:
-        alias, name = checked_name(alias), self.catalog.entry_name(name)
+        alias = checked_name(alias)
+        name = self.catalog.entry_name(name)
         self.catalog.check_aliases([alias])
         if save:
             with editing(self.registry) as entries:
@@ -52,4 +59,4 @@ class Additions:
                     raise RegistryError(f"{name} is not in {self.registry}, so its alias cannot be saved there.")
                 aliases = tuple(dict.fromkeys([*entries[name].aliases, alias]))
                 entries[name] = entries[name].model_copy(update={"aliases": aliases})
-        self.catalog.point(alias, name)
+        self.catalog.add_alias(alias, name)

@@ -10,7 +10,10 @@ from batching.errors import Forbidden
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The default is the server itself, the holder of --api-key, and anyone where no keys are set."""
+    """A Caller is who sent a request.
+
+    The default stands for the server itself, the holder of --api-key, and anyone where no keys are set.
+    """
 
     tenant: str = ""
     is_admin: bool = True

@@ -1,5 +1,6 @@
 """What the registry tells the other layers about a model."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ Pooling = Literal["first", "mean", "last"]
 
 @dataclass(frozen=True, slots=True)
 class ModelKey:
-    """What gets loaded. Models that differ only in request defaults have equal weights, and share one load."""
+    """A ModelKey identifies one load. Models that differ only in request defaults have equal keys, and share it."""
 
     path: Path  # a folder or a GGUF file
     stamp: int  # changes with the files
@@ -22,6 +23,8 @@ class ModelKey:
 
 
 class AdapterPart(NamedTuple):
+    """An AdapterPart is the pair of LoRA matrices on one projection."""
+
     down: str  # the names of LoRA's A and B in the file
     up: str
     rank: int
@@ -30,6 +33,8 @@ class AdapterPart(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
+    """An Adapter is a LoRA adapter that has been checked against its base."""
+
     path: Path  # of its tensors
     stamp: int  # changes with the files
     parts: Mapping[str, AdapterPart] = field(compare=False, repr=False)  # by the name of the base's projection
@@ -40,11 +45,13 @@ class Adapter:
 
     @property
     def slots(self) -> int:
-        return -(-self.rank // SLOT_RANKS)
+        return math.ceil(self.rank / SLOT_RANKS)
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """A ModelInfo is all that is known of a served model without loading it."""
+
     name: str
     created: int  # Unix seconds
     weights: ModelKey

@@ -116,9 +116,10 @@ async def test_a_request_does_not_wait_for_the_listing_and_no_header_is_kept_or_
     assert (await catalog.find("asked")).name == "asked" and not any(each.done() for each in listings)
     proceed.set()
     assert {len(models) for models in await asyncio.gather(*listings)} == {2}
-    assert gguf_source._read.cache_info().currsize == 0
     register(tmp_path / "r.json", "slow", Entry(model_dir="slow.gguf", settings={"top_k": 2}))
     assert (await catalog.all())[0].settings.top_k == 2 and reads == ["slow", "asked"]
+    assert gguf_source.GgufSource(tmp_path / "asked.gguf").config
+    assert reads == ["slow", "asked", "asked"]  # a listing leaves no header in memory
 
 
 async def test_listing_warns_once_and_notices_the_repair(tmp_path, caplog):

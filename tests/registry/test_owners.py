@@ -160,9 +160,10 @@ def test_a_scan_that_follows_new_files_keeps_the_owner(create, tmp_path, monkeyp
         assert "1 registered" in create("--scan")
 
     store = tmp_path / "ollama"
-    monkeypatch.setattr("batching.registry.importers.scan._distinct", lambda *folders: [store])
+    monkeypatch.setenv("OLLAMA_MODELS", str(store))
+    monkeypatch.setenv("HOME", str(tmp_path / "none"))
+    monkeypatch.setattr("batching.registry.importers.scan.SYSTEM_OLLAMA", str(tmp_path / "none"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "none"))
-    monkeypatch.setattr("batching.registry.importers.scan._lm_studio", list)
     pull(RECITER.read_bytes())
     create("--update", "m", "--owner", "ann")
     pull(RECITER.read_bytes() + b"\0")

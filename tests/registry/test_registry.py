@@ -43,7 +43,14 @@ def test_writers_at_once_lose_nothing(tmp_path):
         ('{"version": 1,\n"models": {,}}', "line 2"),
         ('{"version": 2, "other": 1}', "format version 2"),
         ('{"version": 1, "models": {"m": {"model_dir": "x", "settings": {"temprature": 1}}}}', "m.settings.temprature"),
-        ("[]", "not a valid registry"),
+        ("[]", "line 1: .*not a valid registry"),
+        ('{\n\t"version":1,\n\t"models":{"a/\\u00e9😀"\n:{"model_dir":"\\/",\n"created":[]}}}', "line 5: .*created"),
+        (
+            '{"version": 1, "models": {"m": {"model_dir": "x", "ollama": {"messages": [\n{"role": "bot"},\n'
+            '{"role": "user"}]}}}}',
+            "line 2: .*role",
+        ),
+        ('{"version": 1, "models": {"m": {"model_dir": "\x7f", "created": []}}}', "r.json: .*created"),
         ('{"version": 1, "models": {"m": {"model_dir": "{\\"x",\n"settings": {\n"top_p": 7}}}}', "line 3: .*top_p"),
         ('{"version": 1, "models": {"a": {"model_dir": "x"},\n"m": {\n"created": 1}}}', "line 2: .*model_dir"),
         ('{"version": 1, "models": {"m": {"model_dir": "x"},\n"m": {"model_dir": "y"}}}', "line 2: .*given twice"),

@@ -44,16 +44,16 @@ def test_a_listing_grows_in_step_with_the_registry_and_a_look_up_not_at_all(tmp_
     def measure(count):
         def miss():
             with pytest.raises(UnknownModel):
-                catalog._find("none")
+                catalog.find_blocking("none")
 
         children = {f"a{n}": {"model_dir": adapter, "parent": "base"} for n in range(count)}
         flagged = {f"b{n}": {"model_dir": TINY, "settings": {"lora": adapter}} for n in range(count)}
         registry = write_registry(tmp_path / f"{count}.json", children | flagged | {"base": {"model_dir": TINY}})
         catalog = Catalog(registry, ModelSettings(), "base")
         jobs = (
-            lambda: list(map(listed, catalog._describe_all())),
-            lambda: catalog._find("a1"),
-            lambda: catalog._find("b1"),
+            lambda: list(map(listed, catalog.all_blocking())),
+            lambda: catalog.find_blocking("a1"),
+            lambda: catalog.find_blocking("b1"),
             miss,
         )
         assert len(jobs[0]()) == 2 * count + 1

@@ -13,7 +13,7 @@ from batching.registry.importers.scan import Found
 from batching.registry.json_file import JsonFile
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, canonical
-from batching.settings import ModelSettings, explain
+from batching.settings import ModelSettings, Record, explain
 
 log = logging.getLogger(__name__)
 
@@ -27,23 +27,36 @@ def read_models_json(path: Path) -> Found:
 
 
 def _entry(file: JsonFile, name: str, folder: Path) -> Entry:
-    record: dict[str, Any] = dict(file.value[name])
-    lost = [key for key in record if key not in Entry.model_fields]
-    if isinstance(settings := record.get("settings"), dict):
-        lost += [key for key, value in settings.items() if value and key not in ModelSettings.model_fields]
-        record["settings"] = {key: value for key, value in settings.items() if key in ModelSettings.model_fields}
-        if isinstance(lora := settings.get("lora"), str) and lora:
-            record["settings"]["lora"] = str(resolve(folder / expand(lora.replace("\\", "/"))))
-    if isinstance(ollama := record.get("ollama"), dict):  # it has the licence and Ollama's config too
-        record["ollama"] = {key: value for key, value in ollama.items() if key in Imported.model_fields}
-    if isinstance(given := record.get("model_dir"), str):
-        record["model_dir"] = resolve(folder / expand(given.replace("\\", "/")))
+    record = file.value[name]
+    fields, lost = _split_known(record, Entry)
+    settings = fields.get("settings")
+    if isinstance(settings, dict):
+        fields["settings"], unknown = _split_known(settings, ModelSettings)
+        lost += [key for key in unknown if settings[key]]
+        lora = settings.get("lora")
+        if lora and isinstance(lora, str):
+            fields["settings"]["lora"] = str(_path(folder, lora))
+    if isinstance(fields.get("ollama"), dict):  # it has the licence and Ollama's config too
+        fields["ollama"], _ = _split_known(fields["ollama"], Imported)
+    if isinstance(fields.get("model_dir"), str):
+        fields["model_dir"] = _path(folder, fields["model_dir"])
     try:
-        entry = Entry.model_validate({key: value for key, value in record.items() if key in Entry.model_fields})
+        entry = Entry.model_validate(fields)
     except ValidationError as error:
-        raise ModelError(str(file.fault([name, *error.errors()[0]["loc"]], explain(error.errors()[0])))) from None
+        problem = error.errors()[0]
+        raise ModelError(str(file.fault([name, *problem["loc"]], explain(problem)))) from None
     if lost:
         log.warning(
             "%s: %s cannot be carried over, as this server has no such setting.", canonical(name), ", ".join(lost)
         )
     return entry
+
+
+def _split_known(given: dict[str, Any], declared: type[Record]) -> tuple[dict[str, Any], list[str]]:
+    """The fields that are declared, and the names of the others."""
+    known = {key: value for key, value in given.items() if key in declared.model_fields}
+    return known, [key for key in given if key not in known]
+
+
+def _path(folder: Path, given: str) -> Path:
+    return resolve(folder / expand(given.replace("\\", "/")))

@@ -22,13 +22,18 @@ SYSTEM_OLLAMA = "/usr/share/ollama/.ollama/models"
 
 
 def scan() -> Found:
-    for store in _distinct(os.environ.get("OLLAMA_MODELS"), "~/.ollama/models", SYSTEM_OLLAMA):
-        for manifest in _files(store / "manifests"):
-            if len(parts := manifest.split("/")) == 4 and not parts[3].startswith("."):  # host, namespace, model, tag
-                name = ":".join(manifest.rsplit("/", 1)).removeprefix("registry.ollama.ai/").removeprefix("library/")
-                yield canonical(name), partial(_ollama_entry, store, manifest)
+    yield from _ollama()
     yield from _lm_studio()
     yield from _hub_cache()
+
+
+def _ollama() -> Found:
+    for store in _distinct(os.environ.get("OLLAMA_MODELS"), "~/.ollama/models", SYSTEM_OLLAMA):
+        for manifest in _files(store / "manifests"):
+            repository, _, tag = manifest.rpartition("/")
+            if repository.count("/") == 2 and not tag.startswith("."):  # host/namespace/model
+                model = repository.removeprefix("registry.ollama.ai/").removeprefix("library/")
+                yield canonical(f"{model}:{tag}"), partial(_ollama_entry, store, manifest)
 
 
 def _ollama_entry(store: Path, manifest: str) -> Entry:
@@ -43,7 +48,8 @@ def _lm_studio() -> Found:
         log.warning("Only LM Studio's usual folders are searched. %s", error)
         chosen = None
     for store in _distinct(chosen, "~/.lmstudio/models", "~/.cache/lm-studio/models"):
-        for name in dict.fromkeys("/".join(file.split("/")[:2]) for file in _files(store) if file.count("/") > 1):
+        repositories = ["/".join(file.split("/")[:2]) for file in _files(store) if file.count("/") > 1]
+        for name in dict.fromkeys(repositories):
             yield from _repository(name, "", store / name, "LM Studio")
 
 
@@ -55,7 +61,8 @@ def _hub_cache() -> Found:
     cache = scan_cache_dir(constants.HF_HUB_CACHE)
     for problem in cache.warnings:
         log.warning("Part of Hugging Face's cache is skipped: %s", problem)
-    for repository in sorted((each for each in cache.repos if each.repo_type == "model"), key=lambda r: r.repo_id):
+    models = [each for each in cache.repos if each.repo_type == "model"]
+    for repository in sorted(models, key=lambda each: each.repo_id):
         for revision in sorted(repository.revisions, key=lambda each: each.commit_hash):
             suffix = "" if "main" in revision.refs else f"@{min(revision.refs, default=revision.commit_hash[:8])}"
             yield from _repository(repository.repo_id, suffix, revision.snapshot_path, "Hugging Face's cache")
@@ -63,7 +70,9 @@ def _hub_cache() -> Found:
 
 def _repository(name: str, suffix: str, folder: Path, source: str) -> Found:
     paths = {f"{name}:{tag}": folder / first for tag, first in by_tag(_files(folder)).items()}
-    for each, path in (paths | ({name: folder} if weight_files(folder) or not paths else {})).items():
+    if weight_files(folder) or not paths:
+        paths[name] = folder
+    for each, path in paths.items():
         yield re.sub(r"\s+", "-", each + suffix), partial(Entry, model_dir=path, source=source)
 
 

@@ -24,7 +24,7 @@ _FIELD_OF = {
     "params": "params",
     "messages": "messages",
 }
-_FAULTS = OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError
+_READ_ERRORS = OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError
 
 
 def from_registry(url: str, name: str) -> Imported:
@@ -40,7 +40,7 @@ def from_registry(url: str, name: str) -> Imported:
     try:
         manifest = json.loads(get(f"manifests/{quote(tag or 'latest')}"))
         return _imported(manifest, lambda digest: get(f"blobs/{digest}"))
-    except _FAULTS as error:
+    except _READ_ERRORS as error:
         why = "it has no such model" if getattr(error, "code", None) == 404 else error
         raise ModelError(f"Nothing is imported for {name} from {url}: {why}. --no-ollama skips this step.") from None
 
@@ -49,7 +49,7 @@ def from_store(store: Path, manifest_path: Path) -> tuple[Path, Imported]:
     """The GGUF blob, and what goes with it."""
 
     def blob(digest: str) -> Path:
-        return store / "blobs" / digest.replace(":", "-")
+        return store / "blobs" / _blob_name(digest)
 
     try:
         manifest = json.loads(manifest_path.read_bytes())
@@ -59,18 +59,25 @@ def from_store(store: Path, manifest_path: Path) -> tuple[Path, Imported]:
         if "adapter" in layers:
             raise ModelError("It needs a LoRA adapter in GGUF, and only those that PEFT saves are supported.")
         return blob(layers["model"]), _imported(manifest, lambda digest: blob(digest).read_bytes())
-    except _FAULTS as error:
+    except _READ_ERRORS as error:
         raise ModelError(f"Cannot read {manifest_path} and its layers: {error}") from None
 
 
 def projectors_in_store(blob: Path) -> list[Path]:
     """Those that a manifest lists together with this model."""
+    if blob.parent.name != "blobs":
+        return []
     found = []
-    for path in sorted(blob.parent.parent.glob("manifests/*/*/*/*")) if blob.parent.name == "blobs" else ():
-        with suppress(*_FAULTS):  # it is another model's that is damaged
-            names = {kind: digest.replace(":", "-") for kind, digest in _layers(json.loads(path.read_bytes())).items()}
-            found += [blob.with_name(names["projector"])] if names["model"] == blob.name else []
+    for path in sorted(blob.parent.parent.glob("manifests/*/*/*/*")):
+        with suppress(*_READ_ERRORS):  # it is another model's that is damaged
+            layers = _layers(json.loads(path.read_bytes()))
+            if _blob_name(layers["model"]) == blob.name:
+                found.append(blob.with_name(_blob_name(layers["projector"])))
     return found
+
+
+def _blob_name(digest: str) -> str:
+    return digest.replace(":", "-")
 
 
 def _layers(manifest: Any) -> dict[str, str]:
@@ -84,7 +91,8 @@ def _layers(manifest: Any) -> dict[str, str]:
 
 def _imported(manifest: Any, read: Callable[[str], bytes]) -> Imported:
     def text(digest: str) -> str:
-        if f"sha256:{hashlib.sha256(data := read(digest)).hexdigest()}" != digest:
+        data = read(digest)
+        if f"sha256:{hashlib.sha256(data).hexdigest()}" != digest:
             raise ValueError(f"the layer {digest[:19]} does not match its sha256")
         return data.decode()
 
@@ -92,6 +100,5 @@ def _imported(manifest: Any, read: Callable[[str], bytes]) -> Imported:
     found = {_FIELD_OF[kind]: text(digest) for kind, digest in layers.items() if kind in _FIELD_OF}
     if json.loads(text(layers["config"])).get("renderer"):  # Ollama's own code writes the prompt
         found.pop("template", None)
-    return Imported.model_validate(
-        found | {name: json.loads(found[name]) for name in found.keys() & {"params", "messages"}}
-    )
+    parsed = {name: json.loads(found[name]) for name in ("params", "messages") if name in found}
+    return Imported.model_validate(found | parsed)

@@ -22,18 +22,22 @@ _HINTS = (
 _OFF = {"mirostat": ("0",), "tfs_z": ("1", "1.0"), "penalize_newline": ("true",)}
 
 
-class Turn(Record):
+class OpeningMessage(Record):
+    """An opening message is one of a Modelfile's MESSAGE lines."""
+
     role: Literal["system", "user", "assistant"]
     content: str = ""
 
 
 class Imported(Record):
+    """Imported is what an entry took over from Ollama."""
+
     model_config = ConfigDict(extra="forbid")
 
     template: str | None = Field(None, pattern=r"\{\{")  # Go's; without an action it would pass for a file's name
     system: str | None = None
     params: dict[str, Any] = {}
-    messages: tuple[Turn, ...] = ()  # every conversation starts with these
+    messages: tuple[OpeningMessage, ...] = ()  # every conversation starts with these
 
     @field_validator("params")
     @classmethod
@@ -45,6 +49,7 @@ class Imported(Record):
         return params
 
     def over(self, base: "Imported") -> "Imported":
+        """These values, with those of `base` where there are none."""
         params = base.params | self.params
         return Imported.layered(Imported(params=params) if params else self, self, base)
 
