@@ -141,7 +141,7 @@ def judge(case: Case, status: int, text: str, met_an_unload: bool) -> str:
     outcome = "answered"
     for said, finish in choices.values():
         if met_an_unload and finish in ("canceled", "cancelled", "max_tokens"):
-            # It may have been cut inside a character or a stop string, or the mark that opens a call or a thought.
+            # It may have been cut inside a character or a stop string, or the marker of a tool call or reasoning.
             whole = ANSWERS[COUNT] if case.kind == "stop" else case.expected
             is_prefix = whole is None or whole.startswith(said.rstrip("\ufffd")) or "<think>".startswith(said)
             assert is_prefix or case.kind == "tool", "the text before the unload is wrong"

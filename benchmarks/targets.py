@@ -76,8 +76,8 @@ class Row:
     def __str__(self) -> str:
         ratio = f"{self.value / self.peer_value:.2f}× {self.peer} ({self.peer_value:.0f})" if self.peer_value else ""
         share, counts = f"{self.value / self.limit:.0%}" if self.limit else "", Counter(self.counts)
-        guessed = counts["accepted"] + counts["rejected"]
-        drafts = f"{counts['accepted'] / guessed:.0%} of {guessed:.0f}" if guessed else ""
+        drafted = counts["accepted"] + counts["rejected"]
+        drafts = f"{counts['accepted'] / drafted:.0%} of {drafted:.0f}" if drafted else ""
         launches = " | ".join(f"{counts[name]:.0f}" for name in ("graph", "eager", "fallbacks"))
         return f"{self.value:.0f} {self.unit} | {ratio} | {share} | {launches} | {drafts}"
 

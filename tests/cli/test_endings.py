@@ -74,7 +74,7 @@ def test_a_stop_during_the_first_load_is_no_failure():
     (backend := GatedBackend()).loads.allow(0)
     with ThreadPoolExecutor() as threads, serve(TINY, backend=backend, wait=False, shutdown_grace=0) as server:
         early = threads.submit(server.post, "completions", prompt="x")
-        wait_until(lambda: backend.loads.held and len(server.engine.queue.channels) == 2)
+        wait_until(lambda: backend.loads.held and len(server.engine.queue.waiters) == 2)
         server.stop()
         assert early.result().status_code == 503
         backend.loads.allow(None)
@@ -140,10 +140,11 @@ def test_a_write_that_is_cut_short_leaves_the_registry_whole(dies, tmp_path):
     before, code = registry.read_bytes(), f"{limited(100, dies)}\nfrom batching.cli.create_model import main\nmain()"
     command = sys.executable, "-c", code, "--registry", registry, "--no-ollama", "--model-dir", TINY, "new"
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, timeout=PATIENCE_S)
+    left_bytes = [path.stat().st_size for path in tmp_path.glob("r.json.*.new")]
     if dies:
-        assert done.returncode == -signal.SIGXFSZ and (tmp_path / "r.json.new").stat().st_size == 100
+        assert done.returncode == -signal.SIGXFSZ and left_bytes == [100]
     else:
-        assert f"Cannot write {registry}" in done.stderr and not (tmp_path / "r.json.new").exists()
+        assert f"Cannot write {registry}" in done.stderr and not left_bytes
     assert registry.read_bytes() == before
     register(registry, "new", Entry(model_dir=TINY))
     assert list(read_registry(registry)) == ["old", "new"]
