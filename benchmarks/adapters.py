@@ -58,10 +58,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="in each prompt, and in each reply")
     parser.add_argument("--repeats", type=int, default=2, help="measurements to take the median of")
     arguments, flags = parser.parse_known_args()
-    if not (config := read_config(open_source(arguments.folder).config)):
+    config = read_config(open_source(arguments.folder).config)
+    if not config:
         parser.error("adapters need a model of a native family")
     with tempfile.TemporaryDirectory() as home:
-        with editing(registry := Path(home, "registry.json")) as entries:
+        registry = Path(home, "registry.json")
+        with editing(registry) as entries:
             entries["base"] = Entry(model_dir=arguments.folder.absolute())
             for targets, part_of_name in TARGETS.items():
                 for name in (f"{targets}-{number}" for number in range(ADAPTERS)):
@@ -72,7 +74,8 @@ def main() -> None:
         log, command = Path(home, "log"), [*command, *settings, *flags]
         with log.open("w") as file, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=file, text=True) as server:
             try:
-                if not (ready := re.match(r"Ready at (\S+)", server.stdout.readline())):
+                ready = re.match(r"Ready at (\S+)", server.stdout.readline())
+                if not ready:
                     sys.exit("error: the server did not start")
                 asyncio.run(measure(ready[1], config.vocabulary, arguments))
             finally:

@@ -18,7 +18,8 @@ def read(files: list[Path], gpu_peer: str) -> dict[str, dict[tuple[bool, str], C
     machines = defaultdict(lambda: defaultdict(dict))
     for file in files:
         for name, row in json.loads(file.read_text()).items():
-            if not (named := re.fullmatch(r"(?:(.+), )?(\d+) clients?", name)):
+            named = re.fullmatch(r"(?:(.+), )?(\d+) clients?", name)
+            if not named:
                 continue
             curves, weights, clients = machines[row.get("machine", file.stem)], named[1] or "GPTQ", int(named[2])
             if "rates" in row:

@@ -42,6 +42,8 @@ print(x.nbytes / min(timeit.repeat(x.sum, number=1)))"""
 
 @dataclass(frozen=True)
 class Row:
+    """A row holds our rates and the peer's for one file and number of clients."""
+
     rates: list[float]
     peer_rates: list[float]
     target: float | None
@@ -51,7 +53,8 @@ class Row:
     peer: str = "llama-server"
 
     def __str__(self) -> str:
-        ours, theirs = map(statistics.median, both := (self.rates, self.peer_rates))
+        both = (self.rates, self.peer_rates)
+        ours, theirs = map(statistics.median, both)
         rates = (f"{statistics.median(each):.0f} ({min(each):.0f} to {max(each):.0f})" for each in both)
         verdict = f"{self.target}×, {'met' if ours >= self.target * theirs else '**missed**'}" if self.target else ""
         counts = (str(self.counts.get(name, 0)) for name in ("graph", "eager", "fallbacks"))
@@ -86,6 +89,8 @@ def step_bytes(file: Path, clients: int) -> int:
 
 @dataclass(frozen=True)
 class Served:
+    """Served is a running server, ours or the peer, with the load to put on it."""
+
     workload: Workload
     process: psutil.Process
     log: Path

@@ -44,7 +44,8 @@ def summary(gaps: list[float]) -> str:
 
 
 def main(model: str, device: str | None, limit: float, steps: int, tokens: int, batch_size: int) -> None:
-    backend, on_gpu = TorchBackend(opened := open_device(device, limit)), opened.tuned
+    opened = open_device(device, limit)
+    backend, on_gpu = TorchBackend(opened), opened.tuned
     with (
         tempfile.TemporaryDirectory() as home,
         serve(
@@ -78,9 +79,8 @@ def main(model: str, device: str | None, limit: float, steps: int, tokens: int, 
                 if on_gpu:
                     torch.cuda.reset_peak_memory_stats()
             if len(times) == steps - 1 and not beside:  # the last step shares the device
-                (
-                    beside := threading.Thread(target=lambda: print(f"Beside training: {summary(stream(server))}"))
-                ).start()
+                beside = threading.Thread(target=lambda: print(f"Beside training: {summary(stream(server))}"))
+                beside.start()
         if job.status != "succeeded":
             sys.exit(1)
         beside and beside.join()

@@ -40,7 +40,8 @@ def tools(count: int) -> list[dict]:
 
 
 def showing(picture: Image.Image) -> dict:
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return {"messages": [{"role": "user", "content": [{"image_url": url}]}], "max_tokens": 1}
 
@@ -82,7 +83,8 @@ def serving(flags: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     command = [sys.executable, ROOT / "server.py", "--port", "0", "--stream-interval", "0", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
-            if not (ready := re.fullmatch(r"Ready at (\S+)\n", server.stdout.readline())):
+            ready = re.fullmatch(r"Ready at (\S+)\n", server.stdout.readline())
+            if not ready:
                 sys.exit("The server did not start. Run server.py with the same flags to see why.")
             with httpx.Client(base_url=ready[1], timeout=None, trust_env=False) as client:
                 client.post(RAW, json=REPLY | {"n": 4}).raise_for_status()
@@ -100,7 +102,8 @@ def measure(client: httpx.Client, server: psutil.Process, route: str, body: byte
         while not done.wait(0.002):
             peak_bytes = max(peak_bytes, server.memory_info().rss)
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     before_s = sum(server.cpu_times()[:2])
     status = client.post(route, content=body).status_code
     spent_s = sum(server.cpu_times()[:2]) - before_s
@@ -136,7 +139,8 @@ def beside_a_stream(client: httpx.Client, route: str, body: bytes) -> tuple[int,
                     if done.is_set():
                         return
 
-    (streamer := threading.Thread(target=stream)).start()
+    streamer = threading.Thread(target=stream)
+    streamer.start()
     flowing.wait()
     began = time.perf_counter()
     status = client.post(route, content=body).status_code

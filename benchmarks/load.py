@@ -20,6 +20,8 @@ import aiohttp
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload sends streamed completions of one size to one server."""
+
     session: aiohttp.ClientSession
     url: str
     model: str | None

@@ -38,6 +38,8 @@ HEADING = (
 
 
 class InstantRunner:
+    """An InstantRunner finishes every step at once, with tokens from a fixed cycle."""
+
     asynchronous, slot_bytes = True, (64,)
 
     def __init__(self, capacity: Capacity, launches: Counter[str]) -> None:
@@ -63,6 +65,8 @@ class InstantRunner:
 
 
 class InstantBackend:
+    """An InstantBackend loads nothing, and starts InstantRunners."""
+
     name = label = "nothing"
     total_bytes, has_own_memory, defaults, others = 1 << 40, True, GPU_DEFAULTS, ()
 
@@ -99,6 +103,8 @@ def serve() -> None:
 
 @dataclass(frozen=True)
 class Row:
+    """A row holds the server's rate and CPU time under one load."""
+
     tokens_per_s: float
     tokens_per_cpu_s: float
     step_ms: float
@@ -114,6 +120,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Served:
+    """Served is a running server, with the load to put on it."""
+
     workload: Workload
     process: psutil.Process
 
@@ -126,7 +134,8 @@ class Served:
         await asyncio.gather(*(client() for _ in range(clients)))
         wall_s, cpu_s, steps = (now - then for now, then in zip(await self._spent(), before, strict=True))
         tokens, cpu_s = clients * rounds * reply_tokens, max(cpu_s, 0.01)
-        return Row(tokens / wall_s, tokens / cpu_s, step_ms := 1000 * cpu_s / steps, int(steps), step_ms)
+        step_ms = 1000 * cpu_s / steps
+        return Row(tokens / wall_s, tokens / cpu_s, step_ms, int(steps), step_ms)
 
     async def _spent(self) -> tuple[float, float, float]:
         async with self.workload.session.get(f"{self.workload.url}/metrics") as response:
@@ -145,7 +154,8 @@ async def serving(model: Path | str, cache_tokens: int, tokens: int) -> AsyncIte
         process = await asyncio.create_subprocess_exec(*command, cwd=ROOT, stdout=asyncio.subprocess.PIPE, stderr=log)
         try:
             os.sched_setaffinity(0, cores[:-1] or cores)
-            if not (ready := re.match(r"Ready at (\S+)", (await process.stdout.readline()).decode())):
+            ready = re.match(r"Ready at (\S+)", (await process.stdout.readline()).decode())
+            if not ready:
                 log.seek(0)
                 raise RuntimeError(f"The server did not start:\n{log.read()}")
             async with connect() as session:
@@ -166,7 +176,8 @@ async def rows(model: Path | str = TINY, streams: int = 256, tokens: int = 256) 
     cache_tokens, rounds = 8 * streams * tokens, 3
     async with serving(model, cache_tokens, tokens) as served:
         await served.row(streams, 1, tokens)  # opens the connections
-        found = {f"{streams} streams": (usual := await served.row(streams, rounds, tokens))}
+        usual = await served.row(streams, rounds, tokens)
+        found = {f"{streams} streams": usual}
         found["with long replies"] = await served.row(streams, 1, 4 * tokens)
         found["10× the clients, in a queue"] = await served.row(10 * streams, 1, tokens)
         await served.row(streams, 10 * rounds - 18, tokens)  # with those before, as many tokens as ten first rows

@@ -18,6 +18,8 @@ SCALES = {"Q4_K": (0, [1e-4, 7.5e-4]), "Q5_K": (0, [5e-5, 7.7e-4]), "Q6_K": (208
 
 @dataclass(frozen=True)
 class Shape:
+    """A shape holds the sizes of a published model."""
+
     layers: int
     hidden: int
     feed_forward: int

@@ -19,6 +19,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # for its faster random
 
 @dataclass(frozen=True)
 class Shape:
+    """A shape holds the sizes of a Llama; the defaults are the 8B's."""
+
     layers: int = 32
     hidden: int = 4096
     feed_forward: int = 14336

@@ -37,7 +37,8 @@ class Model:
 def random_file(llama_cpp: Path, shape: str, layers: int) -> Path:
     path = llama_cpp / f"random-{shape}-{layers}.gguf"
     if not path.exists():
-        random_gguf.write(draft := path.with_suffix(".partial"), replace(random_gguf.SHAPES[shape], layers=layers))
+        draft = path.with_suffix(".partial")
+        random_gguf.write(draft, replace(random_gguf.SHAPES[shape], layers=layers))
         draft.rename(path)
     return path
 

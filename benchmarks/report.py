@@ -85,7 +85,7 @@ def compile_kernels(setup: Setup, name: str) -> str:
 
 
 class Rows:
-    """It measures rows on one server, which the first row starts and which ends with the part's process."""
+    """Rows measures on one server, which the first row starts and which ends with the part's process."""
 
     def __init__(self, setup: Setup, name: str, peer_url: str | None) -> None:
         self._setup, self._name, self._peer_url = setup, name, peer_url

@@ -56,6 +56,8 @@ PATIENCE_S = 300
 
 @dataclass(frozen=True)
 class Case:
+    """A case is one request that the soak sends many times."""
+
     kind: str
     route: str
     body: Json | bytes
@@ -155,6 +157,8 @@ def judge(case: Case, status: int, text: str, met_an_unload: bool) -> str:
 
 
 class Soak:
+    """A Soak sends cases to one server, and collects what went wrong."""
+
     def __init__(self, session: aiohttp.ClientSession, seed: int) -> None:
         self.outcomes, self.problems = Counter[str](), list[str]()
         self._session, self._dice = session, random.Random(seed)
@@ -225,17 +229,20 @@ async def run(url: str, server: psutil.Process, arguments: argparse.Namespace) -
     print("Misbehaving clients:", ", ".join(f"{count} {name}" for name, count in misbehaving.done.items()))
     print(f"{swaps:.0f} swaps, {preemptions:.0f} preemptions")
     settled = sizes_mib[len(sizes_mib) // 4 :]  # by then all code is imported, and the caches are full
-    if (growth_mib := min(settled[-3:]) - min(settled[:3])) > MOST_GROWTH_MIB:
+    growth_mib = min(settled[-3:]) - min(settled[:3])
+    if growth_mib > MOST_GROWTH_MIB:
         soak.problems.append(f"Memory grew by {growth_mib:.0f} MiB.")
     return soak.problems
 
 
 def write_registry(folder: Path) -> Path:
-    (damaged := folder / "damaged").mkdir()
+    damaged = folder / "damaged"
+    damaged.mkdir()
     for path in (MODELS / "tiny-fp16").iterdir():
         (damaged / path.name).write_bytes(path.read_bytes()[: 9999 if path.suffix == ".safetensors" else None])
     models = {name: {"model_dir": str(MODELS / name)} for name in NAMES} | {"damaged": {"model_dir": str(damaged)}}
-    (registry := folder / "registry.json").write_text(json.dumps({"version": 1, "models": models}))
+    registry = folder / "registry.json"
+    registry.write_text(json.dumps({"version": 1, "models": models}))
     return registry
 
 
@@ -244,7 +251,8 @@ def write_keys(folder: Path) -> Path:
         name: {"sha256": hashlib.sha256(name.encode()).hexdigest(), "admin": name == "admin"}
         for name in (*TENANTS, MISBEHAVING_TENANT)
     }
-    (keys := folder / "keys.json").write_text(json.dumps({"version": 1, "tenants": tenants}))
+    keys = folder / "keys.json"
+    keys.write_text(json.dumps({"version": 1, "tenants": tenants}))
     return keys
 
 
@@ -273,7 +281,8 @@ def main() -> None:
         caps = partial(cap_resources, arguments.open_files, int(arguments.data_gib * 2**30))
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, preexec_fn=caps) as server:
             try:
-                if not (server.stdout and (ready := re.match(r"Ready at (\S+)", server.stdout.readline()))):
+                ready = re.match(r"Ready at (\S+)", server.stdout.readline())
+                if not ready:
                     sys.exit(f"The server did not start:\n{Path(log.name).read_text()}")
                 problems = asyncio.run(run(ready[1], psutil.Process(server.pid), arguments))
                 server.terminate()
@@ -282,7 +291,7 @@ def main() -> None:
             finally:
                 server.kill()
         logged = Path(log.name).read_text()
-        print(f"{logged.count('outlasted --swap-grace')} times, replies were paused for a swap")
+        print(f"{logged.count('outlasted --swap-grace')} times, replies were preempted for a swap")
         if failure := re.search(r"(Traceback| ERROR |out of memory).{,3000}", logged, re.DOTALL):
             problems.append(f"The server logged: {failure[0]}")
     print(f"The server's peak memory was {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10} MiB")

@@ -20,7 +20,7 @@ SHOWN_KERNELS, NAME_WIDTH = 20, 100
 
 
 class StepProfiler:
-    """It loads a model once, and profiles its steps as they are replayed from graphs."""
+    """A StepProfiler loads a model once, and profiles its steps as they are replayed from graphs."""
 
     def __init__(self, setup: Setup, find_model: Callable[[], Path], context: int, most_sequences: int) -> None:
         self._setup, self._find_model = setup, find_model

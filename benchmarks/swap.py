@@ -32,7 +32,8 @@ def measure(flags: list[str], wakes: int) -> tuple[float, list[float], list[floa
         command = [sys.executable, SERVER, "--port", "0", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as server:
             try:
-                if not (ready := re.fullmatch(r"Ready at (\S+)\n", server.stdout.readline())):
+                ready = re.fullmatch(r"Ready at (\S+)\n", server.stdout.readline())
+                if not ready:
                     log.seek(0)
                     sys.exit(log.read())
                 first_token(ready[1], 0)

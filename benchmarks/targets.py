@@ -66,6 +66,8 @@ def throughput(*fields: dict[str, object]) -> Measure:
 
 @dataclass(frozen=True)
 class Row:
+    """A row is one measured figure beside its target."""
+
     value: float
     unit: str
     peer: str
@@ -83,7 +85,7 @@ class Row:
 
 
 class Benchmark:
-    """It serves the models in `folder` with `flags`, and measures rows on them. `sizes` are fields of Workload."""
+    """A Benchmark measures rows on the models in `folder`, served with `flags`. `sizes` are fields of Workload."""
 
     def __init__(
         self, session: aiohttp.ClientSession, folder: Path, flags: list, bytes_per_s: float, sizes: dict[str, int]
@@ -117,7 +119,8 @@ class Benchmark:
                 *(sys.executable, *command, *self._flags), stdout=subprocess.PIPE, stderr=log
             )
             try:
-                if not (ready := re.match(r"Ready at (\S+)", (await server.stdout.readline()).decode())):
+                ready = re.match(r"Ready at (\S+)", (await server.stdout.readline()).decode())
+                if not ready:
                     raise RuntimeError(f"The server did not start:\n{self._log.read_text()}")
                 self._ours = self.workload(ready[1], None)
                 yield
