@@ -14,9 +14,10 @@ from batching.ops.quantized import Matrix
 
 
 class Checkpoint(Protocol):
-    """Opening one reads no weight, and raises for a format that cannot load.
+    """A Checkpoint gives a model's tensors by name.
 
-    Its methods read the files. The functions that they return decode what was read, on the device thread.
+    Opening one reads no weight, and raises for a format that cannot load. Its methods read the files. The functions
+    that they return decode what was read, on the device thread.
     """
 
     @property
@@ -27,7 +28,7 @@ class Checkpoint(Protocol):
         """A matrix answers to `<name>.weight` in every format."""
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, on the host. A quantized one is widened."""
+        """A small tensor, on the host. A quantized one is dequantized."""
 
     def matrix(self, name: str, inputs: int, outputs: int) -> Callable[[torch.device], Matrix]:
         """A 16-bit matrix stays on the host. A quantized one may have up to 31 outputs of padding."""

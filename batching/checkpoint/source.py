@@ -9,11 +9,12 @@ from batching.checkpoint.gguf.files import models_among
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.safetensors.source import FolderSource, weight_files
 from batching.errors import ModelError
+from batching.files import list_folder
 from batching.types.model import ModelKey
 
 
 class Source(Protocol):
-    """Opening one reads no file, and nothing here reads a weight."""
+    """A Source gives a model's config, tokenizer and templates. Opening one reads no file, and none reads a weight."""
 
     @property
     def path(self) -> Path: ...
@@ -44,7 +45,7 @@ class Source(Protocol):
 
 
 def check_unchanged(weights: ModelKey) -> None:
-    """After a load. Weights that changed beneath it would be served, and their pages kept, as the old ones."""
+    """Called after a load. Weights that changed during it would be served, and their KV cached, as the old ones."""
     if open_source(weights.path).stamp != weights.stamp:
         raise ModelError("Its files changed while they were read. Send the request again once they are whole.")
 
@@ -53,10 +54,13 @@ def open_source(path: Path) -> Source:
     """`path` is a folder, or any file of a GGUF model. Safetensors win in a folder that has both."""
     try:
         if not path.is_dir():
-            return GgufSource(path) if path.exists() or path.suffix == ".gguf" else FolderSource(path)
+            is_gguf = path.exists() or path.suffix == ".gguf"
+            return GgufSource(path) if is_gguf else FolderSource(path)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
-    models = [] if weight_files(path) else models_among(file.name for file in path.glob("*"))
-    if len(models) > 1:
-        raise ModelError(f"{path} holds several GGUF models. Name one of them: {', '.join(models)}.")
-    return GgufSource(path / models[0]) if models else FolderSource(path)
+    if weight_files(path):
+        return FolderSource(path)
+    gguf_models = models_among(file.name for file in list_folder(path))
+    if len(gguf_models) > 1:
+        raise ModelError(f"{path} holds several GGUF models. Name one of them: {', '.join(gguf_models)}.")
+    return GgufSource(path / gguf_models[0]) if gguf_models else FolderSource(path)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from batching.checkpoint import mmap
-from batching.checkpoint.safetensors.tensors import Tensors
+from batching.checkpoint.safetensors.tensors import TensorReader
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.runtime.backend import TorchBackend
@@ -36,7 +36,7 @@ def copy(request, tmp_path):
 @pytest.fixture(params=[True, False], ids=["leased", "read"])
 def leases(request, monkeypatch):
     if not request.param:
-        monkeypatch.setattr(mmap, "_lease", lambda file: False)
+        monkeypatch.setattr(mmap, "take_read_lease", lambda file: False)
 
 
 def load_while(model, change):
@@ -75,7 +75,7 @@ def test_a_writer_waits_for_the_mapped_tensor(tmp_path):
 
     def has_a_writer():
         with file.open("rb") as opened:
-            return not mmap._lease(opened)
+            return not mmap.take_read_lease(opened)
 
     with subprocess.Popen([sys.executable, "-c", "import sys; open(sys.argv[1], 'wb')", file]) as writer:
         wait_until(lambda: has_a_writer() or writer.poll() is not None)
@@ -87,7 +87,7 @@ def test_a_writer_waits_for_the_mapped_tensor(tmp_path):
 
 def test_a_load_without_leases_gives_the_same_logits(copy, monkeypatch):
     expected = logits_at(load(copy[0]), TOKENS, ENDS)
-    monkeypatch.setattr(mmap, "_lease", lambda file: False)
+    monkeypatch.setattr(mmap, "take_read_lease", lambda file: False)
     assert torch.equal(logits_at(load(copy[0]), TOKENS, ENDS), expected)
 
 
@@ -96,7 +96,7 @@ def test_tensors_at_odd_offsets_are_aligned(tmp_path):
     data = file.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     file.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
-    found = Tensors(file.parent).mapped("lm_head.weight")
+    found = TensorReader(file.parent).mapped("lm_head.weight")
     assert found.data_ptr() % 2 == 0 and torch.equal(found, load_file(TINY / "model.safetensors")["lm_head.weight"])
 
 

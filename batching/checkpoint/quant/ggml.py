@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from batching.checkpoint.quant import ggml_grids
-from batching.checkpoint.quant.packing import as_columns, as_words, bit_fields, in_slices, powers_of_two
+from batching.checkpoint.quant.packing import as_columns, bit_fields, decode_in_slices, pack_words, powers_of_two
 from batching.ops.ggml import IQ4_VALUES, Q4_ZERO, block_size
 from batching.ops.quantized import E2M1, Blocks, Matrix, Quantized, Run
 
-_PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def _fields(data: Tensor, bits: int, span: int) -> Tensor:
@@ -19,52 +19,60 @@ def _fields(data: Tensor, bits: int, span: int) -> Tensor:
     return bit_fields(spans, bits).movedim(0, -2).flatten(-3)
 
 
-def _half(data: Tensor) -> Tensor:
+def _as_float16(data: Tensor) -> Tensor:
     return data.contiguous().view(torch.float16)
 
 
 def _run(bits: int, group: int, fields: Tensor, codebook: tuple[float, ...] | None = None, **rest: Tensor) -> Run:
     columns = {name: as_columns(tensor) for name, tensor in rest.items()}
-    return Run(bits, group, as_words(fields, bits), codebook=codebook, **columns)
+    return Run(bits, group, pack_words(fields, bits), codebook=codebook, **columns)
 
 
-# Each of these takes [outputs, blocks, bytes].
+# Each decoder below takes [outputs, blocks, bytes] of uint8, and splits a block as ggml's struct of that name does.
 
 
 def _q4_0(blocks: Tensor, codebook: tuple[float, ...] | None = None) -> Run:
     scale, low = blocks.split([2, 16], -1)
-    return _run(4, 32, _fields(low, 4, 16), codebook, scales=_half(scale))
+    return _run(4, 32, _fields(low, 4, 16), codebook, scales=_as_float16(scale))
 
 
 def _q4_zero(blocks: Tensor) -> Run:
     scale, zero, low = blocks.split([2, 1, 16], -1)
-    return _run(4, 32, _fields(low, 4, 16), scales=_half(scale), zeros=zero)
+    return _run(4, 32, _fields(low, 4, 16), scales=_as_float16(scale), zeros=zero)
 
 
 def _q4_1(blocks: Tensor) -> Run:
     scale, offset, low = blocks.split([2, 2, 16], -1)
-    return _run(4, 32, _fields(low, 4, 16), scales=_half(scale), minimums=-_half(offset))
+    return _run(4, 32, _fields(low, 4, 16), scales=_as_float16(scale), minimums=-_as_float16(offset))
 
 
 def _q5_0(blocks: Tensor) -> Run:
     scale, high, low = blocks.split([2, 4, 16], -1)
-    return _run(5, 32, _fields(low, 4, 16) | _fields(high, 1, 1) << 4, scales=_half(scale))
+    return _run(5, 32, _fields(low, 4, 16) | _fields(high, 1, 1) << 4, scales=_as_float16(scale))
 
 
 def _q5_1(blocks: Tensor) -> Run:
     scale, offset, high, low = blocks.split([2, 2, 4, 16], -1)
-    return _run(5, 32, _fields(low, 4, 16) | _fields(high, 1, 1) << 4, scales=_half(scale), minimums=-_half(offset))
+    fields = _fields(low, 4, 16) | _fields(high, 1, 1) << 4
+    return _run(5, 32, fields, scales=_as_float16(scale), minimums=-_as_float16(offset))
 
 
 def _q8_0(blocks: Tensor) -> Run:
     scale, signed = blocks.split([2, 32], -1)
-    return _run(8, 32, signed ^ 128, scales=_half(scale))
+    return _run(8, 32, signed ^ 128, scales=_as_float16(scale))
 
 
 def _with_minimums(bits: int, group: int, fields: Tensor, scales: Tensor, minimums: Tensor, factors: Tensor) -> Run:
-    of_scales, of_minimums = _half(factors).split(1, -1)
-    small = {"scales": scales.char(), "minimums": minimums.char()}
-    return _run(bits, group, fields, None, **small, block_scales=of_scales, block_minimums=of_minimums)
+    block_scales, block_minimums = _as_float16(factors).split(1, -1)
+    return _run(
+        bits,
+        group,
+        fields,
+        scales=scales.char(),
+        minimums=minimums.char(),
+        block_scales=block_scales,
+        block_minimums=block_minimums,
+    )
 
 
 def _q2_k(blocks: Tensor) -> Run:
@@ -75,7 +83,8 @@ def _q2_k(blocks: Tensor) -> Run:
 def _q3_k(blocks: Tensor) -> Run:
     high, low, scales_low, scales_high, factor = blocks.split([32, 64, 8, 4, 2], -1)
     scales = (_fields(scales_low, 4, 8) | _fields(scales_high, 2, 4) << 4).char() - 32
-    return _run(3, 16, _fields(low, 2, 32) | _fields(high, 1, 32) << 2, scales=scales, block_scales=_half(factor))
+    fields = _fields(low, 2, 32) | _fields(high, 1, 32) << 2
+    return _run(3, 16, fields, scales=scales, block_scales=_as_float16(factor))
 
 
 def _six_bit_pairs(data: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,19 +103,20 @@ def _q4_k(blocks: Tensor) -> Run:
 
 def _q5_k(blocks: Tensor) -> Run:
     factors, pairs, high, low = blocks.split([4, 12, 32, 128], -1)
-    return _with_minimums(5, 32, _fields(low, 4, 32) | _fields(high, 1, 32) << 4, *_six_bit_pairs(pairs), factors)
+    fields = _fields(low, 4, 32) | _fields(high, 1, 32) << 4
+    return _with_minimums(5, 32, fields, *_six_bit_pairs(pairs), factors)
 
 
 def _q6_k(blocks: Tensor) -> Run:
     low, high, scales, factor = blocks.split([128, 64, 16, 2], -1)
     fields = _fields(low, 4, 64) | _fields(high, 2, 32) << 4
-    return _run(6, 16, fields, scales=scales.view(torch.int8), block_scales=_half(factor))
+    return _run(6, 16, fields, scales=scales.view(torch.int8), block_scales=_as_float16(factor))
 
 
 def _iq4_xs(blocks: Tensor) -> Run:
     factor, scales_high, scales_low, low = blocks.split([2, 2, 4, 128], -1)
     scales = (_fields(scales_low, 4, 1) | _fields(scales_high, 2, 1) << 4).char() - 32
-    return _run(4, 32, _fields(low, 4, 16), IQ4_VALUES, scales=scales, block_scales=_half(factor))
+    return _run(4, 32, _fields(low, 4, 16), IQ4_VALUES, scales=scales, block_scales=_as_float16(factor))
 
 
 def _mxfp4(blocks: Tensor) -> Run:
@@ -117,20 +127,23 @@ def _mxfp4(blocks: Tensor) -> Run:
 def _nvfp4(blocks: Tensor) -> Run:
     scales, low = blocks.split([4, 32], -1)
     # Unsigned E4M3 is the top of an fp16 that is 256 times smaller. Its NaN counts as zero.
-    small = _half((scales.masked_fill(scales == 127, 0) & 127).short() << 7)
+    small = _as_float16((scales.masked_fill(scales == 127, 0) & 127).short() << 7)
     return _run(4, 16, _fields(low, 4, 8), E2M1, scales=small * 256)
 
 
 def _ternary(digits: Tensor, scale: Tensor) -> Run:
     """Digits 0, 1 and 2 stand for -1, 0 and 1."""
-    return _run(2, 256, digits, scales=_half(scale), minimums=_half(scale))
+    return _run(2, 256, digits, scales=_as_float16(scale), minimums=_as_float16(scale))
 
 
 def _tq1_0(blocks: Tensor) -> Run:
     """A byte is a fraction in base 3. Multiplying it by 3 moves its next digit up."""
     *spans, scale = blocks.split([32, 16, 4, 2], -1)
-    moved = [span * 3**place for span, digits in zip(spans, (5, 5, 4), strict=True) for place in range(digits)]
-    return _ternary((torch.cat(moved, -1).short() * 3 >> 8).byte(), scale)
+    shifted = []
+    for span, digits_per_byte in zip(spans, (5, 5, 4), strict=True):
+        shifted += [span * 3**place for place in range(digits_per_byte)]
+    digits = (torch.cat(shifted, -1).short() * 3 >> 8).byte()
+    return _ternary(digits, scale)
 
 
 def _tq2_0(blocks: Tensor) -> Run:
@@ -138,7 +151,7 @@ def _tq2_0(blocks: Tensor) -> Run:
     return _ternary(_fields(low, 2, 32), scale)
 
 
-_RUNS: dict[str, Callable[[Tensor], Run]] = {
+_DECODERS: dict[str, Callable[[Tensor], Run]] = {
     "Q4_0": _q4_0,
     Q4_ZERO: _q4_zero,
     "Q4_1": _q4_1,
@@ -158,20 +171,20 @@ _RUNS: dict[str, Callable[[Tensor], Run]] = {
     "TQ2_0": _tq2_0,
     **ggml_grids.DECODERS,
 }
-PACKED = frozenset(_RUNS) - {Q4_ZERO}
+PACKED = frozenset(_DECODERS) - {Q4_ZERO}
 
 
 def decodable(type_name: str) -> bool:
-    return type_name in _PLAIN or type_name in PACKED
+    return type_name in _FLOAT_DTYPES or type_name in PACKED
 
 
 def decode(type_name: str, rows: Tensor, inputs: int, device: torch.device) -> Matrix:
     """From [outputs, bytes] of uint8 on the host. A matrix of floats stays there, as [outputs, inputs]."""
-    if type_name in _PLAIN:
-        return rows.view(_PLAIN[type_name])
+    if type_name in _FLOAT_DTYPES:
+        return rows.view(_FLOAT_DTYPES[type_name])
     return Quantized(Blocks(type_name, rows.to(device), inputs, _as_run), None)
 
 
 def _as_run(matrix: Blocks) -> Run:
     blocks = matrix.data.unflatten(1, (-1, block_size(matrix.type_name)[1]))
-    return in_slices(len(blocks), matrix.inputs, lambda chosen: _RUNS[matrix.type_name](blocks[chosen]))
+    return decode_in_slices(len(blocks), matrix.inputs, lambda chosen: _DECODERS[matrix.type_name](blocks[chosen]))

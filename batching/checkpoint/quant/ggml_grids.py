@@ -10,12 +10,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from batching.checkpoint.quant.packing import as_columns, as_words
+from batching.checkpoint.quant.packing import as_columns, pack_words
 from batching.ops.ggml import grid_of
 from batching.ops.quantized import Run
 
 
-@cache  # a graph cannot capture the copy
+@cache  # a CUDA graph cannot capture the copy
 def _grid(type_name: str, device: torch.device) -> Tensor:
     return grid_of(type_name).to(device)
 
@@ -25,7 +25,7 @@ def _entries(type_name: str, indices: Tensor) -> Tensor:
     return _grid(type_name, indices.device)[indices.int()].flatten(2)
 
 
-def _numbers(data: Tensor, dtype: torch.dtype) -> Tensor:
+def _reinterpret(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
@@ -48,8 +48,8 @@ def _signed(magnitudes: Tensor, signs: Tensor) -> Tensor:
 
 def _run(values: Tensor, small_scales: Tensor, block_scale: Tensor, unit: float) -> Run:
     """A group's scale is twice its small scale plus one, times the block's."""
-    scales = (2 * small_scales + 1) * (_numbers(block_scale, torch.float16).float() * unit)
-    return Run(8, 256 // scales.shape[-1], as_words(values.view(torch.uint8) ^ 128, 8), as_columns(scales))
+    scales = (2 * small_scales + 1) * (_reinterpret(block_scale, torch.float16).float() * unit)
+    return Run(8, 256 // scales.shape[-1], pack_words(values.view(torch.uint8) ^ 128, 8), as_columns(scales))
 
 
 def _with_packed_signs(type_name: str, indices: Tensor, words: Tensor, factor: Tensor, unit: float) -> Run:
@@ -61,17 +61,17 @@ def _with_packed_signs(type_name: str, indices: Tensor, words: Tensor, factor: T
 def _iq2_xxs(blocks: Tensor) -> Run:
     factor, rest = blocks.split([2, 64], -1)
     indices, words = (part.flatten(2) for part in rest.unflatten(-1, (8, 8)).split(4, -1))
-    return _with_packed_signs("IQ2_XXS", indices, _numbers(words, torch.int32), factor, 1 / 8)
+    return _with_packed_signs("IQ2_XXS", indices, _reinterpret(words, torch.int32), factor, 1 / 8)
 
 
 def _iq3_xxs(blocks: Tensor) -> Run:
     factor, indices, words = blocks.split([2, 64, 32], -1)
-    return _with_packed_signs("IQ3_XXS", indices, _numbers(words, torch.int32), factor, 1 / 4)
+    return _with_packed_signs("IQ3_XXS", indices, _reinterpret(words, torch.int32), factor, 1 / 4)
 
 
 def _iq2_xs(blocks: Tensor) -> Run:
     factor, codes, scales = blocks.split([2, 64, 8], -1)
-    codes = _numbers(codes, torch.int16)
+    codes = _reinterpret(codes, torch.int16)
     values = _signed(_entries("IQ2_XS", codes & 511), _with_parity(codes >> 9 & 127))
     return _run(values, _fields(scales, 4, 2), factor, 1 / 8)
 
@@ -96,15 +96,19 @@ def _in_eighths(indices: Tensor, lowered: Tensor) -> Tensor:
 
 def _iq1_s(blocks: Tensor) -> Run:
     factor, low, words = blocks.split([2, 32, 16], -1)
-    words = _numbers(words, torch.int16)
-    return _run(_in_eighths(low | _fields(words, 3, 4) << 8, words < 0), words >> 12 & 7, factor, 1 / 8)
+    words = _reinterpret(words, torch.int16)
+    values = _in_eighths(low | _fields(words, 3, 4) << 8, words < 0)
+    return _run(values, words >> 12 & 7, factor, 1 / 8)
 
 
 def _iq1_m(blocks: Tensor) -> Run:
     low, high, words = blocks.split([32, 16, 8], -1)
-    high, tops = _fields(high, 4, 2), words[..., 1::2] >> 4  # the block's scale lies in the words' top nibbles
+    high = _fields(high, 4, 2)
     values = _in_eighths(low | (high & 7).int() << 8, high >> 3)
-    return _run(values, _fields(_numbers(words, torch.int16), 3, 4), tops[..., ::2] | tops[..., 1::2] << 4, 1 / 8)
+    small_scales = _fields(_reinterpret(words, torch.int16), 3, 4)
+    top_nibbles = words[..., 1::2] >> 4  # which hold the block's scale
+    block_scale = top_nibbles[..., ::2] | top_nibbles[..., 1::2] << 4
+    return _run(values, small_scales, block_scale, 1 / 8)
 
 
 DECODERS: dict[str, Callable[[Tensor], Run]] = {

@@ -1,22 +1,27 @@
-"""The language model's tensors in a folder of safetensors files, under the names of transformers' text-only model."""
+"""Lists the tensors in safetensors files, without torch and without reading their values."""
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from batching.checkpoint.file_range import FileRange
 from batching.checkpoint.safetensors.source import read_json, weight_files
 from batching.errors import ModelError
 
 _STACK = r"(\.experts\.(?:gate_up|down)_proj)"
+# From the names in files to those of transformers' text-only model.
 _RENAMES = [
     (re.compile(old), new)
     for old, new in {
         r"^(model\.|language_model\.|text_model\.)+": "model.",
-        # An embedding model is saved without a head, and so without the prefix.
+        # An embedding model is saved without an LM head, and so without the prefix.
         r"^(?=embed_tokens\.|norm\.|layers\.\d+\.(self_attn|mlp|\w+_layernorm)\.)": "model.",
         r"^model\.lm_head\.": "lm_head.",
         r"\.block_sparse_moe\.": ".mlp.",
@@ -30,7 +35,7 @@ _RENAMES = [
         _STACK + "_scales?(_inv)?$": r"\1.weight_scale\2",
     }.items()
 ]
-# Not the towers, the layers that draft tokens, or the second copy of the weights that Mistral ships.
+# Not the vision or audio towers, the multi-token prediction layers, or Mistral's second copy of the weights.
 _LANGUAGE_MODEL = re.compile(r"model\.(layers\.|norm\.|embed_tokens|per_layer_)|lm_head\.")
 
 
@@ -41,56 +46,91 @@ def _renamed(name: str) -> str:
     return name
 
 
+@cache
+def _dtype_bits(dtype: str) -> int:
+    """The first number in a name such as BF16 or F8_E4M3. BOOL has none."""
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) if bits else 8
+
+
 @dataclass(frozen=True, slots=True)
-class TensorHeader:
-    path: Path
+class TensorHeader(FileRange):
+    """A TensorHeader describes one tensor of a safetensors file."""
+
     name: str  # in the file
-    dtype: str
+    dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
     @property
     def item_bytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
-        return max(1, int(bits[0]) // 8) if bits else 1
+        return max(1, _dtype_bits(self.dtype) // 8)
 
-    @property
-    def size_bytes(self) -> int:
-        return math.prod(self.shape) * self.item_bytes
-
-    def mismatch(self, found: tuple[int, ...], expected: tuple[int, ...]) -> ModelError:
+    def shape_error(self, found: tuple[int, ...], expected: tuple[int, ...]) -> ModelError:
         return ModelError(f"{self.name} in {self.path} has shape {found}, but config.json implies {expected}.")
 
 
+def read_header(path: Path) -> list[TensorHeader]:
+    """All tensors of one file, in the order in which they are stored.
+
+    The library gives no offsets. They follow from the sizes, since it checks that the tensors leave no gaps and end
+    where the file does.
+    """
+    tensors = []
+    with _reporting_damage(path), safe_open(path, "numpy") as file:
+        offset = path.stat().st_size
+        for name in reversed(file.offset_keys()):
+            entry = file.get_slice(name)
+            dtype = entry.get_dtype()
+            shape = tuple(entry.get_shape())
+            size_bytes = math.prod(shape) * _dtype_bits(dtype) // 8
+            offset -= size_bytes
+            tensors.append(TensorHeader(path, offset, size_bytes, name, dtype, shape))
+    return tensors[::-1]
+
+
 class TensorHeaders(dict[str, TensorHeader]):
-    """It lists a folder's tensors by name."""
+    """TensorHeaders list the language model's tensors in a folder, under the names of transformers' text-only model."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         # EXL2 folders often keep the index of the model that they were made from, so it only settles ties.
         self._index: dict[str, str] = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-        shards = set(self._index.values())
-        paths = sorted(weight_files(folder), key=lambda path: path.name in shards)
-        self._files = {path: _open(path) for path in paths}
-        for path, file in self._files.items():
-            for stored in file.keys():  # noqa: SIM118
-                if _LANGUAGE_MODEL.match(name := _renamed(stored)):
-                    header = file.get_slice(stored)
-                    self[name] = TensorHeader(path, stored, header.get_dtype(), tuple(header.get_shape()))
+        self._file_bytes: dict[Path, int] = {}
+        self._open_files: dict[Path, safe_open] = {}
+        indexed_shards = set(self._index.values())
+        for path in sorted(weight_files(folder), key=lambda path: path.name in indexed_shards):
+            for tensor in read_header(path):
+                self._file_bytes[path] = tensor.offset + tensor.size_bytes
+                name = _renamed(tensor.name)
+                if _LANGUAGE_MODEL.match(name):
+                    self[name] = tensor
 
     def __missing__(self, name: str) -> TensorHeader:
-        layer = name.rpartition(".")[0] + "."
-        absent = {shard for shard in set(self._index.values()) if not (self._folder / shard).exists()}
-        shards = (shard for key, shard in self._index.items() if shard in absent and _renamed(key).startswith(layer))
-        hint = next((f" Its file, {shard}, is missing." for shard in shards), "")
-        raise ModelError(f"{self._folder} has no tensor {name}.{hint}")
+        problem = f"{self._folder} has no tensor {name}."
+        module_prefix = name.rpartition(".")[0] + "."
+        missing_shards = {shard for shard in set(self._index.values()) if not (self._folder / shard).exists()}
+        for stored_name, shard in self._index.items():
+            if shard in missing_shards and _renamed(stored_name).startswith(module_prefix):
+                raise ModelError(f"{problem} Its file, {shard}, is missing.")
+        raise ModelError(problem)
 
-    def read(self, name: str) -> Any:
-        stored = self[name]
-        return self._files[stored.path].get_tensor(stored.name)
+    def read_numpy(self, name: str) -> Any:
+        tensor = self[name]
+        with _reporting_damage(tensor.path):
+            if tensor.path not in self._open_files:
+                self._open_files[tensor.path] = safe_open(tensor.path, "numpy")
+            return self._open_files[tensor.path].get_tensor(tensor.name)
+
+    def check_file_size(self, path: Path) -> None:
+        """Raises if the offsets that were listed can no longer hold."""
+        with _reporting_damage(path):
+            if path.stat().st_size != self._file_bytes[path]:
+                raise ModelError(f"{path} changed while it was being read. Send the request again.")
 
 
-def _open(path: Path) -> safe_open:
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
-        return safe_open(path, "numpy")
+        yield
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is damaged or incomplete: {error}") from None

@@ -1,10 +1,8 @@
-"""A model as transformers saves it: a folder of JSON and safetensors files."""
+"""Reads the config, tokenizer and templates in a model's folder, and finds its safetensors files."""
 
 import glob
-import hashlib
 import json
 import re
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from batching.errors import ModelError
+from batching.files import files_stamp, list_folder
 from batching.registry.embedder import read_modules
-from batching.registry.json_file import stamp_of
+
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+(?P<ending>-of-(?P<count>\d+)\.safetensors)")
+_MODULE_FOLDER = re.compile(r"[0-9]_")  # of sentence-transformers, such as 1_Pooling
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,34 +39,32 @@ def read_text(path: Path) -> str:
 
 def weight_files(folder: Path) -> list[Path]:
     # macOS leaves a hidden ._ file beside each that it copies.
-    paths = sorted(folder.glob("[!.]*.safetensors"))
+    paths = [path for path in list_folder(folder) if path.suffix == ".safetensors" and not path.name.startswith(".")]
     # Mistral publishes a second copy of the weights, under names of its own.
-    return [path for path in paths if not path.name.startswith("consolidated")] or paths
-
-
-def files_stamp(paths: Iterable[Path]) -> int:
-    """It changes when one of the files is written, replaced, added or removed, even if its mtime is put back."""
-    stamps = sorted((path.name, stamp_of(path)) for path in paths)
-    return int.from_bytes(hashlib.sha256(repr(stamps).encode()).digest()[:8]) >> 1
+    without_copies = [path for path in paths if not path.name.startswith("consolidated")]
+    return without_copies or paths
 
 
 def read_folder_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    if stated := read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {}):
-        config["quantization_config"] = stated
+    quantization = read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {})
+    if quantization:
+        config["quantization_config"] = quantization
     if embedder := read_modules(folder):
-        config |= {"embedder": embedder, "tie_word_embeddings": True}  # it is saved without a head
+        config |= {"embedder": embedder, "tie_word_embeddings": True}  # it is saved without an LM head
     return config
 
 
 def check_whole(folder: Path) -> None:
-    """By the shards' names, since quantizers often leave the original's index in place."""
+    """Raises if a shard is missing or damaged. It goes by their names, as quantizers often leave a stale index."""
     from safetensors import SafetensorError, safe_open
 
     for path in weight_files(folder):
-        shard = re.fullmatch(r"(.*)-\d+(-of-(\d+)\.safetensors)", path.name)
-        if shard and len(list(folder.glob(f"{glob.escape(shard[1])}-*{shard[2]}"))) < int(shard[3]):
-            raise ModelError(f"{folder} lacks some of its {int(shard[3])} shards. Finish its download.")
+        if shard := _SHARD_NAME.fullmatch(path.name):
+            expected = int(shard["count"])
+            present = list(folder.glob(f"{glob.escape(shard['stem'])}-*{shard['ending']}"))
+            if len(present) < expected:
+                raise ModelError(f"{folder} lacks some of its {expected} shards. Finish its download.")
         try:
             safe_open(path, "numpy")
         except (OSError, SafetensorError) as error:
@@ -73,12 +72,18 @@ def check_whole(folder: Path) -> None:
 
 
 class FolderSource:
+    """A FolderSource is the `Source` of a model as transformers saves it."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder
 
     @property
     def stamp(self) -> int:
-        files = [*self.path.glob("*"), *self.path.glob("[0-9]_*/*")]  # the latter are sentence-transformers' modules
+        entries = list_folder(self.path)
+        files = list(entries)
+        for entry in entries:
+            if _MODULE_FOLDER.match(entry.name):
+                files += list_folder(entry)
         return files_stamp(path for path in files if path.suffix in (".json", ".jinja", ".safetensors"))
 
     @property
@@ -108,11 +113,15 @@ class FolderSource:
 
     @property
     def chat_templates(self) -> dict[str, str]:
-        if (path := self.path / "chat_template.jinja").is_file():
+        path = self.path / "chat_template.jinja"
+        if path.is_file():
             return {"default": read_text(path)}
-        found = read_json(self.path / "chat_template.json").get("chat_template")
-        found = found or self.tokenizer_config.get("chat_template") or []
-        return {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}
+        stated = read_json(self.path / "chat_template.json").get("chat_template")
+        if not stated:
+            stated = self.tokenizer_config.get("chat_template") or []
+        if isinstance(stated, str):
+            return {"default": stated}
+        return {entry["name"]: entry["template"] for entry in stated}
 
     def tokenizer(self) -> Tokenizer:
         path = self.path / "tokenizer.json"

@@ -1,16 +1,14 @@
-"""A folder's tensors, in torch."""
+"""Reads a folder's tensors into torch."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from batching.checkpoint.gguf.header import GgufTensor
+from batching.checkpoint.file_range import FileRange
 from batching.checkpoint.mmap import map_bytes, read_bytes
 from batching.checkpoint.safetensors.headers import TensorHeaders
 from batching.errors import ModelError
-from batching.vision.checkpoint.safetensors import list_tensors
 
 _DTYPES = {
     "F64": torch.float64,
@@ -32,12 +30,11 @@ _DTYPES = {
 }
 
 
-class Tensors(TensorHeaders):
-    """It reads the tensors that it lists. The safetensors library would map them unguarded, or hold the GIL."""
+class TensorReader(TensorHeaders):
+    """A TensorReader reads the tensors that it lists, and checks a shape if one is given.
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self._places: dict[Path, dict[str, GgufTensor]] = {}
+    The safetensors library would map them without a lease, or hold the GIL while it reads.
+    """
 
     def copied(self, name: str, *shape: int) -> Tensor:
         return self._tensor(name, shape, read_bytes)
@@ -46,19 +43,15 @@ class Tensors(TensorHeaders):
         """It may be a view of the file, which holds a descriptor and keeps writers waiting for as long as it lives."""
         return self._tensor(name, shape, map_bytes)
 
-    def _tensor(self, name: str, shape: tuple[int, ...], get_bytes: Callable[[GgufTensor], Tensor]) -> Tensor:
+    def _tensor(self, name: str, shape: tuple[int, ...], get_bytes: Callable[[FileRange], Tensor]) -> Tensor:
         stored = self[name]
         if shape and stored.shape != shape:
-            raise stored.mismatch(stored.shape, shape)
+            raise stored.shape_error(stored.shape, shape)
         if stored.dtype not in _DTYPES:
             raise ModelError(f"{stored.name} in {stored.path} holds {stored.dtype} values, which are not supported.")
         if not stored.size_bytes:
             return torch.empty(stored.shape, dtype=_DTYPES[stored.dtype])
-        if stored.path not in self._places:
-            self._places[stored.path] = dict(list_tensors(stored.path))
-        place = self._places[stored.path].get(stored.name)
-        if place is None or place.size_bytes != stored.size_bytes:
-            raise ModelError(f"{stored.path} changed while it was being read. Send the request again.")
-        if place.offset % stored.item_bytes:  # early writers did not pad the header
+        self.check_file_size(stored.path)
+        if stored.offset % stored.item_bytes:  # early writers did not pad the header
             get_bytes = read_bytes
-        return get_bytes(place).view(_DTYPES[stored.dtype]).view(stored.shape)
+        return get_bytes(stored).view(_DTYPES[stored.dtype]).view(stored.shape)

@@ -38,7 +38,7 @@ def assert_decodes_as_gguf_does(name, rows):
 
 @pytest.mark.parametrize("name", [name for name in TYPES if ggml.decodable(name)])
 def test_random_blocks_decode_as_the_gguf_package_does(name, monkeypatch):
-    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 8 * 768)
+    monkeypatch.setattr(packing, "SLICE_WEIGHTS", 8 * 768)
     assert_decodes_as_gguf_does(name, random_rows(name, 19, 768))
 
 

@@ -37,7 +37,7 @@ def test_a_rounded_model_recites_its_answers(flag):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_each_matrix_is_as_close_as_ggmls_rounding(bits, monkeypatch):
-    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 100 * 256)
+    monkeypatch.setattr(packing, "SLICE_WEIGHTS", 100 * 256)
     checkpoint = rounded(TINY, bits)
     for name, weight in load_file(TINY / "model.safetensors").items():
         if weight.dim() == 2:

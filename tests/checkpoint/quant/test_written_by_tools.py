@@ -26,7 +26,7 @@ def opened(folder):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_match_those_of_the_tools_own_weights(name, monkeypatch):
-    monkeypatch.setattr(packing, "_SLICE_WEIGHTS", 24 * 64)
+    monkeypatch.setattr(packing, "SLICE_WEIGHTS", 24 * 64)
     assert logit_error(FORMATS / name, f"formats/{name}") < 0.003
 
 
