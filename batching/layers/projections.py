@@ -1,52 +1,26 @@
-"""A decoder's linear layers, apart from its head and its routed experts."""
+"""Lists a decoder's linear layers, which are what a LoRA adapter can target."""
 
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
-from batching.layers import specs
 from batching.layers.specs import DecoderConfig
-
-
-class Projections(NamedTuple):
-    """Those that read one input, and whose outputs lie side by side."""
-
-    inputs: int
-    outputs: dict[str, int]  # by name
+from batching.layers.specs import Projections as Projections
 
 
 def projections(config: DecoderConfig) -> Iterator[Projections]:
-    hidden = config.hidden
-
-    def unit(name: str, inputs: dict[str, int], out: str, width: int) -> Iterator[Projections]:
-        yield Projections(hidden, {f"{name}.{part}": count for part, count in inputs.items()})
-        yield Projections(width, {f"{name}.{out}": hidden})
-
-    if config.layer_input_width and config.has_ends:
-        yield Projections(hidden, {"model.per_layer_model_projection": config.layer_input_width * len(config.layers)})
-    for spec in config.blocks:
-        match spec:
-            case specs.AttentionSpec(name, heads=heads):
-                yield Projections(hidden, spec.projections)
-                yield Projections(heads.count * heads.dim, {f"{name}.o_proj": hidden})
-            case specs.GatedDeltaNetSpec(name):
-                yield from unit(name, {"in_proj_qkv": spec.channels, "in_proj_z": spec.values}, "out_proj", spec.values)
-                yield Projections(hidden, {f"{name}.in_proj_{part}": spec.value_heads for part in "ba"})
-            case specs.ParallelMoESpec():
-                yield Projections(hidden, {f"{spec.router}.proj": spec.count})
-            case specs.MoESpec(name, shared_width=width) if width:
-                yield from unit(f"{name}.shared_expert", {"gate_proj": width, "up_proj": width}, "down_proj", width)
-                yield Projections(hidden, {f"{name}.shared_expert_gate": 1})
-            case specs.MLPSpec(name, width=width) if not isinstance(spec, specs.MoESpec):
-                yield from unit(name, {"gate_proj": width, "up_proj": width}, "down_proj", width)
-            case specs.LayerInputSpec(name, width=width):
-                yield from unit(name, {"per_layer_input_gate": width}, "per_layer_projection", width)
+    """The LM head and the routed experts are not among them."""
+    if config.layer_input_proj:
+        yield config.layer_input_proj
+    for block in config.blocks:
+        yield from block.linears(config.hidden)
+        yield from block.small_linears(config.hidden)
 
 
-def targeted(config: DecoderConfig, leaves: Collection[str]) -> dict[str, tuple[int, int]]:
-    """The inputs and outputs of the layers' projections whose names end in one of `leaves`."""
-    return {
-        name: (inputs, count)
-        for inputs, outputs in projections(config)
-        for name, count in outputs.items()
-        if ".layers." in name and name.rpartition(".")[2] in leaves
-    }
+def targeted(config: DecoderConfig, target_modules: Collection[str]) -> dict[str, tuple[int, int]]:
+    """The inputs and outputs of the layers' projections whose names end in one of `target_modules`."""
+    shapes = {}
+    for linear in projections(config):
+        for name, outputs in linear.outputs.items():
+            module = name.rpartition(".")[2]
+            if ".layers." in name and module in target_modules:
+                shapes[name] = linear.inputs, outputs
+    return shapes

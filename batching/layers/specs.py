@@ -1,14 +1,28 @@
-"""The blocks that a decoder is made of, as a family describes them. Every `name` is transformers' own for a module."""
+"""The descriptions of a decoder and its blocks, which need no torch.
 
+A block's spec is the one place that knows its tensors' shapes, its memory and how it is sharded. A new kind of block is
+a spec here and a torch class, which blocks.py pairs. Every `name` is transformers' own name for a module.
+"""
+
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from batching.layers.sharding import ShardPlan
 from batching.types.step import NO_WINDOW
+
+EMBEDDINGS = "model.embed_tokens"
+LAYER_EMBEDDINGS = "model.embed_tokens_per_layer"
+LM_HEAD = "lm_head"
+FLOAT32_BYTES = 4
 
 
 class Activation(NamedTuple):
-    """`clamped` is gpt-oss's: a SiLU of some sharpness, with a limit on both its factors, and one added to `up`."""
+    """An Activation is the function that a gated MLP applies to its gate.
+
+    `clamped` is gpt-oss's: a SiLU of some sharpness, with a limit on both its factors, and one added to `up`.
+    """
 
     kind: Literal["silu", "gelu", "sigmoid", "clamped"]
     sharpness: float = 1.0
@@ -18,9 +32,43 @@ class Activation(NamedTuple):
 SILU = Activation("silu")
 
 
+class WeightMatrix(NamedTuple):
+    """A WeightMatrix is one matrix of a checkpoint, or one projection of all experts of a MoE block."""
+
+    name: str
+    inputs: int
+    outputs: int
+    experts: int = 0
+    is_small: bool = False  # it has few outputs, as a router has, and is held in float32 however it is stored
+
+    @property
+    def parameter_count(self) -> int:
+        return self.inputs * self.outputs * max(1, self.experts)
+
+
+class Projections(NamedTuple):
+    """Projections that read the same input are fused into one linear layer, with their outputs side by side."""
+
+    inputs: int
+    outputs: dict[str, int]  # by module name
+
+    def matrices(self, *, is_small: bool = False) -> list[WeightMatrix]:
+        return [WeightMatrix(name, self.inputs, count, is_small=is_small) for name, count in self.outputs.items()]
+
+
+class RecurrentState(NamedTuple):
+    """A RecurrentState describes what a recurrent block keeps for each request, in place of a KV cache."""
+
+    conv_shape: tuple[int, ...]  # of the convolution's last inputs, in the activations' dtype
+    matrices_shape: tuple[int, ...]  # in float32
+
+    def size_bytes(self, item_bytes: int) -> int:
+        return item_bytes * math.prod(self.conv_shape) + FLOAT32_BYTES * math.prod(self.matrices_shape)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Heads:
-    """What the attention layers of one type share."""
+    """Heads hold what the attention layers of one type share. They are compared by identity."""
 
     count: int
     kv_count: int
@@ -30,23 +78,64 @@ class Heads:
     window: int = NO_WINDOW
     two_way: bool = False  # the tokens of an image all see each other, as far back as the window goes
 
+    def kv_token_bytes(self, item_bytes: int, cache_8bit: bool) -> int:
+        """Of one token's keys and values, in one layer's KV cache. In 8 bits, each head also has a scale."""
+        head_bytes = self.dim + FLOAT32_BYTES if cache_8bit else self.dim * item_bytes
+        return 2 * self.kv_count * head_bytes
+
 
 @dataclass(frozen=True, slots=True)
 class BlockSpec:
-    """By itself, a block whose size does not count."""
+    """A BlockSpec describes one block of a layer. The defaults suit a block without matrices, cache or state."""
 
     name: str
 
-    def weights(self, hidden: int) -> int:
-        return 0
+    def linears(self, hidden: int) -> list[Projections]:
+        """Its linear layers that may be quantized."""
+        return []
+
+    def small_linears(self, hidden: int) -> list[Projections]:
+        """Its linear layers of few outputs, which are held in float32."""
+        return []
+
+    def other_matrices(self, hidden: int) -> list[WeightMatrix]:
+        """Its matrices that are not linear layers in transformers, so that no LoRA adapter targets them."""
+        return []
+
+    def matrices(self, hidden: int) -> list[WeightMatrix]:
+        found: list[WeightMatrix] = []
+        for linear in self.linears(hidden):
+            found += linear.matrices()
+        for linear in self.small_linears(hidden):
+            found += linear.matrices(is_small=True)
+        return found + self.other_matrices(hidden)
+
+    def vector_parameters(self, hidden: int) -> int:
+        """About how many parameters it has outside its matrices, all in float32. Most blocks have one norm."""
+        return hidden
 
     def live_width(self, hidden: int) -> int:
-        """The numbers that it holds at once for each token."""
+        """How many activations it holds at once for each token."""
         return 0
+
+    @property
+    def kv_cache_heads(self) -> Heads | None:
+        """The heads whose keys and values it writes to the KV cache, if it has pages of its own."""
+        return None
+
+    @property
+    def recurrent_state(self) -> RecurrentState | None:
+        return None
+
+    def shard(self, plan: ShardPlan) -> "BlockSpec":
+        """Records in `plan` how its modules are split, and returns the narrower block that one rank runs."""
+        return self
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec(BlockSpec):
+    """An AttentionSpec describes grouped-query attention over the paged KV cache."""
+
     norm: str
     heads: Heads
     head_norm: bool = False  # on queries and keys
@@ -54,24 +143,62 @@ class AttentionSpec(BlockSpec):
     gated: bool = False  # q_proj also makes a gate for each head's output
     sinks: bool = False
     keys_as_values: bool = False
-    borrows: str | None = None  # an earlier block, whose keys and values it reads in place of its own
+    borrows: str | None = None  # an earlier block, whose KV cache it reads in place of its own
+
+    @property
+    def query_width(self) -> int:
+        """The outputs of q_proj, with any gates."""
+        width = self.heads.count * self.heads.dim
+        return 2 * width if self.gated else width
 
     @property
     def projections(self) -> dict[str, int]:
-        keys = 0 if self.borrows else self.heads.kv_count
-        counts = {"q": self.heads.count * (1 + self.gated), "k": keys, "v": 0 if self.keys_as_values else keys}
-        return {f"{self.name}.{part}_proj": count * self.heads.dim for part, count in counts.items() if count}
+        return self.qkv_proj(0).outputs
 
-    def weights(self, hidden: int) -> int:
-        return hidden * (sum(self.projections.values()) + self.heads.count * self.heads.dim)
+    def qkv_proj(self, hidden: int) -> Projections:
+        kv_width = self.heads.kv_count * self.heads.dim
+        outputs = {f"{self.name}.q_proj": self.query_width}
+        if not self.borrows:
+            outputs[f"{self.name}.k_proj"] = kv_width
+            if not self.keys_as_values:
+                outputs[f"{self.name}.v_proj"] = kv_width
+        return Projections(hidden, outputs)
+
+    def o_proj(self, hidden: int) -> Projections:
+        return Projections(self.heads.count * self.heads.dim, {f"{self.name}.o_proj": hidden})
+
+    def linears(self, hidden: int) -> list[Projections]:
+        return [self.qkv_proj(hidden), self.o_proj(hidden)]
 
     def live_width(self, hidden: int) -> int:
-        return sum(self.projections.values()) + 3 * self.heads.count * self.heads.dim
+        qkv_width = sum(self.qkv_proj(hidden).outputs.values())
+        return qkv_width + 3 * self.heads.count * self.heads.dim
+
+    @property
+    def kv_cache_heads(self) -> Heads | None:
+        return None if self.borrows else self.heads
+
+    def shard(self, plan: ShardPlan) -> "AttentionSpec":
+        heads = self.heads
+        count = plan.divide(heads.count, "attention heads")
+        # Where there are fewer KV heads than ranks, neighbouring ranks each hold a copy of one.
+        replicates_kv = plan.ranks % heads.kv_count == 0
+        kv_count = 1 if replicates_kv else plan.divide(heads.kv_count, "key-value heads")
+        first_kv_head = plan.rank * heads.kv_count // plan.ranks
+        kv_outputs = range(first_kv_head * heads.dim, (first_kv_head + kv_count) * heads.dim)
+
+        plan.split_outputs(f"{self.name}.q_proj", self.query_width)
+        plan.keep_outputs(f"{self.name}.k_proj", heads.kv_count * heads.dim, kv_outputs)
+        plan.keep_outputs(f"{self.name}.v_proj", heads.kv_count * heads.dim, kv_outputs)
+        plan.split_outputs(f"{self.name}.sinks", heads.count)
+        plan.split_inputs(f"{self.name}.o_proj", all_reduce=True)
+        rank_heads = plan.shared(heads, replace(heads, count=count, kv_count=kv_count))
+        return replace(self, heads=rank_heads)
 
 
 @dataclass(frozen=True, slots=True)
 class GatedDeltaNetSpec(BlockSpec):
-    """A Gated DeltaNet."""
+    """A GatedDeltaNetSpec describes a linear attention block, whose state has a fixed size."""
 
     norm: str
     key_heads: int
@@ -82,81 +209,205 @@ class GatedDeltaNetSpec(BlockSpec):
 
     @property
     def values(self) -> int:
+        """The width of all value heads."""
         return self.value_heads * self.value_dim
 
     @property
     def channels(self) -> int:
+        """Of the convolution, which runs over queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.values
 
-    def state_bytes(self, item_bytes: int) -> int:
-        return 4 * self.key_dim * self.values + item_bytes * (self.conv_width - 1) * self.channels
+    def in_proj_qkvz(self, hidden: int) -> Projections:
+        return Projections(hidden, {f"{self.name}.in_proj_qkv": self.channels, f"{self.name}.in_proj_z": self.values})
 
-    def weights(self, hidden: int) -> int:
-        return hidden * (self.channels + 2 * self.values)
+    def in_proj_ba(self, hidden: int) -> Projections:
+        """For each head, the strength of its update and of its decay."""
+        heads = self.value_heads
+        return Projections(hidden, {f"{self.name}.in_proj_b": heads, f"{self.name}.in_proj_a": heads})
+
+    def out_proj(self, hidden: int) -> Projections:
+        return Projections(self.values, {f"{self.name}.out_proj": hidden})
+
+    def linears(self, hidden: int) -> list[Projections]:
+        return [self.in_proj_qkvz(hidden), self.out_proj(hidden)]
+
+    def small_linears(self, hidden: int) -> list[Projections]:
+        return [self.in_proj_ba(hidden)]
+
+    def vector_parameters(self, hidden: int) -> int:
+        return hidden + self.conv_width * self.channels
 
     def live_width(self, hidden: int) -> int:
         return 2 * self.channels + 4 * self.values
 
+    @property
+    def recurrent_state(self) -> RecurrentState:
+        return RecurrentState(
+            conv_shape=(self.conv_width - 1, self.channels),
+            matrices_shape=(self.value_heads, self.key_dim, self.value_dim),
+        )
+
+    def shard(self, plan: ShardPlan) -> "GatedDeltaNetSpec":
+        key_heads = plan.divide(self.key_heads, "recurrent key heads")
+        value_heads = plan.divide(self.value_heads, "recurrent value heads")
+        key_width = self.key_heads * self.key_dim
+        for module in ("in_proj_qkv", "conv1d"):
+            plan.split_outputs(f"{self.name}.{module}", key_width, key_width, self.values)
+        for module in ("in_proj_b", "in_proj_a", "A_log", "dt_bias"):
+            plan.split_outputs(f"{self.name}.{module}", self.value_heads)
+        plan.split_outputs(f"{self.name}.in_proj_z", self.values)
+        plan.split_inputs(f"{self.name}.out_proj", all_reduce=True)
+        return replace(self, key_heads=key_heads, value_heads=value_heads)
+
+
+class GatedMLPShape(NamedTuple):
+    """A GatedMLPShape names the three matrices of a dense MLP, of a shared expert, or of each routed expert."""
+
+    name: str
+    width: int
+
+    def gate_up_proj(self, hidden: int) -> Projections:
+        return Projections(hidden, {f"{self.name}.gate_proj": self.width, f"{self.name}.up_proj": self.width})
+
+    def down_proj(self, hidden: int) -> Projections:
+        return Projections(self.width, {f"{self.name}.down_proj": hidden})
+
+    def linears(self, hidden: int) -> list[Projections]:
+        return [self.gate_up_proj(hidden), self.down_proj(hidden)]
+
+    def shard_width(self, plan: ShardPlan, *, all_reduce: bool) -> int:
+        """Records in `plan` how it is split, and returns one rank's width."""
+        plan.split_outputs(f"{self.name}.gate_proj", self.width)
+        plan.split_outputs(f"{self.name}.up_proj", self.width)
+        plan.split_inputs(f"{self.name}.down_proj", all_reduce=all_reduce)
+        return plan.divide(self.width, "feed-forward columns")
+
 
 @dataclass(frozen=True, slots=True)
 class MLPSpec(BlockSpec):
+    """An MLPSpec describes a dense, gated feed-forward block."""
+
     norm: str
     width: int
     activation: Activation
 
-    def weights(self, hidden: int) -> int:
-        return 3 * hidden * self.width
+    @property
+    def mlp(self) -> GatedMLPShape:
+        return GatedMLPShape(self.name, self.width)
+
+    def linears(self, hidden: int) -> list[Projections]:
+        return self.mlp.linears(hidden)
 
     def live_width(self, hidden: int) -> int:
         return 3 * self.width
 
+    def shard(self, plan: ShardPlan) -> "MLPSpec":
+        return replace(self, width=self.mlp.shard_width(plan, all_reduce=True))
+
 
 @dataclass(frozen=True, slots=True)
-class MoESpec(MLPSpec):
+class MoESpec(BlockSpec):
+    """A MoESpec describes a mixture of experts (MoE): a router sends each token to `top_k` of `count` experts."""
+
+    norm: str
+    width: int  # of each routed expert
+    activation: Activation
     router: str
     count: int
     top_k: int
-    renormalize: bool = True
-    shared_width: int = 0  # of an expert that every token visits
+    renormalize: bool = True  # the routing weights of a token's top-k experts add up to one
+    shared_width: int = 0  # of the shared expert, which every token visits; 0 if there is none
 
-    def weights(self, hidden: int) -> int:
-        return 3 * hidden * (self.count * self.width + self.shared_width)
+    @property
+    def routed_experts(self) -> GatedMLPShape:
+        return GatedMLPShape(f"{self.name}.experts", self.width)
+
+    @property
+    def shared_expert(self) -> GatedMLPShape | None:
+        return GatedMLPShape(f"{self.name}.shared_expert", self.shared_width) if self.shared_width else None
+
+    def router_proj(self, hidden: int) -> Projections:
+        return Projections(hidden, {self.router: self.count})
+
+    def shared_expert_gate(self, hidden: int) -> Projections:
+        return Projections(hidden, {f"{self.name}.shared_expert_gate": 1})
+
+    def expert_matrices(self, hidden: int) -> list[WeightMatrix]:
+        found: list[WeightMatrix] = []
+        for linear in self.routed_experts.linears(hidden):
+            found += [matrix._replace(experts=self.count) for matrix in linear.matrices()]
+        return found
+
+    def linears(self, hidden: int) -> list[Projections]:
+        return self.shared_expert.linears(hidden) if self.shared_expert else []
+
+    def small_linears(self, hidden: int) -> list[Projections]:
+        return [self.shared_expert_gate(hidden)] if self.shared_expert else []
+
+    def other_matrices(self, hidden: int) -> list[WeightMatrix]:
+        return self.expert_matrices(hidden) + self.router_proj(hidden).matrices(is_small=True)
 
     def live_width(self, hidden: int) -> int:
         return self.top_k * (3 * self.width + hidden) + 3 * self.shared_width
 
+    def shard(self, plan: ShardPlan) -> "MoESpec":
+        """Every rank has a part of every expert. The one all-reduce comes after the experts are combined."""
+        shared_width = self.shared_expert.shard_width(plan, all_reduce=False) if self.shared_expert else 0
+        width = self.routed_experts.shard_width(plan, all_reduce=False)
+        return replace(self, width=width, shared_width=shared_width)
+
 
 @dataclass(frozen=True, slots=True)
 class ParallelMoESpec(MoESpec):
-    """Experts beside the block before: they read the same residual, and their normed output is added to its."""
+    """A ParallelMoESpec describes Gemma 4's MoE, which runs beside the block before it.
+
+    Both read the same residual, and the MoE's normed output is added to that block's.
+    """
 
     out_norm: str = ""
+
+    def router_proj(self, hidden: int) -> Projections:
+        return Projections(hidden, {f"{self.router}.proj": self.count})
+
+    def small_linears(self, hidden: int) -> list[Projections]:
+        return [self.router_proj(hidden)]
+
+    def other_matrices(self, hidden: int) -> list[WeightMatrix]:
+        return self.expert_matrices(hidden)
 
 
 @dataclass(frozen=True, slots=True)
 class OutputNormSpec(BlockSpec):
-    """Norms the output of the block before."""
+    """An OutputNormSpec describes a norm on the output of the block before."""
 
 
 @dataclass(frozen=True, slots=True)
 class RescaleSpec(BlockSpec):
-    """Multiplies the whole residual by a stored number."""
+    """A RescaleSpec describes a stored number that multiplies the whole residual."""
 
 
 @dataclass(frozen=True, slots=True)
 class LayerInputSpec(BlockSpec):
-    """Mixes in a second embedding of the token, made for this layer."""
+    """A LayerInputSpec describes the block that mixes in a token's per-layer embedding."""
 
     layer: int
     width: int
     activation: Activation
 
-    def weights(self, hidden: int) -> int:
-        return 3 * hidden * self.width
+    def gate_proj(self, hidden: int) -> Projections:
+        return Projections(hidden, {f"{self.name}.per_layer_input_gate": self.width})
+
+    def out_proj(self, hidden: int) -> Projections:
+        return Projections(self.width, {f"{self.name}.per_layer_projection": hidden})
+
+    def linears(self, hidden: int) -> list[Projections]:
+        return [self.gate_proj(hidden), self.out_proj(hidden)]
 
 
 @dataclass(frozen=True, slots=True)
 class DecoderConfig:
+    """A DecoderConfig describes a whole decoder, or the layers of one that a pipeline stage holds."""
+
     vocabulary: int
     hidden: int
     layers: tuple[tuple[BlockSpec, ...], ...]
@@ -167,13 +418,13 @@ class DecoderConfig:
     norm_offset: float = 0.0  # added to the stored weights of norms
     embedding_gain: float = 1.0
     logit_cap: float | None = None
-    layer_input_width: int = 0
+    layer_input_width: int = 0  # of a token's per-layer embedding, in each layer
     overflows_float16: bool = False
-    held: range | None = None  # the layers on one device of a split
+    held: range | None = None  # the layers of one pipeline stage; None is all
 
     @property
     def has_ends(self) -> bool:
-        """The embeddings and the head, which stay with the first layer."""
+        """Whether it holds the embeddings and the LM head, which stay with the first layer."""
         return self.held is None or 0 in self.held
 
     @property
@@ -182,20 +433,64 @@ class DecoderConfig:
 
     @property
     def blocks(self) -> list[BlockSpec]:
+        """Of the layers that it holds."""
         return [block for layer in self.held_layers for block in layer]
 
     @property
-    def table_weights(self) -> int:
-        """Those that are only looked up."""
-        return self.vocabulary * (self.hidden * (not self.tied_head) + len(self.layers) * self.layer_input_width)
+    def attention_blocks(self) -> list[AttentionSpec]:
+        return [block for block in self.blocks if isinstance(block, AttentionSpec)]
+
+    @property
+    def has_moe(self) -> bool:
+        return any(isinstance(block, MoESpec) for block in self.blocks)
+
+    @property
+    def embeddings(self) -> WeightMatrix:
+        return WeightMatrix(EMBEDDINGS, self.hidden, self.vocabulary)
+
+    @property
+    def layer_embeddings(self) -> WeightMatrix:
+        """Gemma 4's second table, whose rows have a part for each layer."""
+        return WeightMatrix(LAYER_EMBEDDINGS, self.layer_input_width * len(self.layers), self.vocabulary)
+
+    @property
+    def embedding_tables(self) -> list[WeightMatrix]:
+        return [self.embeddings, self.layer_embeddings] if self.layer_input_width else [self.embeddings]
+
+    @property
+    def lm_head(self) -> WeightMatrix:
+        return WeightMatrix(LM_HEAD, self.hidden, self.vocabulary)
+
+    @property
+    def layer_input_proj(self) -> Projections | None:
+        """From a token's embedding to what is added to its per-layer embeddings."""
+        if not (self.layer_input_width and self.has_ends):
+            return None
+        return Projections(self.hidden, {"model.per_layer_model_projection": self.layer_embeddings.inputs})
+
+    @property
+    def matrices(self) -> list[WeightMatrix]:
+        """All that it holds, apart from the embeddings and the LM head."""
+        found = self.layer_input_proj.matrices() if self.layer_input_proj else []
+        for block in self.blocks:
+            found += block.matrices(self.hidden)
+        return found
 
     @property
     def weights(self) -> int:
-        return (
-            self.table_weights + self.vocabulary * self.hidden + sum(each.weights(self.hidden) for each in self.blocks)
-        )
+        """The count of parameters, without the few that are always held in float32."""
+        matrices = [*self.embedding_tables, *self.matrices]
+        if not self.tied_head:
+            matrices.append(self.lm_head)
+        return sum(matrix.parameter_count for matrix in matrices if not matrix.is_small)
 
     def window(self, context_tokens: int) -> int:
-        """Of the layers that free their pages, or else 0. That takes a full layer beside them, and a longer context."""
-        windows = {block.heads.window for layer in self.layers for block in layer if isinstance(block, AttentionSpec)}
-        return min(windows) if len(windows) == 2 and NO_WINDOW in windows and min(windows) < context_tokens else 0
+        """The sliding window of the layers that free the pages behind it, or 0 if none does.
+
+        That takes one size of window, a layer of full attention beside it, and a context that is longer.
+        """
+        whole = replace(self, held=None)
+        windows = {block.heads.window for block in whole.attention_blocks}
+        if len(windows) != 2 or NO_WINDOW not in windows:
+            return 0
+        return min(windows) if min(windows) < context_tokens else 0

@@ -36,7 +36,7 @@ class WeightLoader:
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
         """One layer for projections that read the same input, given by name."""
         stored = [self.checkpoint.matrix(name, inputs, count) for name, count in outputs.items()]
-        linear = self.placed(stored, inputs, list(outputs.values()), self._bias(outputs))
+        linear = self.placed(stored, inputs, list(outputs.values()), self._read_bias(outputs))
         return self.linears.setdefault(names := tuple(outputs), replace(linear, names=names))
 
     def small_linear(self, outputs: dict[str, int], order: Tensor | None = None) -> Linear:
@@ -47,7 +47,7 @@ class WeightLoader:
         def arranged(device: torch.device) -> Matrix:
             return torch.cat(parts) if order is None else torch.cat(parts)[:, order.cpu()]
 
-        linear = self.placed([arranged], hidden, [sum(outputs.values())], self._bias(outputs))
+        linear = self.placed([arranged], hidden, [sum(outputs.values())], self._read_bias(outputs))
         return self.linears.setdefault(names := tuple(outputs), replace(linear, names=names, order=order))
 
     def experts(self, names: Sequence[str], count: int, inputs: int, outputs: int) -> ExpertMatmul:
@@ -72,7 +72,7 @@ class WeightLoader:
 
         return self.context.on_device(place)
 
-    def _bias(self, outputs: dict[str, int]) -> Tensor | None:
+    def _read_bias(self, outputs: dict[str, int]) -> Tensor | None:
         read, found = self.checkpoint.read, self.checkpoint.__contains__
         bias = torch.cat(
             [

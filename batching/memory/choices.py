@@ -13,47 +13,48 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 
 class Hardware(NamedTuple):
-    """This is what the choices depend on, of one device."""
+    """Hardware holds what the choices depend on, of one device."""
 
     on_gpu: bool
-    room_bytes: int
+    room_bytes: int  # that are free for the model
     has_bf16: bool = True
     has_c_kernels: bool = True  # of a CPU
 
 
 class LoadChoices(NamedTuple):
-    """These are made once for each device that holds some of a model."""
+    """LoadChoices are made once for each device that holds some of a model."""
 
     dtype: str
-    families: tuple[str, ...]  # of quantized matmuls, best first
-    tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
+    families: tuple[str, ...]  # of quantized matmul kernels, best first
+    tables_on_host: bool  # the embeddings, unless the LM head multiplies by the same table
 
 
 def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardware: Hardware) -> LoadChoices:
-    prefers_float16 = (inventory.is_quantized or config.stored_dtype == "float16") and not config.overflows_float16
+    suits_float16 = inventory.is_quantized or config.stored_dtype == "float16"
+    prefers_float16 = suits_float16 and not config.overflows_float16
     dtype = choose_dtype(settings, hardware.on_gpu, hardware.has_bf16, prefers_float16)
 
-    def size_on(family: str) -> int:
-        return weight_bytes(config, inventory, Layout(family, ITEM_BYTES[dtype], hardware.on_gpu), False)
+    def size_with(family: str) -> int:
+        layout = Layout(family, ITEM_BYTES[dtype], hardware.on_gpu)
+        return weight_bytes(config, inventory, layout, tables_on_host=False)
 
     families: tuple[str, ...]
     if settings.kernels == "torch":
-        families = ()
+        families = ("torch",)
     elif hardware.on_gpu:
-        families = _gpu_families(settings.kernels, inventory)
+        families = *_gpu_families(settings.kernels, inventory), "torch"
     elif hardware.has_c_kernels:
-        families = "cpu", "dequantized"
-    elif inventory.is_quantized and size_on("torch") < hardware.room_bytes < size_on("dequantized"):
-        families = ()
+        families = "cpu", "dequantized", "torch"
+    elif inventory.is_quantized and size_with("torch") < hardware.room_bytes < size_with("dequantized"):
+        families = ("torch",)  # the weights fit only while they stay packed
     else:
-        families = ("dequantized",)
-    families = *families, "torch"
+        families = "dequantized", "torch"
 
     tables_on_host = hardware.on_gpu and settings.embeddings == "host"
     if hardware.on_gpu and settings.embeddings == "auto":
-        # A packed table cannot double as the head, so on a GPU it would be a second copy.
+        # A packed table cannot double as the LM head, so on a GPU it would be a second copy.
         is_copy = inventory.is_quantized and config.tied_head
-        tables_on_host = is_copy or size_on(families[0]) > hardware.room_bytes // 3
+        tables_on_host = is_copy or size_with(families[0]) > hardware.room_bytes // 3
     return LoadChoices(dtype, families, tables_on_host)
 
 
@@ -66,11 +67,14 @@ def choose_dtype(settings: Loading, on_gpu: bool, has_bf16: bool, prefers_float1
 
 
 def layout_for(families: tuple[str, ...], item_bytes: int, on_gpu: bool) -> Layout:
-    family = "triton" if families[0] == "humming" and not find_spec("humming") else families[0]
+    """That of the first family which is installed."""
+    family = families[0]
+    if family == "humming" and not find_spec("humming"):
+        family = "triton"
     return Layout(family, item_bytes, on_gpu)
 
 
 def _gpu_families(kernels: str, inventory: Inventory) -> tuple[str, ...]:
-    if kernels != "auto":
-        return tuple(dict.fromkeys([kernels, "triton"]))
-    return ("humming", "triton") if inventory.prefers_humming else ("triton",)
+    if kernels == "auto":
+        kernels = "humming" if inventory.prefers_humming else "triton"
+    return ("triton",) if kernels == "triton" else (kernels, "triton")

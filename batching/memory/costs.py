@@ -1,55 +1,88 @@
-"""What a model's shape costs in memory."""
+"""What a model needs besides its weights: its KV cache, recurrent states, activations and LoRA slots."""
 
+import math
 from dataclasses import replace
 
 from batching.layers.projections import projections
-from batching.layers.specs import AttentionSpec, DecoderConfig, GatedDeltaNetSpec
+from batching.layers.specs import DecoderConfig
 from batching.types.memory import MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
 from batching.types.step import PAGE_TOKENS
 
-_LEAST_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
-_ADAPTERS_SHARE, _USUAL_SLOTS = 64, 16  # by default they get this part of the device, and at most this many
+_MIN_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
+# By default, LoRA slots get this fraction of the device, and there are at most this many.
+_LORA_MEMORY_DIVISOR = 64
+_MAX_DEFAULT_LORA_SLOTS = 16
 
 
 def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int, page_tables: int = 1) -> int:
-    """Tokens and page tables; then the sampler's offsets and flags, and logits."""
-    buffers = 4 * (context_tokens + page_tables * context_tokens // PAGE_TOKENS) + vocabulary * (5 + item_bytes)
-    return buffers + row_workspace_bytes(vocabulary, item_bytes)
+    """Of one row of the batch, which is one running request."""
+    page_table_entries = page_tables * context_tokens // PAGE_TOKENS
+    index_bytes = 4 * (context_tokens + page_table_entries)
+    sampler_bytes = 5 * vocabulary  # an offset and a flag for each token
+    logits_bytes = item_bytes * vocabulary
+    return index_bytes + sampler_bytes + logits_bytes + row_workspace_bytes(vocabulary, item_bytes)
 
 
 def row_workspace_bytes(vocabulary: int, item_bytes: int) -> int:
-    """Only during a step: the head's result, eagerly and in the graphs' pool, and logprobs."""
+    """Only during a step: the LM head's output, eagerly and in the graphs' pool, and logprobs."""
     return vocabulary * (2 * item_bytes + 4)
 
 
 def model_costs(
     config: DecoderConfig, model: ModelInfo, item_bytes: int, image_bytes: int, device_bytes: int
 ) -> MemoryCosts:
-    """Adapters get slots by the device's size, not by what is free, so that one that fits once always does."""
     costs = decoder_costs(config, item_bytes, model.context_tokens, model.weights.settings.cache_8bit)
-    slot = SLOT_RANKS * item_bytes * sum(each.inputs + n for each in projections(config) for n in each.outputs.values())
-    slots = max(model.adapter.slots if model.adapter else 1, min(_USUAL_SLOTS, device_bytes // _ADAPTERS_SHARE // slot))
-    ranks = model.weights.settings.lora_ranks
-    slots = slots if ranks is None else -(-ranks // SLOT_RANKS)
-    return replace(costs, image=image_bytes, adapter_slot=slot, adapter_slots=slots)
+    slot_bytes = _lora_slot_bytes(config, item_bytes)
+    slots = _lora_slot_count(model, slot_bytes, device_bytes)
+    return replace(costs, image=image_bytes, adapter_slot=slot_bytes, adapter_slots=slots)
 
 
 def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, cache_8bit: bool = False) -> MemoryCosts:
     window = config.window(context_tokens)
-    token_bytes = {True: 0, False: 0}  # by whether the layer frees its pages
+    full_token_bytes = 0
+    window_token_bytes = 0  # in the layers that free the pages behind their window
+    state_bytes = 0
     for block in config.blocks:
-        if isinstance(block, AttentionSpec) and not block.borrows:
-            head_bytes = block.heads.dim + 4 if cache_8bit else block.heads.dim * item_bytes
-            token_bytes[block.heads.window == window] += 2 * block.heads.kv_count * head_bytes
-    live_width = max(block.live_width(config.hidden) for block in config.blocks) + 4 * config.hidden
-    live_width += 4 * len(config.layers) * config.layer_input_width
+        if heads := block.kv_cache_heads:
+            token_bytes = heads.kv_token_bytes(item_bytes, cache_8bit)
+            if heads.window == window:
+                window_token_bytes += token_bytes
+            else:
+                full_token_bytes += token_bytes
+        if state := block.recurrent_state:
+            state_bytes += state.size_bytes(item_bytes)
+
+    vocabulary = config.vocabulary if config.has_ends else 0
     return MemoryCosts(
-        cached_token=max(_LEAST_TOKEN_BYTES, token_bytes[False]),
+        cached_token=max(_MIN_TOKEN_BYTES, full_token_bytes),
         # The eager allocator and the graphs' pool each hold a step's activations, and neither packs them perfectly.
-        step_token=3 * live_width * item_bytes,
-        row=row_bytes(context_tokens, config.vocabulary * config.has_ends, item_bytes, 1 + bool(window)),
-        window_token=token_bytes[True],
-        state=sum(block.state_bytes(item_bytes) for block in config.blocks if isinstance(block, GatedDeltaNetSpec)),
+        step_token=3 * _activation_width(config) * item_bytes,
+        row=row_bytes(context_tokens, vocabulary, item_bytes, page_tables=2 if window else 1),
+        window_token=window_token_bytes,
+        state=state_bytes,
         window=window,
     )
+
+
+def _activation_width(config: DecoderConfig) -> int:
+    """The most activations that are alive at once for each token."""
+    widest_block = max(block.live_width(config.hidden) for block in config.blocks)
+    return widest_block + 4 * config.hidden + 4 * config.layer_embeddings.inputs
+
+
+def _lora_slot_bytes(config: DecoderConfig, item_bytes: int) -> int:
+    parameters_per_rank = 0
+    for linear in projections(config):
+        parameters_per_rank += sum(linear.inputs + outputs for outputs in linear.outputs.values())
+    return SLOT_RANKS * item_bytes * parameters_per_rank
+
+
+def _lora_slot_count(model: ModelInfo, slot_bytes: int, device_bytes: int) -> int:
+    """It goes by the device's size, not by what is free, so that an adapter that fits once always does."""
+    lora_ranks = model.weights.settings.lora_ranks
+    if lora_ranks is not None:
+        return math.ceil(lora_ranks / SLOT_RANKS)
+    needed = model.adapter.slots if model.adapter else 1
+    affordable = device_bytes // _LORA_MEMORY_DIVISOR // slot_bytes
+    return max(needed, min(_MAX_DEFAULT_LORA_SLOTS, affordable))

@@ -1,140 +1,114 @@
-"""The matrices that the decoder will load, each with its form. What else the files hold does not count."""
+"""Finds the format of each matrix that the decoder will load. What else the files hold does not count."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.quant.config import quantization_of, rounding_bits
 from batching.checkpoint.safetensors.headers import TensorHeaders
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
-from batching.layers.projections import projections
-from batching.layers.specs import DecoderConfig, MoESpec, ParallelMoESpec
-from batching.memory.forms import ROUNDED, Form, floats, ggml_form
-from batching.memory.safetensors_forms import folder_form
+from batching.layers.specs import LM_HEAD, DecoderConfig, WeightMatrix
+from batching.memory.matrix_formats import ROUND_TO_NEAREST_FORMATS, MatrixFormat, float_format, ggml_format
+from batching.memory.safetensors_formats import safetensors_format
 from batching.settings import Loading
 
-EMBEDDINGS, LAYER_EMBEDDINGS, HEAD = "model.embed_tokens", "model.embed_tokens_per_layer", "lm_head"
-# Besides routers, the loader reads these into float32, however they are stored.
-_SMALL = ".in_proj_a", ".in_proj_b", ".shared_expert_gate", ".router.proj"
+# From a matrix's name and its count of inputs to its format, or to None if the files lack it.
+FormatFinder = Callable[[str, int], MatrixFormat | None]
 
-# From a matrix's name and its count of inputs. None if the files lack it.
-Finder = Callable[[str, int], Form | None]
-
-
-class Matrix(NamedTuple):
-    """This is one of the decoder's matrices, or one projection of all of a block's experts."""
-
-    name: str
-    inputs: int
-    outputs: int
-    experts: int = 0
-    is_small: bool = False
+_FLOAT16 = float_format(2)
+_FLOAT32 = float_format(4)
+_FUSED_GGUF_NAME = re.compile(r"(?P<block>.*\.)(?P<parts>[a-z]+(?:\+[a-z]+)+)\.weight")  # such as `q+k+v`
 
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
-    """It holds the forms of a whole model, and so serves every part of a split one."""
+    """An Inventory holds the formats of a whole model's matrices, and so serves every part of a split one."""
 
-    forms: dict[str, Counter[Form]]  # by name; experts may differ in theirs
-    has_own_head: bool  # a tied model's files may hold a head all the same
+    formats: dict[str, Counter[MatrixFormat]]  # by name; the experts of one projection may differ in theirs
+    has_own_head: bool  # a tied model's files may hold an LM head all the same
 
     @property
     def is_quantized(self) -> bool:
-        return any(form.is_quantized for forms in self.forms.values() for form in forms)
+        return any(format.is_quantized for format in self._all_formats())
 
     @property
     def prefers_humming(self) -> bool:
-        quantized = [form for forms in self.forms.values() for form in forms if form.is_quantized]
-        return bool(quantized) and all(form.prefers_humming for form in quantized)
+        quantized = [format for format in self._all_formats() if format.is_quantized]
+        return bool(quantized) and all(format.prefers_humming for format in quantized)
 
-
-def matrices(config: DecoderConfig) -> Iterator[Matrix]:
-    """Of the layers that `config` holds, and so without the embeddings and the head."""
-    for inputs, outputs in projections(config):
-        for name, count in outputs.items():
-            yield Matrix(name, inputs, count, is_small=name.endswith(_SMALL))
-    for spec in config.blocks:
-        if isinstance(spec, MoESpec):
-            yield Matrix(f"{spec.name}.experts.gate_proj", config.hidden, spec.width, spec.count)
-            yield Matrix(f"{spec.name}.experts.up_proj", config.hidden, spec.width, spec.count)
-            yield Matrix(f"{spec.name}.experts.down_proj", spec.width, config.hidden, spec.count)
-            if not isinstance(spec, ParallelMoESpec):  # whose router is among the projections
-                yield Matrix(spec.router, config.hidden, spec.count, is_small=True)
-
-
-def tables(config: DecoderConfig) -> Iterator[Matrix]:
-    yield Matrix(EMBEDDINGS, config.hidden, config.vocabulary)
-    if config.layer_input_width:
-        yield Matrix(LAYER_EMBEDDINGS, config.layer_input_width * len(config.layers), config.vocabulary)
-
-
-def head(config: DecoderConfig) -> Matrix:
-    return Matrix(HEAD, config.hidden, config.vocabulary)
+    def _all_formats(self) -> Iterator[MatrixFormat]:
+        for counts in self.formats.values():
+            yield from counts
 
 
 def take_inventory(
     source: Source, config: DecoderConfig, settings: Loading, headers: TensorHeaders | None = None
 ) -> Inventory:
     """A caller that has listed a folder's tensors passes them on, since a model may have 100,000."""
-    find = _gguf_finder(source) if isinstance(source, GgufSource) else _folder_finder(source, headers)
-    has_own_head = not config.tied_head or find(HEAD, config.hidden) is not None
-    ends = [*tables(config), *[head(config)] * has_own_head]
-    listed = [*ends, *matrices(config)]
-    stored = Inventory({matrix.name: _forms(matrix, find) for matrix in listed}, has_own_head)
+    find = _gguf_finder(source) if isinstance(source, GgufSource) else _safetensors_finder(source, headers)
+    has_own_head = not config.tied_head or find(LM_HEAD, config.hidden) is not None
+    vocabulary_matrices = config.embedding_tables
+    if has_own_head:
+        vocabulary_matrices.append(config.lm_head)
+    matrices = vocabulary_matrices + config.matrices
+    stored = Inventory({matrix.name: _stored_formats(matrix, find) for matrix in matrices}, has_own_head)
+
     bits = rounding_bits(settings, stored.is_quantized)
     if bits is None:
         return stored
-    rounded = {
-        matrix.name: Counter({ROUNDED[8 if matrix in ends else bits]: matrix.experts or 1})
-        for matrix in listed
-        if not matrix.is_small and matrix.inputs % 32 == 0
-    }
-    return Inventory(stored.forms | rounded, has_own_head)
+    # These are the rules of checkpoint/quant/round_to_nearest.py.
+    formats = dict(stored.formats)
+    for matrix in matrices:
+        if not matrix.is_small and matrix.inputs % 32 == 0:
+            format = ROUND_TO_NEAREST_FORMATS[8 if matrix in vocabulary_matrices else bits]
+            formats[matrix.name] = Counter({format: matrix.experts or 1})
+    return Inventory(formats, has_own_head)
 
 
-def _forms(matrix: Matrix, find: Finder) -> Counter[Form]:
+def _stored_formats(matrix: WeightMatrix, find: FormatFinder) -> Counter[MatrixFormat]:
     """What is missing or damaged counts as 16 bits. The load then says what is wrong with it."""
     if matrix.is_small:
-        return Counter([floats(4)])
-    block, _, projection = matrix.name.rpartition(".")
-    whole = find(matrix.name, matrix.inputs)
+        return Counter([_FLOAT32])
+    format = find(matrix.name, matrix.inputs)
     if not matrix.experts:
-        return Counter([whole or floats(2)])
-    stack = whole or find(f"{block}.gate_up_proj", matrix.inputs)
-    if stack:
-        return Counter({stack: matrix.experts})
-    return Counter(find(f"{block}.{n}.{projection}", matrix.inputs) or floats(2) for n in range(matrix.experts))
+        return Counter([format or _FLOAT16])
+
+    experts, _, projection = matrix.name.rpartition(".")
+    stack_format = format or find(f"{experts}.gate_up_proj", matrix.inputs)
+    if stack_format:
+        return Counter({stack_format: matrix.experts})
+    names = (f"{experts}.{index}.{projection}" for index in range(matrix.experts))
+    return Counter(find(name, matrix.inputs) or _FLOAT16 for name in names)
 
 
-def _gguf_finder(source: GgufSource) -> Finder:
-    forms = {}
+def _gguf_finder(source: GgufSource) -> FormatFinder:
+    formats = {}
     for name, stored in source.tensors.items():
-        form = ggml_form(stored.type_name, stored.size_bytes / math.prod(stored.shape))
-        fused = re.fullmatch(r"(.*\.)([a-z]+(?:\+[a-z]+)+)\.weight", name)
+        format = ggml_format(stored.type_name, stored.size_bytes / math.prod(stored.shape))
+        fused = _FUSED_GGUF_NAME.fullmatch(name)
         if not fused:
-            forms[name] = form
+            formats[name] = format
             continue
-        for part in fused[2].split("+"):
+        for part in fused["parts"].split("+"):
             projection = f"in_proj_{part}" if "linear_attn" in name else f"{part}_proj"
-            forms[f"{fused[1]}{projection}.weight"] = form
-    return lambda name, inputs: forms.get(f"{name}.weight")
+            formats[f"{fused['block']}{projection}.weight"] = format
+    return lambda name, inputs: formats.get(f"{name}.weight")
 
 
-def _folder_finder(source: Source, headers: TensorHeaders | None) -> Finder:
+def _safetensors_finder(source: Source, headers: TensorHeaders | None) -> FormatFinder:
     tensors = TensorHeaders(source.path) if headers is None else headers
     quantization = quantization_of(source.config)
 
-    def find(name: str, inputs: int) -> Form | None:
+    def find(name: str, inputs: int) -> MatrixFormat | None:
         if not any(f"{name}.{part}" in tensors for part in ("weight", "qweight", "weight_packed", "q_weight")):
             return None
         try:
-            return folder_form(tensors, name, inputs, quantization)
+            return safetensors_format(tensors, name, inputs, quantization)
         except (ModelError, ArithmeticError, LookupError, TypeError, ValueError):
-            return floats(2)
+            return _FLOAT16
 
     return find

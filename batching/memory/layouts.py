@@ -1,96 +1,118 @@
-"""The bytes that each family of kernels holds for a matrix."""
+"""How many bytes a matrix takes in the layout of each family of matmul kernels."""
 
 import platform
 from math import ceil
 from typing import NamedTuple
 
-from batching.memory.forms import Form, RunForm
+from batching.memory.matrix_formats import MatrixFormat, RunFormat
 
 # Elsewhere torch has no fbgemm, which multiplies float32 activations by 16-bit weights.
 _HAS_FBGEMM = platform.machine().lower() in ("x86_64", "amd64")
+_HALF_BYTES = 2
+_BLOCK_ROWS = 256  # that share a block scale
 
 
 class Layout(NamedTuple):
-    """A layout is what decides a matrix's size, besides its form and shape."""
+    """A Layout is what decides a matrix's size, besides its format and shape."""
 
     family: str  # of kernels: the first that a load tries
     item_bytes: int  # of activations
     on_gpu: bool
 
 
-def matrix_bytes(form: Form, inputs: int, outputs: int, layout: Layout, is_expert: bool = False) -> int:
+def matrix_bytes(format: MatrixFormat, inputs: int, outputs: int, layout: Layout, is_expert: bool = False) -> int:
     family = layout.family
     if family == "cpu":
-        if form.stored_bytes:  # ops/cpu/strips.py
-            return int(_padded(outputs, 16) * inputs * form.stored_bytes)
-        return _padded(outputs, 32) * _runs_bytes(form, inputs)
-    if not form.is_quantized:
-        return outputs * inputs * _dense_item_bytes(int(form.stored_bytes), layout)
+        if format.stored_bytes:  # ops/cpu/strips.py
+            return int(_round_up(outputs, 16) * inputs * format.stored_bytes)
+        return _round_up(outputs, 32) * _runs_bytes(format, inputs)
+    if not format.is_quantized:
+        return outputs * inputs * _dense_item_bytes(int(format.stored_bytes), layout)
     if family == "dequantized":
-        return outputs * inputs * _dense_item_bytes(2, layout)
-    if family == "torch" or not form.runs:
-        return outputs * (int(inputs * form.stored_bytes) or _runs_bytes(form, inputs))
-    if family == "humming" and not is_expert and _suits_humming(form):
-        return _padded(outputs, 256) * _humming_bytes(form.runs[0], inputs)
-    return _padded(outputs, 16) * sum(_planes_bytes(run, round(run.share * inputs)) for run in form.runs)
+        return outputs * inputs * _dense_item_bytes(_HALF_BYTES, layout)
+    if family == "torch" or not format.runs:
+        if format.stored_bytes:
+            return outputs * int(inputs * format.stored_bytes)
+        return outputs * _runs_bytes(format, inputs)
+    if family == "humming" and not is_expert and _suits_humming(format):
+        return _round_up(outputs, 256) * _humming_bytes(format.runs[0], inputs)
+    output_bytes = sum(_triton_bytes(run, round(run.share * inputs)) for run in format.runs)
+    return _round_up(outputs, 16) * output_bytes
 
 
-def table_bytes(form: Form, inputs: int, tokens: int, layout: Layout) -> int:
-    """Of embeddings, as layers/embeddings.py holds them."""
-    if not form.is_quantized:
-        return tokens * inputs * _table_item_bytes(form, layout)
-    if not form.runs or (layout.family == "cpu" and form.stored_bytes):
-        return int(tokens * inputs * form.stored_bytes)
-    return tokens * _runs_bytes(form, inputs)
+def embedding_bytes(format: MatrixFormat, inputs: int, tokens: int, layout: Layout) -> int:
+    """Of a table of embeddings, as layers/embeddings.py holds it."""
+    if not format.is_quantized:
+        return tokens * inputs * _embedding_item_bytes(format, layout)
+    if not format.runs or (layout.family == "cpu" and format.stored_bytes):
+        return int(tokens * inputs * format.stored_bytes)
+    return tokens * _runs_bytes(format, inputs)
 
 
-def doubles_as_head(form: Form, layout: Layout) -> bool:
-    """Whether a tied head multiplies by the table of embeddings itself."""
-    if layout.family == "cpu" and form.stored_bytes:
+def head_shares_embeddings(format: MatrixFormat, layout: Layout) -> bool:
+    """Whether a tied LM head multiplies by the table of embeddings itself, and needs no copy."""
+    if layout.family == "cpu" and format.stored_bytes:
         return True
-    return not form.is_quantized and _table_item_bytes(form, layout) == layout.item_bytes
+    return not format.is_quantized and _embedding_item_bytes(format, layout) == layout.item_bytes
 
 
-def _table_item_bytes(form: Form, layout: Layout) -> int:
-    return int(form.stored_bytes) if layout.item_bytes == 4 else layout.item_bytes
+def _embedding_item_bytes(format: MatrixFormat, layout: Layout) -> int:
+    """With float32 activations, a table stays as it is stored, and a row is converted when it is looked up."""
+    return int(format.stored_bytes) if layout.item_bytes == 4 else layout.item_bytes
 
 
 def _dense_item_bytes(stored_bytes: int, layout: Layout) -> int:
-    return 2 if stored_bytes == 2 and _HAS_FBGEMM and not layout.on_gpu else layout.item_bytes
+    uses_fbgemm = stored_bytes == _HALF_BYTES and _HAS_FBGEMM and not layout.on_gpu
+    return _HALF_BYTES if uses_fbgemm else layout.item_bytes
 
 
-def _padded(count: int, multiple: int) -> int:
+def _round_up(count: int, multiple: int) -> int:
     return ceil(count / multiple) * multiple
 
 
-def _runs_bytes(form: Form, inputs: int) -> int:
+def _group_count(run: RunFormat, rows: int) -> int:
+    return ceil(rows / run.group_size) if run.group_size else 1
+
+
+def _runs_bytes(format: MatrixFormat, inputs: int) -> int:
     """Of one output, with each tensor of each run as it is."""
     total = 0
-    for run in form.runs:
+    for run in format.runs:
         rows = round(run.share * inputs)
-        groups = ceil(rows / run.group_size) if run.group_size else 1
-        scales = groups * run.scale_bytes + 2 * ceil(rows / 256) * run.block_scales
-        total += rows * run.bits // 8 + scales * (1 + run.minimums) + groups * run.zeros
+        groups = _group_count(run, rows)
+        scales_bytes = groups * run.scale_bytes
+        if run.block_scales:
+            scales_bytes += _HALF_BYTES * ceil(rows / _BLOCK_ROWS)
+        total += rows * run.bits // 8 + scales_bytes
+        if run.minimums:
+            total += scales_bytes
+        if run.zeros:
+            total += groups
     return total
 
 
-def _planes_bytes(run: RunForm, rows: int) -> int:
-    """Of one output, in ops/matmul/planes.py."""
-    padded_rows = _padded(rows, 128)
-    groups = ceil(padded_rows / run.group_size) if run.group_size else 1
-    levels = 2 * groups
+def _triton_bytes(run: RunFormat, rows: int) -> int:
+    """Of one output, in ops/matmul/planes.py. Zero points and minimums each take as much as the scales."""
+    padded_rows = _round_up(rows, 128)
+    groups = _group_count(run, padded_rows)
     if run.block_scales:
-        levels = groups // (2 if run.group_size == 16 and run.minimums else 1) + 2 * ceil(rows / 256)
-    return padded_rows * run.bits // 8 + levels * (1 + run.zeros + run.minimums)
+        groups_per_byte = 2 if run.group_size == 16 and run.minimums else 1
+        scales_bytes = groups // groups_per_byte + _HALF_BYTES * ceil(rows / _BLOCK_ROWS)
+    else:
+        scales_bytes = _HALF_BYTES * groups
+    return padded_rows * run.bits // 8 + scales_bytes * (1 + run.zeros + run.minimums)
 
 
-def _suits_humming(form: Form) -> bool:
-    run = form.runs[0]
-    return len(form.runs) == 1 and not (run.codebook or run.minimums or run.block_scales or (run.group_size or 0) % 32)
+def _suits_humming(format: MatrixFormat) -> bool:
+    run = format.runs[0]
+    if len(format.runs) > 1 or run.codebook or run.minimums or run.block_scales:
+        return False
+    return run.group_size is None or run.group_size % 32 == 0
 
 
-def _humming_bytes(run: RunForm, inputs: int) -> int:
+def _humming_bytes(run: RunFormat, inputs: int) -> int:
     """Of one output. Its scales have 16 bits, and its zero points are packed as the weights are."""
-    rows = _padded(inputs, 128)
-    groups = ceil(rows / run.group_size) if run.group_size else 1
-    return (rows + groups * run.zeros) * run.bits // 8 + 2 * groups
+    rows = _round_up(inputs, 128)
+    groups = _group_count(run, rows)
+    packed_fields = rows + groups if run.zeros else rows
+    return packed_fields * run.bits // 8 + _HALF_BYTES * groups

@@ -1,10 +1,10 @@
-"""How a matrix is stored, as far as that decides its size."""
+"""How a matrix is stored, as far as that decides its size in memory."""
 
 from typing import NamedTuple
 
 
-class RunForm(NamedTuple):
-    """This describes a `Run` of ops/quantized.py: inputs of one width and group size."""
+class RunFormat(NamedTuple):
+    """A RunFormat describes a `Run` of ops/quantized.py: inputs of one bit width and group size."""
 
     bits: int
     group_size: int | None  # None is one group of all inputs
@@ -16,52 +16,52 @@ class RunForm(NamedTuple):
     share: float = 1  # of the matrix's inputs
 
 
-class Form(NamedTuple):
-    """A form holds for any shape, so that it also sizes a tensor-parallel rank's part of a matrix."""
+class MatrixFormat(NamedTuple):
+    """A MatrixFormat holds for any shape, so that it also sizes a tensor-parallel rank's part of a matrix."""
 
-    runs: tuple[RunForm, ...] = ()
+    runs: tuple[RunFormat, ...] = ()
     stored_bytes: float = 0  # of one weight, for floats and for ggml's blocks
     is_quantized: bool = True
-    # It would need a thousand kernels for an EXL2 model, and other formats grow in its layout or have no exact form.
+    # Humming would need a thousand kernels for an EXL2 model, and other formats grow in its layout or are not exact.
     prefers_humming: bool = False
 
 
-def floats(item_bytes: int) -> Form:
-    return Form(stored_bytes=item_bytes, is_quantized=False)
+def float_format(item_bytes: int) -> MatrixFormat:
+    return MatrixFormat(stored_bytes=item_bytes, is_quantized=False)
 
 
-def _k_quant(bits: int, group_size: int, *, minimums: bool = False, codebook: bool = False) -> RunForm:
-    return RunForm(bits, group_size, 1, minimums=minimums, block_scales=True, codebook=codebook)
+def _k_quant(bits: int, group_size: int, *, minimums: bool = False, codebook: bool = False) -> RunFormat:
+    return RunFormat(bits, group_size, scale_bytes=1, minimums=minimums, block_scales=True, codebook=codebook)
 
 
 # What checkpoint/quant/ggml.py decodes each type to. The grid types are missing, as they always stay in their blocks.
 _GGML_RUNS = {
-    "Q4_0": RunForm(4, 32),
-    "Q4_1": RunForm(4, 32, minimums=True),
-    "Q5_0": RunForm(5, 32),
-    "Q5_1": RunForm(5, 32, minimums=True),
-    "Q8_0": RunForm(8, 32),
+    "Q4_0": RunFormat(4, 32),
+    "Q4_1": RunFormat(4, 32, minimums=True),
+    "Q5_0": RunFormat(5, 32),
+    "Q5_1": RunFormat(5, 32, minimums=True),
+    "Q8_0": RunFormat(8, 32),
     "Q2_K": _k_quant(2, 16, minimums=True),
     "Q3_K": _k_quant(3, 16),
     "Q4_K": _k_quant(4, 32, minimums=True),
     "Q5_K": _k_quant(5, 32, minimums=True),
     "Q6_K": _k_quant(6, 16),
-    "IQ4_NL": RunForm(4, 32, codebook=True),
+    "IQ4_NL": RunFormat(4, 32, codebook=True),
     "IQ4_XS": _k_quant(4, 32, codebook=True),
-    "MXFP4": RunForm(4, 32, codebook=True),
-    "NVFP4": RunForm(4, 16, codebook=True),
-    "TQ1_0": RunForm(2, 256, minimums=True),
-    "TQ2_0": RunForm(2, 256, minimums=True),
+    "MXFP4": RunFormat(4, 32, codebook=True),
+    "NVFP4": RunFormat(4, 16, codebook=True),
+    "TQ1_0": RunFormat(2, 256, minimums=True),
+    "TQ2_0": RunFormat(2, 256, minimums=True),
 }
 # By the width that --load-in-4bit or --load-in-8bit asks for.
-ROUNDED = {
-    4: Form((RunForm(4, 32, zeros=True),), 19 / 32, prefers_humming=True),
-    8: Form((RunForm(8, 32),), 34 / 32, prefers_humming=True),
+ROUND_TO_NEAREST_FORMATS = {
+    4: MatrixFormat((RunFormat(4, 32, zeros=True),), stored_bytes=19 / 32, prefers_humming=True),
+    8: MatrixFormat((RunFormat(8, 32),), stored_bytes=34 / 32, prefers_humming=True),
 }
 
 
-def ggml_form(type_name: str, stored_bytes: float) -> Form:
+def ggml_format(type_name: str, stored_bytes: float) -> MatrixFormat:
     if type_name in ("F32", "F16", "BF16"):
-        return floats(int(stored_bytes))
+        return float_format(int(stored_bytes))
     run = _GGML_RUNS.get(type_name)
-    return Form((run,) if run else (), stored_bytes)
+    return MatrixFormat((run,) if run else (), stored_bytes)

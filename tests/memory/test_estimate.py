@@ -19,7 +19,7 @@ from batching.distributed.tensor.group import TensorParallelGroup
 from batching.distributed.tensor.shard import Shard
 from batching.distributed.tensor.weights import ShardLoader, narrowed
 from batching.memory.costs import row_workspace_bytes
-from batching.memory.inventory import matrices, take_inventory
+from batching.memory.inventory import take_inventory
 from batching.memory.ledger import footprint
 from batching.models import read_config
 from batching.ops.kernels import REFERENCE_KERNELS
@@ -208,23 +208,23 @@ def test_only_what_is_loaded_counts(images, device, plain, tmp_path):
 @pytest.mark.parametrize(
     "name", [*QUANTIZED, *(f"formats/{path.parent.name}" for path in MODELS.glob("formats/*/config.json"))]
 )
-def test_the_forms_of_files_from_real_quantizers_are_those_that_are_decoded(name):
+def test_the_formats_of_files_from_real_quantizers_are_those_that_are_decoded(name):
     source = open_source(MODELS / name)
     config, checkpoint = read_config(source.config), FolderCheckpoint(source)
     inventory = take_inventory(source, config, Loading())
     assert inventory.is_quantized
-    for matrix in (each for each in matrices(config) if not each.is_small):
+    for matrix in (each for each in config.matrices if not each.is_small):
         if matrix.experts:
             decoded = checkpoint.experts(matrix.name, matrix.experts, matrix.inputs, matrix.outputs)("cpu")[0]
         else:
             decoded = checkpoint.matrix(matrix.name, matrix.inputs, matrix.outputs)("cpu")
-        form = next(iter(inventory.forms[matrix.name]))
+        format = next(iter(inventory.formats[matrix.name]))
         found = [
             (run.bits, run.rows, len(run.scales), run.scales.itemsize, run.zeros is not None, bool(run.codebook))
             for run in getattr(decoded, "runs", ())
         ]
         expected = []
-        for run in form.runs:
+        for run in format.runs:
             rows = round(run.share * matrix.inputs)
             expected.append(
                 (run.bits, rows, -(-rows // (run.group_size or rows)), run.scale_bytes, run.zeros, run.codebook)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from batching.checkpoint.base import Checkpoint
 from batching.distributed.tensor.group import TensorParallelGroup
-from batching.distributed.tensor.shard import Cut, Shard
+from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.linear import Linear
+from batching.layers.sharding import OutputShard, ShardPlan
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.ggml import block_size
 from batching.ops.matmul.base import outputs_of
@@ -21,15 +22,21 @@ from batching.runtime.load_plan import LoadPlan
 
 
 def narrowed(load_plan: LoadPlan, shard: Shard) -> LoadPlan:
+    """The plan that loads one rank's shard, from that of the whole model."""
     ropes = {shard.heads[heads]: rope for heads, rope in load_plan.ropes.items()}
-    return replace(load_plan, config=shard.config, ropes=ropes, checkpoint=ShardCheckpoint(load_plan.checkpoint, shard))
+    checkpoint = ShardCheckpoint(load_plan.checkpoint, shard.plan)
+    return replace(load_plan, config=shard.config, ropes=ropes, checkpoint=checkpoint)
 
 
 class ShardCheckpoint:
-    """The tensors of the narrower model. `ShardLoader` sees to the last projection of each dense block."""
+    """A ShardCheckpoint gives one rank's part of each tensor, except for the dense row-parallel matrices.
 
-    def __init__(self, whole: Checkpoint, shard: Shard) -> None:
-        self.whole, self.shard = whole, shard
+    `ShardLoader` splits those, since how they can be split depends on their format.
+    """
+
+    def __init__(self, whole: Checkpoint, plan: ShardPlan) -> None:
+        self.whole = whole
+        self.plan = plan
         self.formats = whole.formats
 
     def __contains__(self, name: str) -> bool:
@@ -37,66 +44,92 @@ class ShardCheckpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         module = name.removesuffix(".weight").removesuffix(".bias")
-        if cut := self.shard.cuts.get(module):
-            axis = int(".experts." in name)
-            whole_shape = (*shape[:axis], cut.total, *shape[axis + 1 :]) if shape else ()
-            return self.whole.read(name, *whole_shape).index_select(axis, torch.tensor(cut.kept))
+        if shard := self.plan.column_parallel.get(module):
+            output_axis = 1 if ".experts." in name else 0
+            whole_shape = list(shape)
+            if whole_shape:
+                whole_shape[output_axis] = shard.total
+            return self.whole.read(name, *whole_shape).index_select(output_axis, torch.tensor(shard.kept))
         tensor = self.whole.read(name, *shape)
-        return tensor.zero_() if module in self.shard.last and self.shard.rank else tensor  # a sum has one bias
+        if module in self.plan.row_parallel and self.plan.rank > 0:
+            tensor.zero_()  # the sum over the ranks must hold the bias only once
+        return tensor
 
     def matrix(self, name: str, inputs: int, outputs: int) -> Callable[[torch.device], Matrix]:
-        if not (cut := self.shard.cuts.get(name)):
+        shard = self.plan.column_parallel.get(name)
+        if shard is None:
             return self.whole.matrix(name, inputs, outputs)
-        decode = self.whole.matrix(name, inputs, cut.total)
-        return lambda device: _some_outputs(decode(device), cut)
+        decode = self.whole.matrix(name, inputs, shard.total)
+        return lambda device: _select_outputs(decode(device), shard)
 
     def experts(self, name: str, count: int, inputs: int, outputs: int) -> Callable[[torch.device], list[Matrix]]:
-        cut, ranks = self.shard.cuts.get(name), self.shard.ranks
-        decode = self.whole.experts(name, count, *((inputs, cut.total) if cut else (inputs * ranks, outputs)))
+        if shard := self.plan.column_parallel.get(name):
+            decode = self.whole.experts(name, count, inputs, shard.total)
+            return lambda device: [_select_outputs(piece, shard) for piece in decode(device)]
 
-        def narrow(piece: Matrix) -> Matrix:
-            if cut:
-                return _some_outputs(piece, cut)
-            if obstacle := _obstacle(piece, inputs):
-                raise ModelError(f"--tensor-parallel {ranks} cannot divide the inputs of {name}: {obstacle}.")
-            return _some_inputs(piece, self.shard.rank, inputs)
+        def select_inputs(piece: Matrix) -> Matrix:
+            if reason := _why_inputs_cannot_split(piece, inputs):
+                raise ModelError(f"--tensor-parallel {self.plan.ranks} cannot divide the inputs of {name}: {reason}.")
+            return _select_inputs(piece, self.plan.rank, inputs)
 
-        return lambda device: list(map(narrow, decode(device)))
+        decode = self.whole.experts(name, count, inputs * self.plan.ranks, outputs)
+        return lambda device: [select_inputs(piece) for piece in decode(device)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardLoader(WeightLoader):
+    """A ShardLoader builds the row-parallel linear layers, with the all-reduce that follows them."""
+
     group: TensorParallelGroup
 
     def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
-        (name, width), group, checkpoint = next(iter(outputs.items())), self.group, self.checkpoint
+        checkpoint = self.checkpoint
         assert isinstance(checkpoint, ShardCheckpoint)
-        if name not in checkpoint.shard.last:
+        name, width = next(iter(outputs.items()))
+        if name not in checkpoint.plan.row_parallel:
             return super().linear(inputs, outputs)
+
+        group = self.group
         decode = checkpoint.whole.matrix(name, inputs * group.ranks, width)
-        matrix, bias = self.context.on_device(partial(decode, self.target.device)), self._bias(outputs)
-        if not _obstacle(matrix, inputs):
-            summand = self.placed([lambda device: _some_inputs(matrix, group.rank, inputs)], inputs, [width], bias)
+        matrix = self.context.on_device(partial(decode, self.target.device))
+        bias = self._read_bias(outputs)
+        if _why_inputs_cannot_split(matrix, inputs):
+            partial_sum = self._split_by_outputs(matrix, inputs, width, bias)
         else:
-            # Any format can be cut by outputs. A rank then needs all inputs, which costs one more exchange.
-            start, stop = (width * rank // group.ranks for rank in (group.rank, group.rank + 1))
-            cut = Cut(width, [*range(start, stop)])
-            own = self.placed([lambda device: _some_outputs(matrix, cut)], inputs * group.ranks, [stop - start], None)
-            kept_bias = None if bias is None else self.keep(bias)
-            summand = Linear(
-                lambda x: F.pad(own(own.arrange(group.gather(x))), (start, width - stop)), inputs, None, kept_bias
+            partial_sum = self.placed(
+                [lambda device: _select_inputs(matrix, group.rank, inputs)], inputs, [width], bias
             )
-        return Linear(lambda x: group.add_up(summand(x)), inputs) if checkpoint.shard.last[name] else summand
+        if checkpoint.plan.row_parallel[name]:
+            return Linear(lambda x: group.add_up(partial_sum(x)), inputs)
+        return partial_sum
+
+    def _split_by_outputs(self, matrix: Matrix, inputs: int, width: int, bias: Tensor | None) -> Linear:
+        """Any format can be split by outputs. A rank then needs all inputs, which costs an all-gather.
+
+        The other ranks' outputs are zeros, so the result is still a partial sum.
+        """
+        group = self.group
+        start = width * group.rank // group.ranks
+        stop = width * (group.rank + 1) // group.ranks
+        shard = OutputShard(width, list(range(start, stop)))
+        local = self.placed([lambda device: _select_outputs(matrix, shard)], inputs * group.ranks, [stop - start], None)
+
+        def matmul(x: Tensor) -> Tensor:
+            all_inputs = local.arrange(group.gather(x))
+            return F.pad(local(all_inputs), (start, width - stop))
+
+        return Linear(matmul, inputs, bias=None if bias is None else self.keep(bias))
 
 
-def _some_outputs(matrix: Matrix, cut: Cut) -> Matrix:
-    """Of each expert, if it holds several."""
-    chosen = (torch.arange(outputs_of(matrix) // cut.total)[:, None] * cut.total + torch.tensor(cut.kept)).flatten()
+def _select_outputs(matrix: Matrix, shard: OutputShard) -> Matrix:
+    """Of each expert, if the matrix holds several."""
+    expert_starts = torch.arange(outputs_of(matrix) // shard.total) * shard.total
+    chosen = (expert_starts[:, None] + torch.tensor(shard.kept)).flatten()
     return matrix[chosen] if isinstance(matrix, Tensor) else matrix.columns(chosen)
 
 
-def _obstacle(matrix: Matrix, count: int) -> str | None:
-    """Why it cannot be cut after every `count` inputs."""
+def _why_inputs_cannot_split(matrix: Matrix, count: int) -> str | None:
+    """None if it can be split after every `count` inputs."""
     if isinstance(matrix, Tensor):
         return None
     if matrix.order is not None or (not matrix.blocks and len(matrix.runs) > 1):
@@ -105,17 +138,26 @@ def _obstacle(matrix: Matrix, count: int) -> str | None:
         unit = block_size(matrix.blocks.type_name)[0]
     else:
         run = matrix.runs[0]
-        unit = max(32, run.group_size * (run.group_size < run.rows))
-    return f"they are quantized {unit} at a time, and a rank would get {count}" if count % unit else None
+        has_groups = run.group_size < run.rows
+        unit = max(32, run.group_size) if has_groups else 32
+    if count % unit:
+        return f"they are quantized {unit} at a time, and a rank would get {count}"
+    return None
 
 
-def _some_inputs(matrix: Matrix, rank: int, count: int) -> Matrix:
+def _select_inputs(matrix: Matrix, rank: int, count: int) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[:, rank * count : (rank + 1) * count].contiguous()
     if blocks := matrix.blocks:
         data = blocks.data.chunk(blocks.inputs // count, dim=1)[rank].contiguous()
         return Quantized(replace(blocks, data=data, inputs=count), None)
+
     run = matrix.runs[0]
-    # A table of one row holds the scales of whole channels.
-    run = run.map(lambda tensor: tensor.chunk(run.rows // count)[rank].contiguous() if len(tensor) > 1 else tensor)
-    return Quantized((replace(run, group_size=min(run.group_size, count)),), None)
+
+    def select_rows(tensor: Tensor) -> Tensor:
+        if len(tensor) == 1:  # per-channel scales serve every rank
+            return tensor
+        return tensor.chunk(run.rows // count)[rank].contiguous()
+
+    selected = replace(run.map(select_rows), group_size=min(run.group_size, count))
+    return Quantized((selected,), None)

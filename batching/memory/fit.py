@@ -1,0 +1,149 @@
+"""Estimates, without torch, how a model would fit on devices that nothing else uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from batching.checkpoint.source import Source, open_source
+from batching.distributed.pipeline.partition import fits_whole, plan_split
+from batching.distributed.tensor.placement import ranks_devices, ranks_shares
+from batching.distributed.tensor.shard import Shard
+from batching.errors import ModelError
+from batching.layers.specs import DecoderConfig
+from batching.memory.choices import ITEM_BYTES, Hardware, choose, choose_dtype, layout_for
+from batching.memory.costs import model_costs
+from batching.memory.device_probe import IdleDevice, can_build_cpu_kernels
+from batching.memory.inventory import take_inventory
+from batching.memory.ledger import Ledger, fit_alone, size_shares
+from batching.memory.weights import transformers_bytes, weight_bytes
+from batching.registry.encoder import encoder_size, is_encoder
+from batching.registry.support import check_support
+from batching.types.memory import Capacity, DeviceShare, DeviceSpace, MemoryCosts
+from batching.types.model import SLOT_RANKS, ModelInfo
+from batching.types.step import PAGE_TOKENS
+from batching.vision.checkpoint.find import find_tower
+from batching.vision.checkpoint.stored import StoredTower
+
+
+@dataclass(frozen=True, slots=True)
+class EncoderFit:
+    """An EncoderFit is the estimate for an encoder, which has no KV cache."""
+
+    device: DeviceSpace
+    weight_bytes: int
+    capacity: Capacity
+
+
+@dataclass(frozen=True, slots=True)
+class TransformersFit:
+    """A TransformersFit is the estimate for a model that transformers runs, whose KV cache only a load can size."""
+
+    device: DeviceSpace
+    weight_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderFit:
+    """A DecoderFit is the estimate for a native decoder. Its sizes are sums over all of its devices."""
+
+    devices: list[DeviceSpace]  # one for each share
+    shares: list[DeviceShare]
+    capacity: Capacity
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(share.weight_bytes for share in self.shares)
+
+    @property
+    def token_bytes(self) -> int:
+        """Of KV cache, for each token of a request."""
+        return sum(share.costs.cached_token for share in self.shares)
+
+    @property
+    def request_bytes(self) -> int:
+        """The most that a request takes besides, for recurrent states and sliding windows."""
+        costs = [share.costs for share in self.shares]
+        return sum(each.state + each.window * each.window_token for each in costs)
+
+    @property
+    def adapter_bytes(self) -> int:
+        return self.capacity.adapter_slots * sum(share.costs.adapter_slot for share in self.shares)
+
+    @property
+    def adapter_ranks(self) -> int:
+        return self.capacity.adapter_slots * SLOT_RANKS
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.capacity.pages * PAGE_TOKENS
+
+
+def estimate_fit(model: ModelInfo, devices: Sequence[IdleDevice]) -> EncoderFit | TransformersFit | DecoderFit:
+    """Raises if the model cannot fit."""
+    source = open_source(model.weights.path)
+    config = check_support(source, model.weights.settings)
+    if is_encoder(source.config):
+        return _fit_encoder(model, source, devices[0].space)
+    if config is None:
+        return _fit_transformers_model(model, source, devices[0].space)
+    return _fit_decoder(model, source, config, devices)
+
+
+def _fit_encoder(model: ModelInfo, source: Source, space: DeviceSpace) -> EncoderFit:
+    size = encoder_size(model, source, space.is_gpu)
+    ledger = Ledger(space.name, space.free_bytes)
+    capacity = fit_alone(model, size.weight_bytes, size.costs, space.defaults, ledger)
+    return EncoderFit(space, size.weight_bytes, capacity)
+
+
+def _fit_transformers_model(model: ModelInfo, source: Source, space: DeviceSpace) -> TransformersFit:
+    dtype = choose_dtype(model.weights.settings, space.is_gpu, has_bf16=True, prefers_float16=False)
+    size_bytes = transformers_bytes(source, ITEM_BYTES[dtype])
+    Ledger(space.name, space.free_bytes).grant("weights", size_bytes, "Use a smaller model.")
+    return TransformersFit(space, size_bytes)
+
+
+def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, devices: Sequence[IdleDevice]) -> DecoderFit:
+    settings = model.weights.settings
+    spaces = [device.space for device in devices]
+    inventory = take_inventory(source, config, settings)
+    found_tower = find_tower(model.weights)
+    has_c_kernels = can_build_cpu_kernels()
+    choices = []
+    for space in spaces:
+        hardware = Hardware(space.is_gpu, space.free_bytes, has_c_kernels=has_c_kernels)
+        choices.append(choose(settings, config, inventory, hardware))
+    ranks = settings.tensor_parallel
+    if ranks > 1:
+        config = Shard(config, ranks).config
+
+    def estimate_stage(index: int, layers: range) -> tuple[int, MemoryCosts]:
+        """The weights' bytes and the other costs of some layers on one device."""
+        device = devices[index]
+        chosen = choices[index]
+        stage = replace(config, held=layers)
+        item_bytes = ITEM_BYTES[chosen.dtype]
+        tower = found_tower if isinstance(found_tower, StoredTower) and stage.has_ends else None
+        image_bytes = tower.workspace_bytes(item_bytes) if tower else 0
+        layout = layout_for(chosen.families, item_bytes, device.space.is_gpu)
+        size_bytes = weight_bytes(stage, inventory, layout, chosen.tables_on_host, tower)
+        return size_bytes, model_costs(stage, model, item_bytes, image_bytes, device.total_bytes)
+
+    all_layers = range(len(config.layers))
+    whole = DeviceShare(0, all_layers, *estimate_stage(0, all_layers))
+    shares = [whole]
+    split_failure = ""
+    if ranks > 1:
+        gpu_count = sum(space.is_gpu for space in spaces)
+        shares = ranks_shares(ranks_devices(ranks, gpu_count), all_layers, whole.costs, [whole.weight_bytes] * ranks)
+    elif len(spaces) > 1 and not fits_whole(model, whole.weight_bytes, whole.costs, spaces[0]):
+        try:
+            shares = plan_split(model, config, spaces, estimate_stage)
+        except ModelError as error:
+            split_failure = f" {error}"
+
+    used = [spaces[share.device] for share in shares]
+    try:
+        capacity = size_shares(model, shares, used, alone=True)
+    except ModelError as error:
+        raise ModelError(f"{error}{split_failure}") from None
+    return DecoderFit(used, shares, capacity)
