@@ -1,4 +1,4 @@
-"""Adapters take turns in a model's slots. A request waits here, not in the scheduler, so the base's go past it."""
+"""Loads LoRA adapters into a model's slots as requests need them, and evicts the least recently used."""
 
 import asyncio
 import logging
@@ -15,70 +15,91 @@ log = logging.getLogger(__name__)
 
 
 class LoRASlotManager:
+    """A LoRASlotManager holds a request back until its adapter is loaded.
+
+    The request waits here and not in the scheduler, so that requests for the base model go past it.
+    """
+
     def __init__(self, runner: Runner, device: DeviceThread, on_change: Callable[[], None]) -> None:
         self.waiting: dict[OutputCollector, Adapter] = {}  # oldest first
-        self._placing: asyncio.Task[None] | None = None
-        self._runner, self._device, self._on_change = runner, device, on_change
-        self._slots = runner.capacity.adapter_slots
-        self._placed: dict[Adapter, list[int]] = {}  # by last use
-        self._newest: Adapter | None = None
+        self._runner = runner
+        self._device = device
+        self._on_change = on_change
+        self._slot_count = runner.capacity.adapter_slots
+        self._loaded: dict[Adapter, list[int]] = {}  # with their slots, least recently used first
+        self._loading: asyncio.Task[None] | None = None
+        self._just_loaded: Adapter | None = None  # its requests have not been let through yet
 
     @property
     def idle(self) -> bool:
-        return not (self.waiting or self._placing)
+        return not (self.waiting or self._loading)
 
-    def add(self, channel: OutputCollector, adapter: Adapter) -> None:
-        if adapter.slots <= self._slots:
-            self.waiting[channel] = adapter
-            self._on_change()
-        else:
-            room = f"its base has room for {self._slots * SLOT_RANKS} ranks. Raise --lora-ranks for the base"
-            channel.fail(ModelError(f"The adapter {channel.request.model.name} has rank {adapter.rank}, and {room}."))
+    def add(self, collector: OutputCollector, adapter: Adapter) -> None:
+        if adapter.slots > self._slot_count:
+            message = (
+                f"The adapter {collector.request.model.name} has rank {adapter.rank}, and its base has room for "
+                f"{self._slot_count * SLOT_RANKS} ranks. Raise --lora-ranks for the base."
+            )
+            collector.fail(ModelError(message))
+            return
+        self.waiting[collector] = adapter
+        self._on_change()
 
-    def remove(self, channel: OutputCollector) -> None:
-        if self.waiting.pop(channel, None):
+    def remove(self, collector: OutputCollector) -> None:
+        if self.waiting.pop(collector, None):
             self._on_change()
 
     def ready(self, sequences: Iterable[SequenceState]) -> list[OutputCollector]:
-        """Those that may join `sequences`. None passes one that lacks slots, but a turn takes all of its adapter's."""
+        """Takes out the requests that may join `sequences`, and starts to load the next adapter.
+
+        No request passes one that lacks slots, except that all requests of a just loaded adapter go together.
+        """
         if not self.waiting:
             return []
-        ready, is_blocked = [], False
-        in_use = {sequence.request.adapter for sequence in sequences} | {self._newest}
-        for channel, adapter in list(self.waiting.items()):
-            if adapter in self._placed and (adapter == self._newest or not is_blocked):
-                self._placed[adapter] = self._placed.pop(adapter)
-                in_use.add(self.waiting.pop(channel))
-                ready.append(channel)
-            elif not (is_blocked or self._placing):
-                is_blocked = not self._begin(adapter, in_use)
-        if ready or self._newest:  # slots that were kept here may turn out to be unused
-            self._newest = None
+        ready = []
+        is_blocked = False
+        in_use = {sequence.request.adapter for sequence in sequences} | {self._just_loaded}
+        for collector, adapter in list(self.waiting.items()):
+            may_pass = not is_blocked or adapter == self._just_loaded
+            if adapter in self._loaded and may_pass:
+                self._loaded[adapter] = self._loaded.pop(adapter)  # now the most recently used
+                in_use.add(adapter)
+                del self.waiting[collector]
+                ready.append(collector)
+            elif not (is_blocked or self._loading):
+                is_blocked = not self._start_loading(adapter, in_use)
+        if ready or self._just_loaded:  # slots that were kept here may turn out to be unused
+            self._just_loaded = None
             self._on_change()
         return ready
 
-    def _begin(self, adapter: Adapter, in_use: set[Adapter | None]) -> bool:
-        unused = [each for each in self._placed if each not in in_use]
-        free = sorted(set(range(self._slots)).difference(*self._placed.values()))
-        if len(free) + sum(each.slots for each in unused) < adapter.slots:
+    def _start_loading(self, adapter: Adapter, in_use: set[Adapter | None]) -> bool:
+        """Evicts unused adapters to make room for it. Returns False if that would not be enough."""
+        evictable = [loaded for loaded in self._loaded if loaded not in in_use]
+        taken_slots = {slot for slots in self._loaded.values() for slot in slots}
+        free_slots = [slot for slot in range(self._slot_count) if slot not in taken_slots]
+        if len(free_slots) + sum(loaded.slots for loaded in evictable) < adapter.slots:
             return False
-        while len(free) < adapter.slots:
-            free += self._placed.pop(unused.pop(0))
-        self._placing = asyncio.create_task(self._place(adapter, free[: adapter.slots]))
+        while len(free_slots) < adapter.slots:
+            evicted = evictable.pop(0)
+            free_slots += self._loaded.pop(evicted)
+        self._loading = asyncio.create_task(self._load_adapter(adapter, free_slots[: adapter.slots]))
         return True
 
-    async def _place(self, adapter: Adapter, slots: list[int]) -> None:
+    async def _load_adapter(self, adapter: Adapter, slots: list[int]) -> None:
         try:
             assert isinstance(self._runner, SupportsLoRA)
-            place = await asyncio.to_thread(self._runner.read_adapter, adapter)
-            await self._device.run(lambda: place(slots))
-            self._placed[adapter], self._newest = slots, adapter
+            copy_to_slots = await asyncio.to_thread(self._runner.read_adapter, adapter)
+            await self._device.run(lambda: copy_to_slots(slots))
+            self._loaded[adapter] = slots
+            self._just_loaded = adapter
         except Exception as error:
-            problem = f"Cannot load the adapter in {adapter.path.parent}: {error}"
-            log.warning("%s", problem, exc_info=not isinstance(error, BatchingError))
-            for channel in [channel for channel, each in self.waiting.items() if each == adapter]:
-                del self.waiting[channel]
-                channel.fail(ModelError(problem))
+            message = f"Cannot load the adapter in {adapter.path.parent}: {error}"
+            log.warning("%s", message, exc_info=not isinstance(error, BatchingError))
+            for collector, wanted in list(self.waiting.items()):
+                if wanted == adapter:
+                    del self.waiting[collector]
+                    collector.fail(ModelError(message))
         finally:
-            self._placing = None
+            self._loading = None
             self._on_change()

@@ -1,4 +1,4 @@
-"""Carries one request's tokens from the loop to its reader."""
+"""Carries one request's tokens from the engine's loop to its reader, as throttled deltas."""
 
 import asyncio
 import math
@@ -6,101 +6,124 @@ from collections.abc import Sequence
 
 from batching.budget import Claim
 from batching.errors import BatchingError
-from batching.scheduling.sequence import SequenceState as Progress
+from batching.scheduling.sequence import SequenceState
 from batching.types.request import Delta, FinishReason, Logprobs, Request
 
-_PAUSE_INTERVALS = 3
-_BYTES_A_LOGPROB = 128
+_FLUSH_AFTER_INTERVALS = 3  # past its due time, a delta no longer waits for another token
+_BYTES_PER_LOGPROB = 128
 
 
 class OutputCollector:
-    """Tokens pile up in one delta until it is due and read, so a slow reader costs no more than its reply."""
+    """An OutputCollector gathers a request's tokens into one delta until that is due and has been read.
+
+    So a slow reader costs no more memory than its reply.
+    """
 
     def __init__(self, request: Request, interval_s: float, memory: Claim) -> None:
-        self.request, self._memory = request, memory  # for logprobs that have not been read
-        self.has_begun = self.started = False  # a step has computed some of it; it has a token
-        self.interrupted: Progress | None = None  # how far it had come when it had to leave its runner
+        self.request = request
+        self.has_begun = False  # a step has been scheduled for it
+        self.started = False  # it has its first token
+        self.interrupted: SequenceState | None = None  # how far it had come when it had to leave its runner
         self.computed_before = 0  # the most tokens that an earlier runner had computed
-        self._loop = asyncio.get_running_loop()
-        self._arrived_at, self._queued_s, self._cached_tokens = self._loop.time(), 0.0, 0
+        self._memory = memory  # for logprobs that have not been read
         self._interval_s = interval_s
+        self._loop = asyncio.get_running_loop()
+        self._arrived_at = self._loop.time()
+
+        # The next delta.
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
-        self._of_prompt: tuple[tuple[Logprobs, ...], bytes] = (), b""
+        self._prompt_logprobs: tuple[Logprobs, ...] = ()
+        self._vector = b""
+        self._cached_tokens = 0
+        self._queued_s = 0.0
         self._finish: FinishReason | None = None
         self._error: Exception | None = None
-        self._is_due, self._due_at = False, -math.inf
-        self._reading: asyncio.Future[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
+
+        self._is_due = False
+        self._due_at = -math.inf
+        self._reader: asyncio.Future[None] | None = None
+        self._flush_timer: asyncio.TimerHandle | None = None
 
     @property
     def has_failed(self) -> bool:
         return self._error is not None
 
     def begin(self, cached_tokens: int) -> None:
+        """Called at each admission. Only the first counts."""
         if not self.has_begun:
-            self.has_begun, self._queued_s, self._cached_tokens = (
-                True,
-                self._loop.time() - self._arrived_at,
-                cached_tokens,
-            )
+            self.has_begun = True
+            self._queued_s = self._loop.time() - self._arrived_at
+            self._cached_tokens = cached_tokens
 
     def report_prompt(self, logprobs: Sequence[Logprobs], vector: bytes) -> None:
-        self._of_prompt = tuple(logprobs), vector
+        """These go out with the first token."""
+        self._prompt_logprobs = tuple(logprobs)
+        self._vector = vector
 
     def push(self, token: int, logprobs: Logprobs | None) -> None:
         self.started = True
         self._tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)
-            self._count(logprobs)
-        self._offer()
+            self._claim_memory(logprobs)
+        self._flush_if_due()
 
     def finish(self, reason: FinishReason) -> None:
         self._finish = reason
-        self._wake()
+        self._wake_reader()
 
     def fail(self, error: Exception) -> None:
         self._error = error
-        self._wake()
+        self._wake_reader()
 
     async def read(self) -> Delta:
+        """Waits for the next delta. A failure is raised only after the tokens before it have been read."""
         if not self._is_due:
-            self._reading = self._loop.create_future()
-            await self._reading
+            self._reader = self._loop.create_future()
+            await self._reader
         if self._error is None:
             self._is_due = False
         elif not self._tokens:
             raise self._error
-        tokens, logprobs = tuple(self._tokens), tuple(self._logprobs)
-        delta = Delta(tokens, logprobs, self._cached_tokens, self._finish, self._queued_s, *self._of_prompt)
-        self._of_prompt = (), b""
+        delta = Delta(
+            tuple(self._tokens),
+            tuple(self._logprobs),
+            self._cached_tokens,
+            self._finish,
+            self._queued_s,
+            self._prompt_logprobs,
+            self._vector,
+        )
         self._tokens.clear()
         self._logprobs.clear()
-        if logprobs:
+        self._prompt_logprobs = ()
+        self._vector = b""
+        if delta.logprobs:
             self._memory.release()
         self._due_at = self._loop.time() + self._interval_s
         return delta
 
-    def _count(self, logprobs: Logprobs) -> None:
+    def _claim_memory(self, logprobs: Logprobs) -> None:
         try:
-            self._memory.take(_BYTES_A_LOGPROB * (1 + len(logprobs.top)))
+            self._memory.take(_BYTES_PER_LOGPROB * (1 + len(logprobs.top)))
         except BatchingError as error:
             self.fail(error)
 
-    def _offer(self) -> None:
+    def _flush_if_due(self) -> None:
         """A delta goes with the first token that comes when it is due. The timer is for streams that pause."""
         if self._loop.time() >= self._due_at:
-            self._wake()
-        elif not self._timer:
-            self._timer = self._loop.call_at(self._due_at + _PAUSE_INTERVALS * self._interval_s, self._offer_again)
+            self._wake_reader()
+        elif not self._flush_timer:
+            flush_at = self._due_at + _FLUSH_AFTER_INTERVALS * self._interval_s
+            self._flush_timer = self._loop.call_at(flush_at, self._on_flush_timer)
 
-    def _offer_again(self) -> None:
-        self._timer = None
+    def _on_flush_timer(self) -> None:
+        self._flush_timer = None
         if self._tokens:
-            self._offer()
+            self._flush_if_due()
 
-    def _wake(self) -> None:
+    def _wake_reader(self) -> None:
         self._is_due = True
-        if self._reading and not self._reading.done():
-            self._reading.set_result(None)
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,1 +1,1 @@
-"""Who runs in the next step, and in which memory."""
+"""The scheduler, which decides what runs in the next step, and the KV cache that it allocates from."""

@@ -1,120 +1,156 @@
-"""Whose turn it is. A party is one tenant's work at one priority, and a lower priority number goes first.
+"""The scheduling policy: who is admitted next, whose prefill goes first, and who is preempted.
 
-Among equals, the party that runs the fewest sequences gets the next row, and prompts take turns step by step.
+A group is one tenant's work at one priority, and a lower priority number goes first. Among equals, the group that runs
+the fewest sequences gets the next row, and prefills go round robin, step by step.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterable, Reversible
 from dataclasses import dataclass, field
 
-from batching.scheduling.sequence import SequenceState
+from batching.scheduling.sequence import SequenceState, SequenceStatus
 
-# Passed over in this many steps, the oldest background request is overdue, and counts as interactive for some tokens.
-PATIENCE_STEPS, OVERDUE_TOKENS = 256, 64
-# After this many steps of decode, a party with nothing running takes the place of even another's only request.
-TURN_STEPS = 2048
-_LAST_PRIORITY = 100  # each step looks at every party, so there must not be one for each request
+# Passed over in this many steps, the oldest background request is promoted: it counts as interactive for some tokens.
+PROMOTION_STEPS = 256
+PROMOTED_TOKENS = 64
+# After this many decode steps, a group with nothing running preempts even another's only request.
+TIME_SLICE_STEPS = 2048
+_LAST_PRIORITY = 100  # each step looks at every group, so there must not be one for each request
+
+_GroupKey = tuple[str | None, int]  # a tenant and a priority
+_PROMOTED_GROUP: _GroupKey = (None, 0)
 
 
 @dataclass(slots=True, eq=False)
-class Party:
+class FairShareGroup:
+    """A FairShareGroup holds the waiting and the running sequences of one tenant at one priority."""
+
     priority: int
-    served_at: int
+    last_prefill: int  # by the policy's count of prefill chunks
     waiting: OrderedDict[SequenceState, None] = field(default_factory=OrderedDict)
     running: set[SequenceState] = field(default_factory=set)
-    shut_out_steps: int = 0
+    starved_steps: int = 0
 
     @property
     def load(self) -> tuple[int, int]:
+        """The group with the lowest is admitted first, and the one with the highest is preempted first."""
         return self.priority, len(self.running)
 
 
-class Fairness:
+class FairSharePolicy:
+    """A FairSharePolicy shares a scheduler's rows and prefill tokens among tenants and priorities."""
+
     def __init__(self) -> None:
-        self._parties: dict[tuple[str | None, int], Party] = {}
+        self._groups: dict[_GroupKey, FairShareGroup] = {}
+        self._prefill_count = 0
         self._background: OrderedDict[SequenceState, None] = OrderedDict()  # oldest first
-        self._overdue: SequenceState | None = None
-        self._overdue_until = self._passed_steps = self._clock = 0
+        self._passed_over_steps = 0  # of the oldest background sequence
+        self._promoted: SequenceState | None = None
+        self._promoted_until_tokens = 0
 
-    def party(self, sequence: SequenceState) -> Party:
-        if (key := self._key(sequence)) not in self._parties:
-            self._parties[key] = Party(key[1], self._clock - 1)  # ahead of the one that was served last
-        return self._parties[key]
+    @property
+    def is_empty(self) -> bool:
+        return not (self._groups or self._background)
 
-    def wait(self, sequence: SequenceState, ahead: bool) -> None:
-        (waiting := self.party(sequence).waiting)[sequence] = None
-        waiting.move_to_end(sequence, last=not ahead)
+    def group_of(self, sequence: SequenceState) -> FairShareGroup:
+        key = self._group_key(sequence)
+        if key not in self._groups:
+            _, priority = key
+            self._groups[key] = FairShareGroup(priority, self._prefill_count - 1)  # ahead of the one served last
+        return self._groups[key]
+
+    def add_waiting(self, sequence: SequenceState, at_front: bool) -> None:
+        waiting = self.group_of(sequence).waiting
+        waiting[sequence] = None
+        waiting.move_to_end(sequence, last=not at_front)
         if sequence.request.priority:
             self._background[sequence] = None
 
-    def run(self, sequence: SequenceState) -> None:
-        self.party(sequence).waiting.pop(sequence, None)
-        self.party(sequence).running.add(sequence)
-        self.party(sequence).shut_out_steps = 0
+    def add_running(self, sequence: SequenceState) -> None:
+        group = self.group_of(sequence)
+        group.waiting.pop(sequence, None)
+        group.running.add(sequence)
+        group.starved_steps = 0
 
-    def leave(self, sequence: SequenceState) -> None:
-        party = self.party(sequence)
-        party.waiting.pop(sequence, None)
-        party.running.discard(sequence)
-        if not (party.waiting or party.running):
-            del self._parties[self._key(sequence)]
-        if sequence.ended:
+    def remove(self, sequence: SequenceState) -> None:
+        group = self.group_of(sequence)
+        group.waiting.pop(sequence, None)
+        group.running.discard(sequence)
+        if not (group.waiting or group.running):
+            del self._groups[self._group_key(sequence)]
+        if sequence.status is SequenceStatus.FINISHED:
             self._background.pop(sequence, None)
 
     def next_waiting(self) -> SequenceState | None:
-        parties = (party for party in self._parties.values() if party.waiting)
-        first = min(parties, key=lambda party: (party.load, party.served_at), default=None)
-        return next(iter(first.waiting)) if first else None
+        """The sequence to admit next."""
+        groups = [group for group in self._groups.values() if group.waiting]
+        if not groups:
+            return None
+        first_group = min(groups, key=lambda group: (group.load, group.last_prefill))
+        return next(iter(first_group.waiting))
 
-    def turn(self, sequence: SequenceState) -> tuple[int, int]:
-        """The prompt with the lowest is computed first."""
-        return (party := self.party(sequence)).priority, party.served_at
+    def prefill_order(self, sequence: SequenceState) -> tuple[int, int]:
+        """The sequence with the lowest is prefilled first."""
+        group = self.group_of(sequence)
+        return group.priority, group.last_prefill
 
-    def serve(self, sequence: SequenceState) -> None:
-        self.party(sequence).served_at = self._clock = self._clock + 1
+    def record_prefill(self, sequence: SequenceState) -> None:
+        self.group_of(sequence).last_prefill = self._prefill_count + 1
+        self._prefill_count += 1
 
-    def is_owed(self, party: Party, rows: int) -> bool:
-        """Whether it may take that many more from others."""
-        has_turn = party.shut_out_steps >= TURN_STEPS
-        return self._heaviest() > (party.priority, len(party.running) + rows - has_turn)
+    def record_decode_step(self) -> None:
+        """Steps of prefill alone do not count, or two long prompts could alternate without ever getting a token."""
+        for group in self._groups.values():
+            if not group.running:
+                group.starved_steps += 1
 
-    def note_decode(self) -> None:
-        """Steps of prefill alone do not count, or two long prompts could take turns without ever getting a token."""
-        for party in self._parties.values():
-            if not party.running:
-                party.shut_out_steps += 1
+    def is_owed(self, group: FairShareGroup, rows: int) -> bool:
+        """Whether it may take that many more rows from other groups."""
+        running_after = len(group.running) + rows
+        if group.starved_steps >= TIME_SLICE_STEPS:
+            running_after -= 1
+        return self._highest_load() > (group.priority, running_after)
 
     def oldest(self, running: Iterable[SequenceState]) -> SequenceState:
-        """Of the first priority."""
-        return min(running, key=lambda sequence: self._key(sequence)[1])
+        """The oldest sequence of the first priority."""
+        return min(running, key=lambda sequence: self._group_key(sequence)[1])
 
-    def first_to_yield(self, running: Reversible[SequenceState]) -> SequenceState:
-        """The youngest of the heaviest parties. That is never the `oldest`, unless it is alone."""
-        heaviest = self._heaviest()
-        return next(sequence for sequence in reversed(running) if self.party(sequence).load == heaviest)
+    def preemption_victim(self, running: Reversible[SequenceState]) -> SequenceState:
+        """The youngest sequence of the groups with the highest load. That is never the `oldest`, unless it is alone."""
+        highest_load = self._highest_load()
+        return next(sequence for sequence in reversed(running) if self.group_of(sequence).load == highest_load)
 
-    def note_step(self, stepping: Iterable[SequenceState]) -> None:
-        if self._overdue:
-            if self._overdue.ended or len(self._overdue.tokens) >= self._overdue_until:
-                self._regroup(self._overdue, overdue=False)
-        elif (oldest := next(iter(self._background), None)) and oldest not in stepping:
-            self._passed_steps += 1
-            if self._passed_steps == PATIENCE_STEPS:
-                self._passed_steps, self._overdue_until = 0, len(oldest.tokens) + OVERDUE_TOKENS
-                self._regroup(oldest, overdue=True)
+    def age_background_work(self, scheduled: Iterable[SequenceState]) -> None:
+        """Called for each step. It promotes a background sequence now and then, so that none starves."""
+        if promoted := self._promoted:
+            if promoted.status is SequenceStatus.FINISHED or len(promoted.tokens) >= self._promoted_until_tokens:
+                self._set_promoted(promoted, False)
+            return
+        oldest = next(iter(self._background), None)
+        if oldest is None or oldest in scheduled:
+            return
+        self._passed_over_steps += 1
+        if self._passed_over_steps == PROMOTION_STEPS:
+            self._passed_over_steps = 0
+            self._promoted_until_tokens = len(oldest.tokens) + PROMOTED_TOKENS
+            self._set_promoted(oldest, True)
 
-    def _key(self, sequence: SequenceState) -> tuple[str | None, int]:
-        request = sequence.request
-        return (None, 0) if sequence is self._overdue else (request.tenant, min(request.priority, _LAST_PRIORITY))
+    def _set_promoted(self, sequence: SequenceState, is_promoted: bool) -> None:
+        """Moves it into or out of the promoted group."""
+        old_group = self.group_of(sequence)
+        was_waiting = sequence in old_group.waiting
+        was_running = sequence in old_group.running
+        self.remove(sequence)
+        self._promoted = sequence if is_promoted else None
+        if was_waiting:
+            self.add_waiting(sequence, at_front=True)
+        elif was_running:
+            self.add_running(sequence)
 
-    def _heaviest(self) -> tuple[int, int]:
-        return max((party.load for party in self._parties.values() if party.running), default=(0, 0))
+    def _group_key(self, sequence: SequenceState) -> _GroupKey:
+        if sequence is self._promoted:
+            return _PROMOTED_GROUP
+        return sequence.request.tenant, min(sequence.request.priority, _LAST_PRIORITY)
 
-    def _regroup(self, sequence: SequenceState, overdue: bool) -> None:
-        waits, runs = sequence in self.party(sequence).waiting, sequence in self.party(sequence).running
-        self.leave(sequence)
-        self._overdue = sequence if overdue else None
-        if waits:
-            self.wait(sequence, ahead=True)
-        elif runs:
-            self.run(sequence)
+    def _highest_load(self) -> tuple[int, int]:
+        return max((group.load for group in self._groups.values() if group.running), default=(0, 0))

@@ -1,39 +1,45 @@
-"""Plans steps, and takes in their results.
+"""Continuous batching: plans each step, and takes in its result.
 
-There are no phases. A sequence has tokens and a count of those computed, and each step spends a budget on closing that
-difference. Steps are planned while others are in flight, so a sequence that leaves keeps its row and pages until the
-last step that uses them has retired.
+There are no phases. A sequence has tokens and a count of those computed, and each step spends a token budget on closing
+that difference. A difference of one token is a decode, and a larger one is a prefill, which is cut into chunks that fit
+the budget. A preempted sequence is prefilled again, from wherever the prefix cache lets it resume.
+
+Steps are planned while others are in flight, so a sequence that stops running keeps its row and pages until the last
+step that uses them has retired.
 """
 
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from batching.errors import BatchingError, ContextOverflow, InvalidRequest
-from batching.scheduling.fairness import Fairness
+from batching.scheduling.fairness import FairSharePolicy
 from batching.scheduling.kv_cache.manager import KVCacheManager
-from batching.scheduling.pacing import Pacer
-from batching.scheduling.sequence import SequenceState
-from batching.scheduling.speculative import Drafter
+from batching.scheduling.sequence import NO_ROW, SequenceState, SequenceStatus
+from batching.scheduling.speculative import Drafter, Drafts
+from batching.scheduling.token_budget import TokenBudget
 from batching.types.memory import Capacity
 from batching.types.request import FinishReason, Logprobs, Request
-from batching.types.step import (
-    MOST_STEPWISE_TOKENS,
-    NO_TOKEN,
-    PAGE_TOKENS,
-    Admission,
-    ScheduledTokens,
-    StepPlan,
-    StepResult,
-)
+from batching.types.step import MOST_STEPWISE_TOKENS, NO_TOKEN, Admission, ScheduledTokens, StepPlan, StepResult
 
-_Step = list[tuple[SequenceState, ScheduledTokens]]
-# Each halves a step's prompt tokens. After the last, a step has one prompt, which is then to blame if memory runs out.
+# Each halves a step's prefill tokens. After the last, a step has one prefill, which is to blame if memory runs out.
 MOST_SHRINKS = 3
+
+_Scheduled = list[tuple[SequenceState, ScheduledTokens]]
+
+
+class _InFlightStep(NamedTuple):
+    """An _InFlightStep is a plan that has not retired yet, with the sequence that each part of its work is for."""
+
+    plan: StepPlan
+    scheduled: _Scheduled
 
 
 @dataclass(slots=True)
-class Output:
+class SampledToken:
+    """A SampledToken is one new token of a sequence, with all that is reported along with it."""
+
     sequence: SequenceState
     token: int  # NO_TOKEN has ended the sequence
     logprobs: Logprobs | None
@@ -43,19 +49,24 @@ class Output:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, root: bytes, shrinks: int = 0) -> None:
-        self.capacity, self.shrinks = capacity, shrinks
-        self.cache, self.fairness = KVCacheManager(capacity), Fairness()
+    """A Scheduler decides which tokens of which sequences one model computes in each step."""
+
+    def __init__(self, capacity: Capacity, cache_root: bytes, shrinks: int = 0) -> None:
+        self.capacity = capacity
+        self.shrinks = shrinks
+        self.cache = KVCacheManager(capacity)
+        self.fairness = FairSharePolicy()
         # Ordered sets, oldest first.
         self.waiting: dict[SequenceState, None] = {}
         self.running: dict[SequenceState, None] = {}
-        self.leaving: dict[SequenceState, None] = {}  # ended or preempted, with steps in flight
+        self.leaving: dict[SequenceState, None] = {}  # finished or preempted, with steps in flight
         self.preemptions = 0
-        self._root = root
+        self._cache_root = cache_root
         self._free_rows = list(reversed(range(capacity.rows)))
         self._vacated_rows: list[int] = []
-        self._in_flight: deque[tuple[StepPlan, _Step]] = deque()
-        self._pacer, self._drafter = Pacer(), Drafter(capacity) if capacity.speculates else None
+        self._in_flight: deque[_InFlightStep] = deque()
+        self._token_budget = TokenBudget()
+        self._speculation = Drafter(capacity) if capacity.speculates else None
 
     @property
     def idle(self) -> bool:
@@ -63,148 +74,269 @@ class Scheduler:
 
     @property
     def suspect(self) -> SequenceState | None:
-        """The last sequence of the oldest step in flight. Without a step, the one whose pages are being restored."""
-        return self._in_flight[0][1][-1][0] if self._in_flight else self.fairness.next_waiting()
+        """The sequence to blame if memory runs out.
+
+        That is the last of the oldest step in flight or, without a step, the one whose pages are being restored.
+        """
+        if not self._in_flight:
+            return self.fairness.next_waiting()
+        sequence, _ = self._in_flight[0].scheduled[-1]
+        return sequence
 
     def add(self, request: Request, earlier: SequenceState | None = None) -> SequenceState:
-        """It goes on from where it had come `earlier`, in another scheduler."""
-        context, tokens = self.capacity.context_tokens, list(earlier.tokens if earlier else request.prompt)
-        ContextOverflow.check(len(tokens), context)
-        if (longest := max(map(len, request.unsplit), default=0)) > self.capacity.step_tokens:
+        """Queues a request. It goes on from where it had come `earlier`, in another scheduler."""
+        tokens = list(earlier.tokens if earlier else request.prompt)
+        ContextOverflow.check(len(tokens), self.capacity.context_tokens)
+        longest_unsplit = max(map(len, request.unsplit), default=0)
+        if longest_unsplit > self.capacity.step_tokens:
             raise InvalidRequest(
-                f"{longest} tokens of the prompt must be computed together, and a step holds "
+                f"{longest_unsplit} tokens of the prompt must be computed together, and a step holds "
                 f"{self.capacity.step_tokens}. Raise --max-input-len."
             )
-        limit = context if request.max_tokens is None else min(context, len(request.prompt) + request.max_tokens)
-        sequence = SequenceState(request, tokens, limit, self._root)
+        limit_tokens = self.capacity.context_tokens
+        if request.max_tokens is not None:
+            limit_tokens = min(limit_tokens, len(request.prompt) + request.max_tokens)
+        sequence = SequenceState(request, tokens, limit_tokens, self._cache_root)
         if earlier:
-            sequence.cached_tokens, sequence.prompt_logprobs = earlier.cached_tokens, earlier.prompt_logprobs
+            sequence.cached_tokens = earlier.cached_tokens
+            sequence.prompt_logprobs = earlier.prompt_logprobs
         self.waiting[sequence] = None
-        self.fairness.wait(sequence, ahead=False)
+        self.fairness.add_waiting(sequence, at_front=False)
         return sequence
 
     def end(self, sequence: SequenceState) -> None:
-        sequence.ended = True
+        """Finishes or aborts a sequence, whatever its status."""
+        sequence.status = SequenceStatus.FINISHED
         self.waiting.pop(sequence, None)
-        self.fairness.leave(sequence)
+        self.fairness.remove(sequence)
         if sequence in self.running:
-            self._evict(sequence)
+            self._stop_running(sequence)
+
+    def preempt(self, sequence: SequenceState) -> None:
+        """Sends a running sequence back to the front of the queue. Its full pages stay in the prefix cache."""
+        self.preemptions += 1
+        sequence.status = SequenceStatus.PREEMPTED
+        self._stop_running(sequence)
+
+    _evict = preempt
 
     def plan(self) -> StepPlan | None:
-        """None when nothing can run until a step retires or a request arrives."""
-        if self._in_flight and self._in_flight[-1][0].stepwise:  # only its result tells where the next one starts
+        """Schedules the next step. Returns None when nothing can run until a step retires or a request arrives."""
+        # Only the result of a draft verification tells where the next step starts.
+        if self._in_flight and self._in_flight[-1].plan.stepwise:
             return None
-        self._displace()
-        can_admit = self.waiting and self._free_rows
-        drafts = self._drafter.propose(self.running) if self._drafter and not can_admit else None
+        self._preempt_for_fair_share()
+        drafts = self._propose_drafts()
         if drafts is not None and self._in_flight:
             return None
 
-        step: _Step = []
-        most_tokens, short_of_pages = 1 if drafts is None else MOST_STEPWISE_TOKENS, False
-        for sequence in [sequence for sequence in self.running if 0 < sequence.unplanned_tokens <= most_tokens]:
-            if len(step) == self.capacity.step_tokens:
-                break
-            if drafts is None and sequence in self.running and (work := self.cache.assign_within_page(sequence)):
-                step.append((sequence, work))
-            elif room := self._make_room(sequence):
-                tokens = min(room, sequence.unplanned_tokens)
-                draft = drafts.get(sequence, ())[: room - tokens] if drafts else ()
-                step.append((sequence, self.cache.assign(sequence, tokens, draft)))
-            else:
-                short_of_pages = True
-        stepwise = drafts is not None and bool(step)
-        if step and self.waiting:
-            self.fairness.note_decode()
-        admissions = [] if stepwise else self._add_prompts(step, short_of_pages)
-        if not step:
+        scheduled: _Scheduled = []
+        if drafts is None:
+            all_had_pages = self._schedule_decodes(scheduled)
+        else:
+            all_had_pages = self._schedule_draft_verification(scheduled, drafts)
+        if scheduled and self.waiting:
+            self.fairness.record_decode_step()
+        verifies_drafts = drafts is not None and bool(scheduled)
+        admissions = [] if verifies_drafts else self._schedule_chunked_prefills(scheduled, may_admit=all_had_pages)
+        if not scheduled:
             return None
-        self.fairness.note_step(sequence for sequence, _ in step)
-        step.sort(key=lambda entry: entry[1].tokens > 1)
-        vacated, self._vacated_rows = tuple(self._vacated_rows), []
-        plan = StepPlan(tuple(admissions), tuple(work for _, work in step), vacated, stepwise)
-        self._in_flight.append((plan, step))
+
+        self.fairness.age_background_work(sequence for sequence, _ in scheduled)
+        scheduled.sort(key=lambda entry: entry[1].tokens > 1)  # single tokens first
+        all_work = tuple([work for _, work in scheduled])
+        plan = StepPlan(tuple(admissions), all_work, tuple(self._vacated_rows), verifies_drafts)
+        self._vacated_rows.clear()
+        self._in_flight.append(_InFlightStep(plan, scheduled))
         return plan
 
-    def retire(self, result: StepResult) -> list[Output]:
-        """Take in the result of the oldest step in flight."""
-        (plan, step), outputs = self._in_flight.popleft(), []
-        tokens = sum(work.tokens + len(work.draft) for work in plan.work)
-        self._pacer.observe(tokens, result.elapsed_s)
-        if self._drafter and (plan.stepwise or tokens == len(step)):
-            self._drafter.observe(len(step), tokens, result.elapsed_s)
-        for index, ((sequence, work), sampled) in enumerate(zip(step, result.tokens, strict=True)):
-            if work.scored:  # after a preemption it resumes a little before the last that it had
+    def retire(self, result: StepResult) -> list[SampledToken]:
+        """Updates the sequences from the result of the oldest step in flight."""
+        plan, scheduled = self._in_flight.popleft()
+        self._observe_step_time(plan, result.elapsed_s)
+        outputs = []
+        for index, ((sequence, work), sampled) in enumerate(zip(scheduled, result.tokens, strict=True)):
+            if work.scored:  # after a preemption it resumes a little before the last logprob that it had
                 sequence.prompt_logprobs[work.start :] = result.prompt_logprobs[index]
-            if index in result.failures and sequence.failed_at is None:
-                sequence.failed_at = work.start
+            failure = result.failures.get(index)
+            if failure is not None and sequence.invalid_from is None:
+                sequence.invalid_from = work.start
             self.cache.retire(sequence, work)
-            logprobs, extras = result.logprobs.get(index), (result.vectors.get(index, b""), result.failures.get(index))
             for token in sampled:
-                if not sequence.ended:  # an end is seen one step late, and what that step did is discarded
-                    sequence.is_spoiled = token == NO_TOKEN and index not in result.failures
-                    outputs.append(Output(sequence, token, logprobs, self._append(sequence, token), *extras))
+                if sequence.status is SequenceStatus.FINISHED:
+                    break  # an end is seen one step late, and what that step sampled is discarded
+                sequence.has_nonfinite_logits = token == NO_TOKEN and failure is None
+                finish = self._append_token(sequence, token)
+                logprobs = result.logprobs.get(index)
+                vector = result.vectors.get(index, b"")
+                outputs.append(SampledToken(sequence, token, logprobs, finish, vector, failure))
             if work.draft:
-                self.cache.accept(sequence, len(sampled) - 1)
+                self.cache.accept_draft_tokens(sequence, len(sampled) - 1)
             if sequence in self.leaving and not sequence.in_flight:
-                self._release(sequence)
+                self._free(sequence)
         return outputs
 
-    def _add_prompts(self, step: _Step, short_of_pages: bool) -> list[Admission]:
-        """Fill up a step with prompts, in turn. Each party's that have begun go before its new ones."""
-        admissions, streams, budget = [], len(step), self.capacity.step_tokens
-        if streams:
-            budget = min(budget, self._pacer.budget_tokens(streams)) - streams
-        budget = min(budget, max(1, self.capacity.step_tokens >> self.shrinks))
-        prompts = [sequence for sequence in self.running if sequence.unplanned_tokens > 1]
-        admits = not short_of_pages
-        while budget:
-            newcomer, admission = self.fairness.next_waiting() if admits else None, None
-            if not (
-                sequence := min([*prompts, newcomer] if newcomer else prompts, key=self.fairness.turn, default=None)
-            ):
+    def _schedule_decodes(self, scheduled: _Scheduled) -> bool:
+        """Schedules each sequence that has one token to compute. Returns whether all had the pages for it."""
+        all_had_pages = True
+        for sequence in [sequence for sequence in self.running if sequence.unplanned_tokens == 1]:
+            if len(scheduled) == self.capacity.step_tokens:
                 break
-            if sequence is not newcomer:
-                prompts.remove(sequence)
+            # An earlier one may have preempted it.
+            work = self.cache.allocate_decode_within_page(sequence) if sequence in self.running else None
+            if work:
+                scheduled.append((sequence, work))
+            elif self._preempt_until_room(sequence):
+                scheduled.append((sequence, self.cache.allocate(sequence, 1)))
+            else:
+                all_had_pages = False
+        return all_had_pages
+
+    def _propose_drafts(self) -> Drafts | None:
+        """Speculative decoding gives way to a request that could be admitted."""
+        can_admit = self.waiting and self._free_rows
+        if not self._speculation or can_admit:
+            return None
+        return self._speculation.propose(self.running)
+
+    def _schedule_draft_verification(self, scheduled: _Scheduled, drafts: Drafts) -> bool:
+        """Schedules each decode with its draft tokens behind it. Returns whether all had the pages for it."""
+        all_had_pages = True
+        decoding = [sequence for sequence in self.running if 0 < sequence.unplanned_tokens <= MOST_STEPWISE_TOKENS]
+        for sequence in decoding:
+            if len(scheduled) == self.capacity.step_tokens:
+                break
+            if room_tokens := self._preempt_until_room(sequence):
+                tokens = min(room_tokens, sequence.unplanned_tokens)
+                draft = drafts.get(sequence, ())[: room_tokens - tokens]
+                scheduled.append((sequence, self.cache.allocate(sequence, tokens, draft)))
+            else:
+                all_had_pages = False
+        return all_had_pages
+
+    def _schedule_chunked_prefills(self, scheduled: _Scheduled, may_admit: bool) -> list[Admission]:
+        """Fills the rest of a step with chunks of prompts. In each group, those that have begun go before new ones."""
+        admissions: list[Admission] = []
+        decodes = len(scheduled)
+        budget = self._prefill_budget(decodes)
+        prefilling = [sequence for sequence in self.running if sequence.unplanned_tokens > 1]
+        while budget:
+            next_waiting = self.fairness.next_waiting() if may_admit else None
+            candidates = [*prefilling, next_waiting] if next_waiting else prefilling
+            if not candidates:
+                break
+            sequence = min(candidates, key=self.fairness.prefill_order)
+            is_new = sequence is next_waiting
+            if not is_new:
+                prefilling.remove(sequence)
             elif admission := self._admit(sequence):
                 admissions.append(admission)
             else:
-                admits = False
+                may_admit = False
                 continue
-            if sequence.least_tokens > budget:  # it may overdraw the budget, if no other prompt has had any
-                if len(step) > streams or streams + sequence.least_tokens > self.capacity.step_tokens:
+
+            min_tokens = sequence.min_chunk_tokens
+            if min_tokens > budget:  # only a step's first prefill may overdraw the budget
+                is_first_prefill = len(scheduled) == decodes
+                if not is_first_prefill or decodes + min_tokens > self.capacity.step_tokens:
                     break
-                budget = sequence.least_tokens
-            # Behind a window a prompt takes pages as it goes. Only the oldest preempts for them, and the others wait.
-            if room := self._make_room(sequence, not admissions and sequence is self.fairness.oldest(self.running)):
-                start = sequence.planned_tokens
-                tokens = sequence.last_break(start + min(budget, sequence.unplanned_tokens, room)) - start
-                step.append((sequence, self.cache.assign(sequence, tokens)))
-                self.fairness.serve(sequence)
-                budget = budget - tokens if self.shrinks < MOST_SHRINKS else 0
+                budget = min_tokens
+
+            # With a sliding window a prefill takes pages as it goes. Only the oldest preempts for them; others wait.
+            may_preempt = not admissions and sequence is self.fairness.oldest(self.running)
+            if room_tokens := self._preempt_until_room(sequence, may_preempt):
+                chunk = self._allocate_prefill_chunk(sequence, min(budget, room_tokens))
+                scheduled.append((sequence, chunk))
+                self.fairness.record_prefill(sequence)
+                budget -= chunk.tokens
+                if self.shrinks >= MOST_SHRINKS:
+                    break
             else:
-                admits = False
-                if admission:  # no plan tells the device of it
+                may_admit = False
+                if is_new:  # undo its admission, of which no plan tells the device
                     admissions.pop()
-                    self._evict(sequence)
-            prompts = [each for each in prompts if each in self.running]
+                    self._stop_running(sequence)
+            prefilling = [other for other in prefilling if other in self.running]
         return admissions
 
-    def _displace(self) -> None:
-        """A party that is owed more rows does not wait for them, or for their pages."""
-        if self.leaving or not (first := self.fairness.next_waiting()):
-            return
-        party = self.fairness.party(first)
-        if not self.fairness.is_owed(party, 1) or (self._free_rows and self.cache.fits(first)):
-            return
-        rows, tokens = len(self._free_rows), len(self.cache.tables[0].pool.free) * PAGE_TOKENS
-        has_preempted = False
-        for count, claimant in enumerate(list(islice(party.waiting, self.capacity.rows)), 1):
-            tokens -= len(claimant.tokens)
-            while (rows < count or tokens < 0 or not has_preempted) and self.fairness.is_owed(party, count):
-                rows, tokens, has_preempted = rows + 1, tokens + len(self._preempt().tokens), True
+    def _prefill_budget(self, decodes: int) -> int:
+        budget = self.capacity.step_tokens
+        if decodes:
+            budget = min(budget, self._token_budget.step_tokens(decodes)) - decodes
+        shrunk_budget = max(1, self.capacity.step_tokens >> self.shrinks)
+        return min(budget, shrunk_budget)
 
-    def _append(self, sequence: SequenceState, token: int) -> FinishReason | None:
+    def _allocate_prefill_chunk(self, sequence: SequenceState, max_tokens: int) -> ScheduledTokens:
+        start = sequence.planned_tokens
+        end = sequence.last_chunk_boundary(start + min(max_tokens, sequence.unplanned_tokens))
+        return self.cache.allocate(sequence, end - start)
+
+    def _admit(self, sequence: SequenceState) -> Admission | None:
+        """Gives a waiting sequence a row and its pages, if there are enough."""
+        if not self._free_rows or sequence.status is SequenceStatus.WAITING_FOR_RESTORE:
+            return None
+        if any(other.status is SequenceStatus.PREEMPTED for other in self.leaving):  # they go first
+            return None
+        admission = self.cache.admit(sequence, self._free_rows[-1])
+        if not admission:
+            return None
+        self._free_rows.pop()
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = admission.computed_tokens
+        sequence.status = SequenceStatus.RUNNING
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        self.fairness.add_running(sequence)
+        return admission
+
+    def _preempt_until_room(self, sequence: SequenceState, may_preempt: bool = True) -> int:
+        """Returns the tokens that it has pages for, or 0 if it must wait or has itself been preempted."""
+        while sequence in self.running:
+            room_tokens = self.cache.room_tokens(sequence)
+            if room_tokens >= sequence.min_chunk_tokens:
+                return room_tokens
+            pages_may_come_free = self.leaving or sequence.in_flight
+            if pages_may_come_free or not may_preempt:
+                break
+            self.preempt(self.fairness.preemption_victim(self.running))
+        return 0
+
+    def _preempt_for_fair_share(self) -> None:
+        """A group that is owed more rows does not wait for them, or for their pages."""
+        if self.leaving:
+            return
+        next_waiting = self.fairness.next_waiting()
+        if not next_waiting:
+            return
+        group = self.fairness.group_of(next_waiting)
+        if not self.fairness.is_owed(group, 1):
+            return
+        if self._free_rows and self.cache.can_admit(next_waiting):
+            return
+
+        free_rows = len(self._free_rows)
+        free_tokens = self.cache.free_tokens
+        has_preempted = False
+        claimants = list(islice(group.waiting, self.capacity.rows))
+        for wanted_rows, claimant in enumerate(claimants, 1):
+            free_tokens -= len(claimant.tokens)
+            while self.fairness.is_owed(group, wanted_rows):
+                if has_preempted and free_rows >= wanted_rows and free_tokens >= 0:
+                    break
+                victim = self.fairness.preemption_victim(self.running)
+                self.preempt(victim)
+                free_rows += 1
+                free_tokens += len(victim.tokens)
+                has_preempted = True
+
+    def _observe_step_time(self, plan: StepPlan, elapsed_s: float) -> None:
+        tokens = sum([work.tokens + len(work.draft) for work in plan.work])
+        self._token_budget.observe(tokens, elapsed_s)
+        has_prefill = not plan.stepwise and tokens > len(plan.work)
+        if self._speculation and not has_prefill:
+            self._speculation.observe(len(plan.work), tokens, elapsed_s)
+
+    def _append_token(self, sequence: SequenceState, token: int) -> FinishReason | None:
         sequence.tokens.append(token)
         if token == NO_TOKEN or token in sequence.request.end_tokens:
             self.end(sequence)
@@ -214,47 +346,21 @@ class Scheduler:
             return "length"
         return None
 
-    def _admit(self, sequence: SequenceState) -> Admission | None:
-        preempted = any(not other.ended for other in self.leaving)  # they go first
-        if not self._free_rows or preempted or sequence.restorable:
-            return None
-        if admission := self.cache.admit(sequence, self._free_rows[-1]):
-            self._free_rows.pop()
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = admission.computed_tokens
-            del self.waiting[sequence]
-            self.running[sequence] = None
-            self.fairness.run(sequence)
-        return admission
-
-    def _make_room(self, sequence: SequenceState, preempt: bool = True) -> int:
-        """The tokens that it has room for. If no step in flight will free pages, a preemption must."""
-        while sequence in self.running:
-            if (room := self.cache.room_tokens(sequence)) >= sequence.least_tokens:
-                return room
-            if not preempt or self.leaving or sequence.in_flight:
-                break
-            self._preempt()
-        return 0
-
-    def _preempt(self) -> SequenceState:
-        self.preemptions += 1
-        self._evict(sequence := self.fairness.first_to_yield(self.running))
-        return sequence
-
-    def _evict(self, sequence: SequenceState) -> None:
+    def _stop_running(self, sequence: SequenceState) -> None:
         del self.running[sequence]
-        self.fairness.leave(sequence)
+        self.fairness.remove(sequence)
         self.leaving[sequence] = None
         if not sequence.in_flight:
-            self._release(sequence)
+            self._free(sequence)
 
-    def _release(self, sequence: SequenceState) -> None:
+    def _free(self, sequence: SequenceState) -> None:
+        """Takes back its row and pages. Unless it has finished, it is the next of its group to be admitted."""
         del self.leaving[sequence]
-        self.cache.release(sequence)
+        self.cache.free(sequence)
         self._free_rows.append(sequence.row)
         self._vacated_rows.append(sequence.row)
-        sequence.row = -1
-        if not sequence.ended:
+        sequence.row = NO_ROW
+        if sequence.status is not SequenceStatus.FINISHED:
+            sequence.status = SequenceStatus.WAITING
             self.waiting[sequence] = None
-            self.fairness.wait(sequence, ahead=True)
+            self.fairness.add_waiting(sequence, at_front=True)

@@ -14,32 +14,31 @@ FinishReason = Literal["stop", "length", "canceled"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Image:
-    """Its embeddings stand in for the prompt's tokens at `places`, in order."""
+    """An Image is a preprocessed picture, whose embeddings replace the prompt's tokens at `places`, in order."""
 
     places: tuple[range, ...]
-    digest: bytes  # stands for its content
+    digest: bytes  # a hash of its content
     inputs: Mapping[str, Any]  # numpy arrays, as the vision tower takes them
 
 
 @dataclass(frozen=True, slots=True)
 class ReasoningMarkers:
-    """Each of these is a run of tokens."""
+    """ReasoningMarkers are the token sequences that open and close a model's reasoning."""
 
-    opening: tuple[int, ...]  # empty if the prompt has opened the thought
+    opening: tuple[int, ...]  # empty if the prompt has opened the reasoning
     closing: tuple[int, ...]
     budget_tokens: int | None = None  # after which `closing` is forced
 
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """What a reply may say. The host turns it into a mask for each token."""
+    """A Constraint limits what a reply may say. The host turns it into a logits mask for each token."""
 
     grammar: str | None = None  # as llguidance's LLMatcher takes it
-    thinking: ReasoningMarkers | None = (
-        None  # the grammar holds from the end of a thought, if the reply starts with one
-    )
+    # If the reply starts with reasoning, the grammar holds from the end of that.
+    thinking: ReasoningMarkers | None = None
     min_tokens: int = 0
-    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens
+    banned: tuple[tuple[int, ...], ...] = ()  # token sequences
     allowed: frozenset[int] = frozenset()  # if any, no other token may come
 
 
@@ -50,6 +49,8 @@ def cache_scope(tenant: str, salt: str) -> bytes:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A Request is a tokenized prompt, with all that the engine needs to generate one reply to it."""
+
     model: ModelInfo
     prompt: tuple[int, ...]
     sampling: Sampling
@@ -60,7 +61,7 @@ class Request:
     shared_tokens: int = 0  # the system prompt and tools, with which other conversations will start too
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()
-    unsplit: tuple[range, ...] = ()  # places in the prompt whose tokens see each other, and so share a step
+    unsplit: tuple[range, ...] = ()  # spans of the prompt whose tokens attend to each other, and so share a step
     prompt_logprobs: int | None = None  # alternatives for each of the prompt's tokens
     pooling: Pooling | None = None  # its first token comes with a vector; all but `last` need the prompt unsplit
     dry_breakers: frozenset[int] = frozenset()  # the tokens that `sampling.dry_sequence_breakers` stands for
@@ -78,12 +79,14 @@ class Request:
 
     @property
     def takes_drafts(self) -> bool:
-        """Whether each of its tokens can be sampled without knowing the one before."""
+        """Whether speculative decoding applies: each token can be sampled without knowing the one before."""
         return self.sampling.is_plain and self.constraint is None and self.top_logprobs is None and not self.pooling
 
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
+    """Logprobs are the log-probabilities of one chosen token and of its most likely alternatives."""
+
     chosen: float
     top: tuple[tuple[int, float], ...]
     rank: int = 0  # of the chosen token, from 1
@@ -91,7 +94,7 @@ class Logprobs:
 
 @dataclass(slots=True)
 class Delta:
-    """A reply's new tokens. With the finish `stop`, the last of them is the end token."""
+    """A Delta holds a reply's new tokens. With the finish `stop`, the last of them is the end token."""
 
     tokens: tuple[int, ...]
     logprobs: tuple[Logprobs, ...]  # one for each token, if asked for
@@ -104,7 +107,7 @@ class Delta:
 
 
 class EngineClient(Protocol):
-    """The engine, as `text` sees it."""
+    """An EngineClient is the engine, as `text` sees it."""
 
     async def describe(self, name: str | None) -> ModelInfo:
         """Loads nothing. None names the model that the server was started with."""

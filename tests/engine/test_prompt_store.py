@@ -8,9 +8,11 @@ import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 
+from batching.atomic import TEMPORARY_SUFFIX
 from batching.registry.fingerprint import _fingerprint, fingerprint
 from batching.registry.store import Entry
 from batching.scheduling.kv_cache.disk_cache import DiskCache
@@ -89,7 +91,7 @@ def test_what_the_pool_has_lost_comes_back_beside_running_requests(threads):
         alone = []
         for prompt in prompts:
             alone.append(server.complete(prompt, max_tokens=30, extra_body={"ignore_eos": True}).choices[0].text)
-            wait_until(lambda: not server.scheduler.cache.kinds[0].pool.released)
+            wait_until(lambda: not server.scheduler.cache.kinds[0].pool.pending_offload)
         again = list(
             threads.map(lambda each: server.complete(each, max_tokens=30, extra_body={"ignore_eos": True}), prompts[:4])
         )
@@ -173,8 +175,10 @@ def test_loaded_weights_do_not_follow_their_file(tmp_path):
 
 
 def test_a_disk_that_is_full_or_cleared_harms_no_request(tmp_path, monkeypatch):
-    def full(*arguments, **options):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def full(path, *arguments, mkdir=Path.mkdir, **options):
+        if path.is_relative_to(tmp_path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        mkdir(path, *arguments, **options)
 
     def after_a_reload(server):
         server.complete([5] * 200, max_tokens=1)
@@ -182,7 +186,7 @@ def test_a_disk_that_is_full_or_cleared_harms_no_request(tmp_path, monkeypatch):
         assert server.say(COUNT) == ANSWERS[COUNT]
         return cached_tokens(server)
 
-    monkeypatch.setattr(DiskCache, "_make_folder", full)
+    monkeypatch.setattr(Path, "mkdir", full)
     with serve(TINY, cache_dir=tmp_path, prompt_cache_memory=0) as server:
         assert after_a_reload(server) == 0
         monkeypatch.undo()
@@ -191,14 +195,15 @@ def test_a_disk_that_is_full_or_cleared_harms_no_request(tmp_path, monkeypatch):
     assert list(tmp_path.rglob("*.kv"))
 
 
-async def test_two_servers_share_a_folder_and_its_limit(tmp_path):
+@pytest.mark.parametrize("temporary_suffix", [TEMPORARY_SUFFIX, ".kv-draft"])
+async def test_two_servers_share_a_folder_and_its_limit(tmp_path, temporary_suffix):
     (tmp_path / "prompts").mkdir()
     for name in ("abandoned", "being-written"):
-        (tmp_path / "prompts" / f"{name}.kv-draft").touch()
-    os.utime(tmp_path / "prompts" / "abandoned.kv-draft", (0, 0))
+        (tmp_path / "prompts" / f"{name}{temporary_suffix}").touch()
+    os.utime(tmp_path / "prompts" / f"abandoned{temporary_suffix}", (0, 0))
     (tmp_path / "prompts" / f"{'f' * 66}.kv").symlink_to("deleted while the folder is listed")
     disks = [DiskCache(tmp_path, 40_000) for _ in range(2)]
-    assert [path.stem for path in tmp_path.rglob("*.kv-draft")] == ["being-written"]
+    assert [path.stem for path in tmp_path.rglob(f"*{temporary_suffix}")] == ["being-written"]
     pages = {bytes([number]) * 33: bytes([number]) * 950 for number in range(120)}
     for disk, (key, page) in zip(cycle(disks), pages.items()):
         await disk.put(key, page)

@@ -1,10 +1,11 @@
-"""A scheduler on an imaginary device, which keeps in each cache slot what was computed there."""
+"""A scheduler on a simulated device, which keeps in each cache slot what was computed there."""
 
 from collections import Counter, deque
 
 import pytest
 
 from batching.scheduling.scheduler import Scheduler
+from batching.scheduling.sequence import SequenceStatus
 from batching.settings import Sampling
 from batching.types.memory import Capacity
 from batching.types.request import Request
@@ -17,8 +18,8 @@ def next_token(prefix):
     return prefix[-5] if prefix[0] in (3, 4) and len(prefix) > 5 and drawn % 15 else drawn
 
 
-def request(prompt, max_tokens=None, end_tokens=(), shared=0, **party):
-    fields = {"shared_tokens": shared} | party
+def request(prompt, max_tokens=None, end_tokens=(), shared=0, **group):
+    fields = {"shared_tokens": shared} | group
     return Request(None, tuple(prompt), Sampling(), 0, max_tokens, frozenset(end_tokens), **fields)
 
 
@@ -31,12 +32,14 @@ def expected_reply(asked, context):
     return tokens[len(asked.prompt) :]
 
 
-class Bench:
+class SchedulerHarness:
+    """A SchedulerHarness runs a scheduler's plans, and checks its invariants after each."""
+
     def __init__(self, context=96, step_tokens=32, rows=4, pages=12, elapsed_s=0.0, **kinds):
         self.scheduler = Scheduler(Capacity(context, step_tokens, rows, pages, **kinds), b"root")
         self.replies, self.finishes, self.plans = {}, {}, []
         self.in_flight = deque()
-        self._elapsed_s = elapsed_s
+        self.elapsed_s = elapsed_s
         self._rows, self._slots, self._states = {}, {}, {}
 
     def add(self, asked):
@@ -67,7 +70,7 @@ class Bench:
             self._rows[each.row]["state"] = each.state
             if each.snapshot is not None:
                 self._states[each.state] = self._states[each.snapshot]
-        result = StepResult(tuple(map(self._compute, plan.work)), {}, self._elapsed_s)
+        result = StepResult(tuple(map(self._compute, plan.work)), {}, self.elapsed_s)
         for work in plan.work:
             if work.snapshot is not None:
                 self._states[work.snapshot] = self._states[self._rows[work.row]["state"]]
@@ -123,9 +126,12 @@ class Bench:
         holders = {*scheduler.running, *scheduler.leaving}
         assert len({sequence.row for sequence in holders}) == len(holders) <= scheduler.capacity.rows
         assert all(sequence.in_flight for sequence in scheduler.leaving)
+        assert all(sequence.status is SequenceStatus.WAITING for sequence in scheduler.waiting)
+        assert all(sequence.status is SequenceStatus.RUNNING for sequence in scheduler.running)
+        assert {each.status for each in scheduler.leaving} <= {SequenceStatus.PREEMPTED, SequenceStatus.FINISHED}
         for kind in cache.kinds:
             assert kind.held.keys() == holders
-            named = set(kind.pool.by_name.values())
+            cached = set(kind.pool.slot_by_hash.values())
             if kind is cache.states:
                 snapshots = [
                     work.snapshot for plan in self.in_flight for work in plan.work if work.snapshot is not None
@@ -134,13 +140,14 @@ class Bench:
             else:
                 users = Counter(page for held in kind.held.values() for page in held.pages)
                 written = [
-                    page for each, held in kind.held.items() for page in held.pages[each.settled_pages - held.first :]
+                    page for each, held in kind.held.items() for page in held.pages[each.cacheable_pages - held.first :]
                 ]
             assert kind.pool.users == [users[slot] for slot in range(len(kind.pool.users))]
             assert set(kind.pool.free) == set(range(len(kind.pool.users))) - set(users)
-            assert all(users[slot] == 1 and slot not in named for slot in written), "what is still written is shared"
+            assert all(users[slot] == 1 and slot not in cached for slot in written), "what is still written is shared"
         for table in cache.tables[1:]:
             for sequence, held in table.held.items():
                 assert (
-                    held.first >= (sequence.settled_pages * PAGE_TOKENS + 1 - scheduler.capacity.window) // PAGE_TOKENS
+                    held.first
+                    >= (sequence.cacheable_pages * PAGE_TOKENS + 1 - scheduler.capacity.window) // PAGE_TOKENS
                 )

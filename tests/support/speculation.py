@@ -3,7 +3,7 @@
 import re
 
 PROMPT = [40, 41, 41, 40, 40, 41, 40, 41, 41, 41, 40, 40, 40, 41] * 2
-# Of two tokens, any three have come before, and a guess is often right and often wrong.
+# Of two tokens, any three have come before, and a draft token is often right and often wrong.
 COIN = {"logit_bias": {40: 100, 41: 100}, "temperature": 1.5, "seed": 1}
 
 

@@ -1,155 +1,223 @@
-"""Every kind of cache that a model has, as one: where a sequence can resume, and where later ones should be able to.
+"""KV cache allocation and prefix caching, over every kind of cache that a model has.
 
-Full attention resumes after any page. Windowed and recurrent layers resume only where a sequence left them a mark.
+A prefix cache hit ends where all kinds can resume. Full attention resumes after any page. Sliding-window and recurrent
+layers resume only at a checkpoint position, where an earlier sequence has left its window or a snapshot of its state.
+A `position` lies between two pages of a sequence, and counts the pages before it.
 """
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from batching.scheduling.kv_cache.pages import PageManager
-from batching.scheduling.kv_cache.states import MARK_SPACING, StateManager
+from batching.scheduling.kv_cache.states import MIN_CHECKPOINT_SPACING, RecurrentStateManager
 from batching.scheduling.sequence import SequenceState
 from batching.types.memory import Capacity
 from batching.types.step import NO_WINDOW, PAGE_TOKENS, Admission, ScheduledTokens
 
-_STRIDE_PAGES = 4096 // PAGE_TOKENS
-# A template ends a prompt with a few tokens, such as an opened thought, that it leaves out of later turns.
-_FICKLE_TOKENS = 8
+CHECKPOINT_INTERVAL_PAGES = 4096 // PAGE_TOKENS
+# A template ends a prompt with a few tokens, such as the opening of its reasoning, that it leaves out of later turns.
+_GENERATION_PROMPT_TOKENS = 8
+_FULL_ATTENTION = 0  # its index among the kinds
 
-Has = Callable[[int, bytes], bool]  # of a kind's index and a name
+CacheLookup = Callable[[int, bytes], bool]  # takes a kind's index and a page's hash
+
+
+class PrefixCacheHit(NamedTuple):
+    """A PrefixCacheHit says how many of a sequence's first pages are cached."""
+
+    position: int  # where every kind of cache can resume
+    full_attention_position: int  # where full attention alone could, which is where the prompt parts from earlier ones
 
 
 class KVCacheManager:
+    """A KVCacheManager finds a sequence's cached prefix, and allocates and frees its pages and recurrent state."""
+
     def __init__(self, capacity: Capacity) -> None:
         self.tables = [PageManager(capacity.pages, NO_WINDOW)]
+        window_count = 0
         if capacity.window:
             self.tables.append(PageManager(capacity.window_pages, capacity.window))
-        self.states = StateManager(capacity.states) if capacity.states else None
-        self.kinds: list[PageManager | StateManager] = [*self.tables, *([self.states] if self.states else [])]
-        self._reuses_prefixes = capacity.reuses_prefixes
-        # One long prompt must not push out every other's marks.
-        windows = capacity.window and capacity.window_pages * PAGE_TOKENS // capacity.window
-        self._most_strides = max(capacity.states, windows) // 4
+            window_count = capacity.window_pages * PAGE_TOKENS // capacity.window
+        self.states = RecurrentStateManager(capacity.states) if capacity.states else None
+        self.kinds: list[PageManager | RecurrentStateManager] = list(self.tables)
+        if self.states:
+            self.kinds.append(self.states)
+        self._enable_prefix_caching = capacity.reuses_prefixes
+        # One long prompt must not evict every other's checkpoints.
+        self._max_interval_checkpoints = max(capacity.states, window_count) // 4
 
-    def fits(self, sequence: SequenceState) -> bool:
-        point, _ = self._resume_point(sequence, self._holds)
-        return all(kind.fits(sequence, point) for kind in self.kinds)
+    @property
+    def free_tokens(self) -> int:
+        """The room in full attention's free pages."""
+        return len(self.tables[_FULL_ATTENTION].pool.free) * PAGE_TOKENS
+
+    def can_admit(self, sequence: SequenceState) -> bool:
+        hit = self._find_prefix_cache_hit(sequence, self._is_cached)
+        return all(kind.can_admit(sequence, hit.position) for kind in self.kinds)
 
     def admit(self, sequence: SequenceState, row: int) -> Admission | None:
-        point, known = self._resume_point(sequence, self._holds)
-        if not all(kind.fits(sequence, point) for kind in self.kinds):
+        """Gives it its cached prefix, and new pages for the rest. Returns None if they do not fit."""
+        hit = self._find_prefix_cache_hit(sequence, self._is_cached)
+        if not all(kind.can_admit(sequence, hit.position) for kind in self.kinds):
             return None
 
-        # A conversation resumes further on, but keeps its system prompt's mark alive for the next one.
-        if 0 < (shared := sequence.request.shared_tokens // PAGE_TOKENS) < point:
+        # A conversation resumes further on, but keeps its system prompt's checkpoint cached for the next one.
+        system_prompt_end = sequence.request.shared_tokens // PAGE_TOKENS
+        if 0 < system_prompt_end < hit.position:
             for kind in self.kinds[1:]:
-                kind.pool.refresh(map(sequence.name_of, reversed(kind.needed_at(shared))))
-        sequence.row, sequence.marks = row, self._marks(sequence, point, known, shared)
-        sequence.computed_tokens = sequence.planned_tokens = point * PAGE_TOKENS
-        tables = tuple(table.open(sequence, point) for table in self.tables)
-        state, snapshot = self.states.open(sequence, point) if self.states else (0, None)
-        return Admission(row, sequence.request, tuple(sequence.tokens), point * PAGE_TOKENS, tables, state, snapshot)
+                kind.pool.touch(map(sequence.page_hash, reversed(kind.needed_at(system_prompt_end))))
 
-    def elsewhere(self, sequence: SequenceState, stored: Has) -> list[tuple[int, list[bytes]]]:
-        """By kind, the `stored` names with which it would resume further on. Those that the pools have are kept."""
-        point, _ = self._resume_point(sequence, lambda kind, name: self._holds(kind, name) or stored(kind, name))
-        if point == self._resume_point(sequence, self._holds)[0]:
-            return []
-        missing = []
-        for index, kind in enumerate(self.kinds):
-            kind.pool.refresh(names := [sequence.name_of(place) for place in kind.needed_at(point)])
-            missing.append((index, [name for name in names if not self._holds(index, name)]))
-        return missing
+        cached_tokens = hit.position * PAGE_TOKENS
+        sequence.row = row
+        sequence.checkpoint_positions = self._choose_checkpoint_positions(sequence, hit, system_prompt_end)
+        sequence.computed_tokens = sequence.planned_tokens = cached_tokens
+        page_tables = tuple(manager.admit(sequence, hit.position) for manager in self.tables)
+        state, snapshot = self.states.admit(sequence, hit.position) if self.states else (0, None)
+        return Admission(row, sequence.request, tuple(sequence.tokens), cached_tokens, page_tables, state, snapshot)
+
+    def find_offloaded_prefix(self, sequence: SequenceState, is_offloaded: CacheLookup) -> dict[int, list[bytes]]:
+        """By kind, the hashes to restore so that it resumes further on. The rest of that prefix is evicted last."""
+
+        def is_anywhere(kind_index: int, page_hash: bytes) -> bool:
+            return self._is_cached(kind_index, page_hash) or is_offloaded(kind_index, page_hash)
+
+        position = self._find_prefix_cache_hit(sequence, is_anywhere).position
+        if position == self._find_prefix_cache_hit(sequence, self._is_cached).position:
+            return {}
+        offloaded = {}
+        for kind_index, kind in enumerate(self.kinds):
+            hashes = [sequence.page_hash(index) for index in kind.needed_at(position)]
+            kind.pool.touch(hashes)
+            offloaded[kind_index] = [page_hash for page_hash in hashes if page_hash not in kind.pool.slot_by_hash]
+        return offloaded
 
     def could_hold(self, sequence: SequenceState) -> bool:
         """Whether all its tokens would have room now, were none of them shared."""
-        pages = len(sequence.tokens) // PAGE_TOKENS
-        return not self.tables[0].held or all(len(kind.needed_at(pages)) <= len(kind.pool.free) for kind in self.kinds)
+        if not self.tables[_FULL_ATTENTION].held:
+            return True
+        position = len(sequence.tokens) // PAGE_TOKENS
+        return all(len(kind.needed_at(position)) <= len(kind.pool.free) for kind in self.kinds)
 
     def room_tokens(self, sequence: SequenceState) -> int:
-        """The most that it can compute in the next step."""
+        """The most tokens that it can compute in the next step."""
         return min([kind.room_tokens(sequence) for kind in self.kinds])
 
-    def assign_within_page(self, sequence: SequenceState) -> ScheduledTokens | None:
-        """A reply's one unplanned token, unless it begins or ends a page. Most need nothing from the pools."""
-        request, start = sequence.request, sequence.planned_tokens
+    def allocate_decode_within_page(self, sequence: SequenceState) -> ScheduledTokens | None:
+        """The fast path of `allocate`: a decode that neither begins nor ends a page needs nothing from the pools."""
+        request = sequence.request
+        start = sequence.planned_tokens
         if not 0 < start % PAGE_TOKENS < PAGE_TOKENS - 1 or start < len(request.prompt):
             return None
         sequence.planned_tokens += 1
         sequence.samples_in_flight += 1
         return ScheduledTokens(sequence.row, start, 1, True, request.top_logprobs)
 
-    def assign(self, sequence: SequenceState, tokens: int, draft: tuple[int, ...] = ()) -> ScheduledTokens:
-        request, start, samples = sequence.request, sequence.planned_tokens, tokens == sequence.unplanned_tokens
+    def allocate(self, sequence: SequenceState, tokens: int, draft: tuple[int, ...] = ()) -> ScheduledTokens:
+        """Plans its next `tokens` tokens and any draft tokens, and allocates the pages for them."""
+        request = sequence.request
+        start = sequence.planned_tokens
+        samples = tokens == sequence.unplanned_tokens
         sequence.planned_tokens += tokens
-        sequence.samples_in_flight += samples
-        snapshot = self.states.snapshot(sequence) if self.states else None
+        if samples:
+            sequence.samples_in_flight += 1
+        # Before the draft is counted, since a recurrent state does not take it in.
+        snapshot = self.states.allocate_snapshot(sequence) if self.states else None
         sequence.planned_tokens += len(draft)
-        new_pages = [(index, *taken) for index, table in enumerate(self.tables) for taken in table.extend(sequence)]
+        new_pages = []
+        for table_index, manager in enumerate(self.tables):
+            for index, page in manager.allocate(sequence):
+                new_pages.append((table_index, index, page))
+        scored = request.prompt[start + 1 : start + tokens + 1] if sequence.lacks_prompt_logprobs else ()
         return ScheduledTokens(
-            sequence.row,
-            start,
-            tokens,
-            samples,
-            request.top_logprobs if samples else None,
-            tuple(new_pages),
-            snapshot,
-            request.prompt[start + 1 : start + tokens + 1] if sequence.lacks_prompt_logprobs else (),
-            request.prompt_logprobs or 0,
-            request.pooling if samples else None,
-            draft,
+            row=sequence.row,
+            start=start,
+            tokens=tokens,
+            samples=samples,
+            top_logprobs=request.top_logprobs if samples else None,
+            new_pages=tuple(new_pages),
+            snapshot=snapshot,
+            scored=scored,
+            scored_alternatives=request.prompt_logprobs or 0,
+            pooling=request.pooling if samples else None,
+            draft=draft,
         )
 
     def retire(self, sequence: SequenceState, work: ScheduledTokens) -> None:
+        """Counts a step's tokens as computed, and caches the pages and the snapshot that they complete."""
         sequence.samples_in_flight -= work.samples
-        self._advance(sequence, work.tokens)
+        self._add_computed_tokens(sequence, work.tokens)
         if self.states and work.snapshot is not None:
-            self.states.settle(sequence, work.snapshot)
+            self.states.cache_snapshot(sequence, work.snapshot)
 
-    def accept(self, sequence: SequenceState, guessed_tokens: int) -> None:
-        """That much of a draft was right. With recurrent layers, the next step computes those tokens again."""
-        self._advance(sequence, 0 if self.states else guessed_tokens)
+    def accept_draft_tokens(self, sequence: SequenceState, accepted_tokens: int) -> None:
+        """After draft verification: keeps the accepted tokens' KV, and rolls back the rejected ones."""
+        if not self.states:  # with recurrent layers, the next step computes the accepted tokens again
+            self._add_computed_tokens(sequence, accepted_tokens)
         sequence.planned_tokens = sequence.computed_tokens
 
-    def release(self, sequence: SequenceState) -> None:
+    def free(self, sequence: SequenceState) -> None:
+        """Its full pages stay in the prefix cache, unless they may hold NaNs."""
         for kind in self.kinds:
-            kind.close(sequence)
-            for place in range(sequence.settled_pages if sequence.is_spoiled else 0):
-                kind.pool.forget(kind.pool.by_name.get(sequence.name_of(place), -1))
+            kind.free(sequence)
+            if sequence.has_nonfinite_logits:
+                for index in range(sequence.cacheable_pages):
+                    kind.pool.evict_hash(sequence.page_hash(index))
 
-    def _advance(self, sequence: SequenceState, tokens: int) -> None:
-        if sequence.computed_tokens % PAGE_TOKENS + tokens < PAGE_TOKENS:
+    def _add_computed_tokens(self, sequence: SequenceState, tokens: int) -> None:
+        if sequence.computed_tokens % PAGE_TOKENS + tokens < PAGE_TOKENS:  # no page fills up
             sequence.computed_tokens += tokens
             return
-        settled_before = sequence.settled_pages
+        cacheable_before = sequence.cacheable_pages
         sequence.computed_tokens += tokens
-        if sequence.settled_pages > settled_before:
-            for table in self.tables:
-                table.settle(sequence, settled_before)
+        if sequence.cacheable_pages > cacheable_before:
+            for manager in self.tables:
+                manager.cache_full_pages(sequence, cacheable_before)
+                manager.free_behind_window(sequence)
 
-    def _holds(self, kind: int, name: bytes) -> bool:
-        return name in self.kinds[kind].pool.by_name
+    def _is_cached(self, kind_index: int, page_hash: bytes) -> bool:
+        return page_hash in self.kinds[kind_index].pool.slot_by_hash
 
-    def _resume_point(self, sequence: SequenceState, has: Has) -> tuple[int, int]:
-        """The last point that every kind can go on from, and the last that full attention could."""
-        # The last token is always computed, since its logits are needed.
-        known, reusable = 0, (len(sequence.tokens) - 1) // PAGE_TOKENS if self._reuses_prefixes else 0
+    def _find_prefix_cache_hit(self, sequence: SequenceState, is_cached: CacheLookup) -> PrefixCacheHit:
+        max_pages = self._max_hit_pages(sequence)
+        hit_pages = 0
+        while hit_pages < max_pages and is_cached(_FULL_ATTENTION, sequence.page_hash(hit_pages)):
+            hit_pages += 1
+        for position in range(hit_pages, 0, -1):
+            if self._can_resume_at(sequence, position, is_cached):
+                return PrefixCacheHit(position, hit_pages)
+        return PrefixCacheHit(0, hit_pages)
+
+    def _max_hit_pages(self, sequence: SequenceState) -> int:
         if sequence.lacks_prompt_logprobs:
-            reusable = len(sequence.prompt_logprobs) // PAGE_TOKENS
-        while known < reusable and has(0, sequence.name_of(known)):
-            known += 1
-        others = list(enumerate(self.kinds))[1:]
-        for point in range(known, 0, -1):
-            if sequence.last_break(point * PAGE_TOKENS) == point * PAGE_TOKENS and all(
-                has(index, sequence.name_of(at)) for index, kind in others for at in reversed(kind.needed_at(point))
-            ):
-                return point, known
-        return 0, known
+            return len(sequence.prompt_logprobs) // PAGE_TOKENS
+        if not self._enable_prefix_caching:
+            return 0
+        # The last token is always computed, since its logits are needed.
+        return (len(sequence.tokens) - 1) // PAGE_TOKENS
 
-    def _marks(self, sequence: SequenceState, start: int, diverged: int, shared: int) -> list[int]:
-        end = (len(sequence.tokens) - _FICKLE_TOKENS) // PAGE_TOKENS
-        stride = max(_STRIDE_PAGES, -(-(end - start) // (self._most_strides + 1)))
-        marks = [start]
-        for mark in sorted({shared, diverged, end, *range(start + stride, end - MARK_SPACING, stride)}):
-            if mark >= marks[-1] + MARK_SPACING:
-                marks.append(mark)
-        return marks
+    def _can_resume_at(self, sequence: SequenceState, position: int, is_cached: CacheLookup) -> bool:
+        """Given that full attention has all its pages up to there."""
+        start = position * PAGE_TOKENS
+        if sequence.last_chunk_boundary(start) != start:
+            return False
+        for kind_index, kind in enumerate(self.kinds[1:], 1):
+            for index in reversed(kind.needed_at(position)):
+                if not is_cached(kind_index, sequence.page_hash(index)):
+                    return False
+        return True
+
+    def _choose_checkpoint_positions(
+        self, sequence: SequenceState, hit: PrefixCacheHit, system_prompt_end: int
+    ) -> list[int]:
+        """Where it resumes, and then where later requests are likely to part from it."""
+        start = hit.position
+        prompt_end = (len(sequence.tokens) - _GENERATION_PROMPT_TOKENS) // PAGE_TOKENS
+        min_interval = math.ceil((prompt_end - start) / (self._max_interval_checkpoints + 1))
+        interval = max(CHECKPOINT_INTERVAL_PAGES, min_interval)
+        at_intervals = range(start + interval, prompt_end - MIN_CHECKPOINT_SPACING, interval)
+        positions = [start]
+        for position in sorted({system_prompt_end, hit.full_attention_position, prompt_end, *at_intervals}):
+            if position >= positions[-1] + MIN_CHECKPOINT_SPACING:
+                positions.append(position)
+        return positions

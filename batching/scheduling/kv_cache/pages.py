@@ -1,17 +1,24 @@
-"""The KV pages of one kind of attention layer. Full attention is the kind whose window never ends."""
+"""The KV pages of one kind of attention layer. Full attention is the kind whose sliding window never ends.
+
+A `position` lies between two pages of a sequence, and counts the pages before it.
+"""
 
 from dataclasses import dataclass
 
-from batching.scheduling.kv_cache.pool import Pool
+from batching.scheduling.kv_cache.pool import PrefixCachingPool
 from batching.scheduling.sequence import SequenceState
 from batching.types.step import NO_WINDOW, PAGE_TOKENS
 
-_LEAST_CHUNK_PAGES, _MOST_CHUNK_PAGES = 16, 512
+# Bounds on the new pages of one prefill chunk behind a sliding window.
+_MIN_CHUNK_PAGES = 16
+_MAX_CHUNK_PAGES = 512
 
 
 @dataclass(slots=True)
-class Held:
-    first: int  # the place of `pages[0]` in the page table
+class PageTable:
+    """A PageTable lists the pages that a sequence holds. Those behind its sliding window are gone."""
+
+    first: int  # the index of `pages[0]` among all of the sequence's pages
     pages: list[int]
 
     @property
@@ -20,69 +27,90 @@ class Held:
 
 
 class PageManager:
-    """A `point` is a place between two pages of a sequence, and counts the pages before it."""
+    """A PageManager allocates, caches and frees each sequence's pages, for the layers that share a window size."""
 
-    def __init__(self, count: int, window: int) -> None:
-        self.pool = Pool(count)
-        self.held: dict[SequenceState, Held] = {}
+    def __init__(self, page_count: int, window: int) -> None:
+        self.pool = PrefixCachingPool(page_count)
+        self.held: dict[SequenceState, PageTable] = {}
         self._window = window
 
-    def needed_at(self, point: int) -> range:
-        """The places of the pages that a sequence needs to go on from there."""
-        return range(max(0, point * PAGE_TOKENS + 1 - self._window) // PAGE_TOKENS, point)
+    def needed_at(self, position: int) -> range:
+        """The indices of the pages that a sequence needs to resume there."""
+        first_token = max(0, position * PAGE_TOKENS + 1 - self._window)
+        return range(first_token // PAGE_TOKENS, position)
 
-    def fits(self, sequence: SequenceState, point: int) -> bool:
-        """Each other sequence is left a page to grow into, or the newcomer would soon be preempted."""
-        found, missing = self._needs(sequence, point)
-        return missing + sum(page in self.pool.free for page in found) + len(self.held) <= len(self.pool.free)
+    def can_admit(self, sequence: SequenceState, position: int) -> bool:
+        cached_pages = self._cached_pages(sequence, position)
+        new_pages = self._count_new_pages(sequence, position, len(cached_pages))
+        free_cached_pages = sum(page in self.pool.free for page in cached_pages)
+        # Each other sequence is left a page to grow into, or the new one would soon be preempted.
+        watermark = len(self.held)
+        return new_pages + free_cached_pages + watermark <= len(self.pool.free)
 
-    def open(self, sequence: SequenceState, point: int) -> tuple[int, ...]:
-        """Its page table, in which the places behind the window are never read."""
-        found, missing = self._needs(sequence, point)
-        self.pool.share(found)
-        held = self.held[sequence] = Held(point - len(found), found + [self.pool.take() for _ in range(missing)])
-        return (0,) * held.first + tuple(held.pages)
+    def admit(self, sequence: SequenceState, position: int) -> tuple[int, ...]:
+        """Returns its page table for the device, whose entries behind the window are never read."""
+        cached_pages = self._cached_pages(sequence, position)
+        self.pool.acquire(cached_pages)
+        new_pages = [self.pool.allocate() for _ in range(self._count_new_pages(sequence, position, len(cached_pages)))]
+        table = PageTable(position - len(cached_pages), cached_pages + new_pages)
+        self.held[sequence] = table
+        return (0,) * table.first + tuple(table.pages)
 
     def room_tokens(self, sequence: SequenceState) -> int:
-        """A prompt leaves each other sequence a page, unless it cannot go on then. It takes few of the marks' pages."""
-        free, least = len(self.pool.free), -(-sequence.least_tokens // PAGE_TOKENS)
-        spare = max(min(free, least), free + 1 - len(self.held))
-        if self._window != NO_WINDOW and sequence.unplanned_tokens > _LEAST_CHUNK_PAGES * PAGE_TOKENS:
-            spare = min(spare, max(_LEAST_CHUNK_PAGES, least, self.pool.nameless(_MOST_CHUNK_PAGES)))
-        return (self.held[sequence].end + spare) * PAGE_TOKENS - sequence.planned_tokens
+        """The most tokens that it can get pages for in the next step."""
+        free_pages = len(self.pool.free)
+        min_pages = _pages_for(sequence.min_chunk_tokens)
+        # It leaves each other sequence a page, unless it cannot go on then.
+        watermark = len(self.held) - 1
+        spare_pages = max(free_pages - watermark, min(free_pages, min_pages))
+        if self._window != NO_WINDOW and sequence.unplanned_tokens > _MIN_CHUNK_PAGES * PAGE_TOKENS:
+            # A long prefill evicts few of the windows that are cached at checkpoint positions.
+            uncached_pages = self.pool.count_uncached_free(_MAX_CHUNK_PAGES)
+            spare_pages = min(spare_pages, max(_MIN_CHUNK_PAGES, min_pages, uncached_pages))
+        return (self.held[sequence].end + spare_pages) * PAGE_TOKENS - sequence.planned_tokens
 
-    def extend(self, sequence: SequenceState) -> list[tuple[int, int]]:
-        """Take pages for its planned tokens. Returns each one's place and page."""
-        held = self.held[sequence]
-        if sequence.planned_tokens <= held.end * PAGE_TOKENS:
-            return []
-        taken = [(place, self.pool.take()) for place in range(held.end, -(-sequence.planned_tokens // PAGE_TOKENS))]
-        held.pages += (page for _, page in taken)
-        return taken
+    def allocate(self, sequence: SequenceState) -> list[tuple[int, int]]:
+        """Allocates pages for its planned tokens. Returns each new page's index in the table, and the page."""
+        table = self.held[sequence]
+        new_pages = []
+        for index in range(table.end, _pages_for(sequence.planned_tokens)):
+            page = self.pool.allocate()
+            table.pages.append(page)
+            new_pages.append((index, page))
+        return new_pages
 
-    def settle(self, sequence: SequenceState, settled_before: int) -> None:
-        """Name its newly full pages, and free those behind the window. Of these, only a mark's stay findable."""
-        held = self.held[sequence]
-        self._publish(sequence, settled_before)
-        behind = held.pages[: self.needed_at(sequence.settled_pages).start - held.first]
-        for place, page in enumerate(behind, held.first):
-            if not any(place in self.needed_at(mark) for mark in sequence.marks):
-                self.pool.forget(page)
-        self.pool.release(behind[::-1])  # the oldest are reused first
-        held.first += len(behind)
-        del held.pages[: len(behind)]
+    def cache_full_pages(self, sequence: SequenceState, start: int) -> None:
+        """Enters its full pages, from the index `start` on, into the prefix cache."""
+        table = self.held[sequence]
+        for index in range(start, sequence.cacheable_pages):
+            self.pool.cache(table.pages[index - table.first], sequence.page_hash(index))
 
-    def close(self, sequence: SequenceState) -> None:
-        self._publish(sequence, self.held[sequence].first)  # a name may have been another's page, which is gone
+    def free_behind_window(self, sequence: SequenceState) -> None:
+        """Of the freed pages, only those that a checkpoint position needs stay in the prefix cache."""
+        table = self.held[sequence]
+        window_start = self.needed_at(sequence.cacheable_pages).start
+        behind = table.pages[: window_start - table.first]
+        for index, page in enumerate(behind, table.first):
+            if not any(index in self.needed_at(position) for position in sequence.checkpoint_positions):
+                self.pool.evict(page)
+        self.pool.release(behind[::-1])  # the oldest are evicted first
+        table.first += len(behind)
+        del table.pages[: len(behind)]
+
+    def free(self, sequence: SequenceState) -> None:
+        # Once more, since a hash may have been cached for another's page, which has been evicted.
+        self.cache_full_pages(sequence, self.held[sequence].first)
         self.pool.release(self.held.pop(sequence).pages)
 
-    def _publish(self, sequence: SequenceState, start: int) -> None:
-        held = self.held[sequence]
-        for place in range(start, sequence.settled_pages):
-            self.pool.publish(held.pages[place - held.first], sequence.name_of(place))
+    def _cached_pages(self, sequence: SequenceState, position: int) -> list[int]:
+        return [self.pool.slot_by_hash[sequence.page_hash(index)] for index in self.needed_at(position)]
 
-    def _needs(self, sequence: SequenceState, point: int) -> tuple[list[int], int]:
-        """It starts with pages for all its tokens or for a whole window, so only growth can run short."""
-        found = [self.pool.by_name[sequence.name_of(place)] for place in self.needed_at(point)]
-        remaining = -(-len(sequence.tokens) // PAGE_TOKENS) - point
-        return found, min(remaining, max(1, self._window // PAGE_TOKENS + 1 - len(found)))
+    def _count_new_pages(self, sequence: SequenceState, position: int, cached_pages: int) -> int:
+        """A sequence starts with pages for all its tokens or for a whole window, so only growth can run short."""
+        for_all_tokens = _pages_for(len(sequence.tokens)) - position
+        for_window = self._window // PAGE_TOKENS + 1 - cached_pages
+        return min(for_all_tokens, max(1, for_window))
+
+
+def _pages_for(tokens: int) -> int:
+    return (tokens + PAGE_TOKENS - 1) // PAGE_TOKENS

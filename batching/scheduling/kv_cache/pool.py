@@ -1,54 +1,47 @@
-"""A pool of pages or of states. Those that have a name stay findable once they are free, which is the prefix cache."""
+"""A pool of KV pages or of recurrent states, with prefix caching and LRU eviction."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
 
-class Pool:
+class PrefixCachingPool:
+    """A PrefixCachingPool hands out reference-counted slots, each of which holds one page or one state.
+
+    A slot that is cached under a hash stays findable after it is freed, until it is evicted to be allocated again.
+    """
+
     def __init__(self, size: int) -> None:
-        self.users = [0] * size
-        # In the order of reuse: nameless slots, then those that were released longest ago.
+        self.users = [0] * size  # the reference count of each slot
+        # In the order of eviction: uncached slots, then the least recently used.
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
-        self.by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
-        self.released: OrderedDict[int, bytes] = OrderedDict()  # named slots, until the prompt store has seen them
+        self.slot_by_hash: dict[bytes, int] = {}
+        self._hash_by_slot: dict[int, bytes] = {}
+        self.pending_offload: OrderedDict[int, bytes] = OrderedDict()  # released cached slots, with their hashes
 
-    def nameless(self, most: int) -> int:
-        """How many slots, up to `most`, can be taken without losing a name."""
-        return sum(slot not in self._names for slot in islice(self.free, most))
+    def count_uncached_free(self, limit: int) -> int:
+        """How many slots, up to `limit`, can be allocated without an eviction."""
+        return sum(slot not in self._hash_by_slot for slot in islice(self.free, limit))
 
-    def share(self, slots: Iterable[int]) -> None:
-        for slot in slots:
-            self.free.pop(slot, None)
-            self.users[slot] += 1
-
-    def take(self) -> int:
+    def allocate(self) -> int:
         slot, _ = self.free.popitem(last=False)
-        self.forget(slot)
+        self.evict(slot)
         self.users[slot] = 1
         return slot
 
-    def publish(self, slot: int, name: bytes) -> None:
-        # Of two with equal contents, one that is in use will last longer than one that is free.
-        if (other := self.by_name.get(name, -1)) in self.free:
-            self.forget(other)
-        if self.by_name.setdefault(name, slot) == slot:
-            self._names[slot] = name
+    def allocate_cached(self, hashes: Sequence[bytes]) -> list[int]:
+        """Returns free slots that are cached under these hashes, for contents that are about to be restored."""
+        slots = [self.allocate() for _ in hashes]
+        for slot, page_hash in zip(slots, hashes, strict=True):
+            self.cache(slot, page_hash)
+        self.release(slots)
+        return slots
 
-    def forget(self, slot: int) -> None:
-        if name := self._names.pop(slot, None):
-            del self.by_name[name]
-            self.released.pop(slot, None)
-        if slot in self.free:
-            self.free.move_to_end(slot, last=False)
-
-    def refresh(self, names: Iterable[bytes]) -> None:
-        """Make these the last to be reused."""
-        for name in names:
-            if (slot := self.by_name.get(name, -1)) in self.free:
-                self.free.move_to_end(slot)
-                self._note(slot)
+    def acquire(self, slots: Iterable[int]) -> None:
+        """Takes a reference to each slot of a prefix cache hit."""
+        for slot in slots:
+            self.free.pop(slot, None)
+            self.users[slot] += 1
 
     def release(self, slots: Sequence[int]) -> None:
         # Last first: a prefix is of use without its tail, but not the other way round.
@@ -56,18 +49,40 @@ class Pool:
             self.users[slot] -= 1
             if not self.users[slot]:
                 self.free[slot] = None
-                self.free.move_to_end(slot, last=slot in self._names)
-            self._note(slot)
+                self.free.move_to_end(slot, last=slot in self._hash_by_slot)
+            self._queue_for_offload(slot)
 
-    def adopt(self, names: Sequence[bytes]) -> list[int]:
-        """Free slots under these names, for contents that come from elsewhere."""
-        slots = [self.take() for _ in names]
-        for slot, name in zip(slots, names, strict=True):
-            self.publish(slot, name)
-        self.release(slots)
-        return slots
+    def cache(self, slot: int, page_hash: bytes) -> None:
+        """Enters a slot into the prefix cache, unless another that is in use has the same contents."""
+        duplicate = self.slot_by_hash.get(page_hash)
+        if duplicate is not None:
+            if duplicate not in self.free:
+                return
+            self.evict(duplicate)  # the slot that is in use will last longer
+        self.slot_by_hash[page_hash] = slot
+        self._hash_by_slot[slot] = page_hash
 
-    def _note(self, slot: int) -> None:
-        if name := self._names.get(slot):
-            self.released[slot] = name
-            self.released.move_to_end(slot)
+    def evict(self, slot: int) -> None:
+        """Removes a slot from the prefix cache. If it is free, it is the next to be allocated."""
+        if page_hash := self._hash_by_slot.pop(slot, None):
+            del self.slot_by_hash[page_hash]
+            self.pending_offload.pop(slot, None)
+        if slot in self.free:
+            self.free.move_to_end(slot, last=False)
+
+    def evict_hash(self, page_hash: bytes) -> None:
+        if page_hash in self.slot_by_hash:
+            self.evict(self.slot_by_hash[page_hash])
+
+    def touch(self, hashes: Iterable[bytes]) -> None:
+        """Makes these the last to be evicted."""
+        for page_hash in hashes:
+            slot = self.slot_by_hash.get(page_hash)
+            if slot is not None and slot in self.free:
+                self.free.move_to_end(slot)
+                self._queue_for_offload(slot)
+
+    def _queue_for_offload(self, slot: int) -> None:
+        if page_hash := self._hash_by_slot.get(slot):
+            self.pending_offload[slot] = page_hash
+            self.pending_offload.move_to_end(slot)

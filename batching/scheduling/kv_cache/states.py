@@ -1,74 +1,99 @@
-"""The states of recurrent layers: one for each running sequence, and snapshots in the slots that are left.
+"""The states of recurrent layers: one for each running sequence, and cached snapshots in the slots that are left.
 
-The device runs steps in order, so a snapshot's slot may be taken as soon as the copy out of it has been planned.
+The device runs steps in order, so a snapshot's slot may be allocated as soon as the copy out of it has been planned.
+A `position` lies between two pages of a sequence, and counts the pages before it.
 """
 
-from batching.scheduling.kv_cache.pool import Pool
+from batching.scheduling.kv_cache.pool import PrefixCachingPool
 from batching.scheduling.sequence import SequenceState
 from batching.types.step import NO_WINDOW, PAGE_TOKENS
 
-MARK_SPACING = 2  # in pages: a snapshot that is closer to the one before saves too little
+MIN_CHECKPOINT_SPACING = 2  # in pages: a snapshot that is closer to the one before saves too little
 
 
-class StateManager:
-    def __init__(self, count: int) -> None:
-        self.pool = Pool(count)
+class RecurrentStateManager:
+    """A RecurrentStateManager gives each sequence a slot for its state, and keeps snapshots in the prefix cache."""
+
+    def __init__(self, slot_count: int) -> None:
+        self.pool = PrefixCachingPool(slot_count)
         self.held: dict[SequenceState, int] = {}
-        self._rolling: dict[SequenceState, bytes] = {}  # the name of each reply's latest snapshot
+        self._rolling_snapshots: dict[SequenceState, bytes] = {}  # the hash of each reply's latest snapshot
 
-    def needed_at(self, point: int) -> range:
-        """A snapshot has the name of the page before it."""
-        return range(point - 1, point)
+    def needed_at(self, position: int) -> range:
+        """A snapshot is cached under the hash of the page before it."""
+        return range(position - 1, position)
 
-    def fits(self, sequence: SequenceState, point: int) -> bool:
-        """Rather than take a system prompt's snapshot, it waits for the slot of one that is in flight."""
-        in_flight = len(self.pool.users) - len(self.pool.free) - len(self.held)
-        return len(self.pool.free) > (self._spare_openings() if in_flight else 0)
+    def can_admit(self, sequence: SequenceState, position: int) -> bool:
+        """Rather than evict a system prompt's snapshot, it waits for the slot of one that is in flight."""
+        snapshots_in_flight = len(self.pool.users) - len(self.pool.free) - len(self.held)
+        protected = self._protect_system_prompts() if snapshots_in_flight else 0
+        return len(self.pool.free) > protected
 
-    def open(self, sequence: SequenceState, point: int) -> tuple[int, int | None]:
-        """Its slot, and the snapshot to copy there."""
-        names = [sequence.name_of(point - 1)] if point else []
-        snapshot = self.pool.by_name[names[0]] if names else None
-        self._spare_openings()
-        self.pool.refresh(names)
-        self.held[sequence] = self.pool.take()
-        return self.held[sequence], snapshot
+    def admit(self, sequence: SequenceState, position: int) -> tuple[int, int | None]:
+        """Returns its slot, and the snapshot to copy there."""
+        self._protect_system_prompts()
+        snapshot = None
+        if position:
+            snapshot_hash = sequence.page_hash(position - 1)
+            snapshot = self.pool.slot_by_hash[snapshot_hash]
+            self.pool.touch([snapshot_hash])
+        slot = self.pool.allocate()
+        self.held[sequence] = slot
+        return slot, snapshot
 
     def room_tokens(self, sequence: SequenceState) -> int:
-        """A state is only seen between steps, so a chunk must end at each mark."""
-        ahead = (mark * PAGE_TOKENS - sequence.planned_tokens for mark in sequence.marks)
-        return next((tokens for tokens in ahead if tokens > 0), NO_WINDOW)
+        """A state is only seen between steps, so a prefill chunk must end at each checkpoint position."""
+        for position in sequence.checkpoint_positions:
+            tokens = position * PAGE_TOKENS - sequence.planned_tokens
+            if tokens > 0:
+                return tokens
+        return NO_WINDOW
 
-    def snapshot(self, sequence: SequenceState) -> int | None:
-        """A slot for its state after the planned tokens, if that state is worth keeping."""
-        point, beyond = divmod(sequence.planned_tokens, PAGE_TOKENS)
-        if beyond or (point not in sequence.marks and not self._rolls(sequence, point)):
+    def allocate_snapshot(self, sequence: SequenceState) -> int | None:
+        """Returns a slot for its state after the planned tokens, if that state is worth keeping."""
+        position, tokens_beyond = divmod(sequence.planned_tokens, PAGE_TOKENS)
+        if tokens_beyond:
             return None
-        return self.pool.take() if len(self.pool.free) > self._spare_openings() else None
+        if position not in sequence.checkpoint_positions and not self._roll_snapshot(sequence, position):
+            return None
+        protected = self._protect_system_prompts()
+        return self.pool.allocate() if len(self.pool.free) > protected else None
 
-    def settle(self, sequence: SequenceState, snapshot: int) -> None:
-        if (point := sequence.settled_pages) * PAGE_TOKENS == sequence.computed_tokens:
-            self.pool.publish(snapshot, name := sequence.name_of(point - 1))
-            if point not in sequence.marks:
-                self._rolling[sequence] = name
+    def cache_snapshot(self, sequence: SequenceState, snapshot: int) -> None:
+        """Called when the step that wrote the snapshot has retired."""
+        position = sequence.cacheable_pages
+        if position * PAGE_TOKENS == sequence.computed_tokens:
+            snapshot_hash = sequence.page_hash(position - 1)
+            self.pool.cache(snapshot, snapshot_hash)
+            if position not in sequence.checkpoint_positions:
+                self._rolling_snapshots[sequence] = snapshot_hash
         self.pool.release([snapshot])
 
-    def close(self, sequence: SequenceState) -> None:
-        self._rolling.pop(sequence, None)
+    def free(self, sequence: SequenceState) -> None:
+        self._rolling_snapshots.pop(sequence, None)
         self.pool.release([self.held.pop(sequence)])
 
-    def _spare_openings(self) -> int:
-        """Keep the snapshots after the running sequences' system prompts from being next in line. Counts them."""
-        points = {each: each.request.shared_tokens // PAGE_TOKENS for each in self.held}
-        names = {each.name_of(point - 1) for each, point in points.items() if point} & self.pool.by_name.keys()
-        self.pool.refresh(names)
-        return len(names)
+    def _protect_system_prompts(self) -> int:
+        """Makes the snapshots after the running sequences' system prompts the last to be evicted, and counts them."""
+        hashes = set()
+        for sequence in self.held:
+            if position := sequence.request.shared_tokens // PAGE_TOKENS:
+                hashes.add(sequence.page_hash(position - 1))
+        cached_hashes = hashes & self.pool.slot_by_hash.keys()
+        self.pool.touch(cached_hashes)
+        return len(cached_hashes)
 
-    def _rolls(self, sequence: SequenceState, point: int) -> bool:
-        """Nobody knows where a reply will end, so one snapshot follows it from page to page, if slots are plenty."""
-        if point < sequence.marks[-1] + MARK_SPACING or sequence.planned_tokens < len(sequence.tokens):
+    def _roll_snapshot(self, sequence: SequenceState, position: int) -> bool:
+        """Returns whether a reply takes a snapshot here, and if so evicts its previous one.
+
+        Nobody knows where a reply will end, so one snapshot follows it from page to page, if slots are plenty.
+        """
+        is_too_close = position < sequence.checkpoint_positions[-1] + MIN_CHECKPOINT_SPACING
+        is_in_prefill = sequence.planned_tokens < len(sequence.tokens)
+        if is_too_close or is_in_prefill:
             return False
-        if (previous := self.pool.by_name.get(self._rolling.pop(sequence, b""))) is not None:
-            self.pool.forget(previous)
+        previous_hash = self._rolling_snapshots.pop(sequence, None)
+        if previous_hash is not None and previous_hash in self.pool.slot_by_hash:
+            self.pool.evict_hash(previous_hash)
             return True
         return len(self.pool.free) > 2 * len(self.held)
