@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 
+from batching.engine.commands import Waiter, model_of
 from batching.engine.device_thread import DeviceThread
-from batching.engine.output_collector import OutputCollector
 from batching.errors import BatchingError, ModelError
 from batching.scheduling.sequence import SequenceState
 from batching.types.backend import Runner, SupportsLoRA
@@ -15,13 +15,13 @@ log = logging.getLogger(__name__)
 
 
 class LoRASlotManager:
-    """A LoRASlotManager holds a request back until its adapter is loaded.
+    """A LoRASlotManager holds a request, or a load command, back until its adapter is loaded.
 
     The request waits here and not in the scheduler, so that requests for the base model go past it.
     """
 
     def __init__(self, runner: Runner, device: DeviceThread, on_change: Callable[[], None]) -> None:
-        self.waiting: dict[OutputCollector, Adapter] = {}  # oldest first
+        self.waiting: dict[Waiter, Adapter] = {}  # oldest first
         self._runner = runner
         self._device = device
         self._on_change = on_change
@@ -34,22 +34,22 @@ class LoRASlotManager:
     def idle(self) -> bool:
         return not (self.waiting or self._loading)
 
-    def add(self, collector: OutputCollector, adapter: Adapter) -> None:
+    def add(self, waiter: Waiter, adapter: Adapter) -> None:
         if adapter.slots > self._slot_count:
             message = (
-                f"The adapter {collector.request.model.name} has rank {adapter.rank}, and its base has room for "
+                f"The adapter {model_of(waiter).name} has rank {adapter.rank}, and its base has room for "
                 f"{self._slot_count * SLOT_RANKS} ranks. Raise --lora-ranks for the base."
             )
-            collector.fail(ModelError(message))
+            waiter.fail(ModelError(message))
             return
-        self.waiting[collector] = adapter
+        self.waiting[waiter] = adapter
         self._on_change()
 
-    def remove(self, collector: OutputCollector) -> None:
-        if self.waiting.pop(collector, None):
+    def remove(self, waiter: Waiter) -> None:
+        if self.waiting.pop(waiter, None):
             self._on_change()
 
-    def ready(self, sequences: Iterable[SequenceState]) -> list[OutputCollector]:
+    def ready(self, sequences: Iterable[SequenceState]) -> list[Waiter]:
         """Takes out the requests that may join `sequences`, and starts to load the next adapter.
 
         No request passes one that lacks slots, except that all requests of a just loaded adapter go together.
@@ -59,13 +59,13 @@ class LoRASlotManager:
         ready = []
         is_blocked = False
         in_use = {sequence.request.adapter for sequence in sequences} | {self._just_loaded}
-        for collector, adapter in list(self.waiting.items()):
+        for waiter, adapter in list(self.waiting.items()):
             may_pass = not is_blocked or adapter == self._just_loaded
             if adapter in self._loaded and may_pass:
                 self._loaded[adapter] = self._loaded.pop(adapter)  # now the most recently used
                 in_use.add(adapter)
-                del self.waiting[collector]
-                ready.append(collector)
+                del self.waiting[waiter]
+                ready.append(waiter)
             elif not (is_blocked or self._loading):
                 is_blocked = not self._start_loading(adapter, in_use)
         if ready or self._just_loaded:  # slots that were kept here may turn out to be unused
@@ -96,10 +96,10 @@ class LoRASlotManager:
         except Exception as error:
             message = f"Cannot load the adapter in {adapter.path.parent}: {error}"
             log.warning("%s", message, exc_info=not isinstance(error, BatchingError))
-            for collector, wanted in list(self.waiting.items()):
+            for waiter, wanted in list(self.waiting.items()):
                 if wanted == adapter:
-                    del self.waiting[collector]
-                    collector.fail(ModelError(message))
+                    del self.waiting[waiter]
+                    waiter.fail(ModelError(message))
         finally:
             self._loading = None
             self._on_change()

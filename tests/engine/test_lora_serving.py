@@ -48,7 +48,7 @@ def test_one_registered_beside_its_loaded_base_shares_the_next_batch(create, hom
         assert "rank 16, on 14 projections" in create("a", "--parent", "short", "--lora", home / "a")
         create("b", "--model-dir", TINY, "--top-k", 7, "--lora", home / "b" / "adapter_model.safetensors")
         assert parents(server) == {"base": None, "short": None, "a": "base", "b": "base"}
-        assert server.engine._catalog._find("a").settings.top_k == 7
+        assert asyncio.run(server.engine.catalog.find("a")).settings.top_k == 7
         assert all(server.http.post("/load", json={"model": name}).is_success for name in "ab")
         assert_match(references, names := ["a", "base", "b"], start_all(server, names), 0.01)
         assert max(len(plan.work) for plan in backend.plans) == 3
@@ -77,7 +77,7 @@ def test_more_adapters_than_slots_take_turns_and_the_base_goes_past(references, 
         first = start_all(server, ["a"])
         wait_until(lambda: backend.steps.held)
         later = start_all(server, names := ["wide", "a", "b", "base", "wide"])
-        wait_until(lambda: len(server.core.channels) == 6)
+        wait_until(lambda: len(server.core.waiters) == 6)
         assert [channel.request.model.name for channel in server.core.sequences] == ["a", "base"]
         backend.steps.allow(None)
         assert_match(references, ["a"], first, 0.01)
@@ -92,7 +92,7 @@ def test_an_unload_ends_the_wait_for_a_slot(registry):
         first = start_all(server, ["a"])
         wait_until(lambda: backend.steps.held)
         waiting = start_all(server, ["b"])
-        wait_until(lambda: len(server.core.channels) == 2)
+        wait_until(lambda: len(server.core.waiters) == 2)
         unloading = asyncio.run_coroutine_threadsafe(server.engine.unload(), server.loop)
         assert isinstance(waiting.exception(), Unloaded) and isinstance(first.exception(), Unloaded)
         backend.steps.allow(None)
@@ -180,7 +180,7 @@ def test_a_program_registers_one_with_a_base_that_only_the_flag_named(home, refe
     catalog = Catalog(registry := tmp_path / "r.json", ModelSettings(load_in_8bit=True, top_k=3), str(TINY))
     for name, parent in [("a", "tiny-fp16"), ("a", "tiny-fp16"), ("b", "a")]:
         catalog.register_adapter(name, home / name, parent, owner="ann")
-    assert catalog._find("b").weights == catalog._find("tiny-fp16").weights
+    assert asyncio.run(catalog.find("b")).weights == asyncio.run(catalog.find("tiny-fp16")).weights
     stored = json.loads(registry.read_bytes())["models"]
     assert stored["tiny-fp16"]["settings"] == {"load_in_8bit": True} and stored["b"]["parent"] == "tiny-fp16"
     with pytest.raises(RegistryError, match="registered already"):

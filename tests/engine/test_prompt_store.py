@@ -105,7 +105,7 @@ def test_under_its_budgets_the_store_keeps_the_start_of_the_latest_conversation(
         for first in (5, 6):
             server.complete([first] * 200, max_tokens=1)
         server.http.post("/unload")
-        assert server.engine._shared.store.held_bytes == 4 * 16 * 2048
+        assert server.engine.prompt_store.held_bytes == 4 * 16 * 2048
         assert server.complete([6] * 200, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 6 * 16
     assert len(list(tmp_path.rglob("*.kv"))) == 6
 
@@ -140,7 +140,10 @@ def cached_tokens(server):
 def test_weights_overwritten_with_their_dates_put_back_get_none_of_the_old_pages(case, tmp_path, monkeypatch):
     folder, cache = variant(tmp_path / "m"), tmp_path / "cache"
     if case == "a file system without ctime":
-        monkeypatch.setattr("batching.checkpoint.safetensors.source.stamp_of", lambda path: path.stat().st_mtime_ns)
+        monkeypatch.setattr(
+            "batching.checkpoint.safetensors.source.files_stamp",
+            lambda paths: sum(path.stat().st_mtime_ns for path in paths) % 2**62,
+        )
     with serve(folder, cache_dir=cache) as server:
         assert cached_tokens(server) == 0
     before, is_small = fingerprint(folder), case == "an edit that samples miss"
