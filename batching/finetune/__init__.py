@@ -1,1 +1,1 @@
-"""Fine-tuning: uploaded files, their examples, and the life of a job."""
+"""LoRA fine-tuning: uploaded files, their training examples, and the life of a job."""

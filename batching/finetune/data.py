@@ -1,17 +1,22 @@
-"""Reads a file of conversations: OpenAI's or ShareGPT's, as JSON Lines or as a JSON array."""
+"""Reads a training file of conversations: OpenAI's or ShareGPT's, as JSON Lines or as a JSON array."""
 
 import codecs
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 from batching.errors import InvalidRequest
 
+CHUNK_BYTES = 1 << 20
+
+_SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
+_TEMPLATE_FIELDS = "tools", "chat_template_kwargs", "reasoning_effort"
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
 _REST_OF_LINE = re.compile(".*")
-_CHUNK_BYTES = 1 << 20
+_END_OF_FILE = ""
 _LONGEST_LITERAL = 16  # json reports a literal or an escape that is cut short at its start
 _TOO_LARGE = object()
 
@@ -34,126 +39,149 @@ def bad_record(line: int, cause: object) -> InvalidRequest:
     return InvalidRequest(f"Line {line}: {cause}")
 
 
-def read_chats(file: BinaryIO, most_characters: int) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """The line on which each record starts, and the record as the body of a chat request. None is one too large."""
-    for line, record in _records(_Window(file, most_characters)):
+def read_chats(file: BinaryIO, max_characters: int) -> Iterator[tuple[int, dict[str, Any] | None]]:
+    """Yields the line on which each record starts, and the record as a chat request's body, or None if too large."""
+    buffer = _TextBuffer(_decode(file), max_characters)
+    for line, record in _parse_records(buffer):
         try:
-            yield line, None if record is _TOO_LARGE else _chat(record)
+            body = None if record is _TOO_LARGE else _to_chat_body(record)
         except InvalidRequest as error:
             raise bad_record(line, error) from None
+        yield line, body
 
 
-def _chat(record: Any) -> dict[str, Any]:
+def _decode(file: BinaryIO) -> Iterator[str]:
+    """The file's text in chunks, in any encoding that json.loads takes."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    chunks = iter(partial(file.read, CHUNK_BYTES), b"")
+    return codecs.iterdecode(chunks, encoding)
+
+
+def _to_chat_body(record: Any) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InvalidRequest("A record must be a JSON object.")
     turns = record.get("messages") or record.get("conversations")
     if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
         raise InvalidRequest("A record needs `messages` or `conversations`, as a list of objects.")
-    _refuse(record, _RECORD_REFUSALS, "")
-    messages = [_message(turn) for turn in turns]
-    for place, message in enumerate(messages):
-        _refuse(message, _MESSAGE_REFUSALS, f"messages.{place}.")
+    _refuse_fields(record, _RECORD_REFUSALS, "")
+    messages = [_to_message(turn) for turn in turns]
+    for index, message in enumerate(messages):
+        _refuse_fields(message, _MESSAGE_REFUSALS, f"messages.{index}.")
         # A chat would take it as empty, and the job learn from that.
         if message.get("content") is None and message["role"] != "assistant":
-            raise InvalidRequest(f"messages.{place}: The message has no `content` or `value`.")
+            raise InvalidRequest(f"messages.{index}: The message has no `content` or `value`.")
     if record.get("system"):
-        prompts = [message["content"] for message in messages if message["role"] == "system"]
-        if not prompts:
+        system_prompts = [message["content"] for message in messages if message["role"] == "system"]
+        if not system_prompts:
             messages.insert(0, {"role": "system", "content": record["system"]})
-        elif record["system"] not in prompts:
+        elif record["system"] not in system_prompts:
             raise InvalidRequest("system: The messages have another system prompt. Keep one of the two.")
-    shaping = {name: record[name] for name in ("tools", "chat_template_kwargs", "reasoning_effort") if record.get(name)}
+    template_fields = {name: record[name] for name in _TEMPLATE_FIELDS if record.get(name)}
     if record.get("tool_choice") == "none":  # the only choice that changes the prompt
-        shaping.pop("tools", None)
-    return {"messages": messages, **shaping}
+        template_fields.pop("tools", None)
+    return {"messages": messages, **template_fields}
 
 
-def _refuse(fields: dict[str, Any], refusals: dict[str, str], where: str) -> None:
+def _refuse_fields(fields: dict[str, Any], refusals: dict[str, str], prefix: str) -> None:
     for name, value in fields.items():
         if name in refusals and value not in (None, "", []):
-            raise InvalidRequest(f"{where}{name}: {refusals[name]}")
+            raise InvalidRequest(f"{prefix}{name}: {refusals[name]}")
 
 
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    message = {{"from": "role", "value": "content"}.get(name, name): value for name, value in turn.items()}
+def _to_message(turn: dict[str, Any]) -> dict[str, Any]:
+    message = {_SHAREGPT_FIELDS.get(name, name): value for name, value in turn.items()}
     role = str(message.get("role")).strip().lower()
-    return message | {"role": _ROLES.get(role, role)}
+    message["role"] = _ROLES.get(role, role)
+    return message
 
 
-class _Window:
-    """It holds enough of a file's text for the next record, and knows the line on which that starts."""
+class _TextBuffer:
+    """A _TextBuffer holds enough of a file's text for the next record, and knows the line on which that starts."""
 
-    def __init__(self, file: BinaryIO, most_characters: int) -> None:
-        self.most_characters = most_characters
-        self.text, self.place, self.line = "", 0, 1
-        self.is_whole = False  # the text reaches the file's end
-        self.cut_columns = 0  # of the text's first line, which the window has left behind
-        self._file = file
-        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(file.read(4)))()
-        file.seek(0)
+    def __init__(self, chunks: Iterator[str], max_characters: int) -> None:
+        self.max_characters = max_characters
+        self.text = ""
+        self.position = 0
+        self.line = 1
+        self.reaches_end = False  # of the file
+        self.dropped_columns = 0  # of the text's first line, which are no longer in the buffer
+        self._chunks = chunks
+        self._fill()
 
-    def move_to(self, place: int) -> None:
-        self.line += self.text.count("\n", self.place, place)
-        self.place = place
-        while not self.is_whole and len(self.text) - self.place <= self.most_characters:
-            self._read()
+    def advance_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+        self._fill()
 
-    def skip(self, run: re.Pattern[str]) -> str:
-        """Returns the character that follows the run, or nothing at the file's end."""
+    def skip(self, pattern: re.Pattern[str]) -> str:
+        """Returns the character that follows what was skipped, or `_END_OF_FILE`."""
         while True:
-            found = run.match(self.text, self.place)
-            assert found
-            self.move_to(found.end())
-            if not found[0]:
-                return self.text[self.place : self.place + 1]
+            match = pattern.match(self.text, self.position)
+            assert match
+            self.advance_to(match.end())
+            if not match[0]:
+                return self.text[self.position : self.position + 1]
 
-    def _read(self) -> None:
-        chunk = self._file.read(_CHUNK_BYTES)
-        line_start = self.text.rfind("\n", 0, self.place) + 1
-        self.cut_columns = self.place - line_start + (0 if line_start else self.cut_columns)
-        self.text, self.place, self.is_whole = self.text[self.place :], 0, not chunk
-        try:
-            self.text += self._decoder.decode(chunk, self.is_whole)
-        except UnicodeDecodeError as error:
-            line = self.line + self.text.count("\n") + error.object.count(b"\n", 0, error.start)
-            raise bad_record(line, "It is not UTF-8. Save the file as such.") from None
+    def _fill(self) -> None:
+        while not self.reaches_end and len(self.text) - self.position <= self.max_characters:
+            self._drop_consumed_text()
+            try:
+                chunk = next(self._chunks, _END_OF_FILE)
+            except UnicodeDecodeError as error:
+                line = self.line + self.text.count("\n") + error.object.count(b"\n", 0, error.start)
+                raise bad_record(line, "It is not UTF-8. Save the file as such.") from None
+            self.text += chunk
+            self.reaches_end = chunk == _END_OF_FILE
+
+    def _drop_consumed_text(self) -> None:
+        line_start = self.text.rfind("\n", 0, self.position) + 1
+        if line_start:
+            self.dropped_columns = 0
+        self.dropped_columns += self.position - line_start
+        self.text = self.text[self.position :]
+        self.position = 0
 
 
-def _records(window: _Window) -> Iterator[tuple[int, Any]]:
+def _parse_records(buffer: _TextBuffer) -> Iterator[tuple[int, Any]]:
     """json.load would hold the whole file, and cannot say where a record starts."""
-    window.move_to(0)
-    in_array = window.skip(_GAP) == "["
+    in_array = buffer.skip(_SEPARATORS) == "["
     if in_array:
-        window.move_to(window.place + 1)
-    while window.skip(_GAP) not in (("", "]") if in_array else ("",)):
-        line = window.line
-        yield line, _record(window, in_array)
+        buffer.advance_to(buffer.position + 1)
+    terminators = (_END_OF_FILE, "]") if in_array else (_END_OF_FILE,)
+    while buffer.skip(_SEPARATORS) not in terminators:
+        line = buffer.line
+        yield line, _parse_record(buffer, in_array)
     if in_array:
-        if not window.skip(_GAP):
-            raise bad_record(window.line, "The file ends before its array's `]`.")
-        window.move_to(window.place + 1)
-        if window.skip(_GAP):
-            raise bad_record(window.line, "The record is not valid JSON: it follows the array's `]`.")
+        if buffer.skip(_SEPARATORS) == _END_OF_FILE:
+            raise bad_record(buffer.line, "The file ends before its array's `]`.")
+        buffer.advance_to(buffer.position + 1)
+        if buffer.skip(_SEPARATORS) != _END_OF_FILE:
+            raise bad_record(buffer.line, "The record is not valid JSON: it follows the array's `]`.")
 
 
-def _record(window: _Window, in_array: bool) -> Any:
-    text, start, most = window.text, window.place, window.most_characters
+def _parse_record(buffer: _TextBuffer, in_array: bool) -> Any:
+    start = buffer.position
     try:
-        record, end = json.JSONDecoder().raw_decode(text, start)
+        record, end = json.JSONDecoder().raw_decode(buffer.text, start)
     except json.JSONDecodeError as error:
-        is_cut = not window.is_whole and (
-            error.pos > len(text) - _LONGEST_LITERAL or error.msg.startswith("Unterminated string")
-        )
-        if not is_cut:
-            line = window.line + text.count("\n", start, error.pos)
-            column = error.colno + (window.cut_columns if error.lineno == 1 else 0)
-            where = f"line {line}, column {column}"
-            raise bad_record(window.line, f"The record is not valid JSON, at {where}: {error.msg}.") from None
-        if in_array or text.find("\n", start) >= 0:  # there is no telling where it ends
-            raise bad_record(window.line, f"The record has over {most:,} characters (--max-counted-size).") from None
-        window.skip(_REST_OF_LINE)
+        ran_out_of_text = error.pos > len(buffer.text) - _LONGEST_LITERAL or error.msg.startswith("Unterminated string")
+        if buffer.reaches_end or not ran_out_of_text:
+            raise _syntax_error(buffer, error) from None
+        if in_array or buffer.text.find("\n", start) >= 0:  # there is no telling where it ends
+            problem = f"The record has over {buffer.max_characters:,} characters (--max-counted-size)."
+            raise bad_record(buffer.line, problem) from None
+        buffer.skip(_REST_OF_LINE)
         return _TOO_LARGE
     except (RecursionError, ValueError):
-        raise bad_record(window.line, "The record is nested too deeply, or has too long a number.") from None
-    window.move_to(end)
-    return _TOO_LARGE if end - start > most else record
+        raise bad_record(buffer.line, "The record is nested too deeply, or has too long a number.") from None
+    buffer.advance_to(end)
+    return _TOO_LARGE if end - start > buffer.max_characters else record
+
+
+def _syntax_error(buffer: _TextBuffer, error: json.JSONDecodeError) -> InvalidRequest:
+    line = buffer.line + buffer.text.count("\n", buffer.position, error.pos)
+    column = error.colno
+    if error.lineno == 1:
+        column += buffer.dropped_columns
+    return bad_record(buffer.line, f"The record is not valid JSON, at line {line}, column {column}: {error.msg}.")

@@ -3,27 +3,30 @@
 import io
 from array import array
 from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
 
 from batching.finetune.disk import append
 from batching.types.training import Example
 
-_ITEM_BYTES = array("i").itemsize
+_INT_BYTES = array("i").itemsize
 
 
 class Dataset:
-    """It stores each example as its counts of spans and tokens, its spans, and its tokens. Its methods block."""
+    """A Dataset is a file of tokenized records, which can be read in any order. Its methods block.
+
+    A record is one conversation. It has several examples where the chat template rewrites earlier turns. An example is
+    stored as its counts of loss spans and of tokens, then the spans' starts and stops, then the tokens.
+    """
 
     def __init__(self, path: Path) -> None:
+        self.total_tokens = 0
+        self.max_example_tokens = 0
         self._path = path
         self._offsets = array("q", [0])  # where each record starts, and where the last one ends
         self._unwritten = array("i")
-        self.tokens = 0
-        self.longest = 0  # example, in tokens
 
     def __len__(self) -> int:
-        """In records. One has several examples where the template rewrites earlier turns."""
+        """In records."""
         return len(self._offsets) - 1
 
     @property
@@ -31,32 +34,39 @@ class Dataset:
         return self._offsets[-1]
 
     def add(self, record: list[Example]) -> None:
-        before = len(self._unwritten)
+        numbers = array("i")
         for example in record:
-            self._unwritten.extend((len(example.taught), len(example.tokens)))
-            self._unwritten.extend(chain(*((span.start, span.stop) for span in example.taught)))
-            self._unwritten.extend(example.tokens)
-            self.tokens += len(example.tokens)
-            self.longest = max(self.longest, len(example.tokens))
-        self._offsets.append(self.size_bytes + _ITEM_BYTES * (len(self._unwritten) - before))
+            numbers.extend((len(example.loss_spans), len(example.tokens)))
+            for span in example.loss_spans:
+                numbers.extend((span.start, span.stop))
+            numbers.extend(example.tokens)
+            self.total_tokens += len(example.tokens)
+            self.max_example_tokens = max(self.max_example_tokens, len(example.tokens))
+        self._unwritten += numbers
+        self._offsets.append(self.size_bytes + _INT_BYTES * len(numbers))
 
     def flush(self) -> None:
         append(self._path, self._unwritten.tobytes())
         self._unwritten = array("i")
 
-    def read(self, records: Iterable[int]) -> list[Example]:
+    def read(self, record_indices: Iterable[int]) -> list[Example]:
         examples = []
         with self._path.open("rb") as file:
-            for record in records:
-                file.seek(self._offsets[record])
-                while file.tell() < self._offsets[record + 1]:
-                    span_count, token_count = _numbers(file, 2)
-                    ends = _numbers(file, 2 * span_count)
-                    examples.append(Example(_numbers(file, token_count), tuple(map(range, ends[::2], ends[1::2]))))
+            for index in record_indices:
+                file.seek(self._offsets[index])
+                while file.tell() < self._offsets[index + 1]:
+                    examples.append(_read_example(file))
         return examples
 
 
-def _numbers(file: io.BufferedReader, count: int) -> "array[int]":
+def _read_example(file: io.BufferedReader) -> Example:
+    span_count, token_count = _read_ints(file, 2)
+    bounds = _read_ints(file, 2 * span_count)
+    loss_spans = tuple(map(range, bounds[::2], bounds[1::2]))
+    return Example(_read_ints(file, token_count), loss_spans)
+
+
+def _read_ints(file: io.BufferedReader, count: int) -> "array[int]":
     numbers = array("i")
     numbers.fromfile(file, count)
     return numbers

@@ -1,4 +1,4 @@
-"""Writes that only the server's user can read, and that a crash or a full disk leaves whole."""
+"""The store's file operations: private to the server's user, and recoverable after a crash or a full disk."""
 
 import asyncio
 import errno
@@ -9,18 +9,20 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
-from batching.types.backend import T
+from batching.atomic import TEMPORARY_SUFFIX, sync
 
 log = logging.getLogger(__name__)
 
-DRAFT_SUFFIX = ".new"
-_OLD_SUFFIX = ".old"
-_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+T = TypeVar("T")
+
+_BACKUP_SUFFIX = ".old"
+_GROUP_AND_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
 async def run_to_end(work: Callable[[], T]) -> T:
-    """On a thread. A cancelled task waits for it, so that nothing is written after the task has ended."""
+    """Runs `work` on a thread. A cancelled task waits for it, so that nothing is written after the task has ended."""
     running = asyncio.ensure_future(asyncio.to_thread(work))
     try:
         return await asyncio.shield(running)
@@ -35,7 +37,7 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def explain_disk(error: OSError) -> str:
-    """Without the path, which is none of a tenant's business."""
+    """A message without the path, which is none of a tenant's business."""
     problem = "is full" if is_disk_full(error) else "cannot be used"
     return f"The server's disk for files and jobs {problem}: {error.strerror or type(error).__name__}."
 
@@ -46,7 +48,7 @@ def append(path: Path, content: bytes) -> None:
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, if it is there."""
+    """Removes a file or a folder, if it is there."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -54,88 +56,77 @@ def remove(path: Path) -> None:
 
 
 def size_of(path: Path) -> int:
-    """A server that holds the store may be removing files meanwhile."""
     size_bytes = 0
-    for each in _tree(path):
-        with suppress(FileNotFoundError):
-            size_bytes += each.stat().st_size if each.is_file() else 0
+    for entry in _walk(path):
+        with suppress(FileNotFoundError):  # a server that holds the store may be removing files meanwhile
+            if entry.is_file():
+                size_bytes += entry.stat().st_size
     return size_bytes
 
 
 def make_private(path: Path) -> None:
-    """With all that lies in it."""
-    for each in _tree(path):
+    """Shuts other users out of a file, or out of a folder and all that lies in it."""
+    for entry in _walk(path):
+        is_root = entry == path
         try:
-            mode = each.stat().st_mode
-            if mode & _OTHERS and (each == path or not each.is_symlink()):
-                each.chmod(stat.S_IMODE(mode) & ~_OTHERS)
+            mode = entry.stat().st_mode
+            if mode & _GROUP_AND_OTHERS and (is_root or not entry.is_symlink()):
+                entry.chmod(stat.S_IMODE(mode) & ~_GROUP_AND_OTHERS)
         except FileNotFoundError:
             pass
         except OSError as error:
-            if each == path:
+            if is_root:
                 log.warning("Other users may be able to read %s, whose mode cannot be changed: %s", path, error)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives the path of a draft, a file or a folder, which takes the place of `path` once it is on the disk."""
-    draft = path.with_name(path.name + DRAFT_SUFFIX)
-    remove(draft)
+def replace_folder(folder: Path) -> Iterator[Path]:
+    """Gives a path at which to make a folder, which takes the place of `folder` unless the block raises.
+
+    `atomic_write` cannot do this, as a rename cannot replace a folder. So the old one steps aside first, and
+    `recover_folder` puts it back if a crash comes in between.
+    """
+    temporary = folder.with_name(folder.name + TEMPORARY_SUFFIX)
+    backup = folder.with_name(folder.name + _BACKUP_SUFFIX)
+    remove(temporary)
     try:
-        yield draft
-        publish(draft, path)
+        yield temporary
+        make_private(temporary)
+        for entry in _walk(temporary):
+            sync(entry)
+        if folder.is_dir():
+            remove(backup)
+            folder.rename(backup)
+            try:
+                temporary.rename(folder)
+            finally:
+                _drop_or_restore_backup(backup)
+        else:
+            temporary.replace(folder)
+        sync(folder.parent)
     finally:
-        remove(draft)
+        remove(temporary)
 
 
-def publish(draft: Path, path: Path) -> None:
-    make_private(draft)
-    for each in _tree(draft):
-        _sync(each)
-    if path.is_dir():  # a rename cannot replace a folder
-        old = path.with_name(path.name + _OLD_SUFFIX)
-        remove(old)
-        path.rename(old)
-        try:
-            draft.rename(path)
-        finally:
-            _settle(old)
-    else:
-        draft.replace(path)
-    _sync(path.parent)
+def recover_folder(folder: Path) -> None:
+    """Clears up after the writes in this folder that a crash has cut short."""
+    for backup in folder.glob(f"*{_BACKUP_SUFFIX}"):
+        _drop_or_restore_backup(backup)
+    for temporary in folder.glob(f"*{TEMPORARY_SUFFIX}"):
+        remove(temporary)
 
 
-def recover(folder: Path) -> None:
-    """Clears up after the writes that a crash has cut short."""
-    for old in folder.glob(f"*{_OLD_SUFFIX}"):
-        _settle(old)
-    for draft in folder.glob(f"*{DRAFT_SUFFIX}"):
-        remove(draft)
-
-
-def _settle(old: Path) -> None:
+def _drop_or_restore_backup(backup: Path) -> None:
     """The old version goes only if the new one has taken its place."""
-    path = old.with_suffix("")
-    if path.exists():
-        remove(old)
+    original = backup.with_suffix("")
+    if original.exists():
+        remove(backup)
     else:
-        old.rename(path)
+        backup.rename(original)
 
 
-def _sync(path: Path) -> None:
-    if not path.is_dir():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-        return
-    with suppress(OSError):  # not every file system can sync a folder
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _tree(path: Path) -> Iterator[Path]:
+def _walk(path: Path) -> Iterator[Path]:
     yield path
-    for folder, folders, files in os.walk(path):
-        yield from (Path(folder, name) for name in (*folders, *files))
+    for parent, folders, files in os.walk(path):
+        for name in (*folders, *files):
+            yield Path(parent, name)

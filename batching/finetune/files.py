@@ -1,12 +1,13 @@
-"""Uploaded files, and the results of jobs."""
+"""The files of /v1/files: uploads, and the results of jobs."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from batching.atomic import TEMPORARY_SUFFIX, atomic_write
 from batching.errors import NotFound
-from batching.finetune.disk import DRAFT_SUFFIX, append, publish, recover, remove, run_to_end
+from batching.finetune.disk import append, recover_folder, remove, run_to_end
 from batching.finetune.quota import Quota
 from batching.finetune.records import StoredFile, new_id, read_records, write_records
 from batching.types.caller import current_caller
@@ -14,7 +15,7 @@ from batching.types.caller import current_caller
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """It is a file that is still being written."""
+    """A Draft is a file that is still being written, under a temporary name."""
 
     id: str
     tenant: str
@@ -26,24 +27,25 @@ class Draft:
 
 
 class Files:
-    """It keeps each file's content under its id, and its record beside that."""
+    """A Files keeps each file's content under its id, and its record beside that."""
 
     def __init__(self, folder: Path, quota: Quota) -> None:
-        self.folder, self._quota = folder, quota
-        self._files: dict[str, StoredFile] = {}
+        self.folder = folder
+        self._quota = quota
+        self._records: dict[str, StoredFile] = {}
 
-    def read(self) -> list[StoredFile]:
-        """From the disk. It blocks."""
+    def read_records(self) -> list[StoredFile]:
+        """It blocks."""
         return list(read_records(StoredFile, self.folder.glob("*.json")))
 
-    def reset(self, files: Iterable[StoredFile]) -> None:
-        self._files = {}
-        for file in files:
-            self._list(file)
+    def reset(self, records: Iterable[StoredFile]) -> None:
+        self._records = {}
+        for record in records:
+            self._register(record)
 
     def recover(self) -> None:
         """Removes the uploads that a crash has cut short. It blocks."""
-        recover(self.folder)
+        recover_folder(self.folder)
         for path in self.folder.glob("file-*"):
             if not path.suffix and not path.with_suffix(".json").exists():
                 remove(path)
@@ -51,56 +53,56 @@ class Files:
     def path(self, file_id: str) -> Path:
         return self.folder / file_id
 
-    def exists(self, file_id: str) -> bool:
-        return file_id in self._files
-
     def visible(self) -> list[StoredFile]:
-        """To the caller, newest first."""
-        files = (file for file in self._files.values() if current_caller().may_see(file.tenant))
-        return sorted(files, key=lambda file: -file.created_at)
+        """The files that the caller may see, newest first."""
+        records = [record for record in self._records.values() if current_caller().may_see(record.tenant)]
+        return sorted(records, key=lambda record: -record.created_at)
 
     def get(self, file_id: str) -> StoredFile:
-        file = self._files.get(file_id)
-        if not (file and current_caller().may_see(file.tenant)):
+        record = self._records.get(file_id)
+        if not (record and current_caller().may_see(record.tenant)):
             raise NotFound(f"No file has the id {file_id!r}. Upload it to /v1/files, and use the id that comes back.")
-        return file
+        return record
 
     @asynccontextmanager
     async def drafting(self, tenant: str, file_id: str | None = None) -> AsyncIterator[Draft]:
-        """Nothing is left of the draft, unless it is added."""
+        """Gives a new file to write. Nothing is left of it, unless the block hands it to `add`."""
         file_id = file_id or new_id("file")
-        draft = Draft(file_id, tenant, self.folder / (file_id + DRAFT_SUFFIX))
         try:
-            yield draft
+            yield Draft(file_id, tenant, self.path(file_id + TEMPORARY_SUFFIX))
         finally:
-            if not self.exists(file_id):
+            if file_id not in self._records:
                 await self.delete(file_id, tenant)
 
-    def reserve(self, draft: Draft, size_bytes: int) -> None:
-        self._quota.reserve(draft.tenant, draft.id, size_bytes, "file")
+    def reserve(self, pending: Draft, size_bytes: int) -> None:
+        self._quota.reserve(pending.tenant, pending.id, size_bytes, "file")
 
-    async def add(self, draft: Draft, filename: str, purpose: str) -> StoredFile:
+    async def add(self, pending: Draft, filename: str, purpose: str) -> StoredFile:
         def write() -> StoredFile:
-            draft.write(b"")  # an empty upload has written nothing
-            size_bytes, path = draft.path.stat().st_size, self.path(draft.id)
-            file = StoredFile(id=draft.id, tenant=draft.tenant, filename=filename, purpose=purpose, bytes=size_bytes)
-            publish(draft.path, path)
-            write_records(path.with_suffix(".json"), [file])
-            return file
+            pending.write(b"")  # an empty upload has written nothing
+            size_bytes = pending.path.stat().st_size
+            record = StoredFile(
+                id=pending.id, tenant=pending.tenant, filename=filename, purpose=purpose, bytes=size_bytes
+            )
+            path = self.path(pending.id)
+            with atomic_write(path) as temporary:
+                pending.path.replace(temporary)
+            write_records(path.with_suffix(".json"), [record])
+            return record
 
-        file = await run_to_end(write)
-        self._list(file)
-        return file
+        record = await run_to_end(write)
+        self._register(record)
+        return record
 
     async def delete(self, file_id: str, tenant: str) -> None:
         def erase() -> None:
-            for suffix in (".json", "", DRAFT_SUFFIX):
+            for suffix in (".json", "", TEMPORARY_SUFFIX):
                 remove(self.path(file_id + suffix))
 
-        self._files.pop(file_id, None)  # first, so that no job is made with it meanwhile
+        self._records.pop(file_id, None)  # first, so that no job is made with it meanwhile
         self._quota.release(tenant, file_id)
         await run_to_end(erase)
 
-    def _list(self, file: StoredFile) -> None:
-        self._files[file.id] = file
-        self._quota.record(file.tenant, file.id, file.bytes)
+    def _register(self, record: StoredFile) -> None:
+        self._records[record.id] = record
+        self._quota.set_size(record.tenant, record.id, record.bytes)

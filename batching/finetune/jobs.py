@@ -1,4 +1,4 @@
-"""What a caller can do with jobs: make, stop, resume, move, merge and delete them."""
+"""What a caller can do with jobs: create, stop, resume, rebase, merge and delete them."""
 
 import asyncio
 import contextvars
@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 from batching.engine.engine import Engine
 from batching.errors import InvalidRequest, NotFound, QueueFull, Unavailable
-from batching.finetune.base import checked_fingerprint, move_adapters, trainable_config
-from batching.finetune.disk import explain_disk, replacing, run_to_end
+from batching.finetune.base_model import check_base_unchanged, rebase_adapters, trainable_config
+from batching.finetune.dataset_builder import ParseChat
+from batching.finetune.disk import explain_disk, replace_folder, run_to_end
 from batching.finetune.journal import Journal
 from batching.finetune.memory import saved_bytes
-from batching.finetune.reader import Parse
-from batching.finetune.records import Job, StoredFile, new_id
-from batching.finetune.store import Store, store_folder
-from batching.finetune.worker import Worker
+from batching.finetune.records import JobRecord, StoredFile, new_id
+from batching.finetune.store import FineTuningStore, store_folder
+from batching.finetune.worker import JobWorker
 from batching.registry.catalog import Catalog
 from batching.registry.fingerprint import fingerprint
 from batching.text.replies import Replies
@@ -31,11 +31,13 @@ log = logging.getLogger(__name__)
 
 TAKEOVER_POLL_S = 2.0
 _SHOWN_JOBS = 6
-_DATA_FIELDS = "training_file", "validation_file"
 
 
 class Jobs:
-    """It holds the store from the first request for it, or from the start if jobs are left to do."""
+    """A Jobs carries out the API's requests for fine-tuning, and keeps a task for each active job.
+
+    It holds the store from the first request for it, or from the start if jobs are left to do.
+    """
 
     def __init__(
         self,
@@ -44,15 +46,19 @@ class Jobs:
         replies: Replies,
         backend: Backend,
         training: TrainingBackend,
-        parse: Parse,
+        parse_chat: ParseChat,
     ) -> None:
-        self._catalog, self._engine, self._replies, self._training = catalog, engine, replies, training
-        self._store = Store(store_folder(catalog.registry), replies.limits.max_stored_size)
+        self._catalog = catalog
+        self._engine = engine
+        self._replies = replies
+        self._training = training
+        self._store = FineTuningStore(store_folder(catalog.registry), replies.limits.max_stored_size)
         self.files = self._store.files
-        self._worker = Worker(catalog, engine, replies, backend, training, parse, self.files)
+        self._worker = JobWorker(catalog, engine, replies, backend, training, parse_chat, self.files)
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._resuming: set[str] = set()
-        self._opening, self._merging = asyncio.Lock(), asyncio.Lock()
+        self._resuming: set[str] = set()  # jobs that already count as unfinished again
+        self._open_lock = asyncio.Lock()
+        self._merge_lock = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -63,22 +69,25 @@ class Jobs:
         finally:
             takeover.cancel()
             await asyncio.wait([takeover])
-            await asyncio.gather(*map(self._stop, list(self._tasks)))
+            await asyncio.gather(*map(self._cancel_task, list(self._tasks)))
             self._store.release()
 
     async def open(self, *, create: bool = False) -> None:
         """Before any use of files or jobs. Raises `Unavailable` while another server holds them."""
-        async with self._opening:
-            if self._store.is_claimed or not (create or await asyncio.to_thread(self._store.folder.exists)):
+        async with self._open_lock:
+            if self._store.is_claimed:
+                return
+            if not create and not await asyncio.to_thread(self._store.folder.exists):
                 return
             await self._store.claim()
             for journal in self._store.journals.values():
                 if journal.job.is_active:
-                    self._start(journal)
+                    self._start_task(journal)
 
     def visible(self) -> list[Journal]:
-        """To the caller, newest first."""
-        return [each for each in reversed(self._store.journals.values()) if current_caller().may_see(each.job.tenant)]
+        """The jobs that the caller may see, newest first."""
+        journals = reversed(self._store.journals.values())
+        return [journal for journal in journals if current_caller().may_see(journal.job.tenant)]
 
     def get(self, job_id: str) -> Journal:
         journal = self._store.journals.get(job_id)
@@ -87,25 +96,32 @@ class Jobs:
         return journal
 
     def progress(self) -> list[dict[str, Any]]:
-        """Without the jobs that another server is running, which have moved on since they were read."""
-        known = (each for each in self.visible() if self._store.is_claimed or not each.job.is_active)
-        shown = sorted(known, key=lambda journal: journal.is_finished)
-        return [each.progress() for place, each in enumerate(shown) if place < _SHOWN_JOBS or not each.is_finished]
+        """For the status page: all unfinished jobs, and the newest finished ones that there is room for."""
+        journals = self.visible()
+        if not self._store.is_claimed:  # jobs that another server is running have moved on since they were read
+            journals = [journal for journal in journals if not journal.job.is_active]
+        unfinished = [journal for journal in journals if not journal.is_finished]
+        finished = [journal for journal in journals if journal.is_finished]
+        room = max(0, _SHOWN_JOBS - len(unfinished))
+        return [journal.progress() for journal in unfinished + finished[:room]]
 
-    async def create(self, model_name: str, suffix: str, chosen: Hyperparameters, **fields: Any) -> Journal:
+    async def create(self, model_name: str, suffix: str, hyperparameters: Hyperparameters, **fields: Any) -> Journal:
         model = await self._describe(model_name)
-        config = await asyncio.to_thread(trainable_config, model, chosen)
+        config = await asyncio.to_thread(trainable_config, model, hyperparameters)
         fields["fingerprint"] = await asyncio.to_thread(fingerprint, model.weights.path)
-        job_id, tenant = new_id("ftjob"), current_caller().tenant
+        job_id = new_id("ftjob")
+        tenant = current_caller().tenant
         name = re.sub(r"[\s:]+", "-", f"{model.name}-{suffix or 'ft'}") + f":{job_id[-8:]}"
-        job = Job(id=job_id, tenant=tenant, model=model.name, name=name, hyperparameters=chosen, **fields)
+        job = JobRecord(
+            id=job_id, tenant=tenant, model=model.name, name=name, hyperparameters=hyperparameters, **fields
+        )
         # Nothing is awaited between these checks and the listing, so no other request can slip in.
         self._check_files(job)
-        self._check_count(tenant)
-        journal = self._store.begin(job, saved_bytes(config, chosen))
+        self._check_job_limit(tenant)
+        journal = self._store.reserve_job(job, saved_bytes(config, hyperparameters))
         async with journal.lock:
-            await self._store.write(journal)
-            self._start(journal)
+            await self._store.write_job(journal)
+            self._start_task(journal)
         return journal
 
     async def cancel(self, job_id: str) -> Journal:
@@ -117,63 +133,67 @@ class Jobs:
         return await self._interrupt(job_id, "paused")
 
     async def resume(self, job_id: str) -> Journal:
-        async with self._changing(job_id) as journal:
+        async with self._locked(job_id) as journal:
             job = journal.job
             if job.status not in ("failed", "paused"):
                 raise InvalidRequest(f"Only a failed or paused job can be resumed, and this one is {job.status}.")
-            await asyncio.to_thread(checked_fingerprint, job, await self._describe(job.model))
+            model = await self._describe(job.model)
+            await asyncio.to_thread(check_base_unchanged, job, model)
             self._check_files(job)
             if journal.is_finished:
-                self._check_count(job.tenant)
+                self._check_job_limit(job.tenant)
             self._resuming.add(job_id)
             try:
-                await journal.note("The job was resumed.")
-                await journal.change(status="queued", finished_at=None, error=None)
+                await journal.add_event("The job was resumed.")
+                await journal.update(status="queued", finished_at=None, error=None)
             finally:
                 self._resuming.remove(job_id)
-            self._start(journal)
+            self._start_task(journal)
             return journal
 
     async def rebase(self, job_id: str) -> Journal:
-        """Moves the job, its save and its adapters to the weights that its base has now."""
-        async with self._changing(job_id) as journal:
+        """Moves the job, its training state and its adapters to the weights that its base has now."""
+        async with self._locked(job_id) as journal:
             job = journal.job
             if job.is_active:
                 raise InvalidRequest(f"The job is {job.status}. Pause it, or wait for its end.")
             model = await self._describe(job.model)
-            found = await run_to_end(lambda: move_adapters(job, journal.adapters(), model))
-            if found != job.fingerprint:
-                await journal.change(fingerprint=found, is_merge_outdated=True)
-                await journal.note(f"The job was moved to the weights that {job.model} has now.")
+            new_fingerprint = await run_to_end(lambda: rebase_adapters(job, journal.saved_adapters(), model))
+            if new_fingerprint != job.fingerprint:
+                await journal.update(fingerprint=new_fingerprint, is_merge_outdated=True)
+                await journal.add_event(f"The job was moved to the weights that {job.model} has now.")
             return journal
 
     async def merge(self, job_id: str) -> Path:
-        def write() -> None:
-            checked_fingerprint(job, model)
-            ends = model.end_tokens | self._replies.tokenizer(model.weights).end_tokens
-            with replacing(journal.merged) as draft:
-                self._training.merge(model.weights.path, journal.adapter(job.total_steps), draft, ends)
+        """Returns the folder of the base model with the job's adapter merged in, which it writes if need be."""
 
-        async with self._changing(job_id) as journal, self._merging:
+        def write(journal: Journal, model: ModelInfo) -> None:
+            job = journal.job
+            check_base_unchanged(job, model)
+            end_tokens = model.end_tokens | self._replies.tokenizer(model.weights).end_tokens
+            with replace_folder(journal.merged_folder) as folder:
+                self._training.merge(model.weights.path, journal.adapter(job.total_steps), folder, end_tokens)
+
+        async with self._locked(job_id) as journal, self._merge_lock:
             job = journal.job
             if job.status != "succeeded":
                 raise InvalidRequest(f"Only a job that has succeeded can be merged, and this one is {job.status}.")
-            if job.is_merge_outdated or not await asyncio.to_thread(journal.merged.exists):
+            if job.is_merge_outdated or not await asyncio.to_thread(journal.merged_folder.exists):
                 model = await self._describe(job.model)
-                await run_to_end(write)
-                await journal.change(is_merge_outdated=False)
-            return journal.merged
+                await run_to_end(lambda: write(journal, model))
+                await journal.update(is_merge_outdated=False)
+            return journal.merged_folder
 
     async def delete(self, job_id: str) -> None:
-        """With its adapters, its merged model, their names, and its results."""
-        async with self._changing(job_id) as journal:
+        """Deletes a job with its adapters, its merged model, their names, and its results."""
+        async with self._locked(job_id) as journal:
             if not journal.is_finished:
                 raise InvalidRequest(f"The job is {journal.job.status}. Cancel it first, or wait for its end.")
-            await self._store.delete(journal, self._catalog.unregister_adapters)
+            await self._store.delete_job(journal, self._catalog.unregister_adapters)
 
     async def delete_file(self, file: StoredFile) -> None:
         for job in self._unfinished():
-            if file.id in (job.training_file, job.validation_file):
+            if file.id in job.data_files.values():
                 which = f"The job {job.id}" if current_caller().may_see(job.tenant) else "An admin's job"
                 raise InvalidRequest(f"{which} still needs this file. Wait for it, or cancel it.")
         await self.files.delete(file.id, file.tenant)
@@ -190,7 +210,8 @@ class Jobs:
             await asyncio.sleep(TAKEOVER_POLL_S)
 
     @asynccontextmanager
-    async def _changing(self, job_id: str) -> AsyncIterator[Journal]:
+    async def _locked(self, job_id: str) -> AsyncIterator[Journal]:
+        """Gives the job to one request at a time."""
         async with self.get(job_id).lock:
             journal = self.get(job_id)  # it may have been deleted meanwhile
             if not journal.job.is_active and job_id in self._tasks:  # it is still clearing up
@@ -198,8 +219,8 @@ class Jobs:
             yield journal
 
     async def _interrupt(self, job_id: str, status: Literal["cancelled", "paused"]) -> Journal:
-        async with self._changing(job_id) as journal:
-            await self._stop(job_id)
+        async with self._locked(job_id) as journal:
+            await self._cancel_task(job_id)
             if journal.is_finished or journal.job.status == status:
                 raise InvalidRequest(f"The job cannot be {status}, as its status is already {journal.job.status}.")
             try:
@@ -210,35 +231,33 @@ class Jobs:
             return journal
 
     async def _describe(self, name: str) -> ModelInfo:
-        """As the caller, who must be allowed to use it."""
+        """Describes a model as the caller, who must be allowed to use it."""
         return await self._replies.in_time(self._engine.describe(name))
 
-    def _unfinished(self) -> list[Job]:
+    def _unfinished(self) -> list[JobRecord]:
         journals = self._store.journals.values()
-        return [each.job for each in journals if not each.is_finished or each.job.id in self._resuming]
+        return [journal.job for journal in journals if not journal.is_finished or journal.job.id in self._resuming]
 
-    def _check_files(self, job: Job) -> None:
-        for field in _DATA_FIELDS:
+    def _check_files(self, job: JobRecord) -> None:
+        for field, file_id in job.data_files.items():
             try:
-                if getattr(job, field) is not None:
-                    self.files.get(getattr(job, field))
+                self.files.get(file_id)
             except NotFound as error:
                 raise InvalidRequest(f"{field}: {error}", field) from None
 
-    def _check_count(self, tenant: str) -> None:
-        most = self._replies.limits.max_jobs
-        if sum(job.tenant == tenant for job in self._unfinished()) >= most:
-            raise QueueFull(f"You have {most} unfinished jobs already (--max-jobs). Wait for one, or cancel one.")
+    def _check_job_limit(self, tenant: str) -> None:
+        max_jobs = self._replies.limits.max_jobs
+        if sum(job.tenant == tenant for job in self._unfinished()) >= max_jobs:
+            raise QueueFull(f"You have {max_jobs} unfinished jobs already (--max-jobs). Wait for one, or cancel one.")
 
-    def _start(self, journal: Journal) -> None:
-        """As the server itself, now and after a restart."""
+    def _start_task(self, journal: Journal) -> None:
+        """The empty context makes the job run as the server itself, now and after a restart."""
         job_id = journal.job.id
         self._tasks[job_id] = asyncio.create_task(self._worker.run(journal), context=contextvars.Context())
         self._tasks[job_id].add_done_callback(lambda _: self._tasks.pop(job_id))
 
-    async def _stop(self, job_id: str) -> None:
-        task = self._tasks.get(job_id)
-        if task:
+    async def _cancel_task(self, job_id: str) -> None:
+        if task := self._tasks.get(job_id):
             if not task.cancelling():  # a second time would cut short its cleaning up
                 task.cancel()
             await asyncio.wait([task])

@@ -3,45 +3,55 @@
 from dataclasses import dataclass
 
 from batching.layers.projections import targeted
-from batching.layers.specs import AttentionSpec, DecoderConfig
+from batching.layers.specs import DecoderConfig
 from batching.types.training import LOGITS_AT_ONCE, WEIGHTS_AT_ONCE, Hyperparameters
 
-CHECKPOINTS = 3  # the last epochs' adapters get names, as at OpenAI
+KEPT_CHECKPOINTS = 3  # the last epochs' adapters get names, as at OpenAI
 STEP_BYTES = 512  # of a step's event and its row in the results
-_MOST_DEQUANTIZED_BYTES = 1 << 30
+MAX_DEQUANTIZED_BYTES = 1 << 30
+_FLOAT32_BYTES = 4
 
 
-def trained_weights(config: DecoderConfig, chosen: Hyperparameters) -> int:
-    return chosen.lora_rank * sum(map(sum, targeted(config, chosen.target_modules).values()))
+def count_lora_parameters(config: DecoderConfig, hyperparameters: Hyperparameters) -> int:
+    shapes = targeted(config, hyperparameters.target_modules).values()
+    return hyperparameters.lora_rank * sum(sum(shape) for shape in shapes)
 
 
-def saved_bytes(config: DecoderConfig, chosen: Hyperparameters) -> int:
-    """Of the adapters, and of a state that holds the weights and their two moments, all in float32."""
-    return 4 * trained_weights(config, chosen) * (3 + min(CHECKPOINTS, chosen.n_epochs))
+def saved_bytes(config: DecoderConfig, hyperparameters: Hyperparameters) -> int:
+    """The size of a job's adapters, and of its training state, which holds the parameters and their two moments."""
+    copies = 3 + min(KEPT_CHECKPOINTS, hyperparameters.n_epochs)
+    return copies * _FLOAT32_BYTES * count_lora_parameters(config, hyperparameters)
 
 
 @dataclass(frozen=True, slots=True)
 class TrainingMemory:
+    """A TrainingMemory estimates the device memory that a job needs, for each size of a micro-batch."""
+
     config: DecoderConfig
-    chosen: Hyperparameters
-    item_bytes: int
-    longest: int  # example, in tokens
+    hyperparameters: Hyperparameters
+    item_bytes: int  # of an activation
+    max_example_tokens: int
 
     @property
     def keeps_dequantized(self) -> bool:
-        return self.config.weights * self.item_bytes <= _MOST_DEQUANTIZED_BYTES
+        return self.config.weights * self.item_bytes <= MAX_DEQUANTIZED_BYTES
 
     def size_bytes(self, batch_tokens: int) -> int:
-        config, hidden, item = self.config, self.config.hidden, self.item_bytes
-        # Each has a gradient, two moments and the optimizer's scratch, all in float32.
-        trained = 20 * trained_weights(config, self.chosen)
-        dequantized = item * (config.weights if self.keeps_dequantized else 3 * WEIGHTS_AT_ONCE)
-        checkpoints = item * len(config.layers) * (hidden + 2 * config.layer_input_width)
-        one_layer = 4 * item * max(sum(each.live_width(hidden) for each in layer) for layer in config.layers)
-        # With sinks, transformers holds all scores. Elsewhere it holds at most a mask.
-        heads = max(
-            (each.heads.count for each in config.blocks if isinstance(each, AttentionSpec) and each.sinks), default=0
+        config = self.config
+        # Each parameter has a gradient, two moments and the optimizer's scratch.
+        lora_bytes = 5 * _FLOAT32_BYTES * count_lora_parameters(config, self.hyperparameters)
+        dequantized_weights = config.weights if self.keeps_dequantized else 3 * WEIGHTS_AT_ONCE
+        logits_bytes = 16 * min(LOGITS_AT_ONCE, batch_tokens * config.vocabulary)
+        return (
+            lora_bytes + self.item_bytes * dequantized_weights + logits_bytes + batch_tokens * self._bytes_per_token()
         )
-        scores = self.longest * (16 * heads + 2 * item)
-        logits = 16 * min(LOGITS_AT_ONCE, batch_tokens * config.vocabulary)
-        return trained + dequantized + logits + batch_tokens * (checkpoints + one_layer + 48 * hidden + scores)
+
+    def _bytes_per_token(self) -> int:
+        config = self.config
+        checkpointed_bytes = self.item_bytes * len(config.layers) * (config.hidden + 2 * config.layer_input_width)
+        layer_widths = [sum(block.live_width(config.hidden) for block in layer) for layer in config.layers]
+        widest_layer_bytes = 4 * self.item_bytes * max(layer_widths)
+        # With attention sinks, transformers holds all scores. Elsewhere it holds at most a mask.
+        heads_with_sinks = max((block.heads.count for block in config.attention_blocks if block.sinks), default=0)
+        scores_bytes = self.max_example_tokens * (16 * heads_with_sinks + 2 * self.item_bytes)
+        return checkpointed_bytes + widest_layer_bytes + 48 * config.hidden + scores_bytes

@@ -1,44 +1,46 @@
-"""How much each tenant has stored."""
+"""How much each tenant has stored, and may store."""
 
 from collections import Counter
 
 from batching.errors import InvalidRequest
 
-LEAST_BYTES = 1 << 20  # that a file or a job counts for, which bounds their number
+_MIB = 1 << 20
 _GIB = 1 << 30
+_MIN_ITEM_BYTES = _MIB  # that a file or a job counts for, which bounds their number
 
 
 class Quota:
-    """It counts the bytes of each file and job, with those that are still to be written. The event loop owns it."""
+    """A Quota counts the bytes of each file and job, with those still to be written. The event loop owns it."""
 
-    def __init__(self, most_gib: float) -> None:
-        self._most_gib = most_gib
-        self._sizes: dict[str, int] = {}  # by the id of a file or a job
-        self._used = Counter[str]()  # by tenant
+    def __init__(self, limit_gib: float) -> None:
+        self._limit_gib = limit_gib
+        self._bytes_by_item: dict[str, int] = {}  # by the id of a file or a job
+        self._bytes_by_tenant = Counter[str]()
 
     def reserve(self, tenant: str, item: str, size_bytes: int, field: str | None = None) -> None:
-        """Raises the item's size to at least this, if the tenant has room."""
-        size_bytes, held_bytes = max(size_bytes, LEAST_BYTES), self._sizes.get(item, 0)
-        if size_bytes <= held_bytes:
+        """Grows the item's size to at least this, or raises if the tenant has no room."""
+        size_bytes = max(size_bytes, _MIN_ITEM_BYTES)
+        current_bytes = self._bytes_by_item.get(item, 0)
+        if size_bytes <= current_bytes:
             return
-        others_bytes = self._used[tenant] - held_bytes
-        if others_bytes + size_bytes > self._most_gib * _GIB:
+        others_bytes = self._bytes_by_tenant[tenant] - current_bytes
+        if others_bytes + size_bytes > self._limit_gib * _GIB:
             raise InvalidRequest(
-                f"This needs {size_bytes / 2**20:,.0f} MiB, and your other files and jobs take "
-                f"{others_bytes / 2**20:,.0f} MiB of {self._most_gib:g} GiB (--max-stored-size). Delete some.",
+                f"This needs {size_bytes / _MIB:,.0f} MiB, and your other files and jobs take "
+                f"{others_bytes / _MIB:,.0f} MiB of {self._limit_gib:g} GiB (--max-stored-size). Delete some.",
                 field,
             )
-        self.record(tenant, item, size_bytes)
+        self.set_size(tenant, item, size_bytes)
 
-    def record(self, tenant: str, item: str, size_bytes: int) -> None:
-        """The size of what is on the disk already."""
+    def set_size(self, tenant: str, item: str, size_bytes: int) -> None:
+        """For what is on the disk already, whatever the limit."""
         self.release(tenant, item)
-        self._sizes[item] = max(size_bytes, LEAST_BYTES)
-        self._used[tenant] += self._sizes[item]
+        self._bytes_by_item[item] = max(size_bytes, _MIN_ITEM_BYTES)
+        self._bytes_by_tenant[tenant] += self._bytes_by_item[item]
 
     def release(self, tenant: str, item: str) -> None:
-        self._used[tenant] -= self._sizes.pop(item, 0)
+        self._bytes_by_tenant[tenant] -= self._bytes_by_item.pop(item, 0)
 
     def clear(self) -> None:
-        self._sizes.clear()
-        self._used.clear()
+        self._bytes_by_item.clear()
+        self._bytes_by_tenant.clear()

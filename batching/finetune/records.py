@@ -1,4 +1,4 @@
-"""The records of files, jobs and events, as they are stored."""
+"""The records of files, jobs and events, as they are stored: one line of JSON each."""
 
 import logging
 import secrets
@@ -9,45 +9,55 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from batching.finetune.disk import replacing
+from batching.atomic import atomic_write
 from batching.settings import explain_all
 from batching.types.training import Hyperparameters
 
 log = logging.getLogger(__name__)
 
-Status = Literal["validating_files", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
+JobStatus = Literal["validating_files", "queued", "running", "paused", "succeeded", "failed", "cancelled"]
+EventLevel = Literal["info", "warn", "error"]
+DATA_FIELDS = "training_file", "validation_file"  # the fields of a job that name files
 
 
-class StoredRecord(BaseModel):
+class VersionedRecord(BaseModel):
+    """A VersionedRecord has the fields that every stored record starts with."""
+
     version: Literal[1] = 1
     id: str
     created_at: float = Field(default_factory=time.time)
 
 
-class StoredFile(StoredRecord):
+class StoredFile(VersionedRecord):
+    """A StoredFile describes an upload, or a job's result file."""
+
     tenant: str
     filename: str
     purpose: str
     bytes: int
 
 
-class Event(StoredRecord):
-    level: Literal["info", "warn", "error"] = "info"
+class Event(VersionedRecord):
+    """An Event is one entry in a job's log."""
+
+    level: EventLevel = "info"
     message: str
     data: dict[str, Any] | None = None  # a step's metrics
 
 
-class Job(StoredRecord):
+class JobRecord(VersionedRecord):
+    """A JobRecord says what a fine-tuning job was asked to do, and how far it has come."""
+
     tenant: str
     model: str
     fingerprint: str | None = None  # of the model's weights
     stamp: int | None = None  # of the model's files, in jobs that were stored without a fingerprint
-    name: str  # of the result
+    name: str  # of the fine-tuned model
     training_file: str
     validation_file: str | None
     hyperparameters: Hyperparameters
     metadata: dict[str, str] | None
-    status: Status = "validating_files"
+    status: JobStatus = "validating_files"
     total_steps: int = 0
     total_examples: int | None = None
     trained_tokens: int | None = None
@@ -55,32 +65,39 @@ class Job(StoredRecord):
     error: dict[str, str | None] | None = None
     result_files: list[str] = []
     checkpoints: list[dict[str, Any]] = []
-    is_merge_outdated: bool = False  # its merged model holds the base that it has been moved from
+    is_merge_outdated: bool = False  # its merged model holds the base from before a rebase
 
     @property
     def is_active(self) -> bool:
-        """It has work left, and does it unasked."""
+        """Whether it has work left, and does it unasked."""
         return self.status in ("validating_files", "queued", "running")
 
     @property
+    def data_files(self) -> dict[str, str]:
+        """The ids of the files that it reads, by the field that names each."""
+        file_ids = {field: getattr(self, field) for field in DATA_FIELDS}
+        return {field: file_id for field, file_id in file_ids.items() if file_id is not None}
+
+    @property
     def result_file(self) -> str:
-        """Its id is the job's own, so that a job that is interrupted at its end leaves only one."""
+        """This id comes from the job's own, so that a job that is interrupted at its end leaves only one such file."""
         return self.id.replace("ftjob", "file", 1)
 
 
-S = TypeVar("S", bound=StoredRecord)
+R = TypeVar("R", bound=VersionedRecord)
 
 
 def new_id(kind: str) -> str:
     return f"{kind}-{secrets.token_hex(12)}"
 
 
-def write_records(path: Path, records: Iterable[StoredRecord]) -> None:
-    with replacing(path) as draft:
-        draft.write_text("".join(f"{record.model_dump_json()}\n" for record in records), encoding="utf-8")
+def write_records(path: Path, records: Iterable[VersionedRecord]) -> None:
+    text = "".join(f"{record.model_dump_json()}\n" for record in records)
+    with atomic_write(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
 
 
-def read_records(kind: type[S], paths: Iterable[Path]) -> Iterator[S]:
+def read_records(record_type: type[R], paths: Iterable[Path]) -> Iterator[R]:
     for path in paths:
         try:
             content = path.read_bytes()
@@ -88,6 +105,6 @@ def read_records(kind: type[S], paths: Iterable[Path]) -> Iterator[S]:
             continue
         for line in filter(None, content.splitlines()):
             try:
-                yield kind.model_validate_json(line)
+                yield record_type.model_validate_json(line)
             except ValidationError as error:
                 log.warning("A record in %s is damaged, or from a later release: %s", path, explain_all(error))

@@ -1,54 +1,66 @@
-"""The steps of a job: which examples each has and at what rate it learns. None of it depends on an interruption."""
+"""The steps of a job: the examples and the learning rate of each. None of it depends on an interruption."""
 
 import math
 import random
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from batching.finetune.dataset import Dataset
 from batching.types.training import Example, Hyperparameters
 
 
-@dataclass(slots=True)
 class TrainingSchedule:
-    chosen: Hyperparameters
-    training: Dataset
-    validation: Dataset
-    _order: tuple[int, Sequence[int]] = (-1, ())  # of one epoch
+    """A TrainingSchedule maps the number of steps done so far to the next step's examples and learning rate."""
+
+    def __init__(self, hyperparameters: Hyperparameters, training: Dataset, validation: Dataset) -> None:
+        self.hyperparameters = hyperparameters
+        self.training = training
+        self.validation = validation
+        self._shuffled_epoch: int | None = None
+        self._shuffled_records: Sequence[int] = ()
 
     @property
-    def epoch_steps(self) -> int:
-        return -(-len(self.training) // self.chosen.batch_size)
+    def steps_per_epoch(self) -> int:
+        batch_size = self.hyperparameters.batch_size
+        return (len(self.training) + batch_size - 1) // batch_size
 
     @property
-    def steps(self) -> int:
-        return self.epoch_steps * self.chosen.n_epochs
+    def total_steps(self) -> int:
+        return self.steps_per_epoch * self.hyperparameters.n_epochs
 
     @property
-    def tokens(self) -> int:
-        return self.chosen.n_epochs * self.training.tokens
+    def total_tokens(self) -> int:
+        return self.training.total_tokens * self.hyperparameters.n_epochs
 
     @property
-    def longest(self) -> int:
-        return max(self.training.longest, self.validation.longest)
+    def max_example_tokens(self) -> int:
+        return max(self.training.max_example_tokens, self.validation.max_example_tokens)
 
-    def examples(self, done: int) -> list[Example]:
+    def examples(self, steps_done: int) -> list[Example]:
         """It blocks."""
-        epoch, place = divmod(done, self.epoch_steps)
-        count, size = len(self.training), self.chosen.batch_size
-        if self._order[0] != epoch:
-            self._order = epoch, array("i", random.Random(f"{self.chosen.seed} {epoch}").sample(range(count), count))
-        return self.training.read(self._order[1][place * size : (place + 1) * size])
+        epoch, step_in_epoch = divmod(steps_done, self.steps_per_epoch)
+        if epoch != self._shuffled_epoch:
+            rng = random.Random(f"{self.hyperparameters.seed} {epoch}")
+            count = len(self.training)
+            self._shuffled_records = array("i", rng.sample(range(count), count))
+            self._shuffled_epoch = epoch
+        batch_size = self.hyperparameters.batch_size
+        start = step_in_epoch * batch_size
+        return self.training.read(self._shuffled_records[start : start + batch_size])
 
     def validation_examples(self) -> list[Example]:
         """It blocks."""
         return self.validation.read(range(len(self.validation)))
 
-    def learning_rate(self, done: int) -> float:
+    def learning_rate(self, steps_done: int) -> float:
+        peak_rate = self.hyperparameters.learning_rate * self.hyperparameters.learning_rate_multiplier
+        return peak_rate * self._learning_rate_factor(steps_done)
+
+    def _learning_rate_factor(self, steps_done: int) -> float:
         """transformers' schedules, but for a warm-up that starts above zero: a short job has no step to waste."""
-        chosen, warm = self.chosen, math.ceil(self.chosen.warmup_ratio * self.steps)
-        past = (done - warm) / max(1, self.steps - warm)
-        decays = {"cosine": (1 + math.cos(math.pi * past)) / 2, "linear": 1 - past, "constant": 1.0}
-        share = (done + 1) / warm if done < warm else decays[chosen.lr_scheduler]
-        return chosen.learning_rate * chosen.learning_rate_multiplier * share
+        warmup_steps = math.ceil(self.hyperparameters.warmup_ratio * self.total_steps)
+        if steps_done < warmup_steps:
+            return (steps_done + 1) / warmup_steps
+        progress = (steps_done - warmup_steps) / max(1, self.total_steps - warmup_steps)
+        factors = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+        return factors[self.hyperparameters.lr_scheduler]

@@ -1,15 +1,17 @@
-"""Trains for as long as one loan of the device lasts."""
+"""The training loop, which runs for as long as one lease of the device's memory lasts."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from batching.atomic import atomic_write
 from batching.engine.memory_lease import MemoryLease, NoRoom
-from batching.finetune.disk import replacing
+from batching.finetune.disk import make_private, replace_folder
 from batching.finetune.journal import Journal
-from batching.finetune.memory import CHECKPOINTS
+from batching.finetune.memory import KEPT_CHECKPOINTS
 from batching.finetune.records import new_id
 from batching.finetune.schedule import TrainingSchedule
 from batching.registry.adapters import record_base
@@ -18,8 +20,8 @@ from batching.types.training import Trainer
 SAVE_INTERVAL_S = 30.0
 
 
-class Session:
-    """It runs a job's updates, and saves its state and its checkpoints."""
+class TrainingSession:
+    """A TrainingSession runs a job's steps, and saves its training state and its checkpoints."""
 
     def __init__(
         self,
@@ -27,15 +29,21 @@ class Session:
         schedule: TrainingSchedule,
         lease: MemoryLease,
         trainer: Trainer,
-        register: Callable[[str, Path], None],
-        is_turn_over: Callable[[], bool],
+        register_adapter: Callable[[str, Path], None],
+        is_time_slice_over: Callable[[], bool],
     ) -> None:
-        self._journal, self._schedule, self._trainer, self._register = journal, schedule, trainer, register
-        self._lease, self._on_device, self._is_turn_over = lease, lease.device.run, is_turn_over
-        self._saved_step, self._saved_at = trainer.step, time.monotonic()
+        self._journal = journal
+        self._schedule = schedule
+        self._lease = lease
+        self._trainer = trainer
+        self._register_adapter = register_adapter
+        self._is_time_slice_over = is_time_slice_over
+        self._on_device = lease.device.run
+        self._saved_step = trainer.step
+        self._saved_at = time.monotonic()
 
     async def run(self) -> None:
-        """Raises `NoRoom`, with its progress saved, if the loan or the turn ends first. It must not be cancelled."""
+        """Raises `NoRoom`, with its progress saved, if the lease or the time slice ends first. Never cancel it."""
         try:
             await self._on_device(self._trainer.start)
             await self._train()
@@ -46,59 +54,90 @@ class Session:
             await self._on_device(self._trainer.close)
 
     async def _train(self) -> None:
-        journal, schedule, trainer = self._journal, self._schedule, self._trainer
-        await journal.rewind(trainer.step)
-        await journal.change(status="running")
-        await journal.note(f"Training resumes after step {trainer.step}." if trainer.step else "Training starts.")
+        trainer = self._trainer
         first_step = trainer.step
+        await self._journal.rewind(first_step)
+        await self._journal.update(status="running")
+        await self._journal.add_event(
+            f"Training resumes after step {first_step}." if first_step else "Training starts."
+        )
         while True:
-            if trainer.step and trainer.step % schedule.epoch_steps == 0:
+            if trainer.step and trainer.step % self._schedule.steps_per_epoch == 0:
                 await self._end_epoch(trainer.step)
-            if trainer.step == schedule.steps:
+            if trainer.step == self._schedule.total_steps:
                 return
             if self._lease.recalled_for or self._lease.is_due:
                 raise NoRoom("The device is wanted back.")
-            if trainer.step > first_step and self._is_turn_over():
+            if trainer.step > first_step and self._is_time_slice_over():
                 raise NoRoom("It is another tenant's turn.")
-            examples = await asyncio.to_thread(schedule.examples, trainer.step)
-            rate = schedule.learning_rate(trainer.step)
-            score = await self._on_device(partial(trainer.update, examples, rate))
-            data = {"step": trainer.step, "total_steps": schedule.steps, "learning_rate": rate}
-            data |= {"train_loss": score.loss, "train_mean_token_accuracy": score.accuracy}
-            await journal.note(f"Step {trainer.step}/{schedule.steps}: training loss={score.loss:.4f}", data=data)
+            await self._train_step()
             if time.monotonic() - self._saved_at >= SAVE_INTERVAL_S:
                 await self._save()
 
+    async def _train_step(self) -> None:
+        trainer = self._trainer
+        total_steps = self._schedule.total_steps
+        examples = await asyncio.to_thread(self._schedule.examples, trainer.step)
+        learning_rate = self._schedule.learning_rate(trainer.step)
+        score = await self._on_device(partial(trainer.update, examples, learning_rate))
+        metrics = {
+            "step": trainer.step,
+            "total_steps": total_steps,
+            "learning_rate": learning_rate,
+            "train_loss": score.loss,
+            "train_mean_token_accuracy": score.accuracy,
+        }
+        message = f"Step {trainer.step}/{total_steps}: training loss={score.loss:.4f}"
+        await self._journal.add_event(message, data=metrics)
+
     async def _end_epoch(self, step: int) -> None:
-        """After an interruption it does what is left."""
-        journal, schedule = self._journal, self._schedule
-        metrics = {name: value for each in journal.metrics if each["step"] == step for name, value in each.items()}
-        if schedule.validation and "full_valid_loss" not in metrics:
-            examples = await asyncio.to_thread(schedule.validation_examples)
-            score = await self._on_device(partial(self._trainer.evaluate, examples))
-            data = {"step": step, "full_valid_loss": score.loss, "full_valid_mean_token_accuracy": score.accuracy}
-            await journal.note(f"Step {step}/{schedule.steps}: validation loss={score.loss:.4f}", data=data)
-            metrics |= data
-        is_listed = any(each["step_number"] == step for each in journal.job.checkpoints)
-        if is_listed or schedule.steps - step >= CHECKPOINTS * schedule.epoch_steps:
-            return
+        """Validates, and saves a checkpoint. After an interruption it does what is left of that."""
+        metrics: dict[str, Any] = {}
+        for logged in self._journal.metrics:
+            if logged["step"] == step:
+                metrics |= logged
+        if self._schedule.validation and "full_valid_loss" not in metrics:
+            metrics |= await self._validate(step)
+        epochs_left = (self._schedule.total_steps - step) // self._schedule.steps_per_epoch
+        has_checkpoint = any(checkpoint["step_number"] == step for checkpoint in self._journal.job.checkpoints)
+        if epochs_left < KEPT_CHECKPOINTS and not has_checkpoint:
+            await self._add_checkpoint(step, metrics)
+
+    async def _validate(self, step: int) -> dict[str, Any]:
+        examples = await asyncio.to_thread(self._schedule.validation_examples)
+        score = await self._on_device(partial(self._trainer.evaluate, examples))
+        metrics = {"step": step, "full_valid_loss": score.loss, "full_valid_mean_token_accuracy": score.accuracy}
+        message = f"Step {step}/{self._schedule.total_steps}: validation loss={score.loss:.4f}"
+        await self._journal.add_event(message, data=metrics)
+        return metrics
+
+    async def _add_checkpoint(self, step: int, metrics: dict[str, Any]) -> None:
         await self._save(with_adapter=True)
-        name = journal.job.name + ("" if step == schedule.steps else f"-step-{step}")
-        await asyncio.to_thread(self._register, name, journal.adapter(step))
-        listed = {"id": new_id("ftckpt"), "created_at": int(time.time()), "step_number": step, "metrics": metrics}
-        await journal.change(checkpoints=[*journal.job.checkpoints, listed | {"fine_tuned_model_checkpoint": name}])
+        name = self._journal.job.name
+        if step != self._schedule.total_steps:
+            name += f"-step-{step}"
+        await asyncio.to_thread(self._register_adapter, name, self._journal.adapter(step))
+        checkpoint = {
+            "id": new_id("ftckpt"),
+            "created_at": int(time.time()),
+            "step_number": step,
+            "metrics": metrics,
+            "fine_tuned_model_checkpoint": name,
+        }
+        await self._journal.update(checkpoints=[*self._journal.job.checkpoints, checkpoint])
 
     async def _save(self, with_adapter: bool = False) -> None:
-        def write() -> None:
-            with replacing(self._journal.state) as draft:
-                trainer.save_state(draft)
-            if with_adapter:
-                with replacing(self._journal.adapter(trainer.step)) as draft:
-                    trainer.save_adapter(draft)
-                    record_base(draft, str(self._journal.job.fingerprint))
+        if self._trainer.step > self._saved_step or with_adapter:
+            await self._on_device(self._trainer.snapshot)
+            await asyncio.to_thread(self._write_snapshot, with_adapter)
+        self._saved_step = self._trainer.step
+        self._saved_at = time.monotonic()
 
-        trainer = self._trainer
-        if trainer.step > self._saved_step or with_adapter:
-            await self._on_device(trainer.snapshot)
-            await asyncio.to_thread(write)
-        self._saved_step, self._saved_at = trainer.step, time.monotonic()
+    def _write_snapshot(self, with_adapter: bool) -> None:
+        with atomic_write(self._journal.state_file) as temporary:
+            self._trainer.save_state(temporary)
+            make_private(temporary)  # safetensors may have made the file anew
+        if with_adapter:
+            with replace_folder(self._journal.adapter(self._trainer.step)) as folder:
+                self._trainer.save_adapter(folder)
+                record_base(folder, str(self._journal.job.fingerprint))

@@ -1,4 +1,4 @@
-"""The life of a job: its data is checked, it waits for the device, trains, and leaves a model behind."""
+"""The life of a job: its data is validated, it waits for the device, trains, and leaves a model behind."""
 
 import asyncio
 import csv
@@ -14,16 +14,16 @@ from typing import Any
 from batching.engine.engine import Engine
 from batching.engine.memory_lease import MemoryLease, NoRoom
 from batching.errors import BatchingError, InvalidRequest, SwapTimeout, Unavailable, UnknownModel, Unloaded
-from batching.finetune.base import checked_fingerprint, move_adapters, trainable_config
+from batching.finetune.base_model import check_base_unchanged, rebase_adapters, trainable_config
 from batching.finetune.dataset import Dataset
+from batching.finetune.dataset_builder import DatasetBuilder, ParseChat
 from batching.finetune.disk import explain_disk, run_to_end
 from batching.finetune.files import Files
 from batching.finetune.journal import Journal
 from batching.finetune.memory import STEP_BYTES, TrainingMemory, saved_bytes
-from batching.finetune.reader import Parse, Reader
+from batching.finetune.round_robin import RoundRobinLock
 from batching.finetune.schedule import TrainingSchedule
-from batching.finetune.session import Session
-from batching.finetune.turns import Turns
+from batching.finetune.session import TrainingSession
 from batching.registry.catalog import Catalog
 from batching.text.replies import Replies
 from batching.types.backend import Backend
@@ -33,11 +33,11 @@ from batching.types.training import TrainingBackend, TrainingLimits
 log = logging.getLogger(__name__)
 
 RETRY_S = 15.0
-TURN_S = 600.0  # for which a job trains before it gives way to another tenant's
+TIME_SLICE_S = 600.0  # for which a job trains before it gives way to another tenant's
 
 
-class Worker:
-    """It runs jobs. All of them share one thread for reading their data, and one place on the device."""
+class JobWorker:
+    """A JobWorker runs fine-tuning jobs. One of them at a time tokenizes its data, and one at a time trains."""
 
     def __init__(
         self,
@@ -46,21 +46,29 @@ class Worker:
         replies: Replies,
         backend: Backend,
         training: TrainingBackend,
-        parse: Parse,
+        parse_chat: ParseChat,
         files: Files,
     ) -> None:
-        self._catalog, self._engine, self._replies = catalog, engine, replies
-        self._backend, self._training, self._parse, self._files = backend, training, parse, files
-        self._reading, self._device = Turns(), Turns()
+        self._catalog = catalog
+        self._engine = engine
+        self._replies = replies
+        self._backend = backend
+        self._training = training
+        self._parse_chat = parse_chat
+        self._files = files
+        self._tokenizing_lock = RoundRobinLock()
+        self._training_lock = RoundRobinLock()
 
     async def run(self, journal: Journal) -> None:
-        """Until the job ends. If its task is cancelled, the job saves its progress and stays as it is."""
+        """Runs a job until it ends. If the task is cancelled, the job saves its progress and keeps its status."""
         try:
-            await self._keep_trying(journal)
+            await self._run_with_retries(journal)
         except Unavailable as error:
             log.warning("%s is left for the next start. %s", journal.job.id, error)
+        except InvalidRequest as error:
+            await journal.fail(str(error), error.field)
         except BatchingError as error:
-            await journal.fail(str(error), error.field if isinstance(error, InvalidRequest) else None)
+            await journal.fail(str(error))
         except OSError as error:
             log.error("%s failed: %s", journal.job.id, error)
             await journal.fail(explain_disk(error))
@@ -69,52 +77,57 @@ class Worker:
             await journal.fail(f"{type(error).__name__}: {error}")
         finally:
             with suppress(OSError):
-                await run_to_end(journal.remove_tokens)
+                await run_to_end(journal.remove_datasets)
 
-    async def _keep_trying(self, journal: Journal) -> None:
+    async def _run_with_retries(self, journal: Journal) -> None:
         schedule = None
         while not journal.is_finished:
             try:
-                schedule = schedule or await self._prepare(journal)
-                await self._take_turns(journal, schedule)
+                if schedule is None:
+                    schedule = await self._prepare_data(journal)
+                await self._train_in_time_slices(journal, schedule)
             except (NoRoom, UnknownModel, Unloaded, SwapTimeout) as obstacle:
                 # A job runs as the server itself, to which an unknown model's error lists every tenant's.
                 cause = f"The model {journal.job.model} is gone." if isinstance(obstacle, UnknownModel) else obstacle
-                await journal.change(status="queued")
-                await journal.note(f"The job waits. {cause}", "warn")
+                await journal.update(status="queued")
+                await journal.add_event(f"The job waits. {cause}", "warn")
                 await asyncio.sleep(RETRY_S)
 
-    async def _base(self, journal: Journal) -> ModelInfo:
+    async def _describe_base_model(self, journal: Journal) -> ModelInfo:
+        """Raises if its weights have changed. A job that was stored without their fingerprint gets it here."""
         model = await self._engine.describe(journal.job.model)
-        fingerprint = await asyncio.to_thread(checked_fingerprint, journal.job, model)
+        fingerprint = await asyncio.to_thread(check_base_unchanged, journal.job, model)
         if not journal.job.fingerprint:
-            await run_to_end(lambda: move_adapters(journal.job, journal.adapters(), model))
-            await journal.change(fingerprint=fingerprint)
+            await run_to_end(lambda: rebase_adapters(journal.job, journal.saved_adapters(), model))
+            await journal.update(fingerprint=fingerprint)
         return model
 
-    async def _prepare(self, journal: Journal) -> TrainingSchedule:
-        job, chosen = journal.job, journal.job.hyperparameters
-        schedule = TrainingSchedule(
-            chosen, Dataset(journal.tokens("training_file")), Dataset(journal.tokens("validation_file"))
-        )
-        async with self._reading.line(job.tenant):
-            model = await self._base(journal)
-            config = await asyncio.to_thread(trainable_config, model, chosen)
-            await run_to_end(journal.remove_tokens)
-            for field, dataset in (("training_file", schedule.training), ("validation_file", schedule.validation)):
-                if getattr(job, field) is not None:
-                    await self._read(journal, field, dataset, model, schedule, saved_bytes(config, chosen))
-            planned = job.total_steps, job.total_examples or len(schedule.training)
-            if planned != (schedule.steps, len(schedule.training)) and await asyncio.to_thread(journal.state.exists):
+    async def _prepare_data(self, journal: Journal) -> TrainingSchedule:
+        job = journal.job
+        training = Dataset(journal.dataset_file("training_file"))
+        validation = Dataset(journal.dataset_file("validation_file"))
+        schedule = TrainingSchedule(job.hyperparameters, training, validation)
+        async with self._tokenizing_lock.tenant_queue(job.tenant):
+            model = await self._describe_base_model(journal)
+            config = await asyncio.to_thread(trainable_config, model, job.hyperparameters)
+            results_bytes = saved_bytes(config, job.hyperparameters)
+            await run_to_end(journal.remove_datasets)
+            await self._build_dataset(journal, "training_file", training, model, schedule, results_bytes)
+            if job.validation_file is not None:
+                await self._build_dataset(journal, "validation_file", validation, model, schedule, results_bytes)
+
+            earlier_examples = job.total_examples or len(training)
+            has_changed = job.total_steps != schedule.total_steps or earlier_examples != len(training)
+            if has_changed and await asyncio.to_thread(journal.state_file.exists):
                 raise InvalidRequest(
                     f"Other examples fit {job.model} now than when the job began, so it cannot go on from its save. "
                     "Give the model its former context and chat template, and resume the job.",
                     "model",
                 )
-            await journal.change(status="queued", total_steps=schedule.steps, total_examples=len(schedule.training))
+            await journal.update(status="queued", total_steps=schedule.total_steps, total_examples=len(training))
         return schedule
 
-    async def _read(
+    async def _build_dataset(
         self,
         journal: Journal,
         field: str,
@@ -123,103 +136,130 @@ class Worker:
         schedule: TrainingSchedule,
         results_bytes: int,
     ) -> None:
-        source = self._files.path(getattr(journal.job, field))
-        reader = Reader(source, dataset, model, schedule.chosen.max_seq_len, self._replies, self._parse)
-        has_begun = await asyncio.to_thread(journal.state.exists)
+        """Tokenizes the file that `field` names, and reserves quota for the job as the dataset grows."""
+        source = self._files.path(journal.job.data_files[field])
+        max_seq_len = schedule.hyperparameters.max_seq_len
+        builder = DatasetBuilder(source, dataset, model, max_seq_len, self._replies, self._parse_chat)
+        is_resuming = await asyncio.to_thread(journal.state_file.exists)
         try:
-            with closing(reader):
+            with closing(builder):
                 is_done = False
                 while not is_done:
-                    async with self._reading.turn():
-                        is_done = await run_to_end(reader.advance)
-                    tokens_bytes = schedule.training.size_bytes + schedule.validation.size_bytes
-                    journal.reserve(results_bytes + tokens_bytes + STEP_BYTES * schedule.steps)
-            if not has_begun:
-                reader.check_losses()
+                    async with self._tokenizing_lock.time_slice():
+                        is_done = await run_to_end(builder.advance)
+                    datasets_bytes = schedule.training.size_bytes + schedule.validation.size_bytes
+                    journal.reserve(results_bytes + datasets_bytes + STEP_BYTES * schedule.total_steps)
+            if not is_resuming:
+                builder.check_enough_examples()
         except InvalidRequest as error:
             raise InvalidRequest(f"{field}: {error}", field) from None
         if not journal.job.total_steps:
-            await journal.note(f"{field} has {len(dataset)} examples.")
-        if reader.left_out and not has_begun:
-            await journal.note(f"{field}: {reader.left_out} more are left out, as {reader.losses()}", "warn")
+            await journal.add_event(f"{field} has {len(dataset)} examples.")
+        if builder.skipped and not is_resuming:
+            message = f"{field}: {builder.skipped} more are left out, as {builder.describe_skipped()}"
+            await journal.add_event(message, "warn")
 
-    async def _take_turns(self, journal: Journal, schedule: TrainingSchedule) -> None:
-        line = self._device.line(journal.job.tenant)
-        if line.locked() or self._device.is_taken:
-            await journal.note("The job waits for another that is running.")
-        async with line:
+    async def _train_in_time_slices(self, journal: Journal, schedule: TrainingSchedule) -> None:
+        tenant_queue = self._training_lock.tenant_queue(journal.job.tenant)
+        if tenant_queue.locked() or self._training_lock.is_locked:
+            await journal.add_event("The job waits for another that is running.")
+        async with tenant_queue:
             while not journal.is_finished:
-                async with self._device.turn():
-                    await self._take_turn(journal, schedule)
+                async with self._training_lock.time_slice():
+                    await self._train_one_time_slice(journal, schedule)
 
-    async def _take_turn(self, journal: Journal, schedule: TrainingSchedule) -> None:
-        model, chosen = await self._base(journal), schedule.chosen
-        config = await asyncio.to_thread(trainable_config, model, chosen)
-        needs = TrainingMemory(config, chosen, 2 if self._backend.has_own_memory else 4, schedule.longest)
-        most_tokens = max(needs.longest, min(2 * self._backend.defaults.step_tokens, needs.longest * chosen.batch_size))
-        sizes = range(needs.longest, most_tokens + 1)
+    async def _train_one_time_slice(self, journal: Journal, schedule: TrainingSchedule) -> None:
+        hyperparameters = schedule.hyperparameters
+        model = await self._describe_base_model(journal)
+        config = await asyncio.to_thread(trainable_config, model, hyperparameters)
+        item_bytes = 2 if self._backend.has_own_memory else 4
+        memory = TrainingMemory(config, hyperparameters, item_bytes, schedule.max_example_tokens)
+        sizes = self._micro_batch_sizes(schedule)
+        min_bytes = memory.size_bytes(sizes[0])
+        wanted_bytes = memory.size_bytes(sizes[-1])
         await self._engine.load(model.name)
-        self._check_rank(model, chosen.lora_rank)
-        async with self._engine.lease_manager.lending(
-            model.weights, *map(needs.size_bytes, (sizes[0], sizes[-1]))
-        ) as lease:
-            batch_tokens = sizes[bisect_right(sizes, lease.size_bytes, key=needs.size_bytes) - 1]
-            room = TrainingLimits(batch_tokens, needs.keeps_dequantized, lease.give_way)
-            training = asyncio.create_task(self._train(journal, model, schedule, lease, room))
+        self._check_rank(model, hyperparameters.lora_rank)
+
+        async with self._engine.lease_manager.lending(model.weights, min_bytes, wanted_bytes) as lease:
+            largest_fitting = sizes[bisect_right(sizes, lease.size_bytes, key=memory.size_bytes) - 1]
+            limits = TrainingLimits(largest_fitting, memory.keeps_dequantized, lease.give_way)
+            # A cancellation does not reach the session. It ends the lease, and waits for the session to save.
+            session = asyncio.create_task(self._run_session(journal, model, schedule, lease, limits))
             try:
-                await asyncio.shield(training)
+                await asyncio.shield(session)
             finally:
                 lease.is_due = True
-                await asyncio.wait([training])
+                await asyncio.wait([session])
+
         if journal.is_finished:
             return
         if lease.recalled_for == "swap":
             raise NoRoom(f"{model.name} has made room for another model.")
-        await journal.change(status="queued")
-        if lease.recalled_for == "order":  # it keeps its turn, as the other jobs must not load a model either
+        await journal.update(status="queued")
+        if lease.recalled_for == "order":  # it keeps the lock, as the other jobs must not load a model either
             await self._wait_for_load(journal)
         else:
-            await journal.note("The job waits while another takes its turn.")
+            await journal.add_event("The job waits while another takes its turn.")
+
+    def _micro_batch_sizes(self, schedule: TrainingSchedule) -> range:
+        """The sizes, in tokens, from the least that holds any example to the most that is of use."""
+        min_tokens = schedule.max_example_tokens
+        whole_batch_tokens = min_tokens * schedule.hyperparameters.batch_size
+        useful_tokens = min(2 * self._backend.defaults.step_tokens, whole_batch_tokens)
+        return range(min_tokens, max(min_tokens, useful_tokens) + 1)
 
     def _check_rank(self, model: ModelInfo, rank: int) -> None:
         core = self._engine.model_manager.cores.get(model.weights)
-        most = core.runner.capacity.adapter_slots * SLOT_RANKS if core else rank
-        if rank > most:
-            problem = f"{model.name} can serve adapters up to rank {most}. Lower it, or raise --lora-ranks."
+        if not core:
+            return
+        max_rank = core.runner.capacity.adapter_slots * SLOT_RANKS
+        if rank > max_rank:
+            problem = f"{model.name} can serve adapters up to rank {max_rank}. Lower it, or raise --lora-ranks."
             raise InvalidRequest(f"lora_rank: {problem}", "lora_rank")
 
     async def _wait_for_load(self, journal: Journal) -> None:
         """Whoever had the model sleep or unload wants the device for something else."""
-        await journal.note(f"The job waits until {journal.job.model} is loaded again.", "warn")
+        await journal.add_event(f"The job waits until {journal.job.model} is loaded again.", "warn")
         while True:
             await asyncio.sleep(RETRY_S / 10)
-            if (await self._base(journal)).weights in self._engine.model_manager.cores:
+            model = await self._describe_base_model(journal)
+            if model.weights in self._engine.model_manager.cores:
                 return
 
-    async def _train(
-        self, journal: Journal, model: ModelInfo, schedule: TrainingSchedule, lease: MemoryLease, room: TrainingLimits
+    async def _run_session(
+        self, journal: Journal, model: ModelInfo, schedule: TrainingSchedule, lease: MemoryLease, limits: TrainingLimits
     ) -> None:
-        def is_turn_over() -> bool:
-            return self._device.is_wanted and time.monotonic() >= turn_end
+        time_slice_end = time.monotonic() + TIME_SLICE_S
 
-        job, turn_end = journal.job, time.monotonic() + TURN_S
-        make = partial(self._training.trainer, lease.loaded_model.handle, model, schedule.chosen, room, journal.state)
-        register = partial(self._catalog.register_adapter, parent=job.model, owner=job.tenant)
+        def is_time_slice_over() -> bool:
+            return self._training_lock.is_contended and time.monotonic() >= time_slice_end
+
+        register_adapter = partial(self._catalog.register_adapter, parent=journal.job.model, owner=journal.job.tenant)
+        served_model = lease.loaded_model.handle
         with suppress(NoRoom):
-            await Session(journal, schedule, lease, await asyncio.to_thread(make), register, is_turn_over).run()
-            await self._files.delete(job.result_file, job.tenant)  # an interrupted run may have written it
-            async with self._files.drafting(job.tenant, job.result_file) as draft:
-                await run_to_end(lambda: draft.write(_as_csv(journal.metrics)))
-                await self._files.add(draft, "step_metrics.csv", "fine-tune-results")
-            done = f"The job has succeeded. The new model is {job.name}."
-            await journal.stop("succeeded", done, trained_tokens=schedule.tokens, result_files=[job.result_file])
+            trainer = await asyncio.to_thread(
+                self._training.make_trainer, served_model, model, schedule.hyperparameters, limits, journal.state_file
+            )
+            await TrainingSession(journal, schedule, lease, trainer, register_adapter, is_time_slice_over).run()
+            await self._succeed(journal, schedule)
+
+    async def _succeed(self, journal: Journal, schedule: TrainingSchedule) -> None:
+        job = journal.job
+        await self._files.delete(job.result_file, job.tenant)  # an interrupted run may have written it
+        async with self._files.drafting(job.tenant, job.result_file) as pending:
+            await run_to_end(lambda: pending.write(_metrics_csv(journal.metrics)))
+            await self._files.add(pending, "step_metrics.csv", "fine-tune-results")
+        message = f"The job has succeeded. The new model is {job.name}."
+        await journal.stop("succeeded", message, trained_tokens=schedule.total_tokens, result_files=[job.result_file])
 
 
-def _as_csv(metrics: list[dict[str, Any]]) -> bytes:
-    rows: dict[int, dict[str, Any]] = {}
-    for each in metrics:
-        rows.setdefault(each["step"], {}).update(each)
-    writer = csv.DictWriter(text := io.StringIO(), list(dict.fromkeys(chain(*metrics))))
+def _metrics_csv(metrics: list[dict[str, Any]]) -> bytes:
+    row_by_step: dict[int, dict[str, Any]] = {}
+    for logged in metrics:
+        row_by_step.setdefault(logged["step"], {}).update(logged)
+    columns = list(dict.fromkeys(chain.from_iterable(metrics)))
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns)
     writer.writeheader()
-    writer.writerows(rows.values())
+    writer.writerows(row_by_step.values())
     return text.getvalue().encode()

@@ -19,9 +19,9 @@ def hold(monkeypatch):
 
     def held(self, *given):
         gate.is_reached = self.step == gate.after
-        wait_until(lambda: self._room.give_way() or self.step != gate.after, 0.005)
+        wait_until(lambda: self.limits.give_way() or self.step != gate.after, 0.005)
         gate.is_reached = False
-        gate.seeds.append(self._chosen.seed)
+        gate.seeds.append(self.hyperparameters.seed)
         return update(self, *given)
 
     monkeypatch.setattr(LoraTrainer, "update", held)

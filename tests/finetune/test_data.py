@@ -1,4 +1,4 @@
-"""A file is read through a window, whose edges must change nothing."""
+"""A file is read through a buffer, whose edges must change nothing."""
 
 import io
 import json
@@ -15,7 +15,7 @@ MOST = 300
 
 @pytest.fixture(autouse=True, params=[1, 7, 64, 1 << 20])
 def chunk_size(request, monkeypatch):
-    monkeypatch.setattr("batching.finetune.data._CHUNK_BYTES", request.param)
+    monkeypatch.setattr("batching.finetune.data.CHUNK_BYTES", request.param)
 
 
 def read(content):

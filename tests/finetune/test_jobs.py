@@ -270,7 +270,7 @@ THINKS_LAST = "{% if loop.last and m.role == 'assistant' %}(hm){% endif %}{{ m.c
     ],
     ids=["plain", "rewrites earlier turns", "asks in another way", "writes no end"],
 )
-def test_only_the_assistant_is_taught_under_any_template(server, tmp_path, monkeypatch, template, taught):
+def test_only_the_assistant_is_trained_under_any_template(server, tmp_path, monkeypatch, template, taught):
     from tokenizers import Tokenizer
 
     from batching.finetune.training.trainer import LoraTrainer
@@ -284,4 +284,4 @@ def test_only_the_assistant_is_taught_under_any_template(server, tmp_path, monke
     record = chat("A?", "One.", "B?", "Two.", "C?", "Three.", "Unanswered?")
     record["messages"][3]["weight"] = 0
     ended(server, begin(server, lines(record), model="templated", n_epochs=1))
-    assert [[decode(each.tokens[at.start : at.stop], False) for at in each.taught] for each in seen] == taught
+    assert [[decode(each.tokens[at.start : at.stop], False) for at in each.loss_spans] for each in seen] == taught

@@ -10,7 +10,7 @@ import openai
 import pytest
 import torch
 
-from batching.finetune.training.quantized_linear import Packed
+from batching.finetune.training.quantized_linear import FrozenLayers
 from batching.registry.store import Entry
 from tests.support.devices import SmallGPU
 from tests.support.files import ANSWERS, COUNT, MODELS, TINY, register
@@ -23,22 +23,22 @@ SCHEDULE = {"batch_size": 2, "learning_rate": 1e-3}  # 45 steps
 
 
 def test_requests_are_served_inside_both_passes_and_a_cancel_frees_the_memory(monkeypatch):
-    monkeypatch.setattr("batching.finetune.training.quantized_linear._LONGEST_TURN_S", 0)
+    monkeypatch.setattr("batching.finetune.training.quantized_linear.MAX_TIME_SLICE_S", 0)
     backend, passes, trained, recomputed = GatedBackend(), set(), [], []
 
-    def share(self, share=Packed._share):
+    def yield_to_serving(self, yield_to_serving=FrozenLayers.yield_to_serving):
         before = len(backend.plans)
-        share(self)
+        yield_to_serving(self)
         if len(backend.plans) > before:
             passes.add("forward" if torch._C._current_graph_task_id() < 0 else "backward")
         trained.extend(weakref.ref(each[0]) for each in self.dequantized.values())
 
-    def linear(self, *given, linear=Packed.linear):
+    def linear(self, *given, linear=FrozenLayers.linear):
         recomputed.append(torch._C._current_graph_task_id() >= 0)
         return linear(self, *given)
 
-    monkeypatch.setattr(Packed, "_share", share)
-    monkeypatch.setattr(Packed, "linear", linear)
+    monkeypatch.setattr(FrozenLayers, "yield_to_serving", yield_to_serving)
+    monkeypatch.setattr(FrozenLayers, "linear", linear)
     with serve(TINY, backend=backend) as server:
         job = begin(server, n_epochs=10_000)
         queued = begin(server)
@@ -100,13 +100,13 @@ def undisturbed():
 def test_a_job_steps_aside_for_a_swap_a_sleep_and_a_shutdown_and_loses_nothing(tmp_path, monkeypatch, undisturbed):
     holding = []
 
-    def share(self, share=Packed._share):
+    def yield_to_serving(self, yield_to_serving=FrozenLayers.yield_to_serving):
         """Within an update, it only gives way until it is told to end."""
-        share(self)
+        yield_to_serving(self)
         if holding and next(tmp_path.rglob("events.jsonl")).read_bytes().count(b"Step") >= holding[0]:
-            wait_until(self._room.give_way)
+            wait_until(self.limits.give_way)
 
-    monkeypatch.setattr(Packed, "_share", share)
+    monkeypatch.setattr(FrozenLayers, "yield_to_serving", yield_to_serving)
     register(registry := tmp_path / "registry.json", "other", Entry(model_dir=MODELS / "tiny-gptq"))
     start = partial(serve, TINY, registry=registry, max_loaded_models=1, swap_wait=0)
     with start() as server:

@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from batching.finetune.disk import recover, replacing
+from batching.finetune.disk import recover_folder, replace_folder
 from batching.registry.store import Entry
 from tests.support.files import COUNT, TINY, edit_weights, register, variant
 from tests.support.finetune import (
@@ -213,7 +213,8 @@ def test_a_server_that_is_never_asked_leaves_the_store_to_another(tmp_path):
     with serve(registry=tmp_path / "registry.json") as server:
         assert not list(server.openai.files.list()) and not (tmp_path / "finetune").exists()
         file = upload(server, DATA)
-    (tmp_path / "finetune" / "files" / "file-cut.new").touch()
+    for leftover in ("file-cut.new", "file-cut.json.new", "file-cut.json.k3x_9abc.new"):
+        (tmp_path / "finetune" / "files" / leftover).touch()
     with serve(registry=tmp_path / "registry.json"), serve(registry=tmp_path / "registry.json") as second:
         assert second.openai.files.content(file).read() == DATA
     assert not list(tmp_path.rglob("*.new"))
@@ -266,9 +267,9 @@ def test_the_last_releases_job_does_not_go_on_with_rewritten_weights_unasked(tmp
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_folder_that_cannot_be_replaced_keeps_its_old_version(tmp_path, monkeypatch, crashes):
     def write(text):
-        with replacing(tmp_path / "adapter") as draft:
-            draft.mkdir()
-            (draft / "weights").write_text(text)
+        with replace_folder(tmp_path / "adapter") as folder:
+            folder.mkdir()
+            (folder / "weights").write_text(text)
 
     def failing(self, target, rename=Path.rename):
         if self.suffix == ".new" or (crashes and self.suffix == ".old"):
@@ -281,6 +282,6 @@ def test_a_folder_that_cannot_be_replaced_keeps_its_old_version(tmp_path, monkey
         patch.setattr(Path, "rename", failing)
         write("third")
     if crashes:
-        recover(tmp_path)
+        recover_folder(tmp_path)
     assert [path.read_text() for path in tmp_path.glob("*/*")] == [(tmp_path / "adapter/weights").read_text()]
     assert (tmp_path / "adapter/weights").read_text() == "second"

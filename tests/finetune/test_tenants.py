@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from batching.finetune import reader
+from batching.finetune import dataset_builder
 from batching.registry.store import Entry, editing
 from tests.support.files import ANSWERS, COUNT, TINY, register
 from tests.support.finetune import (
@@ -74,7 +74,7 @@ def begin_upload(server, size_bytes):
     return connection, body[1000:]
 
 
-def drafts(server):
+def partial_uploads(server):
     return list(server.home.glob("finetune/files/*.new"))
 
 
@@ -110,7 +110,7 @@ def test_errors_name_nothing_of_another_tenants(server, hold):
 
 
 def test_eight_jobs_on_a_big_file_take_one_thread_and_keep_nobody_waiting(server, monkeypatch):
-    gate, threads, reply_examples = Gate(), [], reader.reply_examples
+    gate, threads, reply_examples = Gate(), [], dataset_builder.reply_examples
 
     def gated(conversation, *given):
         for example in reply_examples(conversation, *given):
@@ -119,8 +119,8 @@ def test_eight_jobs_on_a_big_file_take_one_thread_and_keep_nobody_waiting(server
                 gate.enter()
             yield example
 
-    monkeypatch.setattr(reader, "reply_examples", gated)
-    monkeypatch.setattr(reader, "SLICE_S", 0)
+    monkeypatch.setattr(dataset_builder, "reply_examples", gated)
+    monkeypatch.setattr(dataset_builder, "SLICE_S", 0)
     gate.allow(0)
     try:
         file = upload(server, lines(chat(*"AB" * 40)) * 2000)
@@ -153,7 +153,7 @@ def test_tenants_take_turns_at_training(server, hold):
 
 
 def test_a_long_job_gives_way_to_another_tenants_and_goes_on(server, hold, monkeypatch):
-    monkeypatch.setattr("batching.finetune.worker.TURN_S", 0)
+    monkeypatch.setattr("batching.finetune.worker.TIME_SLICE_S", 0)
     hold.after, long = 1, begin(server, n_epochs=4, seed=1, **SMALL)
     wait_until(lambda: hold.is_reached)
     with as_bob(server):
@@ -166,12 +166,12 @@ def test_a_long_job_gives_way_to_another_tenants_and_goes_on(server, hold, monke
 def test_an_upload_is_counted_before_it_arrives_and_freed_if_it_never_does(server):
     first, rest = begin_upload(server, 10 * MIB)
     with closing(first):
-        wait_until(lambda: drafts(server))  # it is written to the store as it comes, and to no other folder
+        wait_until(lambda: partial_uploads(server))  # it is written to the store as it comes, and to no other folder
         with closing(begin_upload(server, 10 * MIB)[0]) as second:
             assert second.recv(12) == b"HTTP/1.1 400"
         with as_bob(server):
             upload(server, b"x" * 10 * MIB)
-    wait_until(lambda: not drafts(server))
+    wait_until(lambda: not partial_uploads(server))
     third, rest = begin_upload(server, 10 * MIB)
     with closing(third):
         third.sendall(rest)
@@ -182,7 +182,7 @@ def test_an_upload_of_unknown_length_is_refused_once_it_passes_the_quota(server)
     form = server.http.build_request("POST", "/v1/files", data={"purpose": "x"}, files={"file": b"x" * 17 * MIB})
     headers = {"content-type": form.headers["content-type"]} | bearer(server.keys["ann"])
     response = server.http.post("/v1/files", content=iter([form.read()]), headers=headers)
-    assert response.status_code == 400 and "--max-stored-size" in response.text and not drafts(server)
+    assert response.status_code == 400 and "--max-stored-size" in response.text and not partial_uploads(server)
 
 
 def test_tiny_files_and_finished_jobs_fill_the_quota_until_they_are_deleted(server):

@@ -13,7 +13,11 @@ from tests.support.finetune import FACT, QUESTION, begin, chat, ended, lines, lo
 from tests.support.gguf import ENDS
 from tests.support.server import serve, user
 
-TALKS = [("Hi", "Hello, and a good day to you, whoever you may be.", QUESTION, FACT), (QUESTION, "No."), ("A", "B")]
+CONVERSATIONS = [
+    ("Hi", "Hello, and a good day to you, whoever you may be.", QUESTION, FACT),
+    (QUESTION, "No."),
+    ("A", "B"),
+]
 EVERYTHING = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj in_proj_qkv out_proj".split()  # noqa: SIM905
 RATE = 2e-3
 PLAIN = {"learning_rate": RATE, "lr_scheduler": "constant", "warmup_ratio": 0, "weight_decay": 0, "lora_dropout": 0}
@@ -32,7 +36,7 @@ def train(server, path, **hyperparameters):
         name := f"{path.parent.name}-{path.name}",
         Entry(model_dir=path, settings={"template": "chatml", "dtype": "float32"}),
     )
-    data = lines(*(chat(*talk) for talk in TALKS))
+    data = lines(*(chat(*conversation) for conversation in CONVERSATIONS))
     return ended(server, begin(server, data, model=name, **PLAIN | hyperparameters))
 
 
@@ -41,12 +45,12 @@ def reference_loss(model):
     from tokenizers import Tokenizer
 
     tokenizer, total, count = Tokenizer.from_file(str(TINY / "tokenizer.json")), 0, 0
-    for talk in TALKS:
+    for conversation in CONVERSATIONS:
         tokens, labels = [], []
-        for asked, reply in zip(talk[::2], talk[1::2], strict=True):
+        for asked, reply in zip(conversation[::2], conversation[1::2], strict=True):
             opening = "\n" * bool(tokens) + f"<|im_start|>user\n{asked}<|im_end|>\n<|im_start|>assistant\n"
-            prompt, taught = (tokenizer.encode(text).ids for text in (opening, f"{reply}<|im_end|>"))
-            tokens, labels = tokens + prompt + taught, labels + [-100] * len(prompt) + taught
+            prompt, reply_tokens = (tokenizer.encode(text).ids for text in (opening, f"{reply}<|im_end|>"))
+            tokens, labels = tokens + prompt + reply_tokens, labels + [-100] * len(prompt) + reply_tokens
         logits = model(input_ids=torch.tensor([tokens])).logits[0, :-1]
         total += torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
         count += sum(label >= 0 for label in labels)
@@ -95,11 +99,11 @@ def test_each_family_learns_and_merges_as_with_peft(server, tmp_path, case, wrap
 
 
 @pytest.mark.parametrize("name", ["tiny-exl2-low", "tiny-gptq", "gguf/llama.gguf", "gguf/qwen3_5_moe_wide.gguf"])
-def test_packed_weights_learn_as_their_dequantized_copy_does(server, monkeypatch, name):
+def test_quantized_weights_learn_as_their_dequantized_copy_does(server, monkeypatch, name):
     """The copy is a merge of an adapter that has learnt nothing, and must give the recorded logits."""
     from safetensors.torch import load_file
 
-    monkeypatch.setattr("batching.finetune.memory._MOST_DEQUANTIZED_BYTES", 0)
+    monkeypatch.setattr("batching.finetune.memory.MAX_DEQUANTIZED_BYTES", 0)
     monkeypatch.setattr("batching.finetune.training.quantized_linear.WEIGHTS_AT_ONCE", 1 << 15)
     monkeypatch.setattr("batching.finetune.training.trainer.LOGITS_AT_ONCE", 1 << 13)
     path = MODELS / name
@@ -140,6 +144,6 @@ def test_a_gpu_learns_a_fact_while_it_answers(monkeypatch, name, dequantized_byt
     from batching.runtime.backend import TorchBackend
     from batching.runtime.device import GPU
 
-    monkeypatch.setattr("batching.finetune.memory._MOST_DEQUANTIZED_BYTES", dequantized_bytes)
+    monkeypatch.setattr("batching.finetune.memory.MAX_DEQUANTIZED_BYTES", dequantized_bytes)
     with serve(MODELS / name, backend=TorchBackend(GPU(0))) as server:
         teach_a_fact(server, n_epochs=60, learning_rate=5e-3)

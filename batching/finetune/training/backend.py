@@ -1,4 +1,4 @@
-"""LoRA training around weights that are being served. transformers and PEFT take seconds to import, so they wait."""
+"""The way into the trainer. transformers and PEFT take seconds to import, so that waits until a job needs them."""
 
 from pathlib import Path
 
@@ -8,14 +8,21 @@ from batching.types.training import Hyperparameters, Trainer, TrainingLimits
 
 
 class TorchTraining:
-    def trainer(
-        self, handle: Model, model: ModelInfo, chosen: Hyperparameters, room: TrainingLimits, state: Path
+    """A TorchTraining is the `TrainingBackend` for models of the native families."""
+
+    def make_trainer(
+        self,
+        served_model: Model,
+        model: ModelInfo,
+        hyperparameters: Hyperparameters,
+        limits: TrainingLimits,
+        state_file: Path,
     ) -> Trainer:
         from batching.finetune.training.trainer import LoraTrainer
         from batching.runtime.native import NativeModel
 
-        assert isinstance(handle, NativeModel)
-        return LoraTrainer(model, *handle.parts, chosen, room, state)
+        assert isinstance(served_model, NativeModel)
+        return LoraTrainer(model, *served_model.parts, hyperparameters, limits, state_file)
 
     def merge(self, base: Path, adapter: Path, folder: Path, end_tokens: frozenset[int]) -> None:
         from batching.finetune.training.merge import write_merged

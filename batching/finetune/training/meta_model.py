@@ -1,4 +1,4 @@
-"""transformers' model without weights, and the files that hold them."""
+"""transformers' model on the meta device, and the checkpoint that holds its weights."""
 
 import copy
 from typing import Any
@@ -13,30 +13,43 @@ from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
 from batching.checkpoint.source import Source
 from batching.models import WRAPPERS
 
-_ABOUT_THE_FILES = "quantization_config", "dtype", "torch_dtype", "auto_map"
+# These describe the files. A stated dtype would become torch's default for a moment, on all threads.
+_STORAGE_KEYS = "quantization_config", "dtype", "torch_dtype", "auto_map"
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
     return GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
 
 
-def meta_network(stated: dict[str, Any], text_only: bool = False) -> Any:
-    """A stated dtype would become torch's default for a moment, on all threads, so there is none."""
-    stated = copy.deepcopy(stated)
-    for part in (stated, *(each for each in stated.values() if isinstance(each, dict))):
-        for key in _ABOUT_THE_FILES:
-            part.pop(key, None)
-    if (rope := stated.get("rope_parameters") or {}).get("rope_type") == "divided":  # GGUF's, in transformers' terms
-        divisors, context = rope.pop("divisors"), stated["max_position_embeddings"]
-        rope |= {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "factor": 1.0}
-        rope |= {"attention_factor": 1.0, "original_max_position_embeddings": context}
-    config = transformers.AutoConfig.for_model(**stated)
-    loader: Any = transformers.AutoModelForCausalLM
-    if config.model_type in WRAPPERS and text_only:
-        tied = getattr(config, "tie_word_embeddings", False)
+def build_meta_model(config_json: dict[str, Any], text_only: bool = False) -> Any:
+    config = _transformers_config(config_json)
+    model_class: Any = transformers.AutoModelForCausalLM
+    is_multimodal = config.model_type in WRAPPERS
+    if is_multimodal and text_only:
+        is_tied = bool(getattr(config, "tie_word_embeddings", False))
         config = config.get_text_config()
-        config.tie_word_embeddings |= bool(tied)
-    elif config.model_type in WRAPPERS:
-        loader = transformers.AutoModelForImageTextToText
+        config.tie_word_embeddings |= is_tied
+    elif is_multimodal:
+        model_class = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        return loader.from_config(config)
+        return model_class.from_config(config)
+
+
+def _transformers_config(config_json: dict[str, Any]) -> Any:
+    fields = copy.deepcopy(config_json)
+    subconfigs = [value for value in fields.values() if isinstance(value, dict)]
+    for config in (fields, *subconfigs):
+        for key in _STORAGE_KEYS:
+            config.pop(key, None)
+    rope = fields.get("rope_parameters") or {}
+    if rope.get("rope_type") == "divided":  # GGUF's, which transformers can express as LongRoPE
+        divisors = rope.pop("divisors")
+        rope.update(
+            rope_type="longrope",
+            short_factor=divisors,
+            long_factor=divisors,
+            factor=1.0,
+            attention_factor=1.0,
+            original_max_position_embeddings=fields["max_position_embeddings"],
+        )
+    return transformers.AutoConfig.for_model(**fields)

@@ -1,4 +1,4 @@
-"""Writes tensors, and fails as any other write does."""
+"""Writes a safetensors file, and raises OSError as any other write does."""
 
 import os
 import re
@@ -14,7 +14,8 @@ def save_tensors(tensors: dict[str, Tensor], file: Path, metadata: dict[str, str
     try:
         save_file(tensors, file, metadata)
     except SafetensorError as error:
-        number = re.search(r"os error (\d+)", str(error))
-        if not number:
+        match = re.search(r"os error (\d+)", str(error))
+        if not match:
             raise
-        raise OSError(int(number[1]), os.strerror(int(number[1])), str(file)) from None
+        code = int(match[1])
+        raise OSError(code, os.strerror(code), str(file)) from None
