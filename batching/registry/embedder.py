@@ -1,4 +1,4 @@
-"""What an embedding model does around its network. A model's config has this under the key `embedder`."""
+"""Reads what an embedding model does before and after its network from the files of sentence-transformers."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,11 @@ from batching.types.model import Pooling
 
 _MODES: dict[str, Pooling] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
-_ACTIVATIONS = {"Identity": False, "Tanh": True}
 
 
 class Embedder(TypedDict):
+    """An Embedder says how to prepare a text and pool its states. A model's config has it under `embedder`."""
+
     pooling: Pooling
     dense: list[tuple[str, bool]]  # each layer's file in the model's folder, and whether tanh follows
     normalizes: bool
@@ -26,7 +27,7 @@ def plain_embedder(pooling: Pooling) -> Embedder:
 
 
 def read_modules(folder: Path) -> Embedder | None:
-    """From the files that sentence-transformers saves."""
+    """None for a folder that sentence-transformers did not save."""
     if not (folder / "modules.json").is_file():
         return None
     try:
@@ -38,46 +39,60 @@ def read_modules(folder: Path) -> Embedder | None:
 
 
 def _read_modules(folder: Path) -> Embedder:
-    def read(name: str, required: bool = True) -> Any:
-        return json.loads((folder / name).read_bytes()) if required or (folder / name).exists() else {}
+    def read(name: str) -> Any:
+        return json.loads((folder / name).read_bytes())
+
+    def read_optional(name: str) -> Any:
+        return read(name) if (folder / name).exists() else {}
 
     modules = read("modules.json")
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    dense = modules[2 : -1 if kinds[-1] == "Normalize" else None]
-    if kinds[: 2 + len(dense)] != ["Transformer", "Pooling", *["Dense"] * len(dense)]:
+    normalizes = kinds[-1] == "Normalize"
+    dense_modules = modules[2:-1] if normalizes else modules[2:]
+    expected_kinds = ["Transformer", "Pooling"] + ["Dense"] * len(dense_modules)
+    if kinds[: len(expected_kinds)] != expected_kinds:
         raise ModelError(
             f"Its modules are {', '.join(kinds)}. Only Transformer, Pooling, Dense and Normalize run, in that order."
         )
-    for each in dense:
-        (folder / each["path"] / "model.safetensors").stat()  # read only by the first request
-    pooling, text = read(f"{modules[1]['path']}/config.json"), read("sentence_bert_config.json", required=False)
-    prompts = read("config_sentence_transformers.json", required=False)
-    prefix = prompts["prompts"][name] if (name := prompts.get("default_prompt_name")) else ""
-    if prefix and not pooling.get("include_prompt", True):
+    dense = []
+    for module in dense_modules:
+        weights_file = f"{module['path']}/model.safetensors"
+        (folder / weights_file).stat()  # raises now if it is missing, as only the first request reads it
+        dense.append((weights_file, _has_tanh(read(f"{module['path']}/config.json"))))
+
+    pooling_config = read(f"{modules[1]['path']}/config.json")
+    text_config = read_optional("sentence_bert_config.json")
+    prompts_config = read_optional("config_sentence_transformers.json")
+    prompt_name = prompts_config.get("default_prompt_name")
+    prefix = prompts_config["prompts"][prompt_name] if prompt_name else ""
+    if prefix and not pooling_config.get("include_prompt", True):
         raise ModelError("It leaves its default prompt out of the pooling, which is not supported.")
-    if "message" in text.get("modality_config", ()):
+    if "message" in text_config.get("modality_config", ()):
         raise ModelError("It puts its inputs through a chat template, which is not supported for embeddings.")
     return Embedder(
-        pooling=_pooling(pooling),
-        dense=[(f"{each['path']}/model.safetensors", _has_tanh(read(f"{each['path']}/config.json"))) for each in dense],
-        normalizes=kinds[-1] == "Normalize",
-        max_tokens=text.get("max_seq_length") or read("tokenizer_config.json", required=False).get("model_max_length"),
+        pooling=_pooling(pooling_config),
+        dense=dense,
+        normalizes=normalizes,
+        max_tokens=text_config.get("max_seq_length") or read_optional("tokenizer_config.json").get("model_max_length"),
         prefix=prefix,
-        lowercases=bool(text.get("do_lower_case")),
+        lowercases=bool(text_config.get("do_lower_case")),
     )
 
 
 def _pooling(config: dict[str, Any]) -> Pooling:
-    flagged = (key.removeprefix("pooling_mode_") for key, on in config.items() if on and "pooling_mode_" in key)
-    modes = config.get("pooling_mode") or [_OLDER_MODES.get(mode, mode) for mode in flagged] or "mean"
+    modes = config.get("pooling_mode")
+    if not modes:  # older files have a flag for each mode
+        flags = [key for key, is_set in config.items() if is_set and "pooling_mode_" in key]
+        names = [flag.removeprefix("pooling_mode_") for flag in flags]
+        modes = [_OLDER_MODES.get(name, name) for name in names] or "mean"
     mode = modes if isinstance(modes, str) else " and ".join(modes)
     if mode not in _MODES:
         raise ModelError(f"Its pooling is {mode}, and not one of {', '.join(_MODES)}.")
     return _MODES[mode]
 
 
-def _has_tanh(dense: dict[str, Any]) -> bool:
-    activation = dense.get("activation_function", "Tanh").rpartition(".")[2]
-    if activation not in _ACTIVATIONS or dense.get("use_residual"):
-        raise ModelError(f"A dense layer may have Tanh or Identity, and no residual. Its layer has {dense}.")
-    return _ACTIVATIONS[activation]
+def _has_tanh(dense_config: dict[str, Any]) -> bool:
+    activation: str = dense_config.get("activation_function", "Tanh").rpartition(".")[2]
+    if activation not in ("Identity", "Tanh") or dense_config.get("use_residual"):
+        raise ModelError(f"A dense layer may have Tanh or Identity, and no residual. Its layer has {dense_config}.")
+    return activation == "Tanh"

@@ -12,11 +12,17 @@ from batching.models import read_config
 from batching.registry.encoder import is_encoder
 from batching.settings import Loading
 
-_NATIVE_SETTINGS = (
-    *("cache_8bit", "embeddings", "kernels", "load_in_4bit", "load_in_8bit", "rope_alpha", "rope_scale"),
+_NATIVE_ONLY_SETTINGS = (
+    "cache_8bit",
+    "embeddings",
+    "kernels",
+    "load_in_4bit",
+    "load_in_8bit",
+    "rope_alpha",
+    "rope_scale",
     "tensor_parallel",
 )
-_NEVER_SPLIT = {
+_PIPELINE_PARALLEL_REFUSALS = {
     "transformers": "A model that runs through transformers cannot be split across devices.",
     "fine-tuning": "Fine-tuning does not work on a model that is split across devices. Train on a smaller model, one "
     "of fewer bits, or one with a lower --max-seq-len.",
@@ -24,10 +30,12 @@ _NEVER_SPLIT = {
 
 
 def refuse_split(feature: str) -> ModelError:
-    return ModelError(_NEVER_SPLIT[feature])
+    """The error for a feature that does not work with pipeline parallelism."""
+    return ModelError(_PIPELINE_PARALLEL_REFUSALS[feature])
 
 
 def parallel_obstacle(settings: Loading, feature: Literal["sleep", "adapters", "training"]) -> str | None:
+    """Why tensor parallelism rules the feature out, or None if it is off."""
     return f"--tensor-parallel rules out {feature}" if settings.tensor_parallel > 1 else None
 
 
@@ -36,28 +44,38 @@ def check_support(source: Source, settings: Loading) -> DecoderConfig | None:
     return check_config(source.config, settings)
 
 
-def check_config(stated: dict[str, Any], settings: Loading) -> DecoderConfig | None:
-    config, quantized = None if is_encoder(stated) else read_config(stated), bool(quantization_of(stated))
-    check_quantization(stated)
-    rounding_bits(settings, quantized)
-    if config is None:
-        kind = str(stated.get("architectures") or "CausalLM")
-        is_known = is_encoder(stated) or re.search("CausalLM|LMHead|ConditionalGeneration", kind)
-        if stated.get("is_encoder_decoder") or not is_known:
-            raise ModelError(
-                f"Its architecture, {stated.get('model_type')!r}, is no causal language model, nor an encoder with "
-                "the modules.json of sentence-transformers."
-            )
-        through = f"Its architecture, {stated.get('model_type')!r}, can only run through transformers"
-        if quantized:
-            raise ModelError(f"{through}, which is given no quantized weights. Download its 16-bit original instead.")
-        for name in _NATIVE_SETTINGS:
-            if getattr(settings, name) != Loading.model_fields[name].default:
-                raise ModelError(f"{through}, where --{name.replace('_', '-')} does not work.")
+def check_config(config: dict[str, Any], settings: Loading) -> DecoderConfig | None:
+    """As `check_support`, for a config.json whose weights need not be downloaded yet."""
+    decoder = None if is_encoder(config) else read_config(config)
+    is_quantized = bool(quantization_of(config))
+    check_quantization(config)
+    rounding_bits(settings, is_quantized)  # raises if the settings ask to quantize it again
+    if decoder is None:
+        _check_transformers_fallback(config, settings, is_quantized)
     elif settings.tensor_parallel > 1:
-        if settings.lora_ranks:
-            raise ModelError(f"{parallel_obstacle(settings, 'adapters')}, and so --lora-ranks.")
-        if settings.kernels == "exllamav2":
-            raise ModelError("--tensor-parallel rules out --kernels exllamav2, which take only whole matrices.")
-        Shard(config, settings.tensor_parallel)
-    return config
+        _check_tensor_parallel(decoder, settings)
+    return decoder
+
+
+def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_quantized: bool) -> None:
+    subject = f"Its architecture, {config.get('model_type')!r},"
+    classes = str(config.get("architectures") or "CausalLM")
+    is_causal_lm = re.search("CausalLM|LMHead|ConditionalGeneration", classes)
+    if config.get("is_encoder_decoder") or not (is_encoder(config) or is_causal_lm):
+        raise ModelError(
+            f"{subject} is no causal language model, nor an encoder with the modules.json of sentence-transformers."
+        )
+    limit = f"{subject} can only run through transformers"
+    if is_quantized:
+        raise ModelError(f"{limit}, which is given no quantized weights. Download its 16-bit original instead.")
+    for name in _NATIVE_ONLY_SETTINGS:
+        if getattr(settings, name) != Loading.model_fields[name].default:
+            raise ModelError(f"{limit}, where --{name.replace('_', '-')} does not work.")
+
+
+def _check_tensor_parallel(decoder: DecoderConfig, settings: Loading) -> None:
+    if settings.lora_ranks:
+        raise ModelError(f"{parallel_obstacle(settings, 'adapters')}, and so --lora-ranks.")
+    if settings.kernels == "exllamav2":
+        raise ModelError("--tensor-parallel rules out --kernels exllamav2, which take only whole matrices.")
+    Shard(decoder, settings.tensor_parallel)  # raises if the model cannot be divided so

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL.Image import Image as Picture
 
@@ -23,87 +23,115 @@ from batching.vision.checkpoint.stored import StoredTower
 from batching.vision.decode import decode
 from batching.vision.fetch import fetch
 from batching.vision.prompt import image_parts
-from batching.vision.spec import Layout
+from batching.vision.spec import ImageLayout
 
-_KEPT_BYTES, _KEPT_IMAGES = 512 << 20, 1024
+_MAX_CACHED_BYTES = 512 << 20
+_MAX_CACHED_IMAGES = 1024
 
-# It comes from a layer that may import transformers.
+# It is passed in, because its module imports torch.
 Preprocess = Callable[[StoredTower, Picture], Mapping[str, Any]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Pixels:
-    """These are one image's inputs to a vision tower, with the tokens that stand for it in a prompt."""
+    """A Pixels holds one image's inputs to a vision tower, with the tokens that stand for it in a prompt."""
 
-    layout: Layout
+    layout: ImageLayout
     digest: bytes
     inputs: Mapping[str, Any]
 
     @classmethod
-    def of(cls, results: Mapping[str, Any], tower: StoredTower, scope: bytes) -> "Pixels":
-        """The runner keeps embeddings by digest, so that holds the scope too."""
-        inputs = {name: results[name] for name in ("pixel_values", *tower.spec.inputs)}
-        digest = hashlib.sha256(scope + repr([array.shape for array in inputs.values()]).encode())
+    def of(cls, processed: Mapping[str, Any], tower: StoredTower, scope: bytes) -> "Pixels":
+        """The runner caches embeddings by this hash, so it covers the cache scope too."""
+        inputs = {name: processed[name] for name in ("pixel_values", *tower.spec.inputs)}
+        shapes = [array.shape for array in inputs.values()]
+        digest = hashlib.sha256(scope + repr(shapes).encode())
         for array in inputs.values():
             digest.update(array.tobytes())
-        return cls(tower.spec.layout(results), digest.digest(), inputs)
+        return cls(tower.spec.layout(processed), digest.digest(), inputs)
 
     @property
     def size_bytes(self) -> int:
         return sum(array.nbytes for array in self.inputs.values())
 
+    @property
+    def num_embeddings(self) -> int:
+        return sum(part for part in self.layout if isinstance(part, int))
+
+
+class _CacheKey(NamedTuple):
+    """A _CacheKey identifies a preprocessed image."""
+
+    tower: StoredTower
+    scope: bytes
+    file_hash: bytes
+
 
 class ImageLoader:
-    """The loader decodes one image at a time, since one can take a gigabyte. Tenants take turns, image by image."""
+    """An ImageLoader fetches and preprocesses the images of all requests, and caches the latest results.
+
+    It decodes one image at a time, since one can take a gigabyte. Tenants are served round-robin, image by image.
+    """
 
     def __init__(self, settings: ServerSettings, preprocess: Preprocess | None) -> None:
-        self._settings, self._preprocess = settings, preprocess
-        self._recent: OrderedDict[tuple[StoredTower, bytes, bytes], Pixels] = OrderedDict()
-        self._thread = ThreadPoolExecutor(1, "images")
-        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)  # a tenant has one image in the thread's queue
+        self._settings = settings
+        self._preprocess = preprocess
+        self._cache: OrderedDict[_CacheKey, Pixels] = OrderedDict()
+        self._executor = ThreadPoolExecutor(1, "images")
+        self._tenant_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)  # each has one image in the executor's queue
 
-    async def load(self, asked: Conversation, model: ModelInfo, memory: Claim) -> None:
-        """Gives each image its `pixels`, if the model can see. They are fetched every time, as they can change."""
-        images = image_parts(asked.messages)
-        tower = await asyncio.to_thread(find_tower, model.weights) if images else None
+    async def load(self, conversation: Conversation, model: ModelInfo, memory: Claim) -> None:
+        """Gives each image its `pixels`, if the model has a tower. They are fetched every time, as they can change."""
+        images = image_parts(conversation.messages)
+        if not images:
+            return
+        tower = await asyncio.to_thread(find_tower, model.weights)
         if not isinstance(tower, StoredTower):
             return
-        scope, tokens = cache_scope(current_caller().tenant, asked.options.cache_salt), 0
+        scope = cache_scope(current_caller().tenant, conversation.options.cache_salt)
+        tokens = 0
         for number, image in enumerate(images, 1):
             if tokens >= model.context_tokens:  # before the others fill the memory
                 raise ContextOverflow(tokens, model.context_tokens, f" up to image {number}")
-            with _naming(number):
+            with _errors_name_image(number):
                 file = await fetch(image.pop("url"), self._settings, memory)
-                image["pixels"] = pixels = await self._pixels(file, tower, scope)
+                pixels = await self._pixels(file, tower, scope)
+            image["pixels"] = pixels
             memory.add(-len(file))
             memory.take(pixels.size_bytes)
-            tokens += sum(part for part in pixels.layout if isinstance(part, int))
+            tokens += pixels.num_embeddings
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._executor.shutdown(cancel_futures=True)
 
     async def _pixels(self, file: bytes, tower: StoredTower, scope: bytes) -> Pixels:
-        key = tower, scope, (await asyncio.to_thread(hashlib.sha256, file)).digest()
-        pixels = self._recent.get(key)
+        file_hash = await asyncio.to_thread(hashlib.sha256, file)
+        key = _CacheKey(tower, scope, file_hash.digest())
+        pixels = self._cache.get(key)
         if not pixels:
-            async with self._turns[current_caller().tenant]:
-                pixels = self._recent.get(key)  # a request before this one may have had the same image
+            async with self._tenant_locks[current_caller().tenant]:
+                pixels = self._cache.get(key)  # a request before this one may have had the same image
                 if not pixels:
-                    decoding = self._thread.submit(self._process, file, tower, scope)
+                    decoding = self._executor.submit(self._decode_and_preprocess, file, tower, scope)
                     pixels = await asyncio.wrap_future(decoding)
-        self._recent[key] = pixels
-        self._recent.move_to_end(key)
-        while sum(each.size_bytes for each in self._recent.values()) > _KEPT_BYTES or len(self._recent) > _KEPT_IMAGES:
-            self._recent.popitem(last=False)
+        self._cache[key] = pixels
+        self._cache.move_to_end(key)
+        while self._is_cache_full():
+            self._cache.popitem(last=False)
         return pixels
 
-    def _process(self, file: bytes, tower: StoredTower, scope: bytes) -> Pixels:
+    def _is_cache_full(self) -> bool:
+        cached_bytes = sum(pixels.size_bytes for pixels in self._cache.values())
+        return cached_bytes > _MAX_CACHED_BYTES or len(self._cache) > _MAX_CACHED_IMAGES
+
+    def _decode_and_preprocess(self, file: bytes, tower: StoredTower, scope: bytes) -> Pixels:
         assert self._preprocess
-        return Pixels.of(self._preprocess(tower, decode(file, self._settings.max_image_pixels)), tower, scope)
+        picture = decode(file, self._settings.max_image_pixels)
+        return Pixels.of(self._preprocess(tower, picture), tower, scope)
 
 
 @contextmanager
-def _naming(number: int) -> Iterator[None]:
+def _errors_name_image(number: int) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:

@@ -19,7 +19,8 @@ CUT = "is cut from 8,192 to 2,048 tokens, the most that it was trained for"
 
 def test_a_server_s_flag_is_cut_for_each_model(tmp_path, caplog):
     longer = variant(tmp_path / "longer", config={"max_position_embeddings": 16384})
-    register(registry := tmp_path / "registry.json", "longer", Entry(model_dir=longer))
+    registry = tmp_path / "registry.json"
+    register(registry, "longer", Entry(model_dir=longer))
     with serve(TINY, registry=registry, max_seq_len=8192, allow_untrained_context=None) as server:
         listed = {model.id: model.max_model_len for model in server.openai.models.list()}
         assert listed == {server.model: 2048, "longer": 8192}

@@ -6,7 +6,7 @@ from tests.support.files import TINY
 
 VOCABULARY, WINDOW = 384, 24
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -85,7 +85,7 @@ def family_model(folder, case, wrapped=False, dtype=torch.float32, **changes):
 
     torch.manual_seed(0)
     model_type, own = CASES[case]
-    config = AutoConfig.for_model(model_type, **_SIZES | own | changes)
+    config = AutoConfig.for_model(model_type, **SIZES | own | changes)
     if wrapped:
         wrapper, tower = WRAPPERS[model_type]
         config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), vision_config=dict(tower))

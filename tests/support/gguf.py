@@ -1,3 +1,5 @@
+"""The GGUF fixtures, and edited copies of them."""
+
 from tests.support.files import MODELS
 
 FIXTURES = MODELS / "gguf"

@@ -93,7 +93,7 @@ def vision_model(folder, case="qwen3_5", decoder=None, **tower_changes):
     wrapper, text_case, changes, tower, own = CASES[case]
     marker, tokens, processor, settings = KINDS[wrapper]
     model_type, text = decoder or families.CASES[text_case]
-    text = families._SIZES | text | {"model_type": model_type, "vocab_size": VOCABULARY, "pad_token_id": 0} | changes
+    text = families.SIZES | text | {"model_type": model_type, "vocab_size": VOCABULARY, "pad_token_id": 0} | changes
     text |= {"max_position_embeddings": 640} if wrapper != "mistral3" and not decoder else {}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=tower | tower_changes, **own)
     config.image_token_id = 384
@@ -127,7 +127,8 @@ def picture(seed=0, width=56, height=40):
 
 
 def file_of(image, format="PNG", **options):
-    image.save(file := io.BytesIO(), format, **options)
+    file = io.BytesIO()
+    image.save(file, format, **options)
     return file.getvalue()
 
 

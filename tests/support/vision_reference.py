@@ -17,6 +17,8 @@ _INPUTS = "pixel_values", "image_grid_thw", "image_position_ids", "image_sizes",
 
 
 class Reference:
+    """A Reference gives the tokens and the logprobs that transformers has for a message with pictures."""
+
     def __init__(self, model, folder):
         self.model, self.kind = model, model.config.model_type
         self.written, (self.filler, *self.tokens), name, _ = KINDS[self.kind]
@@ -28,7 +30,7 @@ class Reference:
         pictures = [part for part in parts if not isinstance(part, str)]
         options = {"idefics3": {"return_row_col_info": True}, "mistral3": {"patch_size": 8}}.get(self.kind, {})
         results = self.processor([pictures] if self.kind == "idefics3" else pictures, **options) if pictures else {}
-        images = (self._dequantized(results, index) for index in range(len(pictures)))
+        images = (self._image_text(results, index) for index in range(len(pictures)))
         text = "".join(part if isinstance(part, str) else next(images) for part in parts)
         tokens = self.tokenizer.encode(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n").ids
         tensors = results.convert_to_tensors("pt") if self.kind != "idefics3" and pictures else results
@@ -44,7 +46,7 @@ class Reference:
         self.model.model.rope_deltas = None
         return self.model(tokens, **inputs).logits[0, len(prompt) - 1 :].log_softmax(1)
 
-    def _dequantized(self, results, index):
+    def _image_text(self, results, index):
         """The whole processors want video processors, and those want torchvision. So only their method is used."""
         first, second = self.tokens[:2]
         if self.kind == "mistral3":  # whose module cannot even be imported
@@ -62,5 +64,5 @@ class Reference:
         )
         family = _PROCESSORS.get(self.kind, self.kind)
         module = import_module(f"transformers.models.{family}.processing_{family}")
-        dequantized = getattr(module, module.__all__[0]).replace_image_token(state, results, index)
-        return self.written.replace(self.filler, dequantized) if self.filler in self.written else dequantized
+        expanded = getattr(module, module.__all__[0]).replace_image_token(state, results, index)
+        return self.written.replace(self.filler, expanded) if self.filler in self.written else expanded

@@ -80,7 +80,8 @@ def test_a_folder_of_several_models(tmp_path):
         tower = find_tower(describe(model).weights)
         return {each.stored[0].path.name for each in tower.tensors.values()} if hasattr(tower, "tensors") else tower
 
-    (folder := tmp_path / "Q4_K_M").mkdir()
+    folder = tmp_path / "Q4_K_M"
+    folder.mkdir()
     model = shutil.copyfile(GEMMA / "model.gguf", folder / "medic-4b-Q4_K_M.gguf")
     assert chosen() is None
     shutil.copy(CONVERTED / "qwen3_5" / "mmproj.gguf", tmp_path / "mmproj-F16.gguf")
@@ -99,11 +100,14 @@ def test_a_text_model_does_not_take_the_projector_of_one_that_has_its_shape(tmp_
 
 def test_a_projector_layer_in_ollama_s_store(tmp_path):
     digests = {"model": "a" * 64, "projector": "b" * 64}
-    (blobs := tmp_path / "blobs").mkdir()
-    shutil.copy(GEMMA / "model.gguf", blob := blobs / f"sha256-{digests['model']}")
+    blobs = tmp_path / "blobs"
+    blobs.mkdir()
+    blob = blobs / f"sha256-{digests['model']}"
+    shutil.copy(GEMMA / "model.gguf", blob)
     shutil.copy(GEMMA / "mmproj.gguf", blobs / f"sha256-{digests['projector']}")
     layers = [{"mediaType": f"application/vnd.ollama.image.{k}", "digest": f"sha256:{d}"} for k, d in digests.items()]
-    (folder := tmp_path / "manifests" / "hf.co" / "owner" / "repo").mkdir(parents=True)
+    folder = tmp_path / "manifests" / "hf.co" / "owner" / "repo"
+    folder.mkdir(parents=True)
     (folder / "damaged").write_text("{")
     (folder / "latest").write_text(json.dumps({"config": layers[0], "layers": layers}))
     check(blob, "gemma3")

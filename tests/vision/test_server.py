@@ -78,7 +78,8 @@ def test_a_picture_is_what_a_viewer_would_show(seeing):
     def seen(file):
         return scored(seeing, showing(file), max_tokens=1)[1][0]
 
-    (turned := Image.Exif())[0x0112] = 6
+    turned = Image.Exif()
+    turned[0x0112] = 6
     clear, white, grey = FIRST.convert("RGBA"), FIRST.copy(), FIRST.convert("L")
     clear.paste((0, 0, 0, 0), (0, 0, 20, 20))
     white.paste("white", (0, 0, 20, 20))

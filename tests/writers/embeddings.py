@@ -119,7 +119,7 @@ def main():
     edit(qwen3, {"architectures": ["Qwen3ForCausalLM"]})  # as published
     with tempfile.TemporaryDirectory() as scratch:
         bert, nomic, roberta = (Path(scratch, name) for name in ("bert", "nomic-bert", "xlm-roberta"))
-        shutil.copytree(qwen3, qwen3 := Path(scratch, "qwen3"))
+        qwen3 = shutil.copytree(qwen3, Path(scratch, "qwen3"))
         edit(qwen3, {"tie_word_embeddings": True})
         save(bert, "bert", word_pieces(), "cls", vocab_size=96)
         save(nomic, "nomic_bert", word_pieces(), "mean", vocab_size=96)

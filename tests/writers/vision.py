@@ -53,14 +53,16 @@ def write(name, source, folder, create):
 
     level = "vision_tower.vision_model." if name == "gemma3" else "vision_tower."
     originals.edit(folder, as_published, lambda key: key.replace("vision_tower.", level))
-    (out := CONVERTED / name).mkdir(exist_ok=True)
+    out = CONVERTED / name
+    out.mkdir(exist_ok=True)
     architecture = json.loads((folder / "config.json").read_bytes())["architectures"][0]
     kind = conversion.get_model_class({"idefics3": "LlamaForCausalLM"}.get(name, architecture))
     with mock.patch.object(kind, "set_vocab", conversion.TextModel._set_vocab_gpt2):
         convert(source, folder, out / "model.gguf", *["--no-mtp"] * (name == "qwen3_5"))
     convert(source, folder, out / "mmproj.gguf", "--mmproj")
     if name != "idefics3":
-        create(folder, blob := CONVERTED / f"{name}.ollama")
+        blob = CONVERTED / f"{name}.ollama"
+        create(folder, blob)
     if name.startswith("gemma4"):
         rewrite(shutil.move(blob, folder), blob, BYTE_LEVEL)
 

@@ -1,1 +1,1 @@
-"""What a GGUF file says about its model, without reading a weight."""
+"""Reads GGUF files. What is particular to one architecture is in the file of its family, in `batching.models`."""

@@ -1,4 +1,4 @@
-"""The GGUF container. The gguf package's own reader takes half a minute over a large vocabulary."""
+"""Parses a GGUF file's header. The gguf package's own reader takes half a minute over a large vocabulary."""
 
 import math
 import os
@@ -6,27 +6,28 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from batching.errors import ModelError
 
-_AGAIN = "Download it again."
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_DOWNLOAD_AGAIN = "Download it again."
+# The types of metadata values, with the struct format of those that are numbers.
+_NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _CHUNK_BYTES = 1 << 18
-_EARLY_MXFP4 = 4  # Ollama took this retired number before ggml had the type
+EARLY_MXFP4 = 4  # Ollama took this retired type number before ggml had one for MXFP4
 
 
 @dataclass(frozen=True, slots=True)
 class GgufTensor:
-    """Where one tensor is."""
+    """A GgufTensor says where in a file one tensor is, and of which type."""
 
     path: Path
     offset: int
     size_bytes: int
     type_name: str
     shape: tuple[int, ...]  # in torch's order, so the inputs come last
-    adjacent_nibbles: bool  # of Ollama's early MXFP4: a byte holds weights 2i and 2i + 1, not i and i + 16
+    adjacent_nibbles: bool = False  # Ollama's early MXFP4: a byte holds weights 2i and 2i + 1, not i and i + 16
 
     def read(self) -> bytearray:
         data = bytearray(self.size_bytes)
@@ -41,115 +42,161 @@ class GgufTensor:
         except OSError as error:
             raise ModelError(f"Cannot read {self.path}: {error}") from None
         if not complete:
-            raise ModelError(f"{self.path} was cut short while it was being read. {_AGAIN}")
+            raise ModelError(f"{self.path} was cut short while it was being read. {_DOWNLOAD_AGAIN}")
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
+    """A Header holds a model's metadata and its tensors' locations, under the names that the file has."""
+
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
 
 
-class _Cursor:
-    """It reads as far into a file as it has to. A mapping would end the process if the file were cut short."""
+class _TensorInfo(NamedTuple):
+    """A _TensorInfo is one entry of the header's list of tensors."""
+
+    name: str
+    dimensions: tuple[int, ...]  # in ggml's order, so the inputs come first
+    type_number: int
+    offset: int  # from the start of the tensors' data
+
+
+class _Reader:
+    """A _Reader reads as far into a file as it has to. With mmap, a file that is cut short would end the process."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._data = file, bytearray(file.read(4))
+        self._file = file
+        self._data = bytearray(file.read(4))
+        self.is_gguf = self._data == b"GGUF"
         self.file_bytes = os.fstat(file.fileno()).st_size
-        self.place = 4
+        self.position = 4
 
-    @property
-    def is_gguf(self) -> bool:
-        return self._data[:4] == b"GGUF"
-
-    def _reach(self, place: int) -> int:
+    def _read_up_to(self, position: int) -> int:
         """Returns how far it has read."""
-        if len(self._data) < place <= self.file_bytes:
-            self._data += self._file.read(max(place - len(self._data), _CHUNK_BYTES))
-        if len(self._data) < place:
+        if len(self._data) < position <= self.file_bytes:
+            self._data += self._file.read(max(position - len(self._data), _CHUNK_BYTES))
+        if len(self._data) < position:
             raise ValueError("a value runs past its end")
         return len(self._data)
 
-    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        layout = struct.Struct(f"<{count}{code}")
-        self._reach(self.place + layout.size)
-        values = layout.unpack_from(self._data, self.place)
-        self.place += layout.size
+    def numbers(self, format: str, count: int) -> tuple[Any, ...]:
+        layout = struct.Struct(f"<{count}{format}")
+        self._read_up_to(self.position + layout.size)
+        values = layout.unpack_from(self._data, self.position)
+        self.position += layout.size
         return values
 
-    def strings(self, count: int = 1) -> list[str]:
-        # This loop is nearly all of the time, hence the locals.
-        data, place, length_at, found = self._data, self.place, struct.Struct("<Q").unpack_from, []
-        end = len(data)
-        for _ in range(count):
-            start = place + 8
-            if start > end:
-                end = self._reach(start)
-            place = start + length_at(data, place)[0]
-            if place > end:
-                end = self._reach(place)
-            found.append(data[start:place].decode("utf-8", "replace"))
-        self.place = place
-        return found
+    def uint32(self) -> int:
+        return int(self.numbers("I", 1)[0])
 
-    def values(self, kind: int, count: int = 1) -> Sequence[Any]:
-        if kind == _ARRAY:
-            return [self.values(*self.numbers("I"), *self.numbers("Q")) for _ in range(count)]
-        return self.strings(count) if kind == _STRING else self.numbers(_NUMBERS[kind], count)
+    def uint64(self) -> int:
+        return int(self.numbers("Q", 1)[0])
+
+    def strings(self, count: int) -> list[str]:
+        # This loop is nearly all of the time, hence the locals.
+        data = self._data
+        position = self.position
+        unpack_length = struct.Struct("<Q").unpack_from
+        end = len(data)
+        strings = []
+        for _ in range(count):
+            start = position + 8
+            if start > end:
+                end = self._read_up_to(start)
+            position = start + unpack_length(data, position)[0]
+            if position > end:
+                end = self._read_up_to(position)
+            strings.append(data[start:position].decode("utf-8", "replace"))
+        self.position = position
+        return strings
+
+    def values(self, value_type: int, count: int) -> Sequence[Any]:
+        if value_type == _STRING:
+            return self.strings(count)
+        if value_type == _ARRAY:
+            return [self.values(value_type=self.uint32(), count=self.uint64()) for _ in range(count)]
+        return self.numbers(_NUMBER_FORMATS[value_type], count)
+
+    def key_and_value(self) -> tuple[str, Any]:
+        [key] = self.strings(1)
+        [value] = self.values(value_type=self.uint32(), count=1)
+        return key, value
+
+    def tensor_info(self) -> _TensorInfo:
+        [name] = self.strings(1)
+        dimensions = self.numbers("Q", count=self.uint32())
+        return _TensorInfo(name, dimensions, type_number=self.uint32(), offset=self.uint64())
 
 
 def read_header(parts: Sequence[Path]) -> Header:
-    """Of a model in one file or several. Raises unless every tensor is there, whole."""
-    if len(parts) > 1 and (missing := [part.name for part in parts if not part.is_file()]):
+    """Reads the header of a model in one file or several. Raises unless every tensor is there, whole."""
+    missing = [part.name for part in parts if not part.is_file()]
+    if missing and len(parts) > 1:
         raise ModelError(f"{parts[0].parent} lacks {', '.join(missing)}. Download all {len(parts)} parts of the model.")
     headers = [_read_file(part) for part in parts]
-    metadata, tensors = headers[0].metadata, {name: each for part in headers for name, each in part.tensors.items()}
-    if (count := metadata.get("split.count") or 1) != len(parts):
+    metadata = headers[0].metadata
+    tensors = {name: stored for header in headers for name, stored in header.tensors.items()}
+    count = metadata.get("split.count") or 1
+    if count != len(parts):
         raise ModelError(f"{parts[0]} is one of {count} parts, whose names must end as in -00001-of-{count:0>5}.gguf.")
     if metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise ModelError(f"The parts of {parts[0]} do not belong together. Download them again.")
     return Header(metadata, tensors)
 
 
+def unknown_type(name: str, path: Path, type_number: int) -> ModelError:
+    return ModelError(f"{name} in {path} has the unknown ggml type {type_number}. Download another, such as Q4_K_M.")
+
+
 def _read_file(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            cursor = _Cursor(file)
-            if not cursor.is_gguf:
+            reader = _Reader(file)
+            if not reader.is_gguf:
                 raise ModelError(f"{path} is not a GGUF file. Name one, or a model's folder.")
-            header, size = _parse(path, cursor), cursor.file_bytes
+            header = _parse(path, reader)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
     except (struct.error, ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
-        raise ModelError(f"{path} is damaged or incomplete: its header cannot be read. {_AGAIN}") from None
-    if (needed := max((each.offset + each.size_bytes for each in header.tensors.values()), default=0)) > size:
-        raise ModelError(f"{path} is incomplete: it has {size:,} of {needed:,} bytes. {_AGAIN}")
+        raise ModelError(f"{path} is damaged or incomplete: its header cannot be read. {_DOWNLOAD_AGAIN}") from None
+    needed_bytes = max((stored.offset + stored.size_bytes for stored in header.tensors.values()), default=0)
+    if needed_bytes > reader.file_bytes:
+        raise ModelError(
+            f"{path} is incomplete: it has {reader.file_bytes:,} of {needed_bytes:,} bytes. {_DOWNLOAD_AGAIN}"
+        )
     return header
 
 
-def _parse(path: Path, cursor: _Cursor) -> Header:
+def _parse(path: Path, reader: _Reader) -> Header:
     import gguf  # brings numpy, which --help should not wait for
 
-    if (version := cursor.numbers("I")[0]) not in (2, 3):
+    version = reader.uint32()
+    if version not in (2, 3):
         raise ModelError(f"{path} has GGUF version {version}. Download a little-endian file of version 2 or 3.")
-    tensor_count, key_count = cursor.numbers("Q", 2)
-    metadata = {cursor.strings()[0]: cursor.values(*cursor.numbers("I"))[0] for _ in range(key_count)}
-    listed: list[tuple[Any, ...]] = [
-        (*cursor.strings(), cursor.numbers("Q", *cursor.numbers("I")), *cursor.numbers("I"), *cursor.numbers("Q"))
-        for _ in range(tensor_count)
-    ]
-    start = cursor.place + -cursor.place % metadata.get("general.alignment", 32)
-    tensors, types = {}, {kind.value: kind for kind in gguf.GGML_QUANT_SIZES}
-    if metadata.get("general.architecture") == "gptoss":
-        types[_EARLY_MXFP4] = gguf.GGMLQuantizationType.MXFP4
-    for name, sizes, number, offset in listed:
-        if number not in types:
-            raise ModelError(f"{name} in {path} has the unknown ggml type {number}. Download another, such as Q4_K_M.")
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[types[number]]
-        if not all(sizes) or sizes[0] % block_weights:
+    tensor_count = reader.uint64()
+    key_count = reader.uint64()
+    metadata = dict(reader.key_and_value() for _ in range(key_count))
+    infos = [reader.tensor_info() for _ in range(tensor_count)]
+    padding = -reader.position % metadata.get("general.alignment", 32)
+    data_start = reader.position + padding
+
+    ggml_types = {ggml_type.value: ggml_type for ggml_type in gguf.GGML_QUANT_SIZES}
+    ggml_types[EARLY_MXFP4] = gguf.GGMLQuantizationType.MXFP4  # `standardize` refuses it in other architectures
+    tensors = {}
+    for info in infos:
+        if info.type_number not in ggml_types:
+            raise unknown_type(info.name, path, info.type_number)
+        ggml_type = ggml_types[info.type_number]
+        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+        if not all(info.dimensions) or info.dimensions[0] % block_weights:
             raise ValueError("a tensor is not made of whole blocks")
-        size_bytes = math.prod(sizes) // block_weights * block_bytes
-        tensors[name] = GgufTensor(
-            path, start + offset, size_bytes, types[number].name, sizes[::-1], number == _EARLY_MXFP4
+        tensors[info.name] = GgufTensor(
+            path,
+            offset=data_start + info.offset,
+            size_bytes=math.prod(info.dimensions) // block_weights * block_bytes,
+            type_name=ggml_type.name,
+            shape=info.dimensions[::-1],
+            adjacent_nibbles=info.type_number == EARLY_MXFP4,
         )
     return Header(metadata, tensors)

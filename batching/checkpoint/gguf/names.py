@@ -1,116 +1,81 @@
-"""The names that transformers has for a GGUF file's tensors."""
+"""Translates the names of a GGUF file's tensors to those of transformers."""
 
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-_MODEL = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "per_layer_token_embd": "model.embed_tokens_per_layer",
-    "per_layer_model_proj": "model.per_layer_model_projection",
-    "per_layer_proj_norm": "model.per_layer_projection_norm",
-}
-# A key without a suffix stands for a weight and its bias. Names with a + are fused, and the checkpoint splits them.
-_LAYER = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
-    **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
-    "attn_qkv": "self_attn.q+k+v",
-    "attn_output": "self_attn.o_proj",
-    **{f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")},
-    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
-    "ffn_gate_up_exps": "mlp.experts.gate+up",
-    "ffn_gate_inp": "mlp.gate",
-}
-_SHARED_EXPERT = {
-    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-}
-_RECURRENT = {
-    "attn_qkv": "linear_attn.in_proj_qkv",
-    "attn_gate": "linear_attn.in_proj_z",
-    "attn_qkv_gate": "linear_attn.qkv+z",
-    "ssm_beta": "linear_attn.in_proj_b",
-    "ssm_alpha": "linear_attn.in_proj_a",
-    "ssm_beta_alpha": "linear_attn.b+a",
-    "ssm_conv1d": "linear_attn.conv1d",
-    "ssm_a": "linear_attn.A_log",
-    "ssm_dt.bias": "linear_attn.dt_bias",
-    "ssm_norm": "linear_attn.norm",
-    "ssm_out": "linear_attn.out_proj",
-}
-_GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
-_OF_FAMILY = {
-    "qwen3_5_moe_text": _SHARED_EXPERT,
-    "gpt_oss": {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"},
-    "gemma3_text": _GEMMA,
-    "gemma4_text": {
-        **_GEMMA,
-        **{stored: name.removeprefix("mlp.") for stored, name in _LAYER.items() if stored.endswith("_exps")},
-        "ffn_gate_inp": "router.proj",
-        "ffn_gate_inp.scale": "router.scale",
-        "ffn_down_exps.scale": "router.per_expert_scale",
-        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-        "post_ffw_norm_1": "post_feedforward_layernorm_1",
-        "post_ffw_norm_2": "post_feedforward_layernorm_2",
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
-        "layer_output_scale.weight": "layer_scalar",
-    },
-}
-_TABLES = {"token_embd": "embeddings.word_embeddings", "token_types": "embeddings.token_type_embeddings"}
-# Each encoder's names outside its layers, the path to those, and its names in them.
-_ENCODERS = {
-    "bert": (
-        _TABLES | {"position_embd": "embeddings.position_embeddings", "token_embd_norm": "embeddings.LayerNorm"},
-        "encoder.layer",
-        {
-            **{f"attn_{part[0]}": f"attention.self.{part}" for part in ("query", "key", "value")},
-            "attn_output": "attention.output.dense",
-            "attn_output_norm": "attention.output.LayerNorm",
-            "ffn_up": "intermediate.dense",
-            "ffn_down": "output.dense",
-            "layer_output_norm": "output.LayerNorm",
-        },
-    ),
-    "nomic_bert": (
-        _TABLES | {"token_embd_norm": "emb_ln"},
-        "encoder.layers",
-        {
-            "attn_qkv": "attn.Wqkv",
-            "attn_output": "attn.out_proj",
-            "attn_output_norm": "norm1",
-            "ffn_up": "mlp.fc11",
-            "ffn_gate": "mlp.fc12",
-            "ffn_down": "mlp.fc2",
-            "layer_output_norm": "norm2",
-        },
-    ),
-}
-# Vision and audio towers, their projectors, and draft layers; the RoPE divisors go into the config.
-_LEFT_OUT = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs)\.")
+# Vision and audio towers, their projectors, and draft layers. The RoPE divisors go into the config.
+_NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs)\.")
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 
-
-def is_language_model(stored: str, layers: int) -> bool:
-    """Draft layers may also follow the model's own."""
-    in_layer = _IN_LAYER.fullmatch(stored)
-    return int(in_layer[1]) < layers if in_layer else not _LEFT_OUT.match(stored)
+NameTable = Mapping[str, str]
 
 
-def translate(stored: str, model_type: str, layer_types: list[str]) -> str | None:
-    """None for a tensor that has no place in the model."""
-    decoder = _MODEL, "model.layers", _LAYER | _OF_FAMILY.get(model_type, {})
-    prefix, (table, layers, of_layer) = "", _ENCODERS.get(model_type, decoder)
-    if in_layer := _IN_LAYER.fullmatch(stored):
-        layer, stored = int(in_layer[1]), in_layer[2]
-        prefix, table = f"{layers}.{layer}.", of_layer
-        if layer_types[layer : layer + 1] == ["linear_attention"]:
-            table = table | _RECURRENT
-    if stored in table:
-        return prefix + table[stored]
-    stem, _, suffix = stored.rpartition(".")
-    return f"{prefix}{table[stem]}.{suffix}" if stem in table and suffix in ("weight", "bias") else None
+@dataclass(frozen=True, slots=True)
+class TensorNames:
+    """A TensorNames maps the names in an architecture's GGUF files to those in transformers.
+
+    A key without a suffix stands for a weight and its bias. A name that ends in parts joined by + is that of a fused
+    tensor, which `layout.py` splits. Stored fingerprints hash these names, so an existing one must not change.
+    """
+
+    model: NameTable  # outside the layers
+    layer: NameTable  # after `blk.N.`
+    layers_module: str = "model.layers"
+    by_layer_type: Mapping[str, NameTable] = field(default_factory=dict)  # on top of `layer`
+
+    def extended(self, layer: NameTable, model: NameTable | None = None) -> "TensorNames":
+        return replace(self, layer={**self.layer, **layer}, model={**self.model, **(model or {})})
+
+    def translate(self, gguf_name: str, layer_types: Sequence[str]) -> str | None:
+        """None for a tensor that has no place in the model."""
+        in_layer = _IN_LAYER.fullmatch(gguf_name)
+        if not in_layer:
+            return _look_up(gguf_name, self.model)
+        index = int(in_layer[1])
+        table = self.layer
+        if index < len(layer_types):
+            table = {**table, **self.by_layer_type.get(layer_types[index], {})}
+        name = _look_up(in_layer[2], table)
+        return f"{self.layers_module}.{index}.{name}" if name else None
+
+
+# llama.cpp's standard names, for a decoder whose modules are named as Llama's.
+STANDARD_NAMES = TensorNames(
+    model={"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"},
+    layer={
+        "attn_norm": "input_layernorm",
+        "attn_q": "self_attn.q_proj",
+        "attn_k": "self_attn.k_proj",
+        "attn_v": "self_attn.v_proj",
+        "attn_qkv": "self_attn.q+k+v",
+        "attn_q_norm": "self_attn.q_norm",
+        "attn_k_norm": "self_attn.k_norm",
+        "attn_output": "self_attn.o_proj",
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "post_attention_layernorm",
+        "ffn_gate": "mlp.gate_proj",
+        "ffn_up": "mlp.up_proj",
+        "ffn_down": "mlp.down_proj",
+        "ffn_gate_inp": "mlp.gate",
+        "ffn_gate_exps": "mlp.experts.gate_proj",
+        "ffn_up_exps": "mlp.experts.up_proj",
+        "ffn_down_exps": "mlp.experts.down_proj",
+        "ffn_gate_up_exps": "mlp.experts.gate+up",
+    },
+)
+
+
+def _look_up(gguf_name: str, table: NameTable) -> str | None:
+    if gguf_name in table:
+        return table[gguf_name]
+    stem, _, suffix = gguf_name.rpartition(".")
+    if stem in table and suffix in ("weight", "bias"):
+        return f"{table[stem]}.{suffix}"
+    return None
+
+
+def is_language_model(gguf_name: str, num_layers: int) -> bool:
+    if in_layer := _IN_LAYER.fullmatch(gguf_name):
+        return int(in_layer[1]) < num_layers  # draft layers may follow the model's own
+    return not _NOT_LANGUAGE_MODEL.match(gguf_name)

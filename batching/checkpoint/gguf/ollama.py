@@ -1,11 +1,11 @@
 """Files in Ollama's store leave out or rename some of what llama.cpp's have. This gives them llama.cpp's header."""
 
-import re
-from typing import Any
+from batching.checkpoint.gguf.architecture import GgufArchitecture
+from batching.checkpoint.gguf.header import EARLY_MXFP4, Header, unknown_type
+from batching.checkpoint.gguf.metadata import Json
+from batching.models import find_gguf_architecture
 
-from batching.checkpoint.gguf.header import Header
-
-# Without the architecture in front.
+# Ollama's spelling and llama.cpp's, without the architecture in front.
 _KEYS = {
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
@@ -14,52 +14,40 @@ _KEYS = {
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "rope.scaling_beta": "attention.temperature_scale",
 }
-_TENSORS = {
-    r"\.attn_out\.": ".attn_output.",
-    r"\.attn_sinks$": ".attn_sinks.weight",
-    r"\.ssm_dt$": ".ssm_dt.bias",
-    r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale",
-}
-# Ollama's engine knows these by the architecture, so its files say `default`.
-_PRE_TOKENIZERS = {"gpt-oss": "gpt-4o", "mistral3": "tekken", "qwen2": "qwen2", "qwen3": "qwen2", "qwen3moe": "qwen2"}
-_OLLAMAS_GEMMA3 = {"gemma3.mm.tokens_per_image", "gemma3.vision.block_count", "gemma3.rope.local.freq_base"}
 
 
 def standardize(header: Header) -> Header:
-    metadata, renames = dict(header.metadata), _TENSORS
-    architecture = metadata.get("general.architecture")
-    if architecture == "gptoss":
-        metadata = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in metadata.items()}
-        metadata["general.architecture"] = architecture = "gpt-oss"
-        metadata.setdefault("gpt-oss.rope.scaling.type", "yarn")
-        if not metadata.get(original := "gpt-oss.rope.scaling.original_context_length"):
-            metadata[original] = int(metadata["gpt-oss.context_length"] / metadata["gpt-oss.rope.scaling.factor"])
-        renames = renames | {r"\.ffn_norm\.": ".post_attention_norm."}
-    for theirs, usual in _KEYS.items():
-        if f"{architecture}.{theirs}" in metadata:
-            metadata.setdefault(f"{architecture}.{usual}", metadata[f"{architecture}.{theirs}"])
-    if architecture == "gemma3":
-        _correct_gemma3(metadata)
-
-    if metadata.get("tokenizer.ggml.pre") == "gemma4":
-        metadata["tokenizer.ggml.model"] = "gemma4"
-    elif metadata.get("tokenizer.ggml.pre", "default") == "default":
-        is_llama3 = "<|start_header_id|>" in metadata.get("tokenizer.ggml.tokens", ())
-        metadata["tokenizer.ggml.pre"] = "llama-bpe" if is_llama3 else _PRE_TOKENIZERS.get(str(architecture), "default")
-
-    tensors = header.tensors
-    for pattern, usual in renames.items():
-        tensors = {re.sub(pattern, usual, name): stored for name, stored in tensors.items()}
+    metadata = dict(header.metadata)
+    architecture = find_gguf_architecture(metadata.get("general.architecture"))
+    if architecture:
+        metadata = _standard_metadata(metadata, architecture)
+    if not (architecture and architecture.has_early_mxfp4):
+        for name, stored in header.tensors.items():
+            if stored.adjacent_nibbles:
+                raise unknown_type(name, stored.path, EARLY_MXFP4)
+    # Vision towers have this name too, in llama.cpp's projectors as well.
+    tensors = {name.replace(".attn_out.", ".attn_output."): stored for name, stored in header.tensors.items()}
     return Header(metadata, tensors)
 
 
-def _correct_gemma3(metadata: dict[str, Any]) -> None:
-    if not _OLLAMAS_GEMMA3 & metadata.keys() and "gemma3.attention.layer_norm_rms_epsilon" in metadata:
-        return  # llama.cpp wrote it
-    if not 0 < metadata.get("gemma3.attention.sliding_window", 0) < metadata.get("gemma3.context_length", 0):
-        return  # not one of Google's models
-    if metadata["gemma3.context_length"] >= 131072:  # 4B and up, whose stretched RoPE goes unrecorded
-        metadata.setdefault("gemma3.rope.scaling.type", "linear")
-        metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
-    if metadata.get("gemma3.block_count") == 26:  # 1B was published with a cap that the model does not have
-        metadata.pop("gemma3.final_logit_softcapping", None)
+def _standard_metadata(metadata: Json, architecture: GgufArchitecture) -> Json:
+    if architecture.fix_metadata:
+        architecture.fix_metadata(metadata)
+
+    stated_prefix = f"{metadata['general.architecture']}."
+    prefix = f"{architecture.name}."
+    metadata = {_with_prefix(key, stated_prefix, prefix): value for key, value in metadata.items()}
+    metadata["general.architecture"] = architecture.name
+    for ollama_key, standard_key in _KEYS.items():
+        if prefix + ollama_key in metadata:
+            metadata.setdefault(prefix + standard_key, metadata[prefix + ollama_key])
+
+    if metadata.get("tokenizer.ggml.pre", "default") == "default":
+        # Llama 3's tokenizer is used under several architectures, and shares `llama` with others.
+        has_llama3_tokens = "<|start_header_id|>" in metadata.get("tokenizer.ggml.tokens", ())
+        metadata["tokenizer.ggml.pre"] = "llama-bpe" if has_llama3_tokens else architecture.ollama_pre_tokenizer
+    return metadata
+
+
+def _with_prefix(key: str, old: str, new: str) -> str:
+    return new + key.removeprefix(old) if key.startswith(old) else key

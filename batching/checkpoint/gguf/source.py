@@ -1,21 +1,28 @@
-"""A GGUF model, in one file or several, as a Source."""
+"""A GGUF model, in one file or several, presented as the folder of JSON files that it was made from."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from batching.checkpoint.gguf import files, names
-from batching.checkpoint.gguf.config import ARCHITECTURES, ORIGINAL, build_config
+from batching.checkpoint.gguf import files
+from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.checkpoint.gguf.header import GgufTensor, Header, read_header
+from batching.checkpoint.gguf.metadata import USE_THE_ORIGINAL, GgufMetadata, Json, base_config
+from batching.checkpoint.gguf.names import is_language_model
 from batching.checkpoint.gguf.ollama import standardize
 from batching.checkpoint.gguf.tokenizer import GgufVocabulary
-from batching.checkpoint.safetensors.source import files_stamp
 from batching.errors import ModelError
+from batching.files import files_stamp
+from batching.models import GGUF_ARCHITECTURES, find_gguf_architecture
+from batching.registry.embedder import plain_embedder
+from batching.types.model import Pooling
 
-_SAMPLING = {
+_POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}
+_TEMPLATE_KEYS = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+# The keys under general.sampling, and their names in generation_config.json.
+_SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -35,13 +42,18 @@ _NOT_MODELS = {
 
 @dataclass(frozen=True, slots=True)
 class _Contents:
+    """A _Contents holds all that is derived from a model's header."""
+
     header: Header
-    config: dict[str, Any]
+    architecture: GgufArchitecture
+    config: Json
     tensors: dict[str, GgufTensor]
     vocabulary: GgufVocabulary
 
 
 class GgufSource:
+    """A GgufSource is the Source of a GGUF model. It reads the header on first use."""
+
     def __init__(self, path: Path) -> None:
         self._parts = tuple(files.parts(path))
         self.path = self._parts[0]
@@ -53,7 +65,8 @@ class GgufSource:
 
     @property  # Python 3.11's cached_property would make all models wait for one lock
     def _contents(self) -> _Contents:
-        self._cached = self._cached or _read(self._parts, self.stamp)
+        if self._cached is None:
+            self._cached = _read(self._parts, self.stamp)
         return self._cached
 
     @property
@@ -61,8 +74,12 @@ class GgufSource:
         return self._contents.header
 
     @property
+    def architecture(self) -> GgufArchitecture:
+        return self._contents.architecture
+
+    @property
     def tensors(self) -> dict[str, GgufTensor]:
-        """The language model's, by transformers' names."""
+        """The language model's tensors, by transformers' names."""
         return self._contents.tensors
 
     @property
@@ -70,32 +87,36 @@ class GgufSource:
         return sum(stored.size_bytes for stored in self.tensors.values())
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         return self._contents.config
 
     @property
-    def generation_config(self) -> dict[str, Any]:
-        stated = {name: self.header.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
-        # Stored in 32 bits, 0.95 would be shown as 0.949999988079071.
-        sampling = {name: round(value, 6) if isinstance(value, float) else value for name, value in stated.items()}
+    def generation_config(self) -> Json:
+        sampling = {}
+        for key, name in _SAMPLING_KEYS.items():
+            value = self.header.metadata.get(f"general.sampling.{key}")
+            # Stored in 32 bits, 0.95 would be shown as 0.949999988079071.
+            sampling[name] = round(value, 6) if isinstance(value, float) else value
         if sampling["repetition_range"] == 0:  # to llama.cpp that is no token, and not all of them
             sampling["repetition_penalty"] = None
         vocabulary = self._contents.vocabulary
         return sampling | {"eos_token_id": vocabulary.end_tokens, "suppress_tokens": vocabulary.suppressed_tokens}
 
     @property
-    def tokenizer_config(self) -> dict[str, Any]:
+    def tokenizer_config(self) -> Json:
         return self._contents.vocabulary.named_tokens
 
     @property
     def chat_templates(self) -> dict[str, str]:
         bos = self.tokenizer_config.get("bos_token") if self._contents.vocabulary.adds_bos else None
-        found = {}
-        for name, key in {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}.items():
-            if text := self.header.metadata.get(key):
+        templates = {}
+        for name, key in _TEMPLATE_KEYS.items():
+            if template := self.header.metadata.get(key):
                 # llama.cpp adds BOS itself, so publishers take it out of their templates.
-                found[name] = "{{ bos_token }}" + text if bos and "bos_token" not in text and bos not in text else text
-        return found
+                if bos and "bos_token" not in template and bos not in template:
+                    template = "{{ bos_token }}" + template
+                templates[name] = template
+        return templates
 
     def tokenizer(self) -> Tokenizer:
         vocabulary = self._contents.vocabulary
@@ -111,13 +132,14 @@ def forget_headers() -> None:
 
 @lru_cache(maxsize=2)  # a load opens its source several times, and a large vocabulary takes 100 MB
 def _read(parts: tuple[Path, ...], stamp: int) -> _Contents:
-    stored = read_header(parts)
+    stored_header = read_header(parts)
     try:
-        header = standardize(stored)
-        _check_kind(header.metadata)
-        config = build_config(header)
+        header = standardize(stored_header)
+        architecture = _supported_architecture(header.metadata)
+        config = _build_config(header, architecture)
         vocabulary = GgufVocabulary(header.metadata, config["vocab_size"])
-        return _Contents(header, config, _named_tensors(header, config), vocabulary)
+        tensors = _language_model_tensors(header, architecture, config)
+        return _Contents(header, architecture, config, tensors, vocabulary)
     except ModelError as error:
         raise ModelError(f"{parts[0]}: {error}") from None
     except KeyError as missing:
@@ -126,27 +148,46 @@ def _read(parts: tuple[Path, ...], stamp: int) -> _Contents:
         raise ModelError(f"{parts[0]} is damaged: its header makes no sense ({error}). Download it again.") from None
 
 
-def _check_kind(metadata: dict[str, Any]) -> None:
-    kind = metadata.get("general.type")
-    architecture = metadata.get("general.architecture")
-    if architecture == "clip":  # older projectors have no type
-        kind = "mmproj"
-    if kind in _NOT_MODELS:
-        raise ModelError(f"It is {_NOT_MODELS[kind]}")
-    if architecture not in ARCHITECTURES:
-        raise ModelError(f"Its architecture, {architecture!r}, is not one of {', '.join(ARCHITECTURES)}. {ORIGINAL}")
+def _supported_architecture(metadata: Json) -> GgufArchitecture:
+    name = metadata.get("general.architecture")
+    file_type = "mmproj" if name == "clip" else metadata.get("general.type")  # older projectors state no type
+    if file_type in _NOT_MODELS:
+        raise ModelError(f"It is {_NOT_MODELS[file_type]}")
+    architecture = find_gguf_architecture(name)
+    if architecture is None:
+        supported = ", ".join(GGUF_ARCHITECTURES)
+        raise ModelError(f"Its architecture, {name!r}, is not one of {supported}. {USE_THE_ORIGINAL}")
     if any("hadamard" in key for key in metadata):
         raise ModelError(
             "Its weights are rotated (Hadamard), which is not supported. Download another, such as Q4_K_M."
         )
+    return architecture
 
 
-def _named_tensors(header: Header, config: dict[str, Any]) -> dict[str, GgufTensor]:
+def _build_config(header: Header, architecture: GgufArchitecture) -> Json:
+    gguf = GgufMetadata(header)
+    config = base_config(gguf) | {"model_type": architecture.model_type}
+    if not architecture.is_encoder and not gguf.get("attention.causal", True):
+        raise ModelError(
+            f"Its attention looks both ways, which only BERT's and nomic-bert's may in GGUF. {USE_THE_ORIGINAL}"
+        )
+    pooling_type = gguf.get("pooling_type", 0)
+    if pooling_type in _POOLING_TYPES:
+        config["embedder"] = plain_embedder(_POOLING_TYPES[pooling_type])
+    elif architecture.is_encoder or pooling_type > 0:
+        raise ModelError(
+            f"Its pooling_type, {pooling_type}, is that of a ranking model or of none. Download another model."
+        )
+    return config | architecture.config(gguf)
+
+
+def _language_model_tensors(header: Header, architecture: GgufArchitecture, config: Json) -> dict[str, GgufTensor]:
     tensors = {}
     for name, stored in header.tensors.items():
-        if names.is_language_model(name, config["num_hidden_layers"]):
-            translated = names.translate(name, config["model_type"], config.get("layer_types", []))
-            if translated is None:
-                raise ModelError(f"Its tensor {name} is not supported. Download another quantization, or the original.")
-            tensors[translated] = stored
+        if not is_language_model(name, config["num_hidden_layers"]):
+            continue
+        translated = architecture.tensor_names.translate(name, config.get("layer_types", []))
+        if translated is None:
+            raise ModelError(f"Its tensor {name} is not supported. Download another quantization, or the original.")
+        tensors[translated] = stored
     return tensors

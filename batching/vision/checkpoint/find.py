@@ -3,40 +3,27 @@
 from functools import lru_cache
 
 from batching.checkpoint.gguf.source import GgufSource
-from batching.checkpoint.source import open_source
-from batching.errors import ModelError
-from batching.models import read_config
-from batching.registry.json_file import may_pass
+from batching.checkpoint.source import Source, open_source
+from batching.errors import ModelError, is_transient
+from batching.models import WRAPPERS, read_config
 from batching.types.model import ModelKey
 from batching.vision.checkpoint.gguf import read_gguf_tower
 from batching.vision.checkpoint.safetensors import read_folder_tower
 from batching.vision.checkpoint.stored import StoredTower
-from batching.vision.spec import TOWERS
 
 
 class NoVisionTower(ModelError):
-    """Why a model's tower cannot be used."""
+    """A NoVisionTower says why a model's tower cannot be used, so that the model takes only text."""
 
 
 @lru_cache(maxsize=64)
 def find_tower(weights: ModelKey) -> StoredTower | NoVisionTower | None:
     """None for a model that has no tower."""
-    source, limit = open_source(weights.path), weights.settings.max_image_tokens
+    source = open_source(weights.path)
     try:
-        if not (found := read_gguf_tower(source) if isinstance(source, GgufSource) else read_folder_tower(source)):
-            return None
-        config, stated, tensors = found
-        decoder = read_config(source.config)
-        if decoder is None or config["model_type"] not in TOWERS:
-            raise ModelError(f"the vision tower of {config['model_type']} is not one of {', '.join(TOWERS)}")
-        if not limit:
-            raise ModelError("--max-image-tokens is 0")
-        spec = TOWERS[config["model_type"]](config, stated, limit)
-        if isinstance(source, GgufSource) and spec.marker not in source.header.metadata["tokenizer.ggml.tokens"]:
-            raise ModelError(f"its vocabulary has no {spec.marker}, so the vision tower is another model's")
-        return StoredTower.of(spec, config, decoder, tensors)
+        return _read_tower(source, weights.settings.max_image_tokens)
     except ModelError as error:
-        if may_pass(error):  # so it must not be cached
+        if is_transient(error):  # so it must not be cached
             raise
         return NoVisionTower(str(error).rstrip("."))
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -45,3 +32,20 @@ def find_tower(weights: ModelKey) -> StoredTower | NoVisionTower | None:
 
 def sees_images(weights: ModelKey) -> bool:
     return isinstance(find_tower(weights), StoredTower)
+
+
+def _read_tower(source: Source, max_image_tokens: int) -> StoredTower | None:
+    files = read_gguf_tower(source) if isinstance(source, GgufSource) else read_folder_tower(source)
+    if files is None:
+        return None
+    decoder = read_config(source.config)
+    model_type = files.config["model_type"]
+    builders = {name: model.build_tower for name, model in WRAPPERS.items() if model.build_tower}
+    if decoder is None or model_type not in builders:
+        raise ModelError(f"the vision tower of {model_type} is not one of {', '.join(builders)}")
+    if not max_image_tokens:
+        raise ModelError("--max-image-tokens is 0")
+    spec = builders[model_type](files.config, files.processor_config, max_image_tokens)
+    if isinstance(source, GgufSource) and spec.marker not in source.header.metadata["tokenizer.ggml.tokens"]:
+        raise ModelError(f"its vocabulary has no {spec.marker}, so the vision tower is another model's")
+    return StoredTower.of(spec, files, decoder)

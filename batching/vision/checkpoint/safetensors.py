@@ -8,20 +8,23 @@ from batching.checkpoint.gguf.header import GgufTensor
 from batching.checkpoint.safetensors.source import read_json, weight_files
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
-from batching.vision.checkpoint.stored import Found, Pieces, plain_name
+from batching.vision.checkpoint.stored import TowerFiles, TowerTensor, canonical_name
 
 _MOST_HEADER_BYTES = 100 << 20  # the format's own limit
 
 
-def read_folder_tower(source: Source) -> Found | None:
+def read_folder_tower(source: Source) -> TowerFiles | None:
     if not source.config.get("vision_config"):
         return None
     stated = read_json(source.path / "processor_config.json").get("image_processor")
-    stated = stated or read_json(source.path / "preprocessor_config.json")
-    tensors = {
-        plain_name(name): Pieces((each,)) for path in weight_files(source.path) for name, each in list_tensors(path)
-    }
-    return source.config, {key: value for key, value in stated.items() if value is not None}, tensors
+    if not stated:
+        stated = read_json(source.path / "preprocessor_config.json")
+    processor_config = {key: value for key, value in stated.items() if value is not None}
+    tensors = {}
+    for path in weight_files(source.path):
+        for name, stored in list_tensors(path):
+            tensors[canonical_name(name)] = TowerTensor((stored,))
+    return TowerFiles(source.config, processor_config, tensors, is_gguf=False)
 
 
 def list_tensors(path: Path) -> Iterator[tuple[str, GgufTensor]]:

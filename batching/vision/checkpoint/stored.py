@@ -2,74 +2,99 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING
 
 from batching.checkpoint.gguf.header import GgufTensor
 from batching.errors import ModelError
 from batching.layers.specs import AttentionSpec, DecoderConfig
-from batching.models.common import Json
-from batching.vision.spec import TowerSpec
+from batching.vision.spec import Json, TowerSpec
 
-Change = Literal["none", "split by frame", "plus one", "channels first", "pairs adjacent"]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_FLOAT_TYPES = "F32", "F16", "BF16"  # safetensors and GGUF have the same names for these
 
 
-class Pieces(NamedTuple):
-    """One tensor of transformers' model."""
+@dataclass(frozen=True, slots=True)
+class Conversion:
+    """A Conversion says how to undo what a converter to GGUF did to one tensor."""
 
-    stored: tuple[GgufTensor, ...]  # runs of its rows, unless the change splits it otherwise
-    change: Change = "none"  # what a converter did to it
+    stack_axis: int | None = None  # its stored parts are stacked along this axis, and not concatenated by rows
+    undo: Callable[["Tensor", Json], "Tensor"] | None = None  # it also gets the `vision_config`
+
+
+@dataclass(frozen=True, slots=True)
+class TowerTensor:
+    """A TowerTensor is one tensor of transformers' model, which the files may hold in several parts."""
+
+    stored: tuple[GgufTensor, ...]
+    conversion: Conversion = Conversion()
 
     @property
-    def size(self) -> int:
-        return sum(math.prod(each.shape) for each in self.stored)
+    def numel(self) -> int:
+        return sum(math.prod(part.shape) for part in self.stored)
 
 
-Found = tuple[Json, Json, dict[str, Pieces]]  # config.json, what the processor's file states, and tensors by name
+@dataclass(frozen=True, slots=True)
+class TowerFiles:
+    """A TowerFiles holds what a model's files say about its tower, as a safetensors folder would have it."""
+
+    config: Json  # of the whole vision-language model
+    processor_config: Json
+    tensors: dict[str, TowerTensor]  # by canonical name; it may hold the decoder's too
+    is_gguf: bool
 
 
-def plain_name(name: str) -> str:
-    """Without the levels that differ between versions of transformers."""
+def canonical_name(name: str) -> str:
+    """A tensor's name without the levels that differ between versions of transformers."""
     return re.sub(r"^model\.|(?<=vision_tower\.)vision_model\.|\.linear(?=\.weight)", "", name)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StoredTower:
+    """A StoredTower is a usable vision tower whose weights have not been read yet."""
+
     spec: TowerSpec
-    config: Json  # of the wrapper
+    config: Json  # of the whole vision-language model
     hidden: int  # of the decoder
-    two_way: bool  # whether an image's tokens see each other there
-    tensors: dict[str, Pieces]  # by plain name
+    two_way: bool  # whether an image's tokens attend to each other bidirectionally in the decoder
+    tensors: dict[str, TowerTensor]  # by canonical name
 
     @classmethod
-    def of(cls, spec: TowerSpec, config: Json, decoder: DecoderConfig, tensors: dict[str, Pieces]) -> "StoredTower":
-        own = {name: pieces for name, pieces in tensors.items() if name.partition(".")[0] in spec.modules}
-        if absent := set(spec.modules) - {name.partition(".")[0] for name in own}:
-            raise ModelError(f"its files have no weights for {min(absent)}")
-        for name, pieces in own.items():
-            if not pieces.stored[0].type_name:
+    def of(cls, spec: TowerSpec, files: TowerFiles, decoder: DecoderConfig) -> "StoredTower":
+        tensors = {name: tensor for name, tensor in files.tensors.items() if _top_module(name) in spec.modules}
+        if missing := set(spec.modules) - {_top_module(name) for name in tensors}:
+            raise ModelError(f"its files have no weights for {min(missing)}")
+        for name, tensor in tensors.items():
+            if not files.is_gguf and tensor.stored[0].type_name not in _FLOAT_TYPES:
                 raise ModelError(f"its vision tower is quantized ({name})")
         two_way = any(isinstance(block, AttentionSpec) and block.heads.two_way for block in decoder.blocks)
-        return cls(spec, config, decoder.hidden, two_way, own)
+        return cls(spec, files.config, decoder.hidden, two_way, tensors)
 
     @property
     def blank_token(self) -> int:
-        """What Gemma 4 looks up for each layer in an embedding's place."""
+        """The token that a decoder with per-layer embeddings looks up in the place of an image's embedding."""
         return int(self.config.get("text_config", {}).get("pad_token_id") or 0)
 
     @property
-    def kept_tokens(self) -> int:
-        """Of its latest results."""
+    def encoder_cache_tokens(self) -> int:
+        """How many of its latest embeddings are kept."""
         return 2 * self.spec.most_tokens
 
     def weight_bytes(self, item_bytes: int) -> int:
-        return item_bytes * sum(pieces.size for pieces in self.tensors.values())
+        return item_bytes * sum(tensor.numel for tensor in self.tensors.values())
 
     def workspace_bytes(self, item_bytes: int) -> int:
-        """Norms and rotations work in float32. Pixtral also makes a dense mask, and keeps each layer's result."""
-        vision, patches = self.config["vision_config"], self.spec.most_tokens * self.spec.patches_per_token
-        hidden = vision.get("hidden_size", 1152)
-        width: int = 3 * vision.get("intermediate_size", 4304) + 16 * hidden
-        if self.spec.processor == "Pixtral":
-            width += 2 * patches + vision.get("num_hidden_layers", 24) * hidden
-        return item_bytes * (patches * width + (self.kept_tokens + self.spec.most_tokens) * self.hidden)
+        vision = self.config["vision_config"]
+        patches = self.spec.most_tokens * self.spec.patches_per_token
+        # The share of the hidden size is large because norms and RoPE work in float32.
+        per_patch: int = 3 * vision.get("intermediate_size", 4304) + 16 * vision.get("hidden_size", 1152)
+        activations = patches * (per_patch + self.spec.extra_workspace)
+        embeddings = (self.encoder_cache_tokens + self.spec.most_tokens) * self.hidden
+        return item_bytes * (activations + embeddings)
+
+
+def _top_module(name: str) -> str:
+    return name.partition(".")[0]

@@ -59,7 +59,8 @@ async def test_any_part_names_the_whole_model(tmp_path):
 
 
 async def test_links_lead_to_the_other_parts_even_when_those_link_to_nameless_blobs(tmp_path):
-    (snapshot := tmp_path / "snapshot").mkdir()
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
     for number, part in enumerate(PARTS):
         (snapshot / part.name).symlink_to(shutil.copy(part, tmp_path / f"blob{number}"))
     (tmp_path / "mine.gguf").symlink_to(f"snapshot/{PARTS[1].name}")
@@ -69,7 +70,8 @@ async def test_links_lead_to_the_other_parts_even_when_those_link_to_nameless_bl
 
 
 def test_a_folder_stands_for_its_one_model(tmp_path):
-    model, _ = copies(folder := tmp_path / "m", RECITER, TINY / "config.json")
+    folder = tmp_path / "m"
+    model, _ = copies(folder, RECITER, TINY / "config.json")
     for companion in ("mmproj-F16.gguf", "imatrix_unsloth.gguf", f"._{model.name}"):
         (folder / companion).touch()
     assert describe(folder).weights.path == model
@@ -160,17 +162,19 @@ def with_unknown_type(whole):
     ],
 )
 def test_a_damaged_file_is_reported(damage, message, tmp_path):
-    (path := tmp_path / "m.gguf").write_bytes(damage(SMALL.read_bytes()))
+    path = tmp_path / "m.gguf"
+    path.write_bytes(damage(SMALL.read_bytes()))
     with pytest.raises(ModelError, match=message):
         describe(path)
 
 
 def test_no_damage_to_a_header_escapes_as_another_error(tmp_path):
-    whole, dice, refused = (FIXTURES / "qwen3_5.gguf").read_bytes(), random.Random(0), 0
+    whole, rng, refused = (FIXTURES / "qwen3_5.gguf").read_bytes(), random.Random(0), 0
     header_bytes = gguf.GGUFReader(FIXTURES / "qwen3_5.gguf").data_offset
     # The keys and the list of tensors, more than the vocabulary between them.
-    for number, place in enumerate(dice.sample([*range(1500), *range(header_bytes - 3500, header_bytes)], 400)):
-        (path := tmp_path / f"{number}.gguf").write_bytes(whole[:place] + dice.randbytes(1) + whole[place + 1 :])
+    for number, place in enumerate(rng.sample([*range(1500), *range(header_bytes - 3500, header_bytes)], 400)):
+        path = tmp_path / f"{number}.gguf"
+        path.write_bytes(whole[:place] + rng.randbytes(1) + whole[place + 1 :])
         try:
             Tokenizer(open_source(describe(path).weights.path))
         except ModelError:

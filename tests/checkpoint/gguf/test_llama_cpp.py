@@ -120,5 +120,6 @@ def test_minilm_as_converted_gives_the_vectors_of_sentence_transformers(llama_cp
     subprocess.run([*convert, "--outtype", "f16"], check=True)
     with serve(path) as server:
         found = embed(server, server.model, PROSE, extra_body={"truncate_prompt_tokens": 256})
-    print(f"least cosine {(least := cosines(found, minilm_vectors()).min()):.7f}")
+    least = cosines(found, minilm_vectors()).min()
+    print(f"least cosine {least:.7f}")
     assert least > 0.9999

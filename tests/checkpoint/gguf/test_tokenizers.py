@@ -77,7 +77,7 @@ def test_gemma_4_s_eos_ends_a_reply_though_the_file_calls_it_text(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "ending"), [("gemma4", ""), ("gemma4_moe", "<|channel>thought\n<channel|>")])
-async def test_only_the_larger_gemma_4_opens_an_empty_thought(name, ending, tmp_path):
+async def test_only_the_larger_gemma_4_opens_with_empty_reasoning(name, ending, tmp_path):
     """The first fixture has inputs for each layer, as E2B and E4B do. The texts are those of Google's templates."""
     path, _ = gemma4(f"{name}.ollama", tmp_path / "blob")
     prompt = (await request_for(path, {"messages": user("Hi"), "reasoning_effort": "none"})).prompt
