@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from batching.checkpoint.gguf.layout import STANDARD_SPLITS, Restore, Split, as_stored
+from batching.checkpoint.gguf.layout import Restore, Split, as_stored
 from batching.checkpoint.gguf.metadata import GgufMetadata, Json, mlp_config
 from batching.checkpoint.gguf.names import STANDARD_NAMES, TensorNames
 
@@ -28,7 +28,3 @@ class GgufArchitecture:
     has_early_mxfp4: bool = False  # its files may use the type number that Ollama gave MXFP4 before ggml had one
     # Corrects in place what some converters leave out or get wrong. It sees the keys as the file spells them.
     fix_metadata: Callable[[Json], None] | None = None
-
-    @property
-    def all_splits(self) -> Mapping[str, Split]:
-        return {**STANDARD_SPLITS, **self.splits}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.checkpoint.gguf.header import GgufTensor
-from batching.checkpoint.gguf.layout import Permutation, TensorView, tensor_views
+from batching.checkpoint.gguf.layout import Permutation, TensorView
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.mmap import map_bytes
 from batching.checkpoint.quant import ggml
@@ -24,13 +24,12 @@ class GgufCheckpoint:
     def __init__(self, source: GgufSource) -> None:
         self._path = source.path
         self._views: dict[str, TensorView] = {}
-        architecture = source.architecture
-        for name, stored in source.tensors.items():
+        for name, view in source.split_tensors():
+            stored = view.stored
             if not ggml.decodable(stored.type_name):
                 raise ModelError(f"{self._path} holds {stored.type_name}, which cannot be read. Download a Q4_K_M.")
             try:
-                for part, view in tensor_views(name, stored, source.config, architecture.all_splits):
-                    self._views[part] = architecture.restore(part, view, source.config)
+                self._views[name] = source.architecture.restore(name, view, source.config)
             except ValueError as error:
                 raise ModelError(f"{name} in {stored.path} is damaged: it has {error}.") from None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from batching.checkpoint.file_range import FileRange
 from batching.errors import ModelError
 
 _DOWNLOAD_AGAIN = "Download it again."
@@ -19,30 +20,12 @@ EARLY_MXFP4 = 4  # Ollama took this retired type number before ggml had one for 
 
 
 @dataclass(frozen=True, slots=True)
-class GgufTensor:
+class GgufTensor(FileRange):
     """A GgufTensor says where in a file one tensor is, and of which type."""
 
-    path: Path
-    offset: int
-    size_bytes: int
     type_name: str
     shape: tuple[int, ...]  # in torch's order, so the inputs come last
     adjacent_nibbles: bool = False  # Ollama's early MXFP4: a byte holds weights 2i and 2i + 1, not i and i + 16
-
-    def read(self) -> bytearray:
-        data = bytearray(self.size_bytes)
-        self.read_into(memoryview(data))
-        return data
-
-    def read_into(self, data: memoryview) -> None:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                complete = file.readinto(data) == len(data)
-        except OSError as error:
-            raise ModelError(f"Cannot read {self.path}: {error}") from None
-        if not complete:
-            raise ModelError(f"{self.path} was cut short while it was being read. {_DOWNLOAD_AGAIN}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """A GGUF model, in one file or several, presented as the folder of JSON files that it was made from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer
 from batching.checkpoint.gguf import files
 from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.checkpoint.gguf.header import GgufTensor, Header, read_header
+from batching.checkpoint.gguf.layout import STANDARD_SPLITS, TensorView, tensor_views
 from batching.checkpoint.gguf.metadata import USE_THE_ORIGINAL, GgufMetadata, Json, base_config
 from batching.checkpoint.gguf.names import is_language_model
 from batching.checkpoint.gguf.ollama import standardize
@@ -79,8 +81,14 @@ class GgufSource:
 
     @property
     def tensors(self) -> dict[str, GgufTensor]:
-        """The language model's tensors, by transformers' names."""
+        """The language model's tensors, by transformers' names. A fused one has a name such as `self_attn.q+k+v`."""
         return self._contents.tensors
+
+    def split_tensors(self) -> Iterator[tuple[str, TensorView]]:
+        """As `tensors`, but with each fused tensor split into its parts."""
+        splits = {**STANDARD_SPLITS, **self.architecture.splits}
+        for name, stored in self.tensors.items():
+            yield from tensor_views(name, stored, self.config, splits)
 
     @property
     def weight_bytes(self) -> int:

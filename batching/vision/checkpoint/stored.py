@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from batching.checkpoint.gguf.header import GgufTensor
 from batching.errors import ModelError
-from batching.layers.specs import AttentionSpec, DecoderConfig
+from batching.layers.specs import DecoderConfig
 from batching.vision.spec import Json, TowerSpec
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class StoredTower:
         for name, tensor in tensors.items():
             if not files.is_gguf and tensor.stored[0].type_name not in _FLOAT_TYPES:
                 raise ModelError(f"its vision tower is quantized ({name})")
-        two_way = any(isinstance(block, AttentionSpec) and block.heads.two_way for block in decoder.blocks)
+        two_way = any(block.heads.two_way for block in decoder.attention_blocks)
         return cls(spec, files.config, decoder.hidden, two_way, tensors)
 
     @property
