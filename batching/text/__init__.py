@@ -1,1 +1,4 @@
-"""Conversations and prompts in, text out."""
+"""All between an API dialect and the engine: chat templates, tokenizing, detokenizing and parsing.
+
+`replies.py` is the entry point.
+"""

@@ -1,4 +1,4 @@
-"""Texts in, vectors out."""
+"""Embeddings: tokenizes the inputs, has the engine pool each into a vector, and applies the model's last layers."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,22 +19,25 @@ from batching.metrics.request_log import RequestRecord
 from batching.registry.embedder import Embedder
 from batching.registry.encoder import is_encoder
 from batching.settings import Sampling
-from batching.text.merge import merge
+from batching.text.merge_streams import merge_streams
 from batching.text.replies import Replies
-from batching.text.requests import BYTES_A_TOKEN
+from batching.text.requests import BYTES_PER_PROMPT_TOKEN
 from batching.text.tokenizer import Tokenizer
+from batching.types.conversation import RawPrompt
 from batching.types.model import ModelInfo, ModelKey
-from batching.types.request import Request
+from batching.types.request import EngineClient, Request
 
-Input = str | tuple[int, ...]
 Vectors = NDArray[np.float32]
 
 _GREEDY = Sampling(temperature=0)
-_FOREIGN_IDS = "LangChain's OpenAIEmbeddings sends OpenAI's own ids unless it has check_embedding_ctx_length=False."
+_MIN_NORM = np.float32(1e-12)
+_LANGCHAIN_HINT = "LangChain's OpenAIEmbeddings sends OpenAI's own ids unless it has check_embedding_ctx_length=False."
 
 
 @dataclass(frozen=True, slots=True)
 class Embedded:
+    """An Embedded holds a vector for each input, in their order."""
+
     vectors: list[Vectors]
     prompt_tokens: int
 
@@ -41,7 +45,7 @@ class Embedded:
 async def embed(
     replies: Replies,
     name: str | None,
-    inputs: Sequence[Input],
+    inputs: Sequence[RawPrompt],
     dimensions: int | None = None,
     truncate: bool | int = False,
     normalize: bool = False,
@@ -54,97 +58,144 @@ async def embed(
     """
     with (
         replies.requests.recording(name) as record,
-        replies.places.holding(len(inputs)),
+        replies.concurrency.reserve(len(inputs)),
         replies.claim_memory() as memory,
     ):
         model = await replies.in_time(replies.engine.describe(name))
-        record.model, record.known = model.name, True
+        record.model = model.name
+        record.known = True
         if not model.pooling:
-            raise InvalidRequest(
-                f"model: {model.name} writes text, and is no embedding model: its files name no pooling.", "model"
-            )
-        requests = await asyncio.to_thread(lambda: _requests(model, replies.tokenizer(model.weights), inputs, truncate))
-        requests = [replace(each, priority=priority, cache_salt=cache_salt) for each in requests]
-        record.choices, record.prompt_tokens = len(requests), sum(len(request.prompt) for request in requests)
-        memory.take(BYTES_A_TOKEN * record.prompt_tokens)
+            problem = f"{model.name} writes text, and is no embedding model: its files name no pooling."
+            raise InvalidRequest(f"model: {problem}", "model")
+
+        def build_requests() -> list[Request]:
+            requests = _build_requests(model, replies.tokenizer(model.weights), inputs, truncate)
+            return [replace(request, priority=priority, cache_salt=cache_salt) for request in requests]
+
+        requests = await asyncio.to_thread(build_requests)
+        record.choices = len(requests)
+        record.prompt_tokens = sum(len(request.prompt) for request in requests)
+        memory.take(BYTES_PER_PROMPT_TOKEN * record.prompt_tokens)
+        if not requests:
+            return Embedded([], 0)
+
         pooled = [b""] * len(requests)
-        async with aclosing(merge([_pool(replies, *each, record) for each in enumerate(requests)])) as progress:
-            while done := await replies.in_time(anext(progress, None)):
-                pooled[done[0]] = done[1]
-        vectors = await asyncio.to_thread(_finish, model, pooled, dimensions, normalize) if pooled else ()
+        streams = [_pool(replies.engine, index, request, record) for index, request in enumerate(requests)]
+        async with aclosing(merge_streams(streams)) as merged:
+            while result := await replies.in_time(anext(merged, None)):
+                index, vector = result
+                pooled[index] = vector
+        vectors = await asyncio.to_thread(_postprocess, model, pooled, dimensions, normalize)
         return Embedded(list(vectors), record.prompt_tokens)
 
 
+def _build_requests(
+    model: ModelInfo, tokenizer: Tokenizer, inputs: Sequence[RawPrompt], truncate: bool | int
+) -> list[Request]:
+    config = _read_config(model.weights)
+    embedder: Embedder = config["embedder"]
+    has_encoder = is_encoder(config)
+    # A decoder needs a position for the token that ends the request.
+    max_tokens = model.context_tokens if has_encoder else model.context_tokens - 1
+    kept_tokens = max_tokens if isinstance(truncate, bool) else min(max_tokens, truncate)
+
+    opening, closing = _surrounding_special_tokens(tokenizer)
+    special_count = len(opening) + len(closing)
+    if kept_tokens <= special_count:
+        problem = f"It must exceed the model's {special_count} special tokens."
+        raise InvalidRequest(f"truncate_prompt_tokens: {problem}", "truncate_prompt_tokens")
+
+    def tokenize(text: str) -> tuple[int, ...]:
+        text = embedder["prefix"] + text
+        if embedder["lowercases"]:
+            text = text.lower()
+        if truncate:
+            text = text[: tokenizer.reach(text, kept_tokens)]
+            return opening + tokenizer.encode(text)[: kept_tokens - special_count] + closing
+        tokenizer.reject_far_too_long(text, max_tokens)
+        return opening + tokenizer.encode(text) + closing
+
+    requests = []
+    for index, raw in enumerate(inputs):
+        if isinstance(raw, str):
+            tokens = tokenize(raw)
+        elif truncate:
+            tokens = raw[:kept_tokens]
+        else:
+            tokens = raw
+        _check_input(index, tokens, max_tokens, model)
+        needs_one_step = has_encoder or model.pooling != "last"  # a chunked prefill would not see all positions
+        request = Request(
+            model=model,
+            prompt=tokens,
+            sampling=_GREEDY,
+            seed=0,
+            max_tokens=1,
+            end_tokens=frozenset(),
+            unsplit=(range(len(tokens)),) if needs_one_step else (),
+            pooling=model.pooling,
+        )
+        requests.append(request)
+    return requests
+
+
+def _surrounding_special_tokens(tokenizer: Tokenizer) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those that the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
+    sample = tokenizer.backend.encode("a")
+    text_positions = [position for position, is_special in enumerate(sample.special_tokens_mask) if not is_special]
+    return tuple(sample.ids[: text_positions[0]]), tuple(sample.ids[text_positions[-1] + 1 :])
+
+
+def _check_input(index: int, tokens: tuple[int, ...], max_tokens: int, model: ModelInfo) -> None:
+    if not tokens:
+        raise InvalidRequest(f"input.{index}: It is empty.", "input")
+    for token in tokens:
+        if not 0 <= token < model.vocabulary:
+            problem = f"Token id {token} is outside 0 to {model.vocabulary - 1}."
+            raise InvalidRequest(f"input.{index}: {problem} {_LANGCHAIN_HINT}", "input")
+    if len(tokens) > max_tokens:
+        raise ContextOverflow(len(tokens), max_tokens, f" (input {index}), and truncation is off")
+
+
 async def _pool(
-    replies: Replies, index: int, request: Request, record: RequestRecord
+    engine: EngineClient, index: int, request: Request, record: RequestRecord
 ) -> AsyncGenerator[tuple[int, bytes], None]:
-    async with aclosing(replies.engine.generate(request)) as deltas:
+    """Yields the input's index once, with its pooled vector."""
+    async with aclosing(engine.generate(request)) as deltas:
         delta = await anext(deltas)
     record.begin_prompt(delta)
     record.finishes.append("stop")
     yield index, delta.vector
 
 
-def _requests(model: ModelInfo, tokenizer: Tokenizer, inputs: Sequence[Input], truncate: bool | int) -> list[Request]:
-    embedder, encoder = _describe(model.weights)
-    sample = tokenizer.backend.encode("a")
-    own = [place for place, special in enumerate(sample.special_tokens_mask) if not special]
-    opening, closing = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
-    limit = model.context_tokens - (not encoder)  # a decoder needs a place for the token that ends the request
-    cut = limit if isinstance(truncate, bool) else min(limit, truncate)
-    if cut <= len(opening + closing):
-        message = f"truncate_prompt_tokens: It must exceed the model's {len(opening + closing)} special tokens."
-        raise InvalidRequest(message, "truncate_prompt_tokens")
-
-    requests = []
-    for index, given in enumerate(inputs):
-        if isinstance(given, str):
-            text = embedder["prefix"] + given
-            text = text.lower() if embedder["lowercases"] else text
-            if truncate:
-                text = text[: tokenizer.reach(text, cut)]
-            else:
-                tokenizer.check_reach(text, limit)
-            words = tokenizer.encode(text)
-            tokens = opening + words[: cut - len(opening + closing) if truncate else None] + closing
-        else:
-            tokens = given[: cut if truncate else None]
-        if not tokens:
-            raise InvalidRequest(f"input.{index}: It is empty.", "input")
-        if outside := [token for token in tokens if not 0 <= token < model.vocabulary]:
-            problem = f"Token id {outside[0]} is outside 0 to {model.vocabulary - 1}."
-            raise InvalidRequest(f"input.{index}: {problem} {_FOREIGN_IDS}", "input")
-        if len(tokens) > limit:
-            raise ContextOverflow(len(tokens), limit, f" (input {index}), and truncation is off")
-        unsplit = (range(len(tokens)),) if encoder or model.pooling != "last" else ()
-        requests.append(Request(model, tokens, _GREEDY, 0, 1, frozenset(), unsplit=unsplit, pooling=model.pooling))
-    return requests
-
-
-def _finish(model: ModelInfo, pooled: list[bytes], dimensions: int | None, normalize: bool) -> Vectors:
-    embedder, _ = _describe(model.weights)
-    vectors: Vectors = np.stack([np.frombuffer(each, np.float32) for each in pooled])
+def _postprocess(model: ModelInfo, pooled: list[bytes], dimensions: int | None, normalize: bool) -> Vectors:
+    """Applies the model's dense layers, cuts the vectors to `dimensions`, and normalizes them."""
+    embedder: Embedder = _read_config(model.weights)["embedder"]
+    vectors: Vectors = np.stack([np.frombuffer(vector, np.float32) for vector in pooled])
     for file, has_tanh in embedder["dense"]:
-        weight, bias = _read_dense(model.weights.path / file, model.weights.stamp)
-        vectors = np.tanh(vectors @ weight.T + bias) if has_tanh else vectors @ weight.T + bias
+        weight, bias = _read_dense_layer(model.weights.path / file, model.weights.stamp)
+        vectors = vectors @ weight.T + bias
+        if has_tanh:
+            vectors = np.tanh(vectors)
     if not np.isfinite(vectors).all():
         raise ModelError("The model's vectors are not finite. If it runs in float16, try another --dtype.")
     if dimensions and dimensions > vectors.shape[1]:
         raise InvalidRequest(f"dimensions: The vectors of {model.name} have only {vectors.shape[1]}.", "dimensions")
     vectors = vectors[:, :dimensions]
     if normalize or embedder["normalizes"]:
-        vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), np.float32(1e-12))
+        norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+        vectors = vectors / np.maximum(norms, _MIN_NORM)
     return vectors
 
 
 @lru_cache(maxsize=16)
-def _describe(weights: ModelKey) -> tuple[Embedder, bool]:
-    config = open_source(weights.path).config
-    return config["embedder"], is_encoder(config)
+def _read_config(weights: ModelKey) -> dict[str, Any]:
+    return open_source(weights.path).config
 
 
 @lru_cache(maxsize=4)
-def _read_dense(path: Path, stamp: int) -> tuple[Vectors, Vectors]:
+def _read_dense_layer(path: Path, stamp: int) -> tuple[Vectors, Vectors]:
+    """Its weight and its bias. `stamp` only keeps the cache from serving a file that has changed."""
     try:
         tensors = {name: tensor.astype(np.float32) for name, tensor in load_file(path).items()}
         return tensors["linear.weight"], tensors.get("linear.bias", np.zeros(1, np.float32))

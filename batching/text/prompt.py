@@ -1,32 +1,24 @@
-"""A prompt that is ready for the engine, with how its replies are to be read."""
+"""The record that a chat and a raw completion both become."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from batching.types.conversation import Part, Text
+from batching.text.parsers.output_parser import OutputParser
 from batching.types.request import Image, ReasoningMarkers
-
-
-class Reader:
-    """Finds the parts of one reply in its text. This one finds only text."""
-
-    def feed(self, text: str) -> list[Part]:
-        return [Text(text)] if text else []
-
-    def close(self, tokens: Sequence[int]) -> list[Part]:
-        """What it has held back. `tokens` are all that the model wrote."""
-        return []
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A Prompt is the tokens that the engine gets, with how its replies are to be constrained, ended and parsed."""
+
     tokens: tuple[int, ...]
     shared_tokens: int = 0  # about how many come before the first user's words
     images: tuple[Image, ...] = ()
-    unsplit: tuple[range, ...] = ()
-    markers: tuple[str, ...] = ()  # stop strings that end the assistant's turn
+    unsplit: tuple[range, ...] = ()  # positions whose tokens attend to each other, so a prefill must not split them
+    stop_strings: tuple[str, ...] = ()  # those that end the assistant's turn
     end_tokens: frozenset[int] = frozenset()  # besides the model's own
     grammar: str | None = None
-    thinking: ReasoningMarkers | None = None
-    read_specials: frozenset[str] = frozenset()  # special tokens that the reader is given as text
-    reader: Callable[[], Reader] = Reader
+    reasoning: ReasoningMarkers | None = None
+    parsed_special_tokens: frozenset[str] = frozenset()  # the detokenizer keeps these, for the parser
+    new_parser: Callable[[], OutputParser] = OutputParser  # each reply has its own
+    record_reply: Callable[[Sequence[int]], None] | None = None  # gets all tokens of each reply that has ended

@@ -1,32 +1,41 @@
-"""The one call that a dialect makes. Behind it lie the template, stop strings, `n` and usage."""
+"""The entry point that every API dialect calls: a conversation or raw prompts in, a stream of events out."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing, contextmanager
 from functools import lru_cache
+from typing import TypeVar
 
 from batching.budget import Budget, Claim, request_memory
 from batching.checkpoint.source import open_source
-from batching.errors import InvalidRequest, TimedOut
+from batching.errors import TimedOut
 from batching.metrics.request_log import RequestLog
 from batching.settings import ServerSettings
 from batching.text.admission import ConcurrencyLimit, check_limits
 from batching.text.chat.prompts import ChatPrompts
-from batching.text.choices import Choices
-from batching.text.grammars.formats import prepare
-from batching.text.merge import merge
-from batching.text.requests import RequestGroup, jobs_for
+from batching.text.choice_generator import ChoiceGenerator, EventStream
+from batching.text.grammars.formats import index_for_grammars
+from batching.text.merge_streams import merge_streams
+from batching.text.requests import jobs_for
 from batching.text.tokenizer import Tokenizer
 from batching.text.watchdog import Watchdog
-from batching.types.backend import T
 from batching.types.caller import current_caller
 from batching.types.conversation import Conversation, Event, RawPrompts
 from batching.types.model import ModelInfo, ModelKey
 from batching.types.request import EngineClient
 from batching.vision.loader import ImageLoader, Preprocess
 
+T = TypeVar("T")
+
+_CACHED_TOKENIZERS = 8
+
 
 class Replies:
+    """A Replies takes each request through admission, input processing, the engine and output processing.
+
+    It has the role of vLLM's AsyncLLM. It runs on the event loop, and leaves all that blocks to worker threads.
+    """
+
     def __init__(
         self,
         engine: EngineClient,
@@ -34,81 +43,90 @@ class Replies:
         preprocess: Preprocess | None = None,
         memory: Budget | None = None,
     ) -> None:
-        self._memory = memory or request_memory(settings)
+        self.engine = engine
+        self.limits = settings
         self.requests = RequestLog()
-        self.engine, self.limits, self.places = engine, settings, ConcurrencyLimit(settings)
-        self._timeout_s = settings.timeout
-        self.tokenizer: Callable[[ModelKey], Tokenizer] = lru_cache(8)(
-            lambda weights: Tokenizer(open_source(weights.path))
-        )
-        self._images = ImageLoader(settings, preprocess)
+        self.concurrency = ConcurrencyLimit(settings)
+        self.tokenizer: Callable[[ModelKey], Tokenizer] = lru_cache(_CACHED_TOKENIZERS)(_load_tokenizer)
         self.chat = ChatPrompts(self.tokenizer, settings)
+        self._image_loader = ImageLoader(settings, preprocess)
+        self._memory = memory or request_memory(settings)
+        self._timeout_s = settings.timeout
 
-    async def reply(self, asked: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
+    async def reply(self, inputs: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
         """Each choice's events end with one Finish. Closing the iterator aborts the work."""
         with (
-            self.requests.recording(asked.options.model) as record,
-            self.places.admitting(asked),
+            self.requests.recording(inputs.options.model) as record,
+            self.concurrency.admit(inputs),
             self.claim_memory() as memory,
         ):
-            model = await self.in_time(self.engine.describe(asked.options.model))
-            record.model, record.known = model.name, True
-            if isinstance(asked, Conversation):
-                await self.in_time(self._images.load(asked, model, memory))
-            jobs = await self.in_time(asyncio.to_thread(self._jobs, asked, model))
-            memory.take(sum(job.size_bytes for job in jobs))
-            record.prompt_tokens = sum(len(job.prompt.tokens) for job in jobs)
-            groups = [
-                Choices(self.engine, job, place * job.options.n, record, memory) for place, job in enumerate(jobs)
-            ]
-            # One deadline for all choices: while some advance, the others may wait for a row.
-            async with aclosing(merge([stream for group in groups for stream in group.streams()])) as progress:
-                with self._watching() as watchdog:
-                    while (events := await watchdog.watch(anext(progress, None))) is not None:
+            model = await self.in_time(self.engine.describe(inputs.options.model))
+            record.model = model.name
+            record.known = True
+
+            if isinstance(inputs, Conversation) and inputs.has_images:
+                await self.in_time(self._image_loader.load(inputs, model, memory))
+            processing = asyncio.to_thread(jobs_for, inputs, model, self.tokenizer, self.chat, self.limits)
+            groups = await self.in_time(processing)
+            memory.take(sum(group.size_bytes for group in groups))
+            record.prompt_tokens = sum(len(group.prompt.tokens) for group in groups)
+
+            streams: list[EventStream] = []
+            for group_index, group in enumerate(groups):
+                first_choice = group_index * group.options.n
+                streams += ChoiceGenerator(self.engine, group, first_choice, record, memory).streams()
+
+            # One timeout serves all choices: while some advance, the others may wait for a row in the batch.
+            async with aclosing(merge_streams(streams)) as merged:
+                with self._watchdog() as watchdog:
+                    while True:
+                        events = await watchdog.watch(anext(merged, None))
+                        if events is None:
+                            return
                         for event in events:
                             yield event
 
-    async def prompt_tokens(self, asked: Conversation) -> tuple[int, ...]:
-        """Loads no weights."""
-        check_limits(asked, self.limits)
-        model = await self.in_time(self.engine.describe(asked.options.model))
+    async def prompt_tokens(self, conversation: Conversation) -> tuple[int, ...]:
+        """The tokens that this conversation's prompt would have. It loads no weights."""
+        check_limits(conversation, self.limits)
+        model = await self.in_time(self.engine.describe(conversation.options.model))
         with self.claim_memory() as memory:
-            await self.in_time(self._images.load(asked, model, memory))
-            return (await self.in_time(asyncio.to_thread(self.chat.render, asked, model, only_counted=True))).tokens
-
-    def claim_memory(self) -> Claim:
-        return self._memory.claim(current_caller().tenant)
-
-    def close(self) -> None:
-        self._images.close()
+            if conversation.has_images:
+                await self.in_time(self._image_loader.load(conversation, model, memory))
+            prompt = await self.in_time(asyncio.to_thread(self.chat.render, conversation, model, only_counted=True))
+            return prompt.tokens
 
     async def prepare_for(self, name: str) -> None:
-        """Read a model's tokenizer and template ahead of its first request."""
+        """Reads a model's tokenizer and chat template ahead of its first request."""
         model = await self.engine.describe(name)
-        await asyncio.to_thread(self.tokenizer, model.weights)
-        if not model.pooling:
-            await asyncio.to_thread(self._prepared_tokenizer, model)
-            await asyncio.to_thread(self.chat.template, model)
+        await asyncio.to_thread(self._preload, model)
+
+    def claim_memory(self) -> Claim:
+        """An empty claim on the caller's share of --max-request-memory."""
+        return self._memory.claim(current_caller().tenant)
 
     async def in_time(self, awaited: Awaitable[T]) -> T:
-        with self._watching() as watchdog:
+        """Raises TimedOut if the wait lasts longer than --timeout."""
+        with self._watchdog() as watchdog:
             return await watchdog.watch(awaited)
 
+    def close(self) -> None:
+        self._image_loader.close()
+
+    def _preload(self, model: ModelInfo) -> None:
+        tokenizer = self.tokenizer(model.weights)
+        if not model.pooling:
+            index_for_grammars(tokenizer)
+            self.chat.template(model)
+
     @contextmanager
-    def _watching(self) -> Iterator[Watchdog]:
+    def _watchdog(self) -> Iterator[Watchdog]:
         try:
             with closing(Watchdog(self._timeout_s)) as watchdog:
                 yield watchdog
         except TimeoutError:
             raise TimedOut(f"The request got nothing for {self._timeout_s:g} s (--timeout).") from None
 
-    def _jobs(self, asked: Conversation | RawPrompts, model: ModelInfo) -> list[RequestGroup]:
-        if model.pooling:
-            problem = f"{model.name} is an embedding model, which writes no text. Use /v1/embeddings."
-            raise InvalidRequest(f"model: {problem}", "model")
-        return jobs_for(asked, model, self._prepared_tokenizer(model), self.chat, self.limits)
 
-    def _prepared_tokenizer(self, model: ModelInfo) -> Tokenizer:
-        """Indexing it for grammars holds the GIL for a second or so, which is best done before it has streams."""
-        prepare(tokenizer := self.tokenizer(model.weights))
-        return tokenizer
+def _load_tokenizer(weights: ModelKey) -> Tokenizer:
+    return Tokenizer(open_source(weights.path))

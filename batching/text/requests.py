@@ -1,175 +1,236 @@
-"""Turns what a dialect asks for into the engine's requests, or refuses it. Its functions block."""
+"""The input processor: validates and tokenizes what a dialect asks for, and makes the engine's requests of it.
+
+Its functions block, so they run on a worker thread.
+"""
 
 import logging
 import random
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from batching.errors import ContextOverflow, InvalidRequest
 from batching.settings import Limits, Sampling
-from batching.text.beam_search import check_searchable
+from batching.text.beam_search import check_beam_search
 from batching.text.chat.prompts import ChatPrompts
 from batching.text.detokenizer import Detokenizer
 from batching.text.dry_breakers import dry_breakers
-from batching.text.grammars.formats import grammar_of
-from batching.text.infill import infill
+from batching.text.grammars.formats import grammar_of, index_for_grammars
+from batching.text.infill import infill_prompt
 from batching.text.prompt import Prompt
 from batching.text.tokenizer import Tokenizer
-from batching.types.conversation import Conversation, Options, RawPrompts
-from batching.types.model import ModelInfo
+from batching.types.conversation import Conversation, Options, RawPrompt, RawPrompts
+from batching.types.model import ModelInfo, ModelKey
 from batching.types.request import Constraint, Request
 
 log = logging.getLogger(__name__)
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices: seed 0's second choice must not be seed 1's first
-BYTES_A_TOKEN, _BYTES_A_COPIED_TOKEN = 48, 8
+
+# Estimates of the host memory that a request holds, for --max-request-memory.
+BYTES_PER_PROMPT_TOKEN = 48
+_BYTES_PER_COPIED_TOKEN = 8
 _BYTES_A_LOGPROB = 512  # as the engine reports it, with its token's text, and in the answer
 
 
 @dataclass(frozen=True, slots=True)
 class RequestGroup:
-    """One prompt, with all that its choices share."""
+    """A RequestGroup is one prompt with the engine's requests for it, and all that their outputs' processing needs."""
 
     prompt: Prompt
     options: Options
-    requests: tuple[Request, ...]  # one for each reply to be sampled, or each beam
+    requests: tuple[Request, ...]  # one for each reply to be sampled, or for each beam
     tokenizer: Tokenizer
-    stops: tuple[str, ...]
-    shown_specials: Container[str]
-    is_raw: bool
-    echoed: str | tuple[int, ...] | None
+    stop_strings: tuple[str, ...]
+    kept_special_tokens: Container[str]  # the detokenizer drops the others
+    is_raw: bool  # its replies continue the prompt's text
+    echoed: RawPrompt | None  # what each reply is to begin with
 
     @property
     def size_bytes(self) -> int:
         """What it holds before any reply has a token. Each choice has a copy of the prompt, and repeats an echo."""
-        tokens, alternatives = len(self.prompt.tokens), self.requests[0].prompt_logprobs
-        held_bytes = tokens * (BYTES_A_TOKEN + _BYTES_A_COPIED_TOKEN * len(self.requests))
-        return held_bytes if alternatives is None else held_bytes + self.options.n * logprob_bytes(tokens, alternatives)
+        token_count = len(self.prompt.tokens)
+        size = token_count * (BYTES_PER_PROMPT_TOKEN + _BYTES_PER_COPIED_TOKEN * len(self.requests))
+        alternatives = self.requests[0].prompt_logprobs
+        if alternatives is not None:
+            size += self.options.n * logprob_bytes(token_count, alternatives)
+        return size
 
-    def detokenizer(self) -> Detokenizer:
+    def new_detokenizer(self) -> Detokenizer:
         return Detokenizer(
             self.tokenizer,
-            self.stops,
+            self.stop_strings,
             mid_text=self.is_raw,
-            shown=self.shown_specials,
+            kept_special_tokens=self.kept_special_tokens,
             min_tokens=self.options.min_tokens,
         )
 
 
-def logprob_bytes(tokens: int, alternatives: int) -> int:
-    return tokens * (1 + alternatives) * _BYTES_A_LOGPROB
+def logprob_bytes(token_count: int, alternatives: int) -> int:
+    return token_count * (1 + alternatives) * _BYTES_A_LOGPROB
 
 
 def jobs_for(
-    asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
+    inputs: Conversation | RawPrompts,
+    model: ModelInfo,
+    tokenizer_for: Callable[[ModelKey], Tokenizer],
+    chat: ChatPrompts,
+    limits: Limits,
 ) -> list[RequestGroup]:
-    options, is_raw = asked.options, isinstance(asked, RawPrompts)
-    options = replace(
-        options,
-        max_tokens=model.settings.max_tokens if options.max_tokens is None else options.max_tokens,
-        seed=model.settings.seed if options.seed is None else options.seed,
-    )
-    sampling, tries = Sampling.layered(options.sampling, model.settings), options.best_of or options.n
-    if tries < options.n:
-        raise InvalidRequest(f"best_of: It must be at least n, {options.n}.", "best_of")
-    check_ids(sampling.logit_bias, model, "logit_bias")
-    check_ids(options.stop_tokens, model, "stop_token_ids")
-    check_ids(options.banned_tokens, model, "custom_token_bans")
-    check_ids(options.allowed_tokens, model, "allowed_token_ids")
-    breakers = dry_breakers(sampling, tokenizer)
-    seed = random.getrandbits(64) if options.seed is None else options.seed
-    specials = set(tokenizer.special_tokens.values())
+    """A RequestGroup for each prompt. Raises InvalidRequest for inputs that the model cannot take."""
+    if model.pooling:
+        problem = f"{model.name} is an embedding model, which writes no text. Use /v1/embeddings."
+        raise InvalidRequest(f"model: {problem}", "model")
+    tokenizer = tokenizer_for(model.weights)
+    index_for_grammars(tokenizer)  # at the model's first request, while it has no streams to stall
+    builder = _RequestBuilder(inputs, model, tokenizer)
 
-    jobs: list[RequestGroup] = []
-    for prompt, echoed in _prompts(asked, model, tokenizer, chat, limits):
-        if not prompt.tokens:
-            raise InvalidRequest("prompt: It is empty.", "prompt")
-        ContextOverflow.check(len(prompt.tokens), model.context_tokens)
-        check_ids(prompt.tokens, model, "prompt")
-        end_tokens = model.end_tokens | tokenizer.end_tokens | prompt.end_tokens
-        request = Request(
-            model,
-            prompt.tokens,
-            sampling,
-            seed,
-            options.max_tokens,
-            options.stop_tokens if options.ignore_eos else options.stop_tokens | end_tokens,
-            options.top_logprobs if tries == options.n else options.top_logprobs or 0,  # the best go by their logprobs
-            prompt.shared_tokens,
-            _constraint(prompt, options, end_tokens, tokenizer),
-            prompt.images,
-            prompt.unsplit,
-            dry_breakers=breakers,
-            priority=options.priority,
-            cache_salt=options.cache_salt,
-        )
-        if options.beam_search:
-            check_searchable(request, options.sampling)
-        places = range(len(jobs) * tries, (len(jobs) + 1) * tries)
-        first, *others = (replace(request, seed=(seed + place * _SEED_STRIDE) % (1 << 64)) for place in places)
-        wanted = options.prompt_logprobs, None if echoed is None else options.top_logprobs
-        if counts := [count for count in wanted if count is not None]:
-            max_tokens = 1 if options.max_tokens == 0 else options.max_tokens  # they come with the first token
-            first = replace(first, prompt_logprobs=max(counts), max_tokens=max_tokens)
-        stops = sampling.stop if options.ignore_eos else sampling.stop + prompt.markers
-        shown = prompt.read_specials if options.skip_special_tokens else specials
-        jobs.append(RequestGroup(prompt, options, (first, *others), tokenizer, stops, shown, is_raw, echoed))
-    return jobs
+    if isinstance(inputs, Conversation):
+        return [builder.build_group(0, chat.render(inputs, model), echoed=None)]
+    prompts = _tokenize_raw_prompts(inputs, model, tokenizer, chat, limits)
+    return [builder.build_group(index, prompt, echoed) for index, (prompt, echoed) in enumerate(prompts)]
 
 
 def check_ids(tokens: Iterable[int], model: ModelInfo, field: str) -> None:
+    """Raises InvalidRequest for a token id that is not in the model's vocabulary."""
     for token in tokens:
         if not 0 <= token < model.vocabulary:
             raise InvalidRequest(f"{field}: Token id {token} is outside 0 to {model.vocabulary - 1}.", field)
 
 
-def _prompts(
-    asked: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
-) -> Iterable[tuple[Prompt, str | tuple[int, ...] | None]]:
-    """Each with what its replies are to echo."""
-    if isinstance(asked, Conversation):
-        yield chat.render(asked, model), None
-        return
-    if asked.echo and asked.suffix:
+class _RequestBuilder:
+    """A _RequestBuilder checks a client's options, adds the model's defaults, and applies both to each prompt."""
+
+    def __init__(self, inputs: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer) -> None:
+        options = inputs.options
+        max_tokens = model.settings.max_tokens if options.max_tokens is None else options.max_tokens
+        seed = model.settings.seed if options.seed is None else options.seed
+        sampling = Sampling.layered(options.sampling, model.settings)
+
+        if options.sequences_per_prompt < options.n:
+            raise InvalidRequest(f"best_of: It must be at least n, {options.n}.", "best_of")
+        check_ids(sampling.logit_bias, model, "logit_bias")
+        check_ids(options.stop_tokens, model, "stop_token_ids")
+        check_ids(options.banned_tokens, model, "custom_token_bans")
+        check_ids(options.allowed_tokens, model, "allowed_token_ids")
+
+        self._model = model
+        self._tokenizer = tokenizer
+        self._is_raw = isinstance(inputs, RawPrompts)
+        self._options = replace(options, max_tokens=max_tokens, seed=seed)
+        self._sampling = sampling
+        self._seed = random.getrandbits(64) if seed is None else seed
+        self._dry_breakers = dry_breakers(sampling, tokenizer) if sampling.dry_multiplier else frozenset()
+
+    def build_group(self, prompt_index: int, prompt: Prompt, echoed: RawPrompt | None) -> RequestGroup:
+        options = self._options
+        if not prompt.tokens:
+            raise InvalidRequest("prompt: It is empty.", "prompt")
+        ContextOverflow.check(len(prompt.tokens), self._model.context_tokens)
+        check_ids(prompt.tokens, self._model, "prompt")
+
+        count = options.sequences_per_prompt
+        seeds = [self._seed_of(prompt_index * count + index) for index in range(count)]
+        first = self._build_request(prompt, seeds[0])
+        if options.beam_search:
+            check_beam_search(first, options.sampling)
+        others = [replace(first, seed=seed) for seed in seeds[1:]]
+        first = self._with_prompt_logprobs(first, has_echo=echoed is not None)
+
+        stop_strings = self._sampling.stop
+        if not options.ignore_eos:
+            stop_strings += prompt.stop_strings
+        kept_special_tokens = prompt.parsed_special_tokens
+        if not options.skip_special_tokens:
+            kept_special_tokens = frozenset(self._tokenizer.special_tokens.values())
+        return RequestGroup(
+            prompt, options, (first, *others), self._tokenizer, stop_strings, kept_special_tokens, self._is_raw, echoed
+        )
+
+    def _seed_of(self, sequence_index: int) -> int:
+        return (self._seed + sequence_index * _SEED_STRIDE) % (1 << 64)
+
+    def _build_request(self, prompt: Prompt, seed: int) -> Request:
+        options = self._options
+        end_tokens = self._model.end_tokens | self._tokenizer.end_tokens | prompt.end_tokens
+        top_logprobs = options.top_logprobs
+        if top_logprobs is None and options.sequences_per_prompt > options.n:
+            top_logprobs = 0  # `best_of` ranks the replies by their logprobs
+        return Request(
+            model=self._model,
+            prompt=prompt.tokens,
+            sampling=self._sampling,
+            seed=seed,
+            max_tokens=options.max_tokens,
+            end_tokens=options.stop_tokens if options.ignore_eos else options.stop_tokens | end_tokens,
+            top_logprobs=top_logprobs,
+            shared_tokens=prompt.shared_tokens,
+            constraint=self._build_constraint(prompt, end_tokens),
+            images=prompt.images,
+            unsplit=prompt.unsplit,
+            dry_breakers=self._dry_breakers,
+            priority=options.priority,
+            cache_salt=options.cache_salt,
+        )
+
+    def _with_prompt_logprobs(self, request: Request, has_echo: bool) -> Request:
+        """Has the request report the prompt's logprobs too, if the client asked for them or for an echo's."""
+        options = self._options
+        echo_logprobs = options.top_logprobs if has_echo else None
+        counts = [count for count in (options.prompt_logprobs, echo_logprobs) if count is not None]
+        if not counts:
+            return request
+        max_tokens = 1 if options.max_tokens == 0 else options.max_tokens  # they come with the first token
+        return replace(request, prompt_logprobs=max(counts), max_tokens=max_tokens)
+
+    def _build_constraint(self, prompt: Prompt, end_tokens: frozenset[int]) -> Constraint | None:
+        """None if there is nothing to enforce."""
+        options = self._options
+        banned_tokens = options.banned_tokens | end_tokens if options.ban_end_tokens else options.banned_tokens
+        banned_runs: set[tuple[int, ...]] = {(token,) for token in banned_tokens}
+        for text in options.banned_strings:
+            if text:
+                banned_runs.add(self._tokenizer.encode(text))
+                banned_runs.add(self._tokenizer.encode(" " + text.lstrip()))  # a word has other tokens after a space
+
+        has_budget = prompt.reasoning is not None and prompt.reasoning.budget_tokens is not None
+        if not (prompt.grammar or has_budget or options.min_tokens or banned_runs or options.allowed_tokens):
+            return None
+        banned = tuple(sorted(run for run in banned_runs if run))
+        return Constraint(prompt.grammar, prompt.reasoning, options.min_tokens, banned, options.allowed_tokens)
+
+
+def _tokenize_raw_prompts(
+    inputs: RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
+) -> Iterator[tuple[Prompt, RawPrompt | None]]:
+    """Each prompt, with what its replies are to echo."""
+    if inputs.echo and inputs.suffix:
         raise InvalidRequest("echo: It cannot be used with a suffix.", "echo")
-    if asked.kept_tokens and asked.suffix:
+    if inputs.kept_tokens and inputs.suffix:
         raise InvalidRequest("truncate_prompt_tokens: It cannot be used with a suffix.", "truncate_prompt_tokens")
-    grammar = grammar_of(asked.options.format, tokenizer) if asked.options.format else None
-    for given in asked.prompts:
-        text = given + asked.suffix if isinstance(given, str) else asked.suffix
-        if asked.kept_tokens:
+    grammar = grammar_of(inputs.options.format, tokenizer) if inputs.options.format else None
+    kept_tokens = inputs.kept_tokens
+    if kept_tokens < 0:  # as many as leave room for the reply
+        kept_tokens = max(1, model.context_tokens - (inputs.options.max_tokens or 1))
+
+    for raw in inputs.prompts:
+        text = raw + inputs.suffix if isinstance(raw, str) else inputs.suffix
+        if kept_tokens:
             limits.check("max_counted_size", len(text), "characters in a prompt that is to be cut", "prompt")
         else:
-            tokenizer.check_reach(text, model.context_tokens)
-        log.debug("Prompt: %r", given)
-        if asked.suffix:
-            prompt = infill(given, asked.suffix, tokenizer, chat.template(model) if model.settings.template else None)
-        elif isinstance(given, str):
-            prompt = Prompt(tokenizer.opened(tokenizer.encode(given)) if asked.adds_bos else tokenizer.encode(given))
+            tokenizer.reject_far_too_long(text, model.context_tokens)
+        log.debug("Prompt: %r", raw)
+
+        if inputs.suffix:
+            template = chat.template(model) if model.settings.template else None
+            prompt = infill_prompt(raw, inputs.suffix, tokenizer, template)
+        elif isinstance(raw, str):
+            tokens = tokenizer.encode(raw)
+            prompt = Prompt(tokenizer.opened(tokens) if inputs.adds_bos else tokens)
         else:
-            prompt = Prompt(given)
-        kept = _kept_tokens(asked, model)
-        if 0 < kept < len(prompt.tokens):
-            prompt = Prompt(prompt.tokens[-kept:])
-            given = prompt.tokens
-        yield replace(prompt, grammar=grammar), given if asked.echo else None
+            prompt = Prompt(raw)
 
-
-def _kept_tokens(asked: RawPrompts, model: ModelInfo) -> int:
-    if asked.kept_tokens >= 0:
-        return asked.kept_tokens
-    return max(1, model.context_tokens - (asked.options.max_tokens or 1))
-
-
-def _constraint(
-    prompt: Prompt, options: Options, end_tokens: frozenset[int], tokenizer: Tokenizer
-) -> Constraint | None:
-    """None if there is nothing to enforce."""
-    # A word has other tokens after a space.
-    banned = {tokenizer.encode(form) for text in options.banned_strings if text for form in (text, " " + text.lstrip())}
-    banned |= {(token,) for token in options.banned_tokens.union(end_tokens if options.ban_end_tokens else ())}
-    has_budget = prompt.thinking and prompt.thinking.budget_tokens is not None
-    if prompt.grammar or has_budget or options.min_tokens or banned or options.allowed_tokens:
-        runs = tuple(sorted(filter(None, banned)))
-        return Constraint(prompt.grammar, prompt.thinking, options.min_tokens, runs, options.allowed_tokens)
-    return None
+        echoed = raw
+        if 0 < kept_tokens < len(prompt.tokens):
+            prompt = Prompt(prompt.tokens[-kept_tokens:])
+            echoed = prompt.tokens
+        yield replace(prompt, grammar=grammar), echoed if inputs.echo else None

@@ -1,4 +1,4 @@
-"""Chat templates, in a sandbox, with what transformers offers them."""
+"""Finds and compiles chat templates: a model's own, a built-in one, or the user's, in Jinja or in Ollama's Go."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import cache, lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -29,10 +29,16 @@ from batching.types.conversation import Message
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_STEPS = Limits().max_template_steps
-_ANY_WORDS = "(the first words of a user)"
-# For a model without a template, as many in Ollama's store are: the first that its vocabulary has a token of.
-_BY_TOKEN = {
+# Takes the most steps that it may use, and then by name all that transformers gives a chat template.
+RenderFunction = Callable[..., str]
+
+_DEFAULT_MAX_STEPS = Limits().max_template_steps
+_PROBE_MAX_STEPS = 10_000
+_PROBE_TEXT = "(the first words of a user)"
+_STOP_STRINGS_COMMENT = re.compile(r"\s*\{#-?\s*stop:\s*(\[.*?\])\s*-?#\}", re.DOTALL)  # {# stop: ["###"] #}
+
+# A model without a template, as many in Ollama's store are, gets the first whose token is in its vocabulary.
+_BUILT_IN_BY_TOKEN = {
     "<|im_start|>": "chatml",
     "<|turn>": "gemma4",
     "<start_of_turn>": "gemma3",
@@ -40,12 +46,22 @@ _BY_TOKEN = {
     "<|start_header_id|>": "llama3",
     "[SYSTEM_PROMPT]": "mistral",
 }
-# Built-in templates that are another with one line changed. Gemma 4 E2B and E4B open no empty thought.
-_VARIANTS = {"gemma4-small": ("gemma4", "set has_empty_thought = true", "set has_empty_thought = false")}
+
+
+class _Variant(NamedTuple):
+    """A _Variant is a built-in template that is another with one line changed."""
+
+    original: str
+    old_line: str
+    new_line: str
+
+
+# Gemma 4 E2B and E4B write no empty reasoning block.
+_VARIANTS = {"gemma4-small": _Variant("gemma4", "set has_empty_thought = true", "set has_empty_thought = false")}
 
 
 class _GenerationTag(Extension):
-    """Marks the assistant's text for training; here it only has to parse."""
+    """A _GenerationTag lets {% generation %} parse. transformers marks the assistant's text with it, for training."""
 
     tags = {"generation"}
 
@@ -54,23 +70,28 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+# It offers what transformers offers a chat template.
 _JINJA = CountingSandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-_JINJA.filters["tojson"] = lambda value, ensure_ascii=False, **style: json.dumps(
-    value, ensure_ascii=ensure_ascii, **style
-)
+_JINJA.filters["tojson"] = _to_json
 _JINJA.globals["raise_exception"] = _raise_exception
 _JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ChatTemplate:
+    """A ChatTemplate is a compiled template, Jinja or Go, that writes a conversation as a prompt's text."""
+
     source: str
-    write: Callable[..., str]  # takes the most steps, and what transformers gives a template
-    stop: tuple[str, ...]
+    render_function: RenderFunction
+    stop_strings: tuple[str, ...]  # those that end the assistant's turn
     reads_tools: bool
     is_models_own: bool  # then it writes BOS itself where the model wants one
     infill: Callable[[str, str], str] | None = None  # a prompt from the text before a gap and the text after it
@@ -80,71 +101,84 @@ class ChatTemplate:
         messages: Sequence[Message],
         tools: Sequence[Any],
         variables: Mapping[str, Any],
-        most_steps: int = _DEFAULT_STEPS,
+        max_steps: int = _DEFAULT_MAX_STEPS,
     ) -> str:
-        given = {"add_generation_prompt": True, **variables, "messages": list(messages), "tools": list(tools) or None}
+        inputs = {"add_generation_prompt": True, **variables, "messages": list(messages), "tools": list(tools) or None}
         try:
-            return self.write(most_steps, **given)
+            return self.render_function(max_steps, **inputs)
         except OutOfSteps:
-            problem = f"The chat template needs more than {most_steps:,} steps (--max-template-steps)."
+            problem = f"The chat template needs more than {max_steps:,} steps (--max-template-steps)."
             raise InvalidRequest(problem, "messages") from None
         except Exception as error:  # a template can raise anything
             raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
 
-    def opening(self, messages: Sequence[Message], tools: Sequence[Any], variables: Mapping[str, Any]) -> str:
-        """How every conversation with this system prompt and these tools starts; empty if the template will not say."""
-        system = takewhile(lambda message: message["role"] == "system", messages)
+    def shared_prefix(self, messages: Sequence[Message], tools: Sequence[Any], variables: Mapping[str, Any]) -> str:
+        """How every conversation with this system prompt and these tools starts. Empty if the template refuses."""
+        system_messages = takewhile(lambda message: message["role"] == "system", messages)
         try:
-            text = self.render([*system, {"role": "user", "content": _ANY_WORDS}], tools, variables)
+            text = self.render([*system_messages, {"role": "user", "content": _PROBE_TEXT}], tools, variables)
         except InvalidRequest:
             return ""
-        return text.rpartition(_ANY_WORDS)[0]
+        return text.rpartition(_PROBE_TEXT)[0]
 
 
 def locate(choice: str) -> str:
-    """A template's name, its Go text, or a file's absolute path; each is checked."""
-    if choice.lower() in (*_built_in(), "ollama"):
+    """Checks a value of --template, and returns it as it is stored: a name, a Go template, or an absolute path."""
+    if choice.lower() in (*_built_in_paths(), "ollama"):
         return choice.lower()
-    choice = choice if "{{" in choice else str(expand(choice).absolute())
+    if not _is_go_source(choice):
+        choice = str(expand(choice).absolute())
     chosen_template(choice)
     return choice
 
 
 def chosen_template(choice: str) -> ChatTemplate:
-    if "{{" in choice:
+    """The template that --template names. Its file is read each time, so that an edit takes effect at once."""
+    if _is_go_source(choice):
         return _compile_go(choice)
-    path = _built_in().get(choice) or expand(choice)
+    path = _built_in_paths().get(choice) or expand(choice)
     if not path.is_file():
-        raise ModelError(f"The template {choice!r} is neither a file nor one of {', '.join(_built_in())}, ollama.")
-    text = read_text(path)
-    if choice in _VARIANTS:
-        text = text.replace(*_VARIANTS[choice][1:])
-    return _compile_go(text) if path.suffix == ".gotmpl" else _compile(text, path, is_models_own=False)
+        names = ", ".join(_built_in_paths())
+        raise ModelError(f"The template {choice!r} is neither a file nor one of {names}, ollama.")
+    source = read_text(path)
+    if variant := _VARIANTS.get(choice):
+        source = source.replace(variant.old_line, variant.new_line)
+    if path.suffix == ".gotmpl":
+        return _compile_go(source)
+    return _compile_jinja(source, path, is_models_own=False)
 
 
-def own_template(source: Source, tokenizer: Tokenizer, with_tools: bool) -> ChatTemplate:
-    named = source.chat_templates
-    if text := named["tool_use"] if with_tools and "tool_use" in named else named.get("default"):
-        return _compile(text, source.path, is_models_own=True)
-    choice = _fitting_built_in(source.config, tokenizer)
-    log.warning("%s has no chat template, so it gets the built-in %s. --template chooses another.", source.path, choice)
+def load_model_template(files: Source, tokenizer: Tokenizer, with_tools: bool) -> ChatTemplate:
+    """The template in a model's files or, if they have none, the built-in one that fits its vocabulary."""
+    templates = files.chat_templates
+    name = "tool_use" if with_tools and "tool_use" in templates else "default"
+    if source := templates.get(name):
+        return _compile_jinja(source, files.path, is_models_own=True)
+    choice = _fitting_built_in(files.config, tokenizer)
+    log.warning("%s has no chat template, so it gets the built-in %s. --template chooses another.", files.path, choice)
     return chosen_template(choice)
 
 
+def _is_go_source(choice: str) -> bool:
+    return "{{" in choice
+
+
 def _fitting_built_in(config: Mapping[str, Any], tokenizer: Tokenizer) -> str:
-    if str(config.get("model_type")).startswith("qwen3_5"):  # it has the tokens of ChatML, but another syntax for calls
+    if str(config.get("model_type")).startswith("qwen3_5"):  # it has ChatML's tokens, but other tool calls
         return "qwen3.5"
-    fitting = (name for token, name in _BY_TOKEN.items() if tokenizer.backend.token_to_id(token) is not None)
+    fitting = (name for token, name in _BUILT_IN_BY_TOKEN.items() if tokenizer.backend.token_to_id(token) is not None)
     choice = next(fitting, "chatml")
-    has_layer_inputs = (config.get("text_config") or config).get("hidden_size_per_layer_input")  # only E2B and E4B do
-    return "gemma4-small" if choice == "gemma4" and has_layer_inputs else choice
+    text_config = config.get("text_config") or config
+    if choice == "gemma4" and text_config.get("hidden_size_per_layer_input"):  # only E2B and E4B have that
+        return "gemma4-small"
+    return choice
 
 
 @cache
-def _built_in() -> dict[str, Path]:
-    files = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
-    variants = {name: files[original] for name, (original, _, _) in _VARIANTS.items()}
-    return dict(sorted((files | variants).items()))
+def _built_in_paths() -> dict[str, Path]:
+    paths = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
+    paths |= {name: paths[variant.original] for name, variant in _VARIANTS.items()}
+    return dict(sorted(paths.items()))
 
 
 @lru_cache(maxsize=32)
@@ -152,40 +186,59 @@ def _compile_go(source: str) -> ChatTemplate:
     from batching.text.go_template import GoTemplate  # only a server that has such a model waits for gotpl
 
     template = GoTemplate(source)
-    infill = template.infill if ".Suffix" in source else None
-    return ChatTemplate(source, template.write, (), ".Tools" in source, is_models_own=False, infill=infill)
+    return ChatTemplate(
+        source,
+        template.render,
+        stop_strings=(),
+        reads_tools=".Tools" in source,
+        is_models_own=False,
+        infill=template.infill if ".Suffix" in source else None,
+    )
 
 
 @lru_cache(maxsize=32)  # by its text, so an edited file takes effect
-def _compile(source: str, origin: Path, *, is_models_own: bool) -> ChatTemplate:
-    markers = re.match(r"\s*\{#-?\s*stop:\s*(\[.*?\])\s*-?#\}", source, re.DOTALL)
+def _compile_jinja(source: str, origin: Path, *, is_models_own: bool) -> ChatTemplate:
+    stop_strings = _read_stop_strings(source, origin)
     try:
-        stop = TypeAdapter(tuple[str, ...]).validate_json(markers[1] if markers else "[]")
-        write, reads = _JINJA.writer(source), find_undeclared_variables(_JINJA.parse(source))
-    except ValidationError:
-        raise ModelError(f"The stop markers of the chat template in {origin} are no JSON list of strings.") from None
+        render = _JINJA.compile_counted(source)
+        variables = find_undeclared_variables(_JINJA.parse(source))
     except jinja2.TemplateSyntaxError as error:
         raise ModelError(f"The chat template in {origin} is not valid Jinja, at line {error.lineno}: {error}") from None
-    if "messages" not in reads and not is_models_own:
+    if "messages" not in variables and not is_models_own:
         raise ModelError(f"The chat template in {origin} never reads `messages`, so the model would not see them.")
-    return ChatTemplate(source, _taking_text(write), tuple(filter(None, stop)), "tools" in reads, is_models_own)
+    return ChatTemplate(source, _accepting_plain_text(render), stop_strings, "tools" in variables, is_models_own)
 
 
-def _taking_text(write: Callable[..., str]) -> Callable[..., str]:
-    """Some vision models' templates read only lists of parts, and would drop a plain text."""
+def _read_stop_strings(source: str, origin: Path) -> tuple[str, ...]:
+    comment = _STOP_STRINGS_COMMENT.match(source)
+    if not comment:
+        return ()
+    try:
+        stop_strings = TypeAdapter(tuple[str, ...]).validate_json(comment[1])
+    except ValidationError:
+        raise ModelError(f"The stop markers of the chat template in {origin} are no JSON list of strings.") from None
+    return tuple(stop for stop in stop_strings if stop)
 
-    def in_parts(most_steps: int, messages: Sequence[Message], **given: Any) -> str:
-        def listed(content: Any) -> Any:
-            return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
-        return write(
-            most_steps, messages=[each | {"content": listed(each.get("content"))} for each in messages], **given
-        )
+def _accepting_plain_text(render: RenderFunction) -> RenderFunction:
+    """Some vision models' templates read only lists of parts, and would drop a plain text. They get it as one part."""
 
-    def shows_text(way: Callable[..., str]) -> bool:
-        try:
-            return _ANY_WORDS in way(10_000, messages=[{"role": "user", "content": _ANY_WORDS}], bos_token="")
-        except Exception:  # a template can raise anything
-            return False
+    def render_as_parts(max_steps: int, messages: Sequence[Message], **variables: Any) -> str:
+        messages = [message | {"content": _as_parts(message.get("content"))} for message in messages]
+        return render(max_steps, messages=messages, **variables)
 
-    return in_parts if not shows_text(write) and shows_text(in_parts) else write
+    if not _shows_plain_text(render) and _shows_plain_text(render_as_parts):
+        return render_as_parts
+    return render
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _shows_plain_text(render: RenderFunction) -> bool:
+    try:
+        text = render(_PROBE_MAX_STEPS, messages=[{"role": "user", "content": _PROBE_TEXT}], bos_token="")
+    except Exception:  # a template can raise anything
+        return False
+    return _PROBE_TEXT in text

@@ -2,42 +2,53 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-from batching.types.backend import T
+T = TypeVar("T")
 
 
 class Watchdog:
-    """One timer serves all waits. A timer for each would cost more than the rest of a frame."""
+    """A Watchdog times out any wait that lasts too long, with one timer for all of them.
 
-    def __init__(self, patience_s: float, bark: Callable[[], object] | None = None) -> None:
-        """When waits have gone on for too long it calls `bark`. Without one, the wait raises TimeoutError."""
-        self._patience_s, self._bark = patience_s, bark
+    A timer for each wait would cost more than the rest of a streamed event.
+    """
+
+    def __init__(self, timeout_s: float, on_timeout: Callable[[], object] | None = None) -> None:
+        """Without `on_timeout`, the wait raises TimeoutError."""
+        self._timeout_s = timeout_s
+        self._on_timeout = on_timeout
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_later(patience_s, self._check)
-        self._waits, self._since, self._has_interrupted = 0, 0.0, False
-        self._task: asyncio.Task[object] | None = None
+        self._timer = self._loop.call_later(timeout_s, self._check)
+        self._open_waits = 0
+        self._waiting_since = 0.0
+        self._waiting_task: asyncio.Task[object] | None = None
+        self._has_canceled_task = False
 
     async def watch(self, awaited: Awaitable[T]) -> T:
-        if not self._waits:
-            self._since, self._task = self._loop.time(), asyncio.current_task(self._loop)
-        self._waits += 1
+        if not self._open_waits:
+            self._waiting_since = self._loop.time()
+            self._waiting_task = asyncio.current_task(self._loop)
+        self._open_waits += 1
         try:
             return await awaited
         except asyncio.CancelledError:
-            if self._has_interrupted and self._task and not self._task.uncancel():
-                raise TimeoutError from None
+            if self._has_canceled_task and self._waiting_task:
+                other_cancellations = self._waiting_task.uncancel()
+                if not other_cancellations:
+                    raise TimeoutError from None
             raise
         finally:
-            self._waits -= 1
+            self._open_waits -= 1
 
     def close(self) -> None:
         self._timer.cancel()
-        self._task = None  # a task that fails would otherwise form a cycle, which holds the whole request
+        self._waiting_task = None  # a task that fails would otherwise form a cycle, which holds the whole request
 
     def _check(self) -> None:
-        if (left_s := self._patience_s - (self._loop.time() - self._since if self._waits else 0)) > 0:
-            self._timer = self._loop.call_later(left_s, self._check)
-        elif self._bark:
-            self._bark()
-        else:
-            self._has_interrupted = bool(self._task and self._task.cancel())
+        waited_s = self._loop.time() - self._waiting_since if self._open_waits else 0
+        if waited_s < self._timeout_s:
+            self._timer = self._loop.call_later(self._timeout_s - waited_s, self._check)
+        elif self._on_timeout:
+            self._on_timeout()
+        elif self._waiting_task:
+            self._has_canceled_task = self._waiting_task.cancel()

@@ -1,4 +1,4 @@
-"""What every dialect asks for, and the events that it gets back."""
+"""What every API dialect asks of `text`, and the events that it gets back."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,19 +13,23 @@ from batching.types.request import FinishReason
 # `tool_call_id` and perhaps `name`.
 Message = dict[str, Any]
 Tool = dict[str, Any]  # {"type": "function", "function": {"name", "description", "parameters"}}
+JsonSchema = dict[str, Any]
+RawPrompt = str | tuple[int, ...]  # text or token ids, which no chat template is applied to
 
 
 @dataclass(frozen=True, slots=True)
 class OutputFormat:
-    """What the reply must fit. Any JSON object is the schema {"type": "object"}."""
+    """An OutputFormat is what a structured output must fit. Any JSON object is the schema {"type": "object"}."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     spec: Any
-    field: str  # for errors
+    field: str  # of the client's request, for errors
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """Options say how to generate, for a conversation and for raw prompts alike."""
+
     model: str | None
     sampling: Sampling  # only the fields that it sets count
     max_tokens: int | None = None
@@ -48,9 +52,16 @@ class Options:
     priority: int = 0  # above 0 is background work
     cache_salt: str = ""
 
+    @property
+    def sequences_per_prompt(self) -> int:
+        """How many replies are sampled, or how many beams are kept, to give `n` choices."""
+        return self.best_of or self.n
+
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """A Conversation asks for the assistant's next message, in the same form whichever dialect it came in."""
+
     messages: tuple[Message, ...]
     options: Options
     tools: tuple[Tool, ...] = ()
@@ -60,23 +71,38 @@ class Conversation:
     effort: str | None = None  # none, or a level that the template may not know; `on` takes the template's own
     thinking_budget: int | None = None  # in tokens
     continues: bool = False  # the last message, an assistant's
-    streams_calls: bool = False  # a long call may come in pieces
+    streams_calls: bool = False  # a long tool call may come in pieces
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def enabled_tools(self) -> tuple[Tool, ...]:
+        """Those that the model is told about."""
+        return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def has_images(self) -> bool:
+        for message in self.messages:
+            content = message.get("content")
+            if isinstance(content, list) and any(part["type"] == "image" for part in content):
+                return True
+        return False
 
 
 @dataclass(frozen=True, slots=True)
 class RawPrompts:
-    prompts: tuple[str | tuple[int, ...], ...]
+    """RawPrompts ask for a completion of each prompt as it is."""
+
+    prompts: tuple[RawPrompt, ...]
     options: Options
-    suffix: str = ""
+    suffix: str = ""  # with one, the model fills in the middle
     echo: bool = False
     adds_bos: bool = True
-    kept_tokens: int = 0  # of each prompt's last; 0 is all, and -1 as many as leave room for the reply
+    kept_tokens: int = 0  # each prompt's last so many; 0 is all, and -1 as many as leave room for the reply
 
 
 @dataclass(slots=True)
 class Usage:
-    """Of the whole request, so far."""
+    """A Usage counts the tokens of the whole request so far, over all its choices."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -85,6 +111,8 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
+    """A Candidate is a token with its logprob at one position."""
+
     token: int
     piece: bytes  # a token may hold part of a character
     logprob: float  # NaN for a prompt's first token
@@ -92,6 +120,8 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class ScoredToken:
+    """A ScoredToken is a token of a reply or a prompt, with its logprob and the likeliest alternatives."""
+
     chosen: Candidate
     top: tuple[Candidate, ...]
     offset: int  # in characters of the reply
@@ -100,20 +130,24 @@ class ScoredToken:
 
 @dataclass(slots=True)
 class Text:
+    """A Text is a piece of what the model says to the user."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class Reasoning:
+    """A Reasoning is a piece of the model's reasoning, without its markers."""
+
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A call or, with `streams_calls`, a piece of one.
+    """A ToolCall is a whole tool call or, with `streams_calls`, a piece of one.
 
-    A call's pieces follow each other, and their `arguments` join to a JSON object, unless the model broke it off: then
-    its whole text follows as Text.
+    The pieces of one follow each other, and their `arguments` join to a JSON object, unless the model broke it off:
+    then its whole text follows as Text.
     """
 
     index: int
@@ -127,6 +161,8 @@ Part = Text | Reasoning | ToolCall
 
 @dataclass(slots=True)
 class Written:
+    """A Written is the event that carries one choice's new output."""
+
     choice: int
     parts: tuple[Part, ...]
     usage: Usage
@@ -139,6 +175,8 @@ class Written:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """A Finish is a choice's last event."""
+
     choice: int
     reason: FinishReason | Literal["tool_calls"]
     usage: Usage

@@ -103,8 +103,8 @@ def _loaded(text):
 
 
 def read(prompt, pieces):
-    reader = prompt.reader()
-    return gathered([part for piece in pieces for part in reader.feed(piece)] + reader.close(()))
+    parser = prompt.new_parser()
+    return gathered([part for piece in pieces for part in parser.feed(piece)] + parser.finish())
 
 
 def calling(*calls, **fields):

@@ -50,11 +50,11 @@ def decode(tokenizer, tokens, size, stops=(), mid_text=False):
 def test_text_ends_before_the_first_whole_stop_string_however_it_is_split(text, stops, size):
     stop_filter, sent = StopFilter(stops), ""
     for start in range(0, len(text), size):
-        if not stop_filter.stopped:
+        if not stop_filter.matched:
             sent += stop_filter.feed(text[start : start + size])
     written = next((text[:end] for end in range(len(text)) if text[:end].endswith(tuple(stops))), text)
     stop = max(filter(written.endswith, stops), key=len, default=None)
-    assert (sent + stop_filter.release(), stop_filter.stopped) == (written.removesuffix(stop or ""), stop)
+    assert (sent + stop_filter.release(), stop_filter.matched) == (written.removesuffix(stop or ""), stop)
 
 
 @given(

@@ -50,7 +50,7 @@ def test_tools_print_as_json_and_can_be_taken_apart():
 
 def test_a_file_and_its_opening(tmp_path):
     (path := tmp_path / "t.gotmpl").write_text(TURNS)
-    assert chosen_template(locate(str(path))).opening(talk("S", "U", "A", "U"), (), {}) == "<s>S<u>"
+    assert chosen_template(locate(str(path))).shared_prefix(talk("S", "U", "A", "U"), (), {}) == "<s>S<u>"
 
 
 @pytest.mark.parametrize("source", ["{{ if .Prompt }}", "{{ .System }}", "{{ messages | length }}"])

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer, CodeLlamaTokenizer
 
 from batching.checkpoint.source import open_source
-from batching.text.infill import infill
+from batching.text.infill import infill_prompt
 from batching.text.tokenizer import Tokenizer
 from tests.support.files import variant
 from tests.support.server import serve
@@ -40,7 +40,7 @@ def with_tokens(folder, names):
 def test_each_family_gets_its_published_form(published, tmp_path):
     folder = with_tokens(tmp_path / "m", [part for part in published.split() if "{" not in part])
     text = published.replace(" ", "").format(prefix=PREFIX, suffix=SUFFIX)
-    tokens = infill(PREFIX, SUFFIX, Tokenizer(open_source(folder)), None).tokens
+    tokens = infill_prompt(PREFIX, SUFFIX, Tokenizer(open_source(folder)), None).tokens
     assert list(tokens) == AutoTokenizer.from_pretrained(folder).encode(text)
 
 
@@ -50,7 +50,7 @@ def test_code_llama_gets_the_tokens_of_its_own_tokenizer(suffix, tmp_path):
     reference = CodeLlamaTokenizer({piece: number for number, piece in enumerate(pieces)}, [("▁", "a")])
     reference.save_pretrained(tmp_path)
     reference.backend_tokenizer.pre_tokenizer = None  # it puts a space before the suffix, against the published form
-    prompt = infill("a b\n", suffix, Tokenizer(open_source(tmp_path)), None)
+    prompt = infill_prompt("a b\n", suffix, Tokenizer(open_source(tmp_path)), None)
     assert list(prompt.tokens) == reference("a b\n", suffix=suffix)["input_ids"]
     assert reference.eot_id in prompt.end_tokens
 

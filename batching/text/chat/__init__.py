@@ -1,1 +1,1 @@
-"""Conversations in, and thoughts, text and tool calls out."""
+"""Turns a conversation into a prompt. `prompts.py` is the entry point."""

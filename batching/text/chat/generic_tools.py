@@ -1,12 +1,12 @@
-"""Tools for a chat template that has no place for them: they go into the messages' text, in Hermes' syntax."""
+"""Tools for a chat template that has no place for them: they go into the messages' text, in Hermes' format."""
 
 from collections.abc import Sequence
 
 from batching.text.chat.history import as_text, joined
 from batching.types.conversation import Message, Tool
 
-MARKS = "<tools></tools><tool_call></tool_call><tool_response></tool_response>"
-_OFFER = """# Tools
+MARKERS = ("<tools>", "</tools>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+_INSTRUCTIONS = """# Tools
 
 These functions are at your disposal:
 <tools>
@@ -19,27 +19,31 @@ Write each call to one of them like this:
 </tool_call>"""
 
 
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    written: list[Message] = []
+def write_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """Moves the tools into the system prompt, tool calls into their message's text, and results into a user's turn."""
+    rewritten: list[Message] = []
     previous_role = ""
     for message in messages:
         if message["role"] == "tool":
-            result = joined(joined("<tool_response>", message["content"], "\n"), "</tool_response>", "\n")
-            earlier = written.pop()["content"] if previous_role == "tool" else ""
-            written.append({"role": "user", "content": joined(earlier, result, "\n")})
+            result = joined("<tool_response>", message["content"], "\n")
+            result = joined(result, "</tool_response>", "\n")
+            earlier_results = rewritten.pop()["content"] if previous_role == "tool" else ""
+            rewritten.append({"role": "user", "content": joined(earlier_results, result, "\n")})
         else:
-            written.append(_with_calls_as_text(message))
+            rewritten.append(_write_tool_calls_as_text(message))
         previous_role = message["role"]
     if not tools:
-        return written
-    system = written.pop(0) if written and written[0]["role"] == "system" else {"role": "system", "content": ""}
-    offer = _OFFER.format("\n".join(map(as_text, tools)))
-    return [system | {"content": joined(system["content"], offer)}, *written]
+        return rewritten
+
+    has_system_prompt = bool(rewritten) and rewritten[0]["role"] == "system"
+    system = rewritten.pop(0) if has_system_prompt else {"role": "system", "content": ""}
+    instructions = _INSTRUCTIONS.format("\n".join(map(as_text, tools)))
+    return [system | {"content": joined(system["content"], instructions)}, *rewritten]
 
 
-def _with_calls_as_text(message: Message) -> Message:
-    content = message["content"]
-    for call in message.get("tool_calls", ()):
-        function = {key: call["function"][key] for key in ("name", "arguments")}
-        content = joined(content, f"<tool_call>\n{as_text(function)}\n</tool_call>", "\n")
-    return {name: value for name, value in message.items() if name != "tool_calls"} | {"content": content}
+def _write_tool_calls_as_text(message: Message) -> Message:
+    rewritten = dict(message)
+    for tool_call in rewritten.pop("tool_calls", ()):
+        function = {key: tool_call["function"][key] for key in ("name", "arguments")}
+        rewritten["content"] = joined(rewritten["content"], f"<tool_call>\n{as_text(function)}\n</tool_call>", "\n")
+    return rewritten

@@ -1,1 +1,1 @@
-"""Grammars for structured output and tool calls."""
+"""Structured output: the llguidance grammars that force a reply into a format or a tool call."""

@@ -6,37 +6,48 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+_AFTER_ADDED_TOKENS = '],"normalizer":'  # in a serialized tokenizer
 
-class GrammarVocabulary:
-    """llguidance's end token is a made-up one after the last, since each request has end tokens of its own."""
+
+class GrammarTokenizer:
+    """A GrammarTokenizer is a model's tokenizer as llguidance has indexed it.
+
+    Its end token is a made-up one with the id `size`, since each request has end tokens of its own.
+    """
 
     def __init__(self, tokenizer_json: str, size: int) -> None:
-        self.size, self._json = size, tokenizer_json
-        end = {"id": size, "content": "<|end of the grammar|>", "special": True}
-        end |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added, joint, rest = tokenizer_json.partition('],"normalizer":')  # far quicker than parsing it all
-        comma = "" if added.endswith("[") else ","
-        self.tokens = LLTokenizer(added + comma + json.dumps(end) + joint + rest, eos_token=size)
+        self.size = size
+        self._tokenizer_json = tokenizer_json
+        self.tokens = LLTokenizer(_add_end_token(tokenizer_json, size), eos_token=size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._json, self.size)
+        return _unpickle_tokenizer, (self._tokenizer_json, self.size)
 
 
-@cache
-def _unpickled(tokenizer_json: str, size: int) -> GrammarVocabulary:
-    return GrammarVocabulary(tokenizer_json, size)
+def _add_end_token(tokenizer_json: str, token: int) -> str:
+    """Splices it into the text, which is far quicker than parsing it all."""
+    end_token = {"id": token, "content": "<|end of the grammar|>", "special": True}
+    end_token |= dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    head, separator, tail = tokenizer_json.partition(_AFTER_ADDED_TOKENS)
+    comma = "" if head.endswith("[") else ","
+    return head + comma + json.dumps(end_token) + separator + tail
+
+
+@cache  # so that a worker process indexes each tokenizer once
+def _unpickle_tokenizer(tokenizer_json: str, size: int) -> GrammarTokenizer:
+    return GrammarTokenizer(tokenizer_json, size)
 
 
 class Grammar(str):
-    """The text carries its matcher, which thus lasts as long as any request that may need it."""
+    """A Grammar is a grammar's text that carries its matcher, which thus lasts as long as any request that needs it."""
 
-    vocabulary: GrammarVocabulary
+    vocabulary: GrammarTokenizer
     matcher: LLMatcher
 
-    def __new__(cls, text: str, vocabulary: GrammarVocabulary) -> "Grammar":
+    def __new__(cls, text: str, tokenizer: GrammarTokenizer) -> "Grammar":
         self = super().__new__(cls, text)
-        self.vocabulary = vocabulary
-        self.matcher = LLMatcher(vocabulary.tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self.vocabulary = tokenizer
+        self.matcher = LLMatcher(tokenizer.tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self.matcher.compute_bitmask()  # some faults show only now
         return self
 

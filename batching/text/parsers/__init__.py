@@ -1,1 +1,5 @@
-"""Splits a reply into reasoning, text and tool calls."""
+"""Splits the text of a reply into reasoning, text and tool calls, while it streams.
+
+`output_parser.py` is the entry point. It runs a reasoning parser (`reasoning.py`) and then a tool parser
+(`tool_calls/`). Both read from and emit to one `ParserState` (`state.py`), which is built on `scanner.py`.
+"""

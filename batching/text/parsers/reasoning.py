@@ -1,39 +1,98 @@
-"""The marks around a model's thought, and the levels of effort."""
+"""The reasoning parsers, one for each way in which models delimit their reasoning, and the levels of effort."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
+
+from batching.text.chat.history import joined
+from batching.text.parsers.state import ParserState, ReplyStart
+from batching.types.conversation import Message
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 @dataclass(frozen=True, slots=True)
-class ReasoningSyntax:
+class ReasoningParser:
+    """A ReasoningParser reads the reasoning at the start of a reply, which stands between two markers."""
+
     opening: str
     closing: str
-    specials: tuple[str, ...]  # the first tells that a template has this kind of thought
-    gap: str = ""  # after the opening
-    then: str = ""  # after the closing
-    in_content: bool = False  # its templates take an earlier thought as part of the message's text
+    special_tokens: tuple[str, ...]  # those that its markers may consist of
+    after_opening: str = ""  # what chat templates write before the reasoning itself
+    after_closing: str = ""  # what opens the next turn, if the reasoning is a turn of its own
+    history_in_content: bool = False  # its chat templates take earlier reasoning as part of the message's text
 
-    def is_open(self, text: str) -> bool:
+    @property
+    def signature(self) -> str:
+        """The token by which a chat template or a vocabulary is known to use this format."""
+        return self.special_tokens[0]
+
+    async def parse(self, state: ParserState) -> None:
+        """Consumes the reasoning, if the reply starts with any."""
+        if state.start is ReplyStart.IN_TEXT:
+            return
+        if state.start is ReplyStart.TURN and not await state.is_next(self.opening):
+            return
+        if state.start is not ReplyStart.IN_REASONING:
+            await state.accept(self.opening)
+            await state.read_whitespace()
+        await state.stream_until(state.emit_reasoning, self.closing, leave_whitespace=True)
+        await state.accept(self.closing)
+        await state.read_whitespace()
+
+    def ends_in_reasoning(self, text: str) -> bool:
         return text.rfind(self.opening) > text.rfind(self.closing)
 
+    def adapt_messages(self, messages: Sequence[Message]) -> list[Message]:
+        """The conversation with its earlier reasoning wherever this format's chat templates look for it."""
+        return [self._adapt_message(message) for message in messages]
 
-_HARMONY_MARKS = ("<|channel|>", "<|message|>", "<|end|>", "<|start|>")
-THINK = ReasoningSyntax("<think>", "</think>", ("<think>", "</think>"), "\n")
-THOUGHTS = (
-    ReasoningSyntax("<|channel|>analysis<|message|>", "<|end|>", _HARMONY_MARKS, then="<|start|>assistant"),
-    ReasoningSyntax("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"), "\n"),
-    ReasoningSyntax("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"), in_content=True),
-    THINK,
+    def _adapt_message(self, message: Message) -> Message:
+        reasoning = message.get("reasoning_content")
+        if not reasoning:
+            return message
+        if self.history_in_content:
+            content = joined(self.opening + reasoning + self.closing, message["content"], "")
+            return message | {"content": content, "reasoning_content": ""}
+        return message | {"reasoning": reasoning, "thinking": reasoning}
+
+
+_HARMONY = ReasoningParser(
+    opening="<|channel|>analysis<|message|>",
+    closing="<|end|>",
+    special_tokens=("<|channel|>", "<|message|>", "<|end|>", "<|start|>"),
+    after_closing="<|start|>assistant",
 )
+_GEMMA4 = ReasoningParser(
+    opening="<|channel>thought",
+    closing="<channel|>",
+    special_tokens=("<|channel>", "<channel|>"),
+    after_opening="\n",
+)
+_MISTRAL = ReasoningParser(
+    opening="[THINK]",
+    closing="[/THINK]",
+    special_tokens=("[THINK]", "[/THINK]"),
+    history_in_content=True,
+)
+DEFAULT_REASONING_PARSER = ReasoningParser(
+    opening="<think>",
+    closing="</think>",
+    special_tokens=("<think>", "</think>"),
+    after_opening="\n",
+)
+# A chat template gets the first whose signature it contains.
+REASONING_PARSERS = (_HARMONY, _GEMMA4, _MISTRAL, DEFAULT_REASONING_PARSER)
 
 
-def nearest_effort(effort: str, known: Sequence[str]) -> str | None:
-    """Of two that are as near, the higher. Only `none` becomes `none`."""
+def nearest_effort(effort: str, supported: Sequence[str]) -> str | None:
+    """The supported level that is nearest to `effort`, or the higher of two. Only `none` becomes `none`."""
     if effort not in EFFORTS:
         return None
-    choices = [level for level in reversed(known) if level != "none" or effort == "none"]
-    return min(choices, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
+
+    def distance(level: str) -> int:
+        return abs(EFFORTS.index(level) - EFFORTS.index(effort))
+
+    highest_first = [level for level in reversed(supported) if level != "none" or effort == "none"]
+    return min(highest_first, key=distance, default=None)

@@ -1,145 +1,200 @@
 """Lets a parser be straight-line code although its text arrives in pieces.
 
-A parser is a coroutine that no event loop runs. It pauses wherever it needs more text, and whoever adds text resumes
+A parser is a coroutine that no event loop runs. It pauses wherever it needs more text, and whoever appends text resumes
 it. What it finds therefore does not depend on how the text was split.
+
+A marker is a fixed string of a model's output format, such as `<tool_call>`.
 """
 
 import json
 import re
 import types
 from collections.abc import Callable, Generator
+from typing import Any, NoReturn
 
 Sink = Callable[[str], object]
 
-_SPACES = re.compile(r"\s*")
-_BETWEEN_STRINGS = re.compile(r"[\s\w:,.+-]*")
-_UNESCAPED = re.compile(r'[^"\\]*')
+_WHITESPACE = re.compile(r"\s*")
+_JSON_BETWEEN_STRINGS = re.compile(r"[\s\w:,.+-]*")
+_JSON_STRING_CHARACTERS = re.compile(r'[^"\\]*')
+_NEVER_MATCHES = "(?!)"
 
 
-class Broken(Exception):
-    """The text is not what the parser needs."""
+class ParseError(Exception):
+    """A ParseError says that the model's text does not follow the format that the parser expects."""
 
 
-def escaped(text: str) -> str:
-    """As it stands inside a JSON string."""
+def json_escape(text: str) -> str:
+    """The text as it stands between the quotes of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
+def parse_json(text: str) -> Any:
+    """Raises ParseError for all that a client's JSON parser would refuse, such as NaN."""
+    try:
+        return json.loads(text, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError):
+        raise ParseError from None
+
+
+def _refuse_constant(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
 @types.coroutine
-def _more() -> Generator[None, None, None]:
+def _wait_for_text() -> Generator[None, None, None]:
     yield
 
 
 class Scanner:
-    def __init__(self) -> None:
-        self.ended = False
-        self.taken: list[str] = []
-        self._text, self._at = "", 0
+    """A Scanner is a cursor in a growing text. Its coroutines pause until enough text has come to give an answer."""
 
-    def add(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+    def __init__(self) -> None:
+        self.has_ended = False  # no more text will come
+        self.consumed: list[str] = []  # all that has been taken since its owner last cleared this
+        self._text = ""
+        self._position = 0
+
+    def append(self, text: str) -> None:
+        self._text = self._text[self._position :] + text
+        self._position = 0
 
     def take(self, count: int) -> str:
-        self.taken.append(text := self._text[self._at : self._at + count])
-        self._at += len(text)
+        """Consumes up to `count` characters, without waiting."""
+        text = self._text[self._position : self._position + count]
+        self._position += len(text)
+        self.consumed.append(text)
         return text
 
     async def peek(self) -> str:
-        """The next character; none at the end."""
-        while self._at == len(self._text) and not self.ended:
-            await _more()
-        return self._text[self._at : self._at + 1]
+        """The next character, or an empty string at the end of the text."""
+        while self._position == len(self._text) and not self.has_ended:
+            await _wait_for_text()
+        return self._text[self._position : self._position + 1]
 
-    async def sees(self, *marks: str, spaced: bool = True) -> int:
-        """How many characters reach to the end of a mark that comes next; 0 if none does."""
-        while True:
-            start = self._at + (self._length(_SPACES) if spaced else 0)
-            for mark in marks:
-                if self._text.startswith(mark, start):
-                    return start + len(mark) - self._at
-            if self.ended or not self._may_begin(marks, start):
-                return 0
-            await _more()
+    async def is_next(self, *markers: str) -> bool:
+        """Whether one of the markers comes next, after any whitespace. Consumes nothing."""
+        return await self._length_through(markers, skip_whitespace=True) > 0
 
-    async def skip(self, *marks: str, spaced: bool = True) -> bool:
-        return bool(self.take(await self.sees(*marks, spaced=spaced)))
+    async def accept(self, *markers: str, skip_whitespace: bool = True) -> bool:
+        """Consumes one of the markers if it comes next, and says whether it did."""
+        length = await self._length_through(markers, skip_whitespace)
+        self.take(length)
+        return length > 0
 
-    async def expect(self, *marks: str) -> None:
-        if not await self.skip(*marks):
-            raise Broken
+    async def expect(self, *markers: str) -> None:
+        """Consumes one of the markers, which must come next after any whitespace."""
+        if not await self.accept(*markers):
+            raise ParseError
 
-    async def spaces(self) -> str:
-        found = []
+    async def read_whitespace(self) -> str:
+        pieces = []
         while (await self.peek()).isspace():
-            found.append(self.take(self._length(_SPACES)))
-        return "".join(found)
-
-    async def flow(self, sink: Sink, *marks: str, trimmed: bool = False) -> None:
-        """Passes on the text before the first mark or the end. If `trimmed`, whitespace before those stays as well."""
-        pattern = re.compile("|".join(map(re.escape, marks)) or "(?!)")
-        longest = max(map(len, marks), default=0)
-        while True:
-            found = pattern.search(self._text, self._at)
-            end = found.start() if found else len(self._text)
-            if not found and not self.ended:
-                starts = range(max(self._at, end - longest), end)
-                end = next((start for start in starts if self._may_begin(marks, start)), end)
-            text = self._text[self._at : end]
-            if text := self.take(len(text.rstrip() if trimmed else text)):
-                sink(text)
-            if found or self.ended:
-                return
-            await _more()
-
-    async def until(self, *marks: str) -> str:
-        pieces: list[str] = []
-        await self.flow(pieces.append, *marks)
+            pieces.append(self.take(self._match_length(_WHITESPACE)))
         return "".join(pieces)
 
-    async def json(self, sink: Sink) -> None:
-        """Passes on a JSON string, array or object. It follows only quotes and brackets, and checks no more."""
-        await self.spaces()
+    async def stream_until(self, sink: Sink, *markers: str, leave_whitespace: bool = False) -> None:
+        """Passes the text to `sink` as it comes, up to the first marker or the end. The marker is not consumed.
+
+        With `leave_whitespace`, neither is the whitespace just before it.
+        """
+        pattern = re.compile("|".join(map(re.escape, markers)) or _NEVER_MATCHES)
+        longest = max(map(len, markers), default=0)
+        while True:
+            match = pattern.search(self._text, self._position)
+            if match:
+                end = match.start()
+            elif self.has_ended:
+                end = len(self._text)
+            else:
+                end = self._start_of_partial_marker(markers, longest)
+            text = self._text[self._position : end]
+            if leave_whitespace:
+                text = text.rstrip()
+            if text:
+                sink(self.take(len(text)))
+            if match or self.has_ended:
+                return
+            await _wait_for_text()
+
+    async def read_until(self, *markers: str) -> str:
+        """The text up to the first marker or the end. The marker is not consumed."""
+        pieces: list[str] = []
+        await self.stream_until(pieces.append, *markers)
+        return "".join(pieces)
+
+    async def stream_json(self, sink: Sink) -> None:
+        """Passes one JSON string, array or object to `sink`. It follows quotes and brackets, and checks no more."""
+        await self.read_whitespace()
         depth = 0
         while True:
             character = await self.peek()
             if character == '"':
-                await self._string(sink)
-            elif character in ("{", "[") or (depth and character in ("}", "]")):
-                depth += 1 if character in "{[" else -1
+                await self._stream_json_string(sink)
+            elif character in ("{", "["):
+                depth += 1
                 sink(self.take(1))
-            elif depth and (length := self._length(_BETWEEN_STRINGS)):
+            elif depth == 0:
+                raise ParseError
+            elif character in ("}", "]"):
+                depth -= 1
+                sink(self.take(1))
+            elif length := self._match_length(_JSON_BETWEEN_STRINGS):
                 sink(self.take(length))
             else:
-                raise Broken
-            if not depth:
+                raise ParseError
+            if depth == 0:
                 return
 
-    async def string(self) -> str:
-        if not await self.sees('"'):
-            raise Broken
+    async def read_json_string(self) -> str:
+        """The value of the JSON string that must come next."""
+        if not await self.is_next('"'):
+            raise ParseError
         pieces: list[str] = []
-        await self.json(pieces.append)
-        try:
-            return str(json.loads("".join(pieces)))
-        except ValueError:
-            raise Broken from None
+        await self.stream_json(pieces.append)
+        return str(parse_json("".join(pieces)))
 
-    async def _string(self, sink: Sink) -> None:
+    async def _stream_json_string(self, sink: Sink) -> None:
         sink(self.take(1))
-        while (character := await self.peek()) != '"':
+        while True:
+            character = await self.peek()
             if not character:
-                raise Broken
+                raise ParseError
+            if character == '"':
+                sink(self.take(1))
+                return
             if character == "\\":
                 sink(self.take(1))
-                await self.peek()
+                await self.peek()  # waits for the escaped character
                 sink(self.take(1))
-            else:  # models write line breaks as they are, which JSON forbids
-                sink(escaped(self.take(self._length(_UNESCAPED))))
-        sink(self.take(1))
+            else:
+                literal = self.take(self._match_length(_JSON_STRING_CHARACTERS))
+                sink(json_escape(literal))  # models write line breaks as they are, which JSON forbids
 
-    def _length(self, pattern: re.Pattern[str]) -> int:
-        found = pattern.match(self._text, self._at)
-        return found.end() - self._at if found else 0
+    async def _length_through(self, markers: tuple[str, ...], skip_whitespace: bool) -> int:
+        """How many characters reach to the end of a marker that comes next, or 0 if none does."""
+        while True:
+            start = self._position
+            if skip_whitespace:
+                start += self._match_length(_WHITESPACE)
+            for marker in markers:
+                if self._text.startswith(marker, start):
+                    return start + len(marker) - self._position
+            if self.has_ended or not self._may_start_marker(markers, start):
+                return 0
+            await _wait_for_text()
 
-    def _may_begin(self, marks: tuple[str, ...], start: int) -> bool:
-        return any(mark.startswith(self._text[start : start + len(mark)]) for mark in marks)
+    def _start_of_partial_marker(self, markers: tuple[str, ...], longest: int) -> int:
+        """Where the tail begins that more text could turn into a marker. Without one, the text's length."""
+        end = len(self._text)
+        for start in range(max(self._position, end - longest), end):
+            if self._may_start_marker(markers, start):
+                return start
+        return end
+
+    def _may_start_marker(self, markers: tuple[str, ...], start: int) -> bool:
+        return any(marker.startswith(self._text[start : start + len(marker)]) for marker in markers)
+
+    def _match_length(self, pattern: re.Pattern[str]) -> int:
+        match = pattern.match(self._text, self._position)
+        return match.end() - self._position if match else 0

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer as Backend
 from batching.checkpoint.gguf.header import read_header
 from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.errors import InvalidRequest
-from batching.text.chat.control_tokens import ControlTokens
+from batching.text.chat.control_tokens import ControlTokenGuard
 from batching.text.tokenizer import Tokenizer
 from tests.support.chat import MARKS, Script, calling, marked_model
 from tests.support.files import TINY
@@ -177,13 +177,13 @@ def test_real_vocabularies_keep_their_ordinary_tokens_and_spell_quoted_ones(name
             return GgufVocabulary(read_header([path]).metadata).tokenizer(path)
 
     tokenizer = Tokenizer(Source())
-    controls, specials = ControlTokens(tokenizer, ""), tokenizer.special_tokens
+    guard, specials = ControlTokenGuard(tokenizer, ""), tokenizer.special_tokens
     words, mark = (path.parent / f"{path.name}.inp").read_text("utf-8"), list(specials.values())[1]
-    quoted = controls.escaped(" ".join(text for text in specials.values() if text != "<unk>"))
-    tokens = controls.encode(controls.read(f"{words}{mark} {words}{mark}{quoted}"))
+    quoted = guard.escape(" ".join(text for text in specials.values() if text != "<unk>"))
+    tokens = guard.encode(guard.unescape(f"{words}{mark} {words}{mark}{quoted}"))
     ordinary = tokenizer.encode(f"{words}{mark} {words}{mark}")
     assert tokens[: len(ordinary)] == ordinary and not specials.keys() & tokens[len(ordinary) :]
-    assert tokenizer.backend.decode(list(tokens[len(ordinary) :])).strip() == controls.read(quoted).text
+    assert tokenizer.backend.decode(list(tokens[len(ordinary) :])).strip() == guard.unescape(quoted).text
 
 
 def test_a_template_without_tools_gets_them_as_text(scripts):

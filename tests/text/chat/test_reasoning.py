@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from batching.errors import InvalidRequest
-from batching.text.chat import transcripts
+from batching.text.chat import reply_cache
 from batching.text.template import ChatTemplate
 from batching.types.request import ReasoningMarkers
 from tests.support.chat import Script, calling, marked_model, read
@@ -34,10 +34,10 @@ def test_a_thought_that_the_template_opens_or_closes(scripts):
     script, off = scripts("qwen3.5"), {"chat_template_kwargs": {"enable_thinking": False}}
     assert read(script.prompt(), "So.\n</think>\n\nYes.") == ("So.", "Yes.", [])
     assert read(script.prompt(**off), "Yes.") == ("", "Yes.", [])
-    assert script.prompt(thinking_token_budget=5).thinking == ReasoningMarkers(
+    assert script.prompt(thinking_token_budget=5).reasoning == ReasoningMarkers(
         (), script.tokenizer.encode("</think>"), 5
     )
-    assert script.prompt().thinking is script.prompt(response_format=ANY_JSON, **off).thinking is None
+    assert script.prompt().reasoning is script.prompt(response_format=ANY_JSON, **off).reasoning is None
 
 
 async def test_mistral_s_thought_goes_out_and_comes_back(tmp_path):
@@ -48,8 +48,8 @@ async def test_mistral_s_thought_goes_out_and_comes_back(tmp_path):
 
 
 def test_ids_that_mistral_s_templates_accept(scripts):
-    reader = scripts("mistral").prompt(tools=[{"function": {"name": "f"}}]).reader()
-    ids = {call.id for call in reader.feed("[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{}" * 2)}
+    parser = scripts("mistral").prompt(tools=[{"function": {"name": "f"}}]).new_parser()
+    ids = {call.id for call in parser.feed("[TOOL_CALLS]f[CALL_ID]123456789[ARGS]{}" * 2)}
     assert len(ids) == 2 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
 
 
@@ -140,13 +140,13 @@ def test_a_known_system_prompt_is_not_rendered_a_second_time(scripts, monkeypatc
     shared = script.prompt([*system, *user("Hi")]).shared_tokens
     assert shared == len(script.tokenizer.encode("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user"))
     assert script.prompt([*system, *system, *user("Hi")]).shared_tokens > shared
-    monkeypatch.delattr(ChatTemplate, "opening")
+    monkeypatch.delattr(ChatTemplate, "shared_prefix")
     assert script.prompt([*system, *user("Other words")]).shared_tokens == shared
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_REPLIES", 2), ("MAX_TOKENS", 60)])
 async def test_only_the_latest_replies_are_remembered(limit, value, monkeypatch):
-    monkeypatch.setattr(transcripts, limit, value)
+    monkeypatch.setattr(reply_cache, limit, value)
     script = Script(TINY, "chatml")
     spelled = [token for letter in "three" for token in script.tokenizer.encode(letter)]
     for question in "abcd":

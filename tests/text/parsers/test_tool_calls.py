@@ -141,7 +141,7 @@ def test_long_arguments_flow_and_a_call_that_breaks_off_is_never_lost(script):
     text = written(script, ("write", {"text": "word " * 60}))
     broken = text[: text.rindex("word")]
     streaming = script.prompt(tools=TOOLS, stream=True)
-    assert sum(part.arguments.count("word") for part in streaming.reader().feed(broken)) >= 58
+    assert sum(part.arguments.count("word") for part in streaming.new_parser().feed(broken)) >= 58
     assert read(streaming, broken) == ("", after_thought(broken) if "</think>" in text else broken, [("write", None)])
     prompt = script.prompt(tools=TOOLS)
     for end in range(text.index("write") + 5, text.index("word") + 9):

@@ -1,104 +1,140 @@
-"""<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>: JSON with bare keys, and strings that escape nothing."""
+"""The tool calls of Gemma 4."""
 
 import json
 
-from batching.text.grammars.rules import Rules, either
-from batching.text.parsers.reply import Reply, Schema
-from batching.text.parsers.scanner import Broken, escaped
-from batching.text.parsers.schemas import is_required, properties, standalone, variants
-from batching.text.parsers.tool_calls.base import Syntax, close
+from batching.text.grammars.builder import GrammarBuilder, one_of
+from batching.text.parsers.scanner import ParseError, json_escape
+from batching.text.parsers.schemas import is_required, properties_of, variants_of, with_definitions
+from batching.text.parsers.state import ParserState
+from batching.text.parsers.tool_calls.base import ToolParser, expect_or_end
+from batching.types.conversation import JsonSchema
 
 _QUOTE = '<|"|>'
-_ANY = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+_ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 
 
-class Gemma4(Syntax):
-    sign = r"<\|tool_call>call:probe"
+class Gemma4ToolParser(ToolParser):
+    """A Gemma4ToolParser reads <|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>.
+
+    The arguments are JSON with bare keys, and with strings that escape nothing.
+    """
+
+    signature = r"<\|tool_call>call:probe"
     openings = ("<|tool_call>",)
-    specials = ("<|tool_call>", "<tool_call|>", _QUOTE)
-    ends = ("<|tool_response>",)
+    special_tokens = ("<|tool_call>", "<tool_call|>", _QUOTE)
+    end_tokens = ("<|tool_response>",)
 
-    async def read_call(self, reply: Reply) -> None:
-        await reply.expect("<|tool_call>")
-        await reply.expect("call:")
-        reply.name_call(await reply.until("{", "<"))
-        await reply.expect("{")
-        reply.write("{")
-        depth = 1
-        while depth:
-            depth += await _read_word(reply)
-        await close(reply, "<tool_call|>")
-        reply.end_call()
+    async def parse_tool_call(self, state: ParserState) -> None:
+        await state.expect("<|tool_call>")
+        await state.expect("call:")
+        state.set_tool_name(await state.read_until("{", "<"))
+        await _parse_arguments(state)
+        await expect_or_end(state, "<tool_call|>")
+        state.end_tool_call()
 
-    def call(self, rules: Rules, name: str, schema: Schema) -> str:
-        arguments = _Values(rules, schema).of({"properties": {}} | schema | {"type": "object"})
-        return f"{rules.text('<|tool_call>', f'call:{name}')} {arguments} {rules.text('<tool_call|>')}"
+    def tool_call_grammar(self, builder: GrammarBuilder, name: str, schema: JsonSchema) -> str:
+        object_schema: JsonSchema = {"properties": {}} | schema | {"type": "object"}
+        arguments = _ValueGrammar(builder, schema).rule_for(object_schema)
+        return f"{builder.literals('<|tool_call>', f'call:{name}')} {arguments} {builder.literals('<tool_call|>')}"
 
 
-async def _read_word(reply: Reply) -> int:
-    """Writes it as JSON, and returns by how much it deepens the brackets."""
-    await reply.spaces()
-    character = await reply.peek()
-    if await reply.skip(_QUOTE):
-        reply.write('"')
-        await reply.flow(lambda text: reply.write(escaped(text)), _QUOTE)
-        await reply.expect(_QUOTE)
-        reply.write('"')
-    elif character == '"':
-        await reply.json(reply.write)
-    elif character and character in "{}[],:":
-        reply.write(reply.take(1) + (" " if character in ",:" else ""))
-        return (character in "{[") - (character in "}]")
-    elif word := (await reply.until(*"{}[],:<")).strip():
-        reply.write(f'"{escaped(word)}"' if await reply.peek() == ":" else word.replace("None", "null"))
+async def _parse_arguments(state: ParserState) -> None:
+    """Translates them to JSON, piece by piece."""
+    await state.expect("{")
+    state.add_arguments("{")
+    depth = 1
+    while depth:
+        await state.read_whitespace()
+        character = await state.peek()
+        if await state.accept(_QUOTE):
+            await _parse_string(state)
+        elif character == '"':
+            await state.stream_json(state.add_arguments)
+        elif character in ("{", "["):
+            depth += 1
+            state.add_arguments(state.take(1))
+        elif character in ("}", "]"):
+            depth -= 1
+            state.add_arguments(state.take(1))
+        elif character in (",", ":"):
+            state.add_arguments(state.take(1) + " ")
+        else:
+            await _parse_bare_word(state)
+
+
+async def _parse_string(state: ParserState) -> None:
+    """Consumes a string, after its opening quote."""
+    state.add_arguments('"')
+    await state.stream_until(lambda text: state.add_arguments(json_escape(text)), _QUOTE)
+    await state.expect(_QUOTE)
+    state.add_arguments('"')
+
+
+async def _parse_bare_word(state: ParserState) -> None:
+    """Consumes a key, a number, or a constant such as `true`."""
+    word = (await state.read_until(*"{}[],:<")).strip()
+    if not word:
+        raise ParseError
+    is_key = await state.peek() == ":"
+    if is_key:
+        state.add_arguments(f'"{json_escape(word)}"')
     else:
-        raise Broken
-    return 0
+        state.add_arguments(word.replace("None", "null"))
 
 
-class _Values:
-    """The grammar of the values in one tool's schema."""
+class _ValueGrammar:
+    """A _ValueGrammar builds the rules for the values in one tool's schema."""
 
-    def __init__(self, rules: Rules, root: Schema) -> None:
-        self._rules, self._root = rules, root
-        self._named: dict[str, str] = {}  # a schema may refer to itself
+    def __init__(self, builder: GrammarBuilder, root: JsonSchema) -> None:
+        self._builder = builder
+        self._root = root
+        self._rule_names: dict[str, str] = {}  # by the schema's JSON, since a schema may refer to itself
 
-    def of(self, schema: object) -> str:
-        if (key := json.dumps(schema)) not in self._named:
-            self._named[key] = self._rules.reserve()
-            self._rules.define(self._named[key], either(map(self._variant, variants(schema, self._root))))
-        return self._named[key]
+    def rule_for(self, schema: object) -> str:
+        key = json.dumps(schema)
+        if key not in self._rule_names:
+            self._rule_names[key] = self._builder.reserve_name()
+            alternatives = [self._variant(variant) for variant in variants_of(schema, self._root)]
+            self._builder.define_rule(self._rule_names[key], one_of(alternatives))
+        return self._rule_names[key]
 
-    def _variant(self, schema: Schema) -> str:
-        rules = self._rules
+    def _variant(self, schema: JsonSchema) -> str:
+        builder = self._builder
         match schema.get("type"):
             case None:
-                return self.of(_ANY)
+                return self.rule_for(_ANY_VALUE)
             case "string" if "const" in schema:
-                return rules.text(_QUOTE, schema["const"], _QUOTE)
+                return builder.literals(_QUOTE, schema["const"], _QUOTE)
             case "string":
-                return f"{rules.text(_QUOTE)} {rules.up_to(_QUOTE)}"
+                return f"{builder.literals(_QUOTE)} {builder.text_through(_QUOTE)}"
             case "null":
                 return '("null" | "None")'
             case "array":
-                item = self.of(schema.get("items"))
-                return f'"[" ({item} ("," {item})*){"" if schema.get("minItems") else "?"} "]"'
+                item = self.rule_for(schema.get("items"))
+                quantifier = "" if schema.get("minItems") else "?"
+                return f'"[" ({item} ("," {item})*){quantifier} "]"'
             case "object" if "properties" in schema:
                 return f'"{{" {self._members(schema)} "}}"'
             case "object":
-                member = f"/[\\w-]+:/ {self.of(schema.get('additionalProperties'))}"
+                value = self.rule_for(schema.get("additionalProperties"))
+                member = f"/[\\w-]+:/ {value}"
                 return f'"{{" ({member} ("," {member})*)? "}}"'
-        return rules.json(standalone(schema, self._root))
+        return builder.json_value(with_definitions(schema, self._root))
 
-    def _members(self, schema: Schema) -> str:
-        """In the order of the alphabet, as its template lists them."""
-        first = later = ""  # the members from here on, if none or some came before
-        for key in sorted(properties(schema), key=str.lower, reverse=True):
-            member = f"{self._rules.text(key + ':')} {self.of(properties(schema)[key])}"
+    def _members(self, schema: JsonSchema) -> str:
+        """An object's members in alphabetical order, as the chat template lists them."""
+        properties = properties_of(schema)
+        # Built from the last member backwards. Both are the members from here on: `leading` if none came before, and
+        # `following` if one did, so that a comma must come first.
+        leading = following = ""
+        for key in sorted(properties, key=str.lower, reverse=True):
+            member = f"{self._builder.literals(key + ':')} {self.rule_for(properties[key])}"
             if is_required(key, schema):
-                first, later = f"{member} {later}", f'"," {member} {later}'
+                leading = f"{member} {following}"
+                following = f'"," {member} {following}'
             else:
-                first = f"{member} {later} | {first}" if first else f"({member} {later})?"
-                later = f'("," {member})? {later}'
-            first, later = self._rules.rule(first), self._rules.rule(later)
-        return first
+                leading = f"{member} {following} | {leading}" if leading else f"({member} {following})?"
+                following = f'("," {member})? {following}'
+            leading = self._builder.add_rule(leading)
+            following = self._builder.add_rule(following)
+        return leading

@@ -1,66 +1,80 @@
-"""gpt-oss writes a run of messages. Each one's header makes it a thought, text for the user, or a call."""
+"""The Harmony format of gpt-oss."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from batching.text.chat.history import joined, with_single_calls
-from batching.text.grammars.rules import Rules, either
-from batching.text.parsers.reply import Reply, Schema
-from batching.text.parsers.scanner import Broken
-from batching.text.parsers.tool_calls.base import Syntax
-from batching.types.conversation import Message
+from batching.text.chat.history import joined, split_parallel_tool_calls
+from batching.text.grammars.builder import GrammarBuilder, one_of
+from batching.text.parsers.scanner import ParseError
+from batching.text.parsers.state import ParserState, ReplyStart
+from batching.text.parsers.tool_calls.base import ToolParser
+from batching.types.conversation import JsonSchema, Message
 
-_MESSAGE, _END = "<|message|>", "<|end|>"
-
-
-class Harmony(Syntax):
-    sign = r"<\|channel\|>final<\|message\|>"
-    specials = ("<|constrain|>",)  # the others are the thought's too
-    ends = ("<|call|>", "<|return|>")
-    answer_opening = ("<|channel|>", "final", _MESSAGE)
-
-    async def read(self, reply: Reply, *, in_text: bool) -> None:
-        if in_text:
-            await _read_text(reply)
-        while await reply.peek():
-            await reply.attempt(self.read_call)
-            await _read_text(reply)  # for the user, or the rest of a broken call
-
-    async def read_call(self, reply: Reply) -> None:
-        """Or any other message."""
-        header = await reply.until(_MESSAGE)
-        if recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header):
-            reply.name_call(recipient[1] if reply.tools else "")
-            await reply.expect(_MESSAGE)
-            await reply.json(reply.write)
-            await reply.spaces()
-            if await reply.peek() and not await reply.sees(_END):
-                raise Broken
-            reply.end_call()
-        elif not await reply.skip(_MESSAGE):
-            reply.say("" if "<|" in header else header)  # a header that was cut off says nothing
-        elif "analysis" in header:
-            await reply.flow(reply.think, _END)
-
-    def call(self, rules: Rules, name: str, schema: Schema) -> str:
-        recipient, channel = rules.text(f" to=functions.{name}"), rules.text("<|channel|>", "commentary")
-        header = either([f"{channel} {recipient}", f"{recipient} {channel}"])  # the model's order, and its template's
-        kind = f'" " {rules.text("<|constrain|>")}? "json"'
-        return f"{header} {kind} {rules.text(_MESSAGE)} {rules.arguments(schema)}"
-
-    def calls(self, rules: Rules, tools: Mapping[str, Schema], parallel: bool) -> str:
-        return super().calls(rules, tools, parallel=False)
-
-    def fit(self, messages: Sequence[Message]) -> Sequence[Message]:
-        def fitted(message: Message) -> Message:
-            """Its template raises for a call that comes with both a thought and text."""
-            if "tool_calls" not in message or "thinking" not in message:
-                return message
-            return message | {"content": "", "thinking": joined(message["thinking"], message["content"])}
-
-        return list(map(fitted, with_single_calls(messages)))
+_MESSAGE = "<|message|>"
+_END = "<|end|>"
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
-async def _read_text(reply: Reply) -> None:
-    await reply.flow(reply.say, _END)
-    await reply.skip(_END)
+class HarmonyToolParser(ToolParser):
+    """A HarmonyToolParser reads a run of messages, each of the form header<|message|>body<|end|>.
+
+    The header says whether the body is reasoning, text for the user, or the arguments of a tool call.
+    """
+
+    signature = r"<\|channel\|>final<\|message\|>"
+    special_tokens = ("<|constrain|>",)  # the reasoning parser lists the others
+    end_tokens = ("<|call|>", "<|return|>")
+    text_opening = ("<|channel|>", "final", _MESSAGE)
+    has_parallel_tool_calls = False
+
+    async def parse(self, state: ParserState) -> None:
+        if state.start is ReplyStart.IN_TEXT:
+            await _parse_text(state)
+        while await state.peek():
+            await state.parse_or_emit_as_text(self.parse_tool_call)
+            await _parse_text(state)  # a body for the user, or the rest of a malformed tool call
+
+    async def parse_tool_call(self, state: ParserState) -> None:
+        """Consumes any message's header, and its body unless that is text for the user."""
+        header = await state.read_until(_MESSAGE)
+        if recipient := _RECIPIENT.search(header):
+            await _parse_tool_call_body(state, recipient[1])
+        elif await state.accept(_MESSAGE):
+            if "analysis" in header:
+                await state.stream_until(state.emit_reasoning, _END)
+        elif "<|" not in header:  # plain text, and not a header that was cut off
+            state.emit_text(header)
+
+    def tool_call_grammar(self, builder: GrammarBuilder, name: str, schema: JsonSchema) -> str:
+        recipient = builder.literals(f" to=functions.{name}")
+        channel = builder.literals("<|channel|>", "commentary")
+        header = one_of([f"{channel} {recipient}", f"{recipient} {channel}"])  # the model's order, and its template's
+        content_type = f'" " {builder.literals("<|constrain|>")}? "json"'
+        return f"{header} {content_type} {builder.literals(_MESSAGE)} {builder.tool_arguments(schema)}"
+
+    def adapt_messages(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return [_move_text_into_reasoning(message) for message in split_parallel_tool_calls(messages)]
+
+
+async def _parse_text(state: ParserState) -> None:
+    await state.stream_until(state.emit_text, _END)
+    await state.accept(_END)
+
+
+async def _parse_tool_call_body(state: ParserState, name: str) -> None:
+    if not state.tools:
+        raise ParseError
+    state.set_tool_name(name)
+    await state.expect(_MESSAGE)
+    await state.stream_json(state.add_arguments)
+    await state.read_whitespace()
+    if await state.peek() and not await state.is_next(_END):
+        raise ParseError
+    state.end_tool_call()
+
+
+def _move_text_into_reasoning(message: Message) -> Message:
+    """The chat template raises for a tool call that comes with both reasoning and text."""
+    if "tool_calls" not in message or "thinking" not in message:
+        return message
+    return message | {"content": "", "thinking": joined(message["thinking"], message["content"])}

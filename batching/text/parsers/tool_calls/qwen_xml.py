@@ -1,83 +1,111 @@
-"""<tool_call><function=f><parameter=a>1</parameter></function></tool_call>. Only the schema gives a value its type."""
+"""The tool calls of Qwen3-Coder and Qwen 3.5."""
 
 import json
 from typing import Any
 
-from batching.text.grammars.rules import Rules, either
-from batching.text.parsers.reply import Reply, Schema, parsed
-from batching.text.parsers.scanner import Broken, escaped
-from batching.text.parsers.schemas import is_required, kind_of, properties, standalone, variants
-from batching.text.parsers.tool_calls.base import Syntax
+from batching.text.grammars.builder import GrammarBuilder, one_of
+from batching.text.parsers.scanner import ParseError, json_escape, parse_json
+from batching.text.parsers.schemas import is_required, json_type, properties_of, variants_of, with_definitions
+from batching.text.parsers.state import ParserState
+from batching.text.parsers.tool_calls.base import ToolParser
+from batching.types.conversation import JsonSchema
 
-_END = "</parameter>"
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as the templates print them
+_PARAMETER_END = "</parameter>"
+_VALUE_ENDS = ("\n" + _PARAMETER_END, _PARAMETER_END)
+_NULL_VALUES = tuple(word + end for word in ("null", "None") for end in _VALUE_ENDS)
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as the chat templates print them
 
 
-class QwenXml(Syntax):
-    sign = r"<tool_call>\s*<function=probe>"
+class QwenXmlToolParser(ToolParser):
+    """A QwenXmlToolParser reads <tool_call><function=f><parameter=a>1</parameter></function></tool_call>.
+
+    Strings have no quotes, so only the tool's schema gives a value its type.
+    """
+
+    signature = r"<tool_call>\s*<function=probe>"
     openings = ("<tool_call>", "<function=")  # models leave out the first at times
-    specials = ("<tool_call>", "</tool_call>")
+    special_tokens = ("<tool_call>", "</tool_call>")
 
-    async def read_call(self, reply: Reply) -> None:
-        await reply.skip("<tool_call>")
-        await reply.expect("<function=")
-        reply.name_call(name := await reply.until(">", "\n"))
-        await reply.expect(">")
-        schema, comma = reply.tools.get(name.strip(), {}), ""
-        reply.write("{")
-        while await reply.skip("<parameter="):
-            key = await reply.until(">", "\n")
-            await reply.expect(">")
-            await reply.skip("\n", spaced=False)
-            reply.write(f'{comma}"{escaped(key)}": ')
-            await _read_value(reply, {each.get("type") for each in variants(properties(schema).get(key), schema)})
-            await reply.expect(_END)
-            comma = ", "
-        await reply.expect("</function>")
-        await reply.skip("</tool_call>")
-        reply.write("}")
-        reply.end_call()
+    async def parse_tool_call(self, state: ParserState) -> None:
+        await state.accept("<tool_call>")
+        await state.expect("<function=")
+        name = await state.read_until(">", "\n")
+        state.set_tool_name(name)
+        await state.expect(">")
+        schema = state.tools.get(name.strip(), {})
 
-    def call(self, rules: Rules, name: str, schema: Schema) -> str:
-        pieces = [rules.text("<tool_call>", f"\n<function={name}>\n")]
-        for key, value in properties(schema).items():
-            values = either(_value(rules, each, schema) for each in variants(value, schema))
-            head, tail = rules.text(f"<parameter={key}>\n"), rules.text("\n")
-            pieces.append(f"({head} {values} {tail}){'' if is_required(key, schema) else '?'}")
-        return " ".join([*pieces, rules.text("</function>\n", "</tool_call>")])
+        state.add_arguments("{")
+        separator = ""
+        while await state.accept("<parameter="):
+            key = await state.read_until(">", "\n")
+            await state.expect(">")
+            await state.accept("\n", skip_whitespace=False)
+            state.add_arguments(f'{separator}"{json_escape(key)}": ')
+            variants = variants_of(properties_of(schema).get(key), schema)
+            await _parse_value(state, {variant.get("type") for variant in variants})
+            await state.expect(_PARAMETER_END)
+            separator = ", "
+        await state.expect("</function>")
+        await state.accept("</tool_call>")
+        state.add_arguments("}")
+        state.end_tool_call()
+
+    def tool_call_grammar(self, builder: GrammarBuilder, name: str, schema: JsonSchema) -> str:
+        pieces = [builder.literals("<tool_call>", f"\n<function={name}>\n")]
+        for key, value_schema in properties_of(schema).items():
+            opening = builder.literals(f"<parameter={key}>\n")
+            value = one_of(_value_grammar(builder, variant, schema) for variant in variants_of(value_schema, schema))
+            newline = builder.literals("\n")
+            quantifier = "" if is_required(key, schema) else "?"
+            pieces.append(f"({opening} {value} {newline}){quantifier}")
+        pieces.append(builder.literals("</function>\n", "</tool_call>"))
+        return " ".join(pieces)
 
 
-async def _read_value(reply: Reply, kinds: set[str | None]) -> None:
-    nulls = [word + gap + _END for word in ("null", "None") for gap in ("\n", "")]
-    if kinds - {"null"} == {"string"} and not ("null" in kinds and await reply.sees(*nulls)):
-        reply.write('"')
-        await reply.flow(lambda text: reply.write(escaped(text)), "\n" + _END, _END)
-        reply.write('"')
-    elif kinds <= {"array", "object", "null"} and await reply.sees("[", "{"):
-        await reply.json(reply.write)
+async def _parse_value(state: ParserState, types: set[str | None]) -> None:
+    """Translates a value to JSON. It streams if its type is clear from the start."""
+    is_string = types - {"null"} == {"string"}
+    if is_string and "null" in types:
+        is_string = not await state.is_next(*_NULL_VALUES)
+
+    if is_string:
+        state.add_arguments('"')
+        await state.stream_until(lambda text: state.add_arguments(json_escape(text)), *_VALUE_ENDS)
+        state.add_arguments('"')
+    elif types <= {"array", "object", "null"} and await state.is_next("[", "{"):
+        await state.stream_json(state.add_arguments)
     else:
-        reply.write(json.dumps(_typed(await reply.until("\n" + _END, _END), kinds), ensure_ascii=False))
+        text = await state.read_until(*_VALUE_ENDS)
+        state.add_arguments(json.dumps(_convert(text, types), ensure_ascii=False))
 
 
-def _typed(text: str, kinds: set[str | None]) -> Any:
-    """Text that is of none of the kinds stays a string, for the client to object to."""
+def _convert(text: str, types: set[str | None]) -> Any:
+    """The value that a text stands for. One that is not JSON stays a string, for the client to object to."""
     try:
-        value = parsed(_PYTHON.get(text.strip(), text))
-    except Broken:
+        value = parse_json(_PYTHON_CONSTANTS.get(text.strip(), text))
+    except ParseError:
         return text
-    return value if kind_of(value) != "string" and ("string" not in kinds or _fits(value, kinds)) else text
+    value_type = json_type(value)
+    if value_type == "string":  # its quotes are part of it
+        return text
+    is_allowed = value_type in types or (value_type == "integer" and "number" in types)
+    return value if is_allowed or "string" not in types else text
 
 
-def _fits(value: Any, kinds: set[str | None]) -> bool:
-    return kind_of(value) in kinds or (kind_of(value) == "integer" and "number" in kinds)
+def _value_grammar(builder: GrammarBuilder, schema: JsonSchema, root: JsonSchema) -> str:
+    """The grammar of a value with its closing tag."""
+    value_type = schema.get("type", "string")
+    end = "\n" + _PARAMETER_END
+    if value_type == "string":
+        return builder.literals(schema["const"] + end) if "const" in schema else builder.text_through(end)
+    if value_type not in ("boolean", "null"):
+        return f"{builder.json_value(with_definitions(schema, root))} {builder.literals(end)}"
 
-
-def _value(rules: Rules, schema: Schema, root: Schema) -> str:
-    """With its closing tag."""
-    kind, end = schema.get("type", "string"), "\n" + _END
-    if kind == "string":
-        return rules.text(schema["const"] + end) if "const" in schema else rules.up_to(end)
-    if kind in ("boolean", "null"):
-        values = [schema["const"]] if "const" in schema else [True, False] if kind == "boolean" else [None]
-        return either(rules.text(spell(value) + end) for value in values for spell in (str, json.dumps))
-    return f"{rules.json(standalone(schema, root))} {rules.text(end)}"
+    if "const" in schema:
+        values = [schema["const"]]
+    elif value_type == "boolean":
+        values = [True, False]
+    else:
+        values = [None]
+    spellings = [spelling for value in values for spelling in (str(value), json.dumps(value))]  # Python's and JSON's
+    return one_of(builder.literals(spelling + end) for spelling in spellings)

@@ -1,0 +1,44 @@
+"""Turns the detokenized text of one reply into parts, as it arrives."""
+
+from contextlib import suppress
+
+from batching.text.parsers.reasoning import ReasoningParser
+from batching.text.parsers.state import ParserState
+from batching.text.parsers.tool_calls.base import ToolParser
+from batching.types.conversation import Part, Text
+
+
+class OutputParser:
+    """An OutputParser finds the parts of one reply in its text. This one, for raw completions, finds only text."""
+
+    def feed(self, text: str) -> list[Part]:
+        """The parts that this new piece of text settles."""
+        return [Text(text)] if text else []
+
+    def finish(self) -> list[Part]:
+        """The parts that were held back, now that the reply has ended."""
+        return []
+
+
+class ChatOutputParser(OutputParser):
+    """A ChatOutputParser splits a chat reply into its reasoning, its text and its tool calls."""
+
+    def __init__(self, reasoning_parser: ReasoningParser, tool_parser: ToolParser, state: ParserState) -> None:
+        self._state = state
+        self._coroutine = _parse_reply(reasoning_parser, tool_parser, state)
+        self._coroutine.send(None)  # runs until it first needs text
+
+    def feed(self, text: str) -> list[Part]:
+        self._state.append(text)
+        with suppress(StopIteration):  # which comes only once the text has ended
+            self._coroutine.send(None)
+        return self._state.pop_parts()
+
+    def finish(self) -> list[Part]:
+        self._state.has_ended = True
+        return self.feed("")
+
+
+async def _parse_reply(reasoning_parser: ReasoningParser, tool_parser: ToolParser, state: ParserState) -> None:
+    await reasoning_parser.parse(state)
+    await tool_parser.parse(state)

@@ -1,0 +1,132 @@
+"""What the reasoning parser and the tool parser share while they parse one reply: its text, and what they emit."""
+
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from batching.text.parsers.scanner import ParseError, Scanner, parse_json
+from batching.types.conversation import JsonSchema, Part, Reasoning, Text, ToolCall
+
+# What has been streamed cannot be taken back, so a tool call with shorter arguments waits until it is complete.
+_BUFFERED_ARGUMENT_CHARACTERS = 100
+
+
+class ReplyStart(Enum):
+    """A ReplyStart says where in the assistant's turn the prompt ends, and so what the model writes first."""
+
+    TURN = auto()  # at the start of the turn: the model may reason or not
+    NEW_REASONING = auto()  # just after the opening marker, which the chat template wrote
+    IN_REASONING = auto()  # within the reasoning of a message that is continued
+    IN_TEXT = auto()  # within the text of a message that is continued
+
+
+@dataclass(slots=True)
+class _PendingToolCall:
+    """A _PendingToolCall is the tool call that is being parsed."""
+
+    name: str = ""
+    id: str = ""  # set when its first piece is emitted
+    emitted_arguments: list[str] = field(default_factory=list)
+    buffered_arguments: str = ""
+
+
+class ParserState(Scanner):
+    """A ParserState is a Scanner over one reply that also collects the parts that the parsers find.
+
+    A tool parser reports a tool call with `set_tool_name` and `add_arguments`, in any order, and then `end_tool_call`.
+    """
+
+    def __init__(
+        self,
+        start: ReplyStart,
+        tools: Mapping[str, JsonSchema],
+        adapt_tool_call_id: Callable[[str], str],
+        *,
+        streams_tool_calls: bool,
+        parallel_tool_calls: bool,
+    ) -> None:
+        super().__init__()
+        self.start = start
+        self.tools = tools  # the schema of each one's arguments, by its name
+        self.tool_call_count = 0  # of those that have been emitted, even in part
+        self._adapt_tool_call_id = adapt_tool_call_id
+        self._streams_tool_calls = streams_tool_calls
+        self._parallel_tool_calls = parallel_tool_calls
+        self._pending = _PendingToolCall()
+        self._parts: list[Part] = []
+
+    def emit_text(self, text: str) -> None:
+        if text:
+            self._parts.append(Text(text))
+
+    def emit_reasoning(self, text: str) -> None:
+        self._parts.append(Reasoning(text))
+
+    async def parse_or_emit_as_text(self, parse: Callable[["ParserState"], Awaitable[None]]) -> None:
+        """Runs `parse`. If it fails, what it consumed after its last complete tool call is emitted as text."""
+        self.consumed.clear()
+        try:
+            await parse(self)
+        except ParseError:
+            self._start_next_tool_call()
+            self.emit_text("".join(self.consumed))
+
+    def set_tool_name(self, name: str) -> None:
+        """A tool call has one name, of one word."""
+        if self._pending.name or len(name.split()) != 1:
+            raise ParseError
+        self._pending.name = name.strip()
+
+    def add_arguments(self, piece: str) -> None:
+        """Adds a piece of the JSON object that holds the tool call's arguments."""
+        pending = self._pending
+        pending.buffered_arguments += piece
+        if not self._streams_tool_calls or not pending.name:
+            return
+        if pending.id or len(pending.buffered_arguments) > _BUFFERED_ARGUMENT_CHARACTERS:
+            # Without its last brace, no client can run a tool call that turns out to be malformed.
+            self._emit_arguments(len(pending.buffered_arguments) - 1)
+
+    def end_tool_call(self) -> None:
+        """Emits the rest of the tool call, if it has a name and its arguments are a JSON object."""
+        pending = self._pending
+        pending.buffered_arguments = pending.buffered_arguments or "{}"
+        arguments = "".join(pending.emitted_arguments) + pending.buffered_arguments
+        if not pending.name or not isinstance(parse_json(arguments), dict):
+            raise ParseError
+        self._emit_arguments(len(pending.buffered_arguments))
+        self._start_next_tool_call()
+        self.consumed.clear()
+
+    def pop_parts(self) -> list[Part]:
+        """The parts emitted since the last time, with neighbours of one kind joined."""
+        parts: list[Part] = []
+        for part in self._parts:
+            last = parts[-1] if parts else None
+            if isinstance(part, ToolCall) and isinstance(last, ToolCall) and part.index == last.index:
+                parts[-1] = replace(last, arguments=last.arguments + part.arguments)
+            elif not isinstance(part, ToolCall) and isinstance(last, type(part)):
+                parts[-1] = replace(part, text=last.text + part.text)
+            else:
+                parts.append(part)
+        self._parts.clear()
+        return parts
+
+    def _emit_arguments(self, count: int) -> None:
+        """Emits that many of the buffered characters. Without parallel tool calls, all but the first are dropped."""
+        is_dropped = self.tool_call_count > 0 and not self._parallel_tool_calls
+        if count <= 0 or is_dropped:
+            return
+        pending = self._pending
+        if not pending.id:
+            pending.id = self._adapt_tool_call_id(f"call_{secrets.token_hex(12)}")
+        piece = pending.buffered_arguments[:count]
+        pending.buffered_arguments = pending.buffered_arguments[count:]
+        pending.emitted_arguments.append(piece)
+        self._parts.append(ToolCall(self.tool_call_count, pending.id, pending.name, piece))
+
+    def _start_next_tool_call(self) -> None:
+        if self._pending.id:
+            self.tool_call_count += 1
+        self._pending = _PendingToolCall()
