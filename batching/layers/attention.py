@@ -1,4 +1,4 @@
-"""Attention over the paged cache."""
+"""Attention over the paged KV cache."""
 
 import torch
 from torch import Tensor
@@ -12,32 +12,50 @@ _SIGMOID = Activation("sigmoid")
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, load: WeightLoader) -> None:
-        name, heads, hidden = spec.name, spec.heads, load.config.hidden
-        self._spec, self._widths = spec, list(spec.projections.values())
-        self._norm = load.norm(spec.norm)
-        self.qkv = load.linear(hidden, spec.projections)
-        self.out = load.linear(heads.count * heads.dim, {f"{name}.o_proj": hidden})
-        self._sinks = load.keep(load.checkpoint.read(f"{name}.sinks", heads.count)) if spec.sinks else None
-        self._head_norms = HeadNorms(
-            load.norm(f"{name}.q_norm", heads.dim) if spec.head_norm else None,
-            load.norm(f"{name}.k_norm", heads.dim) if spec.head_norm and not spec.borrows else None,
-            load.keep(torch.ones(heads.dim)) if spec.value_norm else None,
-            load.config.eps,
-        )
+    """An Attention block writes its tokens' keys and values to the KV cache, and attends to what is there."""
+
+    def __init__(self, spec: AttentionSpec, loader: WeightLoader) -> None:
+        hidden = loader.config.hidden
+        self._spec = spec
+        self._kv_cache_name = spec.borrows or spec.name
+        self._qkv_widths = list(spec.qkv_proj(hidden).outputs.values())
+        self._norm = loader.norm(spec.norm)
+        self.qkv_proj = loader.linear(spec.qkv_proj(hidden))
+        self.o_proj = loader.linear(spec.o_proj(hidden))
+        self._sinks = loader.vector(f"{spec.name}.sinks", spec.heads.count) if spec.sinks else None
+        self._head_norms = _load_head_norms(spec, loader)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        spec, heads, kernels = self._spec, self._spec.heads, step.kernels
-        cache, batch = step.batch.kv_caches[spec.borrows or spec.name], step.batch.attention_metadata[heads]
-        asking, *stored = step.add_norm_linear(x, self._norm, self.qkv).split(self._widths, dim=1)
-        asking, stored = asking.unflatten(1, (heads.count, -1)), [part.unflatten(1, (-1, heads.dim)) for part in stored]
-        projected = Projected(asking[:, :, : heads.dim], *stored[:1], *stored[-1:])
+        heads = self._spec.heads
+        kernels = step.kernels
+        kv_cache = step.batch.kv_caches[self._kv_cache_name]
+        metadata = step.batch.attention_metadata[heads]
 
-        turns, query_gain = step.rotations[heads]
-        queries = kernels.rope_store(projected, turns, self._head_norms, cache, batch)
+        qkv = step.add_norm_linear(x, self._norm, self.qkv_proj)
+        q, *kv = qkv.split(self._qkv_widths, dim=1)
+        q = q.unflatten(1, (heads.count, -1))  # in gated attention, each head's gate follows its query
+        keys = values = None  # a layer that shares another's KV cache has neither
+        if kv:
+            keys = kv[0].unflatten(1, (-1, heads.dim))
+            values = keys if self._spec.keys_as_values else kv[1].unflatten(1, (-1, heads.dim))
+
+        cos_sin, query_gain = step.rotations[heads]
+        projected = Projected(q[:, :, : heads.dim], keys, values)
+        queries = kernels.rope_store(projected, cos_sin, self._head_norms, kv_cache, metadata)
         if query_gain is not None:
             queries *= query_gain
-        mixed = kernels.attend(queries, cache, batch, heads.scale, self._sinks)
-        if spec.gated:
-            return step.linear(self.out, kernels.activate(asking[:, :, heads.dim :], mixed, _SIGMOID, self.out.order))
-        return step.linear(self.out, self.out.arrange(mixed))
+        output = kernels.attend(queries, kv_cache, metadata, heads.scale, self._sinks)
+
+        if self._spec.gated:
+            output = kernels.activate(q[:, :, heads.dim :], output, _SIGMOID, self.o_proj.order)
+        else:
+            output = self.o_proj.arrange(output)
+        return step.linear(self.o_proj, output)
+
+
+def _load_head_norms(spec: AttentionSpec, loader: WeightLoader) -> HeadNorms:
+    dim = spec.heads.dim
+    q_norm = loader.norm(f"{spec.name}.q_norm", dim) if spec.head_norm else None
+    k_norm = loader.norm(f"{spec.name}.k_norm", dim) if spec.head_norm and not spec.borrows else None
+    v_norm = loader.keep(torch.ones(dim)) if spec.value_norm else None  # it has no weights of its own
+    return HeadNorms(q_norm, k_norm, v_norm, loader.config.eps)

@@ -1,4 +1,4 @@
-"""The decoder's blocks. Each is made from its description and a WeightLoader."""
+"""Pairs each kind of spec with the torch class that runs it, which is made from the spec and a WeightLoader."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from batching.layers import attention, gated_delta_net, mlp, moe, residual, spec
 from batching.layers.forward import Block
 from batching.layers.weight_loader import WeightLoader
 
-BLOCKS: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]] = {
+BLOCK_CLASSES: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]] = {
     specs.AttentionSpec: attention.Attention,
     specs.GatedDeltaNetSpec: gated_delta_net.GatedDeltaNet,
     specs.MLPSpec: mlp.MLP,

@@ -8,72 +8,100 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.layers.blocks import BLOCKS
+from batching.layers.blocks import BLOCK_CLASSES
 from batching.layers.decoder import Decoder, LayerInputs, Layers
 from batching.layers.embeddings import Embeddings, as_rows
 from batching.layers.forward import Block
 from batching.layers.linear import Linear
 from batching.layers.rope import Rope
-from batching.layers.specs import Heads
+from batching.layers.specs import LM_HEAD, Heads, Projections
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.cpu.matmul import CpuTable
 from batching.ops.quantized import Matrix
 from batching.ops.reference.embedding import HostTable
 
-# Puts a table of embeddings where it is to stay. The flag says that the head can use a table on the device.
-Home = Callable[[Tensor, bool], Tensor | HostTable]
+# Puts a table of embeddings on the device or in host memory. The flag says that the LM head could share the table.
+PlaceTable = Callable[[Tensor, bool], Tensor | HostTable]
 
 
-def assemble(load: WeightLoader, ropes: Mapping[Heads, Rope], home: Home) -> Decoder:
-    config, hidden = load.config, load.config.hidden
+def assemble(loader: WeightLoader, ropes: Mapping[Heads, Rope], place_table: PlaceTable) -> Decoder:
     # The largest matrices come first, while there is room to decode them.
-    embeddings, head = _ends(load, home)
-    layer_inputs = None
-    if width := config.layer_input_width:
-        total = width * len(config.layers)
-        table = load.checkpoint.matrix("model.embed_tokens_per_layer", total, config.vocabulary)
-        # It can be half of the model, so it is decoded on the host, where it usually stays.
-        layer_inputs = LayerInputs(
-            load.context.on_device(lambda: _embeddings(table(torch.device("cpu")), width**0.5, False, load, home)),
-            load.linear(hidden, {"model.per_layer_model_projection": total}),
-            load.norm("model.per_layer_projection_norm", width),
-        )
-    own, norm = assemble_layers(load, ropes), load.norm("model.norm")
-    return Decoder(config, own.dtype, own.ropes, own.blocks, own.linears, embeddings, layer_inputs, norm, head)
+    embeddings, head = _load_embeddings_and_head(loader, place_table)
+    layer_inputs = _load_layer_inputs(loader, place_table)
+    layers = assemble_layers(loader, ropes)
+    return Decoder(
+        config=loader.config,
+        dtype=layers.dtype,
+        ropes=layers.ropes,
+        blocks=layers.blocks,
+        linears=layers.linears,
+        embeddings=embeddings,
+        layer_inputs=layer_inputs,
+        norm=loader.norm("model.norm"),
+        head=head,
+    )
 
 
-def assemble_layers(load: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers:
-    layers, blocks = load.config.held_layers, list[Block]()
+def assemble_layers(loader: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers:
+    layers = loader.config.held_layers
+    blocks: list[Block] = []
     for index, layer in enumerate(layers):
-        load.context.report("Loading layers", index, len(layers))
-        blocks += (BLOCKS[type(spec)](spec, load) for spec in layer)
-    load.context.report("Loading layers", len(layers), len(layers))
-    kept = {heads: replace(rope, frequencies=load.keep(rope.frequencies)) for heads, rope in ropes.items()}
-    return Layers(load.config, load.target.dtype, kept, tuple(blocks), load.linears)
+        loader.context.report("Loading layers", index, len(layers))
+        for spec in layer:
+            blocks.append(BLOCK_CLASSES[type(spec)](spec, loader))
+    loader.context.report("Loading layers", len(layers), len(layers))
+    device_ropes = {heads: replace(rope, frequencies=loader.keep(rope.frequencies)) for heads, rope in ropes.items()}
+    return Layers(loader.config, loader.target.dtype, device_ropes, tuple(blocks), loader.linears)
 
 
-def _ends(load: WeightLoader, home: Home) -> tuple[Embeddings, Linear]:
-    config, (device, dtype) = load.config, (load.target.device, load.target.dtype)
-    stored = load.checkpoint.matrix("model.embed_tokens", config.hidden, config.vocabulary)
-    matrix = load.context.on_device(partial(stored, device))
-    tied = config.tied_head and "lm_head.weight" not in load.checkpoint
-    # Widening to float32 waits for the lookup, and the head then has a better matmul of its own.
+def _load_embeddings_and_head(loader: WeightLoader, place_table: PlaceTable) -> tuple[Embeddings, Linear]:
+    config = loader.config
+    dtype = loader.target.dtype
+    decode = loader.checkpoint.matrix(config.embeddings.name, config.hidden, config.vocabulary)
+    matrix = loader.context.on_device(partial(decode, loader.target.device))
+    # A conversion to float32 waits for the lookup, and the LM head then has a better matmul of its own.
     if isinstance(matrix, Tensor) and dtype != torch.float32:
         matrix = matrix.to(dtype)
-    shared = tied and isinstance(matrix, Tensor) and matrix.dtype == dtype
-    embeddings = load.context.on_device(partial(_embeddings, matrix, config.embedding_gain, shared, load, home))
-    if tied and isinstance(embeddings.table, CpuTable):
-        return embeddings, Linear(embeddings.table.matmul, config.hidden)
-    if shared and isinstance(embeddings.table, Tensor):
+    is_tied = config.tied_head and f"{LM_HEAD}.weight" not in loader.checkpoint
+    can_share = is_tied and isinstance(matrix, Tensor) and matrix.dtype == dtype
+    build = partial(_build_embeddings, matrix, config.embedding_gain, can_share, loader, place_table)
+    embeddings = loader.context.on_device(build)
+
+    if not is_tied:
+        head = loader.linear(Projections(config.hidden, {LM_HEAD: config.vocabulary}))
+    elif isinstance(embeddings.table, CpuTable):
+        head = Linear(embeddings.table.matmul, config.hidden)
+    elif can_share and isinstance(embeddings.table, Tensor):
         weight = embeddings.dequantize(embeddings.table)
-        return embeddings, Linear(lambda x: F.linear(x, weight), config.hidden)
-    if tied:
-        return embeddings, load.placed([lambda device: matrix], config.hidden, [config.vocabulary], None)
-    return embeddings, load.linear(config.hidden, {"lm_head": config.vocabulary})
+        head = Linear(lambda x: F.linear(x, weight), config.hidden)
+    else:
+        head = loader.build_linear([lambda device: matrix], config.hidden, [config.vocabulary], None)
+    return embeddings, head
 
 
-def _embeddings(matrix: Matrix, gain: float, shared: bool, load: WeightLoader, home: Home) -> Embeddings:
-    if table := load.matmuls.build_table(matrix):
-        return Embeddings(table, lambda rows: rows, gain, load.target.dtype)
+def _load_layer_inputs(loader: WeightLoader, place_table: PlaceTable) -> LayerInputs | None:
+    config = loader.config
+    if config.layer_input_proj is None:
+        return None
+    table = config.layer_embeddings
+    decode = loader.checkpoint.matrix(table.name, table.inputs, table.outputs)
+
+    def build_embeddings() -> Embeddings:
+        # The table can be half of the model, so it is decoded on the host, where it usually stays.
+        matrix = decode(torch.device("cpu"))
+        return _build_embeddings(matrix, config.layer_input_width**0.5, False, loader, place_table)
+
+    return LayerInputs(
+        embeddings=loader.context.on_device(build_embeddings),
+        projection=loader.linear(config.layer_input_proj),
+        norm=loader.norm("model.per_layer_projection_norm", config.layer_input_width),
+    )
+
+
+def _build_embeddings(
+    matrix: Matrix, gain: float, head_can_share: bool, loader: WeightLoader, place_table: PlaceTable
+) -> Embeddings:
+    if cpu_table := loader.matmuls.build_table(matrix):
+        return Embeddings(cpu_table, lambda rows: rows, gain, loader.target.dtype)
     rows, dequantize = as_rows(matrix)
-    return Embeddings(home(rows, shared), dequantize, gain, load.target.dtype)
+    return Embeddings(place_table(rows, head_can_share), dequantize, gain, loader.target.dtype)

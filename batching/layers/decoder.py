@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.layers.embeddings import Embeddings
 from batching.layers.forward import Block, ForwardBatch, ForwardContext
 from batching.layers.linear import Adapt, Linear
-from batching.layers.rope import Rope, Rotation
+from batching.layers.rope import Rope
 from batching.layers.specs import DecoderConfig, Heads
 from batching.ops.kernels import Kernels
 from batching.vision.tower import Tower
@@ -17,21 +17,25 @@ from batching.vision.tower import Tower
 
 @dataclass(frozen=True, slots=True)
 class LayerInputs:
-    """Gemma 4's second embedding of a token, which has a part for each layer."""
+    """LayerInputs make Gemma 4's per-layer embeddings: a second embedding of a token, with a part for each layer."""
 
     embeddings: Embeddings
     projection: Linear
     norm: Tensor
 
     def __call__(self, tokens: Tensor, x: Tensor, eps: float, kernels: Kernels, adapt: Adapt | None) -> Tensor:
-        projected = self.projection(self.projection.arrange(x), adapt).mul_(x.shape[1] ** -0.5).view(-1, len(self.norm))
-        normed = kernels.add_norm(projected, None, self.norm, eps, None).view(len(x), -1, len(self.norm))
-        return normed.add_(self.embeddings(tokens, kernels).view(normed.shape)).mul_(0.5**0.5)
+        """From the tokens and their embeddings, `x`, to [tokens, layers, width]."""
+        token_count, hidden = x.shape
+        width = len(self.norm)
+        projected = self.projection(self.projection.arrange(x), adapt).mul_(hidden**-0.5)
+        normed = kernels.add_norm(projected.view(-1, width), None, self.norm, eps, None).view(token_count, -1, width)
+        looked_up = self.embeddings(tokens, kernels).view(normed.shape)
+        return normed.add_(looked_up).mul_(0.5**0.5)
 
 
 @dataclass(frozen=True, slots=True)
 class Layers:
-    """Those on one device."""
+    """Layers are the blocks that one device holds: all of a decoder's, or those of a pipeline stage."""
 
     config: DecoderConfig
     dtype: torch.dtype
@@ -44,7 +48,7 @@ class Layers:
     ) -> tuple[Tensor, Tensor]:
         """From [tokens, hidden] to the last block's output, and the residual that does not hold it yet."""
         positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        rotations = {heads: _rotation(self.ropes[heads], positions, kernels) for heads in batch.page_tables}
+        rotations = {heads: self.ropes[heads].rotation(positions, kernels) for heads in batch.page_tables}
         step = ForwardContext(kernels, batch, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
         for block in self.blocks:
             x = block(x, step)
@@ -53,6 +57,8 @@ class Layers:
 
 @dataclass(frozen=True, slots=True)
 class Decoder(Layers):
+    """A Decoder adds to its layers the embeddings, the final norm, the LM head and any vision tower."""
+
     embeddings: Embeddings
     layer_inputs: LayerInputs | None
     norm: Tensor
@@ -60,20 +66,19 @@ class Decoder(Layers):
     tower: Tower | None = None
 
     def inputs_of_layers(self, tokens: Tensor, x: Tensor, batch: ForwardBatch, kernels: Kernels) -> Tensor | None:
-        return self.layer_inputs(tokens, x, self.config.eps, kernels, batch.adapt) if self.layer_inputs else None
+        if self.layer_inputs is None:
+            return None
+        return self.layer_inputs(tokens, x, self.config.eps, kernels, batch.adapt)
 
     def final_states(self, x: Tensor, residual: Tensor, wanted: Tensor | None, kernels: Kernels) -> Tensor:
-        """Of the `wanted` tokens, or of all."""
+        """The normed hidden states of the `wanted` tokens, or of all."""
         if wanted is not None:
-            x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
+            x = x.index_select(0, wanted)
+            residual = residual.index_select(0, wanted)
         return kernels.add_norm(x, residual, self.norm, self.config.eps, None)
 
     def logits(self, states: Tensor) -> Tensor:
-        logits, cap = self.head(self.head.arrange(states)), self.config.logit_cap
-        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
-
-
-def _rotation(rope: Rope, positions: Tensor, kernels: Kernels) -> Rotation:
-    if rope.sharpening:  # the kernel makes no gain for the queries
-        return rope.at(positions)
-    return Rotation(kernels.rope_table(positions, rope.frequencies, rope.gain), None)
+        logits = self.head(self.head.arrange(states))
+        if cap := self.config.logit_cap:
+            return logits.float().div_(cap).tanh_().mul_(cap)
+        return logits

@@ -17,7 +17,9 @@ from batching.ops.reference.embedding import HostTable, RowLayout, pack_rows
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
-    table: Tensor | HostTable | CpuTable  # a token's row holds all that is needed to widen it
+    """Embeddings look up the tokens' rows in a packed table, and dequantize only those."""
+
+    table: Tensor | HostTable | CpuTable  # a token's row holds all that is needed to dequantize it
     dequantize: Callable[[Tensor], Tensor]
     gain: float
     dtype: torch.dtype
@@ -32,11 +34,13 @@ class Embeddings:
         if isinstance(self.dequantize, RowLayout):
             return kernels.dequantize_rows(rows, self.dequantize, self.gain, self.dtype)
         x = self.dequantize(rows)
-        return (x if self.gain == 1 else x.float() * self.gain).to(self.dtype).contiguous()
+        if self.gain != 1:
+            x = x.float() * self.gain
+        return x.to(self.dtype).contiguous()
 
 
 def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """[tokens, n] int32, and the way back from some of those rows to their embeddings."""
+    """The table as [tokens, n] int32, and the function that dequantizes some of those rows."""
     if isinstance(matrix, Tensor):
         dtype = matrix.dtype
         return matrix.contiguous().view(torch.int32), lambda rows: rows.view(dtype)
@@ -48,9 +52,12 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
 
 
 def _blocks_as_rows(blocks: Blocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    row_bytes, empty = blocks.data.shape[1], replace(blocks, data=torch.empty(0))
+    row_bytes = blocks.data.shape[1]
+    empty = replace(blocks, data=torch.empty(0))  # so that the closure does not keep the whole table alive
 
     def dequantize(rows: Tensor) -> Tensor:
-        return empty.decode(replace(empty, data=rows.view(torch.uint8)[:, :row_bytes])).dequantize().T
+        chosen = replace(empty, data=rows.view(torch.uint8)[:, :row_bytes])
+        return chosen.decode(chosen).dequantize().T
 
-    return F.pad(blocks.data, (0, -row_bytes % 4)).view(torch.int32), dequantize
+    whole_words = F.pad(blocks.data, (0, -row_bytes % 4))
+    return whole_words.view(torch.int32), dequantize

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet, which keeps a state of fixed size in place of pages."""
+"""The Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size in place of a KV cache."""
 
 from torch import Tensor
 
@@ -9,24 +9,31 @@ from batching.ops.reference.gated_delta_net import Decay
 
 
 class GatedDeltaNet:
-    def __init__(self, spec: GatedDeltaNetSpec, load: WeightLoader) -> None:
-        name, heads, hidden, read = spec.name, spec.value_heads, load.config.hidden, load.checkpoint.read
-        self._spec = spec
-        self._norm = load.norm(spec.norm)
-        self._inputs = load.linear(hidden, {f"{name}.in_proj_qkv": spec.channels, f"{name}.in_proj_z": spec.values})
-        self._controls = load.small_linear({f"{name}.in_proj_{part}": heads for part in "ba"}, self._inputs.order)
-        self._taps = load.keep(read(f"{name}.conv1d.weight", spec.channels, 1, spec.conv_width)[:, 0].T)
-        rates, biases = -read(f"{name}.A_log", heads).float().exp(), read(f"{name}.dt_bias", heads)
-        self._decay = Decay(load.keep(rates), load.keep(biases))
-        self._head_norm = load.keep(read(f"{name}.norm.weight", spec.value_dim))  # the one norm without an offset
-        self._out = load.linear(spec.values, {f"{name}.out_proj": hidden})
+    """A GatedDeltaNet block runs a short causal convolution, and then the gated delta rule."""
+
+    def __init__(self, spec: GatedDeltaNetSpec, loader: WeightLoader) -> None:
+        name = spec.name
+        hidden = loader.config.hidden
+        read = loader.checkpoint.read
+        self._name = name
+        self._channels = spec.channels
+        self._norm = loader.norm(spec.norm)
+        self._in_proj_qkvz = loader.linear(spec.in_proj_qkvz(hidden))
+        self._in_proj_ba = loader.small_linear(spec.in_proj_ba(hidden), self._in_proj_qkvz.order)
+        conv_weight = read(f"{name}.conv1d.weight", spec.channels, 1, spec.conv_width)
+        self._conv_weight = loader.keep(conv_weight[:, 0].T)
+        decay_rates = -read(f"{name}.A_log", spec.value_heads).float().exp()
+        self._decay = Decay(loader.keep(decay_rates), loader.vector(f"{name}.dt_bias", spec.value_heads))
+        self._head_norm = loader.vector(f"{name}.norm.weight", spec.value_dim)  # the one norm without an offset
+        self._out_proj = loader.linear(spec.out_proj(hidden))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        spec, kernels, spans = self._spec, step.kernels, step.batch.recurrent_spans
-        recent, matrices = step.batch.recurrent_states[spec.name]
-        x = step.add_norm(x, self._norm, self._inputs.order)
-        qkv, gate = step.linear(self._inputs, x).tensor_split([spec.channels], dim=1)
-        qkv = kernels.convolve(qkv, self._taps, recent, spans)
-        controls = step.linear(self._controls, x)
-        mixed = kernels.delta_rule(qkv, controls, self._decay, matrices, spans, step.batch.has_prefill)
-        return step.linear(self._out, step.gated_norm(mixed, gate, self._head_norm, self._out.order))
+        spans = step.batch.recurrent_spans
+        conv_state, recurrent_state = step.batch.recurrent_states[self._name]
+        x = step.add_norm(x, self._norm, self._in_proj_qkvz.order)
+        qkv, gate = step.linear(self._in_proj_qkvz, x).tensor_split([self._channels], dim=1)
+        qkv = step.kernels.convolve(qkv, self._conv_weight, conv_state, spans)
+        ba = step.linear(self._in_proj_ba, x)
+        output = step.kernels.delta_rule(qkv, ba, self._decay, recurrent_state, spans, step.batch.has_prefill)
+        output = step.gated_norm(output, gate, self._head_norm, self._out_proj.order)
+        return step.linear(self._out_proj, output)

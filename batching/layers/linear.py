@@ -8,13 +8,17 @@ from torch import Tensor
 
 from batching.ops.matmul.base import Matmul
 
-# Given a layer's names, its input and its output, adds what the step's adapters contribute to that output.
+# Given a layer's names, its input and its output, adds what the step's LoRA adapters contribute to that output.
 Adapt = Callable[[tuple[str, ...], Tensor, Tensor], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Linear:
-    """Takes its input with the columns in `order`, which the kernel that produces the input can arrange for free."""
+    """A Linear is a matmul with an optional bias.
+
+    An act-order or EXL2 matrix has its rows permuted, and so takes its input with the columns in `order`. The kernel
+    that produces the input can arrange that for free.
+    """
 
     matmul: Matmul
     inputs: int
@@ -29,6 +33,7 @@ class Linear:
         return out if self.bias is None else out.add_(self.bias)
 
     def arrange(self, x: Tensor) -> Tensor:
+        """Puts an input's columns in `order`, where no kernel has."""
         return x if self.order is None else x.index_select(1, self.order)
 
     def dequantize(self, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,27 +1,34 @@
-"""The gated feed-forward block."""
+"""The dense feed-forward block."""
 
 from torch import Tensor
 
 from batching.layers.forward import ForwardContext
-from batching.layers.specs import Activation, MLPSpec
+from batching.layers.specs import Activation, GatedMLPShape, MLPSpec
 from batching.layers.weight_loader import WeightLoader
 
 
-class GatedUnit:
-    def __init__(self, name: str, width: int, activation: Activation, load: WeightLoader) -> None:
+class GatedMLP:
+    """A GatedMLP computes down(activation(gate(x)) * up(x)), for a dense block or for a MoE's shared expert."""
+
+    def __init__(self, shape: GatedMLPShape, activation: Activation, loader: WeightLoader) -> None:
         self._activation = activation
-        self.gate_up = load.linear(load.config.hidden, {f"{name}.gate_proj": width, f"{name}.up_proj": width})
-        self.down = load.linear(width, {f"{name}.down_proj": load.config.hidden})
+        self.gate_up_proj = loader.linear(shape.gate_up_proj(loader.config.hidden))
+        self.down_proj = loader.linear(shape.down_proj(loader.config.hidden))
 
     def __call__(self, ordered: Tensor, step: ForwardContext) -> Tensor:
-        gate, up = step.linear(self.gate_up, ordered).chunk(2, dim=1)
-        return step.linear(self.down, step.kernels.activate(gate, up, self._activation, self.down.order))
+        """The input's columns are in the order of `gate_up_proj`."""
+        gate, up = step.linear(self.gate_up_proj, ordered).chunk(2, dim=1)
+        activated = step.kernels.activate(gate, up, self._activation, self.down_proj.order)
+        return step.linear(self.down_proj, activated)
 
 
 class MLP:
-    def __init__(self, spec: MLPSpec, load: WeightLoader) -> None:
-        self._norm = load.norm(spec.norm)
-        self.unit = GatedUnit(spec.name, spec.width, spec.activation, load)
+    """An MLP block is a norm, followed by a gated MLP."""
+
+    def __init__(self, spec: MLPSpec, loader: WeightLoader) -> None:
+        self._norm = loader.norm(spec.norm)
+        self.mlp = GatedMLP(spec.mlp, spec.activation, loader)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        return self.unit(step.add_norm(x, self._norm, self.unit.gate_up.order), step)
+        x = step.add_norm(x, self._norm, self.mlp.gate_up_proj.order)
+        return self.mlp(x, step)

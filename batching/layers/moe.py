@@ -1,59 +1,79 @@
-"""Feed-forward blocks in which each token visits a few of many experts."""
+"""The mixture-of-experts (MoE) layer.
+
+A router scores every expert for each token. The token goes through its top-k experts, and their outputs are summed with
+the router's weights. Some families add a shared expert, which every token goes through.
+"""
 
 from torch import Tensor
 
 from batching.layers.forward import ForwardContext
-from batching.layers.mlp import GatedUnit
+from batching.layers.mlp import GatedMLP
 from batching.layers.specs import MoESpec, ParallelMoESpec
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.reference.moe import Routes
 
 
-class _Units:
-    """The gated units of all experts."""
+class RoutedExperts:
+    """RoutedExperts are the gated MLPs of all experts of a MoE layer, which run as two grouped matmuls."""
 
-    def __init__(self, spec: MoESpec, load: WeightLoader) -> None:
-        name, hidden, self._activation = f"{spec.name}.experts", load.config.hidden, spec.activation
-        self.gate_up = load.experts([f"{name}.gate_proj", f"{name}.up_proj"], spec.count, hidden, spec.width)
-        self.down = load.experts([f"{name}.down_proj"], spec.count, spec.width, hidden)
+    def __init__(self, spec: MoESpec, loader: WeightLoader) -> None:
+        hidden = loader.config.hidden
+        self._activation = spec.activation
+        self.gate_up = loader.experts(spec.routed_experts.gate_up_proj(hidden), spec.count)
+        self.down = loader.experts(spec.routed_experts.down_proj(hidden), spec.count)
 
     def __call__(self, x: Tensor, routes: Routes, step: ForwardContext) -> Tensor:
+        """From [tokens, hidden] to [tokens * top_k, hidden]: a row for each token's visit to one expert."""
         gate, up = self.gate_up(x, routes).chunk(2, dim=1)
-        return self.down(step.kernels.activate(gate, up, self._activation, None), routes)
+        activated = step.kernels.activate(gate, up, self._activation, None)
+        return self.down(activated, routes)
 
 
 class MoE:
-    def __init__(self, spec: MoESpec, load: WeightLoader) -> None:
-        self._spec = spec
-        self._norm = load.norm(spec.norm)
-        self._router = load.small_linear({spec.router: spec.count})
-        self.units = _Units(spec, load)
-        self._shared = None
-        if spec.shared_width:
-            unit = GatedUnit(f"{spec.name}.shared_expert", spec.shared_width, spec.activation, load)
-            self._shared = unit, load.small_linear({f"{spec.name}.shared_expert_gate": 1})
+    """A MoE block sends each token to its top-k experts, and to the shared expert if there is one."""
+
+    def __init__(self, spec: MoESpec, loader: WeightLoader) -> None:
+        hidden = loader.config.hidden
+        self._top_k = spec.top_k
+        self._renormalize = spec.renormalize
+        self._norm = loader.norm(spec.norm)
+        self._router = loader.small_linear(spec.router_proj(hidden))
+        self.units = RoutedExperts(spec, loader)
+        self._shared_expert: GatedMLP | None = None
+        if spec.shared_expert:
+            self._shared_expert = GatedMLP(spec.shared_expert, spec.activation, loader)
+            self._shared_expert_gate = loader.small_linear(spec.shared_expert_gate(hidden))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         x = step.add_norm(x, self._norm)
-        routes = step.route(self._router(x), self._spec.top_k, self._spec.renormalize, None)
-        slots = self.units(x, routes, step)
-        if self._shared is None:
-            return step.kernels.combine(slots, routes, None, None)
-        unit, gate = self._shared
-        return step.kernels.combine(slots, routes, unit(unit.gate_up.arrange(x), step), step.linear(gate, x))
+        router_logits = self._router(x)
+        routes = step.route(router_logits, self._top_k, self._renormalize, None)
+        expert_outputs = self.units(x, routes, step)
+        if self._shared_expert is None:
+            return step.kernels.combine(expert_outputs, routes, None, None)
+
+        shared_output = self._shared_expert(self._shared_expert.gate_up_proj.arrange(x), step)
+        shared_gate = step.linear(self._shared_expert_gate, x)
+        return step.kernels.combine(expert_outputs, routes, shared_output, shared_gate)
 
 
 class ParallelMoE:
-    def __init__(self, spec: ParallelMoESpec, load: WeightLoader) -> None:
-        hidden, read, self._top_k = load.config.hidden, load.checkpoint.read, spec.top_k
-        self._norm, self._out_norm = load.norm(spec.norm), load.norm(spec.out_norm)
-        self._router_norm = load.keep(read(f"{spec.router}.scale", hidden).float() * hidden**-0.5)
-        self._router = load.small_linear({f"{spec.router}.proj": spec.count})
-        self._gains = load.keep(read(f"{spec.router}.per_expert_scale", spec.count))
-        self.units = _Units(spec, load)
+    """A ParallelMoE block is Gemma 4's MoE. It reads the same residual as the MLP before it, and adds to its output."""
+
+    def __init__(self, spec: ParallelMoESpec, loader: WeightLoader) -> None:
+        hidden = loader.config.hidden
+        self._top_k = spec.top_k
+        self._norm = loader.norm(spec.norm)
+        self._out_norm = loader.norm(spec.out_norm)
+        router_scale = loader.checkpoint.read(f"{spec.router}.scale", hidden)
+        self._router_norm = loader.keep(router_scale.float() * hidden**-0.5)
+        self._router = loader.small_linear(spec.router_proj(hidden))
+        self._expert_scales = loader.vector(f"{spec.router}.per_expert_scale", spec.count)
+        self.units = RoutedExperts(spec, loader)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        logits = step.linear(self._router, step.norm(step.residual, self._router_norm))
-        routes = step.route(logits, self._top_k, True, self._gains)
-        slots = self.units(step.norm(step.residual, self._norm), routes, step)
-        return x.add_(step.norm(step.kernels.combine(slots, routes, None, None), self._out_norm))
+        router_logits = step.linear(self._router, step.norm(step.residual, self._router_norm))
+        routes = step.route(router_logits, self._top_k, True, self._expert_scales)
+        expert_outputs = self.units(step.norm(step.residual, self._norm), routes, step)
+        combined = step.kernels.combine(expert_outputs, routes, None, None)
+        return x.add_(step.norm(combined, self._out_norm))

@@ -8,16 +8,20 @@ from batching.layers.weight_loader import WeightLoader
 
 
 class OutputNorm:
-    def __init__(self, spec: OutputNormSpec, load: WeightLoader) -> None:
-        self._weight = load.norm(spec.name)
+    """An OutputNorm block norms the output of the block before, which the residual does not hold yet."""
+
+    def __init__(self, spec: OutputNormSpec, loader: WeightLoader) -> None:
+        self._weight = loader.norm(spec.name)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         return step.norm(x, self._weight)
 
 
 class Rescale:
-    def __init__(self, spec: RescaleSpec, load: WeightLoader) -> None:
-        self._factor = float(load.checkpoint.read(spec.name, 1))
+    """A Rescale block multiplies the residual, and the output that is still to be added to it, by a stored number."""
+
+    def __init__(self, spec: RescaleSpec, loader: WeightLoader) -> None:
+        self._factor = float(loader.checkpoint.read(spec.name, 1))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         step.residual.mul_(self._factor)
@@ -25,13 +29,17 @@ class Rescale:
 
 
 class LayerInput:
-    def __init__(self, spec: LayerInputSpec, load: WeightLoader) -> None:
+    """A LayerInput block gates this layer's part of a token's per-layer embedding by the residual."""
+
+    def __init__(self, spec: LayerInputSpec, loader: WeightLoader) -> None:
         self._spec = spec
-        self._gate = load.linear(load.config.hidden, {f"{spec.name}.per_layer_input_gate": spec.width})
-        self._out = load.linear(spec.width, {f"{spec.name}.per_layer_projection": load.config.hidden})
+        self._gate_proj = loader.linear(spec.gate_proj(loader.config.hidden))
+        self._out_proj = loader.linear(spec.out_proj(loader.config.hidden))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         assert step.layer_inputs is not None
-        gate = step.linear(self._gate, self._gate.arrange(step.residual.add_(x)))
-        given = step.layer_inputs[:, self._spec.layer]
-        return step.linear(self._out, step.kernels.activate(gate, given, self._spec.activation, self._out.order))
+        step.residual.add_(x)
+        gate = step.linear(self._gate_proj, self._gate_proj.arrange(step.residual))
+        embedding = step.layer_inputs[:, self._spec.layer]
+        activated = step.kernels.activate(gate, embedding, self._spec.activation, self._out_proj.order)
+        return step.linear(self._out_proj, activated)

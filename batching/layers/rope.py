@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.layers.specs import AttentionSpec, DecoderConfig, Heads
+from batching.layers.specs import DecoderConfig, Heads
+from batching.ops.kernels import Kernels
 from batching.ops.reference.rope import rope_table
 from batching.settings import Loading
 
@@ -34,45 +35,53 @@ def _dynamic(frequencies: Tensor, rope: Json, native: int, context: int) -> tupl
 
 
 def _llama3(frequencies: Tensor, rope: Json, native: int, context: int) -> tuple[Tensor, float]:
-    turns = frequencies * rope["original_max_position_embeddings"] / math.tau
-    kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
-    return torch.lerp(frequencies / rope["factor"], frequencies, kept.clamp(0, 1)), 1.0
+    rotations = frequencies * rope["original_max_position_embeddings"] / math.tau
+    ramp = (rotations - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+    return torch.lerp(frequencies / rope["factor"], frequencies, ramp.clamp(0, 1)), 1.0
 
 
 def _yarn(frequencies: Tensor, rope: Json, native: int, context: int) -> tuple[Tensor, float]:
     original = rope["original_max_position_embeddings"]
     factor = rope.get("factor", native / original)
 
-    def pair_that_makes(turns: float) -> float:
-        return len(frequencies) * math.log(original / (turns * math.tau), rope["rope_theta"])
+    def correction_dim(rotations: float) -> float:
+        """The pair that makes that many rotations over the original context."""
+        return len(frequencies) * math.log(original / (rotations * math.tau), rope["rope_theta"])
 
-    def gain(strength: float) -> float:
+    def mscale(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(1, factor))
 
-    low, high = pair_that_makes(rope.get("beta_fast", 32)), pair_that_makes(rope.get("beta_slow", 1))
+    low = correction_dim(rope.get("beta_fast", 32))
+    high = correction_dim(rope.get("beta_slow", 1))
     if rope.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, 2 * len(frequencies) - 1)
-    slowed = (torch.arange(len(frequencies), dtype=frequencies.dtype) - low) / (high - low or 0.001)
-    both = rope.get("mscale") and rope.get("mscale_all_dim")
-    default_gain = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if both else gain(1)
-    return torch.lerp(frequencies, frequencies / factor, slowed.clamp(0, 1)), rope.get("attention_factor", default_gain)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * len(frequencies) - 1)
+    ramp = (torch.arange(len(frequencies), dtype=frequencies.dtype) - low) / (high - low or 0.001)
+    scaled = torch.lerp(frequencies, frequencies / factor, ramp.clamp(0, 1))
+
+    default_gain = mscale(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        default_gain = mscale(rope["mscale"]) / mscale(rope["mscale_all_dim"])
+    return scaled, rope.get("attention_factor", default_gain)
 
 
 def _longrope(frequencies: Tensor, rope: Json, native: int, context: int) -> tuple[Tensor, float]:
     original = rope["original_max_position_embeddings"]
     factor = max(1, rope.get("factor", native / original))
     divisors = torch.tensor(rope["long_factor" if context > original else "short_factor"])
-    return frequencies / divisors, rope.get("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    default_gain = math.sqrt(1 + math.log(factor, original))
+    return frequencies / divisors, rope.get("attention_factor", default_gain)
 
 
 def _proportional(frequencies: Tensor, rope: Json, native: int, context: int) -> tuple[Tensor, float]:
-    """The slower pairs stand still."""
-    moving = torch.arange(len(frequencies)) < int(rope["partial_rotary_factor"] * len(frequencies))
-    return frequencies * moving / rope.get("factor", 1), 1.0
+    """The slower pairs do not rotate."""
+    is_rotated = torch.arange(len(frequencies)) < int(rope["partial_rotary_factor"] * len(frequencies))
+    return frequencies * is_rotated / rope.get("factor", 1), 1.0
 
 
-SCALINGS: dict[str, Scaling] = {
+_SCALINGS: dict[str, Scaling] = {
     "default": lambda frequencies, rope, native, context: (frequencies, 1.0),
     "none": lambda frequencies, rope, native, context: (frequencies * 0, 1.0),  # a layer without RoPE
     "linear": lambda frequencies, rope, native, context: (frequencies / rope["factor"], 1.0),
@@ -87,42 +96,46 @@ SCALINGS: dict[str, Scaling] = {
 
 
 class Rotation(NamedTuple):
-    turns: Tensor  # as `rope_store` takes them
+    """A Rotation is RoPE at one step's positions, which all layers of one type share."""
+
+    cos_sin: Tensor  # as `rope_store` takes it
     query_gain: Tensor | None  # [tokens, 1, 1]
 
 
 @dataclass(frozen=True, slots=True)
 class Rope:
+    """A Rope holds the scaled frequencies of one type of attention layer."""
+
     frequencies: Tensor
-    gain: float
-    # Ministral sharpens its queries with each multiple of the original context.
-    sharpening: float
+    gain: float  # on cosines and sines
+    query_scaling_beta: float  # Ministral scales its queries up with each multiple of the original context
     original_context: int
 
-    def at(self, positions: Tensor) -> Rotation:
-        """[tokens], or [tokens, pairs] where each pair has a position of its own."""
-        turns = rope_table(positions, self.frequencies, self.gain)
-        if not self.sharpening:
-            return Rotation(turns, None)
-        return Rotation(
-            turns, (positions // self.original_context).log1p().mul_(self.sharpening).add_(1)[:, None, None]
-        )
+    def rotation(self, positions: Tensor, kernels: Kernels) -> Rotation:
+        """`positions` is [tokens], or [tokens, pairs] where each pair has a position of its own."""
+        if not self.query_scaling_beta:
+            return Rotation(kernels.rope_table(positions, self.frequencies, self.gain), None)
+        # The kernel makes no gain for the queries.
+        cos_sin = rope_table(positions, self.frequencies, self.gain)
+        query_gain = (positions // self.original_context).log1p().mul_(self.query_scaling_beta).add_(1)
+        return Rotation(cos_sin, query_gain[:, None, None])
 
 
 def make_ropes(config: DecoderConfig, settings: Loading, context: int) -> dict[Heads, Rope]:
-    kinds = dict.fromkeys(block.heads for block in config.blocks if isinstance(block, AttentionSpec))
-    return {heads: _rope(heads, config.native_context, settings, context) for heads in kinds}
+    distinct_heads = dict.fromkeys(block.heads for block in config.attention_blocks)
+    return {heads: _make_rope(heads, config.native_context, settings, context) for heads in distinct_heads}
 
 
-def _rope(heads: Heads, native: int, settings: Loading, context: int) -> Rope:
-    rope, kind = heads.rope, heads.rope["rope_type"]
-    if kind not in SCALINGS:
-        raise ModelError(f"Its RoPE scaling, {kind!r}, is not one of {', '.join(SCALINGS)}.")
-    turned = heads.dim if kind == "proportional" else int(heads.dim * rope["partial_rotary_factor"])
-    exponents = torch.arange(0, turned, 2, dtype=torch.float64) / turned
+def _make_rope(heads: Heads, native: int, settings: Loading, context: int) -> Rope:
+    rope = heads.rope
+    rope_type = rope["rope_type"]
+    if rope_type not in _SCALINGS:
+        raise ModelError(f"Its RoPE scaling, {rope_type!r}, is not one of {', '.join(_SCALINGS)}.")
+    rotary_dim = heads.dim if rope_type == "proportional" else int(heads.dim * rope["partial_rotary_factor"])
+    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float64) / rotary_dim
     try:
-        frequencies, gain = SCALINGS[kind](rope["rope_theta"] ** -exponents, rope, native, context)
+        frequencies, gain = _SCALINGS[rope_type](rope["rope_theta"] ** -exponents, rope, native, context)
     except KeyError as missing:
-        raise ModelError(f"Its RoPE scaling, {kind!r}, has no {missing} in config.json.") from None
+        raise ModelError(f"Its RoPE scaling, {rope_type!r}, has no {missing} in config.json.") from None
     frequencies = (_raise_base(frequencies, settings.rope_alpha) / settings.rope_scale).float()
     return Rope(frequencies, gain, rope.get("llama_4_scaling_beta", 0.0), rope["original_max_position_embeddings"])

@@ -151,10 +151,6 @@ class AttentionSpec(BlockSpec):
         width = self.heads.count * self.heads.dim
         return 2 * width if self.gated else width
 
-    @property
-    def projections(self) -> dict[str, int]:
-        return self.qkv_proj(0).outputs
-
     def qkv_proj(self, hidden: int) -> Projections:
         kv_width = self.heads.kv_count * self.heads.dim
         outputs = {f"{self.name}.q_proj": self.query_width}

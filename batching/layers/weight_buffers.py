@@ -1,5 +1,6 @@
-"""A model's weights are views into a few flat buffers, apart from the allocator's churn during a load."""
+"""Holds a model's weights in a few flat slabs, apart from the allocator's churn during a load."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,11 +13,13 @@ _MAX_SLAB_BYTES = 1 << 30
 
 
 class WeightBuffers:
+    """WeightBuffers give out views into their slabs, and move the slabs to host memory while the model sleeps."""
+
     def __init__(self, device: torch.device, expected_bytes: int) -> None:
         self._device = device
-        self._missing_bytes = expected_bytes
-        self._least_slab_bytes = expected_bytes // 256
-        self._unused: list[Tensor] = []  # the tail of each slab
+        self._remaining_bytes = expected_bytes  # that no slab has been made for yet
+        self._min_slab_bytes = expected_bytes // 256
+        self._tails: list[Tensor] = []  # the unused part of each slab
         self._slabs: list[Tensor] = []
         self.host_copy: list[Tensor] = []
 
@@ -26,7 +29,8 @@ class WeightBuffers:
 
     def sleep(self, to_host: Callable[[Tensor], Tensor]) -> None:
         """Every view stays valid across a sleep, though its address changes."""
-        self.host_copy = self.host_copy or [to_host(slab) for slab in self._slabs]
+        if not self.host_copy:
+            self.host_copy = [to_host(slab) for slab in self._slabs]
         for slab in self._slabs:
             slab.untyped_storage().resize_(0)
 
@@ -36,22 +40,31 @@ class WeightBuffers:
             slab.copy_(copy, non_blocking=True)
 
     def keep(self, tensor: Tensor) -> Tensor:
+        """Returns a copy that lies in a slab."""
         return self.allocate(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def allocate(self, size_bytes: int) -> Tensor:
-        size = -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
-        self._unused.sort(key=len)  # the tightest fit
-        slab = next((index for index, tail in enumerate(self._unused) if len(tail) >= size), -1)
-        if slab < 0:
-            self._unused.append(torch.empty(self._slab_bytes(size), dtype=torch.uint8, device=self._device))
-            self._slabs.append(self._unused[-1])
-            ask_for_huge_pages(self._unused[-1])
-            self._missing_bytes -= len(self._unused[-1])
-        place, self._unused[slab] = self._unused[slab][:size_bytes], self._unused[slab][size:]
-        return place
+        aligned_bytes = math.ceil(size_bytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        index = self._find_tail(aligned_bytes)
+        tail = self._tails[index]
+        self._tails[index] = tail[aligned_bytes:]
+        return tail[:size_bytes]
+
+    def _find_tail(self, size: int) -> int:
+        """The index of the tightest fit, which is a new slab if no tail has room."""
+        self._tails.sort(key=len)
+        for index, tail in enumerate(self._tails):
+            if len(tail) >= size:
+                return index
+        slab = torch.empty(self._slab_bytes(size), dtype=torch.uint8, device=self._device)
+        ask_for_huge_pages(slab)
+        self._slabs.append(slab)
+        self._tails.append(slab)
+        self._remaining_bytes -= len(slab)
+        return len(self._tails) - 1
 
     def _slab_bytes(self, size: int) -> int:
-        """Tails are lost. So slabs shrink towards the end, and a tensor that would be one of only a few is alone."""
-        wanted = max(self._least_slab_bytes, min(64 * size, self._missing_bytes // 4))
+        """Tails are wasted. So slabs shrink towards the end, and a tensor that would be one of only a few is alone."""
+        wanted = max(self._min_slab_bytes, min(64 * size, self._remaining_bytes // 4))
         count = min(wanted, _MAX_SLAB_BYTES) // size
         return size * (count if count >= 16 else 1)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batching.checkpoint.base import Checkpoint
 from batching.layers.linear import Linear
-from batching.layers.specs import DecoderConfig
+from batching.layers.specs import DecoderConfig, Projections
 from batching.ops.matmul.base import ExpertMatmul, Matmul, Target, side_by_side
 from batching.ops.matmul.choice import MatmulChooser
 from batching.ops.quantized import Matrix, Quantized
@@ -18,6 +18,8 @@ from batching.types.backend import LoadContext
 
 @dataclass(frozen=True, slots=True)
 class WeightLoader:
+    """A WeightLoader gives a block its norms, linear layers and experts, on the device and with their kernels."""
+
     checkpoint: Checkpoint
     config: DecoderConfig
     target: Target
@@ -26,80 +28,112 @@ class WeightLoader:
     linears: dict[tuple[str, ...], Linear] = field(default_factory=dict)  # those loaded so far, by their names
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """In float32, as all that is not a matrix."""
+        """Copies a tensor to the device, in float32 as all that is not a matrix."""
         return self.context.on_device(partial(self.target.keep, tensor.float()))
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.keep(self.checkpoint.read(name, width))
 
     def norm(self, name: str, width: int | None = None) -> Tensor:
         stored = self.checkpoint.read(f"{name}.weight", width or self.config.hidden)
         return self.keep(stored.float() + self.config.norm_offset)
 
-    def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
-        """One layer for projections that read the same input, given by name."""
-        stored = [self.checkpoint.matrix(name, inputs, count) for name, count in outputs.items()]
-        linear = self.placed(stored, inputs, list(outputs.values()), self._read_bias(outputs))
-        return self.linears.setdefault(names := tuple(outputs), replace(linear, names=names))
+    def linear(self, projections: Projections) -> Linear:
+        inputs, outputs = projections
+        decoders = [self.checkpoint.matrix(name, inputs, count) for name, count in outputs.items()]
+        linear = self.build_linear(decoders, inputs, list(outputs.values()), self._read_bias(outputs))
+        return self._register(linear, projections)
 
-    def small_linear(self, outputs: dict[str, int], order: Tensor | None = None) -> Linear:
-        """The same for a few outputs of the residual's width, which stay unquantized and take any `order`."""
-        hidden = self.config.hidden
-        parts = [self.checkpoint.read(f"{name}.weight", count, hidden).float() for name, count in outputs.items()]
+    def small_linear(self, projections: Projections, order: Tensor | None = None) -> Linear:
+        """A linear layer of few outputs, which is held in float32 and takes its input's columns in any `order`."""
+        inputs, outputs = projections
+        parts = [self.checkpoint.read(f"{name}.weight", count, inputs).float() for name, count in outputs.items()]
 
-        def arranged(device: torch.device) -> Matrix:
-            return torch.cat(parts) if order is None else torch.cat(parts)[:, order.cpu()]
+        def decode(device: torch.device) -> Matrix:
+            weight = torch.cat(parts)
+            return weight if order is None else weight[:, order.cpu()]
 
-        linear = self.placed([arranged], hidden, [sum(outputs.values())], self._read_bias(outputs))
-        return self.linears.setdefault(names := tuple(outputs), replace(linear, names=names, order=order))
+        linear = self.build_linear([decode], inputs, [sum(outputs.values())], self._read_bias(outputs))
+        return self._register(replace(linear, order=order), projections)
 
-    def experts(self, names: Sequence[str], count: int, inputs: int, outputs: int) -> ExpertMatmul:
-        checkpoint, device = self.checkpoint, self.target.device
-        stored, bias = [checkpoint.experts(name, count, inputs, outputs) for name in names], None
-        if f"{names[0]}.bias" in checkpoint:
-            bias = torch.cat([checkpoint.read(f"{name}.bias", count, outputs) for name in names], dim=1)
-        return self.context.on_device(
-            lambda: self.matmuls.build_experts([each(device) for each in stored], count, bias)
-        )
+    def experts(self, projections: Projections, count: int) -> ExpertMatmul:
+        """The grouped matmul of `count` experts, each of which has these projections."""
+        checkpoint = self.checkpoint
+        inputs, outputs = projections
+        decoders = [checkpoint.experts(name, count, inputs, width) for name, width in outputs.items()]
+        bias = None
+        if f"{next(iter(outputs))}.bias" in checkpoint:
+            bias = torch.cat([checkpoint.read(f"{name}.bias", count, width) for name, width in outputs.items()], dim=1)
 
-    def placed(
-        self, stored: Sequence[Callable[[torch.device], Matrix]], inputs: int, outputs: list[int], bias: Tensor | None
+        def build() -> ExpertMatmul:
+            return self.matmuls.build_experts([decode(self.target.device) for decode in decoders], count, bias)
+
+        return self.context.on_device(build)
+
+    def build_linear(
+        self, decoders: Sequence[Callable[[torch.device], Matrix]], inputs: int, outputs: list[int], bias: Tensor | None
     ) -> Linear:
-        def place() -> Linear:
-            kept_bias = None if bias is None else self.target.keep(bias.to(self.target.dtype))
-            matrices = [decode(self.target.device) for decode in stored]
-            if fused := self._fuse(matrices, outputs, inputs):
-                return Linear(fused.matmul, inputs, fused.order, kept_bias)
-            apart = [self._fuse([matrix], [count], inputs) for matrix, count in zip(matrices, outputs, strict=True)]
-            return Linear(side_by_side([_arranging(linear) for linear in apart if linear]), inputs, None, kept_bias)
+        """Decodes matrices on the device thread, and fuses them into one matmul if their formats allow."""
 
-        return self.context.on_device(place)
+        def build() -> Linear:
+            device_bias = None if bias is None else self.target.keep(bias.to(self.target.dtype))
+            matrices = [decode(self.target.device) for decode in decoders]
+            if _can_fuse(matrices, outputs):
+                return replace(self._fuse(matrices, inputs, outputs), bias=device_bias)
+            matmuls = []
+            for matrix, count in zip(matrices, outputs, strict=True):
+                matmuls.append(_with_arranged_input(self._fuse([matrix], inputs, [count])))
+            return Linear(side_by_side(matmuls), inputs, bias=device_bias)
+
+        return self.context.on_device(build)
+
+    def _register(self, linear: Linear, projections: Projections) -> Linear:
+        """LoRA adapters find a linear layer by its names."""
+        names = tuple(projections.outputs)
+        return self.linears.setdefault(names, replace(linear, names=names))
 
     def _read_bias(self, outputs: dict[str, int]) -> Tensor | None:
-        read, found = self.checkpoint.read, self.checkpoint.__contains__
-        bias = torch.cat(
-            [
-                read(f"{name}.bias")[:n].float() if found(f"{name}.bias") else torch.zeros(n)
-                for name, n in outputs.items()
-            ]
-        )
+        parts = []
+        for name, count in outputs.items():
+            if f"{name}.bias" in self.checkpoint:
+                parts.append(self.checkpoint.read(f"{name}.bias")[:count].float())
+            else:
+                parts.append(torch.zeros(count))
+        bias = torch.cat(parts)
         return bias if bias.any() else None  # old GPTQ files give every layer a bias of zeros
 
-    def _fuse(self, matrices: list[Matrix], outputs: list[int], inputs: int) -> Linear | None:
-        """None unless all are dense, or all are quantized with their rows in one order. One matrix always fuses."""
-        dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
-        parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-        if not parts:
+    def _fuse(self, matrices: list[Matrix], inputs: int, outputs: list[int]) -> Linear:
+        quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+        if not quantized:
+            dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
             return Linear(self.matmuls.build_dense(dense), inputs)
-        order = parts[0].order
-        padded = [part.outputs for part in parts] != outputs
-        if dense or (len(parts) > 1 and padded) or not all(_same_order(part.order, order) for part in parts):
-            return None
-        whole = self.matmuls.build(parts)
-        matmul = (lambda x: whole(x)[:, : outputs[0]].contiguous()) if padded else whole
+        matmul = self.matmuls.build(quantized)
+        if quantized[0].outputs != outputs[0]:
+            matmul = _without_padding(matmul, outputs[0])
+        order = quantized[0].order
         return Linear(matmul, inputs, None if order is None else self.target.keep(order))
 
 
+def _can_fuse(matrices: list[Matrix], outputs: list[int]) -> bool:
+    """Several must all be dense, or all be quantized without padding and with their rows in one order."""
+    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    if len(matrices) == 1 or not quantized:
+        return True
+    if len(quantized) < len(matrices):
+        return False
+    is_padded = [matrix.outputs for matrix in quantized] != outputs
+    return not is_padded and all(_same_order(matrix.order, quantized[0].order) for matrix in quantized)
+
+
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
-    return first is second if first is None or second is None else torch.equal(first, second)
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first, second)
 
 
-def _arranging(linear: Linear) -> Matmul:
+def _without_padding(matmul: Matmul, outputs: int) -> Matmul:
+    return lambda x: matmul(x)[:, :outputs].contiguous()
+
+
+def _with_arranged_input(linear: Linear) -> Matmul:
     return lambda x: linear(linear.arrange(x))

@@ -38,7 +38,8 @@ def test_tokens_that_only_the_text_config_names(tmp_path):
 
 def test_stop_strings_penalties_and_bad_words_apply(tmp_path):
     stated = {"stop_strings": [" three"], "presence_penalty": 0.1, "typical_p": 0.9, "bad_words_ids": [[70], [2]]}
-    with serve(folder := variant(tmp_path / "m", generation_config=stated)) as server:
+    folder = variant(tmp_path / "m", generation_config=stated)
+    with serve(folder) as server:
         assert server.say(COUNT) == "one, two,"
     model = describe(folder)
     assert (model.settings.presence_penalty, model.settings.typical_p) == (0.1, 0.9)

@@ -14,13 +14,15 @@ from tests.support.files import TINY
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    write(path := tmp_path_factory.mktemp("fit") / "model.gguf", SHAPES["27b"], hollow=True)
+    path = tmp_path_factory.mktemp("fit") / "model.gguf"
+    write(path, SHAPES["27b"], hollow=True)
     return path
 
 
 @pytest.fixture
 def gpu(tmp_path, monkeypatch):
-    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA GeForce RTX 3090, 24576'\n")
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho 'NVIDIA GeForce RTX 3090, 24576'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
 
@@ -55,10 +57,8 @@ def test_what_is_too_big_for_a_gpu_is_split(hybrid, gpu):
 
 
 def test_on_a_cpu_it_says_what_a_load_then_finds():
-    capacity, said = (
-        load(TINY, cache_tokens=None).capacity,
-        describe_fit(describe(TINY, cache_tokens=None), "cpu", None),
-    )
+    capacity = load(TINY, cache_tokens=None).capacity
+    said = describe_fit(describe(TINY, cache_tokens=None), "cpu", None)
     assert f"{capacity.rows} requests, which share {capacity.pages * 16:,} tokens" in said
 
 

@@ -78,7 +78,8 @@ def plain(tmp_path_factory):
         if case in ("gpt_oss", "mixtral"):
             sizes["intermediate_size"] = 256  # of each expert
             sizes["num_hidden_layers"] = 6  # later layers fill the slabs that the first one's experts begin
-        family_model(folder := tmp_path_factory.mktemp("plain"), case, wrapped, dtype, **sizes | changes)
+        folder = tmp_path_factory.mktemp("plain")
+        family_model(folder, case, wrapped, dtype, **sizes | changes)
         return folder
 
     return written

@@ -1,3 +1,5 @@
+"""The models in tests/data, and ways to make edited copies of them."""
+
 import json
 import shutil
 from pathlib import Path
@@ -21,7 +23,8 @@ def variant(folder, source=TINY, **changes):
     shutil.copytree(source, folder)
     for name, keys in changes.items():
         path = folder / f"{name}.json"
-        path.write_text(json.dumps((json.loads(path.read_bytes()) if path.exists() else {}) | keys))
+        stated = json.loads(path.read_bytes()) if path.exists() else {}
+        path.write_text(json.dumps(stated | keys))
     return folder
 
 

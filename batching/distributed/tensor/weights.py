@@ -14,6 +14,7 @@ from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.linear import Linear
 from batching.layers.sharding import OutputShard, ShardPlan
+from batching.layers.specs import Projections
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.ggml import block_size
 from batching.ops.matmul.base import outputs_of
@@ -82,12 +83,13 @@ class ShardLoader(WeightLoader):
 
     group: TensorParallelGroup
 
-    def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
+    def linear(self, projections: Projections) -> Linear:
         checkpoint = self.checkpoint
         assert isinstance(checkpoint, ShardCheckpoint)
+        inputs, outputs = projections
         name, width = next(iter(outputs.items()))
         if name not in checkpoint.plan.row_parallel:
-            return super().linear(inputs, outputs)
+            return super().linear(projections)
 
         group = self.group
         decode = checkpoint.whole.matrix(name, inputs * group.ranks, width)
@@ -96,7 +98,7 @@ class ShardLoader(WeightLoader):
         if _why_inputs_cannot_split(matrix, inputs):
             partial_sum = self._split_by_outputs(matrix, inputs, width, bias)
         else:
-            partial_sum = self.placed(
+            partial_sum = self.build_linear(
                 [lambda device: _select_inputs(matrix, group.rank, inputs)], inputs, [width], bias
             )
         if checkpoint.plan.row_parallel[name]:
@@ -112,7 +114,9 @@ class ShardLoader(WeightLoader):
         start = width * group.rank // group.ranks
         stop = width * (group.rank + 1) // group.ranks
         shard = OutputShard(width, list(range(start, stop)))
-        local = self.placed([lambda device: _select_outputs(matrix, shard)], inputs * group.ranks, [stop - start], None)
+        local = self.build_linear(
+            [lambda device: _select_outputs(matrix, shard)], inputs * group.ranks, [stop - start], None
+        )
 
         def matmul(x: Tensor) -> Tensor:
             all_inputs = local.arrange(group.gather(x))

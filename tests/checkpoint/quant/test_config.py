@@ -37,7 +37,8 @@ def test_an_unsupported_format_is_refused_by_name(quantization, name):
 
 
 def test_mlx_is_not_taken_for_the_oldest_gptq():
-    check_quantization({"quantization_config": (stated := {"bits": 4, "group_size": 64})})
+    stated = {"bits": 4, "group_size": 64}
+    check_quantization({"quantization_config": stated})
     with pytest.raises(ModelError, match="MLX"):
         check_quantization({"quantization_config": stated, "quantization": stated})
 

@@ -22,12 +22,9 @@ def test_logits_match_those_recorded(name, kernels):
 
 @pytest.mark.parametrize("name", QUANTIZED[:2])
 def test_exl2_weights_match_the_quantizers_own(name):
-    decoder, found = load(MODELS / name).decoder, {}
-    linears = {("lm_head",): decoder.head}
-    for index, (attention, feed_forward) in enumerate(zip(decoder.blocks[::2], decoder.blocks[1::2], strict=True)):
-        a, f, unit = f"model.layers.{index}.self_attn", f"model.layers.{index}.mlp", feed_forward.unit
-        linears |= {(f"{a}.q_proj", f"{a}.k_proj", f"{a}.v_proj"): attention.qkv, (f"{a}.o_proj",): attention.out}
-        linears |= {(f"{f}.gate_proj", f"{f}.up_proj"): unit.gate_up, (f"{f}.down_proj",): unit.down}
+    decoder = load(MODELS / name).decoder
+    linears = {("lm_head",): decoder.head, **decoder.linears}
+    found = {}
     for names, linear in linears.items():
         matrix = linear.dequantize(torch.float32, torch.device("cpu"))
         parts = matrix.split([256, 128, 128], dim=1) if len(names) == 3 else matrix.chunk(len(names), dim=1)
@@ -77,7 +74,7 @@ def test_exl2_runs_end_at_a_change_of_width_or_group_size():
 
 
 def test_projections_with_different_orders_or_formats_are_not_fused(tmp_path):
-    def shuffle_keys_and_widen_values(tensors):
+    def shuffle_keys_and_dequantize_values(tensors):
         name = "model.layers.0.self_attn.v_proj"
         matrix = gptq.decode(
             {part: tensors.pop(f"{name}.{part}") for part in ("qweight", "qzeros", "scales", "g_idx")}, 256, {}
@@ -88,12 +85,16 @@ def test_projections_with_different_orders_or_formats_are_not_fused(tmp_path):
         for part in ("qzeros", "scales"):
             tensors[f"{name}.{part}"] = tensors[f"{name}.{part}"].flip(0)
 
-    assert logit_error(edit_weights(variant(tmp_path / "m", GPTQ), shuffle_keys_and_widen_values), "tiny-gptq") < 0.005
+    assert (
+        logit_error(edit_weights(variant(tmp_path / "m", GPTQ), shuffle_keys_and_dequantize_values), "tiny-gptq")
+        < 0.005
+    )
 
 
 def test_an_exl2_head_padded_past_the_vocabulary_is_trimmed(tmp_path):
     folder = variant(tmp_path / "m", MODELS / "tiny-exl2-high", config={"vocab_size": 380})
-    edit_weights(folder, lambda tensors: tensors.update({(name := "model.embed_tokens.weight"): tensors[name][:380]}))
+    name = "model.embed_tokens.weight"
+    edit_weights(folder, lambda tensors: tensors.update({name: tensors[name][:380]}))
     whole, trimmed = (logits_at(load(each), [1, 2, 3], [3]) for each in (MODELS / "tiny-exl2-high", folder))
     assert torch.equal(trimmed, whole[:, :380])
 

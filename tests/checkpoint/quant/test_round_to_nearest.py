@@ -69,7 +69,9 @@ def test_experts_are_rounded(model_type, tmp_path):
 
 
 def test_a_16_bit_gguf_file_is_rounded(tmp_path):
-    reader, writer = gguf.GGUFReader(Q4_K_M), gguf.GGUFWriter(path := tmp_path / "f16.gguf", "llama")
+    path = tmp_path / "f16.gguf"
+    reader = gguf.GGUFReader(Q4_K_M)
+    writer = gguf.GGUFWriter(path, "llama")
     for name, field in reader.fields.items():
         if not name.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(name, field.contents(), *field.types)

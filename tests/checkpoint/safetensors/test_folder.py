@@ -75,6 +75,7 @@ def test_tensors_that_the_decoder_never_reads_are_not_counted(tmp_path):
 def test_a_missing_shard_is_named_whatever_its_tensors_are_called(tmp_path):
     saved(tmp_path, "mixtral", max_shard_size="8KB")
     shards = read_json(tmp_path / "model.safetensors.index.json")["weight_map"]
-    (tmp_path / (shard := shards["model.layers.0.block_sparse_moe.experts.1.w2.weight"])).unlink()
+    shard = shards["model.layers.0.block_sparse_moe.experts.1.w2.weight"]
+    (tmp_path / shard).unlink()
     with pytest.raises(ModelError, match=f"Its file, {shard}, is missing"):
         FolderCheckpoint(open_source(tmp_path)).experts("model.layers.0.mlp.experts.down_proj", 3, 48, 32)
