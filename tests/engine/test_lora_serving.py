@@ -78,7 +78,7 @@ def test_more_adapters_than_slots_take_turns_and_the_base_goes_past(references, 
         wait_until(lambda: backend.steps.held)
         later = start_all(server, names := ["wide", "a", "b", "base", "wide"])
         wait_until(lambda: len(server.core.waiters) == 6)
-        assert [channel.request.model.name for channel in server.core.sequences] == ["a", "base"]
+        assert [collector.request.model.name for collector in server.core.sequences] == ["a", "base"]
         backend.steps.allow(None)
         assert_match(references, ["a"], first, 0.01)
         assert_match(references, names, later, 0.01)
