@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.layers.specs import Activation
+from batching.logs import WarnOnce
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.cpu.calls import address, function, room
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
@@ -31,14 +32,13 @@ def cpu_kernels() -> Kernels:
     low_rank = function("adapt", 15)
     convolution, recurrence = function("convolve", 10), function("delta_rule", 13)
     router, mixer = function("route", 9), function("combine", 9)
-    announced: set[str] = set()
+    warn_once = WarnOnce(log)
 
     def suits(x: Tensor) -> bool:
         if x.dtype is torch.float32 and not x.shape[-1] % 16:
             return x.stride(-1) == 1 and not x.requires_grad
-        if (form := f"rows of {x.shape[-1]} in {x.dtype}") not in announced:
-            announced.add(form)
-            log.warning("SLOW PATH: plain torch takes %s. The CPU's kernels take float32 in multiples of 16.", form)
+        rows = f"rows of {x.shape[-1]} in {x.dtype}"
+        warn_once(f"SLOW PATH: plain torch takes {rows}. The CPU's kernels take float32 in multiples of 16.")
         return False
 
     def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:

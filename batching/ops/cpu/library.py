@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from typing import Any
 
 import platformdirs
 import torch
+
+from batching.atomic import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +49,11 @@ def _library(flags: tuple[str, ...]) -> ctypes.CDLL:
         if not path.exists():
             log.info("Building the CPU's kernels into %s.", path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so no other process sees half a file
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
                 built = Path(folder, path.name)
                 _build(command, built)
-                built.replace(path)
+                with atomic_write(path) as temporary:
+                    shutil.copy(built, temporary)  # with its permissions, so that users can share a cache
         return ctypes.CDLL(str(path))
     except subprocess.CalledProcessError as error:
         raise Unavailable(f"{command[0]} failed: {error.stderr.decode(errors='replace').strip()[-400:]}") from None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from batching.errors import ModelError
+from batching.logs import WarnOnce
 from batching.ops.cpu.matmul import CpuTable
 from batching.ops.matmul import reference
 from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, GroupedMatmulBackend, Matmul, MatmulBackend, Target
@@ -89,7 +90,7 @@ class MatmulChooser:
         self._required = required
         self._target = target
         self._opened: dict[str, MatmulBackend | None] = {}
-        self._objections: set[str] = set()
+        self._warn_once = WarnOnce(log)
         self._capturable = True
         self.probes: dict[Hashable, Probe] = {}
 
@@ -148,9 +149,8 @@ class MatmulChooser:
         return self._capturable
 
     def _accepts(self, family: str, objection: str | None) -> bool:
-        if objection and family not in self._objections:
-            self._objections.add(family)
-            log.warning("%s's kernels are not used where %s.", family, objection)
+        if objection:
+            self._warn_once(f"{family}'s kernels are not used where {objection}.", topic=family)
         return objection is None
 
     def _open(self, family: str) -> MatmulBackend | None:

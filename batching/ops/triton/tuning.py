@@ -28,11 +28,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from batching.atomic import atomic_write
 
 log = logging.getLogger(__name__)
 
@@ -133,10 +134,8 @@ class Tuner:
         self._unsaved = {}
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(dir=self._file.parent) as folder:  # so no other process sees half a file
-                draft = Path(folder, self._file.name)
-                draft.write_text(json.dumps(merged, indent=1))
-                draft.replace(self._file)
+            with atomic_write(self._file, durable=False) as temporary:
+                temporary.write_text(json.dumps(merged, indent=1))
         except OSError as error:
             log.warning("The next start will time launch shapes again, as they could not be saved: %s", error)
 
