@@ -1,1 +1,1 @@
-"""Kernels, each beside its plain-torch reference."""
+"""The kernels: `triton/` for GPUs, `cpu/` in C, `reference/` in plain torch, and `matmul/` for quantized weights."""

@@ -10,12 +10,14 @@ from batching.layers.specs import Activation
 from batching.ops.batch import Batch, LayerCache
 from batching.ops.reference import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
 
-# The references that read tensors on the host, which a graph cannot do.
+# The references that read tensors on the host, which a CUDA graph cannot do.
 _READ_ON_HOST = "attend", "convolve", "delta_rule", "look_up", "sample"
 
 
 @dataclass(frozen=True, slots=True)
 class Kernels:
+    """Kernels are one implementation of every operation in a forward pass: in Triton, in C or in plain torch."""
+
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float, Tensor | None], Tensor]
     rope_store: Callable[[rope.Projected, Tensor, rope.HeadNorms, LayerCache, Batch], Tensor]
     attend: Callable[[Tensor, LayerCache, Batch, float, Tensor | None], Tensor]
@@ -33,44 +35,46 @@ class Kernels:
 
     @property
     def capturable(self) -> bool:
+        """Whether a CUDA graph can hold them all."""
         return all(getattr(self, name) is not getattr(REFERENCE_KERNELS, name) for name in _READ_ON_HOST)
 
 
 REFERENCE_KERNELS = Kernels(
-    norm.add_norm,
-    rope.rope_store,
-    attention.attend,
-    activation.activate,
-    gated_delta_net.convolve,
-    gated_delta_net.delta_rule,
-    moe.route,
-    moe.combine,
-    embedding.look_up,
-    sampling.sample,
-    lora.adapt,
-    norm.gated_norm,
-    rope.rope_table,
-    embedding.dequantize_rows,
+    add_norm=norm.add_norm,
+    rope_store=rope.rope_store,
+    attend=attention.attend,
+    activate=activation.activate,
+    convolve=gated_delta_net.convolve,
+    delta_rule=gated_delta_net.delta_rule,
+    route=moe.route,
+    combine=moe.combine,
+    look_up=embedding.look_up,
+    sample=sampling.sample,
+    adapt=lora.adapt,
+    gated_norm=norm.gated_norm,
+    rope_table=rope.rope_table,
+    dequantize_rows=embedding.dequantize_rows,
 )
 
 
 def triton_kernels(processors: int) -> Kernels:
+    """For a GPU with that many multiprocessors."""
     # Imported late: torch's CPU build comes without Triton.
     from batching.ops.triton import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
 
     return Kernels(
-        norm.add_norm,
-        rope.rope_store,
-        attention.PagedAttention(processors),
-        activation.activate,
-        gated_delta_net.convolve,
-        gated_delta_net.delta_rule,
-        moe.route,
-        moe.combine,
-        embedding.look_up,
-        sampling.sample,
-        lora.adapt,
-        norm.gated_norm,
-        rope.rope_table,
-        embedding.dequantize_rows,
+        add_norm=norm.add_norm,
+        rope_store=rope.rope_store,
+        attend=attention.PagedAttention(processors),
+        activate=activation.activate,
+        convolve=gated_delta_net.convolve,
+        delta_rule=gated_delta_net.delta_rule,
+        route=moe.route,
+        combine=moe.combine,
+        look_up=embedding.look_up,
+        sample=sampling.sample,
+        adapt=lora.adapt,
+        gated_norm=norm.gated_norm,
+        rope_table=rope.rope_table,
+        dequantize_rows=embedding.dequantize_rows,
     )

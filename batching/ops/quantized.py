@@ -1,4 +1,8 @@
-"""The one description of a quantized matrix that every format is read into, and that every matmul is built from."""
+"""The one description of a quantized matrix that every format is read into, and that every matmul is built from.
+
+A quantized matrix has a row for each input and a column for each output. A *field* is the few bits that are stored for
+one weight, and a *word* is an int32 that holds several fields.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -8,39 +12,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
+BLOCK_ROWS = 256  # the rows that share a block scale, as in a super-block of ggml's K-quants
+# The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+# The codebook of float8_e4m3fn. Its two NaNs are never a weight.
+FP8 = tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().nan_to_num().tolist())
+_SLICE_WEIGHTS = 1 << 23  # few enough to dequantize at once
+
 
 def unpack(words: Tensor, bits: int) -> Tensor:
     """[words, n] int32 to [fields, n] uint8. Each column is one little-endian bit stream."""
-    stream = words.contiguous().flatten().view(torch.uint8).view(*words.shape, 4).mT.flatten(0, 1)  # [bytes, n]
-    start = torch.arange(len(words) * 32 // bits, device=words.device) * bits
-    index, shift = start // 8, (start % 8).byte()[:, None]
+    word_bytes = words.contiguous().flatten().view(torch.uint8).view(*words.shape, 4)
+    stream = word_bytes.mT.flatten(0, 1)  # [bytes, n]
+    first_bit = torch.arange(len(words) * 32 // bits, device=words.device) * bits
+    index = first_bit // 8
+    shift = (first_bit % 8).byte()[:, None]
     values = stream.index_select(0, index) >> shift
     if 8 % bits:  # a field may continue in the next byte
-        values |= stream.index_select(0, (index + 1).clamp(max=len(stream) - 1)) << 1 << 7 - shift
+        next_index = (index + 1).clamp(max=len(stream) - 1)
+        values |= stream.index_select(0, next_index) << 1 << (7 - shift)
     return values.bitwise_and_((1 << bits) - 1)
 
 
 def pack(values: Tensor, bits: int) -> Tensor:
     """The inverse of `unpack`."""
-    start = torch.arange(len(values), device=values.device, dtype=torch.int32) * bits
-    index, shift = start // 32, (start % 32)[:, None]
+    first_bit = torch.arange(len(values), device=values.device, dtype=torch.int32) * bits
+    index = first_bit // 32
+    shift = (first_bit % 32)[:, None]
     words = values.new_zeros(len(values) * bits // 32 + 1, values.shape[1], dtype=torch.int32)
     words.index_add_(0, index, values.int() << shift)
-    if 32 % bits:
+    if 32 % bits:  # a field may continue in the next word
         words.index_add_(0, index + 1, values.int() >> (32 - shift).clamp(max=bits))
     return words[:-1]
 
 
-BLOCK_ROWS = 256
-# The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-# The codebook of float8_e4m3fn. Its two NaNs are never a weight.
-FP8 = tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().nan_to_num().tolist())
-
-
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Adjacent rows of one width and group size; the last group may be short.
+    """A Run is a range of a matrix's rows that have one bit width and one group size. The last group may be short.
+
+    A GPTQ or AWQ matrix is a single run. EXL2 mixes bit widths within a matrix, and so has several.
 
     A weight is value * scale - minimum, where the value is `field - zero`, or else `codebook[field]`. With
     `block_scales`, a group's scale and minimum are small integers, which each block of 256 rows multiplies by its own.
@@ -62,16 +72,18 @@ class Run:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """By field. Each has one column for each output."""
-        return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)}
+        """By attribute name. Each has one column for each output."""
+        attributes = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
 
     @property
     def layout(self) -> Hashable:
+        """Equal for runs whose columns can be concatenated."""
         return self.bits, self.group_size, self.rows, tuple(self.tensors), self.codebook
 
     @property
-    def plain(self) -> bool:
-        """Whether a weight is (field - zero) * scale, as in GPTQ."""
+    def is_gptq_like(self) -> bool:
+        """Whether a weight is just (field - zero) * scale."""
         return self.minimums is None and self.block_scales is None and self.codebook is None
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Run":
@@ -82,28 +94,34 @@ class Run:
         return self.map(lambda tensor: tensor[:, chosen])
 
     def dequantize(self) -> Tensor:
+        """[rows, outputs] float32."""
         rows = torch.arange(self.rows, device=self.words.device)
-        groups, values = rows // self.group_size, unpack(self.words, self.bits)
+        groups = rows // self.group_size
 
-        def of_each_row(of_group: Tensor, of_block: Tensor | None) -> Tensor:
-            return of_group[groups].float() * (1 if of_block is None else of_block[rows // BLOCK_ROWS])
+        def per_row(per_group: Tensor, per_block: Tensor | None) -> Tensor:
+            factor = 1 if per_block is None else per_block[rows // BLOCK_ROWS]
+            return per_group[groups].float() * factor
 
+        values = unpack(self.words, self.bits)
         if self.codebook:
-            values = _on_device(self.codebook, rows.device)[values.int()]
+            values = codebook_tensor(self.codebook, rows.device)[values.int()]
         elif self.minimums is None:
-            values = values.float() - (1 << (self.bits - 1) if self.zeros is None else self.zeros[groups])
-        weights = values * of_each_row(self.scales, self.block_scales)
-        return weights if self.minimums is None else weights - of_each_row(self.minimums, self.block_minimums)
+            zeros = 1 << (self.bits - 1) if self.zeros is None else self.zeros[groups]
+            values = values.float() - zeros
+        weights = values * per_row(self.scales, self.block_scales)
+        if self.minimums is None:
+            return weights
+        return weights - per_row(self.minimums, self.block_minimums)
 
 
-@cache  # a graph cannot capture the copy
-def _on_device(codebook: tuple[float, ...], device: torch.device) -> Tensor:
+@cache  # a CUDA graph cannot capture the copy to the device
+def codebook_tensor(codebook: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(codebook, dtype=torch.float32, device=device)
 
 
 @dataclass(frozen=True, slots=True)
 class Blocks:
-    """A matrix in one of ggml's types, exactly as a GGUF file holds it."""
+    """Blocks are a matrix in one of ggml's types, exactly as a GGUF file holds it."""
 
     type_name: str
     data: Tensor  # [outputs, bytes] uint8
@@ -116,10 +134,13 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized matrix. Kernels that know ggml's types take its `blocks`, if it has them, and others its `runs`."""
+    """This is a quantized matrix of any format.
+
+    Kernels that know ggml's types take its `blocks`, if it has them. The others take its `runs`.
+    """
 
     stored: tuple[Run, ...] | Blocks
-    order: Tensor | None  # [inputs] int32: stored row i multiplies input order[i]
+    order: Tensor | None  # [inputs] int32, as from GPTQ's act-order: stored row i multiplies input order[i]
     # An EXL2 file's own tensors, which exllamav2's kernels take as they are.
     exl2: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -130,7 +151,9 @@ class Quantized:
     @cached_property
     def runs(self) -> tuple[Run, ...]:
         """Blocks are decoded on first use. Those of a grid type grow to 8 bits."""
-        return (self.stored.decode(self.stored),) if isinstance(self.stored, Blocks) else self.stored
+        if isinstance(self.stored, Blocks):
+            return (self.stored.decode(self.stored),)
+        return self.stored
 
     @property
     def inputs(self) -> int:
@@ -142,15 +165,19 @@ class Quantized:
 
     @property
     def layout(self) -> Hashable:
-        return (self.blocks.type_name, self.inputs) if self.blocks else tuple(run.layout for run in self.runs)
+        """Equal for matrices whose columns can be concatenated."""
+        if self.blocks:
+            return self.blocks.type_name, self.inputs
+        return tuple(run.layout for run in self.runs)
 
     def dequantize(self, columns: slice = slice(None)) -> Tensor:
         """[inputs, columns] float32, with rows in stored order."""
         return torch.cat([run.dequantize() for run in self.columns(columns).runs])
 
     def columns(self, chosen: slice | Tensor) -> "Quantized":
-        stored = self.blocks.columns(chosen) if self.blocks else tuple(run.columns(chosen) for run in self.runs)
-        return Quantized(stored, self.order)
+        if self.blocks:
+            return Quantized(self.blocks.columns(chosen), self.order)
+        return Quantized(tuple(run.columns(chosen) for run in self.runs), self.order)
 
     def copied(self, copy: Callable[[Tensor], Tensor]) -> "Quantized":
         """The same weights, with each stored tensor passed through `copy`."""
@@ -160,7 +187,7 @@ class Quantized:
 
     def column_slices(self) -> list[slice]:
         """Slices that are small enough to unpack whole, each starting at a multiple of 128."""
-        width = max(128, (1 << 23) // self.inputs // 128 * 128)
+        width = max(128, _SLICE_WEIGHTS // self.inputs // 128 * 128)
         return [slice(start, min(start + width, self.outputs)) for start in range(0, self.outputs, width)]
 
 

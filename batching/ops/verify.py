@@ -15,67 +15,78 @@ _TOLERANCE = 0.03  # far above bf16's rounding, far below any mistake in indexin
 
 
 class Disagreement(Exception):
-    pass
+    """A Disagreement is raised when a kernel's result is not that of its reference."""
 
 
 def require_agreement(found: Tensor, expected: Tensor) -> None:
-    if not expected.is_floating_point() and expected.dtype != torch.int8:  # an 8-bit cache may round the other way
+    """Integers must be equal, and floats close."""
+    is_rounded = expected.is_floating_point() or expected.dtype == torch.int8  # as in an 8-bit KV cache
+    if not is_rounded:
         if not torch.equal(found, expected):
             raise Disagreement("it disagrees with its reference")
-    elif expected.isfinite().all():  # an overflow in the model is no fault of the kernel
-        error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-20))
-        if not error < _TOLERANCE:
-            raise Disagreement(f"it differs from its reference by {error:.1%}")
+        return
+    if not expected.isfinite().all():  # an overflow in the model is no fault of the kernel
+        return
+    distance = (found.float() - expected.float()).norm()
+    error = float(distance / expected.float().norm().clamp(min=1e-20))
+    if not error < _TOLERANCE:  # true of NaN too
+        raise Disagreement(f"it differs from its reference by {error:.1%}")
 
 
 class KernelVerifier:
-    """`kernels` act as the references do, and on the side try each candidate once for every form of call.
+    """A KernelVerifier finds out which of the `candidates` agree with their references.
 
-    Each try runs within `guard`, which is given the kernel's name.
+    Run a model on its `kernels`. They return what the references do, and on the side try the candidate once for each
+    signature, which is a call's tensor shapes and other arguments. Each try runs within `guard`, which is given the
+    kernel's name.
     """
 
     def __init__(
         self, candidates: Kernels, guard: Callable[[str], AbstractContextManager[object]] = nullcontext
     ) -> None:
-        self.examined: set[str] = set()
-        self.failures: dict[str, str] = {}
-        self._candidates, self._guard = candidates, guard
-        self._tried: set[Hashable] = set()
-        self.kernels = Kernels(**{field.name: self._examining(field.name) for field in dataclasses.fields(Kernels)})
+        self.examined: set[str] = set()  # the kernels that were tried
+        self.failures: dict[str, str] = {}  # what went wrong, by kernel
+        self._candidates = candidates
+        self._guard = guard
+        self._tried_signatures: set[Hashable] = set()
+        self.kernels = Kernels(**{field.name: self._verifying(field.name) for field in dataclasses.fields(Kernels)})
 
     def survivors(self) -> Kernels:
-        return dataclasses.replace(
-            self._candidates, **{name: getattr(REFERENCE_KERNELS, name) for name in self.failures}
-        )
+        """The candidates, with the reference in place of each one that failed."""
+        fallbacks = {name: getattr(REFERENCE_KERNELS, name) for name in self.failures}
+        return dataclasses.replace(self._candidates, **fallbacks)
 
-    def _examining(self, name: str) -> Callable[..., Any]:
-        candidate, reference = getattr(self._candidates, name), getattr(REFERENCE_KERNELS, name)
+    def _verifying(self, name: str) -> Callable[..., Any]:
+        candidate = getattr(self._candidates, name)
+        reference = getattr(REFERENCE_KERNELS, name)
 
-        def examine(*args: Any) -> Any:
-            form = name, _form(args)
-            if form in self._tried or name in self.failures or candidate is reference:
+        def verify(*args: Any) -> Any:
+            signature = name, _signature(args)
+            if signature in self._tried_signatures or name in self.failures or candidate is reference:
                 return reference(*args)
-            self._tried.add(form)
+            self._tried_signatures.add(signature)
             copies = [_copy(arg) for arg in args]  # kernels write to their arguments
             expected = reference(*args)
             with self._guard(name):
                 try:
                     found = candidate(*copies)
-                    for pair in zip(_tensors((found, *copies)), _tensors((expected, *args)), strict=True):
-                        require_agreement(*pair)
+                    found_tensors = _tensors_in((found, *copies))
+                    expected_tensors = _tensors_in((expected, *args))
+                    for found_tensor, expected_tensor in zip(found_tensors, expected_tensors, strict=True):
+                        require_agreement(found_tensor, expected_tensor)
                 except Exception as error:
                     self.failures[name] = f"{type(error).__name__}: {error}"
             self.examined.add(name)
             return expected
 
-        return examine
+        return verify
 
 
-def _form(value: Any) -> Hashable:
+def _signature(value: Any) -> Hashable:
     if isinstance(value, Batch):
-        return _form((value.decodes, value.tiles, value.window))
+        return _signature((value.decodes, value.tiles, value.window))
     if isinstance(value, tuple):
-        return tuple(map(_form, value))
+        return tuple(map(_signature, value))
     return value.shape if isinstance(value, Tensor) else value
 
 
@@ -87,7 +98,7 @@ def _copy(value: Any) -> Any:
     return value
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, tuple):
-        return [tensor for part in value for tensor in _tensors(part)]
+        return [tensor for part in value for tensor in _tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []

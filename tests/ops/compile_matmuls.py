@@ -40,7 +40,10 @@ def describe(launch):
             [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name], text=True
         )
     code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)}
-    jumps = [(int(to[1], 16), at) for at, text in code.items() if (to := re.search(r"BRA.*0x(\w+)", text))]
+    jumps = []
+    for at, text in code.items():
+        if branch := re.search(r"BRA.*0x(\w+)", text):
+            jumps.append((int(branch[1], 16), at))
     loops = [{at for at in code if first <= at <= last} for first, last in jumps]
     loops = [loop for loop in loops if any("MMA" in code[at] for at in loop)]
     inner = [[code[at] for at in loop] for loop in loops if not any(other < loop for other in loops)]

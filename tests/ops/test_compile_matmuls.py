@@ -12,7 +12,7 @@ from batching.ops.ggml import GRID_TYPES
 from tests.support.files import ROOT
 
 EXPERTS = {f"{name}_kernel" for name in ["route", "sort", "matmul", "matmul_16", "combine"]}
-# Between them they take every path of the decoding: planes, levels, codebooks and FP8.
+# Between them they take every path of the decoding: planes, qparams, codebooks and FP8.
 CASES = "Q2_K+AWQ:1", "Q6_K:16", "FP8:32", "experts/IQ4_XS:1", "experts/NF4:64", "experts/16-bit:1,64:bfloat16"
 # And these every path of the grid types and of bf16.
 GRIDS_AND_BF16 = "IQ1_M:1", "IQ2_XS:64", "experts/IQ3_S:1:bfloat16", "Q4_K:16:bfloat16", "Q8_0:32:bfloat16"

@@ -1,6 +1,7 @@
-"""The C kernels against their references, with each instruction set that this processor has, and what stands in for them."""
+"""The C kernels against their references, with each instruction set of this processor, and the fallback to torch."""
 
 import dataclasses
+import inspect
 import logging
 import math
 from functools import cache
@@ -67,7 +68,7 @@ def test_adapters_change_only_their_own_tokens(widths, c_kernels):
 
 
 @pytest.mark.parametrize(("count", "top_k", "renormalize"), [(256, 8, True), (6, 2, False), (4, 4, True)])
-def test_routing_and_mixing(count, top_k, renormalize, c_kernels):
+def test_routing_and_combining(count, top_k, renormalize, c_kernels):
     logits, gains = torch.randn(50, count + 3).mul(4).round()[:, :count], None if renormalize else torch.rand(count)
     logits[7, 1] = math.nan
     found, expected = (each.route(logits, top_k, renormalize, gains) for each in (c_kernels, REFERENCE_KERNELS))
@@ -79,8 +80,8 @@ def test_routing_and_mixing(count, top_k, renormalize, c_kernels):
 
 
 @pytest.mark.parametrize(("key_heads", "key_dim", "heads", "value_dim"), [(2, 128, 4, 128), (2, 24, 6, 48)])
-def test_recurrences_over_decodes_drafts_and_prompts(key_heads, key_dim, heads, value_dim, c_kernels):
-    # First token, count, slot, position, guessed. Slot 3 belongs to nobody, and slot 1 was somebody else's.
+def test_recurrences_over_decodes_drafts_and_prefills(key_heads, key_dim, heads, value_dim, c_kernels):
+    # First token, count, slot, position, draft tokens. Slot 3 belongs to nobody, and slot 1 was somebody else's.
     spans = torch.tensor([[0, 1, 4, 9, 0], [1, 1, 0, 70, 3], [5, 2, 1, 0, 0], [7, 130, 2, 5, 0], [0, 0, 3, 0, 0]]).int()
     channels = 2 * key_heads * key_dim + heads * value_dim
     x, taps, controls = torch.randn(137, channels + 16)[:, 16:], torch.randn(4, channels), torch.randn(137, 2 * heads)
@@ -99,15 +100,15 @@ def step_in_float32(*arguments):
     return mixed_step(torch.randn, *arguments)
 
 
-@pytest.mark.parametrize(("pairs", "form"), [(24, "plain"), (24, "normed"), (6, "gated"), (16, "borrowing")])
-def test_rope_with_the_cache_write(pairs, form, c_kernels):
+@pytest.mark.parametrize(("pairs", "variant"), [(24, "plain"), (24, "normed"), (6, "gated"), (16, "shared KV")])
+def test_rope_with_the_cache_write(pairs, variant, c_kernels):
     (cache, batch), norms = step_in_float32(2, 48), HeadNorms(*torch.randn(3, 48), 1e-6)
     own_cache, tokens = LayerCache(cache.keys.clone(), cache.values.clone()), len(batch.rows)
     qkv, rotation = torch.randn(tokens, 12, 48), torch.randn(tokens, 2, pairs)
     qkv[-PADDING:], rotation[-PADDING:] = qkv[0], rotation[0]  # padding all writes one slot
-    asking, *stored = qkv.split([8, 2, 2], dim=1)
-    heads = Projected(asking[:, ::2] if form == "gated" else asking[:, :4], *stored * (form != "borrowing"))
-    given = heads, rotation, HeadNorms() if form == "plain" else norms
+    queries, *stored = qkv.split([8, 2, 2], dim=1)
+    heads = Projected(queries[:, ::2] if variant == "gated" else queries[:, :4], *stored * (variant != "shared KV"))
+    given = heads, rotation, HeadNorms() if variant == "plain" else norms
     assert (
         relative_error(
             c_kernels.rope_store(*given, own_cache, batch), REFERENCE_KERNELS.rope_store(*given, cache, batch)
@@ -148,7 +149,7 @@ def test_an_8_bit_cache(c_kernels):
     assert max(map(relative_error, found, expected)) < 1e-3
 
 
-def test_a_form_that_the_kernels_do_not_take_goes_to_the_reference_with_one_warning(caplog):
+def test_an_input_that_the_kernels_do_not_take_goes_to_the_reference_with_one_warning(caplog):
     kernels = cpu_kernels()
     for x in [torch.randn(2, 24), torch.randn(2, 32).bfloat16()] * 2:
         assert kernels.activate(x, x, SILU, None).equal(REFERENCE_KERNELS.activate(x, x, SILU, None))
@@ -163,7 +164,7 @@ def test_a_server_runs_on_them(model, flags, caplog):
     assert "matrices run on cpu's kernels" in caplog.text and "SLOW PATH" not in caplog.text
 
 
-def test_a_recording_repeats_kernels_and_torch_in_the_room_of_one_layer(c_kernels):
+def test_a_recording_repeats_kernels_and_torch_in_the_memory_of_one_layer(c_kernels):
     matmul, weight, pool = (
         chooser(["cpu"], Device(), torch.float32).build([of_type("Q8_0", 512, 256)]),
         torch.rand(256),
@@ -231,14 +232,18 @@ def test_pages_from_8_bit_activations_are_not_taken_for_those_of_float32():
 
 def test_check_compares_the_kernels_with_their_references(monkeypatch, capsys):
     assert check("cpu") and "the CPU's kernels: works" in capsys.readouterr().out
-    monkeypatch.setitem(layers._ACTIVATIONS, "silu", 2)
+    monkeypatch.setitem(layers.ACTIVATION_CODES, "silu", 2)
     assert not check("cpu") and "activate: Disagreement" in capsys.readouterr().out
+
+
+def forget_loaded_library(monkeypatch):
+    monkeypatch.setattr(library, "load_library", cache(inspect.unwrap(library.load_library)))
 
 
 @pytest.fixture
 def unbuilt(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(library, "_library", cache(library._library.__wrapped__))
+    forget_loaded_library(monkeypatch)
 
 
 @pytest.mark.parametrize(("compiler", "cause"), [("no-such-cc", "'no-such-cc'"), ("cc -include gone.h", "gone.h")])
@@ -253,6 +258,6 @@ def test_without_a_working_compiler_torch_stands_in_and_says_why(compiler, cause
 
 def test_a_library_that_was_built_needs_no_compiler(monkeypatch):
     assert library.obstacle() is None
-    monkeypatch.setattr(library, "_library", cache(library._library.__wrapped__))
+    forget_loaded_library(monkeypatch)
     monkeypatch.setenv("PATH", "")
     assert library.obstacle() is None

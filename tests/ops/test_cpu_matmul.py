@@ -72,7 +72,7 @@ def test_8_bit_activations_cost_just_their_rounding(name):
 
 
 @pytest.mark.parametrize("name", sorted(ggml.PACKED))
-def test_no_sum_overflows_where_all_matmuls_are_large(name):
+def test_no_sum_overflows_where_all_products_are_large(name):
     part = of_type(name, 256, 256)
     weights = dense(part)
     for x in (torch.ones(2, 256), weights.T.sign().contiguous()):
@@ -145,7 +145,7 @@ def test_all_experts_in_one_call(case, tokens, by_slot):
     experts = dataclasses.replace(experts, bias=torch.randn(5, sum(experts.widths)) / 10)
     chosen = torch.stack([torch.tensor([0, 1, 3, 4])[torch.randperm(4)[:2]] for _ in range(tokens)]).int()
     x, routes = torch.randn(tokens * (1 + by_slot), 256), Routes(chosen, torch.ones(tokens, 2))
-    found, expected = matmuls().build_experts(experts)(x, routes), reference.of_experts(experts)(x, routes)
+    found, expected = matmuls().build_experts(experts)(x, routes), reference.expert_matmul(experts)(x, routes)
     assert max(map(relative_error, found, expected)) < 5e-4
 
 

@@ -99,17 +99,19 @@ def test_adapters_and_the_lookup(dtype, tuned_device):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "pairs", "form"),
-    [(4, 2, 64, 32, "plain"), (3, 1, 80, 40, "normed"), (2, 1, 48, 6, "gated"), (2, 1, 32, 16, "borrowing")],
+    ("heads", "kv_heads", "head_dim", "pairs", "variant"),
+    [(4, 2, 64, 32, "plain"), (3, 1, 80, 40, "normed"), (2, 1, 48, 6, "gated"), (2, 1, 32, 16, "shared KV")],
 )
-def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, form, noise, dtype):
+def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, variant, noise, dtype):
     cache, batch = mixed_step(noise, kv_heads, head_dim)
     own_cache, tokens = LayerCache(*(part.clone() for part in cache[:2])), len(batch.rows)
     qkv, rotation = noise(tokens, 2 * heads + 2 * kv_heads, head_dim), torch.randn(tokens, 2, pairs)
     qkv[-PADDING:], rotation[-PADDING:] = qkv[0], rotation[0]  # padding all writes one slot
-    asking, *stored = qkv.split([2 * heads, kv_heads, kv_heads], dim=1)
-    projected = Projected(asking[:, ::2] if form == "gated" else asking[:, :heads], *stored * (form != "borrowing"))
-    norms = HeadNorms() if form == "plain" else HeadNorms(*torch.randn(3, head_dim), 1e-6)
+    queries, *stored = qkv.split([2 * heads, kv_heads, kv_heads], dim=1)
+    projected = Projected(
+        queries[:, ::2] if variant == "gated" else queries[:, :heads], *stored * (variant != "shared KV")
+    )
+    norms = HeadNorms() if variant == "plain" else HeadNorms(*torch.randn(3, head_dim), 1e-6)
     found = triton_kernels(8).rope_store(projected, rotation, norms, own_cache, batch)
     assert relative_error(found, REFERENCE_KERNELS.rope_store(projected, rotation, norms, cache, batch)) < roundings(
         1, dtype
@@ -195,7 +197,7 @@ def test_one_long_context_among_short_ones_gets_its_share_of_the_programs(noise)
     with diverted(launches.append):
         triton_kernels(4).attend(queries.zero_(), *rest)
     [launch] = launches
-    weights = launch.args[launch.kernel.arg_names.index("part_weights")].fill_(math.nan)
+    weights = launch.args[launch.kernel.arg_names.index("partial_weights")].fill_(math.nan)
     launch.run()
     keys = weights[~weights.isnan()][::2].exp2().round()
     assert keys.sum() == 2100 and keys.max() <= 256
@@ -243,7 +245,7 @@ def test_the_tokens_of_an_image_see_each_other_across_tiles(window, noise, dtype
         ) < roundings(3, dtype)
 
 
-# First token, count, slot, position and guesses: a decode, a first token, pieces of two prompts, and padding.
+# First token, count, slot, position and draft tokens: a decode, a first token, two prefill chunks, and padding.
 SPANS = [[0, 1, 3, 9, 0], [1, 1, 0, 0, 0], [2, 70, 4, 16, 0], [72, 2, 1, 0, 0], [0, 0, 2, 0, 0]]
 # A decode and a replay, each with a draft, and a replay without one.
 DRAFTS = [[0, 1, 3, 9, 2], [3, 3, 4, 16, 1], [7, 2, 1, 0, 0], [0, 0, 2, 0, 0]]
@@ -258,11 +260,12 @@ def stale(states):
 def test_the_convolution_goes_on_from_the_recent_inputs(width, spans, noise, dtype):
     x, weight, before = noise(74, 200)[:, :144], torch.randn(width, 144), stale(noise(5, width - 1, 144))
     for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
-        found = kernels.convolve(x, weight, recent := before.clone(), torch.tensor(spans, dtype=torch.int32))
-        for first, count, slot, _, guessed in spans[:-1]:
-            inputs = torch.cat((before[slot].nan_to_num(), x[first : first + count + guessed]))
+        recent = before.clone()
+        found = kernels.convolve(x, weight, recent, torch.tensor(spans, dtype=torch.int32))
+        for first, count, slot, _, draft_count in spans[:-1]:
+            inputs = torch.cat((before[slot].nan_to_num(), x[first : first + count + draft_count]))
             expected = torch.nn.functional.silu((inputs.unfold(0, width, 1) * weight.T).sum(2))
-            assert relative_error(found[first : first + count + guessed], expected) < roundings(2, dtype)
+            assert relative_error(found[first : first + count + draft_count], expected) < roundings(2, dtype)
             assert torch.equal(recent[slot], inputs[count : count + width - 1])
         assert torch.equal(recent[2], before[2])
 
@@ -272,28 +275,28 @@ def test_the_convolution_goes_on_from_the_recent_inputs(width, spans, noise, dty
     [(24, 40, False, SPANS), (128, 16, True, SPANS), (24, 16, False, DRAFTS)],
 )
 def test_the_delta_rule_in_steps_and_in_chunks(key_dim, value_dim, repeating, spans, noise, dtype):
-    """Against transformers' token-by-token form. A repeated key that hardly decays is the hard case for chunks."""
+    """Against transformers' token-by-token version. A repeated key that hardly decays is the hard case for chunks."""
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-    qkv, controls = noise(74, 4 * key_dim + 4 * value_dim), noise(74, 8)
+    qkv, gates = noise(74, 4 * key_dim + 4 * value_dim), noise(74, 8)
     decay, before = Decay(-torch.rand(4) * 2, torch.randn(4)), stale(torch.randn(5, 4, key_dim, value_dim))
     if repeating:
-        qkv[:, : 4 * key_dim], controls[:, :4], controls[:, 4:] = qkv[0, : 4 * key_dim].clone(), 6, -8
+        qkv[:, : 4 * key_dim], gates[:, :4], gates[:, 4:] = qkv[0, : 4 * key_dim].clone(), 6, -8
     q, k, v = qkv.float().split([2 * key_dim, 2 * key_dim, 4 * value_dim], dim=1)
     q, k = (part.view(74, 2, -1).repeat_interleave(2, dim=1) for part in (q, k))
-    log_decay = decay.rates * torch.nn.functional.softplus(controls[:, 4:].float() + decay.biases)
+    log_decay = decay.rates * torch.nn.functional.softplus(gates[:, 4:].float() + decay.biases)
 
     def expected(first, count, slot):
-        own = (x[None, first : first + count] for x in (q, k, v.view(74, 4, -1), log_decay, controls[:, :4].sigmoid()))
+        own = (x[None, first : first + count] for x in (q, k, v.view(74, 4, -1), log_decay, gates[:, :4].sigmoid()))
         return torch_recurrent_gated_delta_rule(
             *own, initial_state=before[None, slot].nan_to_num(), output_final_state=True, use_qk_l2norm_in_kernel=True
         )
 
     for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
         matrices, given = before.clone(), torch.tensor(spans, dtype=torch.int32)
-        found = kernels.delta_rule(qkv, controls, decay, matrices, given, spans is SPANS)
-        for first, count, slot, _, guessed in spans[:-1]:
-            out, state = expected(first, count + guessed, slot)[0], expected(first, count, slot)[1]
-            assert relative_error(found[first : first + count + guessed], out[0].flatten(1)) < roundings(10, dtype)
+        found = kernels.delta_rule(qkv, gates, decay, matrices, given, spans is SPANS)
+        for first, count, slot, _, draft_count in spans[:-1]:
+            out, state = expected(first, count + draft_count, slot)[0], expected(first, count, slot)[1]
+            assert relative_error(found[first : first + count + draft_count], out[0].flatten(1)) < roundings(10, dtype)
             assert relative_error(matrices[slot], state[0]) < roundings(10, dtype)
         assert torch.equal(matrices[2], before[2])

@@ -126,8 +126,8 @@ def test_kernels_that_were_asked_for_must_be_there(install):
         load(MODELS / "tiny-gptq", kernels="exllamav2")
 
 
-@pytest.mark.parametrize("family", ["humming", "exllamav2"])
-def test_the_libraries_decline_what_is_more_than_gptq(family, install, caplog):
+@pytest.mark.parametrize("backend", ["humming", "exllamav2"])
+def test_the_libraries_decline_what_is_more_than_gptq(backend, install, caplog):
     install("humming", layer=SimpleNamespace())
     install("humming.layer", HummingLayer=HummingLayer)
     install("humming.tune", get_heuristics_config=lambda config, shape_m: {})
@@ -135,13 +135,14 @@ def test_the_libraries_decline_what_is_more_than_gptq(family, install, caplog):
     run = matrix(32, (4, 32, 256, True)).runs[0]
     run = replace(run, zeros=run.zeros.clamp(min=1))
     wide, tiny = (Quantized((replace(run, scales=run.scales.bfloat16() * by),), None) for by in (1, 1e-7))
-    matmuls = chooser([family, "torch"], PaddingGPU())
+    matmuls = chooser([backend, "torch"], PaddingGPU())
     for part in of_type("Q4_K", 32, 256), of_type("Q4_1", 32, 256), of_type("NF4", 32, 256), tiny:
         matmuls.build([part])
     assert matmuls.used == {"torch": 4} and "minimums, block scales or a codebook" in caplog.text
-    matmuls.build([grid := of_type("IQ2_XS", 32, 256)])
+    grid = of_type("IQ2_XS", 32, 256)
+    matmuls.build([grid])
     assert matmuls.used == {"torch": 5} and "runs" not in vars(grid), "it was decoded to 8 bits"
     matmuls.build([wide])
     (probe,) = matmuls.probes.values()
-    assert probe.family == family
+    assert probe.family == backend
     probe.run()

@@ -125,24 +125,24 @@ def test_one_launch_serves_matrices_whose_runs_differ(tokens, tuned_device):
 
 @pytest.mark.parametrize("name", ["Q2_K", "IQ1_M"])
 def test_a_matrix_that_is_repacked_in_slices(name, tuned_device, monkeypatch):
-    monkeypatch.setattr(repack, "_SLICE_WEIGHTS", 32 * 256)
+    monkeypatch.setattr(repack, "SLICE_WEIGHTS", 32 * 256)
     with tuned_device.torch:
         assert error_of([of_type(name, 72, 256)], tuned_device, 9) < 1e-3
 
 
 @pytest.mark.parametrize(
-    ("change", "objection"),
+    ("change", "reason"),
     [
         (lambda run: replace(run, group_size=8, scales=run.scales.repeat(2, 1)), "256 rows of 2 bits in groups of 8"),
         (lambda run: replace(run, scales=run.scales + 16), "scales and minimums of more than 4 bits"),
     ],
 )
-def test_a_matrix_that_a_family_cannot_run_goes_to_the_next_with_a_warning(change, objection, tuned_device, caplog):
+def test_a_matrix_that_a_backend_cannot_run_goes_to_the_next_with_a_warning(change, reason, tuned_device, caplog):
     with tuned_device.torch:
         matmuls = chooser(["triton", "torch"], tuned_device)
         matmuls.build([Quantized((change(of_type("Q2_K", 16, 256).runs[0]),), None)])
     assert matmuls.used == {"torch": 1}
-    assert "triton's kernels are not used where" in caplog.text and objection in caplog.text
+    assert "triton's kernels are not used where" in caplog.text and reason in caplog.text
 
 
 def slab_bytes(tensors):

@@ -51,14 +51,14 @@ def random_routes(tokens, count=COUNT):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("family", ["cpu", "dequantized", "torch"])
-def test_on_a_cpu(family, stack):
+@pytest.mark.parametrize("backend", ["cpu", "dequantized", "torch"])
+def test_on_a_cpu(backend, stack):
     projections, bias, routes = STACKS[stack](), torch.randn(COUNT, 2 * WIDTH), random_routes(5)
-    matmuls = chooser([family], Device(), torch.float32, precise=True)
+    matmuls = chooser([backend], Device(), torch.float32, precise=True)
     matmul = matmuls.build_experts(projections, COUNT, bias)
     for x in torch.randn(5, INPUTS), torch.randn(10, INPUTS):
         assert relative_error(matmul(x, routes), by_formula(projections, bias, x, routes)) < 1e-3
-    assert matmuls.capturable == (family == "cpu")  # the others read the routes on the host
+    assert matmuls.capturable == (backend == "cpu")  # the others read the routes on the host
 
 
 @pytest.mark.parametrize(("stack", "tokens"), [*((stack, 1) for stack in STACKS), ("16-bit", 70), ("MXFP4", 9)])
@@ -74,14 +74,14 @@ def test_grouped_matmuls(stack, tokens, tuned_device):
 
 @pytest.mark.parametrize("chosen", [[[-1, -1]], [[-1, 2]], [[3, 0], [-1, -1], [0, 1]] + [[-1, -1]] * 9])
 @pytest.mark.parametrize(
-    ("family", "stack"), [("triton", "16-bit"), ("triton", "one order for both"), ("torch", "MXFP4")]
+    ("backend", "stack"), [("triton", "16-bit"), ("triton", "one order for both"), ("torch", "MXFP4")]
 )
-def test_slots_without_an_expert_are_skipped(family, stack, chosen, tuned_device):
+def test_slots_without_an_expert_are_skipped(backend, stack, chosen, tuned_device):
     with tuned_device.torch:
         projections, bias = STACKS[stack](), torch.randn(COUNT, 2 * WIDTH)
         routes = Routes(torch.tensor(chosen).int(), torch.ones(len(chosen), 2))
         x, routed = torch.randn(len(chosen), INPUTS).half(), routes.experts.flatten() >= 0
-        found = chooser([family], tuned_device).build_experts(projections, COUNT, bias)(x, routes)
+        found = chooser([backend], tuned_device).build_experts(projections, COUNT, bias)(x, routes)
         expected = by_formula(projections, bias, x, routes)
     assert found.shape == expected.shape
     torch.testing.assert_close(found[routed].float(), expected[routed], rtol=0.01, atol=0.03)

@@ -72,36 +72,36 @@ def test_the_kernel_makes_the_references_draws_and_leaves_the_same_state(tuned_d
         logits = (torch.randn(len(changes) + 1, 5000) * 16).round().to(dtype) / 8  # full of ties
         logits[:, 7] = -math.inf
         rows = [*reversed(range(len(changes))), -1]
-        for place in range(4):
-            assert draw(triton_kernels(8), logits, ours, rows, place) == draw(
-                REFERENCE_KERNELS, logits, theirs, rows, place
+        for position in range(4):
+            assert draw(triton_kernels(8), logits, ours, rows, position) == draw(
+                REFERENCE_KERNELS, logits, theirs, rows, position
             )
         torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("vocabulary", [33, 5000])
-@pytest.mark.parametrize("cut", [{"top_k": 1}, {"min_p": 0.5}])
-def test_a_penalty_is_written_only_once_every_warp_has_read_the_score(cut, vocabulary, tuned_device, dtype):
-    """Only compiled code has warps. The penalty puts the one token that the cut keeps below the cut."""
+@pytest.mark.parametrize("limit", [{"top_k": 1}, {"min_p": 0.5}])
+def test_a_penalty_is_written_only_once_every_warp_has_read_the_score(limit, vocabulary, tuned_device, dtype):
+    """Only compiled code has warps. The penalty puts the one token that the filter keeps below its threshold."""
     with tuned_device.torch:
         logits = torch.zeros(1, vocabulary, dtype=dtype)
         logits[0, 0] = 12
-        state = state_for([PLAIN._replace(presence=1, adjusted=True, **cut)], vocabulary)
+        state = state_for([PLAIN._replace(presence=1, adjusted=True, **limit)], vocabulary)
         assert draw(triton_kernels(8), logits, state) == [0]
         assert state.offsets[0].tolist() == [-1] + [0] * (vocabulary - 1)
 
 
 @pytest.mark.parametrize("spread", ["even", "in one group", "all tied", "mostly masked"])
-def test_the_shortlist_holds_all_that_a_cut_keeps(spread, tuned_device):
-    cuts = [{"top_k": 20}, {"top_k": 140, "top_p": 0.8}, {"top_k": 3000}, {"top_p": 0.3}, {"min_p": 0.6}]
+def test_the_shortlist_holds_all_that_a_filter_keeps(spread, tuned_device):
+    limits = [{"top_k": 20}, {"top_k": 140, "top_p": 0.8}, {"top_k": 3000}, {"top_p": 0.3}, {"min_p": 0.6}]
     with tuned_device.torch:
         torch.manual_seed(0)
-        logits = torch.randn(len(cuts), 5000).half() * (spread != "all tied")
+        logits = torch.randn(len(limits), 5000).half() * (spread != "all tied")
         if spread == "in one group":
             logits[:, -8:] += 5
         if spread == "mostly masked":
             logits[:, 10:-3] = -math.inf
-        states = [state_for([PLAIN._replace(temperature=2, **cut) for cut in cuts], 5000) for _ in range(2)]
+        states = [state_for([PLAIN._replace(temperature=2, **limit) for limit in limits], 5000) for _ in range(2)]
         assert draw(triton_kernels(8), logits, states[0]) == draw(REFERENCE_KERNELS, logits, states[1])
 
 

@@ -18,31 +18,31 @@ class Wrapper:
         self.seconds, self.ran, self.timed = seconds, [], []
 
     def __call__(self, key="key", device=CPU):
-        tuned(device, key, tuple(self.seconds), self._run)
+        tuned(device, key, tuple(self.seconds), self.run_shape)
         return self.ran[-1]
 
-    def _run(self, shape):
+    def run_shape(self, shape):
         self.ran.append(shape)
         if shape == "too_big":
             raise RuntimeError("out of shared memory")
         return torch.ones(3) * (2 if shape == "wrong" else 1)
 
-    def _time(self, job):
+    def timer(self, job):
         job()
         self.timed.append(self.ran[-1])
         return self.seconds[self.ran[-1]]
 
     def restart(self, file):
         """The tuner of a new process."""
-        tuning._choices.clear()
+        tuning.forget_choices()
         self.ran, self.timed = [], []
-        return Tuner(CPU, file, self._time, require_agreement)
+        return Tuner(CPU, file, self.timer, require_agreement)
 
 
 @pytest.fixture
 def file(tmp_path):
     yield tmp_path / "gpu" / "tuning.json"
-    tuning._choices.clear()
+    tuning.forget_choices()
 
 
 def test_the_fastest_shape_is_timed_once_and_kept_for_the_next_start(file):

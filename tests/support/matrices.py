@@ -77,7 +77,7 @@ def of_type(name, outputs, inputs, scale=1e-3):
     return Quantized((run,), None)
 
 
-def chooser(families, device, dtype=torch.float16, keep=None, precise=False):
+def chooser(backends, device, dtype=torch.float16, keep=None, precise=False):
     keep = keep or (lambda tensor: tensor.to(device.torch, copy=True, memory_format=torch.contiguous_format))
     target = Target(device.torch, dtype, device.processors, device.capability, keep, precise)
-    return MatmulChooser(families, "auto", target)
+    return MatmulChooser(backends, "auto", target)

@@ -1,4 +1,4 @@
-// Norms, gates, RoPE and attention in float32. Their twins say what they do. Widths are multiples of 16.
+// Norms, gates, RoPE and attention in float32. The references in ops/reference say what they do. Widths are multiples of 16.
 #include "vectors.h"
 
 enum { PAGE = 16, TOGETHER = 8, PEAK_CODE = 127 };  // PAGE is PAGE_TOKENS
@@ -8,8 +8,8 @@ INLINE void normalize(const float *x, const float *weight, float eps, long width
     if (!weight) return (void)memcpy(out, x, width * sizeof *x);
     floats squares = {0};
     for (long i = 0; i < width; i += LANES) squares += AT(x + i) * AT(x + i);
-    float gain = 1 / sqrtf(sum_of(squares) / width + eps);
-    for (long i = 0; i < width; i += LANES) AT(out + i) = AT(x + i) * gain * AT(weight + i);
+    float scale = 1 / sqrtf(sum_of(squares) / width + eps);
+    for (long i = 0; i < width; i += LANES) AT(out + i) = AT(x + i) * scale * AT(weight + i);
 }
 
 typedef struct { long threads; float *x, *residual, *weight, *out; long tokens, width; double eps; } Norm;
@@ -21,7 +21,7 @@ static void norm_token(const void *job, long token) {
     normalize(total, n->weight, n->eps, n->width, n->out + token * n->width);
 }
 
-int add_norm(const Norm *n) { return spread(norm_token, n, n->tokens, n->threads, n->tokens * n->width / 2), 0; }
+int add_norm(const Norm *n) { return parallel_for(norm_token, n, n->tokens, n->threads, n->tokens * n->width / 2), 0; }
 
 enum { SILU, GELU, SIGMOID, CLAMPED };
 typedef struct {
@@ -47,9 +47,9 @@ static void gate_token(const void *job, long token) {
     if (g.order) EACH(i, g.width) out[i] = unordered[g.order[i]];
 }
 
-int activate(const Gate *g) { return spread(gate_token, g, g->tokens, g->threads, g->tokens * g->width), 0; }
+int activate(const Gate *g) { return parallel_for(gate_token, g, g->tokens, g->threads, g->tokens * g->width), 0; }
 
-// Keys, then values: floats, or with peaks int8.
+// A paged KV cache. Keys, then values: floats, or with peaks int8.
 typedef struct { void *parts[2]; float *peaks[2]; int32_t *rows, *positions, *table; long table_stride, kv_heads, dim; } Pages;
 
 INLINE long slot_at(const Pages *p, long token, long kv_head, long position) {
@@ -65,23 +65,23 @@ INLINE void store(const Pages *p, int part, long slot, const float *x) {
     EACH(i, p->dim) ((int8_t *)p->parts[part])[slot * p->dim + i] = lrintf(x[i] * (PEAK_CODE / MAX(peak, 1e-30f)));
 }
 
-// LANES slots as floats, in place or in `spare`.
-INLINE const float *load(const Pages *p, int part, long slot, float *spare) {
+// LANES slots as floats, in place or in `scratch`.
+INLINE const float *load(const Pages *p, int part, long slot, float *scratch) {
     const char *at = p->parts[part];
     long dim = p->dim;
     if (!p->peaks[part]) return (const float *)at + slot * dim;
     EACH(key, LANES) for (long i = 0; i < dim; i += LANES) {
         const void *from = at + (slot + key) * dim + i;
         floats codes = V(cvtepi32_ps)(V(cvtepi8_epi32)(LANES == 16 ? _mm_loadu_si128(from) : _mm_loadl_epi64(from)));
-        AT(spare + key * dim + i) = codes * (p->peaks[part][slot + key] * (1.0f / PEAK_CODE));
+        AT(scratch + key * dim + i) = codes * (p->peaks[part][slot + key] * (1.0f / PEAK_CODE));
     }
-    return spare;
+    return scratch;
 }
 
 typedef struct { float *data; long token_stride, head_stride; float *norm; } Heads;
 typedef struct { long threads; Pages pages; Heads heads[3]; float *rotation, *out; long tokens, count, pairs; double eps; } Rope;
 
-static void turn_token(const void *job, long token) {
+static void rope_token(const void *job, long token) {
     const Rope *r = job;
     const Pages *p = &r->pages;
     const float *cosines = r->rotation + 2 * token * r->pairs, *sines = cosines + r->pairs;
@@ -100,14 +100,14 @@ static void turn_token(const void *job, long token) {
     }
 }
 
-int rope_store(const Rope *r) { return spread(turn_token, r, r->tokens, r->threads, r->tokens * r->count * r->pages.dim), 0; }
+int rope_store(const Rope *r) { return parallel_for(rope_token, r, r->tokens, r->threads, r->tokens * r->count * r->pages.dim), 0; }
 
 typedef struct { long threads; Pages pages; float *queries, *sinks, *out; int32_t *horizons; long tokens, heads, window; double scale; } Attention;
 // So far, the sums of e^(score - top). Of the latest LANES slots, their weights and what the earlier ones keep.
 typedef struct { floats totals, weights, kept; float top; } Softmax;
 
 // These two take one query over the slots `from` to `to` of LANES. The others may hold NaN.
-INLINE void weigh(const float *query, const float *keys, long dim, int from, int to, float scale, Softmax *s) {
+INLINE void update_softmax(const float *query, const float *keys, long dim, int from, int to, float scale, Softmax *s) {
     floats dots[LANES] = {0};
     for (long i = 0; i < dim; i += LANES) UNROLLED(key, LANES) dots[key] += AT(query + i) * AT(keys + key * dim + i);
     UNROLLED(i, LANES - 1) dots[i] = fold(dots[2 * i % LANES], dots[(2 * i + 1) % LANES]);
@@ -122,7 +122,7 @@ INLINE void weigh(const float *query, const float *keys, long dim, int from, int
     s->totals = s->totals * kept + s->weights, s->kept = kept;
 }
 
-INLINE void blend(const float *values, long dim, int from, int to, const Softmax s, float *out) {
+INLINE void add_values(const float *values, long dim, int from, int to, const Softmax s, float *out) {
     for (long i = 0; i < dim; i += LANES) {
         floats sums[2] = {AT(out + i) * s.kept};
         UNROLLED(key, LANES) if (from <= key && key < to) sums[key % 2] += s.weights[key] * AT(values + key * dim + i);
@@ -138,7 +138,7 @@ static void attend_tokens(const void *job, long item) {
     if (first % TOGETHER && p->rows[first] == p->rows[first - 1]) return;
     long count = 0, oldest = INT32_MAX, newest = 0, bytes = p->peaks[0] ? dim : 4 * dim, lines = (LANES * bytes / 64 - 1) / group + 1;
     Softmax states[TOGETHER][group];
-    float spare[2][LANES * dim];
+    float scratch[2][LANES * dim];
 #define HEAD(tensor, t, h) (tensor + ((first + t) * a.heads + kv_head * group + h) * dim)
     do {
         oldest = MIN(oldest, MAX(0, p->positions[first + count] + 1 - a.window)), newest = MAX(newest, a.horizons[first + count]);
@@ -147,16 +147,16 @@ static void attend_tokens(const void *job, long item) {
     } while ((first + ++count) % TOGETHER && first + count < a.tokens && p->rows[first + count] == p->rows[first]);
     for (long start = oldest / LANES * LANES; start <= newest; start += LANES) {
         long slot = slot_at(p, first, kv_head, start), next = slot_at(p, first, kv_head, MIN(start + LANES, newest));
-        const float *keys = load(p, 0, slot, spare[0]), *values = load(p, 1, slot, spare[1]);
-        // All queries are weighed before any is blended, so that none waits for its exponential.
+        const float *keys = load(p, 0, slot, scratch[0]), *values = load(p, 1, slot, scratch[1]);
+        // All queries get their softmax weights before any reads the values, so that none waits for its exponential.
         UNROLLED(part, 2) EACH(t, count) {
             long from = MAX(0, p->positions[first + t] + 1 - a.window - start), to = MIN(LANES, a.horizons[first + t] + 1 - start);
             EACH(h, group) {
-                // The processor cannot guess the next page. Asking for all of it at once would stall, so each head asks for a share.
+                // The processor cannot predict the next page. Asking for all of it at once would stall, so each head asks for a share.
                 if (!t) EACH(i, lines) __builtin_prefetch((char *)p->parts[part] + next * bytes + 64 * (h * lines + i), 0, 2);
                 UNROLLED(whole, 2) if (from < to && whole == (to - from == LANES)) {
-                    if (part) blend(values, dim, whole ? 0 : from, whole ? LANES : to, states[t][h], HEAD(a.out, t, h));
-                    else weigh(HEAD(a.queries, t, h), keys, dim, whole ? 0 : from, whole ? LANES : to, a.scale, &states[t][h]);
+                    if (part) add_values(values, dim, whole ? 0 : from, whole ? LANES : to, states[t][h], HEAD(a.out, t, h));
+                    else update_softmax(HEAD(a.queries, t, h), keys, dim, whole ? 0 : from, whole ? LANES : to, a.scale, &states[t][h]);
                 }
             }
         }
@@ -164,4 +164,4 @@ static void attend_tokens(const void *job, long item) {
     EACH(t, count) EACH(h, group) for (long i = 0; i < dim; i += LANES) AT(HEAD(a.out, t, h) + i) /= sum_of(states[t][h].totals);
 }
 
-int attend(const Attention *a) { return spread(attend_tokens, a, a->tokens * a->pages.kv_heads, a->threads, INT32_MAX), 0; }
+int attend(const Attention *a) { return parallel_for(attend_tokens, a, a->tokens * a->pages.kv_heads, a->threads, INT32_MAX), 0; }

@@ -1,4 +1,7 @@
-"""Calls the C kernels other than matmuls. They take float32 in multiples of 16, and leave the rest to torch."""
+"""Calls the C kernels other than matmuls. They take float32 in multiples of 16, and leave the rest to the references.
+
+Each call lists its arguments in the order of the kernel's struct in C.
+"""
 
 import logging
 from dataclasses import replace
@@ -9,7 +12,7 @@ from torch import Tensor
 from batching.layers.specs import Activation
 from batching.logs import WarnOnce
 from batching.ops.batch import Batch, LayerCache
-from batching.ops.cpu.calls import address, function, room
+from batching.ops.cpu.calls import address, function, new_output
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import Choice, Factors
@@ -18,117 +21,167 @@ from batching.ops.reference.rope import HeadNorms, Projected
 
 log = logging.getLogger(__name__)
 
-_ACTIVATIONS = {"silu": 0, "gelu": 1, "sigmoid": 2, "clamped": 3}
-
-
-def _pages(cache: LayerCache, batch: Batch) -> tuple[int, ...]:
-    places = batch.rows.data_ptr(), batch.positions.data_ptr(), batch.page_table.data_ptr(), batch.page_table.stride(0)
-    return *map(address, cache), *places, batch.kv_heads, cache.keys.shape[3]
+ACTIVATION_CODES = {"silu": 0, "gelu": 1, "sigmoid": 2, "clamped": 3}  # as in layers.c
 
 
 def cpu_kernels() -> Kernels:
-    norm, gates = function("add_norm", 6, 1), function("activate", 11, 2)
-    rope, attention = function("rope_store", 27, 1), function("attend", 17, 1)
-    low_rank = function("adapt", 15)
-    convolution, recurrence = function("convolve", 10), function("delta_rule", 13)
-    router, mixer = function("route", 9), function("combine", 9)
-    warn_once = WarnOnce(log)
+    kernels = _CKernels()
+    return replace(
+        REFERENCE_KERNELS,
+        add_norm=kernels.add_norm,
+        activate=kernels.activate,
+        rope_store=kernels.rope_store,
+        attend=kernels.attend,
+        adapt=kernels.adapt,
+        convolve=kernels.convolve,
+        delta_rule=kernels.delta_rule,
+        route=kernels.route,
+        combine=kernels.combine,
+    )
 
-    def suits(x: Tensor) -> bool:
-        if x.dtype is torch.float32 and not x.shape[-1] % 16:
+
+class _CKernels:
+    """_CKernels hold the bound C functions, and pass tensors to them as addresses and sizes."""
+
+    def __init__(self) -> None:
+        self._add_norm = function("add_norm", integers=6, floats=1)
+        self._activate = function("activate", integers=11, floats=2)
+        self._rope_store = function("rope_store", integers=27, floats=1)
+        self._attend = function("attend", integers=17, floats=1)
+        self._adapt = function("adapt", integers=15)
+        self._convolve = function("convolve", integers=10)
+        self._delta_rule = function("delta_rule", integers=13)
+        self._route = function("route", integers=9)
+        self._combine = function("combine", integers=9)
+        self._warn_once = WarnOnce(log)
+
+    def _supports(self, x: Tensor) -> bool:
+        if x.dtype is torch.float32 and x.shape[-1] % 16 == 0:
             return x.stride(-1) == 1 and not x.requires_grad
         rows = f"rows of {x.shape[-1]} in {x.dtype}"
-        warn_once(f"SLOW PATH: plain torch takes {rows}. The CPU's kernels take float32 in multiples of 16.")
+        self._warn_once(f"SLOW PATH: plain torch takes {rows}. The CPU's kernels take float32 in multiples of 16.")
         return False
 
-    def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
-        if not (suits(x) and x.is_contiguous() and (residual is None or residual.is_contiguous())):
+    def add_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
+        is_contiguous = x.is_contiguous() and (residual is None or residual.is_contiguous())
+        if not (self._supports(x) and is_contiguous):
             return REFERENCE_KERNELS.add_norm(x, residual, weight, eps, order)
-        out, width = room(*x.shape), x.shape[-1]
-        norm(x.data_ptr(), address(residual), weight.data_ptr(), out.data_ptr(), x.numel() // width, width, eps)
+        out = new_output(*x.shape)
+        width = x.shape[-1]
+        tokens = x.numel() // width
+        self._add_norm(x.data_ptr(), address(residual), weight.data_ptr(), out.data_ptr(), tokens, width, eps)
         return out if order is None else out.index_select(1, order)
 
-    def activate(gate: Tensor, up: Tensor, activation: Activation, order: Tensor | None) -> Tensor:
-        heads = gate if gate.dim() == 3 and not gate.shape[2] % 16 else gate.flatten(1)[:, None]
-        if not (suits(heads) and suits(up)):
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation, order: Tensor | None) -> Tensor:
+        has_whole_heads = gate.dim() == 3 and gate.shape[2] % 16 == 0
+        gate_heads = gate if has_whole_heads else gate.flatten(1)[:, None]
+        if not (self._supports(gate_heads) and self._supports(up)):
             return REFERENCE_KERNELS.activate(gate, up, activation, order)
-        out, (kind, sharpness, limit) = room(*up.shape), activation
-        sizes = *up.shape, heads.shape[2], *heads.stride()[:2], up.stride(0)
-        gates(*map(address, (heads, up, out, order)), *sizes, _ACTIVATIONS[kind], sharpness, limit)
+        out = new_output(*up.shape)
+        addresses = map(address, (gate_heads, up, out, order))
+        sizes = *up.shape, gate_heads.shape[2]
+        strides = gate_heads.stride(0), gate_heads.stride(1), up.stride(0)
+        code = ACTIVATION_CODES[activation.kind]
+        self._activate(*addresses, *sizes, *strides, code, activation.sharpness, activation.limit)
         return out
 
-    def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
-        if not suits(heads.queries):
+    def rope_store(
+        self, heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        if not self._supports(heads.queries):
             return REFERENCE_KERNELS.rope_store(heads, rotation, norms, cache, batch)
-        out, rotation = room(*heads.queries.shape), rotation.contiguous()
-        fields = [*_pages(cache, batch)]
-        for part, weight in zip(heads, norms[:3], strict=True):
-            fields += (0, 0, 0, 0) if part is None else (part.data_ptr(), *part.stride()[:2], address(weight))
-        rope(*fields, rotation.data_ptr(), out.data_ptr(), *out.shape[:2], rotation.shape[2], norms.eps)
+        out = new_output(*heads.queries.shape)
+        rotation = rotation.contiguous()
+        tokens, query_heads, _ = out.shape
+        self._rope_store(
+            *_pages_struct(cache, batch),
+            *_heads_struct(heads.queries, norms.queries),
+            *_heads_struct(heads.keys, norms.keys),
+            *_heads_struct(heads.values, norms.values),
+            rotation.data_ptr(),
+            out.data_ptr(),
+            tokens,
+            query_heads,
+            rotation.shape[2],
+            norms.eps,
+        )
         return out
 
-    def attend(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
-        if not suits(queries):
+    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
+        if not self._supports(queries):
             return REFERENCE_KERNELS.attend(queries, cache, batch, scale, sinks)
-        (tokens, heads, dim), queries = queries.shape, queries.contiguous()
-        out, horizons = room(tokens, heads * dim), batch.positions if batch.horizons is None else batch.horizons
-        tensors = queries.data_ptr(), address(sinks), out.data_ptr(), horizons.data_ptr()
-        attention(*_pages(cache, batch), *tensors, tokens, heads, batch.window, scale)
+        queries = queries.contiguous()
+        tokens, heads, head_dim = queries.shape
+        out = new_output(tokens, heads * head_dim)
+        horizons = batch.positions if batch.horizons is None else batch.horizons
+        addresses = queries.data_ptr(), address(sinks), out.data_ptr(), horizons.data_ptr()
+        self._attend(*_pages_struct(cache, batch), *addresses, tokens, heads, batch.window, scale)
         return out
 
-    def adapt(x: Tensor, out: Tensor, factors: Factors, choice: Choice, *widths: int) -> None:
-        if not suits(x):
-            REFERENCE_KERNELS.adapt(x, out, factors, choice, *widths)
+    def adapt(self, x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) -> None:
+        if not self._supports(x):
+            REFERENCE_KERNELS.adapt(x, out, lora, mapping, *widths)
             return
-        projections = factors.down.unbind(1), factors.up.split(widths, 2), out.split(widths, 1)
-        for down, up, part in zip(*projections, strict=True):
-            sizes = len(x), len(choice.slots), x.shape[1], part.shape[1]
-            strides = x.stride(0), down.stride(0), up.stride(1), part.stride(0)
-            low_rank(*map(address, (x, down, up, part, *choice)), *sizes, *strides)
+        projections = zip(lora.down.unbind(1), lora.up.split(widths, 2), out.split(widths, 1), strict=True)
+        for down, up, own_out in projections:
+            addresses = map(address, (x, down, up, own_out, *mapping))
+            sizes = len(x), len(mapping.slots), x.shape[1], own_out.shape[1]
+            strides = x.stride(0), down.stride(0), up.stride(1), own_out.stride(0)
+            self._adapt(*addresses, *sizes, *strides)
 
-    def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
-        if not suits(x):
+    def convolve(self, x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
+        if not self._supports(x):
             return REFERENCE_KERNELS.convolve(x, weight, recent, spans)
-        out, sizes = room(*x.shape), (len(spans), len(x), x.stride(0), x.shape[1], recent.shape[1])
-        convolution(*map(address, (x, weight, recent, out, spans)), *sizes)
+        tokens, channels = x.shape
+        out = new_output(tokens, channels)
+        addresses = map(address, (x, weight, recent, out, spans))
+        self._convolve(*addresses, len(spans), tokens, x.stride(0), channels, recent.shape[1])
         return out
 
     def delta_rule(
-        qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, spans: Tensor, prompts: bool
+        self, qkv: Tensor, gates: Tensor, decay: Decay, states: Tensor, spans: Tensor, has_prefill: bool
     ) -> Tensor:
-        _, heads, key_dim, value_dim = matrices.shape
-        if not (suits(qkv[:, -value_dim:]) and qkv.is_contiguous() and controls.is_contiguous()):
-            return REFERENCE_KERNELS.delta_rule(qkv, controls, decay, matrices, spans, prompts)
-        out, key_heads = room(len(qkv), heads * value_dim), (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-        sizes = len(spans), len(qkv), key_heads, key_dim, heads, value_dim
-        recurrence(*map(address, (qkv, controls, *decay, matrices, out, spans)), *sizes)
+        _, heads, key_dim, value_dim = states.shape
+        if not (self._supports(qkv[:, -value_dim:]) and qkv.is_contiguous() and gates.is_contiguous()):
+            return REFERENCE_KERNELS.delta_rule(qkv, gates, decay, states, spans, has_prefill)
+        out = new_output(len(qkv), heads * value_dim)
+        key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+        addresses = map(address, (qkv, gates, *decay, states, out, spans))
+        self._delta_rule(*addresses, len(spans), len(qkv), key_heads, key_dim, heads, value_dim)
         return out
 
-    def route(logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None) -> Routes:
         if logits.dtype is not torch.float32:
-            return REFERENCE_KERNELS.route(logits, top_k, renormalize, gains)
-        routes = Routes(room(len(logits), top_k).view(torch.int32), room(len(logits), top_k))
-        router(*map(address, (logits, gains, *routes)), *logits.shape, logits.stride(0), top_k, renormalize)
-        return routes
+            return REFERENCE_KERNELS.route(logits, top_k, renormalize, expert_scales)
+        tokens, expert_count = logits.shape
+        experts = new_output(tokens, top_k).view(torch.int32)
+        weights = new_output(tokens, top_k)
+        addresses = map(address, (logits, expert_scales, experts, weights))
+        self._route(*addresses, tokens, expert_count, logits.stride(0), top_k, renormalize)
+        return Routes(experts, weights)
 
-    def combine(slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
-        if not suits(slots):
+    def combine(self, slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+        if not self._supports(slots):
             return REFERENCE_KERNELS.combine(slots, routes, shared, shared_gate)
-        out = room(len(routes.weights), slots.shape[1])
-        shared, gate_stride = (None, 0) if shared_gate is None else (shared, shared_gate.stride(0))
-        sizes = *routes.weights.shape, slots.shape[1], gate_stride
-        mixer(*map(address, (slots, routes.weights, shared, shared_gate, out)), *sizes)
+        tokens, top_k = routes.weights.shape
+        width = slots.shape[1]
+        out = new_output(tokens, width)
+        if shared_gate is None:
+            shared = None
+        gate_stride = 0 if shared_gate is None else shared_gate.stride(0)
+        addresses = map(address, (slots, routes.weights, shared, shared_gate, out))
+        self._combine(*addresses, tokens, top_k, width, gate_stride)
         return out
 
-    return replace(
-        REFERENCE_KERNELS,
-        add_norm=add_norm,
-        activate=activate,
-        rope_store=rope_store,
-        attend=attend,
-        adapt=adapt,
-        convolve=convolve,
-        delta_rule=delta_rule,
-        route=route,
-        combine=combine,
-    )
+
+def _pages_struct(cache: LayerCache, batch: Batch) -> tuple[int, ...]:
+    """`Pages` in layers.c."""
+    addresses = map(address, (*cache, batch.rows, batch.positions, batch.page_table))
+    return *addresses, batch.page_table.stride(0), batch.kv_heads, cache.keys.shape[3]
+
+
+def _heads_struct(heads: Tensor | None, norm_weight: Tensor | None) -> tuple[int, ...]:
+    """`Heads` in layers.c."""
+    if heads is None:
+        return 0, 0, 0, 0
+    return heads.data_ptr(), heads.stride(0), heads.stride(1), address(norm_weight)

@@ -1,4 +1,4 @@
-// The matmul's driver. It groups rows by expert, rounds them, and shares panels of outputs among the threads.
+// The matmul's driver. It groups rows by expert, quantizes them, and shares panels of outputs among the threads.
 //
 // A row's result never depends on the other rows, so batching and chunking change no bit of it.
 #include "matmul.h"
@@ -10,7 +10,7 @@ enum { AS_FLOATS = 1, IN_8_BITS = 2, IN_15_BITS = 4 };
 typedef struct {
     Kernel *kernel;
     const void *matrix;
-    long form, first, outputs;  // `first` is its first output within the matrix
+    long format, first, outputs;  // the activations' format; `first` is its first output within the matrix
 } Projection;
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
     const float *bias;              // [experts, outputs], or null
 } Weights;
 
-// A slot is a row of the result. Without `experts` it is a token, and with them one token's visit to one expert.
+// A slot is a row of the result. Without `experts` it is a token, and with them a token paired with one expert.
 typedef struct {
     long threads;
     const Weights *weights;
@@ -31,11 +31,11 @@ typedef struct {
     long rows, slots;
 } Matmul;
 
-typedef struct { long expert, first, count; } Group;  // adjacent places, which make one band
+typedef struct { long expert, first, count; } Group;  // adjacent sorted slots, which make one band
 
 typedef struct {
     const Matmul *matmul;
-    long panels, forms;
+    long panels, formats;
     Group *groups;
     // By place, which is a slot's position once they are sorted by expert:
     long *slots, *group_of;
@@ -44,43 +44,43 @@ typedef struct {
     Chunk15 *in_15_bits;
 } Plan;
 
-// Rounding uses AVX2's vectors on any processor, as eight inputs are half a half.
-INLINE __m128 sums_of_halves(const __m256i whole[4]) {
-    __m256i sums = _mm256_hadd_epi32(_mm256_add_epi32(whole[0], whole[1]), _mm256_add_epi32(whole[2], whole[3]));
+// Quantizing uses AVX2's vectors on any processor, as eight inputs are a quarter of a chunk.
+INLINE __m128 sums_of_halves(const __m256i integers[4]) {
+    __m256i sums = _mm256_hadd_epi32(_mm256_add_epi32(integers[0], integers[1]), _mm256_add_epi32(integers[2], integers[3]));
     __m128i quarters = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
     return _mm_cvtepi32_ps(_mm_hadd_epi32(quarters, quarters));
 }
 
 // Leaves in `x` what was lost.
-INLINE void round_to_8_bits(__m256 x[4], Chunk8 *to) {
-    __m256 largest = largest_magnitude(x), gain = 127 / largest, scale = largest * (1.0f / 127);
-    __m256i whole[4];
-    UNROLLED(i, 4) whole[i] = _mm256_cvtps_epi32(x[i] * gain);
-    UNROLLED(i, 4) x[i] -= _mm256_cvtepi32_ps(whole[i]) * scale;
-    _mm256_storeu_si256((void *)to->quads, as_bytes(whole));
-    __m128 halves = sums_of_halves(whole);
+INLINE void quantize_to_8_bits(__m256 x[4], Chunk8 *to) {
+    __m256 largest = largest_magnitude(x), inverse_scale = 127 / largest, scale = largest * (1.0f / 127);
+    __m256i integers[4];
+    UNROLLED(i, 4) integers[i] = _mm256_cvtps_epi32(x[i] * inverse_scale);
+    UNROLLED(i, 4) x[i] -= _mm256_cvtepi32_ps(integers[i]) * scale;
+    _mm256_storeu_si256((void *)to->quads, as_bytes(integers));
+    __m128 halves = sums_of_halves(integers);
     to->scale = scale[0];
     to->sums[0] = halves[0] * scale[0];
     to->sums[1] = halves[1] * scale[0];
     to->sums[2] = (halves[0] + halves[1]) * scale[0];
 }
 
-INLINE void round_to_15_bits(const __m256 x[4], Chunk15 *to) {
-    __m256 largest = largest_magnitude(x), gain = LARGEST_15_BITS / largest;
-    __m256i whole[4];
-    UNROLLED(i, 4) whole[i] = _mm256_cvtps_epi32(x[i] * gain);
+INLINE void quantize_to_15_bits(const __m256 x[4], Chunk15 *to) {
+    __m256 largest = largest_magnitude(x), inverse_scale = LARGEST_15_BITS / largest;
+    __m256i integers[4];
+    UNROLLED(i, 4) integers[i] = _mm256_cvtps_epi32(x[i] * inverse_scale);
     UNROLLED(half, 2) {
-        __m256i pairs = _mm256_blend_epi16(whole[2 * half], _mm256_slli_epi32(whole[2 * half + 1], 16), 0xAA);
+        __m256i pairs = _mm256_blend_epi16(integers[2 * half], _mm256_slli_epi32(integers[2 * half + 1], 16), 0xAA);
         _mm256_storeu_si256((void *)(to->pairs + 8 * half), pairs);
     }
-    __m128 halves = sums_of_halves(whole);
+    __m128 halves = sums_of_halves(integers);
     to->scale = largest[0] * (1.0f / LARGEST_15_BITS);
     to->sums[0] = halves[0];
     to->sums[1] = halves[1];
     to->sums[2] = halves[0] + halves[1];
 }
 
-static void round_row(const void *job, long place) {
+static void quantize_row(const void *job, long place) {
     const Plan plan = *(const Plan *)job;
     const Weights w = *plan.matmul->weights;
     const Group group = plan.groups[plan.group_of[place]];
@@ -94,8 +94,8 @@ static void round_row(const void *job, long place) {
             else x[i] = _mm256_i32gather_ps(row, _mm256_loadu_si256((void *)(w.orders + group.expert * w.inputs + input)), 4);
         }
         long at = group.first * chunks + chunk * group.count + place - group.first;
-        if (plan.forms & IN_15_BITS) round_to_15_bits(x, plan.in_15_bits + at);
-        if (plan.forms & IN_8_BITS) EACH(term, w.terms) round_to_8_bits(x, plan.in_8_bits + at * w.terms + term);
+        if (plan.formats & IN_15_BITS) quantize_to_15_bits(x, plan.in_15_bits + at);
+        if (plan.formats & IN_8_BITS) EACH(term, w.terms) quantize_to_8_bits(x, plan.in_8_bits + at * w.terms + term);
     }
 }
 
@@ -113,7 +113,7 @@ static void multiply_panel(const void *job, long item) {
     }
     column += panel * PANEL;
 
-    long count = MIN(PANEL, projection->outputs - panel * PANEL), terms = projection->form == IN_8_BITS ? w->terms : 1;
+    long count = MIN(PANEL, projection->outputs - panel * PANEL), terms = projection->format == IN_8_BITS ? w->terms : 1;
     long earlier = group.first * (w->inputs / CHUNK);
     Band band = {group.count * terms, w->inputs, plan->rows + group.first, plan->in_8_bits + earlier * terms, plan->in_15_bits + earlier};
     floats totals[BAND][WIDE] __attribute__((aligned(64)));
@@ -144,7 +144,7 @@ static long group_slots(Plan *plan) {
             for (long place = begin; place < end; place++) plan->group_of[place] = groups;
             plan->groups[groups++] = (Group){expert, begin, end - begin};
         }
-        if (count) EACH(i, m->weights->projection_count) plan->forms |= m->weights->projections[expert * m->weights->projection_count + i].form;
+        if (count) EACH(i, m->weights->projection_count) plan->formats |= m->weights->projections[expert * m->weights->projection_count + i].format;
         next[expert] = first;
         first += count;
     }
@@ -169,12 +169,12 @@ int multiply(const Matmul *m) {
     };
     int failed = !(plan.groups && plan.slots && plan.group_of && plan.rows);
     long groups = failed ? 0 : group_slots(&plan);
-    if (plan.forms & IN_8_BITS) failed |= !(plan.in_8_bits = malloc(chunks * w->terms * sizeof(Chunk8)));
-    if (plan.forms & IN_15_BITS) failed |= !(plan.in_15_bits = malloc(chunks * sizeof(Chunk15)));
+    if (plan.formats & IN_8_BITS) failed |= !(plan.in_8_bits = malloc(chunks * w->terms * sizeof(Chunk8)));
+    if (plan.formats & IN_15_BITS) failed |= !(plan.in_15_bits = malloc(chunks * sizeof(Chunk15)));
     if (!failed) {
         EACH(i, w->projection_count) plan.panels += panels_of(w->projections + i);
-        if (plan.forms != AS_FLOATS) spread(round_row, &plan, m->slots, m->threads, 40 * chunks);
-        spread(multiply_panel, &plan, groups * plan.panels, m->threads, m->slots * w->inputs * plan.panels);
+        if (plan.formats != AS_FLOATS) parallel_for(quantize_row, &plan, m->slots, m->threads, 40 * chunks);
+        parallel_for(multiply_panel, &plan, groups * plan.panels, m->threads, m->slots * w->inputs * plan.panels);
     }
     free(plan.groups), free(plan.slots), free(plan.group_of), free(plan.rows), free(plan.in_8_bits), free(plan.in_15_bits);
     return failed ? NO_MEMORY : DONE;
@@ -197,6 +197,6 @@ static void read_output(const void *job, long item) {
 
 int look_up(const Lookup *l) {
     EACH(i, l->count) if (l->outputs[i] < 0 || l->outputs[i] >= l->output_count) return BAD_INDEX;
-    spread(read_output, l, l->count, l->threads, 4 * l->count * l->inputs);
+    parallel_for(read_output, l, l->count, l->threads, 4 * l->count * l->inputs);
     return DONE;
 }

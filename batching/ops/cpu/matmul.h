@@ -2,17 +2,17 @@
 #pragma once
 #include "vectors.h"
 
-enum { PANEL = 32 };  // the outputs that one call of a kernel computes
-enum { BAND = 64 };   // the most rows of activations that it computes them for
-enum { CHUNK = 32 };  // the inputs that are rounded with one scale
-enum { WIDE = PANEL / LANES };
+enum { PANEL = 32 };  // a panel is the outputs that one call of a kernel computes
+enum { BAND = 64 };   // a band is the rows of activations that it computes them for, at most this many
+enum { CHUNK = 32 };  // a chunk is the inputs that are quantized with one scale
+enum { WIDE = PANEL / LANES };  // vectors in a panel
 
-// A chunk in 8 bits. The sums are of each half and then of both, and are already scaled.
+// A chunk in 8 bits, four to a quad. The sums are of each half and then of both, and are already scaled.
 typedef struct { int32_t quads[CHUNK / 4]; float scale, sums[3]; } Chunk8;
 // A chunk in 15 bits. Inputs i and i + 8 of each half make a pair. The sums are as above, but not scaled.
 typedef struct { int32_t pairs[CHUNK / 2]; float scale, sums[3]; } Chunk15;
 
-// Rows of activations that meet the same weights, in each form that a kernel has asked for.
+// Rows of activations that meet the same weights, in each format that a kernel has asked for.
 typedef struct {
     long rows, inputs;
     const float *const *floats;  // [rows]
@@ -25,11 +25,11 @@ typedef void Kernel(const void *matrix, long first, long count, const Band *band
 // Writes the weights of one output, which is how an embedding is looked up.
 typedef void Reader(const void *matrix, long output, long inputs, float *weights);
 
-// A matrix of floats or of ggml's blocks, as strips.c lays it out: LANES outputs at a time, with one in each lane.
+// A matrix of floats or of ggml's blocks, as strips.c lays it out. A strip is LANES outputs, with one in each lane.
 typedef struct {
     const char *data;
     long row_bytes;
-    const void *table;  // a codebook of 16 signed bytes, and then any grid
+    const void *table;  // a codebook of 16 signed bytes, and then any grid (ggml's codebook of vectors)
 } Strips;
 
 // Adds two products to each lane: of its two weights, and a pair of a Chunk15.
@@ -65,7 +65,7 @@ INLINE __m256 largest_magnitude(const __m256 x[4]) {
 }
 
 // A chunk's 32 integers as signed bytes, in order.
-INLINE __m256i as_bytes(const __m256i whole[4]) {
-    __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(whole[0], whole[1]), _mm256_packs_epi32(whole[2], whole[3]));
+INLINE __m256i as_bytes(const __m256i integers[4]) {
+    __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(integers[0], integers[1]), _mm256_packs_epi32(integers[2], integers[3]));
     return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }

@@ -4,9 +4,9 @@
 #pragma once
 #include "matmul.h"
 
-enum { QUADS = CHUNK / 4, AHEAD = 3072 };  // AHEAD is bytes to prefetch
+enum { QUADS = CHUNK / 4, PREFETCH_BYTES = 3072 };  // how far ahead
 enum { SIGNED = 0 };
-enum { TALL = 4, ABREAST = 16 / LANES };  // the largest tile's rows and strips
+enum { TILE_ROWS = 4, TILE_STRIPS = 16 / LANES };  // the largest tile's rows and strips
 enum { MANY_ROWS = 24 };                  // which repay that tile's decoding into memory
 
 // One block of a strip.
@@ -39,7 +39,7 @@ INLINE ints bits_of_bytes(ints words, int first, int count, int to) {
 }
 // `count` bits from bit `first` on, of a sequence of words.
 INLINE ints bits_of(const ints *words, int first, int count) { return words[first / 32] >> first % 32 & ((1 << count) - 1); }
-INLINE floats as_floats(ints whole) { return V(cvtepi32_ps)((raw)whole); }
+INLINE floats as_floats(ints integers) { return V(cvtepi32_ps)((raw)integers); }
 INLINE floats scale_in_rest(const Block *block) { return load_floats(block->rest, FLOAT16, 0); }
 INLINE ints look_up_bytes(bytes codebook, ints indices) { return (ints)V(shuffle_epi8)((raw)codebook, (raw)indices); }
 // The four lowest bits of each lane, one to a byte.
@@ -73,7 +73,7 @@ INLINE raw with_signs_of(raw weights, raw x) {
 
 // One group of each row's chunk times the weights.
 // The processor multiplies unsigned bytes by signed ones, and adds them in pairs or, with VNNI, in fours.
-INLINE void dot(const Type type, const Decoded *w, int strips, int half, const Chunk8 *x, int rows, ints totals[TALL][ABREAST]) {
+INLINE void dot(const Type type, const Decoded *w, int strips, int half, const Chunk8 *x, int rows, ints totals[TILE_ROWS][TILE_STRIPS]) {
     const int quads = type.group / 4;
     EACH_IN_TILE(s, t) totals[t][s] = (ints){0};
 #ifdef ADD_QUADS
@@ -82,7 +82,7 @@ INLINE void dot(const Type type, const Decoded *w, int strips, int half, const C
 #else
     const int room = type.largest == SIGNED ? 1 : INT16_MAX / (2 * 127 * type.largest);  // for pairs, in 16 bits
     const int together = MIN(quads, room >= 8 ? 8 : room >= 4 ? 4 : room >= 2 ? 2 : 1);
-    shorts pairs[TALL][ABREAST];
+    shorts pairs[TILE_ROWS][TILE_STRIPS];
     UNROLLED(i, quads) EACH_IN_TILE(s, t) {
         raw own = (raw)w[s].quads[4 * half + i], given = V(set1_epi32)(x[t].quads[4 * half + i]);
         if (type.largest == SIGNED) given = with_signs_of(own, given), own = V(abs_epi8)(own);
@@ -97,13 +97,13 @@ INLINE void dot(const Type type, const Decoded *w, int strips, int half, const C
 }
 
 INLINE void add_tile(const Type type, const Decoded *w, int strips, const Chunk8 *x, int rows, floats *totals) {
-    floats sums[TALL][ABREAST];
+    floats sums[TILE_ROWS][TILE_STRIPS];
     UNROLLED(half, CHUNK / type.group) {
-        ints whole[TALL][ABREAST];
-        dot(type, w, strips, half, x, rows, whole);
+        ints integers[TILE_ROWS][TILE_STRIPS];
+        dot(type, w, strips, half, x, rows, integers);
         EACH_IN_TILE(s, t) {
-            if (half) sums[t][s] = V(fmadd_ps)(as_floats(whole[t][s]), w[s].scales[1], sums[t][s]);
-            else sums[t][s] = as_floats(whole[t][s]) * w[s].scales[0];
+            if (half) sums[t][s] = V(fmadd_ps)(as_floats(integers[t][s]), w[s].scales[1], sums[t][s]);
+            else sums[t][s] = as_floats(integers[t][s]) * w[s].scales[0];
         }
     }
     EACH_IN_TILE(s, t) {
@@ -124,15 +124,15 @@ INLINE Block block_at(const Type type, const Strips *m, const char *data) {
 // start of a block, and so many at once stall the processor.
 INLINE void prefetch_share(const Type type, const char *block, int chunk) {
     const int share = type.size * LANES * CHUNK / type.weights;
-    UNROLLED(line, (share + 63) / 64) __asm__ volatile("prefetcht0 %0" ::"m"(block[AHEAD + chunk * share + 64 * line]));
+    UNROLLED(line, (share + 63) / 64) __asm__ volatile("prefetcht0 %0" ::"m"(block[PREFETCH_BYTES + chunk * share + 64 * line]));
 }
 
-INLINE void add_chunk(const Type stored, Block block, const char *data, long row_bytes, int chunk, int strips, int tall, const Chunk8 *x, long rows, floats *totals) {
+INLINE void add_chunk(const Type stored, Block block, const char *data, long row_bytes, int chunk, int strips, int tile_rows, const Chunk8 *x, long rows, floats *totals) {
     Type type = stored;
 #ifdef ADD_QUADS
     if (type.largest == SIGNED) type.largest = 255;  // VNNI has room for them as unsigned bytes
 #endif
-    Decoded w[ABREAST];
+    Decoded w[TILE_STRIPS];
     UNROLLED(s, strips) {
         const char *own = data + s * LANES * row_bytes;
         block.words = (const ints *)own, block.rest = own + type.size / 4 * sizeof(ints);
@@ -143,29 +143,29 @@ INLINE void add_chunk(const Type stored, Block block, const char *data, long row
         set_scale(w + s, 0, w[s].scales[0], 128);
     }
     long row = 0;
-    for (; row + tall <= rows; row += tall) {
+    for (; row + tile_rows <= rows; row += tile_rows) {
         if (strips > 1) __asm__ volatile("" : "+m"(w));  // they are too many for the registers
-        add_tile(type, w, strips, x + row, tall, totals + row * WIDE);
+        add_tile(type, w, strips, x + row, tile_rows, totals + row * WIDE);
     }
-    EACH(left, rows % tall) add_tile(type, w, strips, x + row + left, 1, totals + (row + left) * WIDE);
+    EACH(left, rows % tile_rows) add_tile(type, w, strips, x + row + left, 1, totals + (row + left) * WIDE);
 }
 
-INLINE void add_strips(const Type type, const Strips m, long first, int strips, int tall, const Band band, long rows, floats *totals) {
+INLINE void add_strips(const Type type, const Strips m, long first, int strips, int tile_rows, const Band band, long rows, floats *totals) {
     const char *data = m.data + first * m.row_bytes;
     const Chunk8 *x = band.in_8_bits;
     const Block block = block_at(type, &m, data);
     const int chunks = type.weights / CHUNK;
     for (long done = 0; done < band.inputs; done += type.weights, data += type.size * LANES, x += chunks * rows) {
         // Unrolling speeds up the decoding, which many rows hardly notice.
-        if (tall == TALL) EACH(chunk, chunks) add_chunk(type, block, data, m.row_bytes, chunk, strips, tall, x + chunk * rows, rows, totals);
-        else UNROLLED(chunk, chunks) add_chunk(type, block, data, m.row_bytes, chunk, strips, tall, x + chunk * rows, rows, totals);
+        if (tile_rows == TILE_ROWS) EACH(chunk, chunks) add_chunk(type, block, data, m.row_bytes, chunk, strips, tile_rows, x + chunk * rows, rows, totals);
+        else UNROLLED(chunk, chunks) add_chunk(type, block, data, m.row_bytes, chunk, strips, tile_rows, x + chunk * rows, rows, totals);
     }
 }
 
 INLINE void multiply_blocks(const Type type, const Strips *m, long first, long count, const Band *band, floats totals[][WIDE]) {
     if (band->rows >= MANY_ROWS) {
-        for (long strip = 0; strip * LANES < count; strip += ABREAST)
-            add_strips(type, *m, first + strip * LANES, ABREAST, TALL, *band, band->rows, totals[0] + strip);
+        for (long strip = 0; strip * LANES < count; strip += TILE_STRIPS)
+            add_strips(type, *m, first + strip * LANES, TILE_STRIPS, TILE_ROWS, *band, band->rows, totals[0] + strip);
         return;
     }
     // With few rows, one strip's weights stay in registers, and memory is read fastest in a single stream.

@@ -1,7 +1,7 @@
 // Float32 activations times weights in F32, F16 or BF16, which are converted in registers.
 #include "matmul.h"
 
-enum { TALL = 6, ABREAST = 16 / LANES, AHEAD = 1024 };  // rows in registers; strips, for few rows; bytes to prefetch
+enum { TILE_ROWS = 6, TILE_STRIPS = 16 / LANES, PREFETCH_BYTES = 1024 };  // rows in registers; strips, for few rows
 
 // Two inputs of a strip. In 16 bits they share a lane of the strip, and so end up in adjacent lanes.
 INLINE void read_pair(const char *strip, int type, long pair, floats weights[2]) {
@@ -11,13 +11,13 @@ INLINE void read_pair(const char *strip, int type, long pair, floats weights[2])
 INLINE void add_tile(const Strips *m, int type, long first, int strips, const Band *band, long row, int rows, floats *totals) {
     const char *data = m->data + first * m->row_bytes;
     long pair_bytes = 2 * LANES * float_bytes(type), strip_bytes = LANES * m->row_bytes;
-    floats sums[TALL][ABREAST][2] = {0};
-    const float *x[TALL];
+    floats sums[TILE_ROWS][TILE_STRIPS][2] = {0};
+    const float *x[TILE_ROWS];
     UNROLLED(t, rows) x[t] = band->floats[row + t];
     for (long pair = 0, pairs = band->inputs / 2; pair < pairs; pair++) UNROLLED(s, strips) {
         floats weights[2];
         read_pair(data + s * strip_bytes, type, pair, weights);
-        __builtin_prefetch(data + s * strip_bytes + pair * pair_bytes + AHEAD);
+        __builtin_prefetch(data + s * strip_bytes + pair * pair_bytes + PREFETCH_BYTES);
         UNROLLED(t, rows) UNROLLED(i, 2) {
             double both;
             memcpy(&both, x[t] + 2 * pair, sizeof both);
@@ -36,13 +36,13 @@ INLINE void add_tile(const Strips *m, int type, long first, int strips, const Ba
 INLINE void multiply_floats(const Strips *m, int type, long first, long count, const Band *band, floats totals[][WIDE]) {
     for (long done = 0; done < count; done += 16) {
         floats *own = totals[0] + done / LANES;
-        long row = band->rows / TALL * TALL, left = band->rows - row;
-        EACH(s, ABREAST) {
-            for (long tall = 0; tall < row; tall += TALL) add_tile(m, type, first + done + s * LANES, 1, band, tall, TALL, own + s);
-            UNROLLED(rows, TALL) if (rows > 2 && rows == left) add_tile(m, type, first + done + s * LANES, 1, band, row, rows, own + s);
+        long row = band->rows / TILE_ROWS * TILE_ROWS, left = band->rows - row;
+        EACH(s, TILE_STRIPS) {
+            for (long tile_rows = 0; tile_rows < row; tile_rows += TILE_ROWS) add_tile(m, type, first + done + s * LANES, 1, band, tile_rows, TILE_ROWS, own + s);
+            UNROLLED(rows, TILE_ROWS) if (rows > 2 && rows == left) add_tile(m, type, first + done + s * LANES, 1, band, row, rows, own + s);
         }
         // So few sums would wait for each other, without a second strip beside them.
-        UNROLLED(rows, 3) if (rows && rows == left) add_tile(m, type, first + done, ABREAST, band, row, rows, own);
+        UNROLLED(rows, 3) if (rows && rows == left) add_tile(m, type, first + done, TILE_STRIPS, band, row, rows, own);
     }
 }
 

@@ -2,12 +2,12 @@
 #include "matmul.h"
 
 enum { BLOCK_BYTES = 34 * LANES, PAIRS = CHUNK / 2 };
-enum { TALL = 4, AHEAD = 3072 };  // rows that are multiplied in step; bytes to prefetch
+enum { TILE_ROWS = 4, PREFETCH_BYTES = 3072 };  // rows that are multiplied in step
 
 typedef int16_t signed_shorts VECTOR;
 
 // To 16 bits, in the pairs of a Chunk15.
-INLINE void widen_block(const ints *quads, shorts pairs[PAIRS]) {
+INLINE void unpack_block(const ints *quads, shorts pairs[PAIRS]) {
     UNROLLED(i, 4) {
         ints early = quads[i / 2 * 4 + i % 2], late = quads[i / 2 * 4 + i % 2 + 2];  // eight inputs apart
         ints mixed[2] = {(early & 0xFFFF) | late << 16, (early >> 16 & 0xFFFF) | (late & ~0xFFFF)};
@@ -19,7 +19,7 @@ INLINE void widen_block(const ints *quads, shorts pairs[PAIRS]) {
 }
 
 INLINE void add_rows(const shorts pairs[PAIRS], floats scale, const Chunk15 *x, int rows, floats *totals) {
-    ints sums[TALL] = {0};
+    ints sums[TILE_ROWS] = {0};
     UNROLLED(i, PAIRS) UNROLLED(t, rows) sums[t] = add_products(sums[t], pairs[i], x[t].pairs[i]);
     UNROLLED(t, rows) totals[t * WIDE] = V(fmadd_ps)(V(cvtepi32_ps)((raw)sums[t]) * scale, V(set1_ps)(x[t].scale), totals[t * WIDE]);
 }
@@ -27,13 +27,13 @@ INLINE void add_rows(const shorts pairs[PAIRS], floats scale, const Chunk15 *x, 
 INLINE void add_strip(const char *block, const Band band, long rows, floats *totals) {
     const Chunk15 *x = band.in_15_bits;
     for (long done = 0; done < band.inputs; done += CHUNK, block += BLOCK_BYTES, x += rows) {
-        UNROLLED(line, BLOCK_BYTES / 64 + 1) __builtin_prefetch(block + AHEAD + 64 * line);
+        UNROLLED(line, BLOCK_BYTES / 64 + 1) __builtin_prefetch(block + PREFETCH_BYTES + 64 * line);
         shorts pairs[PAIRS];
-        widen_block((const ints *)block, pairs);
+        unpack_block((const ints *)block, pairs);
         floats scale = load_floats(block + CHUNK * LANES, FLOAT16, 0);
         long row = 0;
-        for (; row + TALL <= rows; row += TALL) add_rows(pairs, scale, x + row, TALL, totals + row * WIDE);
-        UNROLLED(rest, TALL) if (rest && rest == rows - row) add_rows(pairs, scale, x + row, rest, totals + row * WIDE);
+        for (; row + TILE_ROWS <= rows; row += TILE_ROWS) add_rows(pairs, scale, x + row, TILE_ROWS, totals + row * WIDE);
+        UNROLLED(rest, TILE_ROWS) if (rest && rest == rows - row) add_rows(pairs, scale, x + row, rest, totals + row * WIDE);
     }
 }
 

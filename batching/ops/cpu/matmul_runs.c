@@ -1,8 +1,10 @@
-// 15-bit activations times the runs of GPTQ, AWQ, EXL2 and the like, as 16-bit integers. cpu/runs.py lays them out.
+// 15-bit activations times the weights of GPTQ, AWQ, EXL2 and the like, as 16-bit integers. runs.py lays them out.
+//
+// A run is a range of a matrix's inputs that have one bit width and one group size.
 #include "matmul.h"
 
-enum { PAIRS = CHUNK / 2, TALL = 8 / WIDE };  // TALL rows' sums are in registers at once
-enum { AHEAD = 2048 };                        // bytes to prefetch
+enum { PAIRS = CHUNK / 2, TILE_ROWS = 8 / WIDE };  // TILE_ROWS rows' sums are in registers at once
+enum { PREFETCH_BYTES = 2048 };
 
 typedef struct { const char *data; long type, rows; } Table;  // [panels, rows, PANEL]
 // A matrix is a list of these, which ends with one of no chunks.
@@ -33,7 +35,7 @@ static void interleave_chunk(const void *job, long chunk) {
     memcpy(words, moved, bits * sizeof *moved);
 }
 
-int interleave(const Chunks *c) { return spread(interleave_chunk, c, c->chunks, c->threads, 200 * c->chunks), 0; }
+int interleave(const Chunks *c) { return parallel_for(interleave_chunk, c, c->chunks, c->threads, 200 * c->chunks), 0; }
 
 // Each 16-bit lane is a bit stream of 16 fields.
 INLINE shorts field(const shorts *words, int bits, int pair, int v) {
@@ -68,7 +70,7 @@ INLINE Group read_group(const Run *run, long panel, long group, float unit) {
 }
 
 INLINE void accumulate(const shorts *words, int bits, const Group *g, int half, int pairs, const Chunk15 *x, int tokens, floats totals[][WIDE]) {
-    ints sums[TALL][WIDE] = {0};
+    ints sums[TILE_ROWS][WIDE] = {0};
     UNROLLED(i, pairs) UNROLLED(t, tokens) UNROLLED(v, WIDE)
         sums[t][v] = add_products(sums[t][v], field(words, bits, 8 * half + i, v), x[t].pairs[8 * half + i]);
     UNROLLED(t, tokens) UNROLLED(v, WIDE) {
@@ -86,14 +88,14 @@ INLINE void add_run(const Run *run, long panel, const Chunk15 *x, long tokens, i
     for (long chunk = 0, group = 0; chunk < run->chunks; chunk++, words += run->bits * WIDE, x += tokens) UNROLLED(half, parts) {
         if (chunk * CHUNK + half * CHUNK / 2 == group * run->group) g = read_group(run, panel, group++, unit);
         UNROLLED(bits, 9) if (bits > 1 && bits == run->bits) {
-            if (!half) UNROLLED(line, 2 * bits) __builtin_prefetch((const char *)words + AHEAD + 64 * line);
+            if (!half) UNROLLED(line, 2 * bits) __builtin_prefetch((const char *)words + PREFETCH_BYTES + 64 * line);
             if (lone) accumulate(words, bits, &g, half, PAIRS / parts, x, 1, totals);
             else if (!half) UNROLLED(pair, PAIRS) UNROLLED(v, WIDE) tile[pair * WIDE + v] = field(words, bits, pair, v);
         }
         if (lone) continue;
         if (run->codebook && !half) EACH(i, PAIRS * WIDE) tile[i] = decode(tile[i], run->codebook, run->bits);
         long t = 0;
-        for (; t + TALL <= tokens; t += TALL) accumulate(tile, 16, &g, half, PAIRS / parts, x + t, TALL, totals + t);
+        for (; t + TILE_ROWS <= tokens; t += TILE_ROWS) accumulate(tile, 16, &g, half, PAIRS / parts, x + t, TILE_ROWS, totals + t);
         for (; t < tokens; t++) accumulate(tile, 16, &g, half, PAIRS / parts, x + t, 1, totals + t);
     }
 }

@@ -9,12 +9,12 @@ from torch import Tensor
 _HUGE_PAGE_BYTES = 2 << 20
 
 
-def ask_for_huge_pages(untouched: Tensor) -> Tensor:
-    """A CPU then takes far fewer page faults to fill it, and reads it about a tenth faster."""
-    if untouched.nbytes >= _HUGE_PAGE_BYTES and untouched.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        start = ctypes.c_void_p(untouched.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(untouched.nbytes), mmap.MADV_HUGEPAGE)
-    return untouched
+def ask_for_huge_pages(empty: Tensor) -> Tensor:
+    """Before it is written: a CPU then takes far fewer page faults to fill it, and reads it about a tenth faster."""
+    if empty.nbytes >= _HUGE_PAGE_BYTES and empty.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.c_void_p(empty.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(empty.nbytes), mmap.MADV_HUGEPAGE)
+    return empty
 
 
 def page_in(mapped: Tensor) -> Tensor:

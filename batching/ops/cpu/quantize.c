@@ -29,9 +29,9 @@ INLINE float store_scale(float scale, uint8_t *block) {
 INLINE void to_q8_0(const __m256 x[4], uint8_t *block) {
     float wanted = largest_magnitude(x)[0] / 127;
     float scale = store_scale(wanted < LEAST_SCALE ? LEAST_SCALE : wanted, block);
-    __m256i whole[4];
-    UNROLLED(i, 4) whole[i] = nearest(x[i] / scale, -128, 127);
-    _mm256_storeu_si256((void *)(block + 2), as_bytes(whole));
+    __m256i integers[4];
+    UNROLLED(i, 4) integers[i] = nearest(x[i] / scale, -128, 127);
+    _mm256_storeu_si256((void *)(block + 2), as_bytes(integers));
 }
 
 INLINE void to_q4_zero(const __m256 x[4], uint8_t *block) {
@@ -41,10 +41,10 @@ INLINE void to_q4_zero(const __m256 x[4], uint8_t *block) {
     ACROSS(_mm256_max_ps, high);
     float step = MAX((high[0] - low[0]) / 15, LEAST_SCALE);
     int zero = _mm_cvtss_si32(_mm_set_ss(-low[0] / step));
-    __m256i whole[4];
+    __m256i integers[4];
     UNROLLED(i, 4) {
-        whole[i] = nearest(x[i] / step, -zero, 15 - zero);
-        __m256 values = _mm256_cvtepi32_ps(whole[i]);
+        integers[i] = nearest(x[i] / step, -zero, 15 - zero);
+        __m256 values = _mm256_cvtepi32_ps(integers[i]);
         products += values * x[i];
         squares += values * values;
     }
@@ -52,7 +52,7 @@ INLINE void to_q4_zero(const __m256 x[4], uint8_t *block) {
     ACROSS(_mm256_add_ps, squares);
     store_scale(products[0] / MAX(squares[0], 1), block);
     block[2] = zero;
-    __m256i fields = _mm256_add_epi8(as_bytes(whole), _mm256_set1_epi8(zero));
+    __m256i fields = _mm256_add_epi8(as_bytes(integers), _mm256_set1_epi8(zero));
     _mm_storeu_si128((void *)(block + 3), _mm256_castsi256_si128(fields) | _mm_slli_epi16(_mm256_extracti128_si256(fields, 1), 4));
 }
 
@@ -67,4 +67,4 @@ static void quantize_row(const void *job, long row) {
     }
 }
 
-int quantize(const Quantize *q) { return spread(quantize_row, q, q->rows, q->threads, q->rows * q->inputs), 0; }
+int quantize(const Quantize *q) { return parallel_for(quantize_row, q, q->rows, q->threads, q->rows * q->inputs), 0; }

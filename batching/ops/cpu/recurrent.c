@@ -1,8 +1,8 @@
 // The two recurrences of a Gated DeltaNet, token by token. ops/reference/gated_delta_net.py has the references.
 #include "vectors.h"
 
-// One sequence's part of a step. Its guessed tokens follow the others, and leave its slot as it is.
-typedef struct { int32_t first, count, slot, position, guessed; } Span;
+// One sequence's part of a step. Its draft tokens follow the others, and leave its slot as it is.
+typedef struct { int32_t first, count, slot, position, draft_count; } Span;
 
 enum { CHANNELS = 256 };  // for one task
 
@@ -22,7 +22,7 @@ static void convolve_channels(const void *job, long item) {
     float *recent = c.recent + span.slot * c.kept * c.channels + begin;
     if (!span.position) EACH(row, c.kept) memset(recent + row * c.channels, 0, width * sizeof *recent);
 #define INPUT(token) ((token) < 0 ? recent + ((token) + c.kept) * c.channels : c.x + (span.first + (token)) * c.stride + begin)
-    EACH(token, span.count + span.guessed) for (long i = 0; i < width; i += LANES) {
+    EACH(token, span.count + span.draft_count) for (long i = 0; i < width; i += LANES) {
         floats total = {0};
         EACH(tap, c.kept + 1) total += AT(INPUT(token + tap - c.kept) + i) * AT(c.weight + tap * c.channels + begin + i);
         AT(c.out + (span.first + token) * c.channels + begin + i) = total / (1 + exponential(-total));
@@ -32,7 +32,7 @@ static void convolve_channels(const void *job, long item) {
 
 int convolve(const Convolution *c) {
     long items = c->span_count * ((c->channels + CHANNELS - 1) / CHANNELS);
-    return spread(convolve_channels, c, items, c->threads, 2 * c->tokens * c->channels), 0;
+    return parallel_for(convolve_channels, c, items, c->threads, 2 * c->tokens * c->channels), 0;
 }
 
 enum { WIDE = 4, COLUMNS = WIDE * LANES };  // of a state, which then fit the first-level cache
@@ -40,14 +40,14 @@ enum { BATCH = 64 };                        // tokens whose factors are computed
 
 typedef struct {
     long threads;
-    const float *qkv, *controls, *rates, *biases;
-    float *matrices, *out;
+    const float *qkv, *gates, *rates, *biases;
+    float *states, *out;
     const Span *spans;
     long span_count, tokens, key_heads, key_dim, heads, value_dim;
 } DeltaRule;
 
-// What one token does to one head. The gains make its query and key unit vectors.
-typedef struct { const float *q, *k, *v; float q_gain, k_gain, overlap, strength, decay; } Factors;
+// What one token does to one head. The scales make its query and key unit vectors.
+typedef struct { const float *q, *k, *v; float q_scale, k_scale, q_dot_k, beta, decay; } Factors;
 
 INLINE float dot(const float *a, const float *b, long count) {
     floats sums = {0};
@@ -60,15 +60,15 @@ INLINE float dot(const float *a, const float *b, long count) {
 
 INLINE Factors factors_of(const DeltaRule *d, long token, long head) {
     long keys = d->key_heads * d->key_dim;
-    const float *row = d->qkv + token * (2 * keys + d->heads * d->value_dim), *controls = d->controls + 2 * token * d->heads;
+    const float *row = d->qkv + token * (2 * keys + d->heads * d->value_dim), *gates = d->gates + 2 * token * d->heads;
     Factors f = {.q = row + head / (d->heads / d->key_heads) * d->key_dim, .v = row + 2 * keys + head * d->value_dim};
     f.k = f.q + keys;
-    f.q_gain = 1 / sqrtf((dot(f.q, f.q, d->key_dim) + 1e-6f) * d->key_dim);
-    f.k_gain = 1 / sqrtf(dot(f.k, f.k, d->key_dim) + 1e-6f);
-    f.overlap = dot(f.q, f.k, d->key_dim);
-    f.strength = 1 / (1 + expf(-controls[head]));
-    float pace = controls[d->heads + head] + d->biases[head];
-    f.decay = expf(d->rates[head] * (MAX(pace, 0) + log1pf(expf(-fabsf(pace)))));
+    f.q_scale = 1 / sqrtf((dot(f.q, f.q, d->key_dim) + 1e-6f) * d->key_dim);
+    f.k_scale = 1 / sqrtf(dot(f.k, f.k, d->key_dim) + 1e-6f);
+    f.q_dot_k = dot(f.q, f.k, d->key_dim);
+    f.beta = 1 / (1 + expf(-gates[head]));
+    float decay_input = gates[d->heads + head] + d->biases[head];
+    f.decay = expf(d->rates[head] * (MAX(decay_input, 0) + log1pf(expf(-fabsf(decay_input)))));
     return f;
 }
 
@@ -83,8 +83,8 @@ INLINE void advance(const Factors *f, long key_dim, long column, int vectors, co
     }
     float decay = f->decay;
     UNROLLED(v, vectors) {
-        update[v] = (AT(f->v + column + v * LANES) - by_key[v] * (decay * f->k_gain)) * (f->strength * f->k_gain);
-        AT(out + v * LANES) = V(fmadd_ps)(by_query[v], V(set1_ps)(decay), update[v] * f->overlap) * f->q_gain;
+        update[v] = (AT(f->v + column + v * LANES) - by_key[v] * (decay * f->k_scale)) * (f->beta * f->k_scale);
+        AT(out + v * LANES) = V(fmadd_ps)(by_query[v], V(set1_ps)(decay), update[v] * f->q_dot_k) * f->q_scale;
     }
     EACH(row, key_dim) {
         floats key = V(set1_ps)(f->k[row]);
@@ -93,12 +93,12 @@ INLINE void advance(const Factors *f, long key_dim, long column, int vectors, co
 }
 
 // Between a batch's first token and its last, the columns live in a compact copy.
-static void advance_columns(const DeltaRule *d, const Factors *factors, long count, long known, long column, long vectors, float *matrix, float *out) {
+static void advance_columns(const DeltaRule *d, const Factors *factors, long count, long committed, long column, long vectors, float *matrix, float *out) {
     float compact[d->key_dim * COLUMNS] __attribute__((aligned(64)));
     const float *from = matrix + column;
     long from_stride = d->value_dim;
     EACH(t, count) {
-        float *to = t + 1 == known ? matrix + column : compact, *own = out + t * d->heads * d->value_dim + column;
+        float *to = t + 1 == committed ? matrix + column : compact, *own = out + t * d->heads * d->value_dim + column;
         long to_stride = to == compact ? COLUMNS : d->value_dim;
         if (vectors == WIDE) advance(factors + t, d->key_dim, column, WIDE, from, from_stride, to, to_stride, own);
         else advance(factors + t, d->key_dim, column, 1, from, from_stride, to, to_stride, own);
@@ -111,23 +111,23 @@ static void advance_head(const void *job, long item) {
     const Span span = d->spans[item % d->span_count];
     if (!span.count) return;
     long head = item / d->span_count, size = d->key_dim * d->value_dim;
-    float *matrix = d->matrices + (span.slot * d->heads + head) * size;
+    float *matrix = d->states + (span.slot * d->heads + head) * size;
     if (!span.position) memset(matrix, 0, size * sizeof *matrix);
     else for (long i = 0; i < size; i += 16) __builtin_prefetch(matrix + i, 0, 2);  // in order, unlike the passes
 
     for (long done = 0; done < span.count; done += BATCH) {
-        long known = MIN(BATCH, span.count - done), count = known + (done + known == span.count ? span.guessed : 0);
+        long committed = MIN(BATCH, span.count - done), count = committed + (done + committed == span.count ? span.draft_count : 0);
         Factors factors[count];
         EACH(t, count) factors[t] = factors_of(d, span.first + done + t, head);
         float *out = d->out + ((span.first + done) * d->heads + head) * d->value_dim;
         for (long column = 0, vectors; column < d->value_dim; column += vectors * LANES) {
             vectors = column + COLUMNS <= d->value_dim ? WIDE : 1;
-            advance_columns(d, factors, count, known, column, vectors, matrix, out);
+            advance_columns(d, factors, count, committed, column, vectors, matrix, out);
         }
     }
 }
 
 int delta_rule(const DeltaRule *d) {
     long cycles = d->tokens * d->heads * d->key_dim * d->value_dim / 4;
-    return spread(advance_head, d, d->span_count * d->heads, d->threads, cycles), 0;
+    return parallel_for(advance_head, d, d->span_count * d->heads, d->threads, cycles), 0;
 }

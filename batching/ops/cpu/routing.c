@@ -1,9 +1,9 @@
-// Sends each token to its experts, and mixes what they return. ops/reference/moe.py has the references.
+// MoE routing: picks each token's top-k experts, and sums what they return. ops/reference/moe.py has the references.
 #include "vectors.h"
 
 typedef struct {
     long threads;
-    const float *logits, *gains;
+    const float *logits, *expert_scales;
     int32_t *experts;
     float *weights;
     long tokens, count, stride, top_k, renormalize;
@@ -29,10 +29,10 @@ static void route_token(const void *job, long token) {
     EACH(rank, r.top_k) weights[rank] = expf(logits[experts[rank]] - best[0]);
     if (r.renormalize) EACH(rank, r.top_k) total += weights[rank];
     else EACH(expert, r.count) total += expf(logits[expert] - best[0]);
-    EACH(rank, r.top_k) weights[rank] *= (r.gains ? r.gains[experts[rank]] : 1) / total;
+    EACH(rank, r.top_k) weights[rank] *= (r.expert_scales ? r.expert_scales[experts[rank]] : 1) / total;
 }
 
-int route(const Route *r) { return spread(route_token, r, r->tokens, r->threads, 4 * r->tokens * r->count), 0; }
+int route(const Route *r) { return parallel_for(route_token, r, r->tokens, r->threads, 4 * r->tokens * r->count), 0; }
 
 typedef struct {
     long threads;
@@ -52,4 +52,4 @@ static void combine_token(const void *job, long token) {
     }
 }
 
-int combine(const Combine *c) { return spread(combine_token, c, c->tokens, c->threads, c->tokens * c->top_k * c->width / 4), 0; }
+int combine(const Combine *c) { return parallel_for(combine_token, c, c->tokens, c->threads, c->tokens * c->top_k * c->width / 4), 0; }

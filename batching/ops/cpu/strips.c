@@ -47,5 +47,5 @@ static void pack_strip(const void *job, long strip) {
 
 int pack_strips(const Pack *p) {
     long rows = p->experts * p->padded;
-    return spread(pack_strip, p, rows / LANES, p->threads, rows * p->row_bytes / 4), 0;
+    return parallel_for(pack_strip, p, rows / LANES, p->threads, rows * p->row_bytes / 4), 0;
 }

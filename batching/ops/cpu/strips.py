@@ -1,5 +1,9 @@
-"""Lays out ggml's blocks and plain floats for the C kernels, in one pass and at their stored size. See strips.c."""
+"""Packs ggml's blocks and plain floats for the C kernels, in one pass and at their stored size. See strips.c.
 
+A *strip* is 8 or 16 outputs whose weights are interleaved, so that each lane of a SIMD vector works on one output.
+"""
+
+import math
 from functools import cache
 
 import torch
@@ -7,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.ops.cpu.calls import function
-from batching.ops.cpu.matmul import HostMatrix, InputForm
+from batching.ops.cpu.matmul import ActivationFormat, PackedMatrix
 from batching.ops.ggml import GRID_TYPES, IQ4_VALUES, block_size, grid_of
 from batching.ops.matmul.base import Target
 from batching.ops.quantized import E2M1, Blocks
@@ -17,39 +21,49 @@ _WIDEST_STRIP = 16
 _SCALE_COMES_LAST = {"Q3_K", "Q6_K", "TQ1_0", "TQ2_0"}
 
 
-def of_blocks(blocks: Blocks, outputs: int, target: Target) -> HostMatrix:
-    """`outputs` are one expert's."""
-    block_bytes = block_size(blocks.type_name)[1]
-    form = InputForm.IN_15_BITS if blocks.type_name == "Q8_0" else InputForm.IN_8_BITS
-    return _pack(blocks.type_name, form, blocks.data, blocks.inputs, block_bytes, outputs, target)
+def pack_blocks(blocks: Blocks, expert_outputs: int, target: Target) -> PackedMatrix:
+    _, block_bytes = block_size(blocks.type_name)
+    activation_format = ActivationFormat.IN_15_BITS if blocks.type_name == "Q8_0" else ActivationFormat.IN_8_BITS
+    return _pack(blocks.type_name, activation_format, blocks.data, blocks.inputs, block_bytes, expert_outputs, target)
 
 
-def of_floats(weight: Tensor, outputs: int, target: Target) -> HostMatrix:
+def pack_floats(weight: Tensor, expert_outputs: int, target: Target) -> PackedMatrix:
+    kind = FLOAT_TYPES[weight.dtype]
     rows = weight.contiguous().view(torch.uint8)
-    return _pack(FLOAT_TYPES[weight.dtype], InputForm.FLOATS, rows, weight.shape[1], rows.shape[1], outputs, target)
+    block_bytes = rows.shape[1]  # a whole row counts as one block
+    return _pack(kind, ActivationFormat.FLOATS, rows, weight.shape[1], block_bytes, expert_outputs, target)
 
 
 def _pack(
-    kind: str, form: InputForm, rows: Tensor, inputs: int, block_bytes: int, outputs: int, target: Target
-) -> HostMatrix:
+    kind: str,
+    activation_format: ActivationFormat,
+    rows: Tensor,
+    inputs: int,
+    block_bytes: int,
+    expert_outputs: int,
+    target: Target,
+) -> PackedMatrix:
     assert rows.stride(1) == 1
-    experts, row_bytes = len(rows) // outputs, rows.shape[1]
-    padded = -(-outputs // _WIDEST_STRIP) * _WIDEST_STRIP
-    data, table = target.allocate(experts * padded * row_bytes), _table(kind)
-    sizes = experts, outputs, padded, rows.stride(0), row_bytes, block_bytes
-    function("pack_strips", 9)(rows.data_ptr(), data.data_ptr(), *sizes, kind in _SCALE_COMES_LAST)
-    description = torch.tensor([data.data_ptr(), row_bytes, table.data_ptr()])
-    return HostMatrix(kind, form, description, (data, table), inputs, outputs, padded, experts)
+    experts = len(rows) // expert_outputs
+    row_bytes = rows.shape[1]
+    padded_outputs = math.ceil(expert_outputs / _WIDEST_STRIP) * _WIDEST_STRIP
+    data = target.empty_bytes(experts * padded_outputs * row_bytes)
+    sizes = experts, expert_outputs, padded_outputs, rows.stride(0), row_bytes, block_bytes
+    pack_strips = function("pack_strips", integers=9)
+    pack_strips(rows.data_ptr(), data.data_ptr(), *sizes, kind in _SCALE_COMES_LAST)
+    table = _lookup_table(kind)
+    struct = torch.tensor([data.data_ptr(), row_bytes, table.data_ptr()])  # `Strips` in matmul.h
+    return PackedMatrix(kind, activation_format, struct, (data, table), inputs, expert_outputs, padded_outputs, experts)
 
 
 @cache
-def _table(kind: str) -> Tensor:
+def _lookup_table(kind: str) -> Tensor:
     """A codebook of 16 signed bytes, and after it any grid, as types_grid.c describes it."""
     if kind not in GRID_TYPES:
         values = [2 * value for value in E2M1] if kind.endswith("FP4") else IQ4_VALUES
         return torch.tensor(values).to(torch.int8)
-    values, codes = grid_of(kind).unique(return_inverse=True)
-    halves = (8 * values + 1, 8 * values - 1) if kind.startswith("IQ1") else (values, -values)
-    codebook = [F.pad(half, (0, 8 - len(values))) for half in halves]
-    entries = codes if codes.shape[1] == 4 else codes[:, :4] | codes[:, 4:] << 4
+    distinct, codes = grid_of(kind).unique(return_inverse=True)
+    halves = (8 * distinct + 1, 8 * distinct - 1) if kind.startswith("IQ1") else (distinct, -distinct)
+    codebook = [F.pad(half, (0, 8 - len(distinct))) for half in halves]
+    entries = codes if codes.shape[1] == 4 else codes[:, :4] | (codes[:, 4:] << 4)
     return torch.cat([*codebook, entries.flatten().to(torch.int8)])

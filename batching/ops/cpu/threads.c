@@ -9,8 +9,8 @@ void GOMP_parallel(void (*body)(void *), void *data, unsigned threads, unsigned 
 typedef struct { Task *task; const void *job; long items, threads; atomic_long next; } Work;
 typedef struct { int (*kernel)(const void *); const void *job; } Call;
 typedef struct { long threads; const Call *calls; long count; } Calls;
-typedef struct { const Calls *given; _Atomic(Work *) posted; atomic_int arrived, busy, finished; int failed; } Crew;
-static _Thread_local Crew *led;
+typedef struct { const Calls *given; _Atomic(Work *) posted; atomic_int arrived, busy, finished; int failed; } Team;
+static _Thread_local Team *led_team;  // the team that this thread leads, during a replay
 
 // Shares shrink as the work runs out, so a thread reads long stretches, and none waits long for one that was preempted.
 static void take_shares(void *data) {
@@ -21,37 +21,37 @@ static void take_shares(void *data) {
     }
 }
 
-void spread(Task *task, const void *job, long items, long threads, long cycles) {
+void parallel_for(Task *task, const void *job, long items, long threads, long cycles) {
     Work work = {task, job, items, threads};
-    if (threads < 2 || items < 2 || cycles < (led ? 4000 : 40000)) EACH(item, items) task(job, item);
-    else if (!led) GOMP_parallel(take_shares, &work, threads, 0);
+    if (threads < 2 || items < 2 || cycles < (led_team ? 4000 : 40000)) EACH(item, items) task(job, item);
+    else if (!led_team) GOMP_parallel(take_shares, &work, threads, 0);
     else {
-        led->posted = &work;
+        led_team->posted = &work;
         take_shares(&work);
-        led->posted = NULL;
-        while (led->busy) sched_yield();
+        led_team->posted = NULL;
+        while (led_team->busy) sched_yield();
     }
 }
 
-// The first thread leads. The others stay awake between calls, which OpenMP's do not once a process has several teams.
-static void join(void *data) {
-    Crew *crew = data;
-    if (!crew->arrived++) {
-        const Call *calls = crew->given->calls;
-        led = crew;
-        EACH(i, crew->given->count) if ((crew->failed = calls[i].kernel(calls[i].job))) break;
-        led = NULL;
-        crew->finished = 1;
+// The first thread makes the calls, and posts their work. The others stay awake between calls, which OpenMP's do not once a process has several teams.
+static void join_team(void *data) {
+    Team *team = data;
+    if (!team->arrived++) {
+        const Call *calls = team->given->calls;
+        led_team = team;
+        EACH(i, team->given->count) if ((team->failed = calls[i].kernel(calls[i].job))) break;
+        led_team = NULL;
+        team->finished = 1;
     }
-    for (; !crew->finished; sched_yield()) if (crew->posted) {
-        crew->busy++;  // before reading the work, which ends when none is busy
-        Work *work = crew->posted;
-        if (work) take_shares(work), crew->posted = NULL;
-        crew->busy--;
+    for (; !team->finished; sched_yield()) if (team->posted) {
+        team->busy++;  // before reading the work, which ends when none is busy
+        Work *work = team->posted;
+        if (work) take_shares(work), team->posted = NULL;
+        team->busy--;
     }
 }
 
 int run_calls(const Calls *given) {
-    Crew crew = {given};
-    return GOMP_parallel(join, &crew, given->threads, 0), crew.failed;
+    Team team = {given};
+    return GOMP_parallel(join_team, &team, given->threads, 0), team.failed;
 }

@@ -1,5 +1,6 @@
 // Decoders of IQ1, IQ2 and IQ3. checkpoint/quant/ggml_grids.py has their references.
 //
+// A grid is ggml's word for a codebook whose entries are vectors of 4 or 8 weights.
 // A word of the grid holds a 3-bit code for each of an entry's weights: the first four in its bytes' low nibbles, and
 // any others in the high ones. With a sign as its fourth bit, a code is an index into the codebook.
 #include "matmul_blocks.h"

@@ -1,7 +1,7 @@
 // Decoders of the K-quants, and of the other types that have 256 weights to a block and no grid.
 #include "matmul_blocks.h"
 
-// Thirty-two bytes hold a chunk in their lowest bits, the next chunk in the bits above, and so on.
+// A bit plane: thirty-two bytes hold a chunk in their lowest bits, the next chunk in the bits above, and so on.
 INLINE ints plane(const ints *words, int bits, int chunk, int quad, int to) {
     int sharing = 8 / bits;
     return bits_of_bytes(words[chunk / sharing * QUADS + quad], chunk % sharing * bits, bits, to);

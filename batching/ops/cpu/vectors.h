@@ -17,13 +17,13 @@
 #define LANES 16
 #define V(name) _mm512_##name
 typedef __m512i raw;
-#define WIDEN(kind, at) V(kind)(_mm256_loadu_si256((const void *)(at)))
+#define FROM_16_BITS(kind, at) V(kind)(_mm256_loadu_si256((const void *)(at)))
 #define ANY(mask) _mm512_test_epi32_mask((raw)(mask), (raw)(mask))
 #else
 #define LANES 8
 #define V(name) _mm256_##name
 typedef __m256i raw;
-#define WIDEN(kind, at) V(kind)(_mm_loadu_si128((const void *)(at)))
+#define FROM_16_BITS(kind, at) V(kind)(_mm_loadu_si128((const void *)(at)))
 #define ANY(mask) _mm256_movemask_epi8((raw)(mask))
 #endif
 
@@ -43,8 +43,8 @@ INLINE long float_bytes(int type) { return type == FLOAT32 ? 4 : type == UINT8 ?
 // LANES numbers of a type, from number `at` on.
 INLINE floats load_floats(const char *data, int type, long at) {
     if (type == FLOAT32) return AT(data + 4 * at);
-    if (type == FLOAT16) return WIDEN(cvtph_ps, data + 2 * at);
-    if (type == BFLOAT16) return (floats)((ints)WIDEN(cvtepu16_epi32, data + 2 * at) << 16);
+    if (type == FLOAT16) return FROM_16_BITS(cvtph_ps, data + 2 * at);
+    if (type == BFLOAT16) return (floats)((ints)FROM_16_BITS(cvtepu16_epi32, data + 2 * at) << 16);
     __m128i small = {0};
     memcpy(&small, data + at, LANES);
     return V(cvtepi32_ps)(V(cvtepu8_epi32)(small));
@@ -84,4 +84,4 @@ enum { DONE, NO_MEMORY, BAD_INDEX };
 
 // Shares items among the threads. `cycles` is a rough cost of them all.
 typedef void Task(const void *job, long item);
-void spread(Task *task, const void *job, long items, long threads, long cycles);
+void parallel_for(Task *task, const void *job, long items, long threads, long cycles);

@@ -1,4 +1,4 @@
-"""Matmuls of 16-bit weights, and the widening of quantized ones to them."""
+"""Matmuls of unquantized weights in torch, and the backend that dequantizes weights at load to use them."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ from batching.ops.quantized import Quantized
 
 def _keeps_half_weights(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether fbgemm can multiply fp32 activations by fp16 weights: at one row, that is thrice as fast as fp32."""
-    vectorized = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    available = vectorized and "fbgemm" in torch.backends.quantized.supported_engines
-    return device.type == "cpu" and dtype == torch.float32 and available
+    if device.type != "cpu" or dtype != torch.float32:
+        return False
+    is_vectorized = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_vectorized and "fbgemm" in torch.backends.quantized.supported_engines
 
 
 def dense_matmul(weight: Tensor, target: Target) -> Matmul:
@@ -28,12 +29,17 @@ def dense_matmul(weight: Tensor, target: Target) -> Matmul:
 
 
 class DequantizedMatmulBackend:
+    """A DequantizedMatmulBackend dequantizes weights to 16 bits once, which trades memory for speed."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
 
-    def objection(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
         return None
 
     def build(self, parts: Sequence[Quantized]) -> Matmul:
-        pieces = [part.dequantize(columns).half().T for part in parts for columns in part.column_slices()]
-        return dense_matmul(torch.cat(pieces), self._target)
+        slices = []
+        for part in parts:
+            for columns in part.column_slices():
+                slices.append(part.dequantize(columns).half().T)
+        return dense_matmul(torch.cat(slices), self._target)

@@ -1,4 +1,4 @@
-"""humming's matmuls, for matrices of one width and group size. It runs only on a GPU, so this stays thin."""
+"""humming's matmuls, for matrices of one bit width and group size. It runs only on a GPU, so this stays thin."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from torch import Tensor
 
-from batching.ops.matmul.base import Matmul, Target, beyond_gptq
+from batching.ops.matmul.base import Matmul, Target, not_gptq_reason
 from batching.ops.quantized import Quantized, pack
 
 # Left alone, humming compiles up to 70 kernels for a model. Each of these serves the batches down to the one before.
@@ -18,13 +18,16 @@ TUNED_TOKENS = 8, 16, 32, 64, 128, 256, 2048
 
 
 class HummingMatmulBackend:
+    """A HummingMatmulBackend fuses GPTQ-like matrices into one layer of the humming library."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
 
-    def objection(self, parts: Sequence[Quantized]) -> str | None:
-        if objection := beyond_gptq(parts, self._target.dtype):
-            return objection
-        if len(parts[0].runs) > 1 or any(part.layout != parts[0].layout for part in parts) or parts[0].exl2:
+    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+        if reason := not_gptq_reason(parts, self._target.dtype):
+            return reason
+        layouts_differ = any(part.layout != parts[0].layout for part in parts)
+        if layouts_differ or len(parts[0].runs) > 1 or parts[0].exl2:
             return "the weights mix widths or group sizes"
         if self._target.dtype == torch.float32:
             return "the activations are float32"
@@ -34,8 +37,10 @@ class HummingMatmulBackend:
         return None
 
     def build(self, parts: Sequence[Quantized]) -> Matmul:
-        runs, dtype = [part.runs[0] for part in parts], self._target.dtype
-        first, outputs = runs[0], sum(part.outputs for part in parts)
+        dtype = self._target.dtype
+        runs = [part.runs[0] for part in parts]
+        first = runs[0]
+        outputs = sum(part.outputs for part in parts)
         # It stores eight outputs at a time, and zero points are packed along the outputs into whole words.
         multiple = 8 if first.zeros is None else math.lcm(8, 32 // math.gcd(32, first.bits))
         padding = -outputs % multiple
@@ -47,7 +52,8 @@ class HummingMatmulBackend:
             "weight": padded([run.words.T for run in runs]),
             "weight_scale": padded([run.scales.T.to(dtype) for run in runs]),
         }
-        if zeros := [run.zeros.T for run in runs if run.zeros is not None]:
+        zeros = [run.zeros.T for run in runs if run.zeros is not None]
+        if zeros:
             tensors["zero_point"] = pack(padded(zeros), first.bits)
         with self._target.device:
             layer = HummingLayer(
@@ -66,13 +72,13 @@ class HummingMatmulBackend:
         layer.transform()
         for parameter in layer.parameters():
             parameter.data = self._target.keep(parameter.data)
-        tuning = _tuning(layer.humming_config)
+        tuning = _tuning_config(layer.humming_config)
         if padding:
             return lambda x: layer(x, tuning_config=tuning)[:, :outputs].contiguous()
         return lambda x: layer(x, tuning_config=tuning)
 
 
-def _tuning(layer_config: Any) -> str:
+def _tuning_config(layer_config: Any) -> str:
     """Ranges of (more than, at most, config), as a string: humming would serialize a list anew in each call."""
     bounds = 0, *TUNED_TOKENS[:-1], 1 << 30
     configs = [get_heuristics_config(layer_config, shape_m=tokens) for tokens in TUNED_TOKENS]

@@ -1,42 +1,52 @@
-"""Experts in plain torch: one matmul for each expert that was chosen. The choice is read on the host."""
+"""An MoE matmul in plain torch: a loop with one matmul for each expert that was chosen. It reads routes on the host."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertMatmul, Matmul, side_by_side
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, side_by_side
 from batching.ops.quantized import Matrix, Quantized
 from batching.ops.reference.moe import Routes
 
-
-def natural(
-    matrices: Sequence[Matrix], quantized: Callable[[Sequence[Quantized]], Matmul], dense: Callable[[Tensor], Matmul]
-) -> Matmul:
-    """One matmul for an expert's matrices, which takes its input in natural order."""
-    tensors = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
-    parts = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
-    if not parts:
-        return dense(torch.cat(tensors) if tensors[1:] else tensors[0])
-    if not tensors and all(part.order is None for part in parts):
-        return quantized(parts)
-    if len(matrices) > 1:
-        return side_by_side([natural([matrix], quantized, dense) for matrix in matrices])
-    matmul, order = quantized(parts), parts[0].order
-    return lambda x: matmul(x[:, order])
+_BuildQuantized = Callable[[Sequence[Quantized]], Matmul]
+_BuildDense = Callable[[Tensor], Matmul]
 
 
-def looped(matmuls: Sequence[Matmul], bias: Tensor | None) -> ExpertMatmul:
+def looped_experts(experts: ExpertWeights, build_quantized: _BuildQuantized, build_dense: _BuildDense) -> ExpertMatmul:
+    matmuls = [_one_expert(matrices, build_quantized, build_dense) for matrices in experts.by_expert()]
+    bias = experts.bias  # the closure must not keep the checkpoint's matrices alive
+
     def multiply(x: Tensor, routes: Routes) -> Tensor:
-        experts, slots = routes.experts.flatten().sort()
-        total = len(slots)
+        slot_experts, slots = routes.experts.flatten().sort()
+        slot_count = len(slots)
         # Slots without an expert come first. If all are such, expert 0 runs on one, to give the result its width.
-        skipped = min(int((experts < 0).sum()), total - 1)
-        experts, slots = experts[skipped:].clamp(min=0), slots[skipped:]
-        chosen, counts = experts.unique_consecutive(return_counts=True)
-        shares = x[slots // (total // len(x))].split(counts.tolist())
-        found = torch.cat([matmuls[expert](share) for expert, share in zip(chosen.tolist(), shares, strict=True)])
-        out = found.new_zeros(total, found.shape[1])
-        return out.index_copy_(0, slots, found if bias is None else found + bias[experts])
+        skipped = min(int((slot_experts < 0).sum()), slot_count - 1)
+        slot_experts = slot_experts[skipped:].clamp(min=0)
+        slots = slots[skipped:]
+
+        chosen, counts = slot_experts.unique_consecutive(return_counts=True)
+        slots_per_row = slot_count // len(x)
+        inputs = x[slots // slots_per_row].split(counts.tolist())
+        results = torch.cat([matmuls[expert](rows) for expert, rows in zip(chosen.tolist(), inputs, strict=True)])
+        out = results.new_zeros(slot_count, results.shape[1])
+        if bias is not None:
+            results = results + bias[slot_experts]
+        return out.index_copy_(0, slots, results)
 
     return multiply
+
+
+def _one_expert(matrices: Sequence[Matrix], build_quantized: _BuildQuantized, build_dense: _BuildDense) -> Matmul:
+    """One matmul for an expert's matrices, which takes its input in natural order."""
+    dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
+    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    if not quantized:
+        return build_dense(torch.cat(dense) if len(dense) > 1 else dense[0])
+    if not dense and all(matrix.order is None for matrix in quantized):
+        return build_quantized(quantized)
+    if len(matrices) > 1:
+        return side_by_side([_one_expert([matrix], build_quantized, build_dense) for matrix in matrices])
+    matmul = build_quantized(quantized)
+    order = quantized[0].order
+    return lambda x: matmul(x[:, order])

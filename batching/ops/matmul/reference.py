@@ -1,4 +1,4 @@
-"""The plain-torch reference of every quantized matmul. Weights stay packed, and are unpacked anew in each call."""
+"""The plain-torch reference of every quantized matmul. Weights stay packed, and are dequantized anew in each call."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,29 +7,37 @@ import torch
 from torch import Tensor
 
 from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target
-from batching.ops.matmul.looped import looped, natural
+from batching.ops.matmul.looped import looped_experts
 from batching.ops.quantized import Quantized
 
 
 def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
-    pieces = [x @ part.dequantize(columns).to(x.dtype) for part in parts for columns in part.column_slices()]
-    return torch.cat(pieces, dim=1)
+    results = []
+    for part in parts:
+        for columns in part.column_slices():
+            results.append(x @ part.dequantize(columns).to(x.dtype))
+    return torch.cat(results, dim=1)
 
 
-def of_experts(experts: ExpertWeights) -> ExpertMatmul:
-    """It keeps the pieces where they are."""
-    each = [
-        natural(matrices, lambda parts: partial(multiply, parts=parts), lambda weight: lambda x: x @ weight.to(x).T)
-        for matrices in experts.apart()
-    ]
-    return looped(each, experts.bias)
+def expert_matmul(experts: ExpertWeights) -> ExpertMatmul:
+    """It reads the weights where they are, and copies none into the weight buffers."""
+
+    def build_quantized(parts: Sequence[Quantized]) -> Matmul:
+        return partial(multiply, parts=parts)
+
+    def build_dense(weight: Tensor) -> Matmul:
+        return lambda x: x @ weight.to(x).T
+
+    return looped_experts(experts, build_quantized, build_dense)
 
 
 class ReferenceMatmulBackend:
+    """A ReferenceMatmulBackend runs any quantized matrix on any device, slowly."""
+
     def __init__(self, target: Target) -> None:
         self._keep = target.keep
 
-    def objection(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
         return None
 
     def build(self, parts: Sequence[Quantized]) -> Matmul:

@@ -1,16 +1,23 @@
-"""Lays matrices out for the Triton matmul: one array of words, and a table that says what lies where.
+"""Repacks matrices for the Triton matmul: one array of words, and a table that says what lies where.
 
-A matrix of a grid type is one run in the layout of grids.py. Every other run is in that of planes.py.
+A matrix of a grid type is one run in the layout of grids.py. Every other run is in that of planes.py, which also
+defines units and steps. A run's *kind* is the set of constants that the kernel needs to dequantize it.
+
+The table has a row for each expert and each BLOCK outputs. A row holds the first output, the count of outputs, the
+count of steps and the fp32 global scale. Then, for each run: its kind's tag, its group shift, its count of inputs, and
+its start and a unit's length, both in eights of words.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batching.ops.matmul import grids, planes
@@ -20,57 +27,111 @@ from batching.ops.quantized import Blocks, Quantized, Run
 
 BLOCK = 128  # the outputs that share a row of the table
 TABLE_WIDTH = 4 + 5 * MAX_RUNS
-_SLICE_WEIGHTS = 32 << 20
+SLICE_WEIGHTS = 32 << 20  # are repacked at once, which bounds the temporary tensors
 
-Kind = planes.Kind | grids.GridKind
+Kind = planes.PlaneKind | grids.GridKind
+
+
+class Repacked(NamedTuple):
+    """These are the weights of one fused matmul, as the kernel reads them."""
+
+    words: Tensor
+    table: Tensor  # [experts, blocks, TABLE_WIDTH] int32
+    kinds: frozenset[Kind]
 
 
 def tag(kind: Kind) -> int:
-    """Its name in a table, whichever other kinds a kernel holds."""
+    """The number that stands for it in a table, whichever other kinds a kernel holds."""
     return zlib.crc32(repr(kind).encode()) >> 1
 
 
-def objection(part: Quantized) -> str | None:
-    return None if grid_blocks(part) else planes.objection(part)
+def unsupported_reason(part: Quantized) -> str | None:
+    return None if grid_blocks(part) else planes.unsupported_reason(part)
 
 
 def repack(
-    projections: Sequence[Sequence[Quantized]], count: int, dtype: torch.dtype, reserve: Callable[[int], Tensor]
-) -> tuple[Tensor, Tensor, frozenset[Kind]]:
-    """All words, a table of [experts, blocks, TABLE_WIDTH], and the kinds. An ordinary matrix is one expert.
-
-    A row holds the first output, the count of outputs, the count of steps and the fp32 gain. Then, for each run: its
-    kind's tag, group shift and count of inputs, and its start and a unit's length, both in eights of words.
-    """
-    every = [(piece, run) for pieces in projections for piece in pieces for run in _runs(piece)]
-    words = reserve(sum(-(-piece.outputs // UNIT) * _unit_words(run) for piece, run in every))
-    tables, first_word, first_output = [], 0, 0
+    projections: Sequence[Sequence[Quantized]], experts: int, dtype: torch.dtype, allocate: Callable[[int], Tensor]
+) -> Repacked:
+    """`projections` are as in ExpertWeights, and an ordinary matrix counts as one expert. `allocate` gives words."""
+    all_pieces = [piece for pieces in projections for piece in pieces]
+    words = allocate(sum(map(_word_count, all_pieces)))
+    tables = []
+    first_word = 0
+    first_output = 0
     for pieces in projections:
-        width, rows = sum(piece.outputs for piece in pieces) // count, []
+        width = sum(piece.outputs for piece in pieces) // experts
+        rows = []
         for _, alike in groupby(pieces, lambda piece: piece.layout):
-            piece = _joined(list(alike))
-            blocks, units = grid_blocks(piece), -(-piece.outputs // UNIT)
-            gain = grids.gain(blocks) if blocks else planes.gain(piece)
-            starts = np.arange(0, width, BLOCK)
-            first_units = (np.arange(0, piece.outputs, width)[:, None] + starts) // UNIT
-            steps = sum(-(-_inputs(run) // STEP) for run in _runs(piece))
-            row: list[Any] = [
-                first_output + starts,
-                np.minimum(BLOCK, width - starts),
-                steps,
-                np.float32(gain).view(np.int32),
-            ]
-            for run in _runs(piece):
-                length = _unit_words(run)
-                row += [tag(_kind(run, dtype)), planes.group_shift(run) if isinstance(run, Run) else 0, _inputs(run)]
-                row += [(first_word + first_units * length) // 8, length // 8]
-                _fill(words[first_word : first_word + units * length].view(units, length), run, gain)
-                first_word += units * length
-            rows.append(np.stack(np.broadcast_arrays(*row, *[0] * (TABLE_WIDTH - len(row))), axis=2))
+            piece = _concatenate(list(alike))
+            rows.append(_repack_piece(piece, width, dtype, words, first_word, first_output))
+            first_word += _word_count(piece)
         tables.append(np.concatenate(rows))
         first_output += width
     table = torch.from_numpy(np.concatenate(tables, axis=1)).int()
-    return words, table, frozenset(_kind(run, dtype) for _, run in every)
+    kinds = frozenset(_kind_of(run, dtype) for piece in all_pieces for run in _runs(piece))
+    return Repacked(words, table, kinds)
+
+
+def _repack_piece(
+    piece: Quantized, width: int, dtype: torch.dtype, words: Tensor, first_word: int, first_output: int
+) -> NDArray[np.int64]:
+    """Writes experts of `width` outputs each into `words` from `first_word` on, and returns their rows of the table."""
+    blocks = grid_blocks(piece)
+    global_scale = grids.global_scale(blocks) if blocks else planes.global_scale(piece)
+    steps = sum(math.ceil(_inputs(run) / STEP) for run in _runs(piece))
+    units = math.ceil(piece.outputs / UNIT)
+    block_starts = np.arange(0, width, BLOCK)
+    expert_starts = np.arange(0, piece.outputs, width)
+    first_units = (expert_starts[:, None] + block_starts) // UNIT
+
+    # Each column is a number, or an array that broadcasts to [experts, blocks].
+    columns: list[Any] = [
+        first_output + block_starts,
+        np.minimum(BLOCK, width - block_starts),
+        steps,
+        np.float32(global_scale).view(np.int32),
+    ]
+    for run in _runs(piece):
+        unit_words = _unit_words(run)
+        columns += [
+            tag(_kind_of(run, dtype)),
+            planes.group_shift(run) if isinstance(run, Run) else 0,
+            _inputs(run),
+            (first_word + first_units * unit_words) // 8,
+            unit_words // 8,
+        ]
+        end_word = first_word + units * unit_words
+        _write_units(words[first_word:end_word].view(units, unit_words), run, global_scale)
+        first_word = end_word
+    columns += [0] * (TABLE_WIDTH - len(columns))
+    return np.stack(np.broadcast_arrays(*columns), axis=2)
+
+
+def _write_units(units: Tensor, run: Run | Blocks, global_scale: float) -> None:
+    slice_units = max(1, SLICE_WEIGHTS // (UNIT * _inputs(run)))
+    for first in range(0, len(units), slice_units):
+        end = first + slice_units
+        sliced = run.columns(slice(first * UNIT, end * UNIT))
+        if isinstance(sliced, Run):
+            sections = planes.repack(sliced, global_scale)
+        else:
+            sections = grids.repack(sliced, global_scale)
+        torch.cat(sections, 1, out=units[first:end])
+
+
+def _concatenate(pieces: list[Quantized]) -> Quantized:
+    """Along the outputs, so that a few large operations repack many experts."""
+    if len(pieces) == 1:
+        return pieces[0]
+    all_blocks = [blocks for blocks in map(grid_blocks, pieces) if blocks]
+    if all_blocks:
+        data = torch.cat([blocks.data for blocks in all_blocks])
+        return Quantized(replace(all_blocks[0], data=data), None)
+    runs = []
+    for alike in zip(*(piece.runs for piece in pieces), strict=True):
+        tensors = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
+        runs.append(replace(alike[0], **tensors))
+    return Quantized(tuple(runs), None)
 
 
 def _runs(part: Quantized) -> Sequence[Run | Blocks]:
@@ -78,36 +139,17 @@ def _runs(part: Quantized) -> Sequence[Run | Blocks]:
     return [blocks] if blocks else part.runs
 
 
+def _word_count(piece: Quantized) -> int:
+    return math.ceil(piece.outputs / UNIT) * sum(map(_unit_words, _runs(piece)))
+
+
 def _inputs(run: Run | Blocks) -> int:
     return run.rows if isinstance(run, Run) else run.inputs
 
 
-def _kind(run: Run | Blocks, dtype: torch.dtype) -> Kind:
-    return planes.kind(run, dtype) if isinstance(run, Run) else grids.kind(run, dtype)
+def _kind_of(run: Run | Blocks, dtype: torch.dtype) -> Kind:
+    return planes.kind_of(run, dtype) if isinstance(run, Run) else grids.kind_of(run, dtype)
 
 
 def _unit_words(run: Run | Blocks) -> int:
     return planes.unit_words(run) if isinstance(run, Run) else grids.unit_words(run)
-
-
-def _fill(units: Tensor, run: Run | Blocks, gain: float) -> None:
-    """In slices, which bound the temporary tensors."""
-    most = max(1, _SLICE_WEIGHTS // (UNIT * _inputs(run)))
-    for first in range(0, len(units), most):
-        chosen = run.columns(slice(first * UNIT, (first + most) * UNIT))
-        parts = planes.repack_run(chosen, gain) if isinstance(chosen, Run) else grids.repack(chosen, gain)
-        torch.cat(parts, 1, out=units[first : first + most])
-
-
-def _joined(pieces: list[Quantized]) -> Quantized:
-    """Side by side, so that a few large operations repack many experts."""
-    if len(pieces) == 1:
-        return pieces[0]
-    stored = [blocks for blocks in map(grid_blocks, pieces) if blocks]
-    if stored:
-        return Quantized(replace(stored[0], data=torch.cat([blocks.data for blocks in stored])), None)
-    runs = []
-    for alike in zip(*(piece.runs for piece in pieces), strict=True):
-        joined = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
-        runs.append(replace(alike[0], **joined))
-    return Quantized(tuple(runs), None)

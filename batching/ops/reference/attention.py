@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache."""
+"""Causal attention over a paged KV cache."""
 
 import math
 
@@ -11,18 +11,28 @@ from batching.ops.batch import Batch, LayerCache
 
 def attend(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
     """[tokens, heads, head_dim] to [tokens, heads * head_dim]. A sink is a head's score for attending to nothing."""
-    out, (_, heads, head_dim) = torch.zeros_like(queries), queries.shape
+    out = torch.zeros_like(queries)
+    head_dim = queries.shape[2]
     for group in batch.groups:
-        shape = len(group.tokens), batch.kv_heads, -1, head_dim
-        keys, values = (part.view(shape) for part in cache.read(group.cache_rows, queries.dtype))
-        chosen, mask = queries[group.tokens].transpose(1, 2), group.visible
-        # For one token, the heads that share keys stand in as queries, so the keys are read once.
-        asking = chosen.reshape(shape) if chosen.shape[2] == 1 else chosen
-        if sinks is not None:
-            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
-            lead = asking.shape[:3]
-            sunk = sinks.view(lead[1], heads // lead[1], 1).expand(*lead, 1)
-            mask = torch.cat((torch.where(mask, 0, -math.inf).expand(*lead, -1), sunk), dim=3).to(queries.dtype)
-        mixed = F.scaled_dot_product_attention(asking, keys, values, mask, scale=scale, enable_gqa=True)
-        out[group.tokens] = mixed.reshape(chosen.shape).transpose(1, 2)
+        by_kv_head = len(group.tokens), batch.kv_heads, -1, head_dim
+        keys, values = (part.view(by_kv_head) for part in cache.read(group.cache_rows, queries.dtype))
+        q = queries[group.tokens].transpose(1, 2)  # [sequences, heads, tokens, head_dim]
+        result_shape = q.shape
+        if q.shape[2] == 1:  # the heads that share keys stand in as tokens, so that the keys are read once
+            q = q.reshape(by_kv_head)
+        mask = group.visible
+        if sinks is not None:  # as one more key and value, both zero
+            keys = F.pad(keys, (0, 0, 0, 1))
+            values = F.pad(values, (0, 0, 0, 1))
+            mask = _mask_with_sinks(mask, sinks, q)
+        result = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=True)
+        out[group.tokens] = result.reshape(result_shape).transpose(1, 2)
     return out.flatten(1)
+
+
+def _mask_with_sinks(visible: Tensor, sinks: Tensor, q: Tensor) -> Tensor:
+    """An additive mask whose last column is each query's sink."""
+    sequences, heads, tokens, _ = q.shape
+    key_scores = torch.where(visible, 0, -math.inf).expand(sequences, heads, tokens, -1)
+    sink_scores = sinks.view(heads, -1, 1).expand(sequences, heads, tokens, 1)
+    return torch.cat((key_scores, sink_scores), dim=3).to(q.dtype)

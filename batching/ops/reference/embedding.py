@@ -1,8 +1,9 @@
 """Rows of a table of embeddings: reading them from the host's memory, and dequantizing them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from batching.ops.quantized import Run
 
 @dataclass(frozen=True, slots=True, eq=False)
 class HostTable:
+    """A HostTable is a table of embeddings that stays in the host's memory, from where a GPU reads single rows."""
+
     words: Tensor  # [rows, n] int32, pinned, so that the kernel can read it over the bus
 
 
@@ -19,36 +22,53 @@ def look_up(table: HostTable, rows: Tensor) -> Tensor:
     return table.words.index_select(0, rows.cpu()).to(rows.device)
 
 
+class _Section(NamedTuple):
+    """A _Section is the part of a row that holds one tensor's numbers."""
+
+    words: slice
+    dtype: torch.dtype
+    numbers: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class RowLayout:
-    """Where a row of int32 words holds each tensor of a `Run`, for one token."""
+    """A RowLayout says where a row of int32 words holds each tensor of a `Run`, for one token."""
 
-    form: Run  # with empty tensors
-    places: Mapping[str, tuple[slice, torch.dtype, int]]  # by field: its words, and its numbers' type and count
+    template: Run  # with empty tensors
+    sections: Mapping[str, _Section]  # by the run's attribute
 
     def as_run(self, rows: Tensor) -> Run:
         """Views, with a column for each row."""
-        views: dict[str, Any] = {name: rows[:, at].view(kind)[:, :n].T for name, (at, kind, n) in self.places.items()}
-        return replace(self.form, **views)
+        views: dict[str, Any] = {}
+        for name, section in self.sections.items():
+            padded = rows[:, section.words].view(section.dtype)
+            views[name] = padded[:, : section.numbers].T
+        return replace(self.template, **views)
 
     def __call__(self, rows: Tensor) -> Tensor:
+        """Dequantizes rows to float32."""
         return self.as_run(rows).dequantize().T
 
 
 def pack_rows(run: Run) -> tuple[Tensor, RowLayout]:
-    """A row for each of the run's outputs."""
-    places, end = {}, 0
+    """A table with a row for each of the run's outputs, and the layout of those rows."""
+    sections = {}
+    row_words = 0
     for name, tensor in run.tensors.items():
-        start, end = end, end + -(-len(tensor) * tensor.itemsize // 4)
-        places[name] = slice(start, end), tensor.dtype, len(tensor)
-    table = run.words.new_zeros(run.words.shape[1], end)
-    layout = RowLayout(run.map(lambda tensor: torch.empty(0)), places)
-    for view, tensor in zip(layout.as_run(table).tensors.values(), run.tensors.values(), strict=True):
-        view.copy_(tensor)
+        words = math.ceil(len(tensor) * tensor.itemsize / 4)
+        sections[name] = _Section(slice(row_words, row_words + words), tensor.dtype, len(tensor))
+        row_words += words
+    table = run.words.new_zeros(run.words.shape[1], row_words)
+    layout = RowLayout(run.map(lambda tensor: torch.empty(0)), sections)
+    views = layout.as_run(table).tensors
+    for name, tensor in run.tensors.items():
+        views[name].copy_(tensor)
     return table, layout
 
 
-def dequantize_rows(rows: Tensor, layout: RowLayout, gain: float, dtype: torch.dtype) -> Tensor:
-    """[tokens, words] to [tokens, hidden], times `gain`."""
+def dequantize_rows(rows: Tensor, layout: RowLayout, scale: float, dtype: torch.dtype) -> Tensor:
+    """[tokens, words] to [tokens, hidden], times `scale`."""
     x = layout(rows)
-    return (x if gain == 1 else x * gain).to(dtype).contiguous()
+    if scale != 1:
+        x = x * scale
+    return x.to(dtype).contiguous()

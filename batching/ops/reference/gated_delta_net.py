@@ -1,7 +1,11 @@
 """The two recurrences of a Gated DeltaNet: a short causal convolution, and the gated delta rule.
 
 For each value head, with unit queries q and keys k, a state S of [key_dim, value_dim] takes these steps for a token:
-S *= decay; S += outer(k, strength * (v - k @ S)); out = q @ S / sqrt(key_dim).
+S *= decay; S += outer(k, beta * (v - k @ S)); out = q @ S / sqrt(key_dim).
+
+Both take `spans`, with a row for each sequence: its first token, its count of tokens, its state slot, its position, and
+a count of draft tokens, which follow the others and leave the slot as it is. At position 0 the slot holds another
+sequence's state, which counts as zeros. A count of 0 is padding.
 """
 
 from collections import defaultdict
@@ -16,6 +20,8 @@ _CHUNK_TOKENS = 64
 
 
 class DeltaCache(NamedTuple):
+    """A DeltaCache holds one layer's recurrent state, with a slot for each sequence."""
+
     recent: Tensor  # [slots, conv_width - 1, channels]: the last inputs of the convolution
     matrices: Tensor  # [slots, value_heads, key_dim, value_dim] float32
 
@@ -27,77 +33,88 @@ class Decay(NamedTuple):
     biases: Tensor
 
 
-def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
-    """The SiLU of the convolution of `x`, [tokens, channels], with `weight`, [conv_width, channels].
+class _SequenceGroup(NamedTuple):
+    """A _SequenceGroup is the sequences with equal counts of tokens and of draft tokens, computed together."""
 
-    `spans` has, for each sequence, its first token, its count of tokens, its slot, its position, and a count of guessed
-    tokens, which follow the others and leave the slot as it is. At position 0 the slot holds another's state, which
-    counts as zeros. A count of 0 is padding.
-    """
+    tokens: Tensor  # [sequences, tokens]: indices into the step
+    committed: int  # how many of each one's are not draft tokens
+    slots: Tensor
+    starting: Tensor  # the indices of the sequences that are at position 0
+
+    def read(self, states: Tensor) -> Tensor:
+        return states.index_select(0, self.slots).index_fill_(0, self.starting, 0)
+
+
+def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
+    """The SiLU of the convolution of `x`, [tokens, channels], with `weight`, [conv_width, channels]."""
     out = x.new_zeros(x.shape)
-    for tokens, known, slots, fresh in _alike(spans):
-        count, before = tokens.shape[1], recent.index_select(0, slots).index_fill_(0, fresh, 0)
-        inputs = torch.cat((before, x[tokens]), dim=1)
-        recent.index_copy_(0, slots, inputs[:, known : known + before.shape[1]])
+    kept = recent.shape[1]
+    for group in _sequence_groups(spans):
+        count = group.tokens.shape[1]
+        inputs = torch.cat((group.read(recent), x[group.tokens]), dim=1)
+        recent.index_copy_(0, group.slots, inputs[:, group.committed : group.committed + kept])
         total = inputs[:, :count] * weight[0]
         for tap in range(1, len(weight)):
             total.addcmul_(inputs[:, tap : tap + count], weight[tap])
-        out[tokens] = F.silu(total).to(x.dtype)
+        out[group.tokens] = F.silu(total).to(x.dtype)
     return out
 
 
-def delta_rule(qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, spans: Tensor, prompts: bool) -> Tensor:
+def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, states: Tensor, spans: Tensor, has_prefill: bool) -> Tensor:
     """[tokens, value_heads * value_dim].
 
-    `controls` holds the inputs of each head's strength, then of its decay. With `prompts`, nothing is guessed.
+    `gates` holds the inputs of each head's beta, then of its decay. A step that `has_prefill` has no draft tokens.
     """
-    _, heads, key_dim, value_dim = matrices.shape
-    keyed, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
-    keyed, v = keyed.unflatten(1, (-1, key_dim)), v.unflatten(1, (heads, value_dim))
-    keyed = keyed * keyed.square().sum(dim=2, keepdim=True).add_(1e-6).rsqrt_()
-    q, k = keyed.repeat_interleave(2 * heads // keyed.shape[1], dim=1).chunk(2, dim=1)
-    strength, log_decay = controls.float().chunk(2, dim=1)
-    strength, log_decay = strength.sigmoid(), decay.rates * F.softplus(log_decay + decay.biases)
+    _, heads, key_dim, value_dim = states.shape
+    qk, v = qkv.float().tensor_split([-heads * value_dim], dim=1)
+    v = v.unflatten(1, (heads, value_dim))
+    qk = qk.unflatten(1, (-1, key_dim))
+    qk = qk * qk.square().sum(dim=2, keepdim=True).add_(1e-6).rsqrt_()
+    q, k = qk.repeat_interleave(2 * heads // qk.shape[1], dim=1).chunk(2, dim=1)
+    beta_input, decay_input = gates.float().chunk(2, dim=1)
+    beta = beta_input.sigmoid()[..., None]
+    log_decay = (decay.rates * F.softplus(decay_input + decay.biases))[..., None]
 
     out: Tensor = v.new_zeros(v.shape)
 
-    def take(state: Tensor, chunk: Tensor) -> None:
-        parts = (part[chunk].transpose(1, 2) for part in (q, k, v, strength[..., None], log_decay[..., None]))
-        mixed = _advance(state.flatten(0, 1), *(part.flatten(0, 1) for part in parts))
-        out[chunk] = mixed.unflatten(0, (-1, heads)).transpose(1, 2)
+    def run_chunk(state: Tensor, tokens: Tensor) -> None:
+        by_head = [part[tokens].transpose(1, 2).flatten(0, 1) for part in (q, k, v, beta, log_decay)]
+        result = _advance(state.flatten(0, 1), *by_head)
+        out[tokens] = result.unflatten(0, (-1, heads)).transpose(1, 2)
 
-    for tokens, known, slots, fresh in _alike(spans):
-        state = matrices.index_select(0, slots).index_fill_(0, fresh, 0)
-        for chunk in tokens[:, :known].split(_CHUNK_TOKENS, dim=1):
-            take(state, chunk)
-        matrices.index_copy_(0, slots, state)
-        if tokens.shape[1] > known:
-            take(state, tokens[:, known:])
+    for group in _sequence_groups(spans):
+        state = group.read(states)
+        for chunk in group.tokens[:, : group.committed].split(_CHUNK_TOKENS, dim=1):
+            run_chunk(state, chunk)
+        states.index_copy_(0, group.slots, state)
+        if group.tokens.shape[1] > group.committed:
+            run_chunk(state, group.tokens[:, group.committed :])
     return out.flatten(1).mul_(key_dim**-0.5).to(qkv.dtype)
 
 
-def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor) -> Tensor:
-    """Take a chunk's steps at once, in place. Each argument after the state is [heads, tokens, n]."""
+def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor) -> Tensor:
+    """Takes a chunk's steps at once, in place. Each argument after the state is [heads, tokens, n]."""
     if k.shape[1] == 1:
         state *= log_decay.exp()
-        return q @ state.baddbmm_(k.mT, strength * (v - k @ state))
-    so_far = log_decay.cumsum(dim=1)
-    between = (so_far - so_far.mT).clamp_(max=0).exp_().tril_()  # from token j to token i
+        state.baddbmm_(k.mT, beta * (v - k @ state))
+        return q @ state
+    cumulative = log_decay.cumsum(dim=1)
+    decay_between = (cumulative - cumulative.mT).clamp_(max=0).exp_().tril_()  # from token j to token i
     # Each token's update depends on the earlier ones', which makes a triangular system.
-    wanted = strength * (v - so_far.exp() * (k @ state))
-    updates = torch.linalg.solve_triangular(strength * between * (k @ k.mT), wanted, upper=False, unitriangular=True)
-    out: Tensor = so_far.exp() * (q @ state) + (between * (q @ k.mT)) @ updates
-    state.mul_(so_far[:, -1:].exp()).baddbmm_(k.mT * between[:, -1:], updates)
+    system = beta * decay_between * (k @ k.mT)
+    deltas = beta * (v - cumulative.exp() * (k @ state))
+    updates = torch.linalg.solve_triangular(system, deltas, upper=False, unitriangular=True)
+    out: Tensor = cumulative.exp() * (q @ state) + (decay_between * (q @ k.mT)) @ updates
+    state.mul_(cumulative[:, -1:].exp()).baddbmm_(k.mT * decay_between[:, -1:], updates)
     return out
 
 
-def _alike(spans: Tensor) -> Iterator[tuple[Tensor, int, Tensor, Tensor]]:
-    """For sequences with equal counts: their tokens, how many are known, their slots, and which are at position 0."""
-    by_count = defaultdict(list)
-    for span in spans.tolist():
-        if span[1]:
-            by_count[span[1], span[4]].append(span)
-    for (count, guessed), alike in by_count.items():
-        firsts, _, slots, positions, _ = torch.tensor(alike, device=spans.device).T
-        tokens = firsts[:, None] + torch.arange(count + guessed, device=spans.device)
-        yield tokens, count, slots, (positions == 0).nonzero()[:, 0]
+def _sequence_groups(spans: Tensor) -> Iterator[_SequenceGroup]:
+    by_counts = defaultdict(list)
+    for first, count, slot, position, draft_count in spans.tolist():
+        if count:
+            by_counts[count, draft_count].append((first, slot, position))
+    for (count, draft_count), members in by_counts.items():
+        firsts, slots, positions = torch.tensor(members, device=spans.device).T
+        tokens = firsts[:, None] + torch.arange(count + draft_count, device=spans.device)
+        yield _SequenceGroup(tokens, count, slots, starting=(positions == 0).nonzero()[:, 0])

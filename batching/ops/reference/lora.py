@@ -1,4 +1,4 @@
-"""LoRA's low-rank matmuls, for tokens that have different adapters, or none."""
+"""LoRA's low-rank matmuls, for a batch whose tokens have different adapters, or none."""
 
 from typing import NamedTuple
 
@@ -10,27 +10,30 @@ from batching.types.model import SLOT_RANKS
 
 
 class Factors(NamedTuple):
-    """One linear layer's part of every slot. An adapter of a higher rank takes several slots."""
+    """These are one linear layer's LoRA weights in every slot. An adapter of a higher rank takes several slots."""
 
-    down: Tensor  # [slots, projections, SLOT_RANKS, inputs], with inputs in the layer's order
-    up: Tensor  # [slots, SLOT_RANKS, outputs], scaled, with the projections' outputs side by side
+    down: Tensor  # LoRA's A: [slots, projections, SLOT_RANKS, inputs], with inputs in the layer's order
+    up: Tensor  # LoRA's B: [slots, SLOT_RANKS, outputs], scaled, with the projections' outputs side by side
 
 
 class Choice(NamedTuple):
-    """A token takes each listed slot that has its owner."""
+    """This maps a step's tokens to LoRA slots. An owner is an adapter's number: a token uses each slot of its owner."""
 
     token_owners: Tensor  # [tokens]: 0 without an adapter
     slots: Tensor  # [listed]
     slot_owners: Tensor  # [listed]: -1 is padding
 
 
-def adapt(x: Tensor, out: Tensor, factors: Factors, choice: Choice, *widths: int) -> None:
-    """Add each token's low-rank matmuls to `out`, whose projections have these widths."""
-    down, up = (each.index_select(0, choice.slots) for each in factors)
-    hidden = F.linear(x, down.flatten(0, 2)).unflatten(1, down.shape[:3])
-    hidden = hidden.where((choice.token_owners[:, None] == choice.slot_owners)[:, :, None, None], 0)
-    for own, part, rows in zip(hidden.unbind(2), out.split(widths, 1), up.flatten(0, 1).split(widths, 1), strict=True):
-        part.addmm_(own.flatten(1), rows)
+def adapt(x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) -> None:
+    """Adds each token's low-rank matmuls to `out`, whose projections have these widths."""
+    down = lora.down.index_select(0, mapping.slots)
+    up = lora.up.index_select(0, mapping.slots).flatten(0, 1)
+    hidden = F.linear(x, down.flatten(0, 2)).unflatten(1, down.shape[:3])  # [tokens, listed, projections, ranks]
+    uses_slot = mapping.token_owners[:, None] == mapping.slot_owners
+    hidden = hidden.where(uses_slot[:, :, None, None], 0)
+    projections = zip(hidden.unbind(2), up.split(widths, 1), out.split(widths, 1), strict=True)
+    for own_hidden, own_up, own_out in projections:
+        own_out.addmm_(own_hidden.flatten(1), own_up)
 
 
 def size_unit(*sizes: int) -> int:
@@ -39,8 +42,15 @@ def size_unit(*sizes: int) -> int:
 
 
 def example(dtype: torch.dtype, inputs: int, *widths: int) -> tuple[Tensor, Tensor, Factors, Choice]:
-    """Arguments for `adapt`: three tokens, of which one has an adapter."""
-    down, up = torch.randn(2, len(widths), SLOT_RANKS, inputs) / inputs**0.5, torch.randn(2, SLOT_RANKS, sum(widths))
-    choice = Choice(*(torch.tensor(each, dtype=torch.int32) for each in ([0, 2, 0], [1], [2])))
-    x, out = (torch.randn(3, width, dtype=dtype) for width in (inputs, sum(widths)))
-    return x, out, Factors(down.to(dtype), up.to(dtype)), choice
+    """The first arguments of `adapt`: three tokens, of which one has an adapter."""
+    outputs = sum(widths)
+    down = torch.randn(2, len(widths), SLOT_RANKS, inputs) / inputs**0.5
+    up = torch.randn(2, SLOT_RANKS, outputs)
+    mapping = Choice(
+        token_owners=torch.tensor([0, 2, 0], dtype=torch.int32),
+        slots=torch.tensor([1], dtype=torch.int32),
+        slot_owners=torch.tensor([2], dtype=torch.int32),
+    )
+    x = torch.randn(3, inputs, dtype=dtype)
+    out = torch.randn(3, outputs, dtype=dtype)
+    return x, out, Factors(down.to(dtype), up.to(dtype)), mapping

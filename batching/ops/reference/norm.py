@@ -1,4 +1,4 @@
-"""RMS norm with the residual, and with a gate."""
+"""RMSNorm, fused with the residual's addition or with a gate."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,9 +8,9 @@ from batching.ops.reference.activation import activate
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
-    """Add `x` to `residual` in place, if there is one, and return the sum's norm with its columns in `order`.
+    """Adds `x` to `residual` in place, if there is one, and returns the sum's norm with its columns in `order`.
 
-    `weight` is float32, since some families store it less one.
+    `weight` is float32, since some families store the weight minus one.
     """
     total = x if residual is None else residual.add_(x)
     normed = F.rms_norm(total.float(), weight.shape, weight, eps).to(x.dtype)

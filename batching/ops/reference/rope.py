@@ -1,4 +1,4 @@
-"""Rotary position embedding, with the write to the cache."""
+"""Rotary position embedding (RoPE), fused with the write to the KV cache."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,10 @@ from batching.ops.batch import Batch, LayerCache
 
 
 class Projected(NamedTuple):
-    """Views of [tokens, heads, head_dim] into one tensor. A layer that reads another's cache has only queries."""
+    """These are views of [tokens, heads, head_dim] into one tensor.
+
+    A layer that reads another's KV cache has only queries.
+    """
 
     queries: Tensor
     keys: Tensor | None = None
@@ -18,7 +21,7 @@ class Projected(NamedTuple):
 
 
 class HeadNorms(NamedTuple):
-    """Weights of RMS norms over each head, [head_dim], which come before the rotation."""
+    """HeadNorms are the weights of RMSNorms over each head, [head_dim], which come before the rotation."""
 
     queries: Tensor | None = None
     keys: Tensor | None = None
@@ -26,27 +29,29 @@ class HeadNorms(NamedTuple):
     eps: float = 0.0
 
 
-def rope_table(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     """The rotation that `rope_store` takes. `positions` is [tokens], or [tokens, pairs] if each pair has its own."""
     angles = positions.view(len(positions), -1) * frequencies
-    return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(gain)
+    return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(scale)
 
 
 def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
-    """Store the rotated keys and the values, and return the rotated queries.
+    """Stores the rotated keys and the values, and returns the rotated queries.
 
-    `rotation` is [tokens, 2, pairs]: cosines, then sines. It turns the first 2 * pairs numbers of each head.
+    `rotation` is [tokens, 2, pairs]: cosines, then sines. It rotates the first 2 * pairs numbers of each head.
     """
-    (cos, sin), pairs = rotation.chunk(2, dim=1), rotation.shape[2]
+    cos, sin = rotation.chunk(2, dim=1)
+    pairs = rotation.shape[2]
 
     def normed(x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else F.rms_norm(x.float(), weight.shape, weight, norms.eps)
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         first, second, rest = x.tensor_split((pairs, 2 * pairs), dim=2)
         return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=2)
 
     if heads.keys is not None and heads.values is not None:
-        keys, values = turned(normed(heads.keys, norms.keys)), normed(heads.values, norms.values)
+        keys = rotated(normed(heads.keys, norms.keys))
+        values = normed(heads.values, norms.values)
         cache.write(batch.write_rows, keys.flatten(0, 1), values.flatten(0, 1))
-    return turned(normed(heads.queries, norms.queries)).to(heads.queries.dtype)
+    return rotated(normed(heads.queries, norms.queries)).to(heads.queries.dtype)

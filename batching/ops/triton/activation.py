@@ -1,3 +1,5 @@
+"""The Triton kernel of gated activations. ops/reference/activation.py says what it does."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,7 +33,8 @@ def activate_kernel(
     gate = tl.load(gates + token * STRIDES[0] + in_gates, live, 0.0).to(tl.float32)
     up = tl.load(ups + token * STRIDES[2] + source, live, 0.0).to(tl.float32)
     if KIND == "clamped":
-        gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit) + 1
+        gate = tl.minimum(gate, limit)
+        up = tl.minimum(tl.maximum(up, -limit), limit) + 1
     if KIND == "gelu":  # the tanh form, as (1 + tanh(x)) / 2 is sigmoid(2x)
         up *= tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))
     else:
@@ -45,7 +48,12 @@ def activate(gate: Tensor, up: Tensor, activation: Activation, order: Tensor | N
     launch(
         activate_kernel,
         (tokens, triton.cdiv(width, _BLOCK)),
-        *(gate, up, order, out, activation.sharpness, activation.limit),
+        gate,
+        up,
+        order,
+        out,
+        activation.sharpness,
+        activation.limit,
         KIND=activation.kind,
         WIDTH=width,
         HEAD=gate.shape[-1],

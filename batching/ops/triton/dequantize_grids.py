@@ -13,7 +13,7 @@ from batching.ops.triton.packed_words import (
     as_float,
     as_operands,
     as_pair,
-    deal,
+    deinterleave,
     fma,
     interleave,
     load_words,
@@ -31,7 +31,7 @@ def _load_record(start: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
     start, lanes = start[:, None], tl.arange(0, start.shape[0])[:, None] % 32
     words: tl.tuple = ()
     if BITS & 64:
-        words = deal(load_words(start + 4 * lanes, 4))
+        words = deinterleave(load_words(start + 4 * lanes, 4))
     if BITS & 32:
         words += (load_words(start + 2 * (BITS & 64) + 2 * lanes, 2),)
     if BITS % 32:
@@ -82,7 +82,9 @@ def _lookup_ptx(words: int) -> str:
     Triton would stage a load of its own in shared memory, and give it to other lanes. Written with a carry, and with a
     stride that the compiler does not know, the address takes one instruction and not two.
     """
-    index, stride, start = f"${words}", f"${words + 1}", f"${words + 2}"
+    index = f"${words}"
+    stride = f"${words + 1}"
+    start = f"${words + 2}"
     return (
         f"{{.reg .b64 at; .reg .b32 l, h; mov.b64 {{l, h}}, {start}; mad.lo.cc.u32 l, {index}, {stride}, l;"
         f" madc.hi.u32 h, {index}, {stride}, h; mov.b64 at, {{l, h}};"
@@ -126,7 +128,8 @@ def _signed_pairs(record: tl.tuple, grid: tl.tuple, scales: tl.tensor, KIND: tl.
     if KIND.sign_bits == 28:
         signs = signs & 0x0FFFFFFF ^ signs << 4
     signs = _by_eight(signs << 3, signs << 2, signs << 1, signs)
-    first_signs, second_signs = signs << 4 & _SIGN_BITS, signs & _SIGN_BITS
+    first_signs = signs << 4 & _SIGN_BITS
+    second_signs = signs & _SIGN_BITS
     scales = as_pair(scales, scales, KIND.bf16)
     return (
         fma(pick_bytes(first, first_signs, 0x5140), scales, MINUS_ZEROS, KIND.bf16),
@@ -163,12 +166,12 @@ def dequantize_step(
     WORDS: tl.constexpr = 2 * KIND.record_bits
     record = _load_record(units + step * WORDS, KIND.record_bits)
     g = tl.arange(0, units.shape[0])[:, None] % 32 // 4
-    of_block = load_words(units[:, None] + steps * WORDS + step // 2 * 8 + g, 1)
-    of_block = as_float(interleave(of_block, of_block >> 16), False)
+    block_scales = load_words(units[:, None] + steps * WORDS + step // 2 * 8 + g, 1)
+    block_scales = as_float(interleave(block_scales, block_scales >> 16), False)
     if KIND.bf16 and KIND.sign_bits:
-        of_block *= _SUBNORMAL_RATIO
-    small = 2 * _fields(record, KIND.sign_bits, KIND.scale_bits, KIND.scales) + 1
-    scales = small.to(tl.float32) * _by_eight(of_block, of_block, of_block, of_block)
+        block_scales *= _SUBNORMAL_RATIO
+    group_scales = 2 * _fields(record, KIND.sign_bits, KIND.scale_bits, KIND.scales) + 1
+    scales = group_scales.to(tl.float32) * _by_eight(block_scales, block_scales, block_scales, block_scales)
     grid = grids + KIND.first_word, zero
     pairs = _signed_pairs(record, grid, scales, KIND) if KIND.sign_bits else _shifted_pairs(record, grid, scales, KIND)
     return as_operands(pairs, KIND.bf16)
@@ -178,7 +181,8 @@ def dequantize_step(
 def load_inputs(x: tl.tensor, live_tokens: tl.tensor, step: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """[64, tokens]. A lane's weights are adjacent in the file, so their inputs move to where tensor cores put them."""
     TOKENS: tl.constexpr = x.shape[0]
-    eights, columns = tl.arange(0, 2)[:, None, None], tl.arange(0, 32)[None, None, :]
+    eights = tl.arange(0, 2)[:, None, None]
+    columns = tl.arange(0, 32)[None, None, :]
     inputs = step * 128 + HALF * 16 + eights * 8 + columns // 8 * 32 + columns % 8
     given = tl.load(x[None, :, None] + inputs, live_tokens[None, :, None], 0.0)
     # [eight, token, t, pair, input in pair]

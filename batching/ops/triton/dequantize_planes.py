@@ -5,19 +5,19 @@ import triton.language as tl
 
 from batching.ops.triton.jit import jit
 from batching.ops.triton.packed_words import (
-    BOTH,
+    BOTH_HALVES,
     MINUS_ZEROS,
     add,
     and_or,
     as_operands,
-    deal,
+    broadcast_half,
+    deinterleave,
     fma,
     interleave,
     load_words,
     pair_of,
     pick_bytes,
     to_bf16,
-    twice,
 )
 
 
@@ -38,36 +38,36 @@ def _load_plane(units: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
     lanes = units + tl.arange(0, units.shape[0]) % 32 * CHUNK
     words = load_words(lanes[:, None] + tl.arange(0, 2 * WIDTH // CHUNK) * 128, CHUNK)
     words = _spread(words, 4 * WIDTH)
-    return deal(words) if WIDTH == 8 else (words, words)
+    return deinterleave(words) if WIDTH == 8 else (words, words)
 
 
 @jit
-def _for_pair(levels: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
-    """The level of each word of a plane, in both halves."""
-    chosen = deal(levels)[PAIR // 2] if levels.shape[1] == 8 else levels
-    return interleave(twice(chosen, 0), twice(chosen, 1))
+def _for_pair(qparams: tl.tensor, PAIR: tl.constexpr) -> tl.tensor:
+    """The qparam of each word of a plane, in both halves."""
+    chosen = deinterleave(qparams)[PAIR // 2] if qparams.shape[1] == 8 else qparams
+    return interleave(broadcast_half(chosen, 0), broadcast_half(chosen, 1))
 
 
 @jit
-def _load_levels(
-    levels: tl.tensor, step: tl.tensor, steps: tl.tensor, group_shift: tl.tensor, KIND: tl.constexpr
+def _load_qparams(
+    qparams: tl.tensor, step: tl.tensor, steps: tl.tensor, group_shift: tl.tensor, KIND: tl.constexpr
 ) -> tl.tuple:
-    """Scales, and negative zero points or minimums (or else the scales again), in fp16."""
+    """Scales, and addends: negative zero points or minimums (or else the scales again), in fp16."""
     COUNT: tl.constexpr = 1 + KIND.zeros + KIND.minimums
-    WORDS: tl.constexpr = KIND.groups * COUNT * KIND.level_bits // 16
-    levels, g = levels[:, None], tl.arange(0, levels.shape[0])[:, None] % 32 // 4
-    if KIND.level_bits == 16:
+    WORDS: tl.constexpr = KIND.groups * COUNT * KIND.qparam_bits // 16
+    qparams, g = qparams[:, None], tl.arange(0, qparams.shape[0])[:, None] % 32 // 4
+    if KIND.qparam_bits == 16:
         groups = (step * KIND.groups + tl.arange(0, KIND.groups)) >> group_shift
-        both = load_words(levels + (groups * 8 + g) * COUNT, COUNT)
+        both = load_words(qparams + (groups * 8 + g) * COUNT, COUNT)
     else:
-        small = _spread(load_words(levels + (step * 8 + g) * WORDS, WORDS), KIND.level_bits)
-        small = and_or(small, BOTH * ((1 << KIND.level_bits) - 1), pair_of(1024, False))
-        small = add(small, pair_of(-1024 - (128 if KIND.level_bits == 8 else 0), False), False)
-        of_block = load_words(levels + steps * 8 * WORDS + (step // 2 * 8 + g) * COUNT, COUNT)
-        of_block = tl.broadcast_to(of_block[:, None, :], (small.shape[0], KIND.groups, COUNT))
-        both = fma(small, tl.reshape(of_block, small.shape), MINUS_ZEROS, False)
-    scales, seconds = deal(both) if COUNT == 2 else (both, both)
-    return scales, seconds
+        integers = _spread(load_words(qparams + (step * 8 + g) * WORDS, WORDS), KIND.qparam_bits)
+        integers = and_or(integers, BOTH_HALVES * ((1 << KIND.qparam_bits) - 1), pair_of(1024, False))
+        integers = add(integers, pair_of(-1024 - (128 if KIND.qparam_bits == 8 else 0), False), False)
+        per_block = load_words(qparams + steps * 8 * WORDS + (step // 2 * 8 + g) * COUNT, COUNT)
+        per_block = tl.broadcast_to(per_block[:, None, :], (integers.shape[0], KIND.groups, COUNT))
+        both = fma(integers, tl.reshape(per_block, integers.shape), MINUS_ZEROS, False)
+    scales, addends = deinterleave(both) if COUNT == 2 else (both, both)
+    return scales, addends
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
@@ -92,13 +92,13 @@ def _look_up(nibbles: tl.tensor, zero: tl.tensor, TABLE: tl.constexpr, UPPER: tl
 
 
 @jit
-def _pair(given: tl.tuple, KIND: tl.constexpr, BF16: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
+def _pair(loaded: tl.tuple, KIND: tl.constexpr, BF16: tl.constexpr, PAIR: tl.constexpr) -> tl.tensor:
     """One of the four pairs of weights that a lane has for each 32 inputs and output."""
-    low, high, scales, seconds, zero = given
+    low, high, scales, addends, zero = loaded
     words = low[PAIR // 2]
     if KIND.fp8:
         words <<= 8 - PAIR % 2 * 8
-        values = and_or(words >> 1, BOTH * 0x3F80, words & MINUS_ZEROS)
+        values = and_or(words >> 1, BOTH_HALVES * 0x3F80, words & MINUS_ZEROS)
     elif KIND.high_bytes:
         lows = _look_up(words, zero, KIND.low_bytes, PAIR // 2)
         highs = _look_up(words, zero, KIND.high_bytes, PAIR // 2)
@@ -113,22 +113,22 @@ def _pair(given: tl.tuple, KIND: tl.constexpr, BF16: tl.constexpr, PAIR: tl.cons
         PLACE: tl.constexpr = PAIR * KIND.low % 8 if PAIR * KIND.low % 8 + WIDTH <= MANTISSA else 0
         BASE: tl.constexpr = 1 << MANTISSA - PLACE
         words >>= PAIR * KIND.low % 16 - PLACE
-        values = and_or(words, BOTH * ((1 << KIND.low) - 1) << PLACE, pair_of(BASE, BF16))
+        values = and_or(words, BOTH_HALVES * ((1 << KIND.low) - 1) << PLACE, pair_of(BASE, BF16))
         if KIND.high:
             UP: tl.constexpr = PLACE + KIND.low - PAIR * KIND.high
             words = high[0] << UP if UP >= 0 else high[0] >> -UP
-            values = and_or(words, BOTH * ((1 << KIND.high) - 1) << (PLACE + KIND.low), values)
+            values = and_or(words, BOTH_HALVES * ((1 << KIND.high) - 1) << (PLACE + KIND.low), values)
         if KIND.zeros:
-            values = add(values, _for_pair(add(seconds, pair_of(-BASE, BF16), BF16), PAIR), BF16)
+            values = add(values, _for_pair(add(addends, pair_of(-BASE, BF16), BF16), PAIR), BF16)
         else:
             MIDDLE: tl.constexpr = 0 if KIND.minimums and not BF16 else 1 << WIDTH - 1
             values = add(values, pair_of(-BASE - MIDDLE, BF16), BF16)
-    values = fma(values, _for_pair(scales, PAIR), _for_pair(seconds, PAIR) if KIND.minimums else MINUS_ZEROS, BF16)
+    values = fma(values, _for_pair(scales, PAIR), _for_pair(addends, PAIR) if KIND.minimums else MINUS_ZEROS, BF16)
     return to_bf16(values) if KIND.bf16 and not BF16 else values
 
 
 @jit
-def unpack_step(
+def dequantize_step(
     units: tl.tensor,
     step: tl.tensor,
     steps: tl.tensor,
@@ -141,17 +141,18 @@ def unpack_step(
     BF16: tl.constexpr = KIND.bf16 and KIND.low < 8
     low = _load_plane(units + step * WORDS, KIND.low)
     high = _load_plane(units + step * WORDS + 64 * KIND.low, KIND.high) if KIND.high else ()
-    scales, seconds = _load_levels(units + steps * WORDS, step, steps, group_shift, KIND)
+    scales, addends = _load_qparams(units + steps * WORDS, step, steps, group_shift, KIND)
     if BF16:
         if KIND.minimums and not KIND.high_bytes:
             # Fields then count from their middle. A scale and a minimum that cancel would magnify bf16's rounding.
-            seconds = fma(scales, pair_of(1 << KIND.low + KIND.high - 1, False), seconds, False)
-        scales, seconds = to_bf16(scales), to_bf16(seconds)
-    given = low, high, scales, seconds, group_shift >> 8
+            addends = fma(scales, pair_of(1 << KIND.low + KIND.high - 1, False), addends, False)
+        scales = to_bf16(scales)
+        addends = to_bf16(addends)
+    loaded = low, high, scales, addends, group_shift >> 8
     pairs = (
-        _pair(given, KIND, BF16, 0),
-        _pair(given, KIND, BF16, 1),
-        _pair(given, KIND, BF16, 2),
-        _pair(given, KIND, BF16, 3),
+        _pair(loaded, KIND, BF16, 0),
+        _pair(loaded, KIND, BF16, 1),
+        _pair(loaded, KIND, BF16, 2),
+        _pair(loaded, KIND, BF16, 3),
     )
     return as_operands(pairs, KIND.bf16)

@@ -1,11 +1,11 @@
-from functools import cache
+"""The Triton kernels that read and dequantize embeddings. ops/reference/embedding.py says what they do."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.quantized import BLOCK_ROWS
+from batching.ops.quantized import BLOCK_ROWS, codebook_tensor
 from batching.ops.reference.embedding import HostTable, RowLayout
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
@@ -16,7 +16,8 @@ _BLOCK_ROWS = tl.constexpr(BLOCK_ROWS)
 
 @jit
 def look_up_kernel(table: tl.tensor, rows: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     words = tl.load(table + tl.load(rows + token).to(tl.int64) * WIDTH + columns, columns < WIDTH)
     tl.store(out + token * WIDTH + columns, words, columns < WIDTH)
 
@@ -37,14 +38,14 @@ def _read(part: tl.tensor, index: tl.tensor, ROW_BITS: tl.constexpr) -> tl.tenso
 
 
 @jit
-def _level(
-    of_group: tl.tensor, of_block: tl.tensor, columns: tl.tensor, GROUP: tl.constexpr, ROW_BITS: tl.constexpr
+def _qparam(
+    per_group: tl.tensor, per_block: tl.tensor, columns: tl.tensor, GROUP: tl.constexpr, ROW_BITS: tl.constexpr
 ) -> tl.tensor:
     """Each column's scale or minimum."""
-    level = _read(of_group, columns // GROUP, ROW_BITS).to(tl.float32)
-    if of_block is not None:
-        level *= _read(of_block, columns // _BLOCK_ROWS, ROW_BITS).to(tl.float32)
-    return level
+    qparam = _read(per_group, columns // GROUP, ROW_BITS).to(tl.float32)
+    if per_block is not None:
+        qparam *= _read(per_block, columns // _BLOCK_ROWS, ROW_BITS).to(tl.float32)
+    return qparam
 
 
 @jit
@@ -57,7 +58,7 @@ def dequantize_rows_kernel(
     block_minimums: tl.tensor,
     codebook: tl.tensor,
     out: tl.tensor,
-    gain: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -79,23 +80,32 @@ def dequantize_rows_kernel(
         values = (fields - _read(zeros, columns // GROUP, ROW_BITS).to(tl.int32)).to(tl.float32)
     else:
         values = (fields - (1 << (BITS - 1))).to(tl.float32)
-    values *= _level(scales, block_scales, columns, GROUP, ROW_BITS)
+    values *= _qparam(scales, block_scales, columns, GROUP, ROW_BITS)
     if minimums is not None:
-        values -= _level(minimums, block_minimums, columns, GROUP, ROW_BITS)
-    tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + wanted, values * gain, wanted < WIDTH)
+        values -= _qparam(minimums, block_minimums, columns, GROUP, ROW_BITS)
+    tl.store(out + tl.program_id(0).to(tl.int64) * WIDTH + wanted, values * scale, wanted < WIDTH)
 
 
-@cache  # a graph cannot capture the copy
-def _codebook(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=device)
-
-
-def dequantize_rows(rows: Tensor, layout: RowLayout, gain: float, dtype: torch.dtype) -> Tensor:
+def dequantize_rows(rows: Tensor, layout: RowLayout, scale: float, dtype: torch.dtype) -> Tensor:
     run = layout.as_run(rows)
-    out = rows.new_empty(len(rows), run.rows, dtype=dtype)
-    parts = run.words, run.scales, run.zeros, run.minimums, run.block_scales, run.block_minimums
-    codebook = _codebook(run.codebook, rows.device) if run.codebook else None
-    sizes = {"WIDTH": run.rows, "BITS": run.bits, "GROUP": run.group_size, "ROW_BITS": 32 * rows.shape[1]}
-    grid = len(rows), triton.cdiv(run.rows, _BLOCK)
-    launch(dequantize_rows_kernel, grid, *parts, codebook, out, float(gain), **sizes, BLOCK=_BLOCK)
+    hidden = run.rows
+    out = rows.new_empty(len(rows), hidden, dtype=dtype)
+    launch(
+        dequantize_rows_kernel,
+        (len(rows), triton.cdiv(hidden, _BLOCK)),
+        run.words,
+        run.scales,
+        run.zeros,
+        run.minimums,
+        run.block_scales,
+        run.block_minimums,
+        codebook_tensor(run.codebook, rows.device) if run.codebook else None,
+        out,
+        float(scale),
+        WIDTH=hidden,
+        BITS=run.bits,
+        GROUP=run.group_size,
+        ROW_BITS=32 * rows.shape[1],
+        BLOCK=_BLOCK,
+    )
     return out

@@ -1,3 +1,5 @@
+"""The Triton kernels of a Gated DeltaNet. ops/reference/gated_delta_net.py says what they do."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,8 +9,10 @@ from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.types.step import MOST_STEPWISE_TOKENS
 
-_CHANNELS, _CONV_TOKENS = 128, 16
-_CHUNK_TOKENS, _COLUMNS = 32, 32
+_CHANNELS = 128
+_CONV_TOKENS = 16
+_CHUNK_TOKENS = 32
+_COLUMNS = 32
 
 
 @jit
@@ -31,19 +35,20 @@ def convolve_kernel(
     TOKENS: tl.constexpr,
 ) -> None:
     """All of one sequence's tokens, so that no other program reads the recent inputs that this one replaces."""
-    first, count, slot, position, guessed = _span(spans)
+    first, count, slot, position, draft_count = _span(spans)
     if count == 0:
         return
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     live = channels < CHANNELS
     x += first * STRIDE
     recent += (slot + 1) * KEPT * CHANNELS  # so that token -1 is the last one kept
-    for start in range(0, count + guessed, TOKENS):
+    for start in range(0, count + draft_count, TOKENS):
         tokens = start + tl.arange(0, TOKENS)[:, None]
-        total, inside = tl.zeros((TOKENS, BLOCK), tl.float32), live & (tokens < count + guessed)
+        total = tl.zeros((TOKENS, BLOCK), tl.float32)
+        inside = live & (tokens < count + draft_count)
         for tap in tl.static_range(KEPT + 1):
-            given = _inputs(x, recent, tokens + (tap - KEPT), channels, inside, position, STRIDE, CHANNELS)
-            total += given.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, live, 0.0)
+            inputs = _inputs(x, recent, tokens + (tap - KEPT), channels, inside, position, STRIDE, CHANNELS)
+            total += inputs.to(tl.float32) * tl.load(weight + tap * CHANNELS + channels, live, 0.0)
         tl.store(out + (first + tokens) * CHANNELS + channels, total * tl.sigmoid(total), inside)
     back = tl.arange(0, triton.next_power_of_2(KEPT))[:, None] - KEPT
     last = _inputs(x, recent, count + back, channels, live & (back < 0), position, STRIDE, CHANNELS)
@@ -69,7 +74,7 @@ def _inputs(
 @jit
 def _read_tokens(
     qkv: tl.tensor,
-    controls: tl.tensor,
+    gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
     tokens: tl.tensor,
@@ -77,59 +82,61 @@ def _read_tokens(
     columns: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    """This head's queries, keys, values, strengths and log decays. A token that is not live changes no state."""
+    """This head's queries, keys, values, betas and log decays. A token that is not live changes no state."""
     KEY_HEADS: tl.constexpr = SHAPE[0]
     KEY_DIM: tl.constexpr = SHAPE[1]
     HEADS: tl.constexpr = SHAPE[2]
     DIM: tl.constexpr = SHAPE[3]
-    head, dims = tl.program_id(1), tl.arange(0, triton.next_power_of_2(max(KEY_DIM, 16)))[None, :]
+    head = tl.program_id(1)
+    dims = tl.arange(0, triton.next_power_of_2(max(KEY_DIM, 16)))[None, :]
     row = qkv + tokens[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * DIM)
-    keyed, inside = row + head // (HEADS // KEY_HEADS) * KEY_DIM + dims, live[:, None] & (dims < KEY_DIM)
-    q = tl.load(keyed, inside, 0.0).to(tl.float32)
-    k = tl.load(keyed + KEY_HEADS * KEY_DIM, inside, 0.0).to(tl.float32)
+    qk = row + head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+    inside = live[:, None] & (dims < KEY_DIM)
+    q = tl.load(qk, inside, 0.0).to(tl.float32)
+    k = tl.load(qk + KEY_HEADS * KEY_DIM, inside, 0.0).to(tl.float32)
     q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_DIM)[:, None]
     k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
     v = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * DIM + columns, live[:, None] & (columns < DIM), 0.0)
 
-    controls += tokens * 2 * HEADS + head
-    strength = tl.sigmoid(tl.load(controls, live, 0.0).to(tl.float32))
-    pace = tl.load(controls + HEADS, live, 0.0).to(tl.float32) + tl.load(biases + head)
-    softplus = tl.maximum(pace, 0.0) + tl.log(1 + tl.exp(-tl.abs(pace)))
-    return q, k, v.to(tl.float32), strength, tl.where(live, tl.load(rates + head) * softplus, 0.0)
+    gates += tokens * 2 * HEADS + head
+    beta = tl.sigmoid(tl.load(gates, live, 0.0).to(tl.float32))
+    decay_input = tl.load(gates + HEADS, live, 0.0).to(tl.float32) + tl.load(biases + head)
+    softplus = tl.maximum(decay_input, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay_input)))
+    return q, k, v.to(tl.float32), beta, tl.where(live, tl.load(rates + head) * softplus, 0.0)
 
 
 @jit
-def _state_at(matrices: tl.tensor, slot: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def _state_at(states: tl.tensor, slot: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     dims = tl.arange(0, triton.next_power_of_2(max(SHAPE[1], 16)))[:, None]
-    at = matrices + ((slot * SHAPE[2] + tl.program_id(1)) * SHAPE[1] + dims) * SHAPE[3] + columns
+    at = states + ((slot * SHAPE[2] + tl.program_id(1)) * SHAPE[1] + dims) * SHAPE[3] + columns
     return at, (dims < SHAPE[1]) & (columns < SHAPE[3])
 
 
 @jit
 def delta_step_kernel(
     qkv: tl.tensor,
-    controls: tl.tensor,
+    gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
-    matrices: tl.tensor,
+    states: tl.tensor,
     spans: tl.tensor,
     out: tl.tensor,
-    most: int,  # a sequence with more tokens is left to the other kernel
+    most_tokens: int,  # a sequence with more tokens is left to the other kernel
     SHAPE: tl.constexpr,  # key heads, key_dim, value heads, value_dim
     COLUMNS: tl.constexpr,
 ) -> None:
     """A sequence's few tokens one by one, one value head, and some columns of its state."""
-    first, count, slot, position, guessed = _span(spans)
-    if (count == 0) | (count > most):
+    first, count, slot, position, draft_count = _span(spans)
+    if (count == 0) | (count > most_tokens):
         return
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside = _state_at(matrices, slot, columns, SHAPE)
+    at, inside = _state_at(states, slot, columns, SHAPE)
     state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
-    for index in range(count + guessed):
+    for index in range(count + draft_count):
         tokens = first + index + tl.arange(0, 1)
-        q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, tokens >= 0, columns, SHAPE)
+        q, k, v, beta, log_decay = _read_tokens(qkv, gates, rates, biases, tokens, tokens >= 0, columns, SHAPE)
         state *= tl.exp(log_decay)[:, None]
-        state += tl.trans(k) * (strength[:, None] * (v - tl.sum(tl.trans(k) * state, 0)[None, :]))
+        state += tl.trans(k) * (beta[:, None] * (v - tl.sum(tl.trans(k) * state, 0)[None, :]))
         if index == count - 1:
             tl.store(at, state, inside)
         to = out + ((first + index) * SHAPE[2] + tl.program_id(1)) * SHAPE[3] + columns
@@ -142,7 +149,8 @@ def _invert(above: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
 
     A power series would take as few matmuls, but loses all precision where keys repeat.
     """
-    i, j = tl.arange(0, above.shape[0])[:, None], tl.arange(0, above.shape[0])[None, :]
+    i = tl.arange(0, above.shape[0])[:, None]
+    j = tl.arange(0, above.shape[0])[None, :]
     inverse = tl.where(i == j, 1.0, tl.where((i ^ j == 1) & (i < j), -above, 0.0))
     for level in tl.static_range(1, LEVELS):
         corners = tl.where(((i ^ j) >> level == 1) & (i < j), above, 0.0)
@@ -153,59 +161,82 @@ def _invert(above: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
 @jit
 def delta_chunk_kernel(
     qkv: tl.tensor,
-    controls: tl.tensor,
+    gates: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
-    matrices: tl.tensor,
+    states: tl.tensor,
     spans: tl.tensor,
     out: tl.tensor,
     SHAPE: tl.constexpr,
     COLUMNS: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
-    """A piece of a prompt, 2 ** LEVELS tokens at a time.
+    """A prefill chunk, 2 ** LEVELS tokens at a time.
 
-    It is the reference's arithmetic transposed: the warps then split the state between them, and it stays in registers.
+    It is the reference's arithmetic transposed: the warps then split the state among them, and it stays in registers.
     """
     first, count, slot, position, _ = _span(spans)
     if count < 2:
         return
-    columns, members = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, 1 << LEVELS)
-    at, inside = _state_at(matrices, slot, columns, SHAPE)
-    NARROW: tl.constexpr = qkv.dtype.element_ty
-    at, inside = tl.trans(at), tl.trans(inside)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    members = tl.arange(0, 1 << LEVELS)
+    at, inside = _state_at(states, slot, columns, SHAPE)
+    DTYPE: tl.constexpr = qkv.dtype.element_ty
+    at = tl.trans(at)
+    inside = tl.trans(inside)
     state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
     for start in range(0, count, 1 << LEVELS):
-        tokens, live = first + start + members, start + members < count
-        q, k, v, strength, log_decay = _read_tokens(qkv, controls, rates, biases, tokens, live, columns, SHAPE)
-        q, k, so_far, whole = tl.trans(q.to(NARROW)), k.to(NARROW), tl.cumsum(log_decay, 0), tl.sum(log_decay, 0)
-        between = tl.exp(tl.minimum(so_far[None, :] - so_far[:, None], 0.0))
-        between = tl.where(members[:, None] <= members[None, :], between, 0.0)
-        inverse = _invert(strength[None, :] * between * tl.dot(k, tl.trans(k)), LEVELS)
-        faded, before = tl.exp(so_far)[None, :], state.to(NARROW)
-        updates = tl.dot(strength[None, :] * (tl.trans(v) - faded * tl.dot(before, tl.trans(k))), inverse)
-        mixed = tl.dot(updates.to(NARROW), (between * tl.dot(k, q)).to(NARROW), faded * tl.dot(before, q))
+        tokens = first + start + members
+        live = start + members < count
+        q, k, v, beta, log_decay = _read_tokens(qkv, gates, rates, biases, tokens, live, columns, SHAPE)
+        q = tl.trans(q.to(DTYPE))
+        k = k.to(DTYPE)
+        cumulative = tl.cumsum(log_decay, 0)
+        chunk_log_decay = tl.sum(log_decay, 0)
+        decay_between = tl.exp(tl.minimum(cumulative[None, :] - cumulative[:, None], 0.0))
+        decay_between = tl.where(members[:, None] <= members[None, :], decay_between, 0.0)
+        inverse = _invert(beta[None, :] * decay_between * tl.dot(k, tl.trans(k)), LEVELS)
+        decay = tl.exp(cumulative)[None, :]
+        before = state.to(DTYPE)
+        updates = tl.dot(beta[None, :] * (tl.trans(v) - decay * tl.dot(before, tl.trans(k))), inverse)
+        result = tl.dot(updates.to(DTYPE), (decay_between * tl.dot(k, q)).to(DTYPE), decay * tl.dot(before, q))
         to = out + (tokens[:, None] * SHAPE[2] + tl.program_id(1)) * SHAPE[3] + columns
-        tl.store(to, tl.trans(mixed), live[:, None] & (columns < SHAPE[3]))
-        lasting = updates * tl.exp(tl.minimum(whole - so_far, 0.0))[None, :]
-        state = tl.dot(lasting.to(NARROW), k, state * tl.exp(whole))
+        tl.store(to, tl.trans(result), live[:, None] & (columns < SHAPE[3]))
+        decayed_updates = updates * tl.exp(tl.minimum(chunk_log_decay - cumulative, 0.0))[None, :]
+        state = tl.dot(decayed_updates.to(DTYPE), k, state * tl.exp(chunk_log_decay))
     tl.store(at, state, inside)
 
 
 def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
-    out, (_, kept, channels) = x.new_empty(x.shape), recent.shape
-    shape = {"STRIDE": x.stride(0), "CHANNELS": channels, "KEPT": kept, "BLOCK": _CHANNELS, "TOKENS": _CONV_TOKENS}
-    launch(convolve_kernel, (len(spans), triton.cdiv(channels, _CHANNELS)), x, weight, recent, spans, out, **shape)
+    _, kept, channels = recent.shape
+    out = x.new_empty(x.shape)
+    launch(
+        convolve_kernel,
+        (len(spans), triton.cdiv(channels, _CHANNELS)),
+        x,
+        weight,
+        recent,
+        spans,
+        out,
+        STRIDE=x.stride(0),
+        CHANNELS=channels,
+        KEPT=kept,
+        BLOCK=_CHANNELS,
+        TOKENS=_CONV_TOKENS,
+    )
     return out
 
 
-def delta_rule(qkv: Tensor, controls: Tensor, decay: Decay, matrices: Tensor, spans: Tensor, prompts: bool) -> Tensor:
-    _, heads, key_dim, value_dim = matrices.shape
-    out = qkv.new_empty(len(qkv), heads * value_dim)
+def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, states: Tensor, spans: Tensor, has_prefill: bool) -> Tensor:
+    _, heads, key_dim, value_dim = states.shape
     key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-    args, shape = (qkv, controls, *decay, matrices, spans, out), (key_heads, key_dim, heads, value_dim)
-    grid, levels = (len(spans), heads, triton.cdiv(value_dim, _COLUMNS)), _CHUNK_TOKENS.bit_length() - 1
-    launch(delta_step_kernel, grid, *args, 1 if prompts else MOST_STEPWISE_TOKENS, SHAPE=shape, COLUMNS=_COLUMNS)
-    if prompts:
+    out = qkv.new_empty(len(qkv), heads * value_dim)
+    grid = len(spans), heads, triton.cdiv(value_dim, _COLUMNS)
+    args = qkv, gates, *decay, states, spans, out
+    shape = key_heads, key_dim, heads, value_dim
+    most_tokens = 1 if has_prefill else MOST_STEPWISE_TOKENS
+    launch(delta_step_kernel, grid, *args, most_tokens, SHAPE=shape, COLUMNS=_COLUMNS)
+    if has_prefill:
+        levels = _CHUNK_TOKENS.bit_length() - 1
         launch(delta_chunk_kernel, grid, *args, SHAPE=shape, COLUMNS=_COLUMNS, LEVELS=levels, num_stages=1)
     return out

@@ -1,4 +1,7 @@
-"""What matmuls of experts share: slots sorted into tiles of one expert each. Also the matmul of 16-bit experts."""
+"""Grouped matmuls for MoE layers: sorts slots into tiles of one expert each, and multiplies by 16-bit experts.
+
+A slot is a token paired with one of its experts. Quantized experts run in matmul.py, on the same tiles.
+"""
 
 from typing import NamedTuple
 
@@ -14,7 +17,7 @@ from batching.ops.triton.tuning import tuned
 
 
 class Tile(NamedTuple):
-    """The shape of a matmul's launch."""
+    """A Tile is a launch shape of a matmul."""
 
     tokens: int
     outputs: int
@@ -27,7 +30,9 @@ class Tile(NamedTuple):
 
         Without a limit the assembler spills a few words to reach a round number, except in the largest tile.
         """
-        return None if self.tokens == 64 else 168 if self.outputs == 64 else 128
+        if self.tokens == 64:
+            return None
+        return 168 if self.outputs == 64 else 128
 
 
 # Each default, and the shapes that are timed against it. One that differs only in its programs needs no compiling.
@@ -37,11 +42,16 @@ _TILES = {
     Tile(32, 128, 3): (Tile(32, 128, 3, 2), Tile(32, 64, 3)),
     Tile(64, 128, 3): (Tile(64, 128, 3, 1),),
 }
+_PERMUTE_BLOCK = tl.constexpr(1024)
 MOST_PROGRAMS = max(tile.programs for default, others in _TILES.items() for tile in (default, *others))
 
 
 def tile_for(tokens: int) -> Tile:
-    return next((tile for tile in _TILES if tokens <= tile.tokens), max(_TILES))
+    """The default for a batch of that size."""
+    for tile in _TILES:
+        if tokens <= tile.tokens:
+            return tile
+    return max(_TILES)
 
 
 def candidates(default: Tile) -> tuple[Tile, ...]:
@@ -54,17 +64,19 @@ def sort_kernel(experts: tl.tensor, tiles: tl.tensor, slot_count: int, tile_slot
 
     Slots without an expert are in no tile. The last program fills the tiles that they leave over with -1.
     """
-    expert, block = tl.program_id(0), tl.arange(0, BLOCK)
+    expert = tl.program_id(0)
+    block = tl.arange(0, BLOCK)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for first in range(0, slot_count, BLOCK):
         chosen = tl.load(experts + first + block, first + block < slot_count, -1)
         earlier += (chosen >= 0) & (chosen < expert)
-    before, found = tl.sum(earlier), 0
+    before = tl.sum(earlier)
+    found = 0
     start = tl.minimum(before, before // tile_slots + expert) * tile_slots
     for first in range(0, slot_count, BLOCK):
-        mine = (tl.load(experts + first + block, first + block < slot_count, -1) == expert).to(tl.int32)
-        tl.store(tiles + start + found + tl.cumsum(mine) - 1, first + block, mine == 1)
-        found += tl.sum(mine)
+        is_own = (tl.load(experts + first + block, first + block < slot_count, -1) == expert).to(tl.int32)
+        tl.store(tiles + start + found + tl.cumsum(is_own) - 1, first + block, is_own == 1)
+        found += tl.sum(is_own)
     covered = tl.where(expert == tl.num_programs(0) - 1, slot_count, before + found)
     end = tl.minimum(covered, covered // tile_slots + expert + 1) * tile_slots
     for first in range(start + found, end, BLOCK):
@@ -72,28 +84,37 @@ def sort_kernel(experts: tl.tensor, tiles: tl.tensor, slot_count: int, tile_slot
 
 
 class Tiling(NamedTuple):
+    """A Tiling assigns a step's slots to tiles, each of which has one expert."""
+
     tile: Tile
-    tiles: int
-    slots: Tensor  # [tiles, tile.tokens]; an empty one means that each slot is a tile
+    tile_count: int
+    slots: Tensor  # [tile_count, tile.tokens]; an empty one means that each slot is a tile
 
 
 class Tiler:
-    """Sorts once a layer: a matmul that takes tokens leaves its tiles for the one that takes its results."""
+    """A Tiler sorts slots once a layer: the gate and up matmul leaves its tiling for the down matmul."""
 
     def __init__(self) -> None:
-        self._left: tuple[Routes, Tiling] | None = None
+        self._saved: tuple[Routes, Tiling] | None = None
 
     def __call__(self, x: Tensor, routes: Routes, experts: int) -> Tiling:
-        slots, left, self._left = routes.experts.numel(), self._left, None
-        if len(x) == slots and left and left[0] is routes:
-            return left[1]
-        tile = tile_for(3 * slots // (2 * experts))  # half again the mean, as experts are not chosen evenly
-        if len(routes.experts) == 1 or 4 * slots <= experts:  # hardly two slots share an expert
-            return Tiling(tile, slots, routes.experts[:0])
-        count = min(slots, slots // tile.tokens + experts)
-        tiling = Tiling(tile, count, routes.experts.new_empty(count, tile.tokens))
-        launch(sort_kernel, (experts,), routes.experts, tiling.slots, slots, tile.tokens, BLOCK=2048, num_warps=8)
-        self._left = (routes, tiling) if len(x) < slots else None
+        slot_count = routes.experts.numel()
+        has_row_per_slot = len(x) == slot_count
+        saved = self._saved
+        self._saved = None
+        if saved and has_row_per_slot:
+            saved_routes, saved_tiling = saved
+            if saved_routes is routes:
+                return saved_tiling
+
+        tile = tile_for(3 * slot_count // (2 * experts))  # half again the mean, as experts are not chosen evenly
+        if len(routes.experts) == 1 or 4 * slot_count <= experts:  # hardly two slots share an expert
+            return Tiling(tile, slot_count, routes.experts[:0])
+        tile_count = min(slot_count, slot_count // tile.tokens + experts)
+        tiling = Tiling(tile, tile_count, routes.experts.new_empty(tile_count, tile.tokens))
+        launch(sort_kernel, (experts,), routes.experts, tiling.slots, slot_count, tile.tokens, BLOCK=2048, num_warps=8)
+        if not has_row_per_slot:
+            self._saved = routes, tiling
         return tiling
 
 
@@ -102,31 +123,37 @@ def find_tile(experts: tl.tensor, tiles: tl.tensor, tiled: tl.tensor, TOKENS: tl
     """This program's expert (-1 for an empty tile), slots (-1 for none) and number within the tile."""
     # Programs that run at the same time share a tile, whose inputs then stay in the cache.
     program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    tile, places = program // tl.num_programs(1), tl.arange(0, TOKENS)
-    first, slots = tile, tl.where(places == 0, tile, -1)
+    tile = program // tl.num_programs(1)
+    places = tl.arange(0, TOKENS)
+    first = tile
+    slots = tl.where(places == 0, tile, -1)
     if tiled:
-        first, slots = tl.load(tiles + tile * TOKENS), tl.load(tiles + tile * TOKENS + places)
+        first = tl.load(tiles + tile * TOKENS)
+        slots = tl.load(tiles + tile * TOKENS + places)
     return tl.load(experts + first, first >= 0, -1), slots, program % tl.num_programs(1)
 
 
 @jit
-def arrange_kernel(
-    x: tl.tensor, experts: tl.tensor, orders: tl.tensor, out: tl.tensor, row_slots: int, inputs: int
+def permute_inputs_kernel(
+    x: tl.tensor, experts: tl.tensor, orders: tl.tensor, out: tl.tensor, slots_per_row: int, inputs: int
 ) -> None:
-    slot, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    slot = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * _PERMUTE_BLOCK + tl.arange(0, _PERMUTE_BLOCK)
     expert = tl.load(experts + slot)
     if expert < 0:
         return
     live = columns < inputs
     order = tl.load(orders + expert * inputs + columns, live, 0)
-    tl.store(out + slot * inputs + columns, tl.load(x + slot // row_slots * inputs + order), live)
+    tl.store(out + slot * inputs + columns, tl.load(x + slot // slots_per_row * inputs + order), live)
 
 
-def arrange(x: Tensor, routes: Routes, orders: Tensor) -> Tensor:
+def permute_inputs(x: Tensor, routes: Routes, orders: Tensor) -> Tensor:
     """Each slot's input, in its expert's order."""
-    slots, inputs = routes.experts.numel(), x.shape[1]
-    out = x.new_empty(slots, inputs)
-    launch(arrange_kernel, (slots, triton.cdiv(inputs, 1024)), x, routes.experts, orders, out, slots // len(x), inputs)
+    slot_count = routes.experts.numel()
+    rows, inputs = x.shape
+    out = x.new_empty(slot_count, inputs)
+    grid = slot_count, triton.cdiv(inputs, _PERMUTE_BLOCK.value)
+    launch(permute_inputs_kernel, grid, x, routes.experts, orders, out, slot_count // rows, inputs)
     return out
 
 
@@ -139,7 +166,7 @@ def matmul_16_kernel(
     experts: tl.tensor,
     tiles: tl.tensor,
     tiled: int,
-    row_slots: int,
+    slots_per_row: int,
     SHAPE: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -148,44 +175,61 @@ def matmul_16_kernel(
     if expert < 0:
         return
     STEP: tl.constexpr = 1024 * 64 // OUTPUTS * 2 // x.dtype.element_ty.primitive_bitwidth
-    slots, outputs = slots.to(tl.int64), piece * OUTPUTS + tl.arange(0, OUTPUTS)
+    slots = slots.to(tl.int64)
+    outputs = piece * OUTPUTS + tl.arange(0, OUTPUTS)
     rows = expert.to(tl.int64) * SHAPE[0] + tl.minimum(outputs, SHAPE[0] - 1)
-    x, weights = x + (slots // row_slots)[:, None] * SHAPE[1], weights + rows[:, None] * SHAPE[1]
+    x = x + (slots // slots_per_row)[:, None] * SHAPE[1]
+    weights = weights + rows[:, None] * SHAPE[1]
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for first in range(0, SHAPE[1], STEP):
         inputs = first + tl.arange(0, STEP)[None, :]
-        given = tl.load(x + inputs, (slots >= 0)[:, None] & (inputs < SHAPE[1]), 0.0)
-        total = tl.dot(tl.load(weights + inputs, inputs < SHAPE[1], 0.0), tl.trans(given), total)
+        activations = tl.load(x + inputs, (slots >= 0)[:, None] & (inputs < SHAPE[1]), 0.0)
+        total = tl.dot(tl.load(weights + inputs, inputs < SHAPE[1], 0.0), tl.trans(activations), total)
     if bias is not None:
         total += tl.load(bias + rows)[:, None]
     tl.store(out + slots[None, :] * SHAPE[0] + outputs[:, None], total, (outputs < SHAPE[0])[:, None] & (slots >= 0))
 
 
 def matmul_16(projections: list[list[Tensor]], experts: ExpertWeights, target: Target, tiler: Tiler) -> ExpertMatmul:
-    count, widths, bias = experts.count, experts.widths, experts.bias
-    shape = sum(widths), projections[0][0].shape[1]
-    weights = target.reserve(target.dtype, count, *shape)
+    """The grouped matmul of unquantized experts."""
+    # The closure must not keep `experts` alive, which holds the checkpoint's matrices.
+    expert_count = experts.count
+    bias = experts.bias
+    widths = experts.widths
+    outputs = sum(widths)
+    inputs = projections[0][0].shape[1]
+    weights = target.zeros(target.dtype, expert_count, outputs, inputs)
     for pieces, stack, width in zip(projections, weights.split(widths, dim=1), widths, strict=True):
-        for piece, place in zip(pieces, stack.split([len(piece) // width for piece in pieces]), strict=True):
-            place.copy_(piece.unflatten(0, (-1, width)))
+        destinations = stack.split([len(piece) // width for piece in pieces])
+        for piece, destination in zip(pieces, destinations, strict=True):
+            destination.copy_(piece.unflatten(0, (-1, width)))
 
     def multiply(x: Tensor, routes: Routes) -> Tensor:
-        default, tiles, slots = tiler(x, routes, count)
+        tiling = tiler(x, routes, expert_count)
+        slot_count = routes.experts.numel()
 
         def run(tile: Tile) -> Tensor:
-            out = x.new_empty(routes.experts.numel(), shape[0])
+            out = x.new_empty(slot_count, outputs)
             launch(
                 matmul_16_kernel,
-                (tiles, triton.cdiv(shape[0], tile.outputs)),
-                *(x, weights, bias, out, routes.experts, slots, len(slots), len(out) // len(x)),
-                SHAPE=shape,
+                (tiling.tile_count, triton.cdiv(outputs, tile.outputs)),
+                x,
+                weights,
+                bias,
+                out,
+                routes.experts,
+                tiling.slots,
+                len(tiling.slots),
+                slot_count // len(x),
+                SHAPE=(outputs, inputs),
                 TOKENS=tile.tokens,
                 OUTPUTS=tile.outputs,
                 num_stages=tile.stages,
             )
             return out
 
-        unsplit = tuple(dict.fromkeys(tile._replace(programs=1) for tile in candidates(default)))
-        return tuned(x.device, ("16-bit experts", shape, count, x.dtype), unsplit, run)
+        # This kernel never splits its inputs, so tiles that differ only in their programs are the same to it.
+        unsplit = dict.fromkeys(tile._replace(programs=1) for tile in candidates(tiling.tile))
+        return tuned(x.device, ("16-bit experts", (outputs, inputs), expert_count, x.dtype), tuple(unsplit), run)
 
     return multiply

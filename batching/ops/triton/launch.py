@@ -11,6 +11,8 @@ from torch import Tensor
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """A Launch is one call of a Triton kernel, which can be run or only compiled."""
+
     kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
@@ -33,12 +35,14 @@ _handler: ContextVar[Callable[[Launch], object]] = ContextVar("launch_handler", 
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    _handler.get()(Launch(kernel, grid, args, {"enable_fp_fusion": True} | constants))  # Triton 3.10 turns it off
+    constants = {"enable_fp_fusion": True} | constants  # Triton 3.10 turns it off by default
+    handler = _handler.get()
+    handler(Launch(kernel, grid, args, constants))
 
 
 @contextmanager
 def diverted(handler: Callable[[Launch], object]) -> Iterator[None]:
-    """Hand this thread's launches to `handler` instead of running them."""
+    """Hands this thread's launches to `handler` instead of running them."""
     token = _handler.set(handler)
     try:
         yield

@@ -1,4 +1,7 @@
-"""Two launches for a layer, whatever its projections and adapters. Tokens stay in place: a tile masks foreign slots."""
+"""LoRA in Triton: a shrink and an expand launch for a layer, whatever its projections and adapters.
+
+Tokens are not sorted by adapter: a tile masks the slots that are not its tokens'. See ops/reference/lora.py.
+"""
 
 import torch
 import triton
@@ -9,8 +12,12 @@ from batching.ops.reference.lora import Choice, Factors, size_unit
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 
-_TOKENS, _INPUTS, _OUTPUTS = 16, 256, 128  # of a tile
-_MOST_SPLITS = 8  # of the inputs, or a decode step would keep only a few processors busy
+# The sizes of a tile.
+_TOKENS = 16
+_INPUTS = 256
+_OUTPUTS = 128
+
+_MOST_SPLITS = 8  # of the inputs, or a decode step would keep only a few multiprocessors busy
 _SLOTS_AT_ONCE = 4
 _PROGRAMS = 256  # beyond about this many, each takes several tiles of outputs
 
@@ -31,9 +38,13 @@ def shrink_kernel(
     RANKS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    tokens, ranks = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, RANKS)[None, :]
-    place, splits = tl.program_id(1), tl.num_programs(2) // projections
-    projection, split, inputs = tl.program_id(2) // splits, tl.program_id(2) % splits, input_units * UNIT
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    ranks = tl.arange(0, RANKS)[None, :]
+    place = tl.program_id(1)
+    splits = tl.num_programs(2) // projections
+    projection = tl.program_id(2) // splits
+    split = tl.program_id(2) % splits
+    inputs = input_units * UNIT
     slot = tl.load(slots + place)
     own = tl.load(token_owners + tokens, tokens < count, 0) == tl.load(slot_owners + place)
     x += tokens.to(tl.int64) * inputs
@@ -42,8 +53,8 @@ def shrink_kernel(
         total = tl.zeros((TOKENS, RANKS), tl.float32)
         for step in range(split, tl.cdiv(inputs, INPUTS), splits):
             columns = step * INPUTS + tl.arange(0, INPUTS)
-            given = tl.load(x + columns[None, :], own & (columns < inputs)[None, :], 0.0)
-            total = tl.dot(given, tl.load(down + columns[:, None], (columns < inputs)[:, None], 0.0), total)
+            activations = tl.load(x + columns[None, :], own & (columns < inputs)[None, :], 0.0)
+            total = tl.dot(activations, tl.load(down + columns[:, None], (columns < inputs)[:, None], 0.0), total)
         at = (tokens * tl.num_programs(2) + tl.program_id(2)) * tl.num_programs(1) + place
         tl.store(hidden + at * RANKS + ranks, total, own)
 
@@ -69,7 +80,8 @@ def expand_kernel(
     OUTPUTS: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
 ) -> None:
-    tokens, projection = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(2)
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    projection = tl.program_id(2)
     begin = (tl.where(projection > 0, first_units, 0) + tl.where(projection > 1, second_units, 0)) * UNIT
     end = (first_units + tl.where(projection > 0, second_units, 0) + tl.where(projection > 1, third_units, 0)) * UNIT
     outputs = (first_units + second_units + third_units) * UNIT
@@ -80,40 +92,65 @@ def expand_kernel(
         ranks = first * RANKS + tl.arange(0, SLOTS * RANKS)
         places = ranks // RANKS
         rows = (tl.load(slots + places, places < listed, 0) * RANKS + ranks % RANKS)[:, None] * outputs
-        holders = tl.load(slot_owners + places, places < listed, -1)[None, :]
-        used = tl.max((owners == holders).to(tl.int32), 0)[:, None] > 0
-        wide = tl.zeros((TOKENS, SLOTS * RANKS), tl.float32)
+        rank_owners = tl.load(slot_owners + places, places < listed, -1)[None, :]
+        used = tl.max((owners == rank_owners).to(tl.int32), 0)[:, None] > 0
+        shrunk = tl.zeros((TOKENS, SLOTS * RANKS), tl.float32)
         for split in tl.static_range(MOST_SPLITS):
-            written = tl.where(split < splits, owners, 0) == holders
-            wide += tl.load(hidden + split * listed * RANKS + ranks[None, :], written, 0.0)
-        narrow = wide.to(up.dtype.element_ty)
+            written = tl.where(split < splits, owners, 0) == rank_owners
+            shrunk += tl.load(hidden + split * listed * RANKS + ranks[None, :], written, 0.0)
+        rounded = shrunk.to(up.dtype.element_ty)
         for step in range(tl.program_id(1), tl.cdiv(end - begin, OUTPUTS), tl.num_programs(1)):
             columns = begin + step * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
             live = (owners > 0) & (columns < end)
             before = tl.load(out + columns, live, 0.0).to(tl.float32)
             weights = tl.load(up + rows + columns, used & (columns < end), 0.0)
-            tl.store(out + columns, before + tl.dot(narrow, weights), live)
+            tl.store(out + columns, before + tl.dot(rounded, weights), live)
         tl.debug_barrier()  # the next slots add to what other threads have stored
 
 
-def adapt(x: Tensor, out: Tensor, factors: Factors, choice: Choice, *widths: int) -> None:
-    (count, inputs), listed, ranks = x.shape, len(choice.slots), factors.up.shape[1]
-    tiles, unit = triton.cdiv(count, _TOKENS), size_unit(inputs, *widths)
+def adapt(x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) -> None:
+    tokens, inputs = x.shape
+    projections = len(widths)
+    listed = len(mapping.slots)
+    ranks = lora.up.shape[1]
+    token_tiles = triton.cdiv(tokens, _TOKENS)
+    unit = size_unit(inputs, *widths)
     splits = min(_MOST_SPLITS, triton.cdiv(inputs, _INPUTS))
-    sizes = {"UNIT": unit, "TOKENS": _TOKENS, "RANKS": ranks}
-    hidden = x.new_empty(count, len(widths), splits, listed, ranks, dtype=torch.float32)
+    hidden = x.new_empty(tokens, projections, splits, listed, ranks, dtype=torch.float32)
     launch(
         shrink_kernel,
-        (tiles, listed, len(widths) * splits),
-        *(x.contiguous(), factors.down, *choice, hidden, count, len(widths), inputs // unit),
-        **sizes,
+        (token_tiles, listed, projections * splits),
+        x.contiguous(),
+        lora.down,
+        *mapping,
+        hidden,
+        tokens,
+        projections,
+        inputs // unit,
+        UNIT=unit,
+        TOKENS=_TOKENS,
+        RANKS=ranks,
         INPUTS=_INPUTS,
     )
+
+    output_tiles = triton.cdiv(max(widths), _OUTPUTS)
+    output_programs = min(output_tiles, max(4, _PROGRAMS // token_tiles // projections))
+    three_widths = (*widths, 0, 0)[:3]
+    width_units = [width // unit for width in three_widths]
     launch(
         expand_kernel,
-        (tiles, min(triton.cdiv(max(widths), _OUTPUTS), max(4, _PROGRAMS // tiles // len(widths))), len(widths)),
-        *(hidden, factors.up, *choice, out, count, listed, splits, *(width // unit for width in (*widths, 0, 0)[:3])),
-        **sizes,
+        (token_tiles, output_programs, projections),
+        hidden,
+        lora.up,
+        *mapping,
+        out,
+        tokens,
+        listed,
+        splits,
+        *width_units,
+        UNIT=unit,
+        TOKENS=_TOKENS,
+        RANKS=ranks,
         SLOTS=_SLOTS_AT_ONCE,
         OUTPUTS=_OUTPUTS,
         MOST_SPLITS=_MOST_SPLITS,

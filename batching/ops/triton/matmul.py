@@ -1,5 +1,10 @@
-"""Our own quantized matmul: one launch for matrices that share an input, whatever their runs. See repack.py."""
+"""Our own quantized matmul: one launch for matrices that share an input, whatever their formats.
 
+Weights are dequantized in registers. A small batch is split along the inputs (split-K) to fill the GPU.
+ops/matmul/repack.py describes the table that the kernel reads, and planes.py there defines units and steps.
+"""
+
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -11,19 +16,18 @@ import triton.language as tl
 from torch import Tensor
 
 from batching.ops.matmul import grids, planes, repack
-from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target, grid_blocks
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target, grid_blocks, same_order
 from batching.ops.quantized import Quantized
 from batching.ops.reference.moe import Routes
-from batching.ops.triton import dequantize_grids
-from batching.ops.triton.dequantize_planes import unpack_step
+from batching.ops.triton import dequantize_grids, dequantize_planes
 from batching.ops.triton.grouped_matmul import (
     MOST_PROGRAMS,
     Tile,
     Tiler,
-    arrange,
     candidates,
     find_tile,
     matmul_16,
+    permute_inputs,
     tile_for,
 )
 from batching.ops.triton.jit import jit
@@ -39,12 +43,15 @@ _AFFORDABLE_KERNELS = 8
 @triton.constexpr_function  # type: ignore[untyped-decorator]
 def _kind(kinds: Any, index: int) -> repack.Kind:
     """A kernel's arguments must be plain tuples, and Triton 3.6 cannot hand those on."""
-    is_grid, values = kinds[index][1], kinds[index][2:]
-    return grids.GridKind(*values) if is_grid else planes.Kind(*values)
+    is_grid = kinds[index][1]
+    values = kinds[index][2:]
+    return grids.GridKind(*values) if is_grid else planes.PlaneKind(*values)
 
 
-def _as_argument(kind: repack.Kind) -> tuple[int, ...]:
-    return repack.tag(kind), isinstance(kind, grids.GridKind), *astuple(kind)
+def _as_argument(kinds: frozenset[repack.Kind]) -> Hashable:
+    """The kernel's KINDS. For each kind: its tag, whether it is a grid's, and its fields."""
+    rows = [(repack.tag(kind), isinstance(kind, grids.GridKind), *astuple(kind)) for kind in kinds]
+    return tuple(sorted(rows))
 
 
 @jit
@@ -61,27 +68,27 @@ def _accumulate(
     IS_GRID: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    """Add the steps from `begin` to `end` that one run has to `total`, which is [outputs, tokens]."""
+    """Adds the steps from `begin` to `end` that one run has to `total`, which is [outputs, tokens]."""
     steps = tl.cdiv(run_inputs, 128)
     for step in range(tl.maximum(begin, 0), tl.minimum(end, steps)):
         if IS_GRID:  # its group shift is 0
             halves = dequantize_grids.dequantize_step(units, step, steps, grid_words, group_shift, KIND)
         else:
-            halves = unpack_step(units, step, steps, group_shift, KIND)
+            halves = dequantize_planes.dequantize_step(units, step, steps, group_shift, KIND)
         # Two chained matmuls, not one: Triton then gives each warp its own unit, and no weight changes lanes.
         for half in tl.static_range(2):
             if IS_GRID:
-                given = dequantize_grids.load_inputs(x, live_tokens, step, half)
+                activations = dequantize_grids.load_inputs(x, live_tokens, step, half)
             else:
                 inputs = step * 128 + half * 64 + tl.arange(0, 64)
                 live = live_tokens[:, None]
                 if KIND.short_step:
                     live &= (inputs < run_inputs)[None, :]
-                given = tl.trans(tl.load(x[:, None] + inputs[None, :], live, 0.0))
+                activations = tl.trans(tl.load(x[:, None] + inputs[None, :], live, 0.0))
             if INTERPRETED and KIND.bf16:
-                given = given.to(tl.float32)
+                activations = activations.to(tl.float32)
             # fp32 inputs are multiplied in tf32, which has their range and fp16's precision.
-            total = tl.dot(halves[half].to(given.dtype), given, total)
+            total = tl.dot(halves[half].to(activations.dtype), activations, total)
     return total
 
 
@@ -101,33 +108,43 @@ def matmul_kernel(
     experts: tl.tensor,
     tiles: tl.tensor,
     tiled: int,
-    row_slots: int,
+    slots_per_row: int,
     KINDS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     """TOKENS slots, OUTPUTS outputs of one block, and one split of the inputs. Without experts, a slot is a token."""
     if experts is None:
-        expert, slots, piece = 0, tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
-        rows, live_slots = slots, slots < slot_count
+        expert = 0
+        slots = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+        piece = tl.program_id(1)
+        rows = slots
+        live_slots = slots < slot_count
     else:
         expert, slots, piece = find_tile(experts, tiles, tiled, TOKENS)
         if expert < 0:
             return
-        rows, live_slots = slots // row_slots, slots >= 0
+        rows = slots // slots_per_row
+        live_slots = slots >= 0
     table += (expert * tl.num_programs(1) + piece) * OUTPUTS // 128 * _TABLE_WIDTH
-    first_output, block_outputs, steps = piece * OUTPUTS % 128, tl.load(table + 1), tl.load(table + 2)
+    first_output = piece * OUTPUTS % 128
+    block_outputs = tl.load(table + 1)
+    steps = tl.load(table + 2)
     if first_output >= block_outputs:
         return
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    begin, end = split * steps // splits, (split + 1) * steps // splits
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    begin = split * steps // splits
+    end = (split + 1) * steps // splits
     # Warps past the block's end repeat its last unit.
     units = tl.minimum(first_output // 16 + tl.arange(0, 2 * OUTPUTS) // 32, (block_outputs - 1) // 16)
 
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    run, first_32 = table + 4, 0
+    run = table + 4
+    first_32 = 0
     while end > 0:
-        tag, group_shift = tl.load(run), tl.load(run + 1)
+        tag = tl.load(run)
+        group_shift = tl.load(run + 1)
         run_inputs = tl.load(run + 2) // 32 * 32  # this changes nothing, but proves the alignment that wide loads need
         for index in tl.static_range(len(KINDS)):
             if tag == KINDS[index][0]:
@@ -145,13 +162,17 @@ def matmul_kernel(
                     _kind(KINDS, index),
                 )
         run_steps = tl.cdiv(run_inputs, 128)
-        run, first_32, begin, end = run + 5, first_32 + run_inputs // 32, begin - run_steps, end - run_steps
+        run = run + 5
+        first_32 = first_32 + run_inputs // 32
+        begin = begin - run_steps
+        end = end - run_steps
 
     outputs = first_output + tl.arange(0, OUTPUTS)[:, None]
-    live, columns = (outputs < block_outputs) & live_slots[None, :], tl.load(table) + outputs
+    live = (outputs < block_outputs) & live_slots[None, :]
+    columns = tl.load(table) + outputs
     at = slots.to(tl.int64)[None, :] * output_count + columns
     if splits > 1:
-        # The last split to arrive adds them all, in a fixed order, so results do not vary from run to run.
+        # The last split to arrive adds them all, in a fixed order, so results do not vary from launch to launch.
         arrivals += tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         tl.store(partials + split * slot_count * output_count + at, total, live)
         tl.debug_barrier()
@@ -167,126 +188,155 @@ def matmul_kernel(
     tl.store(out + at, total, live)
 
 
-def _orders(pieces: Sequence[Quantized], width: int) -> Tensor:
-    """[experts, inputs], or empty if all take their inputs in natural order."""
-    orders = [piece.order for piece in pieces if piece.order is not None]
-    if not orders:
-        return torch.empty(0)
-    natural = torch.arange(pieces[0].inputs, dtype=torch.int32, device=orders[0].device)
-    return torch.cat(
-        [(natural if each.order is None else each.order).expand(each.outputs // width, -1) for each in pieces]
-    )
+class _KernelVariants:
+    """_KernelVariants decide which kinds of run each compiled kernel has a branch for.
 
-
-class _Branches:
-    """Decides which kinds of run each kernel holds.
-
-    A kernel for just one matrix's kinds needs the fewest registers. But a model can mix kinds in so many ways that one
+    A kernel for just one matmul's kinds needs the fewest registers. But a model can mix kinds in so many ways that one
     kernel for them all compiles sooner.
     """
 
     def __init__(self) -> None:
-        self._held: dict[frozenset[repack.Kind], Hashable] = {}
+        self._arguments: dict[frozenset[repack.Kind], Hashable] = {}
 
     def add(self, kinds: frozenset[repack.Kind]) -> None:
-        if kinds not in self._held:
-            mixes = [*self._held, kinds]
-            every = kinds.union(*mixes)
-            # Compile time grows about so with the branches in a kernel.
-            apart = sum(len(mix) ** 1.4 for mix in mixes) <= max(len(every) ** 1.4, _AFFORDABLE_KERNELS)
-            self._held = {mix: tuple(sorted(map(_as_argument, mix if apart else every))) for mix in mixes}
+        if kinds in self._arguments:
+            return
+        mixes = [*self._arguments, kinds]
+        all_kinds = kinds.union(*mixes)
+        separate_cost = sum(map(_compile_cost, mixes))
+        if separate_cost <= max(_compile_cost(all_kinds), _AFFORDABLE_KERNELS):
+            self._arguments = {mix: _as_argument(mix) for mix in mixes}
+        else:
+            self._arguments = dict.fromkeys(mixes, _as_argument(all_kinds))
 
-    def __getitem__(self, kinds: frozenset[repack.Kind]) -> Hashable:
-        return self._held[kinds]
+    def argument_for(self, kinds: frozenset[repack.Kind]) -> Hashable:
+        """The kernel's KINDS for a matmul that has these. It can change while matmuls are added."""
+        return self._arguments[kinds]
+
+
+def _compile_cost(kinds: frozenset[repack.Kind]) -> float:
+    """Roughly, in kernels of one branch."""
+    return math.pow(len(kinds), 1.4)
 
 
 class TritonMatmulBackend:
+    """A TritonMatmulBackend runs every quantized format on a GPU, and groups the experts of MoE layers."""
+
     def __init__(self, target: Target) -> None:
         self._target = target
-        # One for each tile of a launch that is split, which has at least two programs for each.
+        # One counter for each tile of a launch that is split, which has at least two programs for each.
         self._arrivals = target.keep(torch.zeros(MOST_PROGRAMS * target.processors // 2, dtype=torch.int32))
         self._tiler = Tiler()
         self._grid_words: Tensor | None = None  # only for a model that has a grid type
-        self._branches = _Branches(), _Branches()  # of ordinary matrices, and of experts
+        self._linear_variants = _KernelVariants()
+        self._expert_variants = _KernelVariants()
 
-    def objection(self, parts: Sequence[Quantized]) -> str | None:
-        if self._target.capability < (8, 0) and (self._target.dtype == torch.bfloat16 or any(map(grid_blocks, parts))):
+    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+        needs_sm_80 = self._target.dtype == torch.bfloat16 or any(map(grid_blocks, parts))
+        if needs_sm_80 and self._target.capability < (8, 0):
             return "bfloat16 or a grid type needs a GPU of compute capability 8.0"
-        return next(filter(None, map(repack.objection, parts)), None)
+        for part in parts:
+            if reason := repack.unsupported_reason(part):
+                return reason
+        return None
 
     def build(self, parts: Sequence[Quantized]) -> Matmul:
-        return self._matmul([[part] for part in parts], 1, None, None)
+        return self._build_quantized([[part] for part in parts], expert_count=1, bias=None, orders=None)
 
-    def objection_to_experts(self, experts: ExpertWeights) -> str | None:
+    def unsupported_experts_reason(self, experts: ExpertWeights) -> str | None:
         for pieces, width in zip(experts.projections, experts.widths, strict=True):
-            parts = [piece for piece in pieces if isinstance(piece, Quantized)]
-            if parts and len(parts) < len(pieces):
+            quantized = [piece for piece in pieces if isinstance(piece, Quantized)]
+            if quantized and len(quantized) < len(pieces):
                 return "only some experts are quantized"
-            if parts and width % planes.UNIT:
+            if quantized and width % planes.UNIT:
                 return f"an expert has {width} outputs"
-            if objection := self.objection(parts):
-                return objection
+            if reason := self.unsupported_reason(quantized):
+                return reason
         return None
 
     def build_experts(self, experts: ExpertWeights) -> ExpertMatmul:
-        count, widths = experts.count, experts.widths
         dense = [[piece for piece in pieces if isinstance(piece, Tensor)] for pieces in experts.projections]
-        parts = [[piece for piece in pieces if isinstance(piece, Quantized)] for pieces in experts.projections]
         if all(dense):
             return matmul_16(dense, experts, self._target, self._tiler)
-        first, *rest = (_orders(pieces, width) for pieces, width in zip(parts, widths, strict=True))
-        if all(parts) and all(len(each) == len(first) and each.equal(first) for each in rest):
-            return self._matmul(parts, count, experts.bias, self._target.keep(first) if len(first) else None)
-        biases = [None] * len(widths) if experts.bias is None else map(self._target.keep, experts.bias.split(widths, 1))
-        apart = [
-            self.build_experts(ExpertWeights([each], count, bias))
-            for each, bias in zip(experts.projections, biases, strict=True)
-        ]
-        return lambda x, routes: torch.cat([matmul(x, routes) for matmul in apart], dim=1)
+        quantized = [[piece for piece in pieces if isinstance(piece, Quantized)] for pieces in experts.projections]
+        orders, *other_orders = experts.input_orders()
+        if not all(quantized) or not all(same_order(orders, other) for other in other_orders):
+            return self._build_unfused(experts)
+        if orders is not None:
+            orders = self._target.keep(orders)
+        return self._build_quantized(quantized, experts.count, experts.bias, orders)
 
-    def _matmul(
-        self, projections: Sequence[Sequence[Quantized]], count: int, bias: Tensor | None, orders: Tensor | None
+    def _build_unfused(self, experts: ExpertWeights) -> ExpertMatmul:
+        """A launch for each projection, as only some are quantized, or as their orders of inputs differ."""
+        widths = experts.widths
+        biases = [None] * len(widths) if experts.bias is None else map(self._target.keep, experts.bias.split(widths, 1))
+        matmuls = [
+            self.build_experts(ExpertWeights([pieces], experts.count, bias))
+            for pieces, bias in zip(experts.projections, biases, strict=True)
+        ]
+        return lambda x, routes: torch.cat([matmul(x, routes) for matmul in matmuls], dim=1)
+
+    def _build_quantized(
+        self, projections: Sequence[Sequence[Quantized]], expert_count: int, bias: Tensor | None, orders: Tensor | None
     ) -> Callable[..., Tensor]:
         target = self._target
-        weights, table, kinds = repack.repack(projections, count, target.dtype, partial(target.reserve, torch.int32))
-        table, branches = target.keep(table), self._branches[count > 1]
-        branches.add(kinds)
+        words, table, kinds = repack.repack(projections, expert_count, target.dtype, partial(target.zeros, torch.int32))
+        table = target.keep(table)
+        variants = self._expert_variants if expert_count > 1 else self._linear_variants
+        variants.add(kinds)
         if self._grid_words is None and any(isinstance(kind, grids.GridKind) for kind in kinds):
             self._grid_words = target.keep(grids.lookup_table())
-        outputs = sum(piece.outputs for pieces in projections for piece in pieces) // count
-        key = "quantized matmul", tuple(sorted(map(repack.tag, kinds))), projections[0][0].inputs, outputs, count
+        inputs = projections[0][0].inputs
+        outputs = sum(piece.outputs for pieces in projections for piece in pieces) // expert_count
+        padded_outputs = table.shape[1] * repack.BLOCK
+        tuning_key = "quantized matmul", tuple(sorted(map(repack.tag, kinds))), inputs, outputs, expert_count
 
         def multiply(x: Tensor, routes: Routes | None = None) -> Tensor:
-            slots, inputs = routes.experts.numel() if routes else len(x), x.shape[1]
-            grouping: tuple[Tensor | int | None, ...] = None, None, 0, 1
+            routing_args: tuple[Tensor | int | None, ...]  # the kernel's experts, tiles, tiled and slots_per_row
             if routes:
-                default, tiles, tiled = self._tiler(x, routes, count)
-                x = x if orders is None else arrange(x, routes, orders)
-                grouping = routes.experts, tiled, len(tiled), slots // len(x)
+                slot_count = routes.experts.numel()
+                default_tile, slot_tiles, sorted_slots = self._tiler(x, routes, expert_count)
+                if orders is not None:
+                    x = permute_inputs(x, routes, orders)
+                routing_args = routes.experts, sorted_slots, len(sorted_slots), slot_count // len(x)
             else:
-                default = tile_for(slots)
-                tiles = triton.cdiv(slots, default.tokens)
+                slot_count = len(x)
+                default_tile = tile_for(slot_count)
+                slot_tiles = triton.cdiv(slot_count, default_tile.tokens)
+                routing_args = None, None, 0, 1
 
             def run(tile: Tile) -> Tensor:
-                grid = tiles, table.shape[1] * repack.BLOCK // tile.outputs
-                wanted_splits = tile.programs * target.processors // (grid[0] * grid[1])
+                output_tiles = padded_outputs // tile.outputs
+                wanted_splits = tile.programs * target.processors // (slot_tiles * output_tiles)
                 splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, wanted_splits))
-                out = x.new_empty(slots, outputs)
+                out = x.new_empty(slot_count, outputs)
                 partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
+                # float32 inputs take twice the shared memory.
+                stages = tile.stages - 1 if x.dtype == torch.float32 else tile.stages
                 launch(
                     matmul_kernel,
-                    (*grid, splits),
-                    *(x, weights, table, self._grid_words, out, partials, self._arrivals),
-                    *(slots, inputs // 32, outputs, bias, *grouping),
-                    KINDS=branches[kinds],
+                    (slot_tiles, output_tiles, splits),
+                    x,
+                    words,
+                    table,
+                    self._grid_words,
+                    out,
+                    partials,
+                    self._arrivals,
+                    slot_count,
+                    inputs // 32,
+                    outputs,
+                    bias,
+                    *routing_args,
+                    KINDS=variants.argument_for(kinds),
                     TOKENS=tile.tokens,
                     OUTPUTS=tile.outputs,
                     maxnreg=tile.registers,
-                    num_warps=tile.outputs // 16,
-                    num_stages=tile.stages - (x.dtype == torch.float32),  # its inputs take twice the shared memory
+                    num_warps=tile.outputs // planes.UNIT,
+                    num_stages=stages,
                 )
                 return out
 
-            return tuned(x.device, (key, x.dtype), candidates(default), run)
+            return tuned(x.device, (tuning_key, x.dtype), candidates(default_tile), run)
 
         return multiply

@@ -1,3 +1,5 @@
+"""The Triton kernels of RMSNorm. ops/reference/norm.py says what they do."""
+
 import torch
 import triton
 import triton.language as tl
@@ -27,8 +29,8 @@ def add_norm_kernel(
     if residual is not None:
         total += tl.load(residual + at, live, 0.0)
         tl.store(residual + at, total, live)
-    wide = total.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * tl.load(weight + columns, live, 0.0)
+    x_32 = total.to(tl.float32)
+    normed = x_32 * tl.rsqrt(tl.sum(x_32 * x_32) / WIDTH + eps) * tl.load(weight + columns, live, 0.0)
     normed = normed.to(out.dtype.element_ty)
     if order is not None:
         normed = tl.gather(normed, tl.load(order + columns, live, 0), 0)
@@ -37,7 +39,8 @@ def add_norm_kernel(
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
     tokens, width = x.shape
-    out, block = torch.empty_like(x), triton.next_power_of_2(width)
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(width)
     warps = max(1, min(8, block // 256))
     launch(add_norm_kernel, (tokens,), x, residual, weight, order, out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
     return out
@@ -59,11 +62,13 @@ def gated_norm_kernel(
     """One token and some of its heads, or all of them if there is an order."""
     DIMS: tl.constexpr = triton.next_power_of_2(DIM)
     token = tl.program_id(0).to(tl.int64)
-    heads, dims = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, DIMS)[None, :]
-    columns, live = heads * DIM + dims, (heads < HEADS) & (dims < DIM)
-    wide = tl.load(x + token * HEADS * DIM + columns, live, 0.0).to(tl.float32)
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    dims = tl.arange(0, DIMS)[None, :]
+    columns = heads * DIM + dims
+    live = (heads < HEADS) & (dims < DIM)
+    x_32 = tl.load(x + token * HEADS * DIM + columns, live, 0.0).to(tl.float32)
     gate = tl.load(gates + token * GATE_STRIDE + columns, live, 0.0).to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide, 1) / DIM + eps)[:, None] * tl.load(weight + dims, dims < DIM, 0.0)
+    normed = x_32 * tl.rsqrt(tl.sum(x_32 * x_32, 1) / DIM + eps)[:, None] * tl.load(weight + dims, dims < DIM, 0.0)
     gated = (normed * gate * tl.sigmoid(gate)).to(out.dtype.element_ty)
     if order is not None:
         source = tl.reshape(tl.load(order + columns, live, 0), (BLOCK_HEADS * DIMS,))
@@ -73,9 +78,23 @@ def gated_norm_kernel(
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, order: Tensor | None) -> Tensor:
-    out, heads = torch.empty_like(x), x.shape[1] // len(weight)
+    head_dim = len(weight)
+    heads = x.shape[1] // head_dim
     block_heads = _GATED_HEADS if order is None else triton.next_power_of_2(heads)
-    sizes = {"HEADS": heads, "DIM": len(weight), "GATE_STRIDE": gate.stride(0), "BLOCK_HEADS": block_heads}
-    grid = len(x), triton.cdiv(heads, block_heads)
-    launch(gated_norm_kernel, grid, x, gate, weight, order, out, eps, **sizes, num_warps=4 if order is None else 8)
+    out = torch.empty_like(x)
+    launch(
+        gated_norm_kernel,
+        (len(x), triton.cdiv(heads, block_heads)),
+        x,
+        gate,
+        weight,
+        order,
+        out,
+        eps,
+        HEADS=heads,
+        DIM=head_dim,
+        GATE_STRIDE=gate.stride(0),
+        BLOCK_HEADS=block_heads,
+        num_warps=4 if order is None else 8,
+    )
     return out

@@ -1,7 +1,7 @@
 """Operations on words that each hold a pair of fp16 or bf16 values, none of which leaves its lane's registers.
 
 Tensors are [lanes, n] int32. Triton would split such pairs and join them again, so a few instructions are written in
-PTX, each beside the plain form that the interpreter runs.
+PTX, each beside the plain Triton that the interpreter runs.
 """
 
 import triton
@@ -10,13 +10,13 @@ import triton.language as tl
 from batching.ops.triton.jit import jit
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-BOTH = tl.constexpr(0x10001)
+BOTH_HALVES = tl.constexpr(0x10001)
 MINUS_ZEROS = tl.constexpr(0x80008000 - (1 << 32))
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
 def pair_of(value: int, bf16: bool) -> int:
-    """A whole number other than 0, in both halves."""
+    """An integer other than 0, in both halves."""
     bias, mantissa = (127, 7) if bf16 else (15, 10)
     exponent = abs(value).bit_length() - 1
     half = (exponent + bias - 1 << mantissa) + (abs(value) << mantissa >> exponent)
@@ -94,7 +94,8 @@ def and_or(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 def pick_bytes(a: tl.tensor, b: tl.tensor, picks: tl.tensor) -> tl.tensor:
     """Each of the four lowest nibbles of `picks` names one of the eight bytes of `a` and `b`."""
     if INTERPRETED:
-        source, picked = a.to(tl.uint32).to(tl.int64) | b.to(tl.int64) << 32, 0
+        source = a.to(tl.uint32).to(tl.int64) | b.to(tl.int64) << 32
+        picked = 0
         for byte in tl.static_range(4):
             picked |= (source >> (picks >> 4 * byte & 15) * 8 & 255).to(tl.int32) << 8 * byte
     else:
@@ -103,10 +104,10 @@ def pick_bytes(a: tl.tensor, b: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 
 @jit
-def twice(pairs: tl.tensor, UPPER: tl.constexpr) -> tl.tensor:
+def broadcast_half(pairs: tl.tensor, UPPER: tl.constexpr) -> tl.tensor:
     """One half in both. Written so, it becomes an operand's modifier and not an instruction."""
     MOVE: tl.constexpr = "{.reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, " + ("{h, h};}" if UPPER else "{l, l};}")
-    return (pairs >> 16 * UPPER & 0xFFFF) * BOTH if INTERPRETED else _ptx(MOVE, pairs, 0, 0)
+    return (pairs >> 16 * UPPER & 0xFFFF) * BOTH_HALVES if INTERPRETED else _ptx(MOVE, pairs, 0, 0)
 
 
 @jit
@@ -115,14 +116,14 @@ def interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
 
 
 @jit
-def deal(words: tl.tensor) -> tl.tuple:
+def deinterleave(words: tl.tensor) -> tl.tuple:
     """The even and the odd columns."""
     return tl.split(tl.reshape(words, (words.shape[0], words.shape[1] // 2, 2)))
 
 
 @jit
 def load_words(starts: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[lanes, chunks] of pointers to [lanes, chunks * WIDTH] words. Triton deals a load's rows to the lanes in turn."""
+    """[lanes, chunks] of pointers to [lanes, chunks * WIDTH] words. Triton gives a load's rows to the lanes in turn."""
     LANES: tl.constexpr = starts.shape[0]
     CHUNKS: tl.constexpr = starts.shape[1]
     rows = tl.reshape(tl.trans(starts), (CHUNKS * LANES, 1)) + tl.arange(0, WIDTH)

@@ -1,3 +1,5 @@
+"""The Triton kernels of RoPE and of the write to the KV cache. ops/reference/rope.py says what they do."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,33 +18,35 @@ def rope_table_kernel(
     positions: tl.tensor,
     frequencies: tl.tensor,
     out: tl.tensor,
-    gain: tl.tensor,
+    scale: tl.tensor,
     token_stride: int,
     pair_stride: int,
     PAIRS: tl.constexpr,
 ) -> None:
-    token, pairs = tl.program_id(0), tl.arange(0, triton.next_power_of_2(PAIRS))
+    token = tl.program_id(0)
+    pairs = tl.arange(0, triton.next_power_of_2(PAIRS))
     live = pairs < PAIRS
     position = tl.load(positions + token * token_stride + pairs * pair_stride, live, 0).to(tl.float32)
     angles = position * tl.load(frequencies + pairs, live, 0.0)
     out += token * 2 * PAIRS + pairs
-    tl.store(out, tl.cos(angles) * gain, live)
-    tl.store(out + PAIRS, tl.sin(angles) * gain, live)
+    tl.store(out, tl.cos(angles) * scale, live)
+    tl.store(out + PAIRS, tl.sin(angles) * scale, live)
 
 
-def rope_table(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
-    tokens, pairs = len(positions), len(frequencies)
+def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    tokens = len(positions)
+    pairs = len(frequencies)
     out = frequencies.new_empty(tokens, 2, pairs)
     if pairs:
         strides = positions.view(tokens, -1).expand(tokens, pairs).stride()
         launch(
-            rope_table_kernel, (tokens,), positions, frequencies, out, float(gain), *strides, PAIRS=pairs, num_warps=2
+            rope_table_kernel, (tokens,), positions, frequencies, out, float(scale), *strides, PAIRS=pairs, num_warps=2
         )
     return out
 
 
 @jit
-def _move(
+def _rotate_and_store(
     source: tl.tensor,
     target: tl.tensor,
     peaks: tl.tensor,
@@ -55,14 +59,16 @@ def _move(
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """Norm and rotate HEADS heads, into `target` from `slot` on. Numbers past the rotated ones pair up unturned."""
+    """Norms and rotates HEADS heads, into `target` from `slot` on. Only the first 2 * PAIRS numbers are rotated."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     pairs = tl.arange(0, triton.next_power_of_2(DIM // 2))[None, :]
     live = (heads < HEADS) & (pairs < DIM // 2)
     if PAIRS == 0 or 2 * PAIRS == DIM:
-        low, high = pairs, pairs + DIM // 2
+        low = pairs
+        high = pairs + DIM // 2
     else:
-        low, high = tl.where(pairs < PAIRS, pairs, pairs + PAIRS), pairs + tl.where(pairs < PAIRS, PAIRS, DIM // 2)
+        low = tl.where(pairs < PAIRS, pairs, pairs + PAIRS)
+        high = pairs + tl.where(pairs < PAIRS, PAIRS, DIM // 2)
     first = tl.load(source + heads * STRIDE + low, live, 0.0).to(tl.float32)
     second = tl.load(source + heads * STRIDE + high, live, 0.0).to(tl.float32)
     if norm is not None:
@@ -70,13 +76,15 @@ def _move(
         first *= scale * tl.load(norm + low, pairs < DIM // 2, 0.0)
         second *= scale * tl.load(norm + high, pairs < DIM // 2, 0.0)
     if PAIRS > 0:
-        cos, sin = tl.load(rotation + pairs, pairs < PAIRS, 1.0), tl.load(rotation + PAIRS + pairs, pairs < PAIRS, 0.0)
+        cos = tl.load(rotation + pairs, pairs < PAIRS, 1.0)
+        sin = tl.load(rotation + PAIRS + pairs, pairs < PAIRS, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
     if peaks is not None:
         peak = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None]
         tl.store(peaks + slot + heads, peak, heads < HEADS)
-        gain = _PEAK_CODE / tl.maximum(peak, 1e-30)
-        first, second = tl.floor(first * gain + 0.5), tl.floor(second * gain + 0.5)
+        to_code = _PEAK_CODE / tl.maximum(peak, 1e-30)
+        first = tl.floor(first * to_code + 0.5)
+        second = tl.floor(second * to_code + 0.5)
     tl.store(target + (slot + heads) * DIM + low, first, live)
     tl.store(target + (slot + heads) * DIM + high, second, live)
 
@@ -109,26 +117,37 @@ def rope_store_kernel(
     PAGE: tl.constexpr,
 ) -> None:
     """One token, one KV head, and the GROUP query heads that share it."""
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
     rotation += token * 2 * PAIRS
-    source, target = token * TOKEN_STRIDE + head * GROUP * QUERY_STRIDE, (token * KV_HEADS + head) * GROUP
-    _move(queries + source, out, None, target, rotation, query_norm, eps, GROUP, QUERY_STRIDE, DIM, PAIRS)
+    source = token * TOKEN_STRIDE + head * GROUP * QUERY_STRIDE
+    target = (token * KV_HEADS + head) * GROUP
+    _rotate_and_store(queries + source, out, None, target, rotation, query_norm, eps, GROUP, QUERY_STRIDE, DIM, PAIRS)
     if keys is not None:
         position = tl.load(positions + token)
         page = tl.load(page_table + tl.load(rows + token) * table_width + position // PAGE).to(tl.int64)
-        at, slot = token * TOKEN_STRIDE + head * DIM, (page * KV_HEADS + head) * PAGE + position % PAGE
-        _move(keys + at, key_cache, key_peaks, slot, rotation, key_norm, eps, 1, DIM, DIM, PAIRS)
-        _move(values + at, value_cache, value_peaks, slot, rotation, value_norm, eps, 1, DIM, DIM, 0)
+        at = token * TOKEN_STRIDE + head * DIM
+        slot = (page * KV_HEADS + head) * PAGE + position % PAGE
+        _rotate_and_store(keys + at, key_cache, key_peaks, slot, rotation, key_norm, eps, 1, DIM, DIM, PAIRS)
+        _rotate_and_store(values + at, value_cache, value_peaks, slot, rotation, value_norm, eps, 1, DIM, DIM, 0)
 
 
 def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
-    tokens, count, head_dim = heads.queries.shape
-    out, group = heads.queries.new_empty(tokens, count, head_dim), count // batch.kv_heads
+    tokens, query_heads, head_dim = heads.queries.shape
+    out = heads.queries.new_empty(tokens, query_heads, head_dim)
+    group = query_heads // batch.kv_heads
     launch(
         rope_store_kernel,
         (tokens, batch.kv_heads),
-        *(*heads, rotation, *norms, out, *cache),
-        *(batch.rows, batch.positions, batch.page_table, batch.page_table.shape[1]),
+        *heads,
+        rotation,
+        *norms,
+        out,
+        *cache,
+        batch.rows,
+        batch.positions,
+        batch.page_table,
+        batch.page_table.shape[1],
         GROUP=group,
         KV_HEADS=batch.kv_heads,
         DIM=head_dim,

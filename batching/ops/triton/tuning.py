@@ -1,4 +1,4 @@
-"""Chooses launch shapes by timing a few on the user's GPU, once, and keeps the choices on disk.
+"""Autotuning: chooses launch shapes by timing a few on the user's GPU, once, and keeps the choices on disk.
 
 A kernel's wrapper puts all that depends on the shape into a function, and hands it over with its candidates:
 
@@ -28,7 +28,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -38,75 +38,97 @@ from batching.atomic import atomic_write
 log = logging.getLogger(__name__)
 
 Candidate = TypeVar("Candidate", bound=Hashable)
-Offer = tuple[Hashable, tuple[Any, ...]]  # a key and its candidates
 Timer = Callable[[Callable[[], object]], float]  # the seconds that the GPU spends on a job
-Chooser = Callable[[Offer, Callable[[Any], Tensor]], Any]
 
-_LEAST_GAIN = 0.03  # a smaller lead over the default is noise
 
-_choices: defaultdict[torch.device, dict[Offer, Any]] = defaultdict(dict)
-_chooser: ContextVar[Chooser | None] = ContextVar("launch_shape_chooser", default=None)
+class _Problem(NamedTuple):
+    """A _Problem is one choice to make: which of these candidates is the fastest for this key."""
+
+    key: Hashable
+    candidates: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        """In the file."""
+        return repr((self.key, self.candidates))
+
+
+_Chooser = Callable[[_Problem, Callable[[Any], Tensor]], Any]
+
+_LEAST_SPEEDUP = 0.03  # a smaller lead over the default is noise
+
+_choices: defaultdict[torch.device, dict[_Problem, Any]] = defaultdict(dict)
+_chooser: ContextVar[_Chooser | None] = ContextVar("launch_shape_chooser", default=None)
 
 
 def tuned(
     device: torch.device, key: Hashable, candidates: tuple[Candidate, ...], run: Callable[[Candidate], Tensor]
 ) -> Tensor:
-    """Call `run` with the candidate that was chosen for `key` on this device."""
-    offer, choices = (key, candidates), _choices[device]
-    if offer in choices:
-        return run(choices[offer])
+    """Calls `run` with the candidate that was chosen for `key` on this device."""
+    problem = _Problem(key, candidates)
+    choices = _choices[device]
+    if problem in choices:
+        return run(choices[problem])
     chooser = _chooser.get()
     if chooser is not None and len(candidates) > 1:
-        return run(chooser(offer, run))
+        return run(chooser(problem, run))
     # The default is now compiled and perhaps captured, so a later load must not choose another.
-    choices[offer] = candidates[0]
+    choices[problem] = candidates[0]
     return run(candidates[0])
 
 
+def forget_choices() -> None:
+    """Starts over as a new process would. No model may be loaded."""
+    _choices.clear()
+
+
 class Tuner:
-    """Makes the choices for one GPU during a load, and keeps them in a file."""
+    """A Tuner makes the choices for one GPU during a load, and keeps them in a file."""
 
     def __init__(
         self, device: torch.device, file: Path, timer: Timer, require_agreement: Callable[[Tensor, Tensor], None]
     ) -> None:
-        self._choices, self._file = _choices[device], file
-        self._timer, self._require_agreement = timer, require_agreement
+        self._choices = _choices[device]
+        self._file = file
+        self._timer = timer
+        self._require_agreement = require_agreement
         self._stored = self._read()
         self._unsaved: dict[str, str] = {}
         self.has_open_offers = False  # whether `listing` has met a key that needs timing
 
     def listing(self) -> AbstractContextManager[None]:
         """For a dry run: where no choice is stored, every candidate makes its launches, so that all get compiled."""
-        return _choosing_with(self._list)
+        return _choosing_with(self._launch_all)
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        """Time each offer on this thread that has no stored choice."""
-        with _choosing_with(self._time):
+        """Times the candidates of each key that this thread meets, unless a choice is stored."""
+        with _choosing_with(self._time_all):
             yield
         self._save()
 
-    def _recall(self, offer: Offer) -> bool:
-        for candidate in offer[1]:
-            if repr(candidate) == self._stored.get(repr(offer)):
-                self._choices[offer] = candidate
-        return offer in self._choices
+    def _restore_choice(self, problem: _Problem) -> bool:
+        """Returns whether the problem now has a choice."""
+        for candidate in problem.candidates:
+            if repr(candidate) == self._stored.get(problem.name):
+                self._choices[problem] = candidate
+        return problem in self._choices
 
-    def _list(self, offer: Offer, run: Callable[[Any], Tensor]) -> Any:
-        if self._recall(offer):
-            return self._choices[offer]
+    def _launch_all(self, problem: _Problem, run: Callable[[Any], Tensor]) -> Any:
+        if self._restore_choice(problem):
+            return self._choices[problem]
         self.has_open_offers = True
-        default, *others = offer[1]
+        default, *others = problem.candidates
         for candidate in others:
             run(candidate)
-        return default
+        return default  # which `tuned` launches
 
-    def _time(self, offer: Offer, run: Callable[[Any], Tensor]) -> Any:
-        if self._recall(offer):
-            return self._choices[offer]
-        key, (default, *others) = offer
+    def _time_all(self, problem: _Problem, run: Callable[[Any], Tensor]) -> Any:
+        if self._restore_choice(problem):
+            return self._choices[problem]
+        default, *others = problem.candidates
         expected = run(default).clone()  # the candidates may share an output
-        seconds = {default: self._timer(partial(run, default)) * (1 - _LEAST_GAIN)}
+        seconds = {default: self._timer(partial(run, default)) * (1 - _LEAST_SPEEDUP)}
         for candidate in others:
             try:
                 self._require_agreement(run(candidate), expected)
@@ -114,11 +136,11 @@ class Tuner:
             except torch.OutOfMemoryError:  # that says nothing lasting about the candidate
                 raise
             except Exception as error:
-                log.warning("The launch shape %s is not used for %s: %s", candidate, key, error)
-        best = min(seconds, key=seconds.__getitem__)
-        self._choices[offer] = best
-        self._unsaved[repr(offer)] = repr(best)
-        return best
+                log.warning("The launch shape %s is not used for %s: %s", candidate, problem.key, error)
+        fastest = min(seconds, key=seconds.__getitem__)
+        self._choices[problem] = fastest
+        self._unsaved[problem.name] = repr(fastest)
+        return fastest
 
     def _read(self) -> dict[str, str]:
         with suppress(OSError, ValueError):  # what is missing or damaged is timed again
@@ -141,7 +163,7 @@ class Tuner:
 
 
 @contextmanager
-def _choosing_with(chooser: Chooser) -> Iterator[None]:
+def _choosing_with(chooser: _Chooser) -> Iterator[None]:
     token = _chooser.set(chooser)
     try:
         yield
