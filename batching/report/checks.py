@@ -1,4 +1,4 @@
-"""What a part is written with."""
+"""What a part of the report is written with: its setup, and the exceptions that end a check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,14 +25,15 @@ class NotRun(Exception):
 
 @dataclass
 class Setup:
-    """This is all that a part is told."""
+    """A Setup is all that a part is told."""
 
     facts: Facts
-    peer: str | None
-    scratch: Path
+    peer: str | None  # the URL of another server, to compare speeds with
+    scratch: Path  # a temporary folder that all parts share
 
     @property
     def is_rehearsal(self) -> bool:
+        """Whether this is a dry run of the report on the CPU, with small shapes."""
         return self.facts.device == "cpu"
 
     @cached_property

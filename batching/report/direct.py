@@ -1,5 +1,6 @@
 """A model on a device, without the server around it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 
 class _ThisThread:
-    """It lets a load do its work on the calling thread, with no progress bar."""
+    """This lets a load do its work on the calling thread, with no progress bar."""
 
     def on_device(self, job: Callable[[], T]) -> T:
         return job()
@@ -34,7 +35,7 @@ class _ThisThread:
 
 
 class DirectModel:
-    """It loads a model as the server does, or only its first `layers`, and runs steps on it."""
+    """A DirectModel loads a model as the server does, or only its first `layers`, and runs steps on it."""
 
     def __init__(
         self, path: Path, device: Device, *, eager: bool = False, layers: int | None = None, **settings: Any
@@ -63,17 +64,17 @@ class DirectModel:
         self._device.release_memory()
 
     def logits_at(self, tokens: Sequence[int], ends: Sequence[int]) -> Tensor:
-        """Runs a prompt in chunks that stop at `ends`, and returns the logits of each chunk's last token."""
+        """Prefills a prompt in chunks that stop at `ends`, and returns the logits of each chunk's last token."""
         request = Request(self.info, tuple(tokens), Sampling(), 0, 1, frozenset())
-        pages = tuple(reversed(range(-(-len(tokens) // PAGE_TOKENS))))
+        pages = tuple(reversed(range(math.ceil(len(tokens) / PAGE_TOKENS))))
         tables = (pages,) * len(self.runner.capacity.table_pages)
         admissions: tuple[Admission, ...] = (Admission(0, request, request.prompt, 0, tables),)
-        found = []
+        logits = []
         for start, end in zip([0, *ends], ends, strict=False):
             self._step(StepPlan(admissions, (ScheduledTokens(0, start, end - start, samples=False),)))
-            found.append(self.runner.logits[0].to("cpu", torch.float32, copy=True))
+            logits.append(self.runner.logits[0].to("cpu", torch.float32, copy=True))
             admissions = ()
-        return torch.stack(found)
+        return torch.stack(logits)
 
     def generate(self, prompts: Sequence[Sequence[int]], tokens: int) -> Iterator[tuple[StepPlan, StepResult]]:
         """Runs greedy requests together, and yields each step once it has ended."""

@@ -16,11 +16,14 @@ from urllib.parse import urlsplit
 from batching.report.messages import Verdict
 from batching.report.parts import ROOT
 
-ALL_RIGHT, SOMETHING_WRONG, INCOMPLETE = 0, 1, 3  # argparse exits with 2
+# Exit statuses. argparse exits with 2.
+ALL_RIGHT = 0
+SOMETHING_WRONG = 1
+INCOMPLETE = 3
 
 
 class Redactor:
-    """It replaces the folders and names that tracebacks and errors give away."""
+    """A Redactor replaces the private folders and names that tracebacks and errors give away."""
 
     def __init__(self, peer: str | None) -> None:
         folders = {
@@ -39,22 +42,27 @@ class Redactor:
                 private[str(folder)] = private[str(folder.resolve())] = label
         if peer:
             address = urlsplit(peer)
-            private |= dict.fromkeys(filter(None, (peer, address.hostname, address.password)), "<peer>")
+            for text in (peer, address.hostname, address.password):
+                if text:
+                    private[text] = "<peer>"
         self._labels = private
         longest_first = sorted(filter(None, private), key=len, reverse=True)
-        self._pattern = re.compile(rf"(?<![^\W_])(?:{'|'.join(map(re.escape, longest_first))})(?![^\W_])")
+        alternatives = "|".join(map(re.escape, longest_first))
+        letter_or_digit = r"[^\W_]"
+        self._pattern = re.compile(f"(?<!{letter_or_digit})(?:{alternatives})(?!{letter_or_digit})")
 
     def __call__(self, text: str) -> str:
         return self._pattern.sub(lambda found: self._labels[found[0]], text)
 
 
 class Document:
-    """It flushes each result as it comes, so that the file is of use even if the machine then freezes."""
+    """A Document is the report's text. It flushes each result, so the file is of use even if the machine freezes."""
 
     def __init__(self, file: TextIO, peer: str | None) -> None:
-        self._file, self._redact = file, Redactor(peer)
+        self._file = file
+        self._redact = Redactor(peer)
         self._began = time.monotonic()
-        self._checks: defaultdict[Verdict, list[tuple[str, str]]] = defaultdict(list)
+        self._checks: defaultdict[Verdict, list[tuple[str, str]]] = defaultdict(list)  # part and check
 
     def write(self, text: str) -> None:
         for stream in (self._file, sys.stdout):
@@ -67,7 +75,7 @@ class Document:
         self.write(f"{line}\n{textwrap.indent(rest, ' ' * 12)}" if rest else line)
 
     def conclude(self) -> int:
-        """Returns the exit status."""
+        """Writes the summary, and returns the exit status."""
         counts = ", ".join(f"{len(self._checks[verdict])} {verdict.lower()}" for verdict in Verdict)
         self.write(f"\n{counts}, in {time.monotonic() - self._began:.0f} s.")
         for part, check in self._checks[Verdict.FAILED]:

@@ -1,4 +1,4 @@
-"""Which types Triton's kernels are checked in: on the GPU or, in a rehearsal, in Triton's interpreter."""
+"""Which dtypes Triton's kernels are checked in: on the GPU or, in a rehearsal, in Triton's interpreter."""
 
 import os
 from importlib.util import find_spec
@@ -18,7 +18,8 @@ def choose_dtypes(setup: Setup) -> dict[str, torch.dtype]:
 
 def require_triton(setup: Setup, dtype: torch.dtype) -> None:
     if not find_spec("triton"):
-        raise (NotRun if setup.is_rehearsal else Wrong)("Triton is not installed")
+        error_class = NotRun if setup.is_rehearsal else Wrong
+        raise error_class("Triton is not installed")
     require_dtype(setup, dtype)
 
 

@@ -1,4 +1,4 @@
-"""Each kernel that is not a matmul, against its reference, and the smallest of graphs."""
+"""Checks each kernel that is not a matmul against its reference, and that a CUDA graph can be captured."""
 
 from dataclasses import fields, replace
 from functools import partial
@@ -14,32 +14,32 @@ from batching.runtime import check
 
 
 def checks(setup: Setup) -> Checks:
-    listed: Checks = {
-        f"{kernel.name} in {dtype_name}": partial(_compare, setup, kernel.name, dtype)
-        for dtype_name, dtype in choose_dtypes(setup).items()
-        for kernel in fields(Kernels)
-    }
-    return listed | {"a graph": partial(_capture, setup)}
+    listed: Checks = {}
+    for dtype_name, dtype in choose_dtypes(setup).items():
+        for kernel in fields(Kernels):
+            listed[f"{kernel.name} in {dtype_name}"] = partial(_compare_with_reference, setup, kernel.name, dtype)
+    listed["a graph"] = partial(_capture_graph, setup)
+    return listed
 
 
-def _capture(setup: Setup) -> str:
+def _capture_graph(setup: Setup) -> str:
     check.capture_a_graph(setup.device)
     return "it was captured and replayed"
 
 
-def _compare(setup: Setup, name: str, dtype: torch.dtype) -> str:
+def _compare_with_reference(setup: Setup, name: str, dtype: torch.dtype) -> str:
     """Only one kernel runs, so that a fault is that one's."""
     require_triton(setup, dtype)
     candidate = getattr(triton_kernels(setup.device.processors), name)
     verifier = KernelVerifier(replace(REFERENCE_KERNELS, **{name: candidate}))
-    launched: dict[str, None] = {}
+    launched: dict[str, None] = {}  # an ordered set
 
-    def note(launch: Launch) -> None:
+    def record_and_run(launch: Launch) -> None:
         launched[launch.kernel.fn.__name__] = None
         launch.run()
 
     torch.manual_seed(0)
-    with diverted(note):
+    with diverted(record_and_run):
         check.call_each_kernel(verifier.kernels, setup.device, dtype)
     if name in verifier.failures:
         raise Wrong(verifier.failures[name])

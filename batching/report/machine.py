@@ -1,4 +1,4 @@
-"""The versions and the hardware, and how fast the device's memory is."""
+"""The report's first part: it lists the versions and the hardware, and measures the device's memory bandwidth."""
 
 import os
 import platform
@@ -33,7 +33,8 @@ def checks(setup: Setup) -> Checks:
 
 def copy_bytes_per_s(device: Device) -> float:
     """Read and written. The buffers are far larger than the device's caches."""
-    source, target = torch.ones(2, GIB if device.tuned else GIB // 8, dtype=torch.uint8, device=device.torch)
+    size_bytes = GIB if device.tuned else GIB // 8
+    source, target = torch.ones(2, size_bytes, dtype=torch.uint8, device=device.torch)
     if device.tuned:
         source.random_()  # a GPU may compress constant memory
     target.copy_(source)
@@ -58,8 +59,8 @@ def _versions() -> str:
 def _host() -> str:
     processor = platform.machine()
     with suppress(OSError):
-        named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        processor = named[1] if named else processor
+        if match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            processor = match[1]
     memory_gib = psutil.virtual_memory().total / GIB
     return f"{platform.system()} {platform.release()}, {processor}, {os.cpu_count()} threads, {memory_gib:.0f} GiB"
 
@@ -75,12 +76,13 @@ def _installation() -> str:
 def _nvidia_smi() -> str:
     command = "nvidia-smi", f"--query-gpu={_GPU_FIELDS}", "--format=csv"
     try:
-        return "\n".join(["its GPUs", subprocess.run(command, capture_output=True, text=True, check=True).stdout])
+        table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
         raise Wrong(str(error)) from None
+    return f"its GPUs\n{table}"
 
 
-def _open(setup: Setup) -> Device:
+def _open_device(setup: Setup) -> Device:
     try:
         device = setup.device
     except DeviceError as error:
@@ -91,7 +93,7 @@ def _open(setup: Setup) -> Device:
 
 
 def _device(setup: Setup) -> str:
-    device = _open(setup)
+    device = _open_device(setup)
     setup.facts.device = str(device.torch)
     setup.facts.free_bytes = max(1, device.free_bytes({}))
     free = f"{setup.facts.free_bytes / GIB:.1f} GiB free"
@@ -102,5 +104,5 @@ def _device(setup: Setup) -> str:
 
 
 def _bandwidth(setup: Setup) -> str:
-    setup.facts.bytes_per_s = copy_bytes_per_s(_open(setup))
+    setup.facts.bytes_per_s = copy_bytes_per_s(_open_device(setup))
     return f"a copy reads and writes {setup.facts.bytes_per_s / 1e9:,.0f} GB/s"

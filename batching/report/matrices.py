@@ -13,7 +13,7 @@ from batching.ops.ggml import block_size
 from batching.ops.quantized import E2M1, FP8, Matrix, Quantized, Run, pack
 
 # From outputs, inputs and a device, to a matrix there and its [outputs, inputs] float32 weights on the host.
-Maker = Callable[[int, int, torch.device], tuple[Matrix, Tensor]]
+MatrixFactory = Callable[[int, int, torch.device], tuple[Matrix, Tensor]]
 
 _DRAWN_BLOCKS = 8192
 _NORMAL_QUANTILES = tuple(torch.special.ndtri(torch.linspace(0.03, 0.97, 16)).div(1.88).tolist())  # much as NF4's
@@ -22,19 +22,20 @@ _NORMAL_QUANTILES = tuple(torch.special.ndtri(torch.linspace(0.03, 0.97, 16)).di
 def _ggml(type_name: str, outputs: int, inputs: int, device: torch.device) -> tuple[Matrix, Tensor]:
     """The gguf package decodes the reference, so it shares no code with the kernels."""
     block_weights, block_bytes = block_size(type_name)
-    dice = np.random.default_rng(0)
-    blocks = dice.integers(256, size=(_DRAWN_BLOCKS, block_bytes), dtype=np.uint8)
+    rng = np.random.default_rng(0)
+    blocks = rng.integers(256, size=(_DRAWN_BLOCKS, block_bytes), dtype=np.uint8)
     with np.errstate(all="ignore"):
         weights = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
     # Random bytes make scales of any size. Blocks of like size all count in the result.
     peaks = np.abs(weights).max(axis=1)
-    chosen = dice.choice(np.flatnonzero((peaks > 0.1) & (peaks < 4)), (outputs, inputs // block_weights))
+    usable = np.flatnonzero((peaks > 0.1) & (peaks < 4))
+    chosen = rng.choice(usable, (outputs, inputs // block_weights))
     rows = torch.from_numpy(blocks[chosen]).flatten(1)
     return ggml.decode(type_name, rows, inputs, device), torch.from_numpy(weights[chosen]).flatten(1)
 
 
 def _grouped(
-    widths: tuple[int, ...],
+    bit_widths: tuple[int, ...],
     group_size: int,
     outputs: int,
     inputs: int,
@@ -42,21 +43,25 @@ def _grouped(
     zero_points: bool = False,
     codebook: tuple[float, ...] | None = None,
 ) -> tuple[Matrix, Tensor]:
-    """Each width but the last gets one group of inputs."""
-    runs, weights = [], []
-    lengths = [group_size] * (len(widths) - 1) + [inputs - group_size * (len(widths) - 1)]
-    for bits, rows in zip(widths, lengths, strict=True):
-        grid = rows // group_size, outputs
+    """A run for each bit width. All but the last have one group of inputs."""
+    runs = []
+    weights = []
+    lengths = [group_size] * (len(bit_widths) - 1)
+    lengths.append(inputs - sum(lengths))
+    for bits, rows in zip(bit_widths, lengths, strict=True):
+        group_shape = rows // group_size, outputs
         fields = torch.randint(1 << bits, (rows, outputs))
-        zeros = torch.randint(1 << bits, grid, dtype=torch.uint8) if zero_points else None
+        zeros = torch.randint(1 << bits, group_shape, dtype=torch.uint8) if zero_points else None
         if codebook == FP8:
             fields[fields % 128 == 127] = 0  # its NaNs
         if codebook:
             values = torch.tensor(codebook)[fields]
+        elif zeros is None:
+            values = fields - (1 << (bits - 1))
         else:
-            values = fields - (1 << bits - 1 if zeros is None else zeros.repeat_interleave(group_size, 0))
+            values = fields - zeros.repeat_interleave(group_size, 0)
         # Exact in bf16 too, in which humming holds the scales of a bf16 model.
-        scales = ((torch.rand(grid) + 0.5) / values.abs().max()).bfloat16().half()
+        scales = ((torch.rand(group_shape) + 0.5) / values.abs().max()).bfloat16().half()
         run = Run(bits, group_size, pack(fields, bits), scales, zeros, codebook=codebook)
         runs.append(run.map(lambda tensor: tensor.to(device)))
         weights.append(values * scales.float().repeat_interleave(group_size, 0))
@@ -69,7 +74,7 @@ def dense(outputs: int, inputs: int, device: torch.device) -> tuple[Matrix, Tens
 
 
 # Those that humming runs too.
-INTEGERS: dict[str, Maker] = {
+INTEGERS: dict[str, MatrixFactory] = {
     "GPTQ of 4 bits": partial(_grouped, (4,), 128),
     "AWQ": partial(_grouped, (4,), 128, zero_points=True),
     "GPTQ of 8 bits": partial(_grouped, (8,), 32),
@@ -78,7 +83,7 @@ INTEGERS: dict[str, Maker] = {
 }
 _COMMON_GGML = "Q4_K", "Q6_K", "Q8_0", "Q5_K", "IQ4_XS", "MXFP4"
 # The most used come first, in case time runs out.
-TYPES: dict[str, Maker] = {
+TYPES: dict[str, MatrixFactory] = {
     **{name: partial(_ggml, name) for name in _COMMON_GGML},
     **INTEGERS,
     "EXL2 of 8, 6 and 5 bits": partial(_grouped, (8, 6, 5), 32),

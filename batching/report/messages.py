@@ -1,4 +1,4 @@
-"""What passes between the report's own process and a part's, as lines of JSON."""
+"""What passes between the report's supervisor and a worker process, as lines of JSON."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -15,17 +15,17 @@ class Verdict(StrEnum):
 
 
 class Facts(BaseModel):
-    """These are what the first part finds out for the later ones."""
+    """Facts are what the first part finds out for the later ones."""
 
     device: str | None = None  # as --device takes it
     free_bytes: int = 0
     bytes_per_s: float = 0  # read and written by a copy on the device
 
 
-class Order(BaseModel):
-    """An order tells a process which checks to run: every `step`-th of its part's, from `first` on."""
+class WorkerTask(BaseModel):
+    """A WorkerTask tells a worker which checks to run: every `step`-th of its part's, from `first` on."""
 
-    function: str
+    function: str  # the part's
     first: int
     step: int
     facts: Facts
@@ -34,13 +34,13 @@ class Order(BaseModel):
 
 
 class Plan(BaseModel):
-    """A process first names the checks that it will run."""
+    """A Plan is a worker's first message, which names the checks that it will run."""
 
     checks: list[str]
 
 
 class Outcome(BaseModel):
-    """A process sends an outcome for each check in its plan, in order."""
+    """A worker sends an Outcome for each check in its plan, in order."""
 
     verdict: Verdict
     detail: str

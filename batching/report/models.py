@@ -1,4 +1,4 @@
-"""The tiny models of a clone's tests: their recorded logits, their graphs, and their sleep."""
+"""Checks on the tiny models of a clone's tests: their recorded logits, their CUDA graphs, and their sleep."""
 
 from contextlib import closing
 from functools import partial
@@ -20,32 +20,34 @@ _TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.1}
 # This random model magnifies rounding: the references alone are 5% off in fp16.
 _SENSITIVE = {"gguf/gemma3": 8}
 _WITHOUT_KERNELS = "gguf/qwen2"  # its heads have 8 dimensions, and no kernel takes fewer than 16
-# A chunk of a prompt thrice, and then single tokens, so that each size of step is replayed.
+# Three prefill chunks and then decode steps, so that each size of step is replayed.
 _REPEATING_ENDS = 8, 16, 24, *range(25, 41)
 # Attention with humming's matmuls, GGUF's, and a hybrid with experts.
-_KINDS = "tiny-gptq", "gguf/tiny-Q4_K_M", "gguf/qwen3_5_moe_wide"
+_REPRESENTATIVE_MODELS = "tiny-gptq", "gguf/tiny-Q4_K_M", "gguf/qwen3_5_moe_wide"
 
 
 def logits(setup: Setup) -> Checks:
-    names = [path.relative_to(MODELS).as_posix().removesuffix(_SUFFIX) for path in _references()]
-    listed: Checks = {
-        name: partial(_match_recorded, setup, name, "float16") for name in names if name != _WITHOUT_KERNELS
-    }
-    if setup.is_rehearsal:
-        return listed
-    return listed | {f"{name} in bf16": partial(_match_recorded, setup, name, "bfloat16") for name in _KINDS}
+    names = [path.relative_to(MODELS).as_posix().removesuffix(_SUFFIX) for path in _reference_files()]
+    listed: Checks = {}
+    for name in names:
+        if name != _WITHOUT_KERNELS:
+            listed[name] = partial(_match_recorded, setup, name, "float16")
+    if not setup.is_rehearsal:
+        for name in _REPRESENTATIVE_MODELS:
+            listed[f"{name} in bf16"] = partial(_match_recorded, setup, name, "bfloat16")
+    return listed
 
 
 def graphs(setup: Setup) -> Checks:
-    return {name: partial(_replay, setup, name) for name in _KINDS}
+    return {name: partial(_compare_graphs_with_eager, setup, name) for name in _REPRESENTATIVE_MODELS}
 
 
 def sleep(setup: Setup) -> Checks:
     # In another order than `graphs`, so that each of the two finds kernels that the other has compiled.
-    return {name: partial(_sleep_and_wake, setup, name) for name in reversed(_KINDS)}
+    return {name: partial(_sleep_and_wake, setup, name) for name in reversed(_REPRESENTATIVE_MODELS)}
 
 
-def _references() -> list[Path]:
+def _reference_files() -> list[Path]:
     return [path for folder in ("", "gguf", "formats") for path in sorted((MODELS / folder).glob(f"*{_SUFFIX}"))]
 
 
@@ -66,7 +68,7 @@ def _recorded(name: str) -> tuple[list[int], Tensor]:
     return reference["input_ids"].flatten().tolist(), reference["logits"].float()
 
 
-def _error(found: Tensor, expected: Tensor, model: DirectModel) -> float:
+def _relative_error(found: Tensor, expected: Tensor, model: DirectModel) -> float:
     """Of the worst token. But rounding can send a token to another expert, so with experts a quarter may stray."""
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     if not errors.isfinite().all():
@@ -79,34 +81,42 @@ def _match_recorded(setup: Setup, name: str, dtype: str) -> str:
     tokens, expected = _recorded(name)
     ends = list(_SPARSE_ENDS)
     if len(expected) == len(tokens):
-        # Decode steps early and late, and chunks of a prompt between them.
+        # Decode steps early and late, and prefill chunks between them.
         ends = sorted({1, 2, 3, *range(8, len(tokens), 8), *range(len(tokens) - 2, len(tokens) + 1)})
         expected = expected[[end - 1 for end in ends]]
     with closing(_load(setup, name, dtype)) as model:
-        error = _error(model.logits_at(tokens, ends), expected, model)
+        error = _relative_error(model.logits_at(tokens, ends), expected, model)
     return require_below(error, _TOLERANCES[model.dtype] * _SENSITIVE.get(name, 1), "its logits are off")
 
 
-def _replay(setup: Setup, name: str) -> str:
-    tokens, launches = _recorded(name)[0], setup.device.launches
+def _compare_graphs_with_eager(setup: Setup, name: str) -> str:
+    tokens, _ = _recorded(name)
+    launches = setup.device.launches
     with closing(_load(setup, name, eager=True)) as model:
         expected = model.logits_at(tokens, _REPEATING_ENDS)
     with closing(_load(setup, name)) as model:
         before = launches["graph"]
         found = model.logits_at(tokens, _REPEATING_ENDS)
-        for _, result in model.generate([tokens[:length] for length in (3, 9, 20)], 12):
-            for row, sampled in zip(model.runner.logits, result.tokens, strict=False):
-                if sampled and row[sampled[0]] != row.max():
-                    raise Wrong(f"a greedy request got token {sampled[0]}, where {int(row.argmax())} is the likeliest")
+        _require_greedy_tokens(model, prompts=[tokens[:length] for length in (3, 9, 20)])
     replays = launches["graph"] - before
     if not replays:
         raise Wrong("no graph was replayed")
-    agreement = require_below(_error(found, expected, model), _TOLERANCES[model.dtype], "graphs and eager steps differ")
+    agreement = require_below(
+        _relative_error(found, expected, model), _TOLERANCES[model.dtype], "graphs and eager steps differ"
+    )
     return f"{replays} replays, {agreement} against eager steps"
 
 
+def _require_greedy_tokens(model: DirectModel, prompts: list[list[int]]) -> None:
+    for _, result in model.generate(prompts, tokens=12):
+        for row, sampled in zip(model.runner.logits, result.tokens, strict=False):
+            if sampled and row[sampled[0]] != row.max():
+                raise Wrong(f"a greedy request got token {sampled[0]}, where {int(row.argmax())} is the likeliest")
+
+
 def _sleep_and_wake(setup: Setup, name: str) -> str:
-    tokens, errors = _recorded(name)[0], []
+    tokens, _ = _recorded(name)
+    errors = []
     with closing(_load(setup, name, embeddings="host")) as model:
         expected = model.logits_at(tokens, _REPEATING_ENDS)
         for _ in range(2):  # the second sleep copies nothing
@@ -116,12 +126,12 @@ def _sleep_and_wake(setup: Setup, name: str) -> str:
             freed_bytes = awake_bytes - _allocated_bytes()
             if setup.device.torch.type == "cuda" and freed_bytes < model.handle.weight_bytes:
                 raise Wrong(f"a sleep freed {freed_bytes:,} of the weights' {model.handle.weight_bytes:,} bytes")
-            # Or an address from before the sleep would still lead to the right weights.
-            litter = [torch.full((1024,), torch.nan, device=setup.device.torch) for _ in range(freed_bytes // 1024)]
+            # Overwrite the freed memory, or an address from before the sleep would still lead to the right weights.
+            filler = [torch.full((1024,), torch.nan, device=setup.device.torch) for _ in range(freed_bytes // 1024)]
             model.handle.wake()
             model.start()
-            errors.append(_error(model.logits_at(tokens, _REPEATING_ENDS), expected, model))
-            del litter
+            errors.append(_relative_error(model.logits_at(tokens, _REPEATING_ENDS), expected, model))
+            del filler
     agreement = require_below(max(errors), _TOLERANCES[model.dtype], "a wake moved its logits")
     moved = f"{freed_bytes:,} bytes freed" if setup.device.tuned else "a CPU's weights stay in place"
     return f"{moved}, {agreement} after waking"

@@ -11,7 +11,7 @@ IS_CLONE = MODELS.is_dir() and (ROOT / "benchmarks" / "report.py").is_file()
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """A part is a list of checks that runs in a process of its own, or is dealt out to several."""
+    """A part is a list of checks that runs in a process of its own, or is divided among several."""
 
     name: str
     function: str  # as module:name; it takes a Setup and returns the checks
@@ -23,7 +23,7 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Stage:
-    """A stage's parts start in order, and all have ended by `ends_s` after the report began."""
+    """A stage is a list of parts that start in order, and have all ended `ends_s` after the report began."""
 
     ends_s: float
     parts: tuple[Part, ...]

@@ -1,4 +1,4 @@
-"""A part's process. It reads an Order, and runs its checks one after another."""
+"""A worker process of the report. It reads a WorkerTask, and runs its checks one after another."""
 
 import faulthandler
 import logging
@@ -10,13 +10,13 @@ import traceback
 from collections.abc import Callable
 
 from batching.report.checks import Checks, NotRun, Setup, Wrong
-from batching.report.messages import Order, Outcome, Plan, Verdict
+from batching.report.messages import Outcome, Plan, Verdict, WorkerTask
 
 _TRACEBACK_FRAMES = 8
 
 
-class _Warnings(logging.Handler):
-    """It collects what the server would have logged as a warning."""
+class _WarningCollector(logging.Handler):
+    """This handler collects what the server would have logged as a warning."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -26,8 +26,8 @@ class _Warnings(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def _run(check: Callable[[], str]) -> tuple[Verdict, str]:
-    warnings = _Warnings()
+def _run_check(check: Callable[[], str]) -> tuple[Verdict, str]:
+    warnings = _WarningCollector()
     logging.getLogger("batching").addHandler(warnings)
     try:
         verdict, detail = Verdict.OK, check()
@@ -64,13 +64,13 @@ def main() -> None:
     if sys.platform != "win32":
         faulthandler.register(signal.SIGTERM, chain=True)  # says where a hung check was
 
-    order = Order.model_validate_json(sys.stdin.readline())
-    setup = Setup(order.facts, order.peer, order.scratch)
-    checks: Checks = pkgutil.resolve_name(order.function)(setup)
-    names = list(checks)[order.first :: order.step]
+    task = WorkerTask.model_validate_json(sys.stdin.readline())
+    setup = Setup(task.facts, task.peer, task.scratch)
+    checks: Checks = pkgutil.resolve_name(task.function)(setup)
+    names = list(checks)[task.first :: task.step]
     print(Plan(checks=names).model_dump_json(), file=messages)
     for name in names:
-        verdict, detail = _run(checks[name])
+        verdict, detail = _run_check(checks[name])
         fault = _cuda_fault()
         if fault:
             verdict, detail = Verdict.FAILED, f"{detail}\nIt left the GPU unusable for its process: {fault}"

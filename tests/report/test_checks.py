@@ -4,6 +4,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from batching.layers.weight_buffers import WeightBuffers
 from batching.ops.matmul import repack
 from batching.report import kernels, matmuls, models
 from batching.report.checks import Setup, Wrong
+from batching.report.direct import DirectModel
 from batching.report.messages import Facts
 from batching.report.parts import PART_NAMES
 from batching.runtime.device import Device
@@ -76,9 +78,7 @@ def test_a_wake_that_loses_weights_is_found(rehearsal, monkeypatch):
     rehearsal.device.enter_thread()
     monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: HarshBackend()._candidate_kernels())
     check = models.sleep(rehearsal)["tiny-gptq"]
-    monkeypatch.setattr(
-        models, "_load", lambda *given, load=models._load, **more: load(*given, **more, kernels="torch")
-    )
+    monkeypatch.setattr(models, "DirectModel", partial(DirectModel, kernels="torch"))
     assert "after waking" in check()
 
     def forgetful(self, wake=WeightBuffers.wake):

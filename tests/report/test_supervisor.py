@@ -35,15 +35,15 @@ def report(tmp_path):
 @pytest.fixture
 def hang_at_once(monkeypatch):
     """Only the check that hangs gets a short limit, so that a slow machine changes nothing."""
-    listen = supervisor.Supervisor._listen
+    receive = supervisor.Supervisor.receive
 
     def arrange(change):
-        async def impatient(self, running, part, check, deadline):
+        async def impatient(self, worker, part, check, deadline):
             if check == "hang":
                 part, deadline = change(part, deadline)
-            return await listen(self, running, part, check, deadline)
+            return await receive(self, worker, part, check, deadline)
 
-        monkeypatch.setattr(supervisor.Supervisor, "_listen", impatient)
+        monkeypatch.setattr(supervisor.Supervisor, "receive", impatient)
 
     return arrange
 
@@ -52,8 +52,8 @@ def test_the_limits_add_up_to_less_than_eight_minutes():
     assert max(stage.ends_s for stage in (MACHINE, *STAGES)) < 60 * DEFAULT_MINUTES - 10 == 470
 
 
-def test_a_part_is_dealt_out_to_processes_of_its_own(report, monkeypatch):
-    monkeypatch.setattr(supervisor.Supervisor, "_room_for_processes", lambda self: 2)
+def test_a_part_is_divided_among_processes_of_its_own(report, monkeypatch):
+    monkeypatch.setattr(supervisor, "most_concurrent_workers", lambda facts: 2)
     status, found, text = report(part("sound", processes=4), concurrent=True)
     assert status == 0 and text.endswith("All is right.\n")
     assert len({found[f"sound: check {number}"] for number in range(5)}) == 2
@@ -79,7 +79,7 @@ def test_a_crash_or_a_fault_hides_no_other_check(report):
 
 
 def test_a_hang_is_ended_and_hides_no_other_check(report, hang_at_once, monkeypatch):
-    monkeypatch.setattr("batching.report.process._LAST_WORDS_S", PATIENCE_S)
+    monkeypatch.setattr("batching.report.process.EXIT_GRACE_S", PATIENCE_S)
     hang_at_once(lambda _, deadline: (part("hanging", check_s=0.2), deadline))
     status, found, text = report(part("hanging"), part("sound"))
     assert status == 1 and found["hanging: hang"][0] == "FAILED" and "it hung" in found["hanging: hang"][1]
