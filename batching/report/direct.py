@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from batching.checkpoint.source import open_source
-from batching.layers.specs import MoESpec
 from batching.memory.ledger import Ledger, size_cache
 from batching.registry.describe import describe_model
 from batching.registry.support import check_support
@@ -49,7 +48,7 @@ class DirectModel:
         if layers is not None:
             load_plan = load_plan.holding(range(min(layers, len(config.layers))))
         self.dtype = load_plan.dtype
-        self.has_experts = any(isinstance(block, MoESpec) for block in config.blocks)
+        self.has_experts = config.has_moe
         self.handle = NativeModel(load_plan, device, eager)
         self.handle.load(_ThisThread())
         self.start()
