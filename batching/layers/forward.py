@@ -52,6 +52,11 @@ class ForwardBatch:
     def has_prefill(self) -> bool:
         return len(self.prefill_tiles) > 0
 
+    @property
+    def is_decode_only(self) -> bool:
+        """Each token is then its sequence's only one, and gives logits."""
+        return not self.has_prefill and self.draft_tokens is None
+
     @cached_property
     def attention_metadata(self) -> Mapping[Heads, Batch]:
         """The attention kernels' view of this batch, for each kind of attention layer."""

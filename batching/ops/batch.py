@@ -1,4 +1,4 @@
-"""Where each token of a step sits: what the attention kernels need to find its pages."""
+"""What the attention kernels take: a layer's KV cache, and the metadata that finds each token's pages in it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,11 +12,13 @@ from torch import Tensor
 from batching.types.step import PAGE_TOKENS
 
 TILE_TOKENS = 128  # queries in one tile of the prefill kernel
-PEAK_CODE = 127
+PEAK_CODE = 127  # in an 8-bit KV cache, the code of a vector's largest magnitude
 _GATHER_TOKENS = 16384  # the reference copies out about this much context at a time
 
 
 class LayerCache(NamedTuple):
+    """A LayerCache is one attention layer's paged KV cache."""
+
     keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
     values: Tensor
     # If those are int8: the magnitude that PEAK_CODE stands for, [pages, kv_heads, PAGE_TOKENS, 1] in float32.
@@ -27,7 +29,10 @@ class LayerCache(NamedTuple):
         """Keys, then values. This and `write` serve the references."""
         for part, peaks in ((self.keys, self.key_peaks), (self.values, self.value_peaks)):
             x = part.flatten(0, 2).index_select(0, rows)
-            yield x if peaks is None else (x * (peaks.view(-1, 1).index_select(0, rows) / PEAK_CODE)).to(dtype)
+            if peaks is not None:
+                scales = peaks.view(-1, 1).index_select(0, rows) / PEAK_CODE
+                x = (x * scales).to(dtype)
+            yield x
 
     def write(self, rows: Tensor, keys: Tensor, values: Tensor) -> None:
         for part, peaks, x in ((self.keys, self.key_peaks, keys), (self.values, self.value_peaks, values)):
@@ -39,7 +44,7 @@ class LayerCache(NamedTuple):
 
 
 class QueryGroup(NamedTuple):
-    """Tiles with equally many queries and contexts of similar length, which the reference attends to in one call."""
+    """A QueryGroup holds tiles with equally many queries and similar contexts, which the reference takes at once."""
 
     tokens: Tensor  # [tiles, queries]
     cache_rows: Tensor  # [tiles * kv_heads * context], into a cache viewed as [-1, head_dim]
@@ -48,12 +53,15 @@ class QueryGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences that compute one token come first, then the chunks of prompts, then padding."""
+    """This is the attention metadata: the view of a ForwardBatch that the kernels of one kind of layer take.
+
+    Decodes come first, then prefill chunks, then padding.
+    """
 
     rows: Tensor  # [tokens]: the row of the page table
     positions: Tensor  # [tokens]
     decodes: Tensor  # [sequences]: 1 where token i is a sequence's only one
-    tiles: Tensor  # [tiles, 2]: first token and count, for the other tokens; a count of 0 is padding
+    tiles: Tensor  # [tiles, 2]: first token and count, for prefill; a count of 0 is padding
     page_table: Tensor  # [rows, pages]
     kv_heads: int
     window: int  # a query sees this many tokens, itself included; pages behind them may be gone
@@ -68,15 +76,18 @@ class Batch:
     @cached_property
     def groups(self) -> list[QueryGroup]:
         positions: list[int] = self.positions.tolist()
-        spans = [(token, count) for token, count in enumerate(self.decodes.tolist())] + self.tiles.tolist()
-        alike = defaultdict(list)
-        for first, count in spans:
+        decode_tiles = list(enumerate(self.decodes.tolist()))
+        firsts_by_shape = defaultdict(list)
+        for first, count in decode_tiles + self.tiles.tolist():
             if count:
-                alike[count, max(64, min(positions[first], self.window) + count).bit_length()].append(first)
+                context = min(positions[first], self.window) + count
+                firsts_by_shape[count, max(64, context).bit_length()].append(first)
         groups = []
-        for (count, length_bits), firsts in alike.items():
-            for chosen in torch.tensor(firsts, device=self.rows.device).split(max(1, _GATHER_TOKENS >> length_bits)):
-                groups.append(self._group(chosen[:, None] + torch.arange(count, device=chosen.device)))
+        device = self.rows.device
+        for (count, context_bits), firsts in firsts_by_shape.items():
+            tiles_per_group = max(1, _GATHER_TOKENS >> context_bits)
+            for group_firsts in torch.tensor(firsts, device=device).split(tiles_per_group):
+                groups.append(self._group(group_firsts[:, None] + torch.arange(count, device=device)))
         return groups
 
     def _group(self, tokens: Tensor) -> QueryGroup:

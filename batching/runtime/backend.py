@@ -1,4 +1,4 @@
-"""The devices, as the engine sees it."""
+"""The engine's way into torch: it opens each model with the class that can run it."""
 
 import ctypes
 import gc
@@ -25,15 +25,21 @@ log = logging.getLogger(__name__)
 
 
 class TorchBackend:
+    """A TorchBackend is the Backend of one device. The first device's also knows the others."""
+
     def __init__(self, device: Device, *others: Device, eager: bool = False) -> None:
         for other in others:
             other.launches = device.launches
         self.others = [TorchBackend(other, eager=eager) for other in others]
-        self.name, self.label, self.defaults = device.name, device.label, device.defaults
+        self.name = device.name
+        self.label = device.label
+        self.defaults = device.defaults
         self.total_bytes = min(device.total_bytes, device.limit_bytes)
         self.has_own_memory = device.tuned
         self.launches: Mapping[str, int] = device.launches
-        self._device, self._eager = device, eager
+        self._device = device
+        self._all_devices = [device, *others]
+        self._eager = eager
 
     def enter_thread(self) -> None:
         self._device.enter_thread()
@@ -50,42 +56,42 @@ class TorchBackend:
         self._device.release_memory()
 
     def open(self, model: ModelInfo, room_bytes: int) -> Model:
-        source, device = open_source(model.weights.path), self._device
+        source = open_source(model.weights.path)
+        device = self._device
         for sentence in unmet_settings(model):
             log.warning("%s", sentence)
         if config := check_support(source, model.weights.settings):
             load_plan = make_load_plan(model, source, config, device, room_bytes)
             if model.weights.settings.tensor_parallel > 1:
-                return TensorParallelModel(
-                    load_plan, [each._device for each in (self, *self.others)], self._eager, room_bytes
-                )
+                return TensorParallelModel(load_plan, self._all_devices, self._eager, room_bytes)
             return NativeModel(load_plan, device, self._eager)
         # transformers takes seconds to import.
         from batching.runtime.hf.causal_lm import TransformersModel
         from batching.runtime.hf.encoder import EncoderModel
 
-        return (EncoderModel if is_encoder(source.config) else TransformersModel)(model, source, device)
+        if is_encoder(source.config):
+            return EncoderModel(model, source, device)
+        return TransformersModel(model, source, device)
 
     def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace]) -> Model:
         if isinstance(whole, TensorParallelModel):
             return whole
         if not isinstance(whole, NativeModel):
             raise refuse_split("transformers")
-        devices = [each._device for each in (self, *self.others)]
+        devices = self._all_devices
 
         @cache  # the CPU's kernels are compiled only if it is needed
         def load_plan_for(device: int) -> LoadPlan:
             return whole.load_plan.moved(devices[device], sites[device].free_bytes) if device else whole.load_plan
 
-        def part(device: int, layers: range) -> NativeModel:
+        def stage_model(device: int, layers: range) -> NativeModel:
             return NativeModel(load_plan_for(device).holding(layers), devices[device], self._eager)
 
-        def weigh(device: int, layers: range) -> tuple[int, MemoryCosts]:
-            return (each := part(device, layers)).weight_bytes, each.costs
+        def estimate(device: int, layers: range) -> tuple[int, MemoryCosts]:
+            part = stage_model(device, layers)
+            return part.weight_bytes, part.costs
 
-        shares = plan_split(model, whole.load_plan.config, sites, weigh)
-        return (
-            PipelineParallelModel(model.name, [part(each.device, each.layers) for each in shares], shares)
-            if shares[1:]
-            else whole
-        )
+        shares = plan_split(model, whole.load_plan.config, sites, estimate)
+        if len(shares) <= 1:
+            return whole
+        return PipelineParallelModel(model.name, [stage_model(share.device, share.layers) for share in shares], shares)

@@ -1,4 +1,4 @@
-"""`--check`: whether the tuned path can run here, and what to do where it cannot."""
+"""`--check`: whether the driver, torch and the fast kernels work here, and what to do where they do not."""
 
 import re
 import shutil
@@ -31,7 +31,7 @@ from batching.ops.reference.rope import HeadNorms, Projected
 from batching.ops.reference.sampling import Controls, SamplerState
 from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.device import Device, open_device
-from batching.runtime.faults import KernelFault, KernelFaults, matmul_name
+from batching.runtime.kernel_faults import KernelFault, KernelFaults, matmul_name
 from batching.types.step import PAGE_TOKENS
 
 _TORCH_FIX = "Reinstall torch with the command that https://pytorch.org/get-started/locally gives for your CUDA."
@@ -44,6 +44,8 @@ _KERNEL_FIX = (
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A Finding is one line of the check's report."""
+
     subject: str
     state: str
     fix: str | None = None  # only a problem has one
@@ -61,9 +63,9 @@ def check(device_name: str | None) -> bool:
     else:
         findings.append(Finding("device", device.name))
         if device.tuned:
-            findings += examine_compiler() + _examine_on_own_thread(device)
+            findings += examine_compiler() + _check_on_own_thread(device)
         else:
-            findings.append(_examine_cpu(device))
+            findings.append(_check_cpu(device))
     for finding in findings:
         print(f"{'PROBLEM' if finding.fix else 'ok':8}{finding.subject}: {finding.state}")
         if finding.fix:
@@ -72,11 +74,11 @@ def check(device_name: str | None) -> bool:
 
 
 def examine_install(wants_gpu: bool) -> list[Finding]:
-    build = f"{torch.__version__}, built for " + (
-        f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
-    )
+    built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+    build = f"{torch.__version__}, built for {built_for}"
     driver_fix = "Install NVIDIA's current driver (under WSL, on Windows), and reboot."
-    if not (program := shutil.which("nvidia-smi")):
+    program = shutil.which("nvidia-smi")
+    if not program:
         state = "nvidia-smi is not installed; if there is an NVIDIA GPU, it needs its driver"
         return [Finding("driver", state, driver_fix if wants_gpu else None), Finding("torch", build)]
     report = subprocess.run([program], capture_output=True, text=True, check=False)
@@ -89,10 +91,8 @@ def examine_install(wants_gpu: bool) -> list[Finding]:
     if versions and int(versions[3]) < int(torch.version.cuda.split(".")[0]):
         return [driver, Finding("torch", f"{build}, which is too new for the driver", f"{driver_fix} Or: {_TORCH_FIX}")]
     if not torch.cuda.is_available():
-        return [
-            driver,
-            Finding("torch", f"{build}, and sees no GPU", "Check CUDA_VISIBLE_DEVICES, or Docker's --gpus."),
-        ]
+        visibility_fix = "Check CUDA_VISIBLE_DEVICES, or Docker's --gpus."
+        return [driver, Finding("torch", f"{build}, and sees no GPU", visibility_fix)]
     return [driver, Finding("torch", build)]
 
 
@@ -110,7 +110,7 @@ def examine_kernels(device: Device) -> list[Finding]:
     """It raises nothing. After a fault the GPU answers no more, so what was still to come goes untried."""
     findings: list[Finding] = []
     try:
-        for finding in _examine_gpu(device, KernelFaults(device)):
+        for finding in _check_gpu(device, KernelFaults(device)):
             findings.append(finding)
     except KernelFault as fault:
         findings.append(Finding(_subject(fault.kernel), str(fault), "Run --check again, to try the other kernels."))
@@ -119,9 +119,9 @@ def examine_kernels(device: Device) -> list[Finding]:
     return findings
 
 
-def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
+def _check_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
     try:
-        verifier = KernelVerifier(faults.sound(triton_kernels(device.processors)), faults.guard)
+        verifier = KernelVerifier(faults.replace_faulted(triton_kernels(device.processors)), faults.guard)
     except ImportError as error:
         yield Finding("Triton", str(error), INSTALL_HINTS["triton"])
         return
@@ -133,13 +133,17 @@ def _examine_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
             yield Finding(_subject(name), verifier.failures[name], _KERNEL_FIX)
         elif name in verifier.examined:
             yield Finding(_subject(name), "agrees with its reference")
-    for family in ("triton", "humming", *(["exllamav2"] if find_spec("exllamav2") else [])):
-        name, fix = matmul_name(family), _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
+    families = ["triton", "humming"]
+    if find_spec("exllamav2"):
+        families.append("exllamav2")
+    for family in families:
+        name = matmul_name(family)
+        fix = _KERNEL_FIX if family == "triton" else INSTALL_HINTS[family]
         if name in faults:
             yield Finding(_subject(name), faults.reason(name), faults.remedy(name))
             continue
         with faults.guard(name):
-            finding = _attempt(_subject(name), partial(_multiply, family, device), fix)
+            finding = _attempt(_subject(name), partial(check_matmul, family, device), fix)
         yield finding
     yield _attempt("CUDA graphs", partial(capture_a_graph, device), "Update the driver, or run with --eager.")
 
@@ -153,7 +157,7 @@ def _first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def _examine_on_own_thread(device: Device) -> list[Finding]:
+def _check_on_own_thread(device: Device) -> list[Finding]:
     """A caller's thread keeps its stream."""
     with ThreadPoolExecutor(1) as thread:
         try:
@@ -163,13 +167,13 @@ def _examine_on_own_thread(device: Device) -> list[Finding]:
         return thread.submit(examine_kernels, device).result()
 
 
-def _examine_cpu(device: Device) -> Finding:
+def _check_cpu(device: Device) -> Finding:
     def compare() -> None:
         verifier = KernelVerifier(cpu_kernels())
         call_each_kernel(verifier.kernels, device, torch.float32)
         if verifier.failures:
             raise DeviceError("; ".join(f"{name}: {reason}" for name, reason in verifier.failures.items()))
-        _multiply("cpu", device)
+        check_matmul("cpu", device)
 
     if problem := obstacle():
         return Finding("kernels", f"plain torch, which is slow. {problem}")
@@ -185,33 +189,49 @@ def _attempt(subject: str, test: Callable[[], None], fix: str) -> Finding:
 
 
 def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torch.float16) -> None:
-    """One sequence decodes, with a context that attention splits, and another has a prompt of seven tokens."""
+    """One sequence decodes, with a context that attention splits, and another prefills seven tokens."""
     with device.torch:
-        numbers, noise = partial(torch.tensor, dtype=torch.int32), partial(torch.randn, dtype=dtype)
-        sites = numbers([0] + [1] * 7), numbers([200, *range(7)]), numbers([1, 0]), numbers([[1, 7]])
-        table = torch.arange(32, dtype=torch.int32).view(2, 16)
-        batch, spans = Batch(*sites, table, 2, 1000), numbers([[0, 1, 0, 9, 0], [1, 7, 1, 0, 0]])
-        cache = LayerCache(noise(32, 2, PAGE_TOKENS, 64), noise(32, 2, PAGE_TOKENS, 64))
+        ints = partial(torch.tensor, dtype=torch.int32)
+        noise = partial(torch.randn, dtype=dtype)
         x = kernels.add_norm(noise(8, 512), noise(8, 512), torch.randn(512), 1e-6, None)
+
+        # Attention
+        rows = ints([0] + [1] * 7)
+        positions = ints([200, *range(7)])
+        page_table = torch.arange(32, dtype=torch.int32).view(2, 16)
+        batch = Batch(rows, positions, ints([1, 0]), ints([[1, 7]]), page_table, kv_heads=2, window=1000)
+        cache = LayerCache(noise(32, 2, PAGE_TOKENS, 64), noise(32, 2, PAGE_TOKENS, 64))
         heads = Projected(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
-        rotation = kernels.rope_table(batch.positions, torch.rand(32), 1.0)
-        kernels.attend(kernels.rope_store(heads, rotation, HeadNorms(), cache, batch), cache, batch, 0.1, None)
+        rotation = kernels.rope_table(positions, torch.rand(32), 1.0)
+        queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
+        kernels.attend(queries, cache, batch, 0.1, None)
+
+        # Gated DeltaNet
+        spans = ints([[0, 1, 0, 9, 0], [1, 7, 1, 0, 0]])
         kernels.gated_norm(x, noise(8, 512), torch.randn(128), 1e-6, None)
         mixed = kernels.convolve(x[:, :96], torch.randn(4, 96), noise(2, 3, 96), spans)
         decay = Decay(-torch.rand(1), torch.rand(1))
         kernels.delta_rule(mixed, noise(8, 2), decay, torch.randn(2, 1, 32, 32), spans, True)
-        kernels.combine(noise(16, 64), kernels.route(noise(8, 16), 2, True, None), None, None)
+
+        # MoE and LoRA
+        routes = kernels.route(noise(8, 16), 2, True, None)
+        kernels.combine(noise(16, 64), routes, None, None)
         kernels.adapt(*example(dtype, 512, 256, 64), 256, 64)
-        kernels.look_up(HostTable(device.pin(numbers([[1, 2], [3, 4]]))), numbers([1, 0]))
+
+        # Embeddings
+        kernels.look_up(HostTable(device.pin(ints([[1, 2], [3, 4]]))), ints([1, 0]))
         words = torch.randint(1 << 31, (32, 3), dtype=torch.int32)
         kernels.dequantize_rows(*pack_rows(Run(4, 32, words, torch.rand(8, 3).half())), 1.0, dtype)
+
+        # The activation, and sampling
         logits = kernels.activate(x[:, :256], x[:, 256:], SILU, None)[:1]
-        controls, seen = torch.tensor([Controls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)]), torch.zeros(1, 256, dtype=torch.int8)
-        state = SamplerState(numbers([[0]]), controls, numbers([[1, 2]]), torch.zeros(1, 256), seen)
-        kernels.sample(logits, numbers([0]), numbers([0]), state, numbers([0]))
+        controls = torch.tensor([Controls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)])
+        seen = torch.zeros(1, 256, dtype=torch.int8)
+        state = SamplerState(ints([[0]]), controls, ints([[1, 2]]), torch.zeros(1, 256), seen)
+        kernels.sample(logits, ints([0]), ints([0]), state, ints([0]))
 
 
-def _multiply(family: str, device: Device) -> None:
+def check_matmul(family: str, device: Device) -> None:
     with device.torch:
         run = Run(4, 128, torch.randint(1 << 31, (32, 256), dtype=torch.int32), torch.rand(2, 256).half() / 100, None)
     target = Target(
@@ -222,9 +242,11 @@ def _multiply(family: str, device: Device) -> None:
         lambda tensor: tensor.to(device.torch, copy=True),
     )
     matmuls = MatmulChooser([family], family, target)
-    matmul = matmuls.build(parts := [Quantized((run,), None)])
+    parts = [Quantized((run,), None)]
+    matmul = matmuls.build(parts)
     if not matmuls.probes:
-        require_agreement(matmul(x := torch.randn(3, 256)), reference.multiply(x, parts))
+        x = torch.randn(3, 256)
+        require_agreement(matmul(x), reference.multiply(x, parts))
     for probe in matmuls.probes.values():
         probe.run()
 

@@ -27,14 +27,15 @@ log = logging.getLogger(__name__)
 
 Replay = Callable[[], None]
 
-_spoiled_graphs: list[Any] = []  # never freed, as the allocator of pinned memory may still refer to them
+# Graphs whose capture failed are never freed, as the allocator of pinned memory may still refer to them.
+_failed_graphs: list[Any] = []
 
 _TIMED_RUNS = 5
 _HEAD_START_CYCLES = 1_000_000  # about half a millisecond
 
 
 class Device:
-    """A CPU."""
+    """A Device is where a model runs. This class is the CPU, and GPU overrides what differs."""
 
     tuned = False  # Triton kernels, padded steps, and steps that finish after their launch
     captures_ahead = False  # whether graphs are captured for steps that have not come yet
@@ -45,7 +46,9 @@ class Device:
 
     def __init__(self) -> None:
         self.torch = torch.device("cpu")
-        self.name, self.label, self.total_bytes = "the CPU", "cpu", int(psutil.virtual_memory().total)
+        self.name = "the CPU"
+        self.label = "cpu"
+        self.total_bytes = int(psutil.virtual_memory().total)
         self.processors = torch.get_num_threads()
         self.capability = 0, 0
         self.launches = {"graph": 0, "eager": 0}
@@ -58,13 +61,15 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Launches, captures and marks go to the first device, unless they are made within this."""
+        """Launches, captures and events go to the first device, unless they are made within this."""
         yield
 
     def free_bytes(self, grants: Mapping[str, int]) -> int:
         """A cache takes no memory until it is written, and sleeping models can be dropped."""
-        asleep, held = grants.get("asleep", 0), sum(grants.values()) - grants.get("asleep", 0)
-        available = int(psutil.virtual_memory().available) + asleep - (held - grants.get("weights", 0))
+        asleep = grants.get("asleep", 0)
+        held = sum(grants.values()) - asleep
+        maybe_unwritten = held - grants.get("weights", 0)
+        available = int(psutil.virtual_memory().available) + asleep - maybe_unwritten
         return min(available, self.limit_bytes - held)
 
     def synchronize(self) -> None:
@@ -77,30 +82,35 @@ class Device:
         """A tensor that can be copied to the device without waiting for it."""
         return torch.from_numpy(array)
 
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """A new tensor on the device. The host does not wait for the copy."""
+        return self.stage(array).to(self.torch, non_blocking=True)
+
     def pin(self, tensor: Tensor) -> Tensor:
         """A copy in host memory that kernels can read and that copies quickly. Raises if there is no such memory."""
         return tensor.clone()
 
     def fetch(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which may be read once a later mark has been waited for."""
+        """A copy on the host, which may be read once a later event has been waited for."""
         return tensor.clone()
 
     def mark(self) -> Any:
+        """Record an event, which happens once all that has been launched is done."""
         return time.perf_counter()
 
     def wait_between(self, first: Any, last: Any) -> float:
-        """Wait for the last mark, and return the seconds since the first."""
+        """Wait for the last event, and return the seconds since the first."""
         return float(last - first)
 
     def time(self, job: Callable[[], object]) -> float:
         """The median of the seconds that the device spends on `job`."""
-        marks = []
+        events = []
         for _ in range(_TIMED_RUNS):
             self._before_timed_run()
-            began = self.mark()
+            start = self.mark()
             job()
-            marks.append((began, self.mark()))
-        return statistics.median(self.wait_between(*pair) for pair in marks)
+            events.append((start, self.mark()))
+        return statistics.median(self.wait_between(*pair) for pair in events)
 
     def _before_timed_run(self) -> None:
         pass
@@ -118,52 +128,54 @@ class Device:
 
 
 class GPU(Device):
-    """An NVIDIA GPU."""
+    """A GPU is an NVIDIA device, with one CUDA stream for all launches and one memory pool for all graphs."""
 
     tuned = captures_ahead = True
     defaults = GPU_DEFAULTS
-    _entered = weakref.WeakSet["GPU"]()  # CUDA takes none of the other GPUs' memory
+    in_use = weakref.WeakSet["GPU"]()  # the GPUs that have been current; CUDA takes no memory on the others
 
     def __init__(self, index: int) -> None:
         super().__init__()
         properties = torch.cuda.get_device_properties(index)
         self.torch = torch.device("cuda", index)
         self.name = f"{self.torch} ({properties.name}, {properties.total_memory / GIB:.0f} GiB)"
-        self.label, self.total_bytes = f"gpu{index}", properties.total_memory
+        self.label = f"gpu{index}"
+        self.total_bytes = properties.total_memory
         self.processors = properties.multi_processor_count
         self.capability = properties.major, properties.minor
         self.cache_folder = gpu_cache_folder(properties.name)
         self._l2_bytes: int = properties.L2_cache_size
-        self._stream: Any = None
+        self.stream: Any = None
         self._graph_pool: Any = None
         # Only `drop_graphs` may destroy one, however its owner ends: it takes along what the other graphs use.
         self._living_graphs: list[Any] = []
 
     def enter_thread(self) -> None:
         super().enter_thread()
-        self._choose()
+        self._make_current()
 
-    def _choose(self) -> None:
+    def _make_current(self) -> None:
         torch.cuda.set_device(self.torch)
         # Not the default stream, which cannot be captured. With one stream for all, an eager step warms up its capture.
-        self._stream = self._stream or torch.cuda.Stream(self.torch)
-        torch.cuda.set_stream(self._stream)
-        self._entered.add(self)
+        self.stream = self.stream or torch.cuda.Stream(self.torch)
+        torch.cuda.set_stream(self.stream)
+        self.in_use.add(self)
 
     @contextmanager
     def current(self) -> Iterator[None]:
         with torch.cuda.device(self.torch):
-            self._choose()
+            self._make_current()
             yield
 
     def free_bytes(self, grants: Mapping[str, int]) -> int:
         torch.cuda.empty_cache()  # so the workspace of eager steps looks free
         free, total = torch.cuda.mem_get_info(self.torch)
         limited = gpu_budget(self.limit_bytes, torch.cuda.memory_reserved(self.torch) + self.worker_bytes)
-        return min(free - headroom(total), limited) - grants.get("workspace", 0) // 2 - grants.get("training", 0)
+        granted_but_free = grants.get("workspace", 0) // 2 + grants.get("training", 0)
+        return min(free - headroom(total), limited) - granted_but_free
 
     def drop_graphs(self) -> None:
-        gpus = {self, *self._entered}  # torch may free the workspaces of all GPUs at once
+        gpus = {self, *self.in_use}  # torch may free the workspaces of all GPUs at once
         for gpu in gpus:
             gpu.synchronize()
         for gpu in gpus:
@@ -175,7 +187,7 @@ class GPU(Device):
         torch.cuda.synchronize(self.torch)
 
     def release_memory(self) -> None:
-        for gpu in {self, *self._entered}:
+        for gpu in {self, *self.in_use}:
             gpu.synchronize()
         torch.cuda.empty_cache()
 
@@ -186,11 +198,11 @@ class GPU(Device):
     def pin(self, tensor: Tensor) -> Tensor:
         # Not pin_memory(), which rounds up to a power of two and keeps what is freed.
         pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
-        array, cudart = np.frombuffer(pages, np.uint8), torch.cuda.cudart()
-        if int(status := cudart.cudaHostRegister(array.ctypes.data, array.nbytes, 0)):
+        array = np.frombuffer(pages, np.uint8)
+        if status := int(torch.cuda.cudart().cudaHostRegister(array.ctypes.data, array.nbytes, 0)):
             with suppress(RuntimeError):  # the next launch reports the error once more
                 torch.ones(1, device=self.torch)
-            raise RuntimeError(f"CUDA error {int(status)}")
+            raise RuntimeError(f"CUDA error {status}")
         weakref.finalize(array, _unpin, array.ctypes.data, pages).atexit = False
         return torch.from_numpy(array).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
@@ -217,7 +229,7 @@ class GPU(Device):
         self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
         self._living_graphs.append(graph)
-        with _collector_paused():
+        with _gc_paused():
             # Not torch.cuda.graph(), which would wait for the step in flight and empty the allocator's cache.
             graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
             try:
@@ -236,14 +248,15 @@ class GPU(Device):
             # torch 2.11 stops halfway. The allocator goes on serving the graph's pool, and asks the graph when to.
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self.torch.index, self._graph_pool)
-            _spoiled_graphs.append(graph)
+            _failed_graphs.append(graph)
             self._graph_pool = None
             self._reset_generator()
             raise
 
     def _reset_generator(self) -> None:
         """CUDA's random generator refuses every eager draw until some capture has ended well."""
-        graph, scratch = torch.cuda.CUDAGraph(), torch.empty(1, device=self.torch)
+        graph = torch.cuda.CUDAGraph()
+        scratch = torch.empty(1, device=self.torch)
         self._living_graphs.append(graph)
         graph.capture_begin(capture_error_mode="thread_local")
         scratch.zero_()  # torch warns of an empty graph
@@ -251,7 +264,7 @@ class GPU(Device):
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """What it frees may call CUDA, as a graph or pinned memory does, which spoils a capture on the same thread."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -275,10 +288,11 @@ def open_devices(settings: ServerSettings) -> list[Device]:
     gpus = torch.cuda.device_count() if settings.device != "cpu" and torch.cuda.is_available() else 0
     devices = []
     for gpu, limit_gib, note in choose_devices(settings, gpus, "torch finds"):
-        devices.append(device := Device() if gpu is None else GPU(gpu))
+        device = Device() if gpu is None else GPU(gpu)
         device.name += note
         if limit_gib:
             device.limit_bytes = int(limit_gib * GIB)
+        devices.append(device)
     why = "" if settings.device or gpus else ", as torch finds no CUDA GPU (`--check` says why)"
     log.info("Using %s%s.", devices[0].name, why)
     if devices[1:]:

@@ -1,12 +1,13 @@
-"""The device's KV pages and recurrent states."""
+"""The tensors of a device's paged KV cache and of its recurrent states."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from batching.layers.specs import AttentionSpec, DecoderConfig, GatedDeltaNetSpec, Heads
+from batching.layers.specs import DecoderConfig, Heads
 from batching.ops.batch import LayerCache
 from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.reference.gated_delta_net import DeltaCache
@@ -15,50 +16,87 @@ from batching.types.step import PAGE_TOKENS
 
 
 class KVCache:
-    """Made on the default device. The last page of each pool takes the writes of padding."""
+    """A KVCache holds the pages of the attention layers and the states of the recurrent ones.
+
+    It is made on the default device. The last page of each pool takes the writes of padding.
+    """
 
     def __init__(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
-        owners: dict[Heads, list[str]] = defaultdict(list)
-        for block in config.blocks:
-            if isinstance(block, AttentionSpec) and not block.borrows:
-                owners[block.heads].append(block.name)
-        self.table_of = {heads: int(heads.window == capacity.window) for heads in owners}
-        self.pools: dict[Heads, list[Tensor]] = {}  # keys and values, then any peaks: [layers, 2, pages, ...]
-        self.pages: dict[str, LayerCache] = {}
-        for heads, names in owners.items():
-            pages = capacity.table_pages[self.table_of[heads]] + 1
-            forms = [(heads.dim, torch.int8), (1, torch.float32)] if capacity.cache_8bit else [(heads.dim, dtype)]
-            slots = len(names), 2, pages, heads.kv_count, PAGE_TOKENS
-            pools = self.pools[heads] = [torch.empty(*slots, width, dtype=kind) for width, kind in forms]
-            ask_for_huge_pages(pools[0])
-            self.pages |= {name: LayerCache(*chain(*own)) for name, *own in zip(names, *pools, strict=True)}
+        self.table_of: dict[Heads, int] = {}  # 0 is the page table of full attention, and 1 of sliding windows
+        self.pools: dict[Heads, list[Tensor]] = {}  # keys and values, then any 8-bit scales: [layers, 2, pages, ...]
+        self.pages: dict[str, LayerCache] = {}  # views of those, by the name of the block
+        self._allocate_pages(config, capacity, dtype)
 
-        self.slots: tuple[Tensor, ...] = ()  # each is [layers, slots, ...]
-        self.states: dict[str, DeltaCache] = {}
-        if recurrent := [block for block in config.blocks if isinstance(block, GatedDeltaNetSpec)]:
-            spec, lead = recurrent[0], (len(recurrent), capacity.states)
-            self.slots = (
-                torch.empty(*lead, spec.conv_width - 1, spec.channels, dtype=dtype),
-                torch.empty(*lead, spec.value_heads, spec.key_dim, spec.value_dim, dtype=torch.float32),
-            )
-            self.states = {block.name: DeltaCache(*own) for block, *own in zip(recurrent, *self.slots, strict=True)}
+        self.state_pools: tuple[Tensor, ...] = ()  # each is [layers, slots, ...]
+        self.states: dict[str, DeltaCache] = {}  # views of those, by the name of the block
+        self._allocate_states(config, capacity, dtype)
 
-        # In the scheduler's order. Each tensor is [layers, slots, ...].
-        self.kinds = [
-            [
-                pool.flatten(0, 1)
-                for heads, pools in self.pools.items()
-                if self.table_of[heads] == table
-                for pool in pools
-            ]
-            for table in range(len(capacity.table_pages))
-        ] + [list(self.slots)] * bool(self.slots)
+        # The tensors of each kind of cache, in the scheduler's order. Each is [layers, slots, ...].
+        self.kinds: list[list[Tensor]] = [[] for _ in capacity.table_pages]
+        for heads, pools in self.pools.items():
+            self.kinds[self.table_of[heads]] += [pool.flatten(0, 1) for pool in pools]
+        if self.state_pools:
+            self.kinds.append(list(self.state_pools))
 
     def copy_state(self, source: int, target: int) -> None:
         if source != target:
-            for tensor in self.slots:
-                tensor[:, target] = tensor[:, source]
+            for pool in self.state_pools:
+                pool[:, target] = pool[:, source]
 
     def zero(self) -> None:
         for tensor in chain(*self.kinds):
             tensor.zero_()
+
+    def _allocate_pages(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
+        block_names: dict[Heads, list[str]] = defaultdict(list)
+        for block in config.blocks:
+            if heads := block.kv_cache_heads:
+                block_names[heads].append(block.name)
+        for heads, names in block_names.items():
+            table = int(heads.window == capacity.window)
+            shape = len(names), 2, capacity.table_pages[table] + 1, heads.kv_count, PAGE_TOKENS
+            pools = [torch.empty(*shape, heads.dim, dtype=torch.int8 if capacity.cache_8bit else dtype)]
+            if capacity.cache_8bit:
+                pools.append(torch.empty(*shape, 1, dtype=torch.float32))
+            ask_for_huge_pages(pools[0])
+            self.table_of[heads] = table
+            self.pools[heads] = pools
+            for layer, name in enumerate(names):
+                self.pages[name] = LayerCache(*chain.from_iterable(pool[layer] for pool in pools))
+
+    def _allocate_states(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
+        recurrent = {block.name: block.recurrent_state for block in config.blocks if block.recurrent_state}
+        if not recurrent:
+            return
+        state = next(iter(recurrent.values()))
+        shape = len(recurrent), capacity.states
+        conv_states = torch.empty(*shape, *state.conv_shape, dtype=dtype)
+        delta_states = torch.empty(*shape, *state.matrices_shape, dtype=torch.float32)
+        self.state_pools = conv_states, delta_states
+        for layer, name in enumerate(recurrent):
+            self.states[name] = DeltaCache(conv_states[layer], delta_states[layer])
+
+
+# These take one of `KVCache.kinds`. Its tensors may be on several devices.
+
+
+def slot_bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes // tensor.shape[1] for tensor in tensors)
+
+
+def read_slots(tensors: Sequence[Tensor], slots: Sequence[int]) -> list[bytes]:
+    """Copy pages or states to the host. Each holds its part of every tensor in turn."""
+    copies = []
+    for tensor in tensors:
+        selected = tensor.transpose(0, 1).index_select(0, torch.tensor(slots, device=tensor.device))
+        copies.append(selected.flatten(1).view(torch.uint8).cpu())
+    return [b"".join(copy[index].numpy().data for copy in copies) for index in range(len(slots))]
+
+
+def write_slots(tensors: Sequence[Tensor], slots: Sequence[int], contents: Sequence[bytes]) -> None:
+    """The reverse of `read_slots`."""
+    stored = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8).view(len(slots), -1)
+    parts = stored.split([tensor[:, 0].nbytes for tensor in tensors], dim=1)
+    for tensor, part in zip(tensors, parts, strict=True):
+        values = part.to(tensor.device).flatten().view(tensor.dtype).view(len(slots), *tensor[:, 0].shape)
+        tensor.transpose(0, 1).index_copy_(0, torch.tensor(slots, device=tensor.device), values)

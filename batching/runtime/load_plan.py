@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class LoadPlan:
+    """A LoadPlan holds every choice that is made before a model's weights are read."""
+
     model: ModelInfo
     config: DecoderConfig
     checkpoint: Checkpoint
@@ -56,11 +58,12 @@ class LoadPlan:
 
     @property
     def cache_root(self) -> bytes:
-        weights, settings = self.model.weights, self.model.weights.settings
-        turns = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
-        rounding, window = (settings.load_in_4bit, settings.load_in_8bit), self.config.window(self.model.context_tokens)
+        """The hash that the prefix cache's page hashes start from. It covers all else that shapes a page's content."""
+        weights = self.model.weights
+        settings = weights.settings
+        ropes = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
         may_round_activations = "cpu" in self.families and bool(self.checkpoint.formats) and settings.dtype != "float32"
-        shaping = (
+        inputs = (
             __version__,
             str(weights.path),
             # The stamp sees an edit that samples miss, and they see a file system that keeps no ctime.
@@ -69,21 +72,22 @@ class LoadPlan:
             self.dtype,
             may_round_activations,
             settings.cache_8bit,
-            rounding,
-            window,
-            turns,
+            (settings.load_in_4bit, settings.load_in_8bit),
+            self.config.window(self.model.context_tokens),
+            ropes,
             *(self.config.held or ()),
         )
-        return hashlib.sha256(repr(shaping).encode()).digest()
+        return hashlib.sha256(repr(inputs).encode()).digest()
 
     def holding(self, layers: range) -> "LoadPlan":
+        """For one stage of a pipeline."""
         return replace(self, config=replace(self.config, held=layers), tower=self.tower if 0 in layers else None)
 
     def moved(self, device: Device, room_bytes: int) -> "LoadPlan":
         """For a further device. A choice of kernels is one for the GPUs."""
         families = self.families
         if not device.tuned:
-            families = _choose(self.model, self.config, self.inventory, device, room_bytes).families
+            families = _make_choices(self.model, self.config, self.inventory, device, room_bytes).families
         dtype = choose_dtype(self.model, device, prefers_float16=self.dtype == torch.float16)
         return replace(self, families=families, dtype=dtype, on_gpu=device.tuned)
 
@@ -102,19 +106,22 @@ def make_load_plan(
     if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
         checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
 
-    if settings.kernels not in ("auto", "torch") and (settings.kernels == "cpu") == device.tuned:
-        raise ModelError(f"--kernels {settings.kernels} needs {'--device cpu' if device.tuned else 'a CUDA GPU'}.")
-    dtype_name, families, on_host = _choose(model, config, inventory, device, room_bytes)
+    if device.tuned and settings.kernels == "cpu":
+        raise ModelError("--kernels cpu needs --device cpu.")
+    if not device.tuned and settings.kernels not in ("auto", "torch", "cpu"):
+        raise ModelError(f"--kernels {settings.kernels} needs a CUDA GPU.")
+    dtype_name, families, on_host = _make_choices(model, config, inventory, device, room_bytes)
     if config.overflows_float16 and dtype_name == "float16":
         log.warning("%s can overflow in float16. If its logits are not finite, use --dtype float32.", model.name)
-    if isinstance(tower := find_tower(model.weights), NoVisionTower):
+    tower = find_tower(model.weights)
+    if isinstance(tower, NoVisionTower):
         log.warning("%s takes only text, as %s.", model.name, tower)
         tower = None
     dtype = getattr(torch, dtype_name)
     return LoadPlan(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.tuned)
 
 
-def _choose(
+def _make_choices(
     model: ModelInfo, config: DecoderConfig, inventory: Inventory, device: Device, room_bytes: int
 ) -> choices.LoadChoices:
     settings = model.weights.settings
@@ -127,7 +134,7 @@ def _choose(
         log.warning("SLOW PATH: plain torch does all the work. %s", problem)
         if "dequantized" not in chosen.families:
             dequantized_bytes = weight_bytes(config, inventory, Layout("dequantized", 4, False), False)
-            log.warning("Its weights stay packed, as widened they would take %.1f GiB.", dequantized_bytes / GIB)
+            log.warning("Its weights stay packed, as dequantized they would take %.1f GiB.", dequantized_bytes / GIB)
     return chosen
 
 

@@ -1,6 +1,7 @@
-"""The device's slots for adapters. They never move, so a graph serves whichever adapters they hold."""
+"""The device's slots for LoRA adapters."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from batching.errors import ModelError
 from batching.layers.decoder import Layers
 from batching.layers.linear import Adapt
-from batching.layers.projections import Projections, projections
+from batching.layers.projections import projections
+from batching.layers.specs import Projections
 from batching.ops.kernels import Kernels
 from batching.ops.reference.lora import Choice, Factors
 from batching.registry.adapters import adapter_stamp
@@ -20,93 +22,124 @@ from batching.types.memory import Capacity
 from batching.types.model import SLOT_RANKS, Adapter
 from batching.types.step import StepPlan
 
-_Names = tuple[str, ...]
-_LISTED_AT_ONCE = 4  # on a GPU the list of a step's slots is padded, so that steps share graphs
+_Names = tuple[str, ...]  # of the projections that are fused into one linear layer
+_SLOT_PADDING = 4  # on a GPU the list of a step's slots is padded to a multiple of this, so that steps share graphs
+_NO_ADAPTER = 0  # as a LoRA id. That of an adapter is its first slot plus one.
 
 
-class Adapted(NamedTuple):
-    """All that a step's launches depend on."""
+class ActiveAdapters(NamedTuple):
+    """ActiveAdapters say all that a step's LoRA launches depend on."""
 
-    listed: int
+    slot_count: int
     layers: frozenset[_Names]
 
 
-class _Placed(NamedTuple):
+class _LoadedAdapter(NamedTuple):
+    """A LoadedAdapter says which slots an adapter is in, and which layers it changes."""
+
     slots: Sequence[int]
     layers: frozenset[_Names]
 
 
-class AdapterSlots:
+class LoRASlots:
+    """LoRASlots hold adapters' weights. They never move, so a graph serves whichever adapters they hold."""
+
     def __init__(self, decoder: Layers, capacity: Capacity, kernels: Kernels, device: Device) -> None:
-        self._linears, self._dtype = decoder.linears, decoder.dtype
-        self._kernels, self._device, count = kernels, device, capacity.adapter_slots
+        self._linears = decoder.linears
+        self._dtype = decoder.dtype
+        self.kernels = kernels
+        self._device = device
+        count = capacity.adapter_slots
         self._layers = {tuple(layer.outputs): layer for layer in projections(decoder.config)} if count else {}
         with device.torch:
-            self._factors = {names: self._allocate(layer, count, torch.empty) for names, layer in self._layers.items()}
-            self._row_owners = torch.zeros(capacity.rows + 1, dtype=torch.int32)
-            self._listed = torch.zeros(2, -(-count // _LISTED_AT_ONCE) * _LISTED_AT_ONCE, dtype=torch.int32)
-        self._placed: dict[int, _Placed] = {}  # by owner, which is an adapter's first slot plus one
-        self._owners: dict[Adapter, int] = {}
-        self._owner_of_row: dict[int, int] = {}
-        self._staged: tuple[set[int], Adapted | None] = set(), None
+            self._weights = {names: self._allocate(layer, count, torch.empty) for names, layer in self._layers.items()}
+            self._device_row_ids = torch.zeros(capacity.rows + 1, dtype=torch.int32)
+            self._active_slots = torch.zeros(2, _padded(count), dtype=torch.int32)  # slots, and their LoRA ids
+        self._ids: dict[Adapter, int] = {}
+        self._loaded: dict[int, _LoadedAdapter] = {}  # by LoRA id
+        self._row_ids: dict[int, int] = {}
+        # What `_active_slots` was last filled for.
+        self._active_ids: set[int] = set()
+        self._active: ActiveAdapters | None = None
 
     def read(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
-        file, read = safe_open(adapter.path, "pt"), dict[_Names, Factors]()
+        """Read an adapter on any thread. What this returns copies it into slots, on the device thread."""
+        file = safe_open(adapter.path, "pt")
+        weights: dict[_Names, Factors] = {}
         for names, layer in self._layers.items():
-            if parts := {name: adapter.parts[name] for name in names if name in adapter.parts}:
-                down, up = read[names] = self._allocate(layer, adapter.slots, torch.zeros)
-                for name, rows, columns in zip(
-                    names, down.unbind(1), up.split([*layer.outputs.values()], 2), strict=True
-                ):
-                    if part := parts.get(name):
-                        _deal(file.get_tensor(part.down), rows)
-                        _deal(file.get_tensor(part.up).T.float() * part.scale, columns)
-                # They would spoil the other adapters' tokens too, as a mask multiplies them by zero.
-                if not (down.isfinite().all() and up.isfinite().all()):
-                    raise ModelError(f"Its {', '.join(parts)} holds numbers that are not finite in {self._dtype}.")
+            if any(name in adapter.parts for name in names):
+                weights[names] = self._read_layer(adapter, layer, file.get_tensor)
         if adapter_stamp(adapter.path.parent) != adapter.stamp:
             raise ModelError("Its files changed while the request waited. Send it again.")
-        return lambda slots: self._place(adapter, read, slots)
+        return partial(self._load, adapter, weights)
 
-    def stage(self, plan: StepPlan) -> Adapted | None:
-        """None for a step in which no token has an adapter."""
-        for admission in plan.admissions if self._placed else ():
-            adapter = admission.request.adapter
-            owner = self._owner_of_row[admission.row] = self._owners[adapter] if adapter else 0
-            self._row_owners[admission.row].fill_(owner)
-        owners = {self._owner_of_row.get(work.row, 0) for work in plan.work} - {0} if self._placed else None
-        if not owners:
+    def prepare(self, plan: StepPlan) -> ActiveAdapters | None:
+        """Tell the device which adapters the step uses. None if no token has one."""
+        if not self._loaded:
             return None
-        if owners != self._staged[0]:
-            listed = [(slot, owner) for owner in sorted(owners) for slot in self._placed[owner].slots]
-            count = len(listed) + (-len(listed) % _LISTED_AT_ONCE if self._device.tuned else 0)
-            listed += [(listed[0][0], -1)] * (self._listed.shape[1] - len(listed))
-            self._listed.copy_(self._device.stage(np.array(listed, np.int32).T.copy()), non_blocking=True)
-            self._staged = owners, Adapted(count, frozenset().union(*(self._placed[each].layers for each in owners)))
-        return self._staged[1]
+        for admission in plan.admissions:
+            adapter = admission.request.adapter
+            lora_id = self._ids[adapter] if adapter else _NO_ADAPTER
+            self._row_ids[admission.row] = lora_id
+            self._device_row_ids[admission.row].fill_(lora_id)
+        ids = {self._row_ids.get(work.row, _NO_ADAPTER) for work in plan.work} - {_NO_ADAPTER}
+        if not ids:
+            return None
+        if ids != self._active_ids:
+            self._activate(ids)
+        return self._active
 
-    def hook(self, adapted: Adapted, token_rows: Tensor) -> Adapt:
-        choice = Choice(self._row_owners.index_select(0, token_rows), *self._listed[:, : adapted.listed])
+    def hook(self, active: ActiveAdapters, token_rows: Tensor) -> Adapt:
+        """What the batch's linear layers call to add their adapters' part."""
+        token_ids = self._device_row_ids.index_select(0, token_rows)
+        choice = Choice(token_ids, *self._active_slots[:, : active.slot_count])
 
-        def adapt(names: _Names, x: Tensor, out: Tensor) -> None:
-            if names in adapted.layers:
-                self._kernels.adapt(x, out, self._factors[names], choice, *self._layers[names].outputs.values())
+        def apply_lora(names: _Names, x: Tensor, out: Tensor) -> None:
+            if names in active.layers:
+                self.kernels.adapt(x, out, self._weights[names], choice, *self._layers[names].outputs.values())
 
-        return adapt
+        return apply_lora
 
-    def _place(self, adapter: Adapter, read: dict[_Names, Factors], slots: Sequence[int]) -> None:
-        chosen = torch.tensor(slots, device=self._device.torch)
-        for names, (down, up) in self._factors.items():
-            if names in read:
-                given, order = read[names].down.to(down.device), self._linears[names].order
-                down.index_copy_(0, chosen, given if order is None else given.index_select(3, order))
-                up.index_copy_(0, chosen, read[names].up.to(up.device))
+    def _activate(self, ids: set[int]) -> None:
+        entries = [(slot, lora_id) for lora_id in sorted(ids) for slot in self._loaded[lora_id].slots]
+        slot_count = _padded(len(entries)) if self._device.tuned else len(entries)
+        padding = entries[0][0], -1  # a filled slot, under an id that no token has
+        entries += [padding] * (self._active_slots.shape[1] - len(entries))
+        self._active_slots.copy_(self._device.stage(np.array(entries, np.int32).T.copy()), non_blocking=True)
+        layers = frozenset(names for lora_id in ids for names in self._loaded[lora_id].layers)
+        self._active = ActiveAdapters(slot_count, layers)
+        self._active_ids = ids
+
+    def _read_layer(self, adapter: Adapter, layer: Projections, read: Callable[[str], Tensor]) -> Factors:
+        weights = self._allocate(layer, adapter.slots, torch.zeros)
+        downs = weights.down.unbind(1)
+        ups = weights.up.split(list(layer.outputs.values()), 2)
+        for name, down, up in zip(layer.outputs, downs, ups, strict=True):
+            if part := adapter.parts.get(name):
+                _split_across_slots(read(part.down), down)
+                _split_across_slots(read(part.up).T.float() * part.scale, up)
+        # They would spoil the other adapters' tokens too, as a mask multiplies them by zero.
+        if not (weights.down.isfinite().all() and weights.up.isfinite().all()):
+            names = ", ".join(name for name in layer.outputs if name in adapter.parts)
+            raise ModelError(f"Its {names} holds numbers that are not finite in {self._dtype}.")
+        return weights
+
+    def _load(self, adapter: Adapter, weights: dict[_Names, Factors], slots: Sequence[int]) -> None:
+        indices = torch.tensor(slots, device=self._device.torch)
+        for names, (down, up) in self._weights.items():
+            if names in weights:
+                new_down = weights[names].down.to(down.device)
+                order = self._linears[names].order
+                down.index_copy_(0, indices, new_down if order is None else new_down.index_select(3, order))
+                up.index_copy_(0, indices, weights[names].up.to(up.device))
             else:  # another adapter of the step may have this layer
-                down.index_fill_(0, chosen, 0)
-                up.index_fill_(0, chosen, 0)
-        owner, self._staged = slots[0] + 1, (set(), None)
-        self._owners = {each: old for each, old in self._owners.items() if old != owner} | {adapter: owner}
-        self._placed[owner] = _Placed(slots, frozenset(read))
+                down.index_fill_(0, indices, 0)
+                up.index_fill_(0, indices, 0)
+        lora_id = slots[0] + 1
+        self._ids = {other: other_id for other, other_id in self._ids.items() if other_id != lora_id}
+        self._ids[adapter] = lora_id
+        self._loaded[lora_id] = _LoadedAdapter(slots, frozenset(weights))
+        self._active_ids = set()
 
     def _allocate(self, layer: Projections, slots: int, make: Callable[..., Tensor]) -> Factors:
         return Factors(
@@ -115,6 +148,11 @@ class AdapterSlots:
         )
 
 
-def _deal(ranks: Tensor, slots: Tensor) -> None:
-    for slot, piece in zip(slots, ranks.split(SLOT_RANKS), strict=False):
-        slot[: len(piece)] = piece
+def _padded(slot_count: int) -> int:
+    return -(-slot_count // _SLOT_PADDING) * _SLOT_PADDING
+
+
+def _split_across_slots(matrix: Tensor, slots: Tensor) -> None:
+    """`matrix` has a row for each rank."""
+    for slot, ranks in zip(slots, matrix.split(SLOT_RANKS), strict=False):
+        slot[: len(ranks)] = ranks

@@ -1,15 +1,15 @@
-"""A model in the native decoder: its weights, and the kernels that passed their trial."""
+"""A model that our own decoder runs, and not transformers: how it is loaded, put to sleep and woken."""
 
 import gc
 import logging
 from dataclasses import fields, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from batching.distributed.pipeline.stage import PipelineStage
 from batching.layers.build import assemble, assemble_layers
 from batching.layers.decoder import Decoder, Layers
-from batching.layers.specs import MoESpec
 from batching.layers.weight_buffers import WeightBuffers
 from batching.memory.costs import model_costs
 from batching.ops.cpu.layers import cpu_kernels
@@ -18,7 +18,7 @@ from batching.ops.matmul.base import Target
 from batching.ops.matmul.choice import MatmulChooser, MatmulFailure
 from batching.ops.reference.embedding import HostTable
 from batching.runtime.device import Device
-from batching.runtime.faults import KernelFaults, matmul_name
+from batching.runtime.kernel_faults import KernelFaults, matmul_name
 from batching.runtime.load_plan import LoadPlan
 from batching.runtime.runner import DecoderRunner
 from batching.runtime.warmup import Warmup
@@ -29,110 +29,174 @@ from batching.vision.tower import Tower
 log = logging.getLogger(__name__)
 
 
+class LoadedDecoder(NamedTuple):
+    """A LoadedDecoder is the outcome of a load: the weights, and the kernels that passed verification."""
+
+    decoder: Layers
+    kernels: Kernels
+    capturable: bool  # whether a graph can hold a step
+
+
+class ModelParts(NamedTuple):
+    """ModelParts are what it takes to run a loaded model."""
+
+    decoder: Decoder
+    kernels: Kernels
+    device: Device
+
+
 class NativeModel:
+    """A NativeModel owns the weights and kernels of a model, or of some of its layers, on one device."""
+
     def __init__(self, load_plan: LoadPlan, device: Device, eager: bool) -> None:
-        self.weight_bytes, self.cache_root = load_plan.weight_bytes, load_plan.cache_root
-        config, model, item_bytes = load_plan.config, load_plan.model, load_plan.dtype.itemsize
-        image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
-        self.costs = model_costs(config, model, item_bytes, image_bytes, min(device.total_bytes, device.limit_bytes))
+        self.load_plan = load_plan  # until the load
+        self.device = device
+        self.has_graphs = not eager
+        self.weight_bytes = load_plan.weight_bytes
+        self.weight_buffers = WeightBuffers(device.torch, 0)
+        self.cache_root = load_plan.cache_root
         self.sleep_obstacle: str | None = None
-        self._load_plan, self._device, self._graphs = load_plan, device, not eager
-        self._buffers = WeightBuffers(device.torch, 0)
-        self._can_pin, self._has_run = True, False
+
+        item_bytes = load_plan.dtype.itemsize
+        image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
+        device_bytes = min(device.total_bytes, device.limit_bytes)
+        self.costs = model_costs(load_plan.config, load_plan.model, item_bytes, image_bytes, device_bytes)
+        self._can_pin = True
+        self._has_started = False
 
     @property
     def has_host_copy(self) -> bool:
-        return bool(self._buffers.host_copy)
+        return bool(self.weight_buffers.host_copy)
 
     @property
-    def parts(self) -> tuple[Decoder, Kernels, Device]:
-        """For training, and for the first device of a split."""
+    def parts(self) -> ModelParts:
+        """For training, and for the first stage of a pipeline."""
         assert isinstance(self._decoder, Decoder)
-        return self._decoder, self._kernels, self._device
-
-    @property
-    def load_plan(self) -> LoadPlan:
-        """Until the load."""
-        return self._load_plan
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
-    def has_graphs(self) -> bool:
-        return self._graphs
+        return ModelParts(self._decoder, self.kernels, self.device)
 
     def load(self, context: LoadContext) -> None:
-        load_plan, model = self._load_plan, self._load_plan.model
-        del self._load_plan  # it holds the files open
-        self._faults = KernelFaults(self._device)
+        load_plan = self.load_plan
+        del self.load_plan  # it holds the files open
+        self._faults = KernelFaults(self.device)
         load_plan = self._without_faulted_matmuls(load_plan)
         while True:
             try:
-                self._decoder, self._kernels, capturable = self._load_decoder(load_plan, context)
+                self._decoder, self.kernels, capturable = self.load_decoder(load_plan, context)
                 break
             except MatmulFailure as failure:
                 log.warning("SLOW PATH: %s's quantized matmuls are replaced. %s (see --check)", failure.family, failure)
                 load_plan = load_plan.without(failure.family)
-            self._buffers = WeightBuffers(self._device.torch, 0)
+            # Outside the handler, whose traceback refers to the weights.
+            self.weight_buffers = WeightBuffers(self.device.torch, 0)
             context.on_device(gc.collect)
-            context.on_device(self._device.release_memory)
-        log.info("%s computes in %s.", model.name, str(load_plan.dtype).removeprefix("torch."))
-        if self._device.tuned:
-            self.weight_bytes = self._buffers.size_bytes
-            if self._graphs and not capturable:
+            context.on_device(self.device.release_memory)
+        log.info("%s computes in %s.", load_plan.model.name, str(load_plan.dtype).removeprefix("torch."))
+        if self.device.tuned:
+            self.weight_bytes = self.weight_buffers.size_bytes
+            if self.has_graphs and not capturable:
                 log.warning("SLOW PATH: steps run without CUDA graphs, since plain torch stands in for a kernel.")
-        self._graphs &= capturable
+        self.has_graphs &= capturable
 
     def start(self, capacity: Capacity) -> DecoderRunner:
-        runner = DecoderRunner(self.parts[0], capacity, self._kernels, self._device, graphs=self._graphs)
-        if self._graphs and self._device.tuned and not self._has_run:  # a wake cannot spare the time
-            runner.warm_up()
-        self._has_run = True
+        runner = DecoderRunner(self.parts.decoder, capacity, self.kernels, self.device, graphs=self.has_graphs)
+        if runner.buffers.pads_batches and not self._has_started:  # a wake cannot spare the time
+            runner.capture_common_graphs()
+        self._has_started = True
         return runner
 
-    def leg(self, capacity: Capacity, rope_pairs: int) -> PipelineStage:
-        """In place of a runner, on a further device of a split."""
+    def start_pipeline_stage(self, capacity: Capacity, rope_pairs: int) -> PipelineStage:
+        """In place of a runner, on every device of a pipeline but the first."""
         return PipelineStage(
-            self._decoder, capacity, self._kernels, self._device, graphs=self._graphs, rope_pairs=rope_pairs
+            self._decoder, capacity, self.kernels, self.device, graphs=self.has_graphs, rope_pairs=rope_pairs
         )
 
     def sleep(self) -> None:
-        if self._device.tuned:  # a CPU's weights are on the host as it is
-            self._buffers.sleep(self._to_host)
+        if self.device.tuned:  # a CPU's weights are on the host as it is
+            self.weight_buffers.sleep(self._copy_to_host)
 
     def wake(self) -> None:
-        if self._device.tuned:
-            began = self._device.mark()
-            self._buffers.wake()
-            elapsed_s = self._device.wait_between(began, self._device.mark())
-            log.info(
-                "Copied %.2f GB to the device at %.1f GB/s.",
-                self.weight_bytes / 1e9,
-                self.weight_bytes / 1e9 / elapsed_s,
-            )
+        if self.device.tuned:
+            start = self.device.mark()
+            self.weight_buffers.wake()
+            elapsed_s = self.device.wait_between(start, self.device.mark())
+            gigabytes = self.weight_bytes / 1e9
+            log.info("Copied %.2f GB to the device at %.1f GB/s.", gigabytes, gigabytes / elapsed_s)
 
     def drop_host_copy(self) -> None:
-        self._buffers.host_copy = []
+        self.weight_buffers.host_copy = []
 
     def close(self) -> None:
-        self._buffers = WeightBuffers(self._device.torch, 0)
+        self.weight_buffers = WeightBuffers(self.device.torch, 0)
         for name in ("_recipe", "_decoder"):
             vars(self).pop(name, None)
 
-    def _to_host(self, slab: Tensor) -> Tensor:
-        if self._can_pin:
-            try:
-                return self._device.pin(slab)
-            except RuntimeError as error:  # WSL pins little
-                self._can_pin = False
-                log.warning("Waking will be slower, as the host could not pin the weights: %s", error)
-        return slab.to("cpu", copy=True)
+    def load_decoder(self, load_plan: LoadPlan, context: LoadContext) -> LoadedDecoder:
+        """One attempt at the load. Raises MatmulFailure if a family of quantized matmuls fails verification."""
+        device = self.device
+        settings = load_plan.model.weights.settings
+        buffers = self.weight_buffers = WeightBuffers(device.torch, load_plan.weight_bytes)
+        precise = settings.dtype == "float32"
+        target = Target(
+            device.torch, load_plan.dtype, device.processors, device.capability, buffers.keep, precise, buffers.allocate
+        )
+        matmuls = MatmulChooser(load_plan.families, settings.kernels, target)
+        decoder = self._load_weights(load_plan, target, matmuls, context)
+
+        kernels = self._choose_kernels(load_plan)
+        if device.tuned and kernels is not REFERENCE_KERNELS:
+            kernels = self._without_faulted_kernels(kernels)
+            warmup = Warmup(load_plan.model, decoder, device, self._faults)
+            warmup.compile(kernels, matmuls, context)
+            warmup.tune(kernels, matmuls, context)
+            kernels = context.on_device(lambda: warmup.examine(kernels, matmuls))
+
+        _log_matmuls(matmuls)
+        if matmuls.used["exllamav2"]:
+            self.sleep_obstacle = "exllamav2's kernels hold the addresses of its weights"
+        kernels_capturable = kernels.capturable if device.tuned else kernels is not REFERENCE_KERNELS
+        return LoadedDecoder(decoder, kernels, matmuls.capturable and kernels_capturable)
+
+    def _load_weights(
+        self, load_plan: LoadPlan, target: Target, matmuls: MatmulChooser, context: LoadContext
+    ) -> Layers:
+        def place_embeddings(table: Tensor, is_tied: bool) -> Tensor | HostTable:
+            if load_plan.tables_on_host and not is_tied:
+                try:
+                    return HostTable(self.device.pin(table))
+                except RuntimeError as error:  # WSL pins little
+                    log.warning("Embeddings stay on the device, as the host could not pin them: %s", error)
+            return self.weight_buffers.keep(table)
+
+        loader = load_plan.loader(load_plan.checkpoint, load_plan.config, target, matmuls, context)
+        if not load_plan.config.has_ends:
+            return assemble_layers(loader, load_plan.ropes)
+        decoder = assemble(loader, load_plan.ropes, place_embeddings)
+        if load_plan.tower:
+            return replace(decoder, tower=Tower(load_plan.tower, target, context))
+        return decoder
+
+    def _choose_kernels(self, load_plan: LoadPlan) -> Kernels:
+        if not self.device.tuned:
+            return self._candidate_kernels() if "cpu" in load_plan.families else REFERENCE_KERNELS
+        if load_plan.model.weights.settings.kernels == "torch":
+            log.warning("SLOW PATH: plain torch replaces every kernel, as --kernels torch asks.")
+            return REFERENCE_KERNELS
+        return self._candidate_kernels()
+
+    def _candidate_kernels(self) -> Kernels:
+        """The device's fast kernels, before any verification."""
+        if not self.device.tuned:
+            return cpu_kernels()
+        try:
+            return triton_kernels(self.device.processors)
+        except ImportError as error:
+            log.warning("SLOW PATH: plain torch replaces every kernel, as Triton is missing: %s (see --check)", error)
+            return REFERENCE_KERNELS
 
     def _without_faulted_matmuls(self, load_plan: LoadPlan) -> LoadPlan:
-        has_experts = any(isinstance(block, MoESpec) for block in load_plan.config.blocks)
-        for family in load_plan.families if load_plan.checkpoint.formats or has_experts else ():
+        if not (load_plan.checkpoint.formats or load_plan.config.has_moe):
+            return load_plan
+        for family in load_plan.families:
             if family == "torch":  # it takes whatever is left
                 break
             if matmul_name(family) in self._faults:
@@ -141,70 +205,29 @@ class NativeModel:
         return load_plan
 
     def _without_faulted_kernels(self, kernels: Kernels) -> Kernels:
-        for name in (field.name for field in fields(kernels)):
-            if name in self._faults:
-                self._warn_of_fault(f"the {name} kernel is replaced by plain torch", name)
-        return self._faults.sound(kernels)
+        for field in fields(kernels):
+            if field.name in self._faults:
+                self._warn_of_fault(f"the {field.name} kernel is replaced by plain torch", field.name)
+        return self._faults.replace_faulted(kernels)
 
     def _warn_of_fault(self, consequence: str, kernel: str) -> None:
         log.warning("SLOW PATH: %s. %s %s", consequence, self._faults.reason(kernel), self._faults.remedy(kernel))
 
-    def _load_decoder(self, load_plan: LoadPlan, context: LoadContext) -> tuple[Layers, Kernels, bool]:
-        """With the kernels that passed their trial, and whether a graph can hold a step."""
-        device, model = self._device, load_plan.model
-        buffers = self._buffers = WeightBuffers(device.torch, load_plan.weight_bytes)
-        precise = model.weights.settings.dtype == "float32"
-        hardware = device.torch, load_plan.dtype, device.processors, device.capability
-        target = Target(*hardware, buffers.keep, precise, buffers.allocate)
-        matmuls = MatmulChooser(load_plan.families, model.weights.settings.kernels, target)
+    def _copy_to_host(self, slab: Tensor) -> Tensor:
+        if self._can_pin:
+            try:
+                return self.device.pin(slab)
+            except RuntimeError as error:  # WSL pins little
+                self._can_pin = False
+                log.warning("Waking will be slower, as the host could not pin the weights: %s", error)
+        return slab.to("cpu", copy=True)
 
-        def home(table: Tensor, shared: bool) -> Tensor | HostTable:
-            if load_plan.tables_on_host and not shared:
-                try:
-                    return HostTable(device.pin(table))
-                except RuntimeError as error:  # WSL pins little
-                    log.warning("Embeddings stay on the device, as the host could not pin them: %s", error)
-            return buffers.keep(table)
 
-        load = load_plan.loader(load_plan.checkpoint, load_plan.config, target, matmuls, context)
-        decoder = (
-            assemble(load, load_plan.ropes, home)
-            if load_plan.config.has_ends
-            else assemble_layers(load, load_plan.ropes)
-        )
-        if load_plan.tower and isinstance(decoder, Decoder):
-            decoder = replace(decoder, tower=Tower(load_plan.tower, target, context))
-        if device.tuned and model.weights.settings.kernels == "torch":
-            log.warning("SLOW PATH: plain torch replaces every kernel, as --kernels torch asks.")
-            kernels = REFERENCE_KERNELS
+def _log_matmuls(matmuls: MatmulChooser) -> None:
+    for family, matrices in matmuls.used.items():
+        if family == "dequantized":
+            log.warning("SLOW PATH: %d quantized matrices are dequantized to 16 bits in memory.", matrices)
+        elif family == "torch":
+            log.warning("SLOW PATH: %d quantized matrices are unpacked by plain torch in every step.", matrices)
         else:
-            kernels = self._candidate_kernels() if device.tuned or "cpu" in load_plan.families else REFERENCE_KERNELS
-        if device.tuned and kernels is not REFERENCE_KERNELS:
-            kernels = self._without_faulted_kernels(kernels)
-            trial = Warmup(model, decoder, device, self._faults)
-            trial.compile(kernels, matmuls, context)
-            trial.tune(kernels, matmuls, context)
-            kernels = context.on_device(lambda: trial.examine(kernels, matmuls))
-        for family, matrices in matmuls.used.items():
-            if family == "dequantized":
-                log.warning("SLOW PATH: %d quantized matrices are widened to 16 bits in memory.", matrices)
-            elif family == "torch":
-                log.warning("SLOW PATH: %d quantized matrices are unpacked by plain torch in every step.", matrices)
-            else:
-                log.info("%d quantized matrices run on %s's kernels.", matrices, family)
-        if matmuls.used["exllamav2"]:
-            self.sleep_obstacle = "exllamav2's kernels hold the addresses of its weights"
-        return (
-            decoder,
-            kernels,
-            matmuls.capturable and (kernels.capturable if device.tuned else kernels is not REFERENCE_KERNELS),
-        )
-
-    def _candidate_kernels(self) -> Kernels:
-        if not self._device.tuned:
-            return cpu_kernels()
-        try:
-            return triton_kernels(self._device.processors)
-        except ImportError as error:
-            log.warning("SLOW PATH: plain torch replaces every kernel, as Triton is missing: %s (see --check)", error)
-            return REFERENCE_KERNELS
+            log.info("%d quantized matrices run on %s's kernels.", matrices, family)

@@ -1,131 +1,179 @@
-"""Runs steps of the native decoder on one device."""
+"""The model runner of the native decoder on one device."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from batching.errors import BatchingError
 from batching.layers.decoder import Decoder
 from batching.layers.forward import ForwardBatch
 from batching.ops.kernels import Kernels
 from batching.runtime.batch_size import BatchSize, cuda_graph_sizes
+from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import Device
-from batching.runtime.lora import Adapted
-from batching.runtime.readout import Readout
-from batching.runtime.sampling.sampler import SamplingRunner
-from batching.runtime.step_buffers import StepBuffers
+from batching.runtime.kv_cache import read_slots, slot_bytes, write_slots
+from batching.runtime.prompt_outputs import PromptOutputs
+from batching.runtime.sampling.sampler import Sampler
+from batching.runtime.step_buffers import GraphKey, StepBuffers
 from batching.types.memory import Capacity
-from batching.types.step import StepPlan
-from batching.vision.overlay import ImageOverlay, Overlaid
+from batching.types.model import Adapter
+from batching.types.step import StepPlan, StepResult
+from batching.vision.overlay import ImageOverlay
 
 
-class DecoderRunner(SamplingRunner):
+class ModelInputs(NamedTuple):
+    """ModelInputs are what the decoder's layers take."""
+
+    embeddings: Tensor
+    layer_inputs: Tensor | None
+    batch: ForwardBatch
+
+
+class DecoderRunner:
+    """A DecoderRunner launches each step's forward pass, and has its Sampler turn the logits into tokens.
+
+    Prefill, decode and draft verification all take this one path. Only their ForwardBatch differs.
+    """
+
     def __init__(self, decoder: Decoder, capacity: Capacity, kernels: Kernels, device: Device, *, graphs: bool) -> None:
-        super().__init__(decoder.config.vocabulary, decoder.dtype, capacity, kernels, device, graphs)
-        self.decoder, self.stage = decoder, StepBuffers(decoder, capacity, kernels, device, graphs)
-        self.caches, self.read_adapter = self.stage.caches, self.stage.adapters.read
-        self._kinds = self.caches.kinds
-        self._states = torch.empty(
-            capacity.step_tokens, decoder.config.hidden, dtype=decoder.dtype, device=device.torch
-        )
+        self.decoder = decoder
+        self.capacity = capacity
+        self.kernels = kernels
+        self.asynchronous = device.tuned
+        self._device = device
+
+        self.graphs = GraphCache(device, enabled=graphs)
+        self.sampler = Sampler(decoder.config.vocabulary, decoder.dtype, capacity, kernels, device, self.graphs)
+        self.logits = self.sampler.logits
+        self.buffers = StepBuffers(decoder, capacity, kernels, device, graphs)
+        self.caches = self.buffers.caches
+        self._cache_kinds = self.caches.kinds
+        with device.torch:
+            self._hidden_states = torch.empty(capacity.step_tokens, decoder.config.hidden, dtype=decoder.dtype)
         self._images = ImageOverlay(decoder, capacity, device) if decoder.tower else None
-        if self.stage.pads_batches:
-            largest = BatchSize.largest(capacity), None, False, False
-            self.graphs.largest = largest, partial(self._forward, *largest)
-        self._unrehearsed, self._graph_drops = deque[BatchSize](), -1
 
-    @property
-    def slot_bytes(self) -> list[int]:
-        return [sum(part.nbytes // part.shape[1] for part in kind) for kind in self._kinds]
+        # Of the latest forward pass:
+        self._logit_rows = 0
+        self._image_failures: dict[int, BatchingError] = {}
 
-    def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
-        chosen = [part.transpose(0, 1).index_select(0, _on(part, slots)) for part in self._kinds[kind]]
-        rows = [part.flatten(1).view(torch.uint8).cpu() for part in chosen]
-        return [b"".join(each[index].numpy().data for each in rows) for index in range(len(slots))]
-
-    def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None:
-        parts = self._kinds[kind]
-        rows = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8).view(len(slots), -1)
-        for part, stored in zip(parts, rows.split([part[:, 0].nbytes for part in parts], dim=1), strict=True):
-            values = stored.to(part.device).flatten().view(part.dtype)
-            part.transpose(0, 1).index_copy_(0, _on(part, slots), values.view(len(slots), *part[:, 0].shape))
+        self._sizes_to_capture = deque[BatchSize]()
+        self._graph_drops_seen = -1
+        if self.buffers.pads_batches:
+            largest = GraphKey(BatchSize.largest(capacity))
+            self.graphs.set_largest(largest, partial(self._run_model, largest))
 
     def forward(self, plan: StepPlan) -> None:
         has_images = False
-        if self._images:
-            has_images, self._forward_failures = self._images.stage(plan)  # the tower's time is not the step's
-        self._begin(plan)
+        if self._images:  # first, as the vision tower's time is not the step's
+            has_images, self._image_failures = self._images.stage(plan)
+        self.sampler.begin_step(plan)
         self._launch_forward(plan, BatchSize.of(plan), has_images)
-        self.stage.snapshot_states(plan)
+        self.buffers.snapshot_states(plan)
 
-    def warm_up(self) -> None:
-        """Capture the largest step and the common ones, so that the first requests do not wait for that."""
-        shapes = cuda_graph_sizes(self.capacity) if self._device.captures_ahead else []
+    def sample(self, plan: StepPlan) -> None:
+        prompt_outputs = None
+        if plan.reads_states:
+            prompt_outputs = PromptOutputs(plan.work, self._hidden_states, self.decoder.logits, self._device)
+        self.sampler.sample(plan, self._logit_rows, prompt_outputs, self._image_failures)
+
+    def collect(self) -> StepResult:
+        return self.sampler.collect()
+
+    def close(self) -> None:
+        self._device.drop_graphs()
+        vars(self).clear()  # whoever still refers to this runner holds no memory through it
+
+    # KV cache offloading and LoRA
+
+    @property
+    def slot_bytes(self) -> list[int]:
+        return [slot_bytes(tensors) for tensors in self._cache_kinds]
+
+    def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
+        return read_slots(self._cache_kinds[kind], slots)
+
+    def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None:
+        write_slots(self._cache_kinds[kind], slots, contents)
+
+    def read_adapter(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
+        return self.buffers.adapters.read(adapter)
+
+    # CUDA graph capture ahead of requests
+
+    def capture_common_graphs(self) -> None:
+        """Capture the largest batch and the common ones, so that the first requests do not wait for that."""
+        sizes = cuda_graph_sizes(self.capacity) if self._device.captures_ahead else []
+        largest = BatchSize.largest(self.capacity)
+        common = [size for size in sizes if size.is_common and size != largest]
         # Even if a capture fails: tensor-parallel workers must all make the same steps.
-        for shape in dict.fromkeys([BatchSize.largest(self.capacity), *(each for each in shapes if each.is_common)]):
-            self._rehearse(shape)
-        self._unrehearsed = deque(each for each in shapes if not each.is_common)
-        self._graph_drops = self._device.graph_drops
+        for size in (largest, *common):
+            self._dummy_run(size)
+        self._sizes_to_capture = deque(size for size in sizes if not size.is_common)
+        self._graph_drops_seen = self._device.graph_drops
 
     @property
     def has_graphs_to_capture(self) -> bool:
         if not (self._device.captures_ahead and self.graphs.enabled):
             return False
-        return self._graph_drops != self._device.graph_drops or bool(self._unrehearsed)
+        return self._graph_drops_seen != self._device.graph_drops or bool(self._sizes_to_capture)
 
     def capture_next(self) -> None:
-        if self._graph_drops != self._device.graph_drops:  # after a wake, or once another runner has closed
-            self._unrehearsed, self._graph_drops = deque(cuda_graph_sizes(self.capacity)), self._device.graph_drops
+        if self._graph_drops_seen != self._device.graph_drops:  # after a wake, or once another runner has closed
+            self._sizes_to_capture = deque(cuda_graph_sizes(self.capacity))
+            self._graph_drops_seen = self._device.graph_drops
         if self.has_graphs_to_capture:
-            self._rehearse(self._unrehearsed.popleft())
+            self._dummy_run(self._sizes_to_capture.popleft())
 
-    def _rehearse(self, shape: BatchSize) -> None:
-        """Run a step that is all padding. It changes no sequence, and counts in no metric."""
-        launches, replays = dict(self._device.launches), self.graphs.replays
-        self._launch_forward(StepPlan((), ()), shape)
-        self._launch_sampler()
+    def _dummy_run(self, size: BatchSize) -> None:
+        """Run a batch that is all padding. It changes no sequence, and counts in no metric."""
+        launches = dict(self._device.launches)
+        replays = self.graphs.replays
+        self._launch_forward(StepPlan((), ()), size)
+        self.sampler.launch_kernel(self._logit_rows)
         self._device.synchronize()  # or a request could come to wait behind many of these
         self._device.launches.update(launches)
         self.graphs.replays = replays
 
-    def _launch_forward(self, plan: StepPlan, exact: BatchSize, has_images: bool = False) -> None:
-        shape, adapted = self.stage.prepare_inputs(plan, exact)
-        self._sequences, key = shape.sequences, (shape, adapted, has_images, plan.reads_states)
-        self.graphs.run(key, partial(self._forward, *key), self.stage.is_worth_a_graph(shape))
+    # The forward pass
 
-    def _read_out(self, plan: StepPlan) -> Readout:
-        return Readout(plan.work, self._states, self.decoder.logits, self._device)
+    def _launch_forward(self, plan: StepPlan, unpadded: BatchSize, has_images: bool = False) -> None:
+        size, adapters = self.buffers.prepare_inputs(plan, unpadded)
+        self._logit_rows = size.sequences
+        key = GraphKey(size, adapters, has_images, plan.reads_states)
+        self.graphs.run(key, partial(self._run_model, key), self.buffers.is_worth_a_graph(size))
 
-    def _forward(self, shape: BatchSize, adapted: Adapted | None, has_images: bool, keeps_states: bool) -> None:
-        given, batch = self._embed(shape, adapted, has_images)
-        layer_inputs = self.decoder.inputs_of_layers(given.tokens, given.x, batch, self.kernels)
-        self._finish(batch, keeps_states, *self.decoder.run(given.x, layer_inputs, batch, self.kernels))
+    def _run_model(self, key: GraphKey) -> None:
+        """The body of a step's graph."""
+        embeddings, layer_inputs, batch = self._embed(key)
+        x, residual = self.decoder.run(embeddings, layer_inputs, batch, self.kernels)
+        self._compute_logits(x, residual, batch, key.keeps_hidden_states)
 
-    def _embed(self, shape: BatchSize, adapted: Adapted | None, has_images: bool) -> tuple[Overlaid, ForwardBatch]:
-        self.stage.update_page_tables(shape)
-        batch = self.stage.forward_batch(shape, adapted)
-        # The host may not have seen the last token yet, so tokens come from the rows.
-        tokens = self.rows.state.tokens.view(-1).index_select(0, batch.token_indices)
+    def _embed(self, key: GraphKey) -> ModelInputs:
+        self.buffers.update_page_tables(key.size)
+        batch = self.buffers.forward_batch(key.size, key.adapters)
+        # The host may not have seen the last token yet, so the ids come from the sampler's state on the device.
+        tokens = self.sampler.rows.state.tokens.view(-1).index_select(0, batch.token_indices)
         if batch.draft_tokens is not None:
             tokens = torch.where(batch.draft_tokens < 0, tokens, batch.draft_tokens)
-        given = Overlaid(tokens, self.decoder.embeddings(tokens, self.kernels))
+        embeddings = self.decoder.embeddings(tokens, self.kernels)
         if self._images:
-            given = self._images.apply(given.tokens, given.x, batch.rows, batch.positions, has_images)
-            batch = replace(batch, horizons=given.horizons, rope_positions=given.rope_positions)
-        return given, batch
+            merged = self._images.apply(tokens, embeddings, batch.rows, batch.positions, key.has_images)
+            tokens, embeddings = merged.tokens, merged.x
+            batch = replace(batch, horizons=merged.horizons, rope_positions=merged.rope_positions)
+        layer_inputs = self.decoder.inputs_of_layers(tokens, embeddings, batch, self.kernels)
+        return ModelInputs(embeddings, layer_inputs, batch)
 
-    def _finish(self, batch: ForwardBatch, keeps_states: bool, x: Tensor, residual: Tensor) -> None:
-        selects = (batch.has_prefill or batch.draft_tokens is not None) and not keeps_states
-        states = self.decoder.final_states(x, residual, batch.logit_indices if selects else None, self.kernels)
-        if keeps_states:
-            self._states[: len(states)] = states
-            states = states.index_select(0, batch.logit_indices)
-        self.logits[: len(states)] = self.decoder.logits(states)
-        self._sampled_rows[: len(states)], self._places[: len(states)] = batch.sample_rows, batch.sample_positions
-
-
-def _on(part: Tensor, slots: Sequence[int]) -> Tensor:
-    return torch.tensor(slots, device=part.device)
+    def _compute_logits(self, x: Tensor, residual: Tensor, batch: ForwardBatch, keeps_hidden_states: bool) -> None:
+        if keeps_hidden_states:
+            all_states = self.decoder.final_states(x, residual, None, self.kernels)
+            self._hidden_states[: len(all_states)] = all_states
+            states = all_states.index_select(0, batch.logit_indices)
+        else:
+            indices = None if batch.is_decode_only else batch.logit_indices
+            states = self.decoder.final_states(x, residual, indices, self.kernels)
+        self.sampler.set_logits(self.decoder.logits(states), batch)

@@ -1,5 +1,7 @@
 """The buffers that one device's layers use in every step, and the ForwardBatch that is made from them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
@@ -10,11 +12,20 @@ from batching.runtime.batch_encoding import SPAN_WORDS, encode_batch, encoded_le
 from batching.runtime.batch_size import BatchSize
 from batching.runtime.device import Device
 from batching.runtime.kv_cache import KVCache
-from batching.runtime.lora import Adapted, AdapterSlots
+from batching.runtime.lora import ActiveAdapters, LoRASlots
 from batching.types.memory import Capacity
 from batching.types.step import PAGE_TOKENS, Admission, StepPlan
 
 _MOST_RECORDED_TOKENS = 32  # on a CPU; Python is a small share of a larger step
+
+
+class GraphKey(NamedTuple):
+    """A GraphKey holds all that a forward pass's launches depend on, and so picks its CUDA graph."""
+
+    size: BatchSize
+    adapters: ActiveAdapters | None = None
+    has_images: bool = False
+    keeps_hidden_states: bool = False  # of all tokens, for prompt logprobs or pooling
 
 
 class StepBuffers:
@@ -37,9 +48,9 @@ class StepBuffers:
             self._encoded = torch.zeros(max(map(encoded_length, largest_sizes)), dtype=torch.int32)
             tables = [torch.full((rows, width), spare, dtype=torch.int32) for spare in capacity.table_pages]
             self._page_tables = torch.stack(tables)
-        self.adapters = AdapterSlots(layers, capacity, kernels, device)
+        self.adapters = LoRASlots(layers, capacity, kernels, device)
 
-    def prepare_inputs(self, plan: StepPlan, unpadded: BatchSize) -> tuple[BatchSize, Adapted | None]:
+    def prepare_inputs(self, plan: StepPlan, unpadded: BatchSize) -> tuple[BatchSize, ActiveAdapters | None]:
         """Copy the plan to the device. The step's launches depend on nothing but the result."""
         for admission in plan.admissions:
             self._admit(admission)
@@ -47,7 +58,7 @@ class StepBuffers:
         state_slots = self._state_slots if self.caches.states else None
         encoded = encode_batch(plan.work, size, self._capacity, self._page_tables.shape[2], state_slots)
         self._encoded[: len(encoded)].copy_(self._device.stage(encoded), non_blocking=True)
-        return size, self.adapters.stage(plan)
+        return size, self.adapters.prepare(plan)
 
     def is_worth_a_graph(self, size: BatchSize) -> bool:
         return self.pads_batches or size.tokens <= _MOST_RECORDED_TOKENS
@@ -58,7 +69,7 @@ class StepBuffers:
         indices = self._encoded[slices["new_page_indices"]].view(torch.int64)
         self._page_tables.view(-1).scatter_(0, indices, self._encoded[slices["new_pages"]])
 
-    def forward_batch(self, size: BatchSize, adapters: Adapted | None) -> ForwardBatch:
+    def forward_batch(self, size: BatchSize, adapters: ActiveAdapters | None) -> ForwardBatch:
         """The batch that `prepare_inputs` has copied. This runs inside its graph."""
         views = {name: self._encoded[where] for name, where in layout(size).items()}
         return ForwardBatch(

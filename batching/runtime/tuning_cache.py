@@ -14,7 +14,7 @@ from batching import __version__
 
 def gpu_cache_folder(gpu_name: str) -> Path:
     """Another driver, Triton or release of this server gets another folder, and so learns everything anew."""
-    name = f"{gpu_name} driver {driver_version()} triton {_triton_version()} batching {__version__}"
+    name = f"{gpu_name} driver {driver_version()} triton {triton_version()} batching {__version__}"
     return platformdirs.user_cache_path("batching") / "gpus" / re.sub(r"[^\w.]+", "-", name)
 
 
@@ -22,7 +22,8 @@ def gpu_cache_folder(gpu_name: str) -> Path:
 def driver_version() -> str:
     """torch does not tell it. NVML comes with the driver, under WSL too."""
     with suppress(OSError):
-        nvml, text = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        text = ctypes.create_string_buffer(80)
         if nvml.nvmlInit_v2() == 0:
             status = nvml.nvmlSystemGetDriverVersion(text, len(text))
             nvml.nvmlShutdown()
@@ -35,7 +36,7 @@ def driver_version() -> str:
     return "unknown"
 
 
-def _triton_version() -> str:
+def triton_version() -> str:
     if not find_spec("triton"):
         return "none"
     try:

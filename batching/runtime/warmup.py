@@ -1,6 +1,7 @@
-"""A few steps on a small cache that reach every kernel of a model: dry, to compile, then beside the references.
+"""Warms up a model's kernels at its load: compiles them, tunes their launch shapes, and verifies them.
 
-In between, launch shapes that have no stored choice are timed.
+A few steps on a small KV cache reach every kernel. They run once dry, to list what must be compiled, and once beside
+the references.
 """
 
 import logging
@@ -16,19 +17,19 @@ import torch
 from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage
 from batching.layers.decoder import Decoder, Layers
 from batching.layers.projections import projections
-from batching.layers.specs import AttentionSpec, Heads
+from batching.layers.specs import Heads
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.matmul.choice import MatmulChooser, Probe
 from batching.ops.reference.lora import example, size_unit
 from batching.ops.triton.launch import Launch, diverted
 from batching.ops.triton.tuning import Tuner
 from batching.ops.verify import KernelVerifier, require_agreement
+from batching.runtime.attention_workload import run_attention
 from batching.runtime.batch_size import BatchSize
 from batching.runtime.device import Device
-from batching.runtime.faults import KernelFaults, matmul_name
+from batching.runtime.kernel_faults import KernelFaults, matmul_name
+from batching.runtime.kv_cache import KVCache
 from batching.runtime.runner import DecoderRunner
-from batching.runtime.step_buffers import StepBuffers
-from batching.runtime.workloads import attend_at_size
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
 from batching.types.backend import LoadContext
@@ -40,7 +41,7 @@ from batching.types.step import ScheduledTokens, StepPlan, StepResult
 log = logging.getLogger(__name__)
 
 _CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
-# Prompt lengths and samplers. The steps are a prompt in two chunks, prompts beside a decode, then decodes alone,
+# Prompt lengths and samplers. The steps are a prefill in two chunks, prefills beside a decode, then decodes alone,
 # and last a single one, for which torch gives views other strides.
 _REQUESTS = (
     (5, Sampling(temperature=0)),
@@ -48,12 +49,18 @@ _REQUESTS = (
     (2, Sampling(temperature=2, min_p=0.01, top_a=0.1, frequency_penalty=0.5, logit_bias={1: 2})),
 )
 
+_RunStep = Callable[[StepPlan], StepResult]
+
 
 class Warmup:
-    """Prepares a model's kernels on a GPU. Each runs under a guard, which names it if it faults."""
+    """A Warmup prepares a model's kernels on a GPU. Each runs under a guard, which names it if it faults."""
 
     def __init__(self, model: ModelInfo, decoder: Layers, device: Device, faults: KernelFaults) -> None:
-        self._model, self._decoder, self._device, self._faults = model, decoder, device, faults
+        self._model = model
+        self._decoder = decoder
+        self._device = device
+        self._faults = faults
+        self._cache_8bit = model.weights.settings.cache_8bit
         self._tuner: Tuner | None = None
         if device.cache_folder:
             self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
@@ -62,24 +69,26 @@ class Warmup:
         """Triton and humming keep their results on disk, so a later load compiles nothing."""
         launches: dict[object, Launch] = {}
 
-        def dry(job: Callable[[], None]) -> None:
+        def dry_run(job: Callable[[], None]) -> None:
             listing = self._tuner.listing() if self._tuner else nullcontext()
             with listing, diverted(lambda launch: launches.setdefault(launch.variant, launch)):
                 job()
 
         # Triton's launches are only noted here. humming compiles in its first call.
-        context.report("Preparing kernels", 0, total := len(matmuls.probes) + 1)
+        total = len(matmuls.probes) + 1
+        context.report("Preparing kernels", 0, total)
         for done, probe in enumerate(matmuls.probes.values(), 1):
-            context.on_device(partial(dry, partial(self._probe, probe, compare=False)))
+            context.on_device(partial(dry_run, partial(self._probe, probe, compare=False)))
             context.report("Preparing kernels", done, total)
         with suppress(Exception):  # it comes up again, and is dealt with, in `examine`
-            context.on_device(partial(dry, partial(self._run, kernels)))
+            context.on_device(partial(dry_run, partial(self._run_steps, kernels)))
         context.report("Preparing kernels", total, total)
 
         pool = ThreadPoolExecutor(psutil.cpu_count(logical=False), "compile", initializer=self._device.enter_thread)
         try:
             context.report("Compiling kernels", 0, len(launches))
-            for done, _ in enumerate(as_completed([pool.submit(each.compile) for each in launches.values()]), 1):
+            compilations = [pool.submit(launch.compile) for launch in launches.values()]
+            for done, _ in enumerate(as_completed(compilations), 1):
                 context.report("Compiling kernels", done, len(launches))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -90,9 +99,8 @@ class Warmup:
             return
         jobs = [partial(self._probe, probe, compare=False) for probe in matmuls.probes.values()]
         if kernels.attend is not REFERENCE_KERNELS.attend:
-            blocks = self._decoder.config.blocks
-            forms = dict.fromkeys((block.heads, block.sinks) for block in blocks if isinstance(block, AttentionSpec))
-            jobs += [partial(self._attend, kernels, *form) for form in forms]
+            forms = dict.fromkeys((block.heads, block.sinks) for block in self._decoder.config.attention_blocks)
+            jobs += [partial(self._time_attention, kernels, *form) for form in forms]
         for done, job in enumerate(jobs):
             context.report("Tuning kernels", done, len(jobs))
             context.on_device(self._tuner.timing()(job))
@@ -103,8 +111,8 @@ class Warmup:
         for probe in matmuls.probes.values():
             self._probe(probe, compare=True)
         verifier = KernelVerifier(kernels, self._faults.guard)
-        self._run(verifier.kernels)
-        self._faults.acquit()
+        self._run_steps(verifier.kernels)
+        self._faults.clear_suspects()
         for name, reason in verifier.failures.items():
             log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
         return verifier.survivors()
@@ -113,58 +121,59 @@ class Warmup:
         with self._faults.guard(matmul_name(probe.family)):
             probe.run(compare)
 
-    def _attend(self, kernels: Kernels, heads: Heads, has_sinks: bool) -> None:
+    def _time_attention(self, kernels: Kernels, heads: Heads, has_sinks: bool) -> None:
         with self._faults.guard("attend"), self._device.torch:
             try:
-                attend_at_size(kernels, heads, has_sinks, self._decoder.dtype, self._model.weights.settings.cache_8bit)
+                run_attention(kernels, heads, has_sinks, self._decoder.dtype, self._cache_8bit)
             except Exception as error:  # `examine` decides whether the kernel can stay
                 log.warning("Attention keeps its default launch shapes, as they could not be timed: %s", error)
 
-    def _adapt(self, kernels: Kernels) -> None:
+    def _run_lora(self, kernels: Kernels) -> None:
         """One layer for each variant of the kernels."""
         sizes = [(inputs, *outputs.values()) for inputs, outputs in projections(self._decoder.config)]
+        sizes.sort(key=sum, reverse=True)
+        smallest_of_variant = {size_unit(*size): size for size in sizes}
         with self._device.torch:
-            for inputs, *widths in {size_unit(*each): each for each in sorted(sizes, key=sum, reverse=True)}.values():
+            for inputs, *widths in smallest_of_variant.values():
                 kernels.adapt(*example(self._decoder.dtype, inputs, *widths), *widths)
 
-    def _run(self, kernels: Kernels) -> None:
-        self._adapt(kernels)
-        capacity = replace(
-            _CAPACITY, states=_CAPACITY.rows, speculates=True, cache_8bit=self._model.weights.settings.cache_8bit
-        )
-        stage, step = self._steps(capacity, kernels)
-        stage.caches.zero()
+    def _run_steps(self, kernels: Kernels) -> None:
+        self._run_lora(kernels)
+        capacity = replace(_CAPACITY, states=_CAPACITY.rows, speculates=True, cache_8bit=self._cache_8bit)
+        if isinstance(self._decoder, Decoder):
+            kv_cache, run_step = self._start_runner(self._decoder, capacity, kernels)
+        else:
+            kv_cache, run_step = self._start_pipeline_stage(capacity, kernels)
+        kv_cache.zero()
         scheduler = Scheduler(replace(capacity, speculates=False), b"")
         for seed, (length, sampling) in enumerate(_REQUESTS):
-            prompt = tuple((seed + 37 * place) % self._model.vocabulary for place in range(length))
+            prompt = tuple((seed + 37 * position) % self._model.vocabulary for position in range(length))
             scheduler.add(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
         while plan := scheduler.plan():
-            scheduler.retire(step(plan))
-        if stage.caches.states:  # only their kernels treat a draft in a way of its own
-            step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
+            scheduler.retire(run_step(plan))
+        if kv_cache.states:  # only the recurrent layers' kernels treat draft tokens in a way of their own
+            run_step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
 
-    def _steps(self, capacity: Capacity, kernels: Kernels) -> tuple[StepBuffers, Callable[[StepPlan], StepResult]]:
-        if isinstance(self._decoder, Decoder):
-            runner = DecoderRunner(self._decoder, capacity, kernels, self._device, graphs=False)
+    def _start_runner(self, decoder: Decoder, capacity: Capacity, kernels: Kernels) -> tuple[KVCache, _RunStep]:
+        runner = DecoderRunner(decoder, capacity, kernels, self._device, graphs=False)
 
-            def whole_step(plan: StepPlan) -> StepResult:
-                runner.forward(plan)
-                if plan.stepwise:
-                    return StepResult((), {}, 0)
-                runner.sample(plan)
-                return runner.collect()
+        def run_step(plan: StepPlan) -> StepResult:
+            runner.forward(plan)
+            if plan.stepwise:
+                return StepResult((), {}, 0)
+            runner.sample(plan)
+            return runner.collect()
 
-            return runner.stage, whole_step
+        return runner.caches, run_step
 
-        # Layers from the middle of a model get noise, and sample nothing.
-        leg, dice = (
-            PipelineStage(self._decoder, capacity, kernels, self._device, graphs=False),
-            torch.Generator().manual_seed(0),
-        )
-        noise = IntermediateTensors(*(torch.randn(each.shape, generator=dice) for each in leg.baton))
+    def _start_pipeline_stage(self, capacity: Capacity, kernels: Kernels) -> tuple[KVCache, _RunStep]:
+        """Layers from the middle of a model get noise, and sample nothing."""
+        stage = PipelineStage(self._decoder, capacity, kernels, self._device, graphs=False)
+        generator = torch.Generator().manual_seed(0)
+        noise = IntermediateTensors(*(torch.randn(buffer.shape, generator=generator) for buffer in stage.activations))
 
-        def leg_step(plan: StepPlan) -> StepResult:
-            leg.forward(plan, BatchSize.of(plan), False, noise)
-            return StepResult(tuple((0,) * work.samples for work in plan.work), {}, 0)
+        def run_step(plan: StepPlan) -> StepResult:
+            stage.forward(plan, BatchSize.of(plan), has_images=False, inputs=noise)
+            return StepResult(tuple((0,) if work.samples else () for work in plan.work), {}, 0)
 
-        return leg.stage, leg_step
+        return stage.buffers.caches, run_step

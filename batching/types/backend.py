@@ -1,23 +1,17 @@
-"""The data that moves between the layers, and the two interfaces that it crosses. All of it can be pickled.
-
-The records that are made for each token are not frozen, which would triple their cost. Nothing changes them either.
-"""
+"""The interfaces through which the engine drives devices, models and their runners, without importing torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar, runtime_checkable
 
 from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import Adapter, ModelInfo
-from batching.types.step import (
-    StepPlan,
-    StepResult,
-)
+from batching.types.step import StepPlan, StepResult
 
 T = TypeVar("T")
 
 
 class Runner(Protocol):
-    """A model's cache, buffers and graphs, as the engine sees it. Only the device thread calls its methods."""
+    """A Runner owns a model's KV cache, buffers and graphs, and runs its steps. Only the device thread calls it."""
 
     @property
     def capacity(self) -> Capacity: ...
@@ -34,9 +28,11 @@ class Runner(Protocol):
 
     def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None: ...
 
-    def forward(self, plan: StepPlan) -> None: ...
+    def forward(self, plan: StepPlan) -> None:
+        """Launch the forward pass of the plan's prefills, decodes and draft tokens."""
 
-    def sample(self, plan: StepPlan) -> None: ...
+    def sample(self, plan: StepPlan) -> None:
+        """Launch sampling from the logits of that pass."""
 
     def collect(self) -> StepResult:
         """Wait for the oldest step. This is the one point where the host waits for the device."""
@@ -47,7 +43,7 @@ class Runner(Protocol):
 
 @runtime_checkable
 class SupportsLoRA(Protocol):
-    """A runner that has slots for adapters."""
+    """This is a runner that has slots for adapters."""
 
     def read_adapter(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
         """On any thread. What it returns puts the adapter into those slots, on the device thread."""
@@ -55,7 +51,7 @@ class SupportsLoRA(Protocol):
 
 @runtime_checkable
 class SupportsGraphCapture(Protocol):
-    """A runner that can use idle time to capture the graphs of steps that have not come yet."""
+    """This is a runner that can use idle time to capture the CUDA graphs of steps that have not come yet."""
 
     @property
     def has_graphs_to_capture(self) -> bool:
@@ -66,7 +62,7 @@ class SupportsGraphCapture(Protocol):
 
 
 class LoadContext(Protocol):
-    """What a load, which runs on a thread of its own, may ask of the engine."""
+    """A LoadContext is what a load, which runs on a thread of its own, may ask of the engine."""
 
     def on_device(self, job: Callable[[], T]) -> T:
         """Run `job` on the device thread, and wait for it."""
@@ -76,7 +72,7 @@ class LoadContext(Protocol):
 
 
 class Model(Protocol):
-    """A model's weights and kernels, which outlast its runners. The device thread calls all but `load`."""
+    """A Model owns weights and kernels, which outlast its runners. The device thread calls all but `load`."""
 
     @property
     def weight_bytes(self) -> int:
@@ -87,7 +83,7 @@ class Model(Protocol):
 
     @property
     def cache_root(self) -> bytes:
-        """Stands for all besides tokens that shapes the contents of its pages."""
+        """The hash that its prefix cache starts from. It covers all besides tokens that shapes a page's content."""
 
     @property
     def sleep_obstacle(self) -> str | None: ...
@@ -111,14 +107,14 @@ class Model(Protocol):
 
 @runtime_checkable
 class PipelineParallel(Protocol):
-    """A handle whose layers are on several devices. Its `weight_bytes` are those on all."""
+    """This is a model whose weights are on several devices. Its `weight_bytes` are those on all."""
 
     @property
     def shares(self) -> Sequence[DeviceShare]: ...
 
 
 class Backend(Protocol):
-    """One device. Every model starts on the first, and the others hold only layers of a split one."""
+    """A Backend is one device. Every model starts on the first, and the others hold only parts of a split one."""
 
     name: str
     label: str

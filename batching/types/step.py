@@ -1,4 +1,8 @@
-"""What the scheduler and a runner tell each other about one step."""
+"""What the scheduler and a runner tell each other about one step.
+
+The records that are made for each token are not frozen, which would triple their cost. Nothing changes them either.
+All can be pickled, as tensor-parallel workers get them.
+"""
 
 from dataclasses import dataclass, field
 
@@ -8,13 +12,13 @@ from batching.types.request import Logprobs, Request
 
 PAGE_TOKENS = 16
 NO_WINDOW = 1 << 30
-MOST_STEPWISE_TOKENS = 64
+MOST_STEPWISE_TOKENS = 64  # in a step that verifies draft tokens
 NO_TOKEN = -1  # sampled in place of a token when the logits are not finite
 
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """A sequence takes over a row of the device's buffers."""
+    """An Admission gives a sequence a row of the device's buffers."""
 
     row: int
     request: Request
@@ -27,38 +31,47 @@ class Admission:
 
 @dataclass(slots=True)
 class ScheduledTokens:
-    """Compute `tokens` tokens of a row. The device knows which they are, and where they go."""
+    """ScheduledTokens are one sequence's part of a step: a decode if `tokens` is 1, and otherwise a prefill chunk.
+
+    The device knows which tokens they are, and where they go.
+    """
 
     row: int
     start: int
     tokens: int
     samples: bool
     top_logprobs: int | None = None
-    new_pages: tuple[tuple[int, int, int], ...] = ()  # page table, place in it, and page
+    new_pages: tuple[tuple[int, int, int], ...] = ()  # page table, index in it, and page
     snapshot: int | None = None  # a slot to copy the row's state to afterwards
     scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted: the one after each of its first tokens
     scored_alternatives: int = 0
     pooling: Pooling | None = None
-    draft: tuple[int, ...] = ()  # guesses at the tokens after these, which recurrent states do not take in
+    draft: tuple[int, ...] = ()  # draft tokens to verify after these, which recurrent states do not take in
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
+    """A StepPlan is the scheduler's output: what one forward pass computes."""
+
     admissions: tuple[Admission, ...]
-    work: tuple[ScheduledTokens, ...]  # single tokens first
+    work: tuple[ScheduledTokens, ...]  # decodes first
     vacated_rows: tuple[int, ...] = ()  # since the step before
-    stepwise: bool = False  # it has no prompts, and each of its few tokens runs as if it were a sequence's only one
+    # Draft verification, in speculative decoding: there is no prefill, and each of its few tokens runs as a decode.
+    stepwise: bool = False
 
     @property
     def reads_states(self) -> bool:
+        """Whether it needs the hidden states of all its tokens, for prompt logprobs or pooling."""
         return any(work.scored or work.pooling for work in self.work)
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
-    tokens: tuple[tuple[int, ...], ...]  # for each Work: what it sampled, for as long as its draft held
-    logprobs: dict[int, Logprobs]  # by index of the Work
+    """A StepResult is a runner's output. Its fields are indexed as the plan's `work` is."""
+
+    tokens: tuple[tuple[int, ...], ...]  # any accepted draft tokens, and the one sampled after them
+    logprobs: dict[int, Logprobs]
     elapsed_s: float
     prompt_logprobs: dict[int, tuple[Logprobs, ...]] = field(default_factory=dict)
-    vectors: dict[int, bytes] = field(default_factory=dict)
+    vectors: dict[int, bytes] = field(default_factory=dict)  # pooled embeddings, in float32
     failures: dict[int, BatchingError] = field(default_factory=dict)  # why NO_TOKEN came, if not from the logits

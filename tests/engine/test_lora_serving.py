@@ -101,8 +101,8 @@ def test_an_unload_ends_the_wait_for_a_slot(registry):
 
 def test_a_step_without_adapters_calls_no_kernel_of_theirs(registry):
     with serve("base", registry=registry) as server:
-        slots, calls = server.core.runner.stage.adapters, []
-        slots._kernels = dataclasses.replace(slots._kernels, adapt=lambda *arguments: calls.append(1))
+        slots, calls = server.core.runner.buffers.adapters, []
+        slots.kernels = dataclasses.replace(slots.kernels, adapt=lambda *arguments: calls.append(1))
         for name in ("base", "a", "base"):
             server.complete([5, 6], model=name, max_tokens=1)
         assert len(calls) == 2 * 4

@@ -107,7 +107,7 @@ def test_an_unwritable_folder_is_no_failure(file, caplog):
 
 def test_each_gpu_driver_triton_and_release_has_its_own_folder(monkeypatch):
     folders = {tuning_cache.gpu_cache_folder(name) for name in ("NVIDIA H100 80GB HBM3", "NVIDIA H200")}
-    for name, value in (("driver_version", lambda: "1.2"), ("_triton_version", lambda: "0.1"), ("__version__", "9")):
+    for name, value in (("driver_version", lambda: "1.2"), ("triton_version", lambda: "0.1"), ("__version__", "9")):
         monkeypatch.setattr(tuning_cache, name, value)
         folders.add(tuning_cache.gpu_cache_folder("NVIDIA H200"))
     assert len(folders) == 5

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -10,11 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batching.ops.triton import tuning
 from batching.ops.triton.launch import Launch, diverted
-from batching.runtime import warmup, workloads
+from batching.runtime import attention_workload, warmup
 from batching.runtime.backend import TorchBackend
 from batching.runtime.batch_size import BatchSize, cuda_graph_sizes
 from batching.runtime.device import Device
 from batching.runtime.runner import DecoderRunner
+from batching.runtime.step_buffers import GraphKey
 from batching.types.memory import Capacity, DeviceDefaults
 from batching.types.step import ScheduledTokens, StepPlan
 from tests.support.devices import HarshBackend, PaddingGPU
@@ -33,15 +34,15 @@ class EarlyGPU(PaddingGPU):
 
 
 @pytest.mark.parametrize(("step_tokens", "rows"), [(16, 4), (100, 40), (2048, 256), (3000, 700)])
-def test_every_padded_shape_is_listed(step_tokens, rows):
-    capacity, dice = Capacity(4096, step_tokens, rows, 1, speculates=True), random.Random(0)
+def test_every_padded_size_is_listed(step_tokens, rows):
+    capacity, rng = Capacity(4096, step_tokens, rows, 1, speculates=True), random.Random(0)
     listed = set(cuda_graph_sizes(capacity))
     assert BatchSize.largest(capacity) in listed
     for _ in range(2000):
-        decodes = dice.randrange(rows)
+        decodes = rng.randrange(rows)
         assert BatchSize(decodes + 1, decodes + 1, 0).padded(capacity) in listed
-        assert BatchSize(dice.randint(decodes + 2, step_tokens), decodes + 1, 1).padded(capacity) in listed
-        tokens = dice.randint(2, min(64, capacity.logit_rows))
+        assert BatchSize(rng.randint(decodes + 2, step_tokens), decodes + 1, 1).padded(capacity) in listed
+        tokens = rng.randint(2, min(64, capacity.logit_rows))
         assert BatchSize.draft_verification(tokens).padded(capacity) in listed
 
 
@@ -55,13 +56,13 @@ def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric()
     assert Counter(backend.launches) == before
 
 
-def test_the_other_shapes_are_captured_while_idle_and_again_after_a_wake():
+def test_the_other_sizes_are_captured_while_idle_and_again_after_a_wake():
     with serve(TINY, backend=HarshBackend(gpu := EarlyGPU())) as server:
         for _ in range(2):
             assert server.say(COUNT) == ANSWERS[COUNT]
             runner = server.core.runner.inner
-            wanted = {(shape, None, False, False) for shape in cuda_graph_sizes(runner.capacity)}
-            assert not all(key[0].is_common for key in wanted)
+            wanted = {GraphKey(size) for size in cuda_graph_sizes(runner.capacity)}
+            assert not all(key.size.is_common for key in wanted)
             wait_until(lambda runner=runner, wanted=wanted: wanted <= set(gpu.graphs[runner.graphs].copy()))
             assert server.say(COUNT) == ANSWERS[COUNT]
             server.http.post("/sleep")
@@ -76,7 +77,7 @@ def test_a_split_model_captures_ahead_on_each_gpu(ends_on_cpu):
     while runner.has_graphs_to_capture:
         runner.capture_next()
     if further.tuned:
-        assert {key[0] for key in further.graphs[runner.legs[0].graphs]} == set(cuda_graph_sizes(runner.capacity))
+        assert {key.size for key in further.graphs[runner.stages[0].graphs]} == set(cuda_graph_sizes(runner.capacity))
     assert relative_error(*(logits_at(each, [9, 8, 7], [2, 3]) for each in (runner, load(TINY)))) < 0.02
 
 
@@ -99,11 +100,12 @@ def dry(triton, monkeypatch):
     """Triton's launches are listed, and neither compiled nor run."""
     monkeypatch.setattr(Launch, "compile", lambda launch: None)
     monkeypatch.setattr(warmup.Warmup, "examine", lambda self, kernels, matmuls: kernels)
-    monkeypatch.setattr(DecoderRunner, "warm_up", lambda runner: None)
-    monkeypatch.setattr(tuning, "_choices", defaultdict(dict))
+    monkeypatch.setattr(DecoderRunner, "capture_common_graphs", lambda runner: None)
+    tuning.forget_choices()
     launches = []
     with diverted(launches.append):
         yield launches
+    tuning.forget_choices()
 
 
 def test_a_load_times_attention_at_size_and_the_next_start_reads_the_choice(dry, tmp_path, monkeypatch):
@@ -118,10 +120,10 @@ def test_a_load_times_attention_at_size_and_the_next_start_reads_the_choice(dry,
             return 1 / dry[-1].constants.get("KEYS", 1)
 
     monkeypatch.setattr(warmup, "require_agreement", lambda found, expected: None)
-    monkeypatch.setattr(workloads, "_MOST_SEQUENCES", 2)
+    monkeypatch.setattr(attention_workload, "MOST_SEQUENCES", 2)
     for is_first in (True, False):
         timed = []
-        tuning._choices.clear()
+        tuning.forget_choices()
         runner = load(TINY, TorchBackend(Timed(), eager=True), dtype="float16")
         assert {each.kernel.fn.__name__ for each in timed} == (
             {"decode_kernel", "prefill_kernel"} if is_first else set()

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from batching.memory.ledger import GIB, gpu_budget, headroom
-from batching.runtime import graphs as graphs_module
+from batching.runtime import cuda_graphs
+from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import GPU, open_devices
-from batching.runtime.graphs import Graphs
 from batching.settings import ServerSettings
 from tests.support.cuda import TOTAL_BYTES, StandInCuda
 
@@ -20,7 +20,7 @@ from tests.support.cuda import TOTAL_BYTES, StandInCuda
 def cuda(monkeypatch):
     stand_in = StandInCuda()
     stand_in.install(monkeypatch)
-    monkeypatch.setattr(GPU, "_entered", weakref.WeakSet())
+    monkeypatch.setattr(GPU, "in_use", weakref.WeakSet())
     with stand_in:
         yield stand_in
 
@@ -72,7 +72,7 @@ def test_a_refusal_to_pin_leaves_no_error_for_the_next_launch(cuda, gpu):
     torch.ones(1, device=gpu.torch)
 
 
-def test_copies_marks_and_timing(cuda, gpu):
+def test_copies_events_and_timing(cuda, gpu):
     assert gpu.fetch(gpu.stage(np.arange(3))).tolist() == [0, 1, 2] and cuda.calls == ["pin_memory"]
     durations_ms = iter([9, 2, 1, 3, 2])
 
@@ -84,7 +84,7 @@ def test_copies_marks_and_timing(cuda, gpu):
 
 def test_graphs_share_a_pool_and_are_dropped_on_all_gpus_together(cuda, gpu):
     other = GPU(1)
-    own, others = Graphs(gpu, enabled=True), Graphs(other, enabled=True)
+    own, others = GraphCache(gpu, enabled=True), GraphCache(other, enabled=True)
     for _ in range(2):
         for key in (1, 2, 1):
             own.run(key, nothing)
@@ -97,7 +97,7 @@ def test_graphs_share_a_pool_and_are_dropped_on_all_gpus_together(cuda, gpu):
 
 
 def test_a_forgotten_owner_takes_no_graph_and_no_pool_with_it(cuda, gpu):
-    Graphs(gpu, enabled=True).run(1, nothing)
+    GraphCache(gpu, enabled=True).run(1, nothing)
     gc.collect()
     assert "destroy a graph" not in cuda.calls
     gpu.capture(nothing)()
@@ -129,8 +129,8 @@ def test_after_a_spoiled_capture_random_numbers_the_allocator_and_captures_work(
 
 
 def test_a_capture_that_lacks_memory_is_tried_again_and_spares_the_other_graphs(cuda, gpu, monkeypatch, caplog):
-    monkeypatch.setattr(graphs_module, "_RUNS_BETWEEN_ATTEMPTS", 2)
-    graphs, shortages = Graphs(gpu, enabled=True), 1
+    monkeypatch.setattr(cuda_graphs, "RUNS_BETWEEN_ATTEMPTS", 2)
+    graphs, shortages = GraphCache(gpu, enabled=True), 1
 
     def hungry():
         nonlocal shortages

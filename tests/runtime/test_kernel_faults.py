@@ -15,7 +15,7 @@ from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.matmul.choice import Probe
 from batching.ops.triton.launch import launch
 from batching.runtime import check, warmup
-from batching.runtime.faults import KernelFault, KernelFaults
+from batching.runtime.kernel_faults import KernelFault, KernelFaults
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, ROOT, TINY
@@ -101,7 +101,7 @@ def test_a_fault_is_named_even_if_it_cannot_be_recorded(tmp_path):
 VICTIM = """
 import os, pathlib, resource, sys
 from batching.runtime.device import Device
-from batching.runtime.faults import KernelFaults
+from batching.runtime.kernel_faults import KernelFaults
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 device = Device()
 device.cache_folder = pathlib.Path(sys.argv[1])
@@ -129,14 +129,14 @@ def test_a_crash_counts_at_once_and_a_kill_the_second_time(tmp_path):
         assert "sample" not in faults
         with faults.guard("sample"):
             assert "sample" not in KernelFaults(gpu), "a living process is no casualty"
-        faults.acquit()
+        faults.clear_suspects()
         assert "sample" not in after("sample", signal.SIGKILL)
         assert "two starts were killed" in after("sample", signal.SIGKILL).reason("sample")
     assert sorted(file.name for file in (tmp_path / "faults").glob("*.*")) == ["attend.fault", "sample.fault"]
 
 
 def test_check_prints_a_fault_and_goes_on_to_the_other_kernels_in_its_next_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(check, "_multiply", lambda family, device: None)
+    monkeypatch.setattr(check, "check_matmul", lambda family, device: None)
     monkeypatch.setattr(check, "capture_a_graph", lambda device: None)
     printed = []
     for gpu in (FragileGPU(tmp_path), FragileGPU(tmp_path)):

@@ -27,7 +27,7 @@ def check(registry, references, tolerance, **settings):
     with serve("base", registry=registry, **settings) as server:
         assert_match(references, references, start_all(server, references), tolerance)
         assert len(server.engine.model_manager.loaded_models) == 1
-        return server.core.runner.kernels, server.engine._backend.launches
+        return server.core.runner.kernels, server.engine.backend.launches
 
 
 @pytest.mark.parametrize("name", FORMATS)

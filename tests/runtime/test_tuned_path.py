@@ -12,8 +12,8 @@ from batching.ops.matmul import repack
 from batching.runtime import warmup
 from batching.runtime.backend import TorchBackend
 from batching.runtime.check import examine_kernels
+from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import GPU
-from batching.runtime.graphs import Graphs
 from batching.settings import Sampling
 from benchmarks.random_model import Shape, write
 from tests.support.batches import assert_nothing_stood_in, mixed_prompts, run_all
@@ -96,7 +96,8 @@ def test_a_model_wakes_with_its_packed_weights_and_new_graphs(tuned_device, shor
             server.http.post("/sleep")
             [loaded_model] = server.engine.model_manager.loaded_models.values()
             assert (
-                loaded_model.handle.has_host_copy and not loaded_model.handle._decoder.norm.untyped_storage().nbytes()
+                loaded_model.handle.has_host_copy
+                and not loaded_model.handle.parts.decoder.norm.untyped_storage().nbytes()
             )
     assert scores[0] == pytest.approx(scores[1], abs=0.01) and "SLOW PATH" not in caplog.text
 
@@ -116,7 +117,8 @@ def test_a_faulty_kernel_is_replaced_by_its_reference_loudly(name, fault, caplog
         out = getattr(REFERENCE_KERNELS, name)(*args)
         if fault == "raises":
             raise RuntimeError("no kernel image")
-        (out if fault == "is wrong" else args[1] if name == "add_norm" else args[3].values).mul_(1.1)
+        written = args[1] if name == "add_norm" else args[3].values
+        (out if fault == "is wrong" else written).mul_(1.1)
         return out
 
     class Backend(HarshBackend):
@@ -163,18 +165,17 @@ def test_a_failed_capture_runs_eagerly_with_one_warning(caplog):
         def capture(self, body):
             raise RuntimeError("operation not permitted when stream is capturing")
 
-    graphs, runs = Graphs(Refusing(), enabled=True), []
+    device, runs = Refusing(), []
+    graphs = GraphCache(device, enabled=True)
     for key in (1, 1, 2):
         graphs.run(key, lambda: runs.append(None))
-    assert (len(runs), graphs._device.launches["eager"], graphs.replays) == (3, 3, 0)
+    assert (len(runs), device.launches["eager"], graphs.replays) == (3, 3, 0)
     assert caplog.text.count("could not be captured") == 1
 
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_eager_turns_graphs_off(eager):
-    backend = HarshBackend()
-    backend._eager = eager
-    with serve(TINY, backend=backend) as server:
+    with serve(TINY, backend=HarshBackend(eager=eager)) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
         assert (server.core.runner.inner.graphs.replays == 0) == eager
 

@@ -12,10 +12,10 @@ from batching.types.request import Request
 
 
 def mixed_prompts(count, vocabulary, longest):
-    dice = random.Random(0)
-    stem = dice.choices(range(3, vocabulary), k=longest)
-    lengths = [1, 16, 17, longest, *(dice.randrange(2, longest) for _ in range(count - 4))]
-    return [stem[: length // 2] + dice.choices(range(3, vocabulary), k=length - length // 2) for length in lengths]
+    rng = random.Random(0)
+    stem = rng.choices(range(3, vocabulary), k=longest)
+    lengths = [1, 16, 17, longest, *(rng.randrange(2, longest) for _ in range(count - 4))]
+    return [stem[: length // 2] + rng.choices(range(3, vocabulary), k=length - length // 2) for length in lengths]
 
 
 async def run_all(folder, backend, prompts, sampling, **settings):

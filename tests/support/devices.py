@@ -9,7 +9,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batching.layers.specs import MoESpec
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.triton.launch import diverted
 from batching.runtime.backend import TorchBackend
@@ -92,7 +91,7 @@ class LateRunner:
         self.close, self.slot_bytes = runner.close, runner.slot_bytes
         self.plans, self.sampled = [], []
         self._pending, self._early = deque(), deque()
-        for tensor in (*(pools[-1] for pools in runner.caches.pools.values()), *runner.caches.slots):
+        for tensor in (*(pools[-1] for pools in runner.caches.pools.values()), *runner.caches.state_pools):
             tensor.fill_(math.nan)
 
     def save(self, kind, slots):
@@ -144,10 +143,10 @@ class LateRunner:
 
 
 class HarshBackend(TorchBackend):
-    """The references, with a GPU's padded steps, late completions, and NaN in every page that is taken from the pool."""
+    """The references, with a GPU's padded steps, late completions, and NaN in every newly allocated page."""
 
-    def __init__(self, gpu=None):
-        super().__init__(gpu or PaddingGPU())
+    def __init__(self, gpu=None, eager=False):
+        super().__init__(gpu or PaddingGPU(), eager=eager)
 
     def _candidate_kernels(self):
         return Kernels(*(partial(getattr(REFERENCE_KERNELS, field.name)) for field in dataclasses.fields(Kernels)))
@@ -155,9 +154,10 @@ class HarshBackend(TorchBackend):
     def open(self, model, room_bytes):
         handle = super().open(model, room_bytes)
         handle._candidate_kernels = self._candidate_kernels
-        if any(isinstance(block, MoESpec) for block in handle._load_plan.config.blocks):
+        if handle.load_plan.config.has_moe:
             # In plain torch too, which these graphs can hold, as they only run their body again.
-            handle._load_plan = dataclasses.replace(handle._load_plan, families=("torch",))
-            handle._load_decoder = lambda *arguments, load=handle._load_decoder: (*load(*arguments)[:2], True)
+            handle.load_plan = dataclasses.replace(handle.load_plan, families=("torch",))
+            load_decoder = handle.load_decoder
+            handle.load_decoder = lambda *arguments: load_decoder(*arguments)._replace(capturable=True)
         handle.start = lambda capacity, start=handle.start: LateRunner(start(capacity))
         return handle

@@ -54,7 +54,7 @@ class NumberedGPU(SmallGPU):
 @contextmanager
 def references_on_numbered_gpus():
     """These graphs only run their body again, so they can hold any matmul."""
-    candidates, load_decoder = NativeModel._candidate_kernels, NativeModel._load_decoder
+    candidates, load_decoder = NativeModel._candidate_kernels, NativeModel.load_decoder
 
     def kernels(model):
         return model.device.kernels() if isinstance(model.device, NumberedGPU) else candidates(model)
@@ -62,9 +62,10 @@ def references_on_numbered_gpus():
     def load(model, load_plan, context):
         if not isinstance(model.device, NumberedGPU):
             return load_decoder(model, load_plan, context)
-        return *load_decoder(model, dataclasses.replace(load_plan, families=("torch",)), context)[:2], True
+        in_torch = dataclasses.replace(load_plan, families=("torch",))
+        return load_decoder(model, in_torch, context)._replace(capturable=True)
 
-    with patch.object(NativeModel, "_candidate_kernels", kernels), patch.object(NativeModel, "_load_decoder", load):
+    with patch.object(NativeModel, "_candidate_kernels", kernels), patch.object(NativeModel, "load_decoder", load):
         yield
 
 

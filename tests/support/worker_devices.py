@@ -15,7 +15,7 @@ def is_second():
     return dist.is_initialized() and dist.get_rank() == 1
 
 
-class OwnDice(Device):
+class OwnSeed(Device):
     """The second rank samples with another seed, as if its GPU rounded in another way."""
 
     def stage(self, array):
@@ -23,7 +23,7 @@ class OwnDice(Device):
         return super().stage(array + 1 if is_seed and is_second() else array)
 
 
-class Bursting(Device):
+class OutOfMemory(Device):
     """The second rank runs out of memory at a prompt of 33 tokens, and leaves the first waiting for it."""
 
     def stage(self, array):
@@ -40,7 +40,7 @@ class PlainGPU(SmallGPU):
 
 
 class QuickGPU(InterpretedGPU):
-    """A worker's trial is short, as Triton's interpreter is slow."""
+    """A worker's warm-up is short, as Triton's interpreter is slow."""
 
     def enter_thread(self):
         super().enter_thread()

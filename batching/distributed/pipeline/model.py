@@ -1,4 +1,4 @@
-"""The weights of a split model: a native model on each device, with some of the layers."""
+"""The weights of a pipeline-parallel model."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class _Redirected:
+class _DeviceLoadContext:
+    """A DeviceLoadContext runs a load's jobs with one device current."""
+
     context: LoadContext
     device: Device
 
@@ -27,60 +29,69 @@ class _Redirected:
 
 
 class PipelineParallelModel:
-    def __init__(self, name: str, parts: Sequence[NativeModel], planned: Sequence[DeviceShare]) -> None:
-        self._name, self._parts, self._planned, self._has_run = name, parts, planned, False
-        self.costs, self.cache_root = parts[0].costs, sha256(b"".join(part.cache_root for part in parts)).digest()
+    """A PipelineParallelModel is split by layers. Each of its devices has a NativeModel with some of them."""
+
+    def __init__(self, name: str, stages: Sequence[NativeModel], planned: Sequence[DeviceShare]) -> None:
+        self.stages = stages
+        self.costs = stages[0].costs
+        self.cache_root = sha256(b"".join(stage.cache_root for stage in stages)).digest()
+        self._name = name
+        self._planned = planned
+        self._has_started = False
 
     @property
     def shares(self) -> list[DeviceShare]:
-        pairs = zip(self._planned, self._parts, strict=True)
-        return [share._replace(weight_bytes=part.weight_bytes) for share, part in pairs]
+        pairs = zip(self._planned, self.stages, strict=True)
+        return [share._replace(weight_bytes=stage.weight_bytes) for share, stage in pairs]
 
     @property
     def weight_bytes(self) -> int:
-        return sum(part.weight_bytes for part in self._parts)
+        return sum(stage.weight_bytes for stage in self.stages)
 
     @property
     def sleep_obstacle(self) -> str | None:
-        return next((part.sleep_obstacle for part in self._parts if part.sleep_obstacle), None)
+        return next((stage.sleep_obstacle for stage in self.stages if stage.sleep_obstacle), None)
 
     @property
     def has_host_copy(self) -> bool:
-        return any(part.has_host_copy for part in self._parts)
+        return any(stage.has_host_copy for stage in self.stages)
 
     def load(self, context: LoadContext) -> None:
-        counts = {part.device: len(share.layers) for share, part in zip(self._planned, self._parts, strict=True)}
-        log.info("%s is split by layers: %s.", self._name, ", ".join(f"{n} on {at.name}" for at, n in counts.items()))
+        counts = {stage.device: len(share.layers) for share, stage in zip(self._planned, self.stages, strict=True)}
+        placement = ", ".join(f"{count} on {device.name}" for device, count in counts.items())
+        log.info("%s is split by layers: %s.", self._name, placement)
         if on_cpu := sum(count for device, count in counts.items() if not device.tuned):
             log.warning(
                 "SLOW PATH: the CPU runs %d of the %d layers of %s, as the GPUs are too small for it. Fewer bits, or "
                 "a lower --max-seq-len, may make it fit. --device cuda refuses such a model instead.",
-                *(on_cpu, sum(counts.values()), self._name),
+                on_cpu,
+                sum(counts.values()),
+                self._name,
             )
-        for part in self._parts:
-            part.load(_Redirected(context, part.device))
+        for stage in self.stages:
+            stage.load(_DeviceLoadContext(context, stage.device))
 
     def start(self, capacity: Capacity) -> PipelineParallelRunner:
-        runner = PipelineParallelRunner(self._parts, capacity)
-        if runner.stage.pads_batches and not self._has_run:  # a wake cannot spare the time
-            runner.warm_up()
-        self._has_run = True
+        runner = PipelineParallelRunner(self.stages, capacity)
+        if runner.buffers.pads_batches and not self._has_started:  # a wake cannot spare the time
+            runner.capture_common_graphs()
+        self._has_started = True
         return runner
 
     def sleep(self) -> None:
-        self._each(NativeModel.sleep)
+        self._on_each_device(NativeModel.sleep)
 
     def wake(self) -> None:
-        self._each(NativeModel.wake)
+        self._on_each_device(NativeModel.wake)
 
     def drop_host_copy(self) -> None:
-        self._each(NativeModel.drop_host_copy)
+        self._on_each_device(NativeModel.drop_host_copy)
 
     def close(self) -> None:
-        for part in self._parts:
-            part.close()
+        for stage in self.stages:
+            stage.close()
 
-    def _each(self, move: Callable[[NativeModel], None]) -> None:
-        for part in self._parts:
-            with part.device.current():
-                move(part)
+    def _on_each_device(self, action: Callable[[NativeModel], None]) -> None:
+        for stage in self.stages:
+            with stage.device.current():
+                action(stage)

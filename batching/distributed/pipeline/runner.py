@@ -1,4 +1,4 @@
-"""Runs a step around the devices. It starts and ends on the first, which has the embeddings, head and sampler."""
+"""The model runner of a pipeline-parallel model."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,75 +6,85 @@ from itertools import chain, zip_longest
 
 import torch
 
-from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage, hand_over
+from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage, copy_across_devices
 from batching.runtime.batch_size import BatchSize
-from batching.runtime.lora import Adapted
 from batching.runtime.native import NativeModel
 from batching.runtime.runner import DecoderRunner
+from batching.runtime.step_buffers import GraphKey
 from batching.types.memory import Capacity
 from batching.types.model import Adapter
 from batching.types.step import StepPlan
 
 
 class PipelineParallelRunner(DecoderRunner):
-    """All devices number their pages and states alike, so the scheduler sees one cache."""
+    """A PipelineParallelRunner runs the first device's layers itself, and then each further stage in turn.
 
-    def __init__(self, parts: Sequence[NativeModel], capacity: Capacity) -> None:
-        first, *further = parts
+    A step ends on the first device again, which has the LM head and the sampler. All devices number their pages and
+    states alike, so the scheduler sees one KV cache.
+    """
+
+    def __init__(self, models: Sequence[NativeModel], capacity: Capacity) -> None:
+        first, *further = models
         decoder, kernels, device = first.parts
         super().__init__(decoder, capacity, kernels, device, graphs=first.has_graphs)
-        pairs = self._images.rope_pairs if self._images else 0
-        self._baton, self.legs = (
-            IntermediateTensors.empty(self.decoder, capacity.step_tokens, self._device, pairs),
-            list[PipelineStage](),
-        )
-        for part in further:
-            with part.device.current():
-                self.legs.append(part.leg(capacity, pairs))
-        self._stages = [self.stage, *(leg.stage for leg in self.legs)]
-        kinds = zip_longest(*(stage.caches.kinds for stage in self._stages), fillvalue=())
-        self._kinds = [list(chain(*kind)) for kind in kinds]
-        self.asynchronous = all(part.device.tuned for part in parts)
-        self.read_adapter = self._read_adapter
-        if self.stage.pads_batches:
-            largest = BatchSize.largest(capacity), None, False
-            self.graphs.largest = largest, partial(self._set_out, *largest)
+        self.asynchronous = all(model.device.tuned for model in models)
+        rope_pairs = self._images.rope_pairs if self._images else 0
+        self._activations = IntermediateTensors.allocate(decoder, capacity.step_tokens, device, rope_pairs)
+        self.stages: list[PipelineStage] = []  # after the first
+        for model in further:
+            with model.device.current():
+                self.stages.append(model.start_pipeline_stage(capacity, rope_pairs))
+        self._all_buffers = [self.buffers, *(stage.buffers for stage in self.stages)]
+        # A device without recurrent layers lacks the last kind.
+        by_kind = zip_longest(*(buffers.caches.kinds for buffers in self._all_buffers), fillvalue=())
+        self._cache_kinds = [list(chain(*by_device)) for by_device in by_kind]
 
     def close(self) -> None:
-        for leg in self.legs:
-            leg.close()
+        for stage in self.stages:
+            stage.close()
         super().close()
 
-    def _read_adapter(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
-        placers = [stage.adapters.read(adapter) for stage in self._stages]
+    def read_adapter(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
+        loaders = [buffers.adapters.read(adapter) for buffers in self._all_buffers]
 
-        def place(slots: Sequence[int]) -> None:
-            for each in placers:
-                each(slots)
+        def load_on_all_devices(slots: Sequence[int]) -> None:
+            for load in loaders:
+                load(slots)
 
-        return place
+        return load_on_all_devices
 
-    def _launch_forward(self, plan: StepPlan, exact: BatchSize, has_images: bool = False) -> None:
-        shape, adapted = self.stage.prepare_inputs(plan, exact)
-        self._sequences, worthwhile, baton = shape.sequences, self.stage.is_worth_a_graph(shape), self._baton
-        self.graphs.run(out := (shape, adapted, has_images), partial(self._set_out, *out), worthwhile)
-        for leg in self.legs:
-            if plan.work or leg.stage.pads_batches:  # a warm-up is all padding
-                with leg.device.current():
-                    leg.forward(plan, exact, has_images, baton)
-                baton = baton._replace(x=leg.baton.x)
-        hand_over(baton.x[: exact.tokens], self._baton.x[: exact.tokens])
-        self.graphs.run(back := (shape, plan.reads_states), partial(self._come_back, *back), worthwhile)
+    def _launch_forward(self, plan: StepPlan, unpadded: BatchSize, has_images: bool = False) -> None:
+        size, adapters = self.buffers.prepare_inputs(plan, unpadded)
+        self._logit_rows = size.sequences
+        worth_capturing = self.buffers.is_worth_a_graph(size)
+        key = GraphKey(size, adapters, has_images)
+        self.graphs.run(key, partial(self._run_model, key), worth_capturing)
 
-    def _set_out(self, shape: BatchSize, adapted: Adapted | None, has_images: bool) -> None:
-        given, batch = self._embed(shape, adapted, has_images)
-        layer_inputs = self.decoder.inputs_of_layers(given.tokens, given.x, batch, self.kernels)
-        x = torch.add(*self.decoder.run(given.x, layer_inputs, batch, self.kernels))
-        turned = None if given.rope_positions is None else given.rope_positions.view(shape.tokens, -1)
-        for source, target in zip((x, layer_inputs, given.horizons, turned), self._baton, strict=True):
-            if source is not None:
-                target[: shape.tokens].copy_(source)
+        activations = self._activations
+        for stage in self.stages:
+            if plan.work or stage.buffers.pads_batches:  # a dummy run is all padding
+                with stage.device.current():
+                    stage.forward(plan, unpadded, has_images, activations)
+                activations = activations._replace(hidden_states=stage.activations.hidden_states)
+        tokens = unpadded.tokens
+        copy_across_devices(activations.hidden_states[:tokens], self._activations.hidden_states[:tokens])
 
-    def _come_back(self, shape: BatchSize, keeps_states: bool) -> None:
-        x = self._baton.x[: shape.tokens]
-        self._finish(self.stage.forward_batch(shape, None), keeps_states, x, torch.zeros_like(x))
+        head_key = size, plan.reads_states
+        self.graphs.run(head_key, partial(self._run_lm_head, *head_key), worth_capturing)
+
+    def _run_model(self, key: GraphKey) -> None:
+        """The body of the first graph: the embeddings and this device's layers."""
+        embeddings, layer_inputs, batch = self._embed(key)
+        x, residual = self.decoder.run(embeddings, layer_inputs, batch, self.kernels)
+        tokens = key.size.tokens
+        rope_positions = None if batch.rope_positions is None else batch.rope_positions.view(tokens, -1)
+        outputs = x + residual, layer_inputs, batch.horizons, rope_positions
+        for output, buffer in zip(outputs, self._activations, strict=True):
+            if output is not None:
+                buffer[:tokens].copy_(output)
+
+    def _run_lm_head(self, size: BatchSize, keeps_hidden_states: bool) -> None:
+        """The body of the last graph."""
+        x = self._activations.hidden_states[: size.tokens]
+        batch = self.buffers.forward_batch(size, adapters=None)
+        self._compute_logits(x, torch.zeros_like(x), batch, keeps_hidden_states)

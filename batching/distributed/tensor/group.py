@@ -1,7 +1,8 @@
-"""What the ranks say to each other, over torch.distributed."""
+"""The collectives of tensor parallelism, over torch.distributed."""
 
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,37 +12,45 @@ from batching.ops.kernels import Kernels
 from batching.ops.reference.sampling import SamplerState
 
 # For a rank that lives but does not answer. The main process sees at once when one dies.
-_PATIENCE = {"nccl": timedelta(minutes=2), "gloo": timedelta(minutes=10)}
+_TIMEOUTS = {"nccl": timedelta(minutes=2), "gloo": timedelta(minutes=10)}
 
 
-def _add_up(x: Tensor) -> Tensor:
+def _all_reduce(x: Tensor) -> Tensor:
     dist.all_reduce(x)
     return x
 
 
-def _gather(out: Tensor, x: Tensor) -> Tensor:
+def _all_gather(out: Tensor, x: Tensor) -> Tensor:
     dist.all_gather(list(out), x)
     return out
 
 
 # As operators that change their first argument, which is how a CPU's recording knows to repeat them.
 _LIBRARY = torch.library.Library("batching", "FRAGMENT")
-_LIBRARY.impl(_LIBRARY.define("add_up(Tensor(a!) x) -> Tensor(a!)"), _add_up, "CompositeExplicitAutograd")
-_LIBRARY.impl(_LIBRARY.define("gather(Tensor(a!) out, Tensor x) -> Tensor(a!)"), _gather, "CompositeExplicitAutograd")
+_LIBRARY.impl(_LIBRARY.define("all_reduce(Tensor(a!) x) -> Tensor(a!)"), _all_reduce, "CompositeExplicitAutograd")
+_LIBRARY.impl(
+    _LIBRARY.define("all_gather(Tensor(a!) out, Tensor x) -> Tensor(a!)"), _all_gather, "CompositeExplicitAutograd"
+)
 
 
 class TensorParallelGroup:
-    """Until it joins, a rank computes alone. So each can try its kernels, and start over, at its own pace."""
+    """A TensorParallelGroup is one rank's view of the ranks that share a model.
+
+    Until it joins, a rank computes alone. So each can verify its kernels, and start its load over, at its own pace.
+    """
 
     def __init__(self, rank: int, ranks: int) -> None:
-        self.rank, self.ranks, self._joined = rank, ranks, False
+        self.rank = rank
+        self.ranks = ranks
+        self._joined = False
 
-    def join(self, device: torch.device, meeting_file: str) -> None:
-        backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    def join(self, device: torch.device, rendezvous_file: str) -> None:
+        gpu = device if device.type == "cuda" else None
+        backend = "gloo" if gpu is None else "nccl"
         if not dist.is_initialized():
-            store = dist.FileStore(meeting_file, self.ranks)  # type: ignore[attr-defined]
+            store = dist.FileStore(rendezvous_file, self.ranks)  # type: ignore[attr-defined]
             dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.ranks, timeout=_PATIENCE[backend], device_id=gpu
+                backend, store=store, rank=self.rank, world_size=self.ranks, timeout=_TIMEOUTS[backend], device_id=gpu
             )
         self._joined = True
         # NCCL takes its buffers now, before the cache is sized.
@@ -49,22 +58,29 @@ class TensorParallelGroup:
 
     def add_up(self, x: Tensor) -> Tensor:
         if self._joined:
-            torch.ops.batching.add_up(x := x.contiguous())
+            x = x.contiguous()
+            torch.ops.batching.all_reduce(x)
         return x
 
     def gather(self, x: Tensor) -> Tensor:
         """The ranks' columns side by side."""
         if not self._joined:
             return x.repeat(1, self.ranks)
-        torch.ops.batching.gather(out := x.new_empty(self.ranks, *x.shape), x.contiguous())
+        out = x.new_empty(self.ranks, *x.shape)
+        torch.ops.batching.all_gather(out, x.contiguous())
         return out.transpose(0, 1).flatten(1)
 
-    def share(self, kernels: Kernels) -> Kernels:
-        def sample(logits: Tensor, rows: Tensor, places: Tensor, state: SamplerState, out: Tensor) -> None:
+    def with_collectives(self, kernels: Kernels) -> Kernels:
+        """Add an all-reduce to the two kernels whose results the ranks must share."""
+
+        def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
             """All go on with the first rank's tokens: unlike GPUs round in other ways, and would part at a tie."""
-            kernels.sample(logits, rows, places, state, out)
+            kernels.sample(logits, rows, positions, state, out)
             tokens = self.add_up(out[: len(rows)].mul_(int(self.rank == 0)))
             # Row -1 is the one for padding.
-            state.tokens.index_put_((rows, places.clamp(max=state.tokens.shape[1] - 1)), tokens.clamp(min=0))
+            state.tokens.index_put_((rows, positions.clamp(max=state.tokens.shape[1] - 1)), tokens.clamp(min=0))
 
-        return replace(kernels, sample=sample, combine=lambda *given: self.add_up(kernels.combine(*given)))
+        def combine_experts(*arguments: Any) -> Tensor:
+            return self.add_up(kernels.combine(*arguments))
+
+        return replace(kernels, sample=sample, combine=combine_experts)

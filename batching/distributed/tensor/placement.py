@@ -6,7 +6,7 @@ from dataclasses import replace
 from batching.errors import ModelError
 from batching.types.memory import DeviceShare, MemoryCosts
 
-_SIZES = "cached_token", "step_token", "row", "window_token", "state", "image"
+_PER_RANK_COSTS = "cached_token", "step_token", "row", "window_token", "state", "image"
 
 
 def ranks_devices(ranks: int, gpus: int) -> list[int]:
@@ -17,12 +17,13 @@ def ranks_devices(ranks: int, gpus: int) -> list[int]:
 
 
 def ranks_shares(
-    devices: Sequence[int], layers: range, one: MemoryCosts, weight_bytes: Sequence[int]
+    devices: Sequence[int], layers: range, rank_costs: MemoryCosts, weight_bytes: Sequence[int]
 ) -> list[DeviceShare]:
     """From each rank's device and weights. They have no slots for adapters."""
     shares = []
     for device in dict.fromkeys(devices):
-        sizes = [size for size, place in zip(weight_bytes, devices, strict=True) if place == device]
-        costs = replace(one, adapter_slots=0, **{name: getattr(one, name) * len(sizes) for name in _SIZES})
+        sizes = [size for size, rank_device in zip(weight_bytes, devices, strict=True) if rank_device == device]
+        totals = {name: getattr(rank_costs, name) * len(sizes) for name in _PER_RANK_COSTS}
+        costs = replace(rank_costs, adapter_slots=0, **totals)
         shares.append(DeviceShare(device, layers, sum(sizes), costs))
     return shares

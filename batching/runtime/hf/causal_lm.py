@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.models.auto import modeling_auto
 
@@ -19,15 +20,16 @@ from batching.errors import ModelError
 from batching.memory.costs import row_bytes
 from batching.memory.weights import transformers_bytes
 from batching.ops.kernels import REFERENCE_KERNELS
+from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import Device
 from batching.runtime.hf.pretrained import copy_out_of_files, load_pretrained
 from batching.runtime.load_plan import choose_dtype
-from batching.runtime.readout import Readout
-from batching.runtime.sampling.sampler import SamplingRunner
+from batching.runtime.prompt_outputs import PromptOutputs
+from batching.runtime.sampling.sampler import Sampler
 from batching.types.backend import LoadContext
 from batching.types.memory import Capacity, MemoryCosts
 from batching.types.model import ModelInfo
-from batching.types.step import StepPlan
+from batching.types.step import ScheduledTokens, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +41,23 @@ _LOADERS: list[tuple[Any, Any]] = [
 
 
 class TransformersModel:
-    """Making one reads no weight, and raises for a model that cannot load."""
+    """A TransformersModel is a causal language model whose network is transformers' own.
 
-    cache_root, has_host_copy = b"", False
+    Making one reads no weight, and raises for a model that cannot load.
+    """
+
+    cache_root = b""
+    has_host_copy = False
 
     def __init__(self, model: ModelInfo, source: Source, device: Device) -> None:
-        self._model, self._source, self._device = model, source, device
-        self._type = kind = source.config.get("model_type")
-        self._loader: Any = next((loader for types, loader in _LOADERS if kind in types), None)
+        self._model = model
+        self._source = source
+        self._device = device
+        self._type = source.config.get("model_type")
+        self._loader: Any = next((loader for types, loader in _LOADERS if self._type in types), None)
         if self._loader is None:
             raise ModelError(
-                f"Its architecture, {kind!r}, is no language model of transformers {transformers.__version__}, "
+                f"Its architecture, {self._type!r}, is no language model of transformers {transformers.__version__}, "
                 "and no repository's own code is run. Upgrade transformers, or download a model of another family."
             )
         try:
@@ -94,11 +102,14 @@ class TransformersModel:
 
     def _costs(self, dtype: torch.dtype) -> MemoryCosts:
         """As if every layer had full attention."""
-        text, model = self._config.get_text_config(), self._model
-        hidden, heads = getattr(text, "hidden_size", 4096), getattr(text, "num_attention_heads", 1)
-        keys = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", 0) or hidden // heads)
+        text = self._config.get_text_config()
+        model = self._model
+        hidden = getattr(text, "hidden_size", 4096)
+        heads = getattr(text, "num_attention_heads", 1)
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        head_dim = getattr(text, "head_dim", 0) or hidden // heads
         return MemoryCosts(
-            cached_token=2 * getattr(text, "num_hidden_layers", 32) * keys * dtype.itemsize,
+            cached_token=2 * getattr(text, "num_hidden_layers", 32) * kv_heads * head_dim * dtype.itemsize,
             step_token=(48 * hidden + model.vocabulary) * dtype.itemsize,
             row=row_bytes(model.context_tokens, model.vocabulary, dtype.itemsize),
             reuses_prefixes=False,
@@ -106,33 +117,64 @@ class TransformersModel:
 
 
 @dataclass(slots=True)
-class _Progress:
-    cached_tokens: int = 0
-    cache: dict[str, Any] = field(default_factory=dict)  # as a keyword argument
+class _SequenceCache:
+    """A SequenceCache is transformers' cache of one sequence."""
+
+    tokens: int = 0
+    arguments: dict[str, Any] = field(default_factory=dict)  # the cache, under the name that the network takes it by
 
     @property
-    def takes_chunks(self) -> bool:
+    def allows_chunked_prefill(self) -> bool:
         """Only plain attention is sure to. Mamba, for one, forgets its state when it is given several tokens."""
-        layers = [layer for cache in self.cache.values() for layer in getattr(cache, "layers", [None])]
+        layers = [layer for cache in self.arguments.values() for layer in getattr(cache, "layers", [None])]
         return bool(layers) and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
-class TransformersRunner(SamplingRunner):
+class TransformersRunner:
+    """A TransformersRunner calls the network once for each sequence of a step, and gives the logits to its Sampler."""
+
     slot_bytes = ()  # no kind of its cache can be saved
 
     def __init__(self, network: Any, model: ModelInfo, capacity: Capacity, device: Device) -> None:
-        super().__init__(
-            model.vocabulary,
-            network.dtype,
-            replace(capacity, speculates=False),
-            REFERENCE_KERNELS,
-            device,
-            graphs=False,
-        )
+        self.capacity = replace(capacity, speculates=False)
+        self.asynchronous = device.tuned
+        self.kernels = REFERENCE_KERNELS
+        self.graphs = GraphCache(device, enabled=False)
+        self.sampler = Sampler(model.vocabulary, network.dtype, self.capacity, self.kernels, device, self.graphs)
+        self.logits = self.sampler.logits
         self._network = network
+        self._device = device
         self._trims_logits = "logits_to_keep" in inspect.signature(network.forward).parameters
-        self._scoring: list[torch.Tensor] = []  # the step's logits for the prompt tokens that it scores
-        self._progress: dict[int, _Progress] = {}  # by row
+        self._caches: dict[int, _SequenceCache] = {}  # by row
+        self._prompt_logits: list[Tensor] = []  # of the step, for its prompt logprobs
+
+    def forward(self, plan: StepPlan) -> None:
+        for row in plan.vacated_rows:
+            del self._caches[row]
+        self.sampler.begin_step(plan)
+        for admission in plan.admissions:
+            self._caches[admission.row] = _SequenceCache()
+        for index, work in enumerate(plan.work):
+            self.sampler.sample_rows[index] = work.row if work.samples else -1
+            self.sampler.sample_positions[index] = work.start + work.tokens
+            logits = self._forward_sequence(work)
+            if logits is None:
+                continue
+            self.logits[index] = logits[-1]
+            if work.scored:
+                self._prompt_logits.append(logits[-work.tokens :][: len(work.scored)])
+
+    def sample(self, plan: StepPlan) -> None:
+        prompt_outputs = None
+        if plan.reads_states:
+            logits = torch.cat(self._prompt_logits)
+            self._prompt_logits = []
+            scored = [replace(work, tokens=len(work.scored)) for work in plan.work]
+            prompt_outputs = PromptOutputs(scored, logits, torch.nn.Identity(), self._device)
+        self.sampler.sample(plan, len(plan.work), prompt_outputs, forward_failures={})
+
+    def collect(self) -> StepResult:
+        return self.sampler.collect()
 
     def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
         raise IndexError(kind)
@@ -140,29 +182,25 @@ class TransformersRunner(SamplingRunner):
     def restore(self, kind: int, slots: Sequence[int], contents: Sequence[bytes]) -> None:
         raise IndexError(kind)
 
-    def forward(self, plan: StepPlan) -> None:
-        for row in plan.vacated_rows:
-            del self._progress[row]
-        self._begin(plan)
-        self._progress |= {admission.row: _Progress() for admission in plan.admissions}
-        state, self._sequences = self.rows.state, len(plan.work)
-        for index, work in enumerate(plan.work):
-            progress, end = self._progress[work.row], work.start + work.tokens
-            self._sampled_rows[index], self._places[index] = work.row if work.samples else -1, end
-            if progress.cached_tokens and end - progress.cached_tokens > 1 and not progress.takes_chunks:
-                if not (work.samples or work.scored):
-                    continue
-                progress.cached_tokens, progress.cache = 0, {}  # so the whole prompt runs with its last chunk
-            tokens = state.tokens[work.row, progress.cached_tokens : end].long()
-            trim = {"logits_to_keep": work.tokens if work.scored else 1} if self._trims_logits else {}
-            output = self._network(input_ids=tokens[None], use_cache=True, **progress.cache, **trim)
-            progress.cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
-            progress.cached_tokens = end if progress.cache else 0
-            self.logits[index] = output.logits[0, -1, : self.logits.shape[1]]
-            if work.scored:
-                self._scoring.append(output.logits[0, -work.tokens :, : self.logits.shape[1]][: len(work.scored)])
+    def close(self) -> None:
+        self._device.drop_graphs()
+        vars(self).clear()  # whoever still refers to this runner holds no memory through it
 
-    def _read_out(self, plan: StepPlan) -> Readout:
-        logits, self._scoring = torch.cat(self._scoring), []
-        scoring = [replace(work, tokens=len(work.scored)) for work in plan.work]
-        return Readout(scoring, logits, lambda logits: logits, self._device)
+    def _forward_sequence(self, work: ScheduledTokens) -> Tensor | None:
+        """The logits of at least the last token. None for a prefill chunk that is put off."""
+        cache = self._caches[work.row]
+        end = work.start + work.tokens
+        continues_prefill = cache.tokens > 0 and end - cache.tokens > 1
+        if continues_prefill and not cache.allows_chunked_prefill:
+            if not (work.samples or work.scored):
+                return None
+            cache = self._caches[work.row] = _SequenceCache()  # so the whole prompt runs with its last chunk
+        tokens = self.sampler.rows.state.tokens[work.row, cache.tokens : end].long()
+        options = {}
+        if self._trims_logits:
+            options["logits_to_keep"] = work.tokens if work.scored else 1
+        output = self._network(input_ids=tokens[None], use_cache=True, **cache.arguments, **options)
+        cache.arguments = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        cache.tokens = end if cache.arguments else 0
+        logits: Tensor = output.logits[0, :, : self.logits.shape[1]]
+        return logits

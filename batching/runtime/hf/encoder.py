@@ -1,10 +1,10 @@
-"""Embedding models that transformers runs: BERT and its kin. They have no cache, and compute each input whole."""
+"""Embedding models that transformers runs: BERT and the like. They have no cache, and compute each input whole."""
 
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from batching.errors import ModelError
 from batching.registry.encoder import encoder_size
 from batching.runtime.device import Device
 from batching.runtime.hf.pretrained import copy_out_of_files, load_pretrained
-from batching.runtime.readout import Readout
+from batching.runtime.prompt_outputs import PromptOutputs
 from batching.types.backend import LoadContext
 from batching.types.memory import Capacity
 from batching.types.model import ModelInfo
@@ -28,14 +28,24 @@ log = logging.getLogger(__name__)
 
 
 class EncoderModel:
-    """Making one reads no weight, and raises for a model that cannot load."""
+    """An EncoderModel is an embedding model whose network is transformers' own.
 
-    cache_root, has_host_copy, sleep_obstacle = b"", False, None
+    Making one reads no weight, and raises for a model that cannot load.
+    """
+
+    cache_root = b""
+    has_host_copy = False
+    sleep_obstacle = None
 
     def __init__(self, model: ModelInfo, source: Source, device: Device) -> None:
-        self._model, self._source, self._device = model, source, device
-        size, kind = encoder_size(model, source, device.tuned), source.config.get("model_type")
-        self.weight_bytes, self.costs, self._dtype = size.weight_bytes, size.costs, size.dtype
+        self._model = model
+        self._source = source
+        self._device = device
+        size = encoder_size(model, source, device.tuned)
+        self.weight_bytes = size.weight_bytes
+        self.costs = size.costs
+        self._dtype = size.dtype
+        kind = source.config.get("model_type")
         try:
             self._config = transformers.CONFIG_MAPPING[str(kind)].from_dict(dict(source.config))
             self._loader = transformers.MODEL_MAPPING[type(self._config)]
@@ -48,7 +58,8 @@ class EncoderModel:
         self._network: Any = None
 
     def load(self, context: LoadContext) -> None:
-        source, options = self._source, {"config": self._config, "dtype": getattr(torch, self._dtype)}
+        source = self._source
+        options = {"config": self._config, "dtype": getattr(torch, self._dtype)}
         context.report("Loading weights", 0, 1)
         if isinstance(source, GgufSource):
             tensors = _dequantized(source, options["dtype"])
@@ -85,16 +96,28 @@ def _dequantized(source: GgufSource, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: torch.atleast_2d(each) if "token_type" in name else each for name, each in tensors.items()}
 
 
+class _InFlightStep(NamedTuple):
+    """An InFlightStep has been launched. Its outputs may be read once its `end` event has been waited for."""
+
+    sequences: int
+    outputs: PromptOutputs
+    start: Any
+    end: Any
+
+
 class EncoderRunner:
+    """An EncoderRunner computes the embeddings of a step's inputs. It samples nothing, and so has no Sampler."""
+
     slot_bytes = ()
 
     def __init__(self, network: Any, capacity: Capacity, device: Device) -> None:
         # The scheduler keeps a place for the token that ends a request, which here takes no position.
         self.capacity = replace(capacity, context_tokens=capacity.context_tokens + 1)
         self.asynchronous = device.tuned
-        self._network, self._device = network, device
+        self._network = network
+        self._device = device
         self._prompts: dict[int, tuple[int, ...]] = {}  # by row; a prompt may be admitted a step before it runs
-        self._in_flight: deque[tuple[int, Readout, tuple[Any, Any]]] = deque()
+        self._in_flight: deque[_InFlightStep] = deque()
 
     def save(self, kind: int, slots: Sequence[int]) -> list[bytes]:
         raise IndexError(kind)
@@ -103,22 +126,24 @@ class EncoderRunner:
         raise IndexError(kind)
 
     def forward(self, plan: StepPlan) -> None:
-        began = self._device.mark()
+        start = self._device.mark()
         self._prompts |= {admission.row: admission.tokens for admission in plan.admissions}
-        prompts, states = [self._prompts[work.row] for work in plan.work], dict[int, Tensor]()
+        prompts = [self._prompts[work.row] for work in plan.work]
+        states: dict[int, Tensor] = {}
         for batch in _batches(prompts, self.capacity.step_tokens):
             states.update(zip(batch, self._encode([prompts[index] for index in batch]), strict=True))
         packed = torch.cat([states[index][: len(prompt)] for index, prompt in enumerate(prompts)])
-        readout = Readout(plan.work, packed, torch.nn.Identity(), self._device)
-        self._in_flight.append((len(prompts), readout, (began, self._device.mark())))
+        outputs = PromptOutputs(plan.work, packed, torch.nn.Identity(), self._device)
+        self._in_flight.append(_InFlightStep(len(prompts), outputs, start, self._device.mark()))
 
     def sample(self, plan: StepPlan) -> None:
         """Token 0 ends every request."""
 
     def collect(self) -> StepResult:
-        count, readout, marks = self._in_flight.popleft()
-        elapsed_s = self._device.wait_between(*marks)
-        return StepResult(((0,),) * count, {}, elapsed_s, *readout.read())
+        step = self._in_flight.popleft()
+        elapsed_s = self._device.wait_between(step.start, step.end)
+        tokens = ((0,),) * step.sequences
+        return StepResult(tokens, {}, elapsed_s, step.outputs.read_logprobs(), step.outputs.read_embeddings())
 
     def close(self) -> None:
         self._network = None
@@ -127,18 +152,26 @@ class EncoderRunner:
         """[prompts, tokens of the first and longest, hidden]"""
         padded = np.zeros((2, len(prompts), len(prompts[0])), np.int64)
         for row, prompt in enumerate(prompts):
-            padded[0, row, : len(prompt)], padded[1, row, : len(prompt)] = prompt, 1
-        tokens, mask = self._device.stage(padded).to(self._device.torch, non_blocking=True)
+            padded[0, row, : len(prompt)] = prompt
+            padded[1, row, : len(prompt)] = 1
+        tokens, mask = self._device.upload(padded)
         states: Tensor = self._network(input_ids=tokens, attention_mask=mask).last_hidden_state
         return states
 
 
 def _batches(prompts: list[tuple[int, ...]], most_tokens: int) -> Iterator[list[int]]:
     """Indices, longest first. With its padding, no batch is larger than a step or twice its own tokens."""
-    order = deque(sorted(range(len(prompts)), key=lambda index: -len(prompts[index])))
-    while order:
-        batch, longest, tokens = list[int](), len(prompts[order[0]]), 0
-        while order and (len(batch) + 1) * longest <= min(most_tokens, 2 * (tokens + len(prompts[order[0]]))):
-            batch.append(order.popleft())
-            tokens += len(prompts[batch[-1]])
+    batch: list[int] = []
+    tokens = 0
+    for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
+        length = len(prompts[index])
+        if batch:
+            padded_tokens = (len(batch) + 1) * len(prompts[batch[0]])
+            if padded_tokens > min(most_tokens, 2 * (tokens + length)):
+                yield batch
+                batch = []
+                tokens = 0
+        batch.append(index)
+        tokens += length
+    if batch:
         yield batch

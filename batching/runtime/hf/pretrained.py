@@ -1,4 +1,4 @@
-"""Has transformers load a network."""
+"""Loads a network with transformers' `from_pretrained`."""
 
 import threading
 from typing import Any

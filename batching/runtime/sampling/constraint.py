@@ -1,4 +1,4 @@
-"""Follows one reply under its Guide, on the host. A set of tokens is an int, with a bit for each."""
+"""Constrained decoding of one reply, on the host. A set of tokens is an int, with a bit for each."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,126 +13,152 @@ from batching.types.step import NO_TOKEN
 
 
 class ConstraintState:
-    def __init__(self, request: Request, constraint: Constraint) -> None:
-        self._min_tokens, self._stops = constraint.min_tokens, request.end_tokens
-        self._thinking = constraint.thinking or ReasoningMarkers((), ())
-        self._all = (1 << request.model.vocabulary) - 1
-        self._samplable = self._all & ~_bits(request.model.suppressed_tokens)  # the sampler drops the others
-        self._ends = _bits(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
-        self._never = _bits(run[0] for run in constraint.banned if len(run) == 1)
-        if constraint.allowed:
-            self._never |= ~_bits(constraint.allowed)
-        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for run in constraint.banned:
-            if len(run) > 1:
-                self._banned_after[run[:-1]].append(run[-1])
-        self._ban_lengths = set(map(len, self._banned_after))
+    """A ConstraintState follows a reply token by token, and says which tokens its Constraint allows next.
 
+    It enforces a grammar, bans, a least length and a reasoning budget. The grammar starts after any reasoning.
+    """
+
+    def __init__(self, request: Request, constraint: Constraint) -> None:
+        self._min_tokens = constraint.min_tokens
+        self._stop_tokens = request.end_tokens
+        self._reasoning = constraint.thinking or ReasoningMarkers((), ())
         self._grammar = cast(Grammar | None, constraint.grammar)
-        self._matcher = self._new_matcher()  # None too while the reply can only be the optional run
+
+        self._all = (1 << request.model.vocabulary) - 1
+        self._samplable = self._all & ~_bitmask(request.model.suppressed_tokens)  # the sampler drops the others
+        self._eos = _bitmask(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
+        self._always_banned = _bitmask(banned[0] for banned in constraint.banned if len(banned) == 1)
+        if constraint.allowed:
+            self._always_banned |= ~_bitmask(constraint.allowed)
+        self._banned_after: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for banned in constraint.banned:
+            if len(banned) > 1:
+                self._banned_after[banned[:-1]].append(banned[-1])
+        self._ban_prefix_lengths = set(map(len, self._banned_after))
+
         self._reply: list[int] = []
         self._ended = False
-        # What is left of a run that may come ahead of the grammar: a thought's opening, or the blank line after one.
-        self._optional = self._thinking.opening
-        self._may_think = bool(self._optional)
-        self._thought_start = 0 if constraint.thinking and not self._optional else None
+        self._matcher = self._new_matcher()  # None too while the reply can only be the optional prefix
+        # What is left of a prefix that may come ahead of the grammar: reasoning's opening, or the blank line after it.
+        self._optional_prefix = self._reasoning.opening
+        self._may_open_reasoning = bool(self._optional_prefix)
+        prompt_opened_reasoning = constraint.thinking and not self._optional_prefix
+        self._reasoning_start = 0 if prompt_opened_reasoning else None  # in the reply, while it is reasoning
 
     @property
     def needs_tokens(self) -> bool:
-        """Whether `allowed` depends on what `take` has been given. Once false, it stays so."""
-        return not self._ended and bool(
-            self._grammar or self._ban_lengths or self._may_think or self._thought_start is not None
-        )
+        """Whether `allowed_tokens` depends on what `advance` has been given. Once false, it stays so."""
+        if self._ended:
+            return False
+        tracks_reasoning = self._may_open_reasoning or self._reasoning_start is not None
+        return bool(self._grammar or self._ban_prefix_lengths or tracks_reasoning)
 
-    def mere_opening(self) -> int | None:
-        """The token that may start the reply only because it starts a thought."""
-        if self._matcher and self._may_think and not self._reply:
-            return None if self._matcher.validate_tokens([self._optional[0]]) else self._optional[0]
+    def reasoning_only_token(self) -> int | None:
+        """The token that may start the reply only because it opens reasoning."""
+        if self._matcher and self._may_open_reasoning and not self._reply:
+            token = self._optional_prefix[0]
+            return None if self._matcher.validate_tokens([token]) else token
         return None
 
-    def take(self, token: int) -> None:
+    def advance(self, token: int) -> None:
         self._reply.append(token)
-        self._ended = self._ended or token == NO_TOKEN or token in self._stops
+        if token == NO_TOKEN or token in self._stop_tokens:
+            self._ended = True
         if self._ended:
             return
-        if self._thought_start is not None:
-            if _spells(self._thought_ending(self._thought_start), self._thinking.closing):
-                self._thought_start = None
-                self._optional = tuple(self._grammar.vocabulary.tokens.tokenize_str("\n\n")) if self._grammar else ()
-        elif self._optional:
-            self._take_optional(token)
-        elif self._matcher and self._ends >> token & 1:
+        if self._reasoning_start is not None:
+            self._advance_reasoning(self._reasoning_start)
+        elif self._optional_prefix:
+            self._advance_optional_prefix(token)
+        elif self._matcher and self._eos >> token & 1:
             self._matcher.try_consume_tokens([token])
         elif self._matcher:
             self._matcher.consume_token(token)
 
-    def allowed(self, replied_tokens: int) -> int | None:
+    def allowed_tokens(self, reply_length: int) -> int | None:
         """The tokens that may come next, or None for all. Raises if there are none."""
         if self._ended:  # this step is discarded
             return None
-        forced = self._forced()
-        allowed = self._unbanned(replied_tokens) if forced is None else 1 << forced
-        opening = self.mere_opening()  # a thought would only put off the lack of a token
-        if not allowed & self._samplable & ~_bits(() if opening is None else (opening,)):
+        forced = self._forced_token()
+        allowed = self._unbanned_tokens(reply_length) if forced is None else 1 << forced
+        useful = allowed & self._samplable
+        opener = self.reasoning_only_token()
+        if opener is not None:  # reasoning would only put off the lack of a token
+            useful &= ~(1 << opener)
+        if not useful:
             raise InvalidRequest("The reply cannot go on: its format and its bans leave no token.")
         return None if allowed == self._all else allowed
 
-    def _unbanned(self, replied_tokens: int) -> int:
-        fitting = self._fitting()
-        banned = self._never | (self._ends if replied_tokens < self._min_tokens else 0)
-        for length in self._ban_lengths:
-            banned |= _bits(self._banned_after.get(tuple(self._reply[-length:]), ()))
-        allowed = fitting & ~banned if banned else fitting
+    def _unbanned_tokens(self, reply_length: int) -> int:
+        grammatical = self._grammar_tokens()
+        banned = self._always_banned
+        if reply_length < self._min_tokens:
+            banned |= self._eos
+        for length in self._ban_prefix_lengths:
+            banned |= _bitmask(self._banned_after.get(tuple(self._reply[-length:]), ()))
+        allowed = grammatical & ~banned if banned else grammatical
         # A grammar that is complete ends the reply, whatever else forbids that.
-        return allowed if allowed & self._samplable else fitting & self._ends
+        return allowed if allowed & self._samplable else grammatical & self._eos
 
-    def _fitting(self) -> int:
+    def _grammar_tokens(self) -> int:
         if not self._grammar:
             return self._all
-        if self._thought_start is not None:
-            return self._all & ~self._ends
-        fitting = _bits(self._optional[:1])
+        if self._reasoning_start is not None:
+            return self._all & ~self._eos
+        allowed = _bitmask(self._optional_prefix[:1])
         if self._matcher:
-            mask, end = int.from_bytes(self._matcher.compute_bitmask(), "little"), self._grammar.vocabulary.size
+            mask = int.from_bytes(self._matcher.compute_bitmask(), "little")
             if self._matcher.is_error():
                 raise InvalidRequest(f"The reply's format cannot be enforced: {self._matcher.get_error()[:500]}")
-            fitting |= (mask ^ 1 << end) | self._ends if mask >> end else mask
-        return fitting & self._all
+            grammar_eos = self._grammar.vocabulary.size  # one past the real tokens; it stands for any of the request's
+            if mask >> grammar_eos:
+                mask = (mask ^ 1 << grammar_eos) | self._eos
+            allowed |= mask
+        return allowed & self._all
 
-    def _forced(self) -> int | None:
-        """The next token of the closing, once the thought has spent its budget."""
-        start, budget, closing = self._thought_start, self._thinking.budget_tokens, self._thinking.closing
+    def _forced_token(self) -> int | None:
+        """The next token of the closing marker, once reasoning has spent its budget."""
+        start = self._reasoning_start
+        budget = self._reasoning.budget_tokens
         if start is None or budget is None or len(self._reply) - start < budget:
             return None
-        ending = tuple(self._thought_ending(start))
-        return closing[max((done for done in range(1, len(closing)) if ending[-done:] == closing[:done]), default=0)]
+        closing = self._reasoning.closing
+        tail = tuple(self._reasoning_tail(start))
+        written = max((count for count in range(1, len(closing)) if tail[-count:] == closing[:count]), default=0)
+        return closing[written]
 
-    def _take_optional(self, token: int) -> None:
-        # Until the run is complete or left, its tokens may as well be the grammar's first.
+    def _advance_reasoning(self, start: int) -> None:
+        if _is_marker(self._reasoning_tail(start), self._reasoning.closing):
+            self._reasoning_start = None
+            self._optional_prefix = tuple(self._grammar.vocabulary.tokens.tokenize_str("\n\n")) if self._grammar else ()
+
+    def _advance_optional_prefix(self, token: int) -> None:
+        # Until the prefix is complete or left, its tokens may as well be the grammar's first.
         if self._matcher and not self._matcher.try_consume_tokens([token]):
             self._matcher = None
-        opens = self._may_think and _spells(self._reply, self._thinking.opening)
-        if opens or self._optional == (token,):
-            self._thought_start = len(self._reply) if opens else None
+        opens_reasoning = self._may_open_reasoning and _is_marker(self._reply, self._reasoning.opening)
+        if opens_reasoning or self._optional_prefix == (token,):
+            self._reasoning_start = len(self._reply) if opens_reasoning else None
             self._matcher = self._new_matcher()
-        self._optional = self._optional[1:] if token == self._optional[0] else ()
-        self._may_think = self._may_think and bool(self._optional)
+        self._optional_prefix = self._optional_prefix[1:] if token == self._optional_prefix[0] else ()
+        if not self._optional_prefix:
+            self._may_open_reasoning = False
 
-    def _thought_ending(self, start: int) -> list[int]:
-        """As many of its last tokens as the closing has."""
-        return self._reply[max(start, len(self._reply) - len(self._thinking.closing)) :]
+    def _reasoning_tail(self, start: int) -> list[int]:
+        """As many of its last tokens as the closing marker has."""
+        return self._reply[max(start, len(self._reply) - len(self._reasoning.closing)) :]
 
     def _new_matcher(self) -> LLMatcher | None:
         return self._grammar.matcher.deep_copy() if self._grammar else None
 
 
-def _spells(tokens: list[int], tag: tuple[int, ...]) -> bool:
-    """A tag that is ordinary text takes several tokens, and the last of them merges with the newline after it."""
-    sure = len(tag) - (len(tag) > 2)
-    return len(tokens) == len(tag) and tuple(tokens[:sure]) == tag[:sure]
+def _is_marker(tokens: list[int], marker: tuple[int, ...]) -> bool:
+    """A marker that is ordinary text takes several tokens, and the last of them merges with the newline after it."""
+    compared = len(marker) - 1 if len(marker) > 2 else len(marker)
+    return len(tokens) == len(marker) and tuple(tokens[:compared]) == marker[:compared]
 
 
-def _bits(tokens: Iterable[int]) -> int:
+def _bitmask(tokens: Iterable[int]) -> int:
     """Adding up shifted ones would take the square of the time, on the device thread."""
     tokens = set(tokens)
     packed = bytearray(max(tokens, default=0) // 8 + 1)

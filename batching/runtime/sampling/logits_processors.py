@@ -1,22 +1,20 @@
-"""Changes the logits of the rows that have a guide or a rare sampler, just before the sampler's kernel reads them."""
+"""Changes the logits of the sequences that have a constraint or an extra sampler, just before the sampling kernel."""
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from batching.errors import BatchingError, InvalidRequest, ModelError, is_out_of_memory
 from batching.ops.reference.sampling import SamplerState
 from batching.runtime.device import Device
 from batching.runtime.sampling.constraint import ConstraintState
-from batching.runtime.sampling.extra_samplers import Cuts, dropped, penalize
+from batching.runtime.sampling.extra_samplers import Truncation, apply_penalties, truncation_mask
 from batching.types.request import Request
 from batching.types.step import Admission, StepPlan
 
@@ -26,15 +24,18 @@ _ROWS_PER_SORT = 8  # a row takes about 60 bytes for each token of the vocabular
 
 
 @dataclass(slots=True)
-class _Row:
+class _SequenceState:
+    """A SequenceState is what the logits processors keep of one running sequence."""
+
     request: Request
+    row: int
     length: int  # as the device will have it after the last step that was launched
-    follower: ConstraintState | None = None
-    breakers: Tensor | None = None  # set if it has a rare sampler
+    constraint: ConstraintState | None = None
+    dry_breakers: Tensor | None = None  # a flag for each token id; set if it has any extra sampler
     failure: BatchingError | None = None
 
     @contextmanager
-    def guarded(self) -> Iterator[None]:
+    def catching_failures(self) -> Iterator[None]:
         """What goes wrong in one request's own code ends that request, and not the step."""
         try:
             yield
@@ -46,116 +47,151 @@ class _Row:
             log.exception("A request's sampler or grammar failed.")
             self.failure = ModelError(f"This request's sampler or grammar failed: {type(error).__name__}: {error}")
         if self.failure:
-            self.follower = self.breakers = None
+            self.constraint = None
+            self.dry_breakers = None
+
+
+_Sequences = dict[int, _SequenceState]  # by the index in the step's plan, which is also the row of the logits
 
 
 @dataclass(slots=True)
-class Steered:
-    """What was done to a step, by index of the Work."""
+class ProcessedStep:
+    """A ProcessedStep is what the logits processors leave to be done after sampling, by the index in the plan."""
 
-    followers: dict[int, _Row] = field(default_factory=dict)  # those that wait for its tokens
+    awaiting_tokens: _Sequences = field(default_factory=dict)  # whose constraints need the sampled token
     failures: dict[int, BatchingError] = field(default_factory=dict)
-    own_logits: dict[int, Tensor] = field(default_factory=dict)
+    raw_logits: dict[int, Tensor] = field(default_factory=dict)
 
-    def restore(self, logits: Tensor) -> None:
+    def restore_logits(self, logits: Tensor) -> None:
         """Logprobs are the model's own."""
-        while self.own_logits:
-            index, own = self.own_logits.popitem()
-            logits[index] = own
+        while self.raw_logits:
+            index, raw = self.raw_logits.popitem()
+            logits[index] = raw
 
-    def follow(self, tokens: Sequence[int]) -> None:
-        while self.followers:
-            index, row = self.followers.popitem()
-            if row.follower:
-                with row.guarded():
-                    row.follower.take(tokens[index])
+    def advance_constraints(self, sampled: Sequence[int]) -> None:
+        while self.awaiting_tokens:
+            index, sequence = self.awaiting_tokens.popitem()
+            if sequence.constraint:
+                with sequence.catching_failures():
+                    sequence.constraint.advance(sampled[index])
 
 
 class LogitsProcessors:
+    """LogitsProcessors apply what the sampling kernel lacks: extra penalties, constraints, then extra truncation."""
+
     def __init__(self, logits: Tensor, state: SamplerState, device: Device) -> None:
-        self._logits, self._state, self._device = logits, state, device
-        self._rows: dict[int, _Row] = {}
+        self._logits = logits
+        self._state = state
+        self._device = device
+        self._by_row: dict[int, _SequenceState] = {}
         bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
-        self._offsets_of_byte = torch.where(bits > 0, 0, -math.inf).to(logits)
+        self._bias_of_mask_byte = torch.where(bits > 0, 0, -math.inf).to(logits)
 
-    def apply(self, plan: StepPlan, catch_up: Callable[[], None]) -> Steered:
-        """`catch_up` waits for the steps in flight, and has them `follow` their tokens."""
-        self._seat(plan)
-        work, steered, rows = plan.work, Steered(), dict[int, _Row]()
-        for index, each in enumerate(work if self._rows else ()):
-            if row := self._rows.get(each.row):
-                row.length = each.start + each.tokens
-                if each.samples:
-                    rows[index] = row
-                    if each.top_logprobs is not None:
-                        steered.own_logits[index] = self._logits[index].clone()
-                    if row.breakers is not None:
-                        tokens = self._state.tokens[each.row, : row.length]
-                        with row.guarded():
-                            penalize(self._logits[index], tokens, row.request.sampling, row.breakers)
-        if any(row.follower and row.follower.needs_tokens for row in rows.values()):
-            catch_up()
-        self._mask(rows, steered)
-        cut = {}
-        for index, row in rows.items():
-            if row.request.sampling.has_extra_truncation and not row.failure:
-                with row.guarded():
-                    cut[index, work[index].row] = Cuts.at(row.request.sampling, row.request.seed, row.length)
-            if row.failure:
-                self._logits[index], steered.failures[index] = -math.inf, row.failure  # the kernel samples NO_TOKEN
-        for start in range(0, len(cut), _ROWS_PER_SORT):
-            self._cut(*zip(*list(cut.items())[start : start + _ROWS_PER_SORT], strict=True))
-        return steered
+    def apply(self, plan: StepPlan, advance_constraints: Callable[[], None]) -> ProcessedStep:
+        """`advance_constraints` waits for the steps in flight, and gives their tokens to the constraints."""
+        self._update_rows(plan)
+        processed = ProcessedStep()
+        if not self._by_row:
+            return processed
 
-    def _seat(self, plan: StepPlan) -> None:
-        for number in (*plan.vacated_rows, *(admission.row for admission in plan.admissions)):
-            self._rows.pop(number, None)
+        sequences: _Sequences = {}
+        for index, work in enumerate(plan.work):
+            sequence = self._by_row.get(work.row)
+            if sequence and work.samples:
+                sequence.length = work.start + work.tokens
+                sequences[index] = sequence
+                if work.top_logprobs is not None:
+                    processed.raw_logits[index] = self._logits[index].clone()
+
+        self._apply_penalties(sequences)
+        if any(sequence.constraint and sequence.constraint.needs_tokens for sequence in sequences.values()):
+            advance_constraints()
+        self._apply_constraints(sequences, processed)
+        self._apply_truncation(sequences)
+        for index, sequence in sequences.items():
+            if sequence.failure:
+                self._logits[index] = -math.inf  # so the kernel samples NO_TOKEN
+                processed.failures[index] = sequence.failure
+        return processed
+
+    def _update_rows(self, plan: StepPlan) -> None:
+        for row in plan.vacated_rows:
+            self._by_row.pop(row, None)
         for admission in plan.admissions:
+            self._by_row.pop(admission.row, None)
             if admission.request.constraint or admission.request.sampling.needs_extra_samplers:
-                row = self._rows[admission.row] = _Row(admission.request, admission.computed_tokens)
-                with row.guarded():
-                    self._admit(row, admission)
+                self._admit(admission)
 
-    def _admit(self, row: _Row, admission: Admission) -> None:
+    def _admit(self, admission: Admission) -> None:
         request = admission.request
-        if request.constraint:
-            row.follower = ConstraintState(request, request.constraint)
-            for token in admission.tokens[len(request.prompt) :]:
-                row.follower.take(token)
-        if request.sampling.needs_extra_samplers:
-            flags = np.zeros(self._logits.shape[1], bool)
-            flags[[token for token in request.dry_breakers if token < len(flags)]] = True
-            row.breakers = self._upload(flags)
+        sequence = _SequenceState(request, admission.row, admission.computed_tokens)
+        self._by_row[admission.row] = sequence
+        with sequence.catching_failures():
+            if request.constraint:
+                sequence.constraint = ConstraintState(request, request.constraint)
+                for token in admission.tokens[len(request.prompt) :]:
+                    sequence.constraint.advance(token)
+            if request.sampling.needs_extra_samplers:
+                flags = np.zeros(self._logits.shape[1], bool)
+                flags[[token for token in request.dry_breakers if token < len(flags)]] = True
+                sequence.dry_breakers = self._device.upload(flags)
 
-    def _mask(self, rows: dict[int, _Row], steered: Steered) -> None:
-        """The masks take one copy and two launches, however many rows there are."""
-        vocabulary, masks = self._logits.shape[1], dict[int, bytes]()
-        for index, row in rows.items():
-            if not row.follower:
+    def _apply_penalties(self, sequences: _Sequences) -> None:
+        for index, sequence in sequences.items():
+            if sequence.dry_breakers is not None:
+                tokens = self._state.tokens[sequence.row, : sequence.length]
+                with sequence.catching_failures():
+                    apply_penalties(self._logits[index], tokens, sequence.request.sampling, sequence.dry_breakers)
+
+    def _apply_constraints(self, sequences: _Sequences, processed: ProcessedStep) -> None:
+        mask_bytes = -(-self._logits.shape[1] // 8)
+        bitmasks: dict[int, bytes] = {}
+        for index, sequence in sequences.items():
+            constraint = sequence.constraint
+            if not constraint:
                 continue
-            if row.follower.needs_tokens:
-                steered.followers[index] = row
-            with row.guarded():
-                if (allowed := row.follower.allowed(row.length - len(row.request.prompt))) is not None:
-                    masks[index] = allowed.to_bytes(-(-vocabulary // 8), "little")
-                if (opening := row.follower.mere_opening()) is not None:
-                    # Or a model that likes none of the format's first tokens would be pushed into a thought.
-                    logits = self._logits[index]
-                    if suppressed := row.request.model.suppressed_tokens:
-                        logits.index_fill_(0, self._upload(np.array(list(suppressed))), -math.inf)
-                    logits[opening].masked_fill_(logits[opening] < logits.max(), -math.inf)
-        if count := len(masks):
-            bits = np.frombuffer(b"".join(masks.values()), np.uint8)
-            sent = self._upload(np.concatenate((list(masks), bits), dtype=np.int32))
-            offsets = self._offsets_of_byte.index_select(0, sent[count:]).view(count, -1)
-            self._logits.index_add_(0, sent[:count], offsets[:, :vocabulary])
+            if constraint.needs_tokens:
+                processed.awaiting_tokens[index] = sequence
+            with sequence.catching_failures():
+                allowed = constraint.allowed_tokens(sequence.length - len(sequence.request.prompt))
+                if allowed is not None:
+                    bitmasks[index] = allowed.to_bytes(mask_bytes, "little")
+                opener = constraint.reasoning_only_token()
+                if opener is not None:
+                    # Or a model that likes none of the format's first tokens would be pushed into reasoning.
+                    self._ban_unless_likeliest(self._logits[index], opener, sequence.request)
+        if bitmasks:
+            self._apply_bitmasks(bitmasks)
 
-    def _cut(self, places: Sequence[tuple[int, int]], cuts: Sequence[Cuts]) -> None:
-        """`places` pair the index of a Work with its row."""
-        indices, rows = self._upload(np.array(places)).T
-        logits, typical = self._logits[indices], any(each.typical_p < 1 for each in cuts)
-        gone = dropped(logits + self._state.offsets[rows], self._upload(np.array(cuts, np.float32)), typical)
-        self._logits[indices] = logits.masked_fill_(gone, -math.inf)
+    def _ban_unless_likeliest(self, logits: Tensor, token: int, request: Request) -> None:
+        if suppressed := request.model.suppressed_tokens:
+            logits.index_fill_(0, self._device.upload(np.array(list(suppressed))), -math.inf)
+        logits[token].masked_fill_(logits[token] < logits.max(), -math.inf)
 
-    def _upload(self, array: NDArray[Any]) -> Tensor:
-        return self._device.stage(array).to(self._device.torch, non_blocking=True)
+    def _apply_bitmasks(self, bitmasks: dict[int, bytes]) -> None:
+        """This takes one copy and two launches, however many rows there are."""
+        count = len(bitmasks)
+        mask_bytes = np.frombuffer(b"".join(bitmasks.values()), np.uint8)
+        uploaded = self._device.upload(np.concatenate((list(bitmasks), mask_bytes), dtype=np.int32))
+        biases = self._bias_of_mask_byte.index_select(0, uploaded[count:]).view(count, -1)
+        self._logits.index_add_(0, uploaded[:count], biases[:, : self._logits.shape[1]])
+
+    def _apply_truncation(self, sequences: _Sequences) -> None:
+        truncations: dict[int, Truncation] = {}
+        for index, sequence in sequences.items():
+            request = sequence.request
+            if request.sampling.has_extra_truncation and not sequence.failure:
+                with sequence.catching_failures():
+                    truncations[index] = Truncation.at(request.sampling, request.seed, sequence.length)
+        indices = list(truncations)
+        for start in range(0, len(indices), _ROWS_PER_SORT):
+            group = indices[start : start + _ROWS_PER_SORT]
+            self._truncate(group, [sequences[index].row for index in group], [truncations[index] for index in group])
+
+    def _truncate(self, indices: list[int], rows: list[int], truncations: list[Truncation]) -> None:
+        device_indices, device_rows = self._device.upload(np.array([indices, rows]))
+        parameters = self._device.upload(np.array(truncations, np.float32))
+        has_typical_p = any(truncation.typical_p < 1 for truncation in truncations)
+        logits = self._logits[device_indices]
+        removed = truncation_mask(logits + self._state.offsets[device_rows], parameters, has_typical_p)
+        self._logits[device_indices] = logits.masked_fill_(removed, -math.inf)

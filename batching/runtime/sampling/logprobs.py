@@ -10,35 +10,47 @@ from batching.runtime.device import Device
 from batching.types.request import Logprobs
 from batching.types.step import ScheduledTokens
 
-
-class Scores:
-    """Making one launches its work, and `read` may follow once the step has been waited for."""
-
-    def __init__(self, logits: Tensor, chosen: Tensor, alternatives: int, device: Device) -> None:
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32).clamp_(min=-9999)  # JSON has no infinity
-        top = logprobs.topk(min(alternatives, logits.shape[1]))
-        own = logprobs.gather(1, chosen[:, None].long().clamp(min=0))
-        likelier = (logprobs > own).sum(dim=1, dtype=torch.int32)
-        self._fetched = [device.fetch(each) for each in (own, top.indices, top.values, likelier)]
-
-    def read(self) -> list[Logprobs]:
-        rows = zip(*(each.tolist() for each in self._fetched), strict=True)
-        return [
-            Logprobs(chosen, tuple(zip(tokens, values, strict=True)), likelier + 1)
-            for (chosen,), tokens, values, likelier in rows
-        ]
+_LOWEST_LOGPROB = -9999  # JSON has no infinity
 
 
 class PendingLogprobs:
-    """Of the tokens that a step has sampled."""
+    """PendingLogprobs score one token for each row of logits, beside the likeliest alternatives.
 
-    def __init__(self, work: Sequence[ScheduledTokens], logits: Tensor, sampled: Tensor, device: Device) -> None:
-        self._wanted = {index: each.top_logprobs for index, each in enumerate(work) if each.top_logprobs is not None}
-        if self._wanted:
-            rows = device.stage(np.array(list(self._wanted))).to(device.torch, non_blocking=True)
-            self._scores = Scores(logits[rows], sampled[rows], max(self._wanted.values()), device)
+    Making them launches the work. They may be read once the step has been waited for.
+    """
+
+    def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int, device: Device) -> None:
+        logprobs = logits.log_softmax(dim=1, dtype=torch.float32).clamp_(min=_LOWEST_LOGPROB)
+        top = logprobs.topk(min(alternatives, logits.shape[1]))
+        chosen = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
+        likelier_counts = (logprobs > chosen).sum(dim=1, dtype=torch.int32)
+        self._columns = [device.fetch(column) for column in (chosen, top.indices, top.values, likelier_counts)]
+
+    def read(self) -> list[Logprobs]:
+        columns = [column.tolist() for column in self._columns]
+        return [
+            Logprobs(chosen, tuple(zip(top_tokens, top_logprobs, strict=True)), likelier_count + 1)
+            for (chosen,), top_tokens, top_logprobs, likelier_count in zip(*columns, strict=True)
+        ]
+
+
+class SampledLogprobs:
+    """SampledLogprobs are the pending logprobs of a step's sampled tokens, for the sequences that ask for them."""
+
+    def __init__(self, scheduled: Sequence[ScheduledTokens], logits: Tensor, sampled: Tensor, device: Device) -> None:
+        self._alternatives = {
+            index: work.top_logprobs for index, work in enumerate(scheduled) if work.top_logprobs is not None
+        }
+        self._pending: PendingLogprobs | None = None
+        if self._alternatives:
+            indices = device.upload(np.array(list(self._alternatives)))
+            self._pending = PendingLogprobs(logits[indices], sampled[indices], max(self._alternatives.values()), device)
 
     def read(self) -> dict[int, Logprobs]:
-        """By index of the Work."""
-        rows = zip(self._wanted.items(), self._scores.read() if self._wanted else (), strict=True)
-        return {index: Logprobs(each.chosen, each.top[:count], each.rank) for (index, count), each in rows}
+        """By the index in the step's plan."""
+        if not self._pending:
+            return {}
+        return {
+            index: Logprobs(logprobs.chosen, logprobs.top[:count], logprobs.rank)
+            for (index, count), logprobs in zip(self._alternatives.items(), self._pending.read(), strict=True)
+        }

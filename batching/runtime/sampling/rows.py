@@ -1,4 +1,4 @@
-"""The sampler's state for each running sequence. Its buffers never move, so graphs can refer to them."""
+"""The sampler's state for each running sequence: its tokens, sampling parameters, seed and penalties."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ from batching.types.step import Admission
 
 
 class Rows:
+    """Rows hold each sequence's sampling state on the device. They never move, so graphs can refer to them."""
+
     def __init__(self, capacity: Capacity, vocabulary: int, device: Device) -> None:
         self._device = device
         rows = capacity.rows + 1  # the last is for padding
@@ -28,28 +30,41 @@ class Rows:
             )
 
     def admit(self, admission: Admission) -> None:
-        state, row, request = self.state, admission.row, admission.request
-        tokens, vocabulary = np.array(admission.tokens, np.int32), state.seen.shape[1]
+        state = self.state
+        row = admission.row
+        request = admission.request
+        tokens = np.array(admission.tokens, np.int32)
         suppressed = list(request.model.suppressed_tokens) if request.model else []
-        controls = _controls(request.sampling, vocabulary, suppresses=bool(suppressed))
+        controls = _controls(request.sampling, state.seen.shape[1], suppresses=bool(suppressed))
         self._write(state.tokens[row], tokens)
         self._write(state.controls[row], np.array(controls, np.float32))
         self._write(state.seeds[row], np.array([request.seed], np.uint64).view(np.int32))
         if controls.adjusted:
-            replied, counts = np.unique(tokens[len(request.prompt) :], return_counts=True)
-            offsets, seen = np.zeros(vocabulary, np.float32), np.zeros(vocabulary, np.int8)
-            offsets[list(request.sampling.logit_bias)] = list(request.sampling.logit_bias.values())
-            offsets[replied] -= controls.presence + controls.frequency * counts
-            offsets[suppressed] = -np.inf
-            seen[tokens], seen[replied] = IN_PROMPT, IN_REPLY
-            self._write(state.offsets[row], offsets)
-            self._write(state.seen[row], seen)
+            self._write_penalties(admission, tokens, suppressed)
+
+    def _write_penalties(self, admission: Admission, tokens: NDArray[np.int32], suppressed: list[int]) -> None:
+        """After a preemption, `tokens` include the reply so far."""
+        sampling = admission.request.sampling
+        vocabulary = self.state.seen.shape[1]
+        replied, counts = np.unique(tokens[len(admission.request.prompt) :], return_counts=True)
+
+        offsets = np.zeros(vocabulary, np.float32)
+        offsets[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        offsets[replied] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        offsets[suppressed] = -np.inf
+        self._write(self.state.offsets[admission.row], offsets)
+
+        seen = np.zeros(vocabulary, np.int8)
+        seen[tokens] = IN_PROMPT
+        seen[replied] = IN_REPLY
+        self._write(self.state.seen[admission.row], seen)
 
     def _write(self, target: Tensor, values: NDArray[Any]) -> None:
         target[: len(values)].copy_(self._device.stage(values), non_blocking=True)
 
 
 def _controls(sampling: Sampling, vocabulary: int, suppresses: bool) -> Controls:
+    """The kernel leaves out what the logits processors do for this sequence."""
     controls = Controls(
         temperature=0 if sampling.is_greedy else sampling.temperature,
         top_k=sampling.top_k if 0 < sampling.top_k < vocabulary else 0,

@@ -1,7 +1,7 @@
-"""The half of a runner that comes after the logits."""
+"""The part of a step that comes after the logits."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,106 +10,123 @@ import torch
 from torch import Tensor
 
 from batching.errors import BatchingError
+from batching.layers.forward import ForwardBatch
 from batching.ops.kernels import Kernels
+from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import Device
-from batching.runtime.graphs import Graphs
-from batching.runtime.readout import Readout
-from batching.runtime.sampling.logits_processors import LogitsProcessors, Steered
-from batching.runtime.sampling.logprobs import PendingLogprobs
+from batching.runtime.prompt_outputs import PromptOutputs
+from batching.runtime.sampling.draft_verification import verify_draft_tokens
+from batching.runtime.sampling.logits_processors import LogitsProcessors, ProcessedStep
+from batching.runtime.sampling.logprobs import SampledLogprobs
 from batching.runtime.sampling.rows import Rows
 from batching.types.memory import Capacity
-from batching.types.step import NO_TOKEN, ScheduledTokens, StepPlan, StepResult
+from batching.types.step import NO_TOKEN, StepPlan, StepResult
 
 
 @dataclass(frozen=True, slots=True)
-class _Sampled:
+class _InFlightStep:
+    """An InFlightStep has been launched. Its results may be read once its `end` event has been waited for."""
+
     plan: StepPlan
     tokens: Tensor
-    logprobs: PendingLogprobs
-    readout: Readout | None
-    steered: Steered
-    forward_failures: dict[int, BatchingError]
-    marks: tuple[Any, Any]
+    logprobs: SampledLogprobs
+    prompt_outputs: PromptOutputs | None
+    processed: ProcessedStep
+    forward_failures: Mapping[int, BatchingError]
+    start: Any
+    end: Any
 
 
-class SamplingRunner:
-    """A subclass's `forward` calls `_begin`, and fills `_sequences` rows of `logits`, `_sampled_rows` and `_places`."""
+class Sampler:
+    """A Sampler turns a runner's logits into a StepResult, and keeps every running sequence's tokens on the device.
+
+    For each step a runner calls `begin_step`, fills the three input buffers, and calls `sample` and later `collect`.
+    """
 
     def __init__(
-        self, vocabulary: int, dtype: torch.dtype, capacity: Capacity, kernels: Kernels, device: Device, graphs: bool
+        self,
+        vocabulary: int,
+        dtype: torch.dtype,
+        capacity: Capacity,
+        kernels: Kernels,
+        device: Device,
+        graphs: GraphCache,
     ) -> None:
-        self.capacity = capacity
-        self.asynchronous = device.tuned
-        self.kernels = kernels
-        self.graphs = Graphs(device, enabled=graphs)
+        self._kernels = kernels
+        self._device = device
+        self._graphs = graphs
         self.rows = Rows(capacity, vocabulary, device)
         with device.torch:
+            # The inputs stay in one place, so that all batches with equally many rows share the sampler's graph.
             self.logits = torch.empty(capacity.logit_rows, vocabulary, dtype=dtype)
-            self._sampled_rows, self._places, self._tokens = (
-                torch.zeros(capacity.logit_rows, dtype=torch.int32) for _ in range(3)
-            )
+            self.sample_rows = torch.zeros(capacity.logit_rows, dtype=torch.int32)  # as ForwardBatch has them
+            self.sample_positions = torch.zeros(capacity.logit_rows, dtype=torch.int32)
+            self._sampled = torch.zeros(capacity.logit_rows, dtype=torch.int32)
         self._processors = LogitsProcessors(self.logits, self.rows.state, device)
-        self._device, self._sequences, self._began = device, 0, None
-        self._in_flight: deque[_Sampled] = deque()
-        self._forward_failures: dict[int, BatchingError] = {}  # of the latest forward pass, by index of the Work
+        self._in_flight: deque[_InFlightStep] = deque()
+        self._step_start: Any = None
 
-    def sample(self, plan: StepPlan) -> None:
-        count, device = self._sequences, self._device
-        steered = self._processors.apply(plan, self._catch_up)
-        self._launch_sampler()
-        steered.restore(self.logits)
-        logprobs = PendingLogprobs(plan.work, self.logits, self._tokens, device)
-        readout = self._read_out(plan) if plan.reads_states else None
-        tokens = device.fetch(self._tokens[:count])
-        marks = self._began, device.mark()
-        self._in_flight.append(_Sampled(plan, tokens, logprobs, readout, steered, self._forward_failures, marks))
-
-    def collect(self) -> StepResult:
-        step = self._in_flight.popleft()
-        elapsed_s = self._device.wait_between(*step.marks)
-        step.steered.follow(sampled := step.tokens.tolist())
-        tokens: list[tuple[int, ...]]
-        tokens = [(token,) if work.samples else () for work, token in zip(step.plan.work, sampled, strict=False)]
-        if step.plan.stepwise:
-            _add_accepted(tokens, step.plan.work, sampled[len(tokens) :])
-        for index in step.forward_failures:  # even for a chunk that samples nothing
-            tokens[index] = (NO_TOKEN,)
-        failures = step.steered.failures | step.forward_failures
-        scores, vectors = step.readout.read() if step.readout else ({}, {})
-        return StepResult(tuple(tokens), step.logprobs.read(), elapsed_s, scores, vectors, failures)
-
-    def close(self) -> None:
-        self._device.drop_graphs()
-        vars(self).clear()  # whoever still refers to this runner holds no memory through it
-
-    def _begin(self, plan: StepPlan) -> None:
-        self._began = self._device.mark()
+    def begin_step(self, plan: StepPlan) -> None:
+        """Start the step's clock, and copy the newly admitted sequences to the device."""
+        self._step_start = self._device.mark()
         for admission in plan.admissions:
             self.rows.admit(admission)
 
-    def _catch_up(self) -> None:
+    def set_logits(self, logits: Tensor, batch: ForwardBatch) -> None:
+        """Fill the inputs. This runs inside the graph of the forward pass."""
+        count = len(batch.sample_rows)
+        self.logits[:count] = logits
+        self.sample_rows[:count] = batch.sample_rows
+        self.sample_positions[:count] = batch.sample_positions
+
+    def sample(
+        self,
+        plan: StepPlan,
+        logit_rows: int,
+        prompt_outputs: PromptOutputs | None,
+        forward_failures: Mapping[int, BatchingError],
+    ) -> None:
+        """Launch sampling on the first `logit_rows` of the inputs. The last two arguments go into the result."""
+        processed = self._processors.apply(plan, self._advance_constraints)
+        self.launch_kernel(logit_rows)
+        processed.restore_logits(self.logits)
+        logprobs = SampledLogprobs(plan.work, self.logits, self._sampled, self._device)
+        tokens = self._device.fetch(self._sampled[:logit_rows])
+        end = self._device.mark()
+        self._in_flight.append(
+            _InFlightStep(plan, tokens, logprobs, prompt_outputs, processed, forward_failures, self._step_start, end)
+        )
+
+    def launch_kernel(self, logit_rows: int) -> None:
+        self._graphs.run(logit_rows, partial(self._run_kernel, logit_rows))
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step."""
+        step = self._in_flight.popleft()
+        elapsed_s = self._device.wait_between(step.start, step.end)
+        sampled = step.tokens.tolist()
+        step.processed.advance_constraints(sampled)
+
+        if step.plan.stepwise:
+            tokens = verify_draft_tokens(step.plan.work, sampled)
+        else:
+            tokens = [(token,) if work.samples else () for work, token in zip(step.plan.work, sampled, strict=False)]
+        for index in step.forward_failures:  # even for a prefill chunk that samples nothing
+            tokens[index] = (NO_TOKEN,)
+
+        prompt_logprobs = step.prompt_outputs.read_logprobs() if step.prompt_outputs else {}
+        embeddings = step.prompt_outputs.read_embeddings() if step.prompt_outputs else {}
+        failures = {**step.processed.failures, **step.forward_failures}
+        return StepResult(tuple(tokens), step.logprobs.read(), elapsed_s, prompt_logprobs, embeddings, failures)
+
+    def _run_kernel(self, count: int) -> None:
+        rows = self.sample_rows[:count]
+        positions = self.sample_positions[:count]
+        self._kernels.sample(self.logits[:count], rows, positions, self.rows.state, self._sampled)
+
+    def _advance_constraints(self) -> None:
         """The next forward pass is already launched, so the device stays busy while the host makes its masks."""
         for step in self._in_flight:
-            if step.steered.followers:
-                self._device.wait_between(*step.marks)
-                step.steered.follow(step.tokens.tolist())
-
-    def _read_out(self, plan: StepPlan) -> Readout:
-        raise NotImplementedError
-
-    def _launch_sampler(self) -> None:
-        self.graphs.run(self._sequences, partial(self._sample, self._sequences))
-
-    def _sample(self, count: int) -> None:
-        rows, places = self._sampled_rows[:count], self._places[:count]
-        self.kernels.sample(self.logits[:count], rows, places, self.rows.state, self._tokens)
-
-
-def _add_accepted(tokens: list[tuple[int, ...]], work: Sequence[ScheduledTokens], after_guesses: list[int]) -> None:
-    """What was sampled after a guess counts if that guess, and each one before it, is what was sampled there."""
-    for index, each in enumerate(work):
-        for guess, following in zip(each.draft, after_guesses, strict=False):
-            if tokens[index][-1] != guess:
-                break
-            tokens[index] += (following,)
-        del after_guesses[: len(each.draft)]
+            if step.processed.awaiting_tokens:
+                self._device.wait_between(step.start, step.end)
+                step.processed.advance_constraints(step.tokens.tolist())

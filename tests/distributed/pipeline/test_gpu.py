@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 def one_gpu_twice():
     """On one stream, as torch orders copies only between different GPUs."""
     first, second = GPU(0), GPU(0)
-    first._stream = second._stream = torch.cuda.Stream(0)
+    first.stream = second.stream = torch.cuda.Stream(0)
     return first, second
 
 
@@ -48,7 +48,7 @@ def test_a_quantized_model_replays_graphs_on_the_gpu_before_and_after_a_sleep(be
         for _ in range(2):
             assert {question: server.say(question) for question in SAID} == SAID
             runner = server.core.runner
-            assert runner.graphs.replays and runner.legs[0].graphs.replays
+            assert runner.graphs.replays and runner.stages[0].graphs.replays
             assert server.http.post("/sleep").is_success
     assert not slow_paths(caplog)
 

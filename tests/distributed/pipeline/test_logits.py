@@ -31,4 +31,4 @@ def test_each_gpu_replays_true_recordings_of_the_triton_kernels(triton, short_wa
     runner = load(tmp_path, backend, dtype="float16", max_input_len=3)
     expected = reference_logits(reference, prompt)[[end - 1 for end in ends]]
     assert relative_error(logits_at(runner, prompt, ends), expected) < 0.02
-    assert runner.graphs.replays >= 4 and runner.legs[0].graphs.replays >= 2 and "is replaced" not in caplog.text
+    assert runner.graphs.replays >= 4 and runner.stages[0].graphs.replays >= 2 and "is replaced" not in caplog.text

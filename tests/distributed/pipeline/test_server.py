@@ -52,8 +52,9 @@ def test_gpus_fill_evenly_and_each_sleeps_and_wakes(big, caplog):
         assert layers(server) == {"gpu0": 2, "gpu1": 6} and "SLOW PATH: the CPU" not in caplog.text
         assert_scores_as_transformers(server, big)
         before, runner = server.complete(PROMPT, max_tokens=8), server.core.runner
-        assert runner.graphs.replays and runner.legs[0].graphs.replays
-        assert [sum(pool.shape[0] for pool in stage.caches.kinds[0]) for stage in runner._stages] == [4, 12]
+        assert runner.graphs.replays and runner.stages[0].graphs.replays
+        caches = [stage.buffers.caches for stage in (runner, *runner.stages)]
+        assert [sum(pool.shape[0] for pool in cache.kinds[0]) for cache in caches] == [4, 12]
         [model], shown = (now := status(server)).models, now.devices
         assert [each.label for each in shown] == ["gpu0", "gpu1"]
         assert sum(each.cache_bytes for each in shown) == model.cache_bytes
@@ -68,7 +69,9 @@ def test_gpus_fill_evenly_and_each_sleeps_and_wakes(big, caplog):
         assert pinned == [share.weight_bytes for share in loaded_model.shares]
         assert not any(each.weight_bytes or each.cache_bytes for each in status(server).devices)
         assert not any(
-            slab.untyped_storage().nbytes() for part in loaded_model.handle._parts for slab in part._buffers._slabs
+            slab.untyped_storage().nbytes()
+            for part in loaded_model.handle.stages
+            for slab in part.weight_buffers._slabs
         )
 
         devices[1].taken_bytes = 5 << 20

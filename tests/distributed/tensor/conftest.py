@@ -1,7 +1,7 @@
 import pytest
 
 from batching.distributed.tensor import model
-from batching.distributed.tensor.workers import Workers
+from batching.distributed.tensor.worker_pool import WorkerPool
 
 
 @pytest.fixture(scope="package")
@@ -15,13 +15,15 @@ def started():
 def reused_workers(started, monkeypatch):
     """Real processes, which load one test's model after another's: starting them takes longer than a test."""
 
-    class Lent:
+    class Reused:
         def __init__(self, count, threads):
             if count not in started or started[count].processes[0].returncode is not None:
-                started[count] = Workers(count, threads)
-            self.processes, self.ask, self.tell = started[count].processes, started[count].ask, started[count].tell
+                started[count] = WorkerPool(count, threads)
+            self.processes = started[count].processes
+            self.collective_rpc = started[count].collective_rpc
+            self.broadcast = started[count].broadcast
 
         def close(self):
             pass
 
-    monkeypatch.setattr(model, "Workers", Lent)
+    monkeypatch.setattr(model, "WorkerPool", Reused)

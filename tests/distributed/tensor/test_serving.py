@@ -16,7 +16,7 @@ from tests.support.finetune import begin
 from tests.support.server import serve, server_process, wait_until
 from tests.support.speculation import fates, texts
 from tests.support.vision import picture, showing, vision_model
-from tests.support.worker_devices import Bursting, OwnDice
+from tests.support.worker_devices import OutOfMemory, OwnSeed
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
 
@@ -56,7 +56,7 @@ def test_seeded_replies_match_the_unsplit_models_with_drafts_and_a_rank_that_sam
     with serve(tmp_path, cache_tokens=192, speculation="off") as server:
         expected = texts(server, n=3)
     settings = {"cache_tokens": 192, "speculation": "ngram", "tensor_parallel": 2}
-    with serve(tmp_path, backend=TorchBackend(OwnDice()), **settings) as server:
+    with serve(tmp_path, backend=TorchBackend(OwnSeed()), **settings) as server:
         assert texts(server, n=3) == expected
         assert server.scheduler.preemptions and all(fates(server).values())
 
@@ -72,7 +72,7 @@ def test_images(reused_workers, tmp_path):
 
 
 def test_a_step_that_fails_in_one_rank_ends_the_other_which_waits_for_it(reused_workers, started):
-    with serve(TINY, backend=TorchBackend(Bursting()), tensor_parallel=2) as server:
+    with serve(TINY, backend=TorchBackend(OutOfMemory()), tensor_parallel=2) as server:
         answer = server.post("completions", prompt=[5] * 33)
         assert "worker 1 failed: its device is full" in answer.json()["error"]["message"]
         assert all(process.poll() for process in started[2].processes)

@@ -1,4 +1,4 @@
-"""Guides under the engine, on models with random weights, which never keep to a format by themselves."""
+"""Constraints under the engine, on models with random weights, which never keep to a format by themselves."""
 
 import asyncio
 import pickle
@@ -27,7 +27,7 @@ from tests.support.hf_models import written
 TOKENIZER = Tokenizer(open_source(TINY))
 ENDS = frozenset({0, 2})
 OPENING, CLOSING = TOKENIZER.encode("<think>"), TOKENIZER.encode("</think>")
-RARE = Sampling(
+EXTRA = Sampling(
     temperature=1.5,
     top_p=0.95,
     typical_p=0.9,
@@ -90,7 +90,7 @@ def folder(tmp_path_factory):
 
 
 async def run(folder, backend, asked, **settings):
-    """`asked` holds a prompt, sampling and guide for each request."""
+    """`asked` holds a prompt, sampling and constraint for each request."""
     catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
     engine = Engine(catalog, backend, ServerSettings())
 
@@ -106,7 +106,7 @@ async def run(folder, backend, asked, **settings):
         return replies, engine.model_manager.cores[model.weights].scheduler
 
 
-async def test_steered_replies_depend_neither_on_neighbours_nor_on_preemption(folder):
+async def test_constrained_replies_depend_neither_on_neighbours_nor_on_preemption(folder):
     pattern = "([a-z][0-9]){12}"
     constraints = [
         Constraint(regex(pattern)),
@@ -115,7 +115,7 @@ async def test_steered_replies_depend_neither_on_neighbours_nor_on_preemption(fo
         None,
     ]
     prompts = mixed_prompts(8, 384, 40)
-    asked = [(prompt, RARE if n % 3 else Sampling(), constraints[n % 4]) for n, prompt in enumerate(prompts)]
+    asked = [(prompt, EXTRA if n % 3 else Sampling(), constraints[n % 4]) for n, prompt in enumerate(prompts)]
     alone, _ = await run(folder, TorchBackend(Device()), asked, cache_tokens=400, max_batch_size=1)
     crowded, scheduler = await run(folder, HarshBackend(), asked, cache_tokens=160, max_input_len=24)
     assert scheduler.preemptions and crowded == alone and holds_nothing(scheduler)
@@ -132,7 +132,7 @@ async def test_masks_follow_tokens_that_are_still_in_flight(device, folder):
     constraint, pattern = Constraint(regex("([a-z][0-9]){5}")), "([a-z][0-9]){5}"
     asked = [
         ([5, 6], Sampling(top_k=300, top_p=0.9), constraint),
-        ([7], RARE, constraint),
+        ([7], EXTRA, constraint),
         ([8], Sampling(temperature=0), constraint),
     ]
     backend = TorchBackend(GPU(0)) if device == "gpu" else OverlappingBackend()
@@ -140,26 +140,24 @@ async def test_masks_follow_tokens_that_are_still_in_flight(device, folder):
     assert all(re.fullmatch(pattern, text_of(reply)) and reply[-1] in ENDS for reply in replies)
 
 
-async def test_a_model_that_transformers_runs_is_guided_too(tmp_path):
-    asked = [([5, 6, 7], sampling, Constraint(regex("[0-9]{4}x"))) for sampling in (Sampling(), RARE)]
+async def test_a_model_that_transformers_runs_is_constrained_too(tmp_path):
+    asked = [([5, 6, 7], sampling, Constraint(regex("[0-9]{4}x"))) for sampling in (Sampling(), EXTRA)]
     replies, _ = await run(written(tmp_path, "gpt2"), TorchBackend(Device()), asked, cache_tokens=128)
     assert all(re.fullmatch("[0-9]{4}x", text_of(reply)) for reply in replies)
 
 
 def allowed_after(constraint, *pieces):
     """Each piece is text or a token, and must be allowed in its turn."""
-    follower = ConstraintState(
-        Request(describe(TINY), (1,), Sampling(), 0, None, ENDS, constraint=constraint), constraint
-    )
+    state = ConstraintState(Request(describe(TINY), (1,), Sampling(), 0, None, ENDS, constraint=constraint), constraint)
     tokens = [token for piece in pieces for token in (TOKENIZER.encode(piece) if isinstance(piece, str) else [piece])]
 
     def allowed(count):
-        mask = follower.allowed(count)
+        mask = state.allowed_tokens(count)
         return {each for each in range(384) if mask is None or mask >> each & 1}
 
     for count, token in enumerate(tokens):
         assert token in allowed(count)
-        follower.take(token)
+        state.advance(token)
     return allowed(len(tokens))
 
 
@@ -167,7 +165,7 @@ def ids(*texts):
     return {TOKENIZER.encode(text)[0] for text in texts}
 
 
-def test_a_reply_may_open_a_thought_or_the_grammar_even_if_both_start_alike():
+def test_a_reply_may_open_reasoning_or_the_grammar_even_if_both_start_alike():
     constraint = Constraint(regex("<[01]>"), ReasoningMarkers(OPENING, CLOSING))
     assert allowed_after(constraint) == ids("<")
     assert allowed_after(constraint, "<") == ids("0", "1") | {OPENING[1]}
@@ -178,7 +176,7 @@ def test_a_reply_may_open_a_thought_or_the_grammar_even_if_both_start_alike():
     assert allowed_after(constraint, "<think>", "so", "</think>", "\n\n", "<") == ids("0", "1")
 
 
-def test_a_budget_closes_only_a_thought_that_is_still_open():
+def test_a_budget_closes_only_reasoning_that_is_still_open():
     constraint, anything = Constraint(thinking=ReasoningMarkers(OPENING, CLOSING, 8)), set(range(384))
     assert allowed_after(constraint, "<think>", *[70] * 7) == anything
     assert allowed_after(constraint, "<think>", *[70] * 8) == {CLOSING[0]}
@@ -195,6 +193,6 @@ def test_a_grammar_may_name_one_of_the_end_tokens():
     assert allowed_after(constraint, "1") == {2}
 
 
-def test_a_guide_can_be_pickled():
+def test_a_constraint_can_be_pickled():
     constraint = pickle.loads(pickle.dumps(Constraint(regex("[01]"))))
     assert allowed_after(constraint) == ids("0", "1")

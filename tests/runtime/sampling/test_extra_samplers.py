@@ -1,4 +1,4 @@
-"""The rare samplers, against transformers' and against the figures in llama.cpp's tests/test-sampling.cpp."""
+"""The extra samplers, against transformers' and against the figures in llama.cpp's tests/test-sampling.cpp."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import transformers
 from batching.checkpoint.source import open_source
 from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
 from batching.registry.importers.ollama.values import Imported
-from batching.runtime.sampling.extra_samplers import Cuts, dropped, penalize
+from batching.runtime.sampling.extra_samplers import Truncation, apply_penalties, truncation_mask
 from batching.settings import Sampling
 from batching.text.dry_breakers import dry_breakers
 from batching.text.tokenizer import Tokenizer
@@ -51,8 +51,8 @@ TAVERN = {
 
 
 def kept(scores, seed=0, **fields):
-    cuts = Cuts.at(Sampling(**{"temperature": 1} | fields), seed, 0)
-    return ~dropped(scores, torch.tensor([cuts] * len(scores)), cuts.typical_p < 1)
+    cuts = Truncation.at(Sampling(**{"temperature": 1} | fields), seed, 0)
+    return ~truncation_mask(scores, torch.tensor([cuts] * len(scores)), cuts.typical_p < 1)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,14 @@ def kept(scores, seed=0, **fields):
         ([0.1, 0.2, 0.3, 0.4], {"top_n_sigma": 3}, [0, 1, 2, 3]),
     ],
 )
-def test_cuts_leave_what_llama_cpp_leaves(masses, fields, left):
+def test_truncation_leaves_what_llama_cpp_leaves(masses, fields, left):
     scores = torch.tensor([[*masses, 0]]).log()  # the last is masked, and must change nothing
     assert kept(scores, **fields)[0].nonzero().flatten().tolist() == left
 
 
 @pytest.mark.parametrize("temperature_last", [False, True])
 @pytest.mark.parametrize("typical_p", [0.2, 0.9])
-def test_a_chain_of_cuts_leaves_what_transformers_leaves(typical_p, temperature_last):
+def test_a_chain_of_truncations_leaves_what_transformers_leaves(typical_p, temperature_last):
     scores = expected = torch.randn(16, 500, generator=torch.Generator().manual_seed(0)) * 2
     for warper in (
         transformers.TemperatureLogitsWarper(1.0 if temperature_last else 1.7),
@@ -102,7 +102,7 @@ def test_the_kernel_draws_as_its_reference_from_masked_logits(tuned_device):
 
 
 def test_xtc_acts_as_often_as_asked():
-    acted = [Cuts.at(Sampling(xtc_probability=0.3), 7, position).xtc_threshold < 1 for position in range(2000)]
+    acted = [Truncation.at(Sampling(xtc_probability=0.3), 7, position).xtc_threshold < 1 for position in range(2000)]
     assert sum(acted) / 2000 == pytest.approx(0.3, abs=0.04)
 
 
@@ -119,7 +119,7 @@ def test_xtc_acts_as_often_as_asked():
 def test_dry_gives_llama_cpps_probabilities(tokens, multiplier, allowed, breakers, masses):
     logits, flags = torch.zeros(len(masses)), torch.tensor([token in breakers for token in range(len(masses))])
     sampling = Sampling(dry_multiplier=multiplier, dry_base=1.1, dry_allowed_length=allowed)
-    penalize(logits, torch.tensor(tokens), sampling, flags)
+    apply_penalties(logits, torch.tensor(tokens), sampling, flags)
     assert logits.softmax(0).tolist() == pytest.approx(masses, abs=1e-5)
 
 
@@ -135,7 +135,7 @@ def test_dry_gives_llama_cpps_probabilities(tokens, multiplier, allowed, breaker
 )
 def test_dry_grows_with_a_repeat_as_far_back_as_a_breaker_or_its_range(tokens, last_n, penalties):
     logits, sampling = torch.zeros(6).half(), Sampling(dry_multiplier=1, dry_base=2, dry_penalty_last_n=last_n)
-    penalize(logits, torch.tensor(tokens), sampling, torch.arange(6) == 5)
+    apply_penalties(logits, torch.tensor(tokens), sampling, torch.arange(6) == 5)
     assert (-logits).tolist() == [penalties.get(token, 0) for token in range(6)]
 
 
@@ -149,7 +149,9 @@ def test_breakers_are_the_tokens_that_hold_one_or_end_one():
 def test_a_ranged_repetition_penalty_is_transformers_on_the_last_tokens():
     logits, tokens = torch.linspace(-3, 3, 12), torch.tensor([0, 11, 1, 10, 10, 2])
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.5)(tokens[None, -4:], logits[None].clone())
-    penalize(logits, tokens, Sampling(repetition_penalty=1.5, repetition_range=4), torch.zeros(12, dtype=torch.bool))
+    apply_penalties(
+        logits, tokens, Sampling(repetition_penalty=1.5, repetition_range=4), torch.zeros(12, dtype=torch.bool)
+    )
     assert logits.equal(expected[0])
 
 
@@ -174,7 +176,7 @@ def test_dry_stops_a_loop_unless_its_token_is_a_breaker(tiny_server):
     assert tavern(tiny_server, **forced, dry_sequence_breakers='["a"]') == "a" * 12
 
 
-def test_cuts_see_the_bias_and_reach_the_draw(tiny_server):
+def test_truncation_sees_the_bias_and_reaches_the_draw(tiny_server):
     forced = {"logit_bias": {"67": 100, "68": 80}, "max_tokens": 12, "temperature": 30, "temperature_last": False}
     assert set(tavern(tiny_server, **forced, top_k=2, xtc_probability=1)) == {"b"}
 

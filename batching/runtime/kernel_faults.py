@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class KernelFault(DeviceError):
-    """A kernel has made the GPU unusable for this process."""
+    """A KernelFault says that a kernel has made the GPU unusable for this process."""
 
     def __init__(self, kernel: str, message: str) -> None:
         super().__init__(message)
@@ -40,13 +40,13 @@ def matmul_name(family: str) -> str:
 
 
 class KernelFaults:
-    """The record of one GPU's faults. It lasts until the driver, Triton or this server's version changes."""
+    """KernelFaults are the record of one GPU's faults, until the driver, Triton or this server's version changes."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._folder = device.cache_folder / "faults" if device.cache_folder else None
         self._reasons: dict[str, str] = {}
-        self._tried: set[str] = set()
+        self._guarded: set[str] = set()
         if self._folder:
             try:
                 self._read(self._folder)
@@ -64,7 +64,7 @@ class KernelFaults:
         by_hand = f", or delete {self._folder / kernel}.fault" if self._folder else ""
         return f"To try it again, update the driver or this server{by_hand}."
 
-    def sound(self, kernels: Kernels) -> Kernels:
+    def replace_faulted(self, kernels: Kernels) -> Kernels:
         """With the reference in place of each kernel that has faulted."""
         references = {
             name: getattr(REFERENCE_KERNELS, name) for name in self._reasons if hasattr(REFERENCE_KERNELS, name)
@@ -75,30 +75,32 @@ class KernelFaults:
     def guard(self, kernel: str) -> Iterator[None]:
         """Run nothing but this kernel within. Raises KernelFault if the device does not answer afterwards."""
         self._device.synchronize()  # an earlier fault is not this kernel's
-        self._tried.add(kernel)
+        self._guarded.add(kernel)
         with self._running(kernel):
             try:
                 yield
             finally:
-                self._require_answer(kernel)
+                self._check_device(kernel)
 
-    def acquit(self) -> None:
-        """All trials have ended, so none of the guarded kernels hangs."""
-        for kernel in self._tried if self._folder else ():
+    def clear_suspects(self) -> None:
+        """The warm-up has ended, so none of the guarded kernels hangs."""
+        if not self._folder:
+            return
+        for kernel in self._guarded:
             with suppress(OSError):
-                Path(f"{self._folder}/{kernel}.suspect").unlink()
+                (self._folder / f"{kernel}.suspect").unlink()
 
-    def _require_answer(self, kernel: str) -> None:
+    def _check_device(self, kernel: str) -> None:
         try:
             self._device.synchronize()
         except RuntimeError as error:
             reason = self._reasons[kernel] = str(error).partition("\n")[0]
-            outlook = "The next start runs without it." if self._keep(kernel) else "Start with --kernels torch."
+            outlook = "The next start runs without it." if self._record_fault(kernel) else "Start with --kernels torch."
             message = f"The {kernel} kernel faulted ({reason}). {outlook}"
             log.error("%s", message)
             raise KernelFault(kernel, message) from error
 
-    def _keep(self, kernel: str) -> bool:
+    def _record_fault(self, kernel: str) -> bool:
         if self._folder:
             with suppress(OSError):
                 (self._folder / f"{kernel}.fault").write_text(self._reasons[kernel])
@@ -110,23 +112,24 @@ class KernelFaults:
         with ExitStack() as stack:
             if self._folder:
                 with suppress(OSError):  # a full disk must not fail the load
-                    stack.enter_context(_marked(self._folder / f"{kernel}.{uuid4().hex}.running"))
+                    stack.enter_context(_running_marker(self._folder / f"{kernel}.{uuid4().hex}.running"))
             yield
 
     def _read(self, folder: Path) -> None:
         with suppress(OSError):  # a folder that can only be read still counts
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "lock"):  # tensor-parallel workers start together
-                _judge_the_dead(folder)
+                _resolve_stale_markers(folder)
         for file in folder.iterdir():
             if file.suffix == ".fault":
                 self._reasons[file.stem] = file.read_text(errors="replace").strip() or "no reason was kept"
 
 
 @contextmanager
-def _marked(marker: Path) -> Iterator[None]:
+def _running_marker(marker: Path) -> Iterator[None]:
     """The lock tells other processes that this one is alive, across containers too."""
-    lock, was_enabled = marker.with_suffix(".lock"), faulthandler.is_enabled()
+    lock = marker.with_suffix(".lock")
+    was_enabled = faulthandler.is_enabled()
     try:
         with FileLock(lock), marker.open("w") as file:
             faulthandler.enable(file)
@@ -141,18 +144,20 @@ def _marked(marker: Path) -> Iterator[None]:
         lock.unlink(missing_ok=True)
 
 
-def _judge_the_dead(folder: Path) -> None:
+def _resolve_stale_markers(folder: Path) -> None:
     """Turn the markers of processes that have ended into suspects and faults."""
-    last_words: dict[str, str] = {}  # by kernel, so that workers that were killed together count once
+    tracebacks: dict[str, str] = {}  # by kernel, so that workers that were killed together count once
     for marker in folder.glob("*.running"):
-        kernel, lock = marker.name.partition(".")[0], marker.with_suffix(".lock")
+        kernel = marker.name.partition(".")[0]
+        lock = marker.with_suffix(".lock")
         with suppress(Timeout, FileNotFoundError):  # its process is running, or has just finished with it
             with FileLock(lock, timeout=0):
-                last_words[kernel] = marker.read_text(errors="replace") or last_words.get(kernel, "")
+                tracebacks[kernel] = marker.read_text(errors="replace") or tracebacks.get(kernel, "")
             marker.unlink()
             lock.unlink(missing_ok=True)
-    for kernel, traceback in last_words.items():
-        suspect, fault = folder / f"{kernel}.suspect", folder / f"{kernel}.fault"
+    for kernel, traceback in tracebacks.items():
+        suspect = folder / f"{kernel}.suspect"
+        fault = folder / f"{kernel}.fault"
         if traceback:
             log.error("An earlier start crashed in the %s kernel.\n%s", kernel, traceback)
             fault.write_text(f"the process crashed in it ({traceback.splitlines()[0]})")
