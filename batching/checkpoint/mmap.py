@@ -18,18 +18,17 @@ import torch
 from torch import Tensor
 
 from batching.checkpoint.file_range import FileRange
-from batching.checkpoint.gguf.header import GgufTensor
 from batching.errors import ModelError
 from batching.ops.cpu.pages import ask_for_huge_pages, page_in
 
 
-def read_bytes(stored: FileRange | GgufTensor) -> Tensor:
+def read_bytes(stored: FileRange) -> Tensor:
     data = ask_for_huge_pages(torch.empty(stored.size_bytes, dtype=torch.uint8))
     stored.read_into(data.numpy().data)
     return data
 
 
-def map_bytes(stored: FileRange | GgufTensor, spares_page_cache: bool = False) -> Tensor:
+def map_bytes(stored: FileRange, spares_page_cache: bool = False) -> Tensor:
     """A private view, which is unmapped with its last tensor, or else a copy.
 
     Nothing that outlives the load may keep it. `spares_page_cache` suits a file that is read once, in order.
@@ -71,7 +70,7 @@ def take_read_lease(file: BinaryIO) -> bool:
     return True
 
 
-def _evict_from_page_cache(done: FileRange | GgufTensor, file_bytes: int) -> None:
+def _evict_from_page_cache(done: FileRange, file_bytes: int) -> None:
     """Drops a tensor that has been read, if the page cache will not hold the file beside its copy.
 
     Linux would otherwise evict the very parts that come next.

@@ -25,7 +25,7 @@ class LoadChoices(NamedTuple):
     """LoadChoices are made once for each device that holds some of a model."""
 
     dtype: str
-    families: tuple[str, ...]  # of quantized matmul kernels, best first
+    families: tuple[str, ...]  # the matmul backends, best first
     tables_on_host: bool  # the embeddings, unless the LM head multiplies by the same table
 
 
@@ -34,15 +34,15 @@ def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardw
     prefers_float16 = suits_float16 and not config.overflows_float16
     dtype = choose_dtype(settings, hardware.on_gpu, hardware.has_bf16, prefers_float16)
 
-    def size_with(family: str) -> int:
-        layout = Layout(family, ITEM_BYTES[dtype], hardware.on_gpu)
+    def size_with(backend: str) -> int:
+        layout = Layout(backend, ITEM_BYTES[dtype], hardware.on_gpu)
         return weight_bytes(config, inventory, layout, tables_on_host=False)
 
     families: tuple[str, ...]
     if settings.kernels == "torch":
         families = ("torch",)
     elif hardware.on_gpu:
-        families = *_gpu_families(settings.kernels, inventory), "torch"
+        families = *_gpu_backends(settings.kernels, inventory), "torch"
     elif hardware.has_c_kernels:
         families = "cpu", "dequantized", "torch"
     elif inventory.is_quantized and size_with("torch") < hardware.room_bytes < size_with("dequantized"):
@@ -67,14 +67,14 @@ def choose_dtype(settings: Loading, on_gpu: bool, has_bf16: bool, prefers_float1
 
 
 def layout_for(families: tuple[str, ...], item_bytes: int, on_gpu: bool) -> Layout:
-    """That of the first family which is installed."""
-    family = families[0]
-    if family == "humming" and not find_spec("humming"):
-        family = "triton"
-    return Layout(family, item_bytes, on_gpu)
+    """That of the first backend which is installed."""
+    backend = families[0]
+    if backend == "humming" and not find_spec("humming"):
+        backend = "triton"
+    return Layout(backend, item_bytes, on_gpu)
 
 
-def _gpu_families(kernels: str, inventory: Inventory) -> tuple[str, ...]:
+def _gpu_backends(kernels: str, inventory: Inventory) -> tuple[str, ...]:
     if kernels == "auto":
         kernels = "humming" if inventory.prefers_humming else "triton"
     return ("triton",) if kernels == "triton" else (kernels, "triton")

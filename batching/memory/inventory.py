@@ -1,7 +1,6 @@
 """Finds the format of each matrix that the decoder will load. What else the files hold does not count."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ FormatFinder = Callable[[str, int], MatrixFormat | None]
 
 _FLOAT16 = float_format(2)
 _FLOAT32 = float_format(4)
-_FUSED_GGUF_NAME = re.compile(r"(?P<block>.*\.)(?P<parts>[a-z]+(?:\+[a-z]+)+)\.weight")  # such as `q+k+v`
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,15 +85,9 @@ def _stored_formats(matrix: WeightMatrix, find: FormatFinder) -> Counter[MatrixF
 
 def _gguf_finder(source: GgufSource) -> FormatFinder:
     formats = {}
-    for name, stored in source.tensors.items():
-        format = ggml_format(stored.type_name, stored.size_bytes / math.prod(stored.shape))
-        fused = _FUSED_GGUF_NAME.fullmatch(name)
-        if not fused:
-            formats[name] = format
-            continue
-        for part in fused["parts"].split("+"):
-            projection = f"in_proj_{part}" if "linear_attn" in name else f"{part}_proj"
-            formats[f"{fused['block']}{projection}.weight"] = format
+    for name, view in source.split_tensors():
+        stored = view.stored
+        formats[name] = ggml_format(stored.type_name, stored.size_bytes / math.prod(stored.shape))
     return lambda name, inputs: formats.get(f"{name}.weight")
 
 

@@ -1,4 +1,4 @@
-"""How many bytes a matrix takes in the layout of each family of matmul kernels."""
+"""How many bytes a matrix takes in the layout of each matmul backend."""
 
 import platform
 from math import ceil
@@ -15,26 +15,26 @@ _BLOCK_ROWS = 256  # that share a block scale
 class Layout(NamedTuple):
     """A Layout is what decides a matrix's size, besides its format and shape."""
 
-    family: str  # of kernels: the first that a load tries
+    backend: str  # of matmuls: the first that a load tries
     item_bytes: int  # of activations
     on_gpu: bool
 
 
 def matrix_bytes(format: MatrixFormat, inputs: int, outputs: int, layout: Layout, is_expert: bool = False) -> int:
-    family = layout.family
-    if family == "cpu":
+    backend = layout.backend
+    if backend == "cpu":
         if format.stored_bytes:  # ops/cpu/strips.py
             return int(_round_up(outputs, 16) * inputs * format.stored_bytes)
         return _round_up(outputs, 32) * _runs_bytes(format, inputs)
     if not format.is_quantized:
         return outputs * inputs * _dense_item_bytes(int(format.stored_bytes), layout)
-    if family == "dequantized":
+    if backend == "dequantized":
         return outputs * inputs * _dense_item_bytes(_HALF_BYTES, layout)
-    if family == "torch" or not format.runs:
+    if backend == "torch" or not format.runs:
         if format.stored_bytes:
             return outputs * int(inputs * format.stored_bytes)
         return outputs * _runs_bytes(format, inputs)
-    if family == "humming" and not is_expert and _suits_humming(format):
+    if backend == "humming" and not is_expert and _suits_humming(format):
         return _round_up(outputs, 256) * _humming_bytes(format.runs[0], inputs)
     output_bytes = sum(_triton_bytes(run, round(run.share * inputs)) for run in format.runs)
     return _round_up(outputs, 16) * output_bytes
@@ -44,14 +44,14 @@ def embedding_bytes(format: MatrixFormat, inputs: int, tokens: int, layout: Layo
     """Of a table of embeddings, as layers/embeddings.py holds it."""
     if not format.is_quantized:
         return tokens * inputs * _embedding_item_bytes(format, layout)
-    if not format.runs or (layout.family == "cpu" and format.stored_bytes):
+    if not format.runs or (layout.backend == "cpu" and format.stored_bytes):
         return int(tokens * inputs * format.stored_bytes)
     return tokens * _runs_bytes(format, inputs)
 
 
 def head_shares_embeddings(format: MatrixFormat, layout: Layout) -> bool:
     """Whether a tied LM head multiplies by the table of embeddings itself, and needs no copy."""
-    if layout.family == "cpu" and format.stored_bytes:
+    if layout.backend == "cpu" and format.stored_bytes:
         return True
     return not format.is_quantized and _embedding_item_bytes(format, layout) == layout.item_bytes
 

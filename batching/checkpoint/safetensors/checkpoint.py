@@ -25,6 +25,7 @@ from batching.checkpoint.quant.scaled import expand_to_outputs
 from batching.checkpoint.safetensors.tensors import TensorReader
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
+from batching.models import has_interleaved_experts
 from batching.ops.quantized import Matrix, Quantized
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class FolderCheckpoint:
         check_quantization(source.config)
         self._quantization = quantization_of(source.config)
         self._must_note_activations = quantizes_activations(self._quantization)
-        self._is_gpt_oss = source.config.get("model_type") == "gpt_oss"
+        self._has_interleaved_experts = has_interleaved_experts(source.config)
         self._tensors = TensorReader(source.path)
         self._module_formats = self._detect_formats()  # of the quantized modules
         self.headers = self._tensors
@@ -164,7 +165,7 @@ class FolderCheckpoint:
     def _rows_in_stack(self, name: str, outputs: int) -> tuple[slice, int]:
         """Which of an expert's rows in the stack belong to a projection, and how many rows the expert has."""
         slot = _STACK_SLOTS[name.rpartition(".")[2]]
-        if self._is_gpt_oss:  # which interleaves gate and up
+        if self._has_interleaved_experts:  # the rows of gate and up alternate
             rows = slice(slot.position, None, slot.projections)
         else:
             rows = slice(slot.position * outputs, (slot.position + 1) * outputs)
@@ -177,13 +178,13 @@ class FolderCheckpoint:
         rows, expert_rows = self._rows_in_stack(name, outputs)
         format = self._module_formats.get(stack)
         if format is None:
-            if self._is_gpt_oss:
+            if self._has_interleaved_experts:  # such stacks are also transposed
                 weight = mapped(f"{stack}.weight", count, inputs, expert_rows).mT
             else:
                 weight = mapped(f"{stack}.weight", count, expert_rows, inputs)
             return _unquantized(_copy(weight[:, rows]).flatten(0, 1))
 
-        supported = ("mxfp4",) if self._is_gpt_oss else ("mxfp4", "fp8", "int8")
+        supported = ("mxfp4",) if self._has_interleaved_experts else ("mxfp4", "fp8", "int8")
         if format.name not in supported:
             raise ModelError(f"{stack}: stacks of experts in {format.name} are not supported. {SUPPORTED_FORMATS_HINT}")
         weights_part, *scale_parts = self._parts(stack)
