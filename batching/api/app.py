@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from batching import __version__
 from batching.api.anthropic.routes import anthropic_routes
 from batching.api.auth import refusing_other_sites, requiring_keys
-from batching.api.client_limits import dropping_stalled_readers, sharing_connections, taking_bodies
+from batching.api.client_limits import drop_stalled_readers, limit_bodies, limit_connections_per_tenant
 from batching.api.control_routes import control_routes
 from batching.api.engine_protocol import Serving
 from batching.api.error_response import refusal
@@ -45,8 +45,8 @@ def create_app(
     app = unguarded_app(*(routes(engine, replies) for routes in dialects), tuning, *own)
 
     # From the inside out. CORS lies around the keys, since a preflight has none and a page must be able to read a 401.
-    guarded = taking_bodies(sharing_connections(app, settings.max_connections), settings)
-    guarded = dropping_stalled_readers(guarded, settings.timeout)
+    guarded = limit_bodies(limit_connections_per_tenant(app, settings.max_connections), settings)
+    guarded = drop_stalled_readers(guarded, settings.timeout)
     if keyring.is_in_use:
         guarded = requiring_keys(guarded, keyring)
     if settings.cors:

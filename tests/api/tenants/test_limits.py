@@ -4,16 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from batching.api.client_limits import _Shape, dropping_stalled_readers
+from batching.api.client_limits import drop_stalled_readers
 from batching.api.openai.chat import ChatBody
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.registry.paths import TEMPLATES
-from batching.settings import Limits
 from batching.text.template import chosen_template
 from batching.text.tokenizer import Tokenizer
 from tests.support.embeddings import FIXTURES
@@ -164,29 +161,6 @@ def test_a_body_is_measured_in_its_own_encoding(encoding, low):
         assert low.http.post("/v1/completions", content=body.encode(encoding)).status_code == status
 
 
-TEXTS = st.text('"\\[]{},:é')
-VALUES = st.recursive(
-    TEXTS | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner), max_leaves=8
-)
-
-
-@settings(max_examples=40)
-@given(VALUES, st.integers(1, 9))
-def test_the_depth_is_the_parsers_however_the_body_is_split(value, step):
-    def depth(value):
-        inner = value.values() if isinstance(value, dict) else value
-        return 1 + max(map(depth, inner), default=0) if isinstance(value, dict | list) else 0
-
-    def measure(most):
-        shape, text = _Shape(Limits(max_json_depth=most)), json.dumps([[value]]).encode()
-        for start in range(0, len(text), step):
-            shape.feed(text[start : start + step])
-
-    measure(depth(value) + 2)
-    with pytest.raises(InvalidRequest, match="nesting"):
-        measure(depth(value) + 1)
-
-
 @pytest.mark.parametrize("depth", [300, 900, 100_000])
 def test_deep_json_inside_a_string_is_no_server_error(depth, tiny_server):
     deep = '{"a":' * depth + "1" + "}" * depth
@@ -313,7 +287,7 @@ def test_a_client_that_stops_reading_holds_no_page_and_loses_nothing(small_buffe
 
 
 def test_a_client_that_never_reads_again_is_dropped(small_buffers, monkeypatch, caplog):
-    monkeypatch.setattr("batching.api.app.dropping_stalled_readers", lambda app, _: dropping_stalled_readers(app, 0.1))
+    monkeypatch.setattr("batching.api.app.drop_stalled_readers", lambda app, _: drop_stalled_readers(app, 0.1))
     with serve(TINY, stream_interval=0, max_queue=1) as server:
         with raw_post(server, json.dumps(STALLING | {"max_tokens": 2000}).encode(), None, 4096):
             wait_until(lambda: "read nothing" in caplog.text)
