@@ -1,1 +1,1 @@
-"""Routes and wire types. Domain errors become HTTP here."""
+"""The HTTP API: routes, wire types and authentication, with a folder for each dialect."""

@@ -1,4 +1,4 @@
-"""The application: every dialect's routes, and the server's own."""
+"""Assembles the ASGI application: every dialect's routes, the server's own, and the middleware around them."""
 
 import asyncio
 
@@ -10,18 +10,18 @@ from starlette.types import ASGIApp
 
 from batching import __version__
 from batching.api.anthropic.routes import anthropic_routes
-from batching.api.auth import refusing_other_sites, requiring_keys
+from batching.api.auth import refuse_other_sites, require_keys
 from batching.api.client_limits import drop_stalled_readers, limit_bodies, limit_connections_per_tenant
 from batching.api.control_routes import control_routes
-from batching.api.engine_protocol import Serving
-from batching.api.error_response import refusal
+from batching.api.engine_protocol import ServingEngine
+from batching.api.error_response import error_response
 from batching.api.key_file import Keyring
 from batching.api.ollama.routes import ollama_routes
 from batching.api.openai.files import file_routes
 from batching.api.openai.fine_tuning import fine_tuning_routes
 from batching.api.openai.routes import openai_routes
 from batching.api.openai_responses.routes import responses_routes
-from batching.api.status_routes import watch_routes
+from batching.api.status_routes import status_routes
 from batching.api.token_routes import token_routes
 from batching.errors import BatchingError
 from batching.finetune.jobs import Jobs
@@ -31,7 +31,7 @@ from batching.text.replies import Replies
 
 
 def create_app(
-    engine: Serving,
+    engine: ServingEngine,
     replies: Replies,
     tuning: APIRouter,
     progress: JobsProgress,
@@ -40,35 +40,49 @@ def create_app(
     keyring: Keyring,
     on_loopback: bool,
 ) -> ASGIApp:
-    dialects = openai_routes, responses_routes, anthropic_routes, ollama_routes, token_routes
-    own = control_routes(engine), watch_routes(engine, replies.requests, ready, progress, keyring)
-    app = unguarded_app(*(routes(engine, replies) for routes in dialects), tuning, *own)
+    app = create_unguarded_app(
+        openai_routes(engine, replies),
+        responses_routes(engine, replies),
+        anthropic_routes(engine, replies),
+        ollama_routes(engine, replies),
+        token_routes(engine, replies),
+        tuning,
+        control_routes(engine),
+        status_routes(engine, replies.requests, ready, progress, keyring),
+    )
 
     # From the inside out. CORS lies around the keys, since a preflight has none and a page must be able to read a 401.
-    guarded = limit_bodies(limit_connections_per_tenant(app, settings.max_connections), settings)
-    guarded = drop_stalled_readers(guarded, settings.timeout)
+    app = limit_connections_per_tenant(app, settings.max_connections)
+    app = limit_bodies(app, settings)
+    app = drop_stalled_readers(app, settings.timeout)
     if keyring.is_in_use:
-        guarded = requiring_keys(guarded, keyring)
+        app = require_keys(app, keyring)
     if settings.cors:
-        guarded = CORSMiddleware(guarded, settings.cors, ["*"], ["*"], expose_headers=["Retry-After"])
-    return guarded if keyring.is_in_use else refusing_other_sites(guarded, settings, on_loopback)
-
-
-def tuning_routes(jobs: Jobs) -> APIRouter:
-    router = APIRouter()
-    for routes in (file_routes, fine_tuning_routes):
-        router.include_router(routes(jobs))
-    return router
-
-
-def unguarded_app(*routers: APIRouter) -> ASGIApp:
-    app = FastAPI(title="batching", version=__version__, redoc_url=None)
-    for router in routers:
-        app.include_router(router)
-    for kind in (BatchingError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _answer_failure)
+        app = CORSMiddleware(
+            app, allow_origins=settings.cors, allow_methods=["*"], allow_headers=["*"], expose_headers=["Retry-After"]
+        )
+    if not keyring.is_in_use:
+        app = refuse_other_sites(app, settings, on_loopback)
     return app
 
 
-async def _answer_failure(request: Request, error: Exception) -> Response:
-    return refusal(request.scope, error)
+def tuning_routes(jobs: Jobs) -> APIRouter:
+    """/v1/files and /v1/fine_tuning/jobs, which a cluster serves from its trainer."""
+    router = APIRouter()
+    router.include_router(file_routes(jobs))
+    router.include_router(fine_tuning_routes(jobs))
+    return router
+
+
+def create_unguarded_app(*routers: APIRouter) -> ASGIApp:
+    """The routes and their error handling, without authentication or limits."""
+    app = FastAPI(title="batching", version=__version__, redoc_url=None)
+    for router in routers:
+        app.include_router(router)
+    for error_type in (BatchingError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(error_type, _handle_error)
+    return app
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
+    return error_response(request.scope, error)

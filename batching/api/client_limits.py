@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from batching.api.error_response import refusal
+from batching.api.error_response import error_response
 from batching.api.json_limits import check_json_limits
 from batching.budget import MIB, Budget, Claim
 from batching.errors import BatchingError, TimedOut
@@ -39,7 +39,7 @@ def limit_bodies(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
             try:
                 await limiter.admit()
             except (HTTPException, BatchingError) as error:
-                await refusal(scope, error)(scope, receive, send)
+                await error_response(scope, error)(scope, receive, send)
             except ClientDisconnect:
                 pass
             else:
@@ -138,7 +138,7 @@ def limit_connections_per_tenant(app: ASGIApp, max_connections: int) -> ASGIApp:
             try:
                 claim.take(1)
             except BatchingError as error:
-                await refusal(scope, error)(scope, receive, send)
+                await error_response(scope, error)(scope, receive, send)
             else:
                 await app(scope, receive, send)
 

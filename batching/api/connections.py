@@ -11,36 +11,41 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 log = logging.getLogger(__name__)
 
-_MOST_HEADER_BYTES = 1 << 16
-_OWN_FILES = 128  # for weights, the prompt cache, logs and the like
-_FILES_A_CONNECTION = 2  # its request may fetch an image, or store an upload
-_LEAST_PATIENCE_S = 1.0
+_MAX_HEADER_BYTES = 1 << 16
+_RESERVED_FILES = 128  # for weights, the prompt cache, logs and the like
+_FILES_PER_CONNECTION = 2  # its request may fetch an image, or store an upload
+_MIN_TIMEOUT_S = 1.0
 
 
 def most_connections(wanted: int, may_raise_limit: bool) -> int:
-    """As many of those as the limit on open files allows."""
+    """As many of the wanted connections as the limit on open files allows."""
     if sys.platform == "win32":
         return wanted
     import resource
 
-    needed = _OWN_FILES + _FILES_A_CONNECTION * wanted
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    soft, hard = (needed if limit == resource.RLIM_INFINITY else min(limit, needed) for limit in limits)
-    if may_raise_limit and soft < hard:
+    needed_files = _RESERVED_FILES + _FILES_PER_CONNECTION * wanted
+
+    def capped(limit: int) -> int:
+        return needed_files if limit == resource.RLIM_INFINITY else min(limit, needed_files)
+
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    files = capped(soft_limit)
+    if may_raise_limit and files < capped(hard_limit):
         with suppress(OSError, ValueError):  # macOS has a lower limit than it reports
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, limits[1]))
-            soft = hard
-    allowed = max(soft - _OWN_FILES, soft // 2) // _FILES_A_CONNECTION
+            resource.setrlimit(resource.RLIMIT_NOFILE, (capped(hard_limit), hard_limit))
+            files = capped(hard_limit)
+    allowed = max(files - _RESERVED_FILES, files // 2) // _FILES_PER_CONNECTION
     if allowed < wanted:
-        log.info("The limit of %d open files (ulimit -n) allows %d connections.", soft, allowed)
+        log.info("The limit of %d open files (ulimit -n) allows %d connections.", files, allowed)
     return min(allowed, wanted)
 
 
 class IdleConnections:
-    """These are the connections that can be closed to make room, each group with the longest silent first."""
+    """IdleConnections are those that can be closed to make room, each group with the longest silent first."""
 
-    def __init__(self, most_connections: int, timeout_s: float) -> None:
-        self.most_connections, self.timeout_s = most_connections, max(timeout_s, _LEAST_PATIENCE_S)
+    def __init__(self, max_connections: int, timeout_s: float) -> None:
+        self.max_connections = max_connections
+        self.timeout_s = max(timeout_s, _MIN_TIMEOUT_S)
         self.unfinished: OrderedDict[Connection, None] = OrderedDict()  # they have yet to send a whole request
         self.kept_alive: OrderedDict[Connection, None] = OrderedDict()
 
@@ -49,8 +54,8 @@ class IdleConnections:
         self.kept_alive.pop(connection, None)
 
     def first_to_close(self) -> "Connection":
-        """A few unfinished requests are ordinary: they are on their way. The newcomer is always one of them."""
-        if len(self.unfinished) <= self.most_connections // 8:
+        """A few unfinished requests are ordinary: they are on their way. The new connection is always one of them."""
+        if len(self.unfinished) <= self.max_connections // 8:
             for connection in self.kept_alive:
                 if not connection.transport.get_write_buffer_size():
                     return connection
@@ -58,10 +63,10 @@ class IdleConnections:
 
 
 class Connection(HttpToolsProtocol):
-    """This is uvicorn's HTTP connection, which by itself waits for a client for ever and takes headers of any size."""
+    """A Connection is uvicorn's HTTP connection, which alone would wait for ever and take headers of any size."""
 
-    def __init__(self, idle: IdleConnections, **given: Any) -> None:
-        super().__init__(**given)
+    def __init__(self, idle: IdleConnections, **uvicorn_options: Any) -> None:
+        super().__init__(**uvicorn_options)
         self._idle = idle
         self._deadline: asyncio.TimerHandle | None = None
         self._unparsed_bytes = 0
@@ -70,15 +75,15 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._idle.unfinished[self] = None
         self._wait_for_client(self._idle.timeout_s)
-        if len(self.connections) > self._idle.most_connections:
+        if len(self.connections) > self._idle.max_connections:
             self._idle.first_to_close()._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._forget()
+        self._untrack()
         super().connection_lost(exc)
 
     def handle_websocket_upgrade(self) -> None:
-        self._forget()
+        self._untrack()
         super().handle_websocket_upgrade()
 
     def data_received(self, data: bytes) -> None:
@@ -90,8 +95,8 @@ class Connection(HttpToolsProtocol):
             self._idle.unfinished.move_to_end(self)
         self._unparsed_bytes += len(data)
         super().data_received(data)
-        if self._unparsed_bytes > _MOST_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers are larger than {_MOST_HEADER_BYTES >> 10} KiB.")
+        if self._unparsed_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are larger than {_MAX_HEADER_BYTES >> 10} KiB.")
 
     def on_headers_complete(self) -> None:
         self._unparsed_bytes = 0
@@ -116,16 +121,17 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._wait_for_client(self._idle.timeout_s + _LEAST_PATIENCE_S)  # the application notices first, and logs it
+        self._wait_for_client(self._idle.timeout_s + _MIN_TIMEOUT_S)  # the application notices first, and logs it
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if not (self.transport.is_closing() or self.cycle.response_complete):
             self._stop_waiting()
 
-    def _wait_for_client(self, patience_s: float) -> None:
+    def _wait_for_client(self, timeout_s: float) -> None:
         self._stop_waiting()
-        self._deadline = self.loop.call_later(patience_s, self._time_out, self.transport.get_write_buffer_size())
+        unsent_bytes = self.transport.get_write_buffer_size()
+        self._deadline = self.loop.call_later(timeout_s, self._time_out, unsent_bytes)
 
     def _stop_waiting(self) -> None:
         if self._deadline:
@@ -139,10 +145,10 @@ class Connection(HttpToolsProtocol):
 
     def _drop(self) -> None:
         """`close` would wait until the client has read all that was written."""
-        self._forget()
+        self._untrack()
         self.connections.discard(self)
         self.transport.abort()
 
-    def _forget(self) -> None:
+    def _untrack(self) -> None:
         self._stop_waiting()
         self._idle.remove(self)

@@ -1,4 +1,4 @@
-"""The engine, as the routes see it. On a cluster, many stand behind this."""
+"""What the routes need of an engine."""
 
 from typing import Protocol
 
@@ -7,8 +7,10 @@ from batching.types.model import ModelInfo
 from batching.types.request import EngineClient
 
 
-class Serving(EngineClient, Protocol):
-    first_model: str | None
+class ServingEngine(EngineClient, Protocol):
+    """A ServingEngine is the engine as the routes see it. On a cluster, many replicas stand behind one."""
+
+    first_model: str | None  # the one that --model names
 
     async def models(self) -> list[ModelInfo]: ...
 

@@ -1,4 +1,4 @@
-"""Errors become HTTP here, once. A dialect only chooses the shape of the body."""
+"""Gives each exception its HTTP status, once. A dialect only chooses the shape of the error's body."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ from batching.errors import (
 from batching.settings import explain
 
 # The first match counts.
-_STATUSES: dict[type[BatchingError], tuple[int, str | None]] = {
+_STATUS_AND_CODE: dict[type[BatchingError], tuple[int, str | None]] = {
     ContextOverflow: (400, "context_length_exceeded"),
     InvalidRequest: (400, None),
     Forbidden: (403, "forbidden"),
@@ -34,33 +34,46 @@ _STATUSES: dict[type[BatchingError], tuple[int, str | None]] = {
     Unavailable: (503, "unavailable"),
     BatchingError: (500, "model_error"),
 }
-_CODES = {401: "invalid_api_key", 408: "timeout", 413: "request_too_large"}
+_CODE_OF_STATUS = {401: "invalid_api_key", 408: "timeout", 413: "request_too_large"}
+_MAX_VALIDATION_PROBLEMS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class ErrorInfo:
+    """An ErrorInfo is what a client is told of an error, in no dialect's shape yet."""
+
     status: int
     message: str
     code: str | None = None
-    field: str | None = None
+    field: str | None = None  # of the request, if one is to blame
     cause: BatchingError | None = None
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Retry-After": "5"} if self.status == 503 or isinstance(self.cause, QueueFull) else {}
+        if self.status == 503 or isinstance(self.cause, QueueFull):
+            return {"Retry-After": "5"}
+        return {}
 
 
-def classify(error: Exception) -> Failure:
+def describe_error(error: Exception) -> ErrorInfo:
     if isinstance(error, BatchingError):
-        status, code = next(answer for kind, answer in _STATUSES.items() if isinstance(error, kind))
-        return Failure(status, str(error), code, error.field if isinstance(error, InvalidRequest) else None, error)
+        error_type = next(known for known in _STATUS_AND_CODE if isinstance(error, known))
+        status, code = _STATUS_AND_CODE[error_type]
+        field = error.field if isinstance(error, InvalidRequest) else None
+        return ErrorInfo(status, str(error), code, field, cause=error)
     if isinstance(error, RequestValidationError):
-        problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()[:3]]  # without "body"
-        if (first := problems[0])["type"] == "json_invalid":
-            return Failure(400, f"The body is not valid JSON, at character {first['loc'][0]}: {first['ctx']['error']}.")
-        if not first["loc"]:
-            return Failure(400, "The body must be a JSON object.")
-        return Failure(400, "; ".join(map(explain, problems)), field=str(first["loc"][0]))
+        return _describe_validation_error(error)
     if isinstance(error, HTTPException):
-        return Failure(error.status_code, error.detail, _CODES.get(error.status_code))
-    return Failure(500, f"The server failed on this request: {type(error).__name__}: {error}")
+        return ErrorInfo(error.status_code, error.detail, _CODE_OF_STATUS.get(error.status_code))
+    return ErrorInfo(500, f"The server failed on this request: {type(error).__name__}: {error}")
+
+
+def _describe_validation_error(error: RequestValidationError) -> ErrorInfo:
+    reported = error.errors()[:_MAX_VALIDATION_PROBLEMS]
+    problems = [{**problem, "loc": problem["loc"][1:]} for problem in reported]  # without "body"
+    first = problems[0]
+    if first["type"] == "json_invalid":
+        return ErrorInfo(400, f"The body is not valid JSON, at character {first['loc'][0]}: {first['ctx']['error']}.")
+    if not first["loc"]:
+        return ErrorInfo(400, "The body must be a JSON object.")
+    return ErrorInfo(400, "; ".join(map(explain, problems)), field=str(first["loc"][0]))

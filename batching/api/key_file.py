@@ -1,4 +1,4 @@
-"""The key file: named tenants, each with the hash of its key."""
+"""The API keys that a server accepts, and the key file: named tenants, each with the hash of its key."""
 
 import hashlib
 import logging
@@ -12,7 +12,8 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints
 
 from batching.errors import BatchingError, RegistryError
-from batching.registry.json_file import JsonFile, locked, read_edited, stamp_of, write_whole
+from batching.files import stamp_of
+from batching.registry.json_file import JsonFile, locked, read_edited, write_whole
 from batching.registry.paths import expand
 from batching.registry.store import canonical
 from batching.settings import Record, ServerSettings, listed
@@ -24,14 +25,20 @@ VERSION = 1
 KEY_VARIABLE = "BATCHING_API_KEY"
 NAME_PATTERN = r"^\w[\w.@-]*$"
 
+_ModelName = Annotated[str, AfterValidator(canonical)]
+
 
 class Tenant(Record, extra="forbid"):
+    """A Tenant is one entry of the key file: the hash of a key, and what its holder may do."""
+
     sha256: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, pattern="^[0-9a-fA-F]{64}$")]
     admin: bool = False
-    models: Annotated[tuple[Annotated[str, AfterValidator(canonical)], ...] | None, BeforeValidator(listed)] = None
+    models: Annotated[tuple[_ModelName, ...] | None, BeforeValidator(listed)] = None  # None is all
 
 
-class _Contents(Record, extra="forbid"):
+class _KeyFile(Record, extra="forbid"):
+    """A _KeyFile is the key file as it is stored."""
+
     version: int
     tenants: dict[Annotated[str, Field(pattern=NAME_PATTERN)], Tenant]
 
@@ -44,20 +51,24 @@ def hashed(key: str) -> str:
 def read_tenants(path: Path) -> dict[str, Tenant]:
     if not read_edited(path).strip():
         return {}
-    file, holders = JsonFile(path), dict[str, str]()
-    tenants = file.as_record(_Contents, VERSION, "key file").tenants
+    file = JsonFile(path)
+    tenants = file.as_record(_KeyFile, VERSION, "key file").tenants
+    names_by_hash: dict[str, str] = {}
     for name, tenant in tenants.items():
-        if (holder := holders.setdefault(tenant.sha256, name)) != name:
-            raise file.fault(["tenants", name], f"{name} has the same key as {holder}.")
+        if tenant.sha256 in names_by_hash:
+            raise file.fault(["tenants", name], f"{name} has the same key as {names_by_hash[tenant.sha256]}.")
+        names_by_hash[tenant.sha256] = name
     return tenants
 
 
 @contextmanager
 def editing_tenants(path: Path) -> Iterator[dict[str, Tenant]]:
+    """Gives the tenants to change under the file's lock, and replaces the file unless the block raises."""
     with locked(path) as target:
         tenants = read_tenants(target) if target.exists() else {}
         yield tenants
-        write_whole(target, _Contents(version=VERSION, tenants=tenants).model_dump_json(indent=2, exclude_unset=True))
+        contents = _KeyFile(version=VERSION, tenants=tenants)
+        write_whole(target, contents.model_dump_json(indent=2, exclude_unset=True))
 
 
 def uses_keys(settings: ServerSettings) -> bool:
@@ -66,48 +77,60 @@ def uses_keys(settings: ServerSettings) -> bool:
 
 
 class Keyring:
-    """A keyring holds the keys that a server accepts now."""
+    """A Keyring holds the keys that a server accepts now, and follows the key file as that changes."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        keys = [*settings.api_key, *([os.environ[KEY_VARIABLE]] if KEY_VARIABLE in os.environ else [])]
-        # An empty one is mostly a shell variable that was not set, and must not leave the server open.
-        if not all(re.fullmatch(r"[!-~]+", key.strip()) for key in keys):
-            raise BatchingError(f"A key in --api-key or {KEY_VARIABLE} is empty, or is not ASCII without spaces.")
-        self._admins = {hashed(key.strip()): Caller() for key in keys}
-        self._path = expand(settings.key_file).absolute() if settings.key_file else None
+        self._admins = {hashed(key): Caller() for key in _admin_keys(settings)}
         self.is_in_use = uses_keys(settings)
         if self.is_in_use and settings.no_auth:
             raise BatchingError(f"--no-auth cannot go with --api-key, --key-file or {KEY_VARIABLE}. Leave one out.")
-        self._stamp, self._tenants = (stamp_of(self._path), _callers(self._path)) if self._path else ((), {})
-        self._problem: str | None = None
+        self._path = expand(settings.key_file).absolute() if settings.key_file else None
+        self._stamp = stamp_of(self._path) if self._path else None
+        self._tenants = _read_callers(self._path) if self._path else {}
+        self._file_error: str | None = None
 
-    def holder(self, key: str) -> Caller | None:
-        self._refresh()
-        digest = hashed(key)
-        return self._admins.get(digest) or self._tenants.get(digest)
+    def find_caller(self, key: str) -> Caller | None:
+        self._follow_file()
+        key_hash = hashed(key)
+        return self._admins.get(key_hash) or self._tenants.get(key_hash)
 
-    def locks_tenants_out(self) -> bool:
-        self._refresh()
-        return self._problem is not None
+    def is_file_broken(self) -> bool:
+        """While it is, no tenant's key works."""
+        self._follow_file()
+        return self._file_error is not None
 
-    def _refresh(self) -> None:
+    def _follow_file(self) -> None:
         """A read that failed is tried again although the file is the same, as the cause may have passed."""
         if not self._path:
             return
         stamp = stamp_of(self._path)
-        if stamp == self._stamp and not self._problem:
+        if stamp == self._stamp and not self._file_error:
             return
         self._stamp = stamp
         try:
-            self._tenants, self._problem = _callers(self._path), None
-        except RegistryError as error:  # keeping the old ones would keep a key that was meant to go
-            if str(error) != self._problem:
+            self._tenants = _read_callers(self._path)
+            self._file_error = None
+        except RegistryError as error:
+            if str(error) != self._file_error:
                 log.error("No tenant's key works until the key file is mended. %s", error)
-            self._tenants, self._problem = {}, str(error)
+            self._tenants = {}  # keeping the old ones would keep a key that was meant to go
+            self._file_error = str(error)
 
 
-def _callers(path: Path) -> dict[str, Caller]:
-    return {
-        each.sha256: Caller(name, each.admin, None if each.models is None else frozenset(each.models))
-        for name, each in read_tenants(path).items()
-    }
+def _admin_keys(settings: ServerSettings) -> list[str]:
+    keys = [key.strip() for key in settings.api_key]
+    if KEY_VARIABLE in os.environ:
+        keys.append(os.environ[KEY_VARIABLE].strip())
+    # An empty one is mostly a shell variable that was not set, and must not leave the server open.
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise BatchingError(f"A key in --api-key or {KEY_VARIABLE} is empty, or is not ASCII without spaces.")
+    return keys
+
+
+def _read_callers(path: Path) -> dict[str, Caller]:
+    """By the hashes of their keys."""
+    callers = {}
+    for name, tenant in read_tenants(path).items():
+        models = None if tenant.models is None else frozenset(tenant.models)
+        callers[tenant.sha256] = Caller(name, tenant.admin, models)
+    return callers

@@ -1,129 +1,154 @@
 """Routes that count, encode and decode tokens, in vLLM's and TabbyAPI's shapes. None loads weights."""
 
 import asyncio
-from typing import Any
 
 from fastapi import APIRouter, Response
 from pydantic import ConfigDict, Field, StrictInt, ValidationError
 
-from batching.api.engine_protocol import Serving
+from batching.api.engine_protocol import ServingEngine
+from batching.api.json_io import Json, json_response
 from batching.api.openai.chat import ChatBody
-from batching.api.openai.routes import current_model
-from batching.api.responses import json_response
+from batching.api.openai.routes import default_model_name
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.settings import Record, explain_all
 from batching.text.replies import Replies
 from batching.text.requests import check_ids
+from batching.types.conversation import Conversation
 from batching.types.model import ModelInfo
 
 
-class OfModel(Record):
-    model: str | None = None
-
-
-class TokenizeBody(OfModel):
-    """Either `prompt`, or the fields of a chat."""
+class TokenizeRequest(Record):
+    """A TokenizeRequest has either `prompt`, or the fields of a chat."""
 
     model_config = ConfigDict(extra="allow")
 
+    model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
     """Put BOS in front of `prompt`, if the tokenizer has one."""
     return_token_strs: bool = False
 
 
-class EncodeBody(OfModel):
+class EncodeRequest(Record):
+    """An EncodeRequest asks for a text's tokens, in TabbyAPI's shape."""
+
+    model: str | None = None
     text: str
     add_bos_token: bool = True
 
 
-class DecodeBody(OfModel):
+class DecodeRequest(Record):
+    """A DecodeRequest asks for the text of some tokens."""
+
+    model: str | None = None
     tokens: list[StrictInt]
     decode_special_tokens: bool = True
 
 
-class CheckedPrompt(OfModel):
+class TokenCheckPrompt(Record):
+    """A TokenCheckPrompt is a prompt, with the room that its reply needs."""
+
+    model: str | None = None
     prompt: str
     max_tokens: int = Field(0, ge=0)
 
 
-class TokenCheckBody(Record):
-    prompts: list[CheckedPrompt]
+class TokenCheckRequest(Record):
+    """A TokenCheckRequest asks whether each prompt fits its model's context."""
+
+    prompts: list[TokenCheckPrompt]
 
 
-def token_routes(engine: Serving, replies: Replies) -> APIRouter:
+def token_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
     router = APIRouter(tags=["Tokens"])
 
-    async def find(name: str | None) -> ModelInfo:
-        return await replies.in_time(engine.describe(name or await current_model(engine)))
+    async def find_model(name: str | None) -> ModelInfo:
+        name = name or await default_model_name(engine)
+        return await replies.in_time(engine.describe(name))
 
-    def encode(model: ModelInfo, text: str, with_bos: bool) -> tuple[int, ...]:
+    # These four block, so the routes run them on worker threads.
+
+    def encode(model: ModelInfo, text: str, add_bos: bool) -> tuple[int, ...]:
         replies.limits.check("max_counted_size", len(text), "characters to count")
         tokenizer = replies.tokenizer(model.weights)
-        return tokenizer.opened(tokenizer.encode(text)) if with_bos else tokenizer.encode(text)
+        tokens = tokenizer.encode(text)
+        return tokenizer.opened(tokens) if add_bos else tokens
 
-    def decode(model: ModelInfo, body: DecodeBody) -> str:
+    def decode(model: ModelInfo, body: DecodeRequest) -> str:
         check_ids(body.tokens, model, "tokens")
-        backend = replies.tokenizer(model.weights).backend  # whose batch call lets go of the GIL
-        return str(backend.decode_batch([body.tokens], not body.decode_special_tokens)[0])
+        backend = replies.tokenizer(model.weights).backend
+        skip_special_tokens = not body.decode_special_tokens
+        [text] = backend.decode_batch([body.tokens], skip_special_tokens)  # the batch call releases the GIL
+        return str(text)
 
-    def names(model: ModelInfo, tokens: tuple[int, ...]) -> list[str | None]:
-        return list(map(replies.tokenizer(model.weights).backend.id_to_token, tokens))
+    def token_strings(model: ModelInfo, tokens: tuple[int, ...]) -> list[str | None]:
+        backend = replies.tokenizer(model.weights).backend
+        return list(map(backend.id_to_token, tokens))
 
-    def info(model: ModelInfo) -> dict[str, Any]:
+    def tokenizer_config(model: ModelInfo) -> Json:
         source = open_source(model.weights.path)
         config = {name: value for name, value in source.tokenizer_config.items() if name != "added_tokens_decoder"}
-        named = replies.tokenizer(model.weights).named_tokens
-        return {"eos_token": None} | config | named | {"chat_template": source.chat_templates.get("default")}
+        special_tokens = replies.tokenizer(model.weights).named_tokens
+        return {"eos_token": None, **config, **special_tokens, "chat_template": source.chat_templates.get("default")}
 
     @router.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Response:
-        model, others = await find(body.model), body.model_extra or {}
-        if (body.prompt is None) == ("messages" not in others):
+    async def tokenize(body: TokenizeRequest) -> Response:
+        model = await find_model(body.model)
+        chat_fields = body.model_extra or {}
+        has_prompt = body.prompt is not None
+        has_messages = "messages" in chat_fields
+        if has_prompt == has_messages:
             raise InvalidRequest("prompt: Send either this or `messages`.", "prompt")
         if body.prompt is None:
-            tokens = await replies.prompt_tokens(_chat(others | {"model": model.name}).translate())
+            conversation = _parse_chat_fields(chat_fields | {"model": model.name})
+            tokens = await replies.prompt_tokens(conversation)
         else:
             tokens = await asyncio.to_thread(encode, model, body.prompt, body.add_special_tokens)
-        pieces = await asyncio.to_thread(names, model, tokens) if body.return_token_strs else None
+        strings = await asyncio.to_thread(token_strings, model, tokens) if body.return_token_strs else None
         return json_response(
-            {"count": len(tokens), "max_model_len": model.context_tokens, "tokens": tokens, "token_strs": pieces}
+            {"count": len(tokens), "max_model_len": model.context_tokens, "tokens": tokens, "token_strs": strings}
         )
 
     @router.post("/detokenize")
-    async def detokenize(body: DecodeBody) -> Response:
-        return json_response({"prompt": await asyncio.to_thread(decode, await find(body.model), body)})
+    async def detokenize(body: DecodeRequest) -> Response:
+        model = await find_model(body.model)
+        return json_response({"prompt": await asyncio.to_thread(decode, model, body)})
 
     @router.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
         """Its tokenizer_config.json, with the model's own chat template."""
-        return json_response(await asyncio.to_thread(info, await find(model)))
+        found = await find_model(model)
+        return json_response(await asyncio.to_thread(tokenizer_config, found))
 
     @router.post("/v1/token/encode")
-    async def token_encode(body: EncodeBody) -> Response:
-        tokens = await asyncio.to_thread(encode, await find(body.model), body.text, body.add_bos_token)
+    async def token_encode(body: EncodeRequest) -> Response:
+        model = await find_model(body.model)
+        tokens = await asyncio.to_thread(encode, model, body.text, body.add_bos_token)
         return json_response({"tokens": tokens, "length": len(tokens)})
 
     @router.post("/v1/token/decode")
-    async def token_decode(body: DecodeBody) -> Response:
-        return json_response({"text": await asyncio.to_thread(decode, await find(body.model), body)})
+    async def token_decode(body: DecodeRequest) -> Response:
+        model = await find_model(body.model)
+        return json_response({"text": await asyncio.to_thread(decode, model, body)})
 
     @router.post("/v1/token_check")
-    async def token_check(body: TokenCheckBody) -> Response:
+    async def token_check(body: TokenCheckRequest) -> Response:
         """A prompt fits if its tokens and `max_tokens` together are at most the context."""
-        checks = []
-        for each in body.prompts:
-            model = await find(each.model)
-            count, context = len(await asyncio.to_thread(encode, model, each.prompt, True)), model.context_tokens
-            checks.append({"fits": count + each.max_tokens <= context, "tokenCount": count, "contextLength": context})
-        return json_response({"prompts": checks})
+        results = []
+        for checked in body.prompts:
+            model = await find_model(checked.model)
+            tokens = await asyncio.to_thread(encode, model, checked.prompt, add_bos=True)
+            fits = len(tokens) + checked.max_tokens <= model.context_tokens
+            results.append({"fits": fits, "tokenCount": len(tokens), "contextLength": model.context_tokens})
+        return json_response({"prompts": results})
 
     return router
 
 
-def _chat(fields: dict[str, Any]) -> ChatBody:
+def _parse_chat_fields(fields: Json) -> Conversation:
     try:
-        return ChatBody.model_validate(fields)
+        return ChatBody.model_validate(fields).translate()
     except ValidationError as error:
-        raise InvalidRequest(explain_all(error), next(map(str, error.errors()[0]["loc"]), None)) from None
+        location = error.errors()[0]["loc"]
+        raise InvalidRequest(explain_all(error), str(location[0]) if location else None) from None

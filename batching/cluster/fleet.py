@@ -1,4 +1,4 @@
-"""The engine's replicas, as one engine."""
+"""Presents the engine's replicas to the API as one engine."""
 
 import asyncio
 import contextvars
@@ -20,11 +20,11 @@ from batching.types.caller import current_caller
 from batching.types.model import ModelInfo
 from batching.types.request import Delta, Request
 
-_LISTING_PATIENCE_S = 0.25
+_LISTING_TIMEOUT_S = 0.25  # after which a status shows the last list of models
 
 
-async def stream(method: DeploymentHandle[Any], *arguments: Any) -> AsyncGenerator[Any, None]:
-    """What a replica's method yields. Closing the iterator cancels the call."""
+async def stream_remote(method: DeploymentHandle[Any], *arguments: Any) -> AsyncGenerator[Any, None]:
+    """What a replica's method yields; an error that it yields is raised. Closing the iterator cancels the call."""
     # In the HTTP request's context, its calls would share one id, and Ray's router would mistake one for another.
     response: Any = contextvars.Context().run(method.options(stream=True).remote, *arguments)
     try:
@@ -42,13 +42,16 @@ async def stream(method: DeploymentHandle[Any], *arguments: Any) -> AsyncGenerat
         response.cancel()
 
 
-class Fleet:
+class EngineFleet:
+    """An EngineFleet is a ServingEngine that routes each request to one replica, and sums up the status of all."""
+
     first_model: str | None = None
 
-    def __init__(self, listing: Listing, replicas: DeploymentHandle[Any]) -> None:
-        self._listing, self._replicas = listing, replicas
-        self._listed: list[ModelInfo] = []
-        self._refresh: asyncio.Task[list[ModelInfo]] | None = None
+    def __init__(self, catalog: Listing, replicas: DeploymentHandle[Any]) -> None:
+        self._catalog = catalog
+        self._replicas = replicas
+        self._last_listed: list[ModelInfo] = []
+        self._listing_task: asyncio.Task[list[ModelInfo]] | None = None
 
     async def connect(self) -> None:
         """Ray makes the router, which gathers the reports, at the first call. This one wakes no replica."""
@@ -56,57 +59,68 @@ class Fleet:
 
     async def describe(self, name: str | None) -> ModelInfo:
         if name:
-            await self._listing.settled(name)
-        return _as_served(await self._listing.find(name), REPORTS.states())
+            await self._catalog.settled(name)
+        model = await self._catalog.find(name)
+        return _with_served_context(model, REPORTS.states())
 
     async def models(self) -> list[ModelInfo]:
-        self._listed = await self._listing.all()
-        return [model for model in self._listed_as_served() if current_caller().may_use(model.name, model.owner)]
+        self._last_listed = await self._catalog.all()
+        caller = current_caller()
+        return [model for model in self._served_models() if caller.may_use(model.name, model.owner)]
 
     async def status(self) -> Status:
-        if not self._refresh or self._refresh.done():
-            self._refresh = asyncio.create_task(self.models(), context=contextvars.Context())
-        await asyncio.wait([self._refresh], timeout=_LISTING_PATIENCE_S)
-        return REPORTS.status(self._listed_as_served())
+        if not self._listing_task or self._listing_task.done():
+            self._listing_task = asyncio.create_task(self.models(), context=contextvars.Context())
+        await asyncio.wait([self._listing_task], timeout=_LISTING_TIMEOUT_S)
+        return REPORTS.status(self._served_models())
 
     async def activity(self) -> Status:
         active = tuple(model for copies in REPORTS.states().values() for model in copies)
         return replace(REPORTS.status([]), models=active)
 
     def generate(self, request: Request) -> AsyncGenerator[Delta, None]:
-        request = replace(request, model=replace(request.model, adapter=None))  # the replica reads that for itself
-        return stream(self._replicas.generate, request, self._listing.offer)
+        return self._call_one_replica(self._replicas.generate, request)
 
     async def load(self, name: str | None) -> None:
-        """On the replica that its requests will go to."""
-        async with aclosing(self.generate(Request(await self.describe(name), (), Sampling(), 0, 0, frozenset()))) as d:
-            async for _ in d:
-                pass
+        """On the replica that its requests will go to, which the router picks for an empty request."""
+        model = await self.describe(name)
+        empty_request = Request(model, (), Sampling(), 0, 0, frozenset())
+        async with aclosing(self._call_one_replica(self._replicas.load, empty_request)) as results:
+            await anext(results, None)
 
     async def sleep(self, name: str | None = None) -> None:
-        await self._order("sleep", name)
+        await self._evict_everywhere("sleep", name)
 
     async def retire(self, name: str | None) -> None:
-        await self._order("retire", name)
+        await self._evict_everywhere("retire", name)
 
     async def unload(self, name: str | None = None) -> None:
-        await self._order("unload", name)
+        await self._evict_everywhere("unload", name)
 
-    async def _order(self, verb: str, name: str | None) -> None:
+    def _call_one_replica(self, method: DeploymentHandle[Any], request: Request) -> AsyncGenerator[Any, None]:
+        model = replace(request.model, adapter=None)  # the replica reads that for itself
+        return stream_remote(method, replace(request, model=model), self._catalog.entries_json)
+
+    async def _evict_everywhere(self, engine_method: str, name: str | None) -> None:
         if name is not None and name not in REPORTS.states():
-            await self.describe(name)
-        await self._broadcast("order", verb, name)
+            await self.describe(name)  # which raises for an unknown name
+        await self._broadcast("evict", engine_method, name)
 
     async def _broadcast(self, method: str, *arguments: Any) -> None:
         """A replica that fails is gone, or about to be, and its models with it."""
         with suppress(DeploymentUnavailableError):  # there are none
             await self._replicas.broadcast(method, *arguments).results_async(return_exceptions=True)
 
-    def _listed_as_served(self) -> list[ModelInfo]:
+    def _served_models(self) -> list[ModelInfo]:
+        """Loaded models come first."""
         states = REPORTS.states()
         loaded = {name for name, copies in states.items() if copies[0].state == "loaded"}
-        return sorted((_as_served(model, states) for model in self._listed), key=lambda m: m.name not in loaded)
+        models = [_with_served_context(model, states) for model in self._last_listed]
+        return sorted(models, key=lambda model: model.name not in loaded)
 
 
-def _as_served(model: ModelInfo, states: dict[str, list[ModelStatus]]) -> ModelInfo:
-    return replace(model, context_tokens=min(each.context_tokens for each in states.get(model.name, [model])))
+def _with_served_context(model: ModelInfo, states: dict[str, list[ModelStatus]]) -> ModelInfo:
+    """With the shortest context that any replica gives it."""
+    if model.name not in states:
+        return model
+    return replace(model, context_tokens=min(copy.context_tokens for copy in states[model.name]))

@@ -1,8 +1,13 @@
-"""`user_config.models`. The ingress turns it into entries, and those travel with each call to a replica."""
+"""The catalogs of a cluster's models.
+
+The ingress turns `user_config.models` into registry entries, and those travel with each call to a replica.
+"""
 
 import asyncio
 import logging
 import time
+import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +17,11 @@ from batching.checkpoint.gguf.files import model_name
 from batching.checkpoint.safetensors.source import check_whole
 from batching.checkpoint.source import open_source
 from batching.errors import BatchingError, InvalidRequest, ModelError
+from batching.logs import WarnOnce
 from batching.registry import hub, s3
 from batching.registry.adapters import CONFIG, TENSORS, locate_adapter
 from batching.registry.catalog import Catalog
 from batching.registry.downloads import Downloads
-from batching.registry.inheritance import Inheritance
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, canonical, checked_name
 from batching.registry.support import check_config, check_support
@@ -30,25 +35,52 @@ RETRY_S = 60.0
 _ENTRIES = TypeAdapter(dict[str, Entry])
 
 
-class _Listed(ModelSettings):
+class _ConfiguredModel(ModelSettings):
+    """A _ConfiguredModel is one item of `user_config.models`."""
+
     model_source: str
     model_id: str | None = None
     parent: str | None = None  # if so, the source holds an adapter for it
     owner: str | None = None  # as in the registry
 
 
-def _read(given: Any) -> tuple[str, Entry]:
-    listed = _Listed.model_validate({"model_source": given} if isinstance(given, str) else given)
-    source = listed.model_source
-    last_part = source.rstrip("/").rpartition("/")[2].partition("@")[0]
-    settings = ModelSettings(**listed.model_dump(exclude_unset=True, include=set(ModelSettings.model_fields)))
-    entry = Entry(model_dir=Path(), source=source, parent=listed.parent, owner=listed.owner, settings=settings)
-    return checked_name(listed.model_id or model_name(last_part)), entry
+def _parse_user_config(user_config: Any) -> dict[str, Entry]:
+    """The entries by their names. A bad item is skipped, with a warning."""
+    config = user_config or {}
+    items = None
+    if isinstance(config, dict) and set(config) <= {"models"}:
+        items = config.get("models") or []
+    if not isinstance(items, list):
+        raise BatchingError("user_config must hold a list under `models`, and nothing else.")
+    entries: dict[str, Entry] = {}
+    for item in items:
+        try:
+            name, entry = _parse_item(item)
+            if name in entries:
+                raise InvalidRequest(f"An earlier entry has the id {name}. Give this one a model_id.")
+            entries[name] = entry
+        except (BatchingError, ValidationError) as error:
+            problem = explain_all(error) if isinstance(error, ValidationError) else error
+            log.warning("user_config.models: %r is skipped: %s", item, problem)
+    return entries
 
 
-def _obtain(entry: Entry, registry: Path) -> Entry:
-    """With its files on this machine. It blocks."""
-    source, downloads = str(entry.source), Downloads(registry)
+def _parse_item(item: Any) -> tuple[str, Entry]:
+    """The model's name, and its entry, which has no files yet."""
+    model = _ConfiguredModel.model_validate({"model_source": item} if isinstance(item, str) else item)
+    settings = ModelSettings(**model.model_dump(exclude_unset=True, include=set(ModelSettings.model_fields)))
+    entry = Entry(
+        model_dir=Path(), source=model.model_source, parent=model.parent, owner=model.owner, settings=settings
+    )
+    last_part = model.model_source.rstrip("/").rpartition("/")[2]
+    without_revision = last_part.partition("@")[0]
+    return checked_name(model.model_id or model_name(without_revision)), entry
+
+
+def _fetch_files(entry: Entry, registry: Path) -> Entry:
+    """The entry, with its files on this machine. It blocks."""
+    source = str(entry.source)
+    downloads = Downloads(registry)
 
     def check(config: dict[str, Any]) -> None:
         check_config(config, entry.settings)
@@ -61,111 +93,134 @@ def _obtain(entry: Entry, registry: Path) -> Entry:
         path = Path(locate_adapter(source))
     elif hub.is_hub_id(source) and not expand(source).exists():
         path = hub.fetch(source, downloads, check)
-    elif not (path := resolve(expand(source))).exists():
-        raise ModelError(f"{path} does not exist on this machine.")
+    else:
+        path = resolve(expand(source))
+        if not path.exists():
+            raise ModelError(f"{path} does not exist on this machine.")
     return entry.model_copy(update={"model_dir": path})
 
 
+@dataclass(frozen=True, slots=True)
+class _ModelFetch:
+    """A _ModelFetch is the ingress's effort to get one configured model's files."""
+
+    entry: Entry  # as configured
+    task: asyncio.Task[None]
+    tried_once: asyncio.Event
+
+
 class Listing(Catalog):
-    """The ingress's models: the registry's, and the listed ones as their files arrive."""
+    """This is the ingress's catalog: the registry's models, and the configured ones as their files arrive."""
 
     def __init__(self, registry: Path, flags: ModelSettings) -> None:
         super().__init__(registry, flags, None)
-        self.offer = b"{}"  # for `Offered.take`
-        self._wanted: dict[str, tuple[Entry, asyncio.Task[None], asyncio.Event]] = {}
+        self.entries_json = b"{}"  # for `ReplicaCatalog.update`
+        self._fetches: dict[str, _ModelFetch] = {}
 
     def change(self, user_config: Any) -> None:
         """Returns at once. A model whose entry has changed is served as before until its new files are here."""
-        config = user_config or {}
-        models = (config.get("models") or []) if isinstance(config, dict) and set(config) <= {"models"} else None
-        if not isinstance(models, list):
-            raise BatchingError("user_config must hold a list under `models`, and nothing else.")
-        entries: dict[str, Entry] = {}
-        for given in models:
-            try:
-                name, entry = _read(given)
-                if entries.setdefault(name, entry) is not entry:
-                    raise InvalidRequest(f"An earlier entry has the id {name}. Give this one a model_id.")
-            except (BatchingError, ValidationError) as error:
-                problem = explain_all(error) if isinstance(error, ValidationError) else error
-                log.warning("user_config.models: %r is skipped: %s", given, problem)
-        for name, (entry, task, tried) in list(self._wanted.items()):
-            if entries.get(name) != entry:
-                task.cancel()
-                tried.set()
-                del self._wanted[name]
-        for name in self._unregistered.keys() - entries.keys():
-            self._set(name, None)
-        for name in (name for name in entries if name not in self._wanted):
-            tried = asyncio.Event()
-            self._wanted[name] = entries[name], asyncio.create_task(self._bring(name, entries[name], tried)), tried
+        entries = _parse_user_config(user_config)
+        for name, fetch in list(self._fetches.items()):
+            if entries.get(name) != fetch.entry:
+                fetch.task.cancel()
+                fetch.tried_once.set()
+                del self._fetches[name]
+        for name in self.unregistered.keys() - entries.keys():
+            self._publish(name, None)
+        for name, entry in entries.items():
+            if name not in self._fetches:
+                tried_once = asyncio.Event()
+                task = asyncio.create_task(self._fetch_until_served(name, entry, tried_once))
+                self._fetches[name] = _ModelFetch(entry, task, tried_once)
 
     async def settled(self, name: str | None = None) -> None:
-        """Waits for the first try at that model, or at all."""
-        for each in [canonical(name)] if name else list(self._wanted):
-            while each in self._wanted and each not in self._unregistered and not self._wanted[each][2].is_set():
-                await self._wanted[each][2].wait()
+        """Waits for the first try at fetching that model, or all models."""
+        names = [canonical(name)] if name else list(self._fetches)
+        for awaited in names:
+            while self._awaits_first_try(awaited):  # a change of its entry starts another first try
+                await self._fetches[awaited].tried_once.wait()
 
-    async def _bring(self, name: str, listed: Entry, tried: asyncio.Event) -> None:
-        said = None
+    def _awaits_first_try(self, name: str) -> bool:
+        fetch = self._fetches.get(name)
+        return fetch is not None and not fetch.tried_once.is_set() and name not in self.unregistered
+
+    async def _fetch_until_served(self, name: str, configured: Entry, tried_once: asyncio.Event) -> None:
+        warn_once = WarnOnce(log)
         while True:
             try:
-                entry = await asyncio.to_thread(_obtain, listed, self.registry)
-                if (base := self._wanted.get(entry.parent or "")) and not base[0].parent:
-                    await base[2].wait()
-                self._set(name, await asyncio.to_thread(self._checked, name, entry))
+                entry = await asyncio.to_thread(_fetch_files, configured, self.registry)
+                parent = self._fetches.get(entry.parent or "")
+                if parent and not parent.entry.parent:  # adapters that name each other would wait for ever
+                    await parent.tried_once.wait()
+                entry = await asyncio.to_thread(self._check_entry, name, entry)
+                self._publish(name, entry)
                 log.info("%s is served from %s.", name, entry.model_dir)
                 return
             except Exception as error:
-                self._set(name, None)
-                if said != (said := str(error)):
-                    is_ours = isinstance(error, BatchingError)
-                    log.warning("user_config.models: %s is skipped: %s", name, error, exc_info=not is_ours)
+                self._publish(name, None)
+                message = f"user_config.models: {name} is skipped: {error}"
+                if not isinstance(error, BatchingError):
+                    message += f"\n{traceback.format_exc()}"
+                warn_once(message, topic=str(error))
             finally:
-                tried.set()
+                tried_once.set()
             await asyncio.sleep(RETRY_S)  # a store may have been out of reach, or an upload unfinished
 
-    def _checked(self, name: str, entry: Entry) -> Entry:
+    def _check_entry(self, name: str, entry: Entry) -> Entry:
+        """The entry as it will be served. It raises unless its weights and tokenizer can be, and it blocks."""
         entry = entry.model_copy(update={"created": int(time.time()), "settings": located(entry.settings)})
-        model = self._describe(name, Inheritance(self._lineage().entries | {name: entry}, self.registry))
-        check_support(source := open_source(model.weights.path), model.settings)
+        model = self.describe_candidate(name, entry)
+        source = open_source(model.weights.path)
+        check_support(source, model.settings)
         check_whole(source.path)
         Tokenizer(source)
         return entry
 
-    def _set(self, name: str, entry: Entry | None) -> None:
-        others = {each: old for each, old in self._unregistered.items() if each != name}
-        self._unregistered = others | ({name: entry} if entry else {})
-        self.offer = _ENTRIES.dump_json(self._unregistered, exclude_unset=True)
+    def _publish(self, name: str, entry: Entry | None) -> None:
+        """Serves the entry under that name, or with None stops serving the name."""
+        entries = self.unregistered
+        entries.pop(name, None)
+        if entry:
+            entries[name] = entry
+        self.set_unregistered(entries)
+        self.entries_json = _ENTRIES.dump_json(entries, exclude_unset=True)
 
 
-class Offered(Catalog):
-    """A replica's models. Where it cannot see the ingress's files, it fetches those that it is asked for."""
+class ReplicaCatalog(Catalog):
+    """A ReplicaCatalog mirrors the ingress's. Where it cannot see the ingress's files, it fetches its own on demand."""
 
     def __init__(self, registry: Path, flags: ModelSettings) -> None:
         super().__init__(registry, flags, None)
-        self._offer = b"{}"
-        self._fetches: dict[tuple[str | None, Path], asyncio.Task[Entry]] = {}
+        self._entries_json = b"{}"
+        self._fetches: dict[tuple[str | None, Path], asyncio.Task[Entry]] = {}  # by source, and the ingress's path
 
-    def take(self, offer: bytes) -> None:
-        if offer != self._offer:
-            self._offer = offer
-            self._place()
+    def update(self, entries_json: bytes) -> None:
+        if entries_json != self._entries_json:
+            self._entries_json = entries_json
+            self._rebuild_entries()
 
     async def fetch(self, name: str) -> None:
         """The model's files, and those of its parent."""
-        entry = self._lineage().entries.get(name)
-        for each in filter(None, map(self._unregistered.get, (name, (entry and entry.parent) or ""))):
-            if not await asyncio.to_thread(each.model_dir.exists):
-                key = each.source, each.model_dir
-                if key not in self._fetches or self._fetches[key].done():
-                    self._fetches[key] = asyncio.create_task(asyncio.to_thread(_obtain, each, self.registry))
-                await asyncio.shield(self._fetches[key])
-                self._place()
+        entry = self.index().entries.get(name)
+        await self._fetch_if_missing(name)
+        if entry and entry.parent:
+            await self._fetch_if_missing(entry.parent)
 
-    def _place(self) -> None:
-        entries = _ENTRIES.validate_json(self._offer)
+    async def _fetch_if_missing(self, name: str) -> None:
+        entry = self.unregistered.get(name)
+        if entry is None or await asyncio.to_thread(entry.model_dir.exists):
+            return
+        key = entry.source, entry.model_dir
+        if key not in self._fetches or self._fetches[key].done():
+            self._fetches[key] = asyncio.create_task(asyncio.to_thread(_fetch_files, entry, self.registry))
+        await asyncio.shield(self._fetches[key])
+        self._rebuild_entries()
+
+    def _rebuild_entries(self) -> None:
+        """The ingress's entries, with this machine's path for each that has been fetched here."""
+        entries = _ENTRIES.validate_json(self._entries_json)
         for name, entry in entries.items():
-            if (task := self._fetches.get((entry.source, entry.model_dir))) and task.done() and not task.exception():
+            task = self._fetches.get((entry.source, entry.model_dir))
+            if task and task.done() and not task.exception():
                 entries[name] = entry.model_copy(update={"model_dir": task.result().model_dir})
-        self._unregistered = entries
+        self.set_unregistered(entries)

@@ -1,4 +1,4 @@
-"""Hands files and fine-tuning jobs to the trainer, and keeps it alive while it has work."""
+"""The ingress's side of fine-tuning, which runs in the trainer's replica."""
 
 import asyncio
 import logging
@@ -14,9 +14,9 @@ from fastapi.responses import StreamingResponse
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import Headers
 
-from batching.cluster.fleet import stream
+from batching.cluster.fleet import stream_remote
 from batching.cluster.models import Listing
-from batching.cluster.replica import Progress
+from batching.cluster.replica import TenantJobs
 from batching.finetune.store import store_folder, stored_jobs
 from batching.text.replies import Replies
 from batching.types.caller import current_caller
@@ -24,51 +24,60 @@ from batching.types.caller import current_caller
 log = logging.getLogger(__name__)
 
 _RETRY_S = 5
-_SCOPE = "type", "method", "scheme", "path", "query_string", "headers"
+_FORWARDED_SCOPE_KEYS = "type", "method", "scheme", "path", "query_string", "headers"
 
 
-class Tuning:
-    def __init__(self, listing: Listing, replies: Replies, trainer: DeploymentHandle[Any]) -> None:
-        self._listing, self._replies, self._trainer = listing, replies, trainer
-        self._progress: Progress = []
+class TrainerProxy:
+    """A TrainerProxy forwards requests for files and jobs to the trainer, and keeps it alive while it has work."""
+
+    def __init__(self, catalog: Listing, replies: Replies, trainer: DeploymentHandle[Any]) -> None:
+        self._catalog = catalog
+        self._replies = replies
+        self._trainer = trainer
+        self._progress: TenantJobs = []
         self._may_have_jobs = asyncio.Event()
-        self._uploading = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by tenant
+        self._upload_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)  # by tenant
         self.routes = APIRouter(include_in_schema=False)
         for path in ("/v1/files", "/v1/files/{rest:path}", "/v1/fine_tuning/{rest:path}"):
-            self.routes.add_api_route(path, self._forward, methods=["GET", "POST", "DELETE"])
+            self.routes.add_api_route(path, self._handle, methods=["GET", "POST", "DELETE"])
 
     def progress(self) -> list[dict[str, Any]]:
         return [job for tenant, job in self._progress if current_caller().may_see(tenant)]
 
     async def run(self) -> None:
         """If the trainer dies, the next call waits for its successor, which goes on from the jobs' saved state."""
-        stored = await asyncio.to_thread(stored_jobs, store_folder(self._listing.registry))
+        stored = await asyncio.to_thread(stored_jobs, store_folder(self._catalog.registry))
         if any(job.is_active for job in stored):
             self._may_have_jobs.set()
-        while await self._may_have_jobs.wait():
+        while True:
+            await self._may_have_jobs.wait()
             self._may_have_jobs.clear()
             try:
-                await self._listing.settled()
-                async for self._progress in stream(self._trainer.follow, self._listing.offer):  # noqa: B020
-                    pass
+                await self._catalog.settled()
+                async for progress in stream_remote(self._trainer.watch_jobs, self._catalog.entries_json):
+                    self._progress = progress
             except Exception as error:
                 log.warning("Fine-tuning waits for a new trainer. %s", error)
                 self._may_have_jobs.set()
                 await asyncio.sleep(_RETRY_S)
 
-    async def _forward(self, request: Request) -> Response:
+    async def _handle(self, request: Request) -> Response:
         """An upload crosses Ray whole, so a tenant's uploads wait unread for the one that is in memory."""
-        if request.method == "POST" and request.scope["path"].rstrip("/") == "/v1/files":
-            async with self._uploading[current_caller().tenant]:
-                return await self._ask_trainer(request)
-        return await self._ask_trainer(request)
+        is_upload = request.method == "POST" and request.scope["path"].rstrip("/") == "/v1/files"
+        if is_upload:
+            async with self._upload_locks[current_caller().tenant]:
+                return await self._forward(request)
+        return await self._forward(request)
 
-    async def _ask_trainer(self, request: Request) -> Response:
-        scope, body = {key: request.scope[key] for key in _SCOPE}, await request.body()
-        (folder := self._listing.registry.parent).mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=folder, prefix=".shared-") as token:
-            asked = scope, body, current_caller(), Path(token.name), self._listing.offer
-            messages = stream(self._trainer.answer, *asked)
+    async def _forward(self, request: Request) -> Response:
+        scope = {key: request.scope[key] for key in _FORWARDED_SCOPE_KEYS}
+        body = await request.body()
+        shared_folder = self._catalog.registry.parent
+        shared_folder.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=shared_folder, prefix=".shared-") as probe:
+            messages = stream_remote(
+                self._trainer.handle_http, scope, body, current_caller(), Path(probe.name), self._catalog.entries_json
+            )
             try:
                 start = await self._replies.in_time(anext(messages))
             finally:

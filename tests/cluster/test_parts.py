@@ -12,8 +12,8 @@ import pytest
 
 from batching.cluster import models
 from batching.cluster.affinity import Affinity
-from batching.cluster.args import Setup
-from batching.cluster.models import Listing, Offered
+from batching.cluster.args import ClusterArgs
+from batching.cluster.models import Listing, ReplicaCatalog
 from batching.cluster.reports import Report, Reports
 from batching.engine.status import ModelStatus, Status
 from batching.errors import BatchingError, ContextOverflow, UnknownModel
@@ -59,12 +59,12 @@ def test_a_model_is_sought_on_the_device_then_asleep_then_where_there_is_room():
 def test_a_conversation_stays_where_it_spilled():
     affinity, reports = Affinity(4), dict.fromkeys("abc", HOLDS)
     home = best(affinity, asking(*range(40)), reports)
-    affinity.note(asking(*range(40)), home)
+    affinity.record(asking(*range(40)), home)
     assert best(affinity, asking(*range(90)), reports | dict.fromkeys("defghij", HOLDS), **{home: 4}) == home
     assert best(Affinity(4), asking(*range(90)), reports) == home  # through another ingress
     spilled = best(affinity, asking(*range(90)), reports, **{home: 5})
     assert spilled != home
-    affinity.note(asking(*range(90)), spilled)
+    affinity.record(asking(*range(90)), spilled)
     assert best(affinity, asking(*range(300)), reports) == spilled
 
 
@@ -72,7 +72,7 @@ def test_conversations_with_one_system_prompt_spread():
     affinity, chosen = Affinity(1000), Counter()
     for n in range(90):
         request = asking(*range(500), *[n] * 40, shared_tokens=500)
-        affinity.note(request, replica := best(affinity, request, dict.fromkeys("abc", HOLDS)))
+        affinity.record(request, replica := best(affinity, request, dict.fromkeys("abc", HOLDS)))
         chosen[replica] += 1
     assert len(chosen) == 3 and min(chosen.values()) >= 15
 
@@ -107,7 +107,7 @@ def test_an_error_crosses_whole():
 )
 def test_wrong_args_are_refused(given, words):
     with pytest.raises(BatchingError, match=words):
-        Setup.read(given)
+        ClusterArgs.parse(given)
 
 
 async def listing_of(folder, *entries):
@@ -161,8 +161,8 @@ async def test_a_replica_without_the_ingress_s_files_fetches_what_it_is_asked_fo
     )
     shutil.rmtree(tmp_path / "ingress")
     hub.fetched.clear()
-    replica = Offered(tmp_path / "replica/registry.json", ModelSettings())
-    replica.take(listing.offer)
+    replica = ReplicaCatalog(tmp_path / "replica/registry.json", ModelSettings())
+    replica.update(listing.entries_json)
     await asyncio.gather(replica.fetch("repo"), replica.fetch("repo"))
     assert (await replica.find("repo")).weights.path.is_relative_to(tmp_path / "replica")
     assert sorted(hub.fetched) == sorted(contents(TINY))
@@ -177,8 +177,8 @@ async def test_a_model_and_its_adapter_come_from_s3(tmp_path, s3):
     listing = await listing_of(tmp_path / "ingress", tuned, "s3://models/base", "s3://models/none")
     assert await names(listing) == {"base", "tuned"}
     shutil.rmtree(tmp_path / "ingress")
-    replica = Offered(tmp_path / "replica/registry.json", ModelSettings())
-    replica.take(listing.offer)
+    replica = ReplicaCatalog(tmp_path / "replica/registry.json", ModelSettings())
+    replica.update(listing.entries_json)
     await replica.fetch("tuned")
     model = await replica.find("tuned")
     assert model.weights == (await replica.find("base")).weights

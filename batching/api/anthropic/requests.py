@@ -1,4 +1,4 @@
-"""The body of /v1/messages, as a conversation."""
+"""The body of /v1/messages, and how it becomes a Conversation."""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +6,19 @@ from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
-from batching.api.common.message_parts import AS_PARTS, Tagged, content_of, image, placeholder, tool, tool_call
-from batching.api.common.request_fields import Generation, TemplateFields
+from batching.api.common.message_parts import (
+    STRING_AS_PARTS,
+    TextOrImage,
+    function_tool,
+    image_part,
+    message_content,
+    placeholder_for,
+    tool_call,
+)
+from batching.api.common.request_fields import GenerationFields, TemplateFields
+from batching.api.common.tagged_record import TaggedRecord
 from batching.api.common.unknown_fields import log_ignored
-from batching.api.responses import Json
+from batching.api.json_io import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts
 from batching.text.chat.history import as_text, joined
@@ -19,20 +28,29 @@ from batching.types.conversation import Conversation, Message, OutputFormat, Too
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class Source(Tagged):
-    needs = {"base64": ("media_type", "data"), "url": ("url",), "text": ("data",)}
+class AnthropicSource(TaggedRecord):
+    """An AnthropicSource is where an image or a document comes from."""
+
+    required_by_type = {"base64": ("media_type", "data"), "url": ("url",), "text": ("data",)}
 
     media_type: str = ""
     data: str = ""
     url: str = ""
-    content: Annotated[list["Piece"], AS_PARTS] = []
+    content: Annotated[list["AnthropicBlock"], STRING_AS_PARTS] = []
 
 
-class Piece(Tagged):
-    needs = {"text": ("text",), "image": ("source",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
+class AnthropicBlock(TaggedRecord):
+    """An AnthropicBlock is one content block of a message, of any type."""
+
+    required_by_type = {
+        "text": ("text",),
+        "image": ("source",),
+        "tool_use": ("id", "name"),
+        "tool_result": ("tool_use_id",),
+    }
 
     text: str = ""
-    source: Source | str = ""  # a search result's is a string
+    source: AnthropicSource | str = ""  # a search result's is a string
     title: str = ""
     context: str = ""
     thinking: str = ""
@@ -41,70 +59,78 @@ class Piece(Tagged):
     input: Json = {}
     tool_use_id: str = ""
     tool_name: str = ""
-    content: Annotated[list["Piece"] | Json, AS_PARTS] = []  # a result may be an object
+    content: Annotated[list["AnthropicBlock"] | Json, STRING_AS_PARTS] = []  # a tool's result may be an object
     is_error: bool = False
 
-    def read(self, asked_in: str | None = None) -> list[str | Json]:
+    def texts_and_images(self, refuse_in: str | None = None) -> list[TextOrImage]:
+        """`refuse_in` is as for `placeholder_for`."""
         match self.type, self.source:
             case "text", _:
                 return [self.text]
-            case "image", Source(type="base64") as source:
-                return [image(f"data:{source.media_type};base64,{source.data}")]
-            case "image", Source(type="url") as source:
-                return [image(source.url)]
-            case "document", Source(type="text") as source:
+            case "image", AnthropicSource(type="base64") as source:
+                return [image_part(f"data:{source.media_type};base64,{source.data}")]
+            case "image", AnthropicSource(type="url") as source:
+                return [image_part(source.url)]
+            case "document", AnthropicSource(type="text") as source:
                 return [self.title, self.context, source.data]
-            case "document", Source(type="content") as source:
-                return [self.title, self.context, *_read_all(source.content, asked_in)]
+            case "document", AnthropicSource(type="content") as source:
+                return [self.title, self.context, *_texts_and_images(source.content, refuse_in)]
             case "search_result", str(address):
-                return [self.title, address, *_read_all(self.content, asked_in)]
+                return [self.title, address, *_texts_and_images(self.content, refuse_in)]
             case "tool_reference", _:  # what Claude Code's ToolSearch finds
                 return [f"The tool {self.tool_name} can be called now."]
-        return [placeholder(self.type, asked_in)]
+        return [placeholder_for(self.type, refuse_in)]
 
-    def as_result(self) -> Message:
-        parts = _read_all(self.content)
-        content = content_of(["Error:", *parts] if self.is_error else parts)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
-
-
-def _read_all(pieces: list[Piece] | Json, asked_in: str | None = None) -> list[str | Json]:
-    if isinstance(pieces, dict):
-        return [as_text(pieces)]
-    return [part for piece in pieces for part in piece.read(asked_in)]
+    def as_tool_message(self) -> Message:
+        items = _texts_and_images(self.content)
+        if self.is_error:
+            items.insert(0, "Error:")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": message_content(items)}
 
 
-class Turn(Record):
+def _texts_and_images(content: list[AnthropicBlock] | Json, refuse_in: str | None = None) -> list[TextOrImage]:
+    if isinstance(content, dict):
+        return [as_text(content)]
+    return [item for block in content for item in block.texts_and_images(refuse_in)]
+
+
+class AnthropicMessage(Record):
+    """An AnthropicMessage is one turn. A user's turn also holds the results of the tool calls before it."""
+
     role: Literal["system", "user", "assistant"]
-    content: Annotated[list[Piece], AS_PARTS]
+    content: Annotated[list[AnthropicBlock], STRING_AS_PARTS]
 
-    def messages(self, is_question: bool) -> Iterator[Message]:
+    def for_template(self, is_question: bool) -> list[Message]:
+        """A message for each tool result, and then one for the rest. The question is the user's last turn."""
         if self.role == "assistant":
-            yield self._as_assistant()
-            return
-        results = [piece.as_result() for piece in self.content if piece.type == "tool_result"]
-        asked_in = "messages" if is_question and not results else None
-        others = _read_all([piece for piece in self.content if piece.type != "tool_result"], asked_in)
-        yield from results
-        if others or not results:
-            yield {"role": self.role, "content": content_of(others)}
+            return [self._as_assistant_message()]
+        messages = [block.as_tool_message() for block in self.content if block.type == "tool_result"]
+        other_blocks = [block for block in self.content if block.type != "tool_result"]
+        refuse_in = "messages" if is_question and not messages else None
+        items = _texts_and_images(other_blocks, refuse_in)
+        if items or not messages:
+            messages.append({"role": self.role, "content": message_content(items)})
+        return messages
 
-    def _as_assistant(self) -> Message:
+    def _as_assistant_message(self) -> Message:
         message: Message = {"role": "assistant", "content": ""}
-        for piece in self.content:
-            if piece.type in ("text", "image", "document", "search_result"):
-                message["content"] = joined(message["content"], content_of(piece.read()), "")
-            elif piece.type == "thinking":
-                message["reasoning_content"] = message.get("reasoning_content", "") + piece.thinking
-            elif piece.type == "tool_use":
-                message.setdefault("tool_calls", []).append(tool_call(piece.id, piece.name, piece.input))
+        for block in self.content:
+            if block.type in ("text", "image", "document", "search_result"):
+                content = message_content(block.texts_and_images())
+                message["content"] = joined(message["content"], content, "")
+            elif block.type == "thinking":
+                message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+            elif block.type == "tool_use":
+                message.setdefault("tool_calls", []).append(tool_call(block.id, block.name, block.input))
             else:
-                log_ignored("content type", piece.type)
+                log_ignored("content type", block.type)
         return message
 
 
-class Offer(Tagged):
-    needs = {"custom": ("name", "input_schema")}
+class AnthropicTool(TaggedRecord):
+    """An AnthropicTool is a tool that the model may call. All types but `custom` are hosted, and are ignored."""
+
+    required_by_type = {"custom": ("name", "input_schema")}
 
     type: str = "custom"
     name: str = ""
@@ -112,72 +138,105 @@ class Offer(Tagged):
     input_schema: Json = {}
 
 
-class ToolChoice(Tagged):
-    needs = {"tool": ("name",)}
+class AnthropicToolChoice(TaggedRecord):
+    """An AnthropicToolChoice says whether the model must call a tool, and which."""
+
+    required_by_type = {"tool": ("name",)}
 
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
+    @property
+    def mode(self) -> Literal["auto", "none", "required"]:
+        if self.type == "any" or self.type == "tool":
+            return "required"
+        return self.type
 
-class Thinking(Record):
+
+class AnthropicThinking(Record):
+    """AnthropicThinking switches reasoning on or off, and bounds it."""
+
     type: str | None = None
     budget_tokens: int | None = Field(None, ge=0)
 
 
-class JsonSchemaFormat(Record):
+class AnthropicOutputFormat(Record):
+    """An AnthropicOutputFormat is the JSON schema that the reply must fit."""
+
     type: Literal["json_schema"]
     json_schema: Json = Field(alias="schema")
 
 
-class OutputConfig(Record):
+class AnthropicOutputConfig(Record):
+    """An AnthropicOutputConfig sets the reasoning effort and the reply's format."""
+
     effort: str | None = None
-    format: JsonSchemaFormat | None = None
+    format: AnthropicOutputFormat | None = None
 
 
-class MessagesBody(Generation, TemplateFields):
-    messages: list[Turn] = Field(min_length=1)
-    system: Annotated[list[Piece], AS_PARTS] = []
+class AnthropicRequest(GenerationFields, TemplateFields):
+    """An AnthropicRequest is the body of /v1/messages."""
+
+    messages: list[AnthropicMessage] = Field(min_length=1)
+    system: Annotated[list[AnthropicBlock], STRING_AS_PARTS] = []
     stream: bool = False
     stop: Texts = Field((), validation_alias=AliasChoices("stop_sequences", "stop"))
-    tools: list[Offer] = []
-    tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
+    tools: list[AnthropicTool] = []
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
+    thinking: AnthropicThinking = AnthropicThinking()
     effort: str | None = None
-    output_config: OutputConfig = OutputConfig()
-    output_format: JsonSchemaFormat | None = None
+    output_config: AnthropicOutputConfig = AnthropicOutputConfig()
+    output_format: AnthropicOutputFormat | None = None
     """The earlier name of output_config.format."""
 
     def translate(self) -> Conversation:
-        for piece in self.system:
-            if piece.type != "text":
-                raise InvalidRequest(f"system: It takes only text. Put the {piece.type} in a message.", "system")
-        system = content_of(_BILLING_LINE.sub("", piece.text) for piece in self.system)
-        messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        question = next((turn for turn in reversed(self.messages) if turn.role == "user"), None)
-        for turn in self.messages:
-            messages += turn.messages(turn is question)
-        wanted, choice = self.output_config.format or self.output_format, self.tool_choice
-        format = OutputFormat("json_schema", wanted.json_schema, "output_config.format") if wanted else None
-        effort = self.output_config.effort or self.effort or self._effort or ("on" if self.thinking.type else None)
+        messages = self._template_messages()
+        last = messages[-1]
         budget = self.thinking.budget_tokens
         return Conversation(
             tuple(messages),
-            self._common_options(format),
-            tuple(self._tools()),
-            tool_choice="auto" if choice.type == "auto" else "none" if choice.type == "none" else "required",
-            forced_tool=choice.name if choice.type == "tool" else None,
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
-            effort="none" if self.thinking.type == "disabled" else effort,
+            self._common_options(self._dialect_format()),
+            tools=tuple(self._function_tools()),
+            tool_choice=self.tool_choice.mode,
+            forced_tool=self.tool_choice.name if self.tool_choice.type == "tool" else None,
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            effort=self._requested_effort(),
             thinking_budget=self._thinking_budget if budget is None else budget,
-            continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+            continues=last["role"] == "assistant" and "tool_calls" not in last,
             streams_calls=self.stream,
             template_variables=self.chat_template_kwargs,
         )
 
-    def _tools(self) -> Iterator[Tool]:
-        for offer in self.tools:
-            if offer.type == "custom":
-                yield tool(offer.name, offer.description, offer.input_schema)
+    def _template_messages(self) -> list[Message]:
+        messages: list[Message] = []
+        if system_prompt := self._system_prompt():
+            messages.append({"role": "system", "content": system_prompt})
+        question = next((turn for turn in reversed(self.messages) if turn.role == "user"), None)
+        for turn in self.messages:
+            messages += turn.for_template(is_question=turn is question)
+        return messages
+
+    def _system_prompt(self) -> str | list[Json]:
+        for block in self.system:
+            if block.type != "text":
+                raise InvalidRequest(f"system: It takes only text. Put the {block.type} in a message.", "system")
+        return message_content(_BILLING_LINE.sub("", block.text) for block in self.system)
+
+    def _dialect_format(self) -> OutputFormat | None:
+        if requested := self.output_config.format or self.output_format:
+            return OutputFormat("json_schema", requested.json_schema, "output_config.format")
+        return None
+
+    def _requested_effort(self) -> str | None:
+        if self.thinking.type == "disabled":
+            return "none"
+        default = "on" if self.thinking.type else None
+        return self.output_config.effort or self.effort or self._effort or default
+
+    def _function_tools(self) -> Iterator[Tool]:
+        for tool in self.tools:
+            if tool.type == "custom":
+                yield function_tool(tool.name, tool.description, tool.input_schema)
             else:
-                log_ignored("hosted tool", offer.type)
+                log_ignored("hosted tool", tool.type)

@@ -1,4 +1,4 @@
-"""An answer that is a row of blocks, each a thought, a text or a tool call."""
+"""Writes a reply as a list of content blocks, as the Anthropic, Responses and Ollama dialects do."""
 
 import time
 import uuid
@@ -9,114 +9,132 @@ from dataclasses import dataclass, field
 
 from fastapi import Response
 
-from batching.api.errors import Failure, classify
-from batching.api.responses import SSE, DeferredJSON, EventStream, Json, to_json
+from batching.api.errors import ErrorInfo, describe_error
+from batching.api.json_io import Json, to_json
+from batching.api.responses import SSE, DeferredJSONResponse, EventStreamResponse
 from batching.types.conversation import Event, Finish, Part, Reasoning, ScoredToken, ToolCall, Usage
 
 
 @dataclass(slots=True)
-class Block:
+class OutputBlock:
+    """An OutputBlock is a run of a reply's parts of one kind: reasoning, text, or one tool call."""
+
     index: int
-    first: Part
-    pieces: list[str] = field(default_factory=list)
+    first_part: Part  # which gives the block its kind
+    deltas: list[str] = field(default_factory=list)  # of its text, or of its tool call's arguments
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def text(self) -> str:
-        return "".join(self.pieces)
+        return "".join(self.deltas)
 
-    def takes(self, part: Part) -> bool:
+    def is_continued_by(self, part: Part) -> bool:
         if isinstance(part, ToolCall):
-            return isinstance(self.first, ToolCall) and part.index == self.first.index
-        return type(part) is type(self.first)
+            return isinstance(self.first_part, ToolCall) and part.index == self.first_part.index
+        return type(part) is type(self.first_part)
 
 
-class BlockAnswer(ABC):
-    """A dialect says which frames each step makes. It says so lazily, so an unstreamed answer makes none."""
+class BlockWriter(ABC):
+    """A BlockWriter gathers a reply's events into blocks, and asks its dialect for the frames of each step.
+
+    The `on_...` methods are generators, so a response that is not streamed builds no frames.
+    """
 
     media_type = SSE
 
     def __init__(self, model: str | None, events: AsyncGenerator[Event, None]) -> None:
-        self.id, self.model, self._events = uuid.uuid4().hex, model, events
-        self.blocks: list[Block] = []
+        self.id = uuid.uuid4().hex
+        self.model = model
+        self._events = events
+        self.blocks: list[OutputBlock] = []
         self.tokens: list[int] = []
         self.logprobs: list[ScoredToken] = []
-        self.usage, self.reasoning_tokens = Usage(0, 0, 0), 0
-        self.asked_ns, self.begun_ns = time.perf_counter_ns(), 0
+        self.usage = Usage(0, 0, 0)
+        self.reasoning_tokens = 0
+        self.arrival_ns = time.perf_counter_ns()
+        self.first_event_ns = 0
         self.finish: Finish | None = None
 
     def response(self, stream: bool) -> Response:
-        if not stream:
-            return DeferredJSON(self._collect)
-        return EventStream(
-            self._stream(),
-            lambda error: self._written(self.failed(classify(error))),
-            lambda: self._written(self.waiting()),
-            self.media_type,
-        )
+        if stream:
+            return EventStreamResponse(self._stream(), self._error_frame, self._keep_alive_frame, self.media_type)
+        return DeferredJSONResponse(self._collect)
 
     async def _collect(self) -> Json:
         async with aclosing(self._events):
             async for event in self._events:
-                list(self._steps(event))
-        return self.whole()
+                for _unbuilt_frames in self._apply(event):
+                    pass
+        return self.full_body()
 
     async def _stream(self) -> AsyncGenerator[str, None]:
         async with aclosing(self._events):
             async for event in self._events:
-                if frames := "".join(map(self._written, self._steps(event))):
-                    yield frames
+                if encoded := "".join(map(self._encode_all, self._apply(event))):
+                    yield encoded
 
-    def _steps(self, event: Event) -> Iterator[Iterable[Json]]:
+    def _apply(self, event: Event) -> Iterator[Iterable[Json]]:
+        """Adds the event to the blocks, and yields each step's frames. These must be read before the next step."""
         self.usage = event.usage
-        if not self.begun_ns:
-            self.begun_ns = time.perf_counter_ns()
-            yield self.begun()
+        if not self.first_event_ns:
+            self.first_event_ns = time.perf_counter_ns()
+            yield self.on_start()
         if isinstance(event, Finish):
             self.finish = event
-            yield from map(self.closed, self.blocks[-1:])
-            yield self.ended()
+            if self.blocks:
+                yield self.on_block_end(self.blocks[-1])
+            yield self.on_finish()
             return
         self.tokens += event.tokens
         self.logprobs += event.logprobs
         for part in event.parts:
-            if not (self.blocks and self.blocks[-1].takes(part)):
-                yield from map(self.closed, self.blocks[-1:])
-                self.blocks.append(Block(len(self.blocks), part))
-                yield self.opened(self.blocks[-1])
-            if isinstance(part, Reasoning):  # a thought comes first; its last delta may hold more
+            block = self.blocks[-1] if self.blocks else None
+            if block is None or not block.is_continued_by(part):
+                if block:
+                    yield self.on_block_end(block)
+                block = OutputBlock(len(self.blocks), part)
+                self.blocks.append(block)
+                yield self.on_block_start(block)
+            if isinstance(part, Reasoning):  # reasoning comes first; its last event may hold other tokens too
                 self.reasoning_tokens = len(self.tokens)
-            if piece := part.arguments if isinstance(part, ToolCall) else part.text:
-                self.blocks[-1].pieces.append(piece)
-                yield self.grown(self.blocks[-1], piece)
+            delta = part.arguments if isinstance(part, ToolCall) else part.text
+            if delta:
+                block.deltas.append(delta)
+                yield self.on_block_delta(block, delta)
 
-    def _written(self, frames: Iterable[Json]) -> str:
+    def _error_frame(self, error: Exception) -> str:
+        return self._encode_all(self.on_error(describe_error(error)))
+
+    def _keep_alive_frame(self) -> str:
+        return self._encode_all(self.on_keep_alive())
+
+    def _encode_all(self, frames: Iterable[Json]) -> str:
         return "".join(map(self.encode, frames))
 
     def encode(self, frame: Json) -> str:
         return f"event: {frame['type']}\ndata: {to_json(frame)}\n\n"
 
-    def begun(self) -> Iterable[Json]:
+    def on_start(self) -> Iterable[Json]:
         return ()
 
-    def opened(self, block: Block) -> Iterable[Json]:
+    def on_block_start(self, block: OutputBlock) -> Iterable[Json]:
         return ()
 
     @abstractmethod
-    def grown(self, block: Block, piece: str) -> Iterable[Json]: ...
+    def on_block_delta(self, block: OutputBlock, delta: str) -> Iterable[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterable[Json]: ...
+    def on_block_end(self, block: OutputBlock) -> Iterable[Json]: ...
 
     @abstractmethod
-    def ended(self) -> Iterable[Json]: ...
+    def on_finish(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def waiting(self) -> Iterable[Json]:
-        """A keep-alive."""
+    def on_keep_alive(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def failed(self, failure: Failure) -> Iterable[Json]: ...
+    def on_error(self, error: ErrorInfo) -> Iterable[Json]: ...
 
     @abstractmethod
-    def whole(self) -> Json: ...
+    def full_body(self) -> Json:
+        """The reply so far, as the body of a response that is not streamed."""

@@ -1,72 +1,67 @@
-"""The parts of messages, and tools, as the dialects' requests share them."""
+"""Builds a message's content, tools and tool calls as chat templates take them, whichever dialect sent them."""
 
-import json
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+from typing import Any
 
-from pydantic import BeforeValidator, ConfigDict, model_validator
+from pydantic import BeforeValidator
 
-from batching.api.common.unknown_fields import log_ignored, review
-from batching.api.responses import Json
+from batching.api.common.unknown_fields import log_ignored
+from batching.api.json_io import Json, parse_json_object
 from batching.errors import InvalidRequest
-from batching.settings import Record
 from batching.types.conversation import Tool
 
-# A plain string stands for a list of one text part.
-AS_PARTS = BeforeValidator(lambda given: [{"type": "text", "text": given}] if isinstance(given, str) else given)
+TextOrImage = str | Json  # a text, or an `image_part`
 
 
-class Lenient(Record):
-    """This is a record that accepts fields which it does not declare, unless ignoring one would change the reply."""
-
-    model_config = ConfigDict(extra="allow")
-
-    @model_validator(mode="after")
-    def _review_other_fields(self) -> Self:
-        review(self.model_extra or {})
-        return self
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
-class Tagged(Record):
-    """One record for all of a union's types, so that an error names one field and an unknown type is none."""
-
-    needs: ClassVar[dict[str, tuple[str, ...]]]  # fields, by type
-    type: str
-
-    @model_validator(mode="after")
-    def _check_needs(self) -> Self:
-        for name in self.needs.get(self.type, ()):
-            if name not in self.model_fields_set:
-                raise ValueError(f"The type {self.type} needs {type(self).model_fields[name].alias or name}")
-        return self
-
-
-def placeholder(kind: str, asked_in: str | None) -> str:
-    """For content that no model here reads. In the question itself it is an error; in the history it must not be."""
-    if asked_in:
-        raise InvalidRequest(f"{asked_in}: Content of the type {kind} is not supported. Send text or images.", asked_in)
-    log_ignored("content type", kind)
-    return f"[{kind} left out]"
-
-
-def content_of(parts: Iterable[str | Json]) -> str | list[Json]:
-    """Of texts and `image`s."""
-    kept = [part for part in parts if part]
-    if all(isinstance(part, str) for part in kept):
-        return "\n\n".join(map(str, kept))
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in kept]
-
-
-def image(url: str) -> Json:
+def image_part(url: str) -> Json:
     return {"type": "image", "url": url}
 
 
-def inline_image(data: str) -> Json:
-    """Ollama's clients send bare base64."""
-    return image(data if data.startswith("data:") else f"data:image/*;base64,{data}")
+def inline_image_part(data: str) -> Json:
+    """From a data URL, or the bare base64 that Ollama's clients send."""
+    url = data if data.startswith("data:") else f"data:image/*;base64,{data}"
+    return image_part(url)
 
 
-def tool(name: str, description: str, parameters: Json | None) -> Tool:
+# A plain string stands for a list of one text part.
+STRING_AS_PARTS = BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)
+
+
+def string_as_user_message(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+def placeholder_for(content_type: str, refuse_in: str | None) -> str:
+    """The text in place of content that no model here reads.
+
+    In the history such content must not end the conversation. In the question itself it is an error, and `refuse_in`
+    names the request's field.
+    """
+    if refuse_in:
+        problem = f"Content of the type {content_type} is not supported. Send text or images."
+        raise InvalidRequest(f"{refuse_in}: {problem}", refuse_in)
+    log_ignored("content type", content_type)
+    return f"[{content_type} left out]"
+
+
+def message_content(items: Iterable[TextOrImage]) -> str | list[Json]:
+    """One string, unless there are images."""
+    kept = [item for item in items if item]
+    texts = [item for item in kept if isinstance(item, str)]
+    if len(texts) == len(kept):
+        return "\n\n".join(texts)
+    return as_parts(kept)
+
+
+def as_parts(items: Iterable[TextOrImage]) -> list[Json]:
+    return [text_part(item) if isinstance(item, str) else item for item in items]
+
+
+def function_tool(name: str, description: str, parameters: Json | None) -> Tool:
     function = {
         "name": name,
         "description": description,
@@ -76,15 +71,10 @@ def tool(name: str, description: str, parameters: Json | None) -> Tool:
 
 
 def tool_call(call_id: str | None, name: str, arguments: Any) -> Json:
-    """What a model once wrote as broken JSON goes back to it as it was."""
-    if isinstance(arguments, str) and (parsed := json_object(arguments or "{}")) is not None:
-        arguments = parsed
+    """Arguments that a model once wrote as broken JSON go back to it as they were."""
+    if isinstance(arguments, str):
+        parsed = parse_json_object(arguments or "{}")
+        if parsed is not None:
+            arguments = parsed
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": call_id, **call} if call_id else call
-
-
-def json_object(text: str) -> Json | None:
-    try:
-        return parsed if isinstance(parsed := json.loads(text), dict) else None
-    except (ValueError, RecursionError):
-        return None

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
 
-from batching.api.common.message_parts import Lenient
-from batching.api.common.structured_output import FormatFields
-from batching.api.responses import Json
+from batching.api.common.structured_output import StructuredOutputFields
+from batching.api.common.unknown_fields import LenientRecord
+from batching.api.json_io import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Sampling, Texts
 from batching.text.parsers.reasoning import Effort
@@ -30,8 +30,8 @@ _ALIASES = {
 }
 
 
-class Queued(Record):
-    """These fields decide when a request runs, and whose cached tokens it may use."""
+class SchedulingFields(Record):
+    """SchedulingFields decide when a request runs, and whose prefix cache it may use."""
 
     service_tier: str | None = None
     """`flex` marks background work."""
@@ -42,21 +42,30 @@ class Queued(Record):
 
     @field_validator("cache_salt")
     @classmethod
-    def _hashed(cls, salt: str) -> str:
-        return salt and hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()  # it may be of any size
+    def _hash_salt(cls, salt: str) -> str:
+        """A client's salt may be of any size."""
+        if not salt:
+            return ""
+        return hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()
 
     @property
-    def rank(self) -> int:
+    def effective_priority(self) -> int:
         """As `Request.priority`."""
-        return max(self.priority, int(self.service_tier == "flex"))
+        tier_priority = 1 if self.service_tier == "flex" else 0
+        return max(self.priority, tier_priority)
 
 
-def _split_ids(ids: Any) -> Any:
-    return [each for each in ids.split(",") if each.strip()] if isinstance(ids, str) else ids
+def _split_comma_separated(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [item for item in value.split(",") if item.strip()]
 
 
-class Generation(Lenient, Sampling, FormatFields, Queued):
-    """A sampling field that a request leaves out comes from the server's flags, the registry or the model."""
+class GenerationFields(LenientRecord, Sampling, StructuredOutputFields, SchedulingFields):
+    """GenerationFields steer a reply in every dialect.
+
+    A sampling field that a request leaves out comes from the server's flags, the registry or the model.
+    """
 
     model: str | None = None
     """By default, the one that --model names."""
@@ -69,7 +78,7 @@ class Generation(Lenient, Sampling, FormatFields, Queued):
     ignore_eos: bool = False
     ban_eos_token: bool = False
     stop_token_ids: list[int] = []
-    custom_token_bans: Annotated[list[int], BeforeValidator(_split_ids)] = []
+    custom_token_bans: Annotated[list[int], BeforeValidator(_split_comma_separated)] = []
     allowed_token_ids: list[StrictInt] = []
     banned_strings: Texts = ()
     bad_words: Texts = ()
@@ -77,27 +86,27 @@ class Generation(Lenient, Sampling, FormatFields, Queued):
 
     @model_validator(mode="before")
     @classmethod
-    def _merge_aliases(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        merged = dict(given)
+    def _merge_aliases(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        merged = dict(fields)
         for name, aliases in _ALIASES.items():
-            values = [merged.pop(each, None) for each in (name, *aliases)]
-            if found := [value for value in values if value is not None]:
-                merged[name] = found[0]
-        if merged.get("max_tokens") in (-1, -2) and "max_tokens" not in given:  # llama.cpp's "no limit"
+            values = [merged.pop(key, None) for key in (name, *aliases)]
+            if present := [value for value in values if value is not None]:
+                merged[name] = present[0]
+        if merged.get("max_tokens") in (-1, -2) and "max_tokens" not in fields:  # llama.cpp's "no limit"
             del merged["max_tokens"]
         return merged
 
-    def _common_options(self, own_format: OutputFormat | None = None) -> Options:
-        """`own_format` is what the dialect's own field asks for."""
+    def _common_options(self, dialect_format: OutputFormat | None = None) -> Options:
+        """`dialect_format` is what the dialect's own field for structured output asks for."""
         return Options(
             self.model,
             Sampling.layered(self),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             seed=random.getrandbits(64) if self.seed == -1 else self.seed,
             ignore_eos=self.ignore_eos,
-            format=self._format(own_format),
+            format=self._output_format(dialect_format),
             min_tokens=self.min_tokens,
             stop_tokens=frozenset(self.stop_token_ids),
             skip_special_tokens=self.skip_special_tokens,
@@ -105,13 +114,13 @@ class Generation(Lenient, Sampling, FormatFields, Queued):
             banned_strings=self.banned_strings + self.bad_words,
             banned_tokens=frozenset(self.custom_token_bans),
             allowed_tokens=frozenset(self.allowed_token_ids),
-            priority=self.rank,
+            priority=self.effective_priority,
             cache_salt=self.cache_salt,
         )
 
 
 class TemplateFields(Record):
-    """These fields reach the chat template. A dialect's own field for the same thing wins."""
+    """TemplateFields reach the chat template. A dialect's own field for the same thing wins."""
 
     chat_template_kwargs: Json = {}
     reasoning_effort: Effort | None = None
@@ -120,19 +129,23 @@ class TemplateFields(Record):
     """-1 is no limit."""
 
     @model_validator(mode="after")
-    def _refuse_what_would_be_lost(self) -> Self:
-        for name in {"messages", "tools"} & self.chat_template_kwargs.keys():
-            raise InvalidRequest(f"chat_template_kwargs: `{name}` comes from the request.", "chat_template_kwargs")
+    def _refuse_reserved_variables(self) -> Self:
+        for name in ("messages", "tools"):
+            if name in self.chat_template_kwargs:
+                raise InvalidRequest(f"chat_template_kwargs: `{name}` comes from the request.", "chat_template_kwargs")
         return self
 
     @property
     def _effort(self) -> str | None:
-        return self.reasoning_effort or effort_of(self.enable_thinking)
+        return self.reasoning_effort or to_effort(self.enable_thinking)
 
     @property
     def _thinking_budget(self) -> int | None:
         return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
 
-def effort_of(thinks: bool | str | None) -> str | None:
-    return ("on" if thinks else "none") if isinstance(thinks, bool) else thinks
+def to_effort(switch_or_level: bool | str | None) -> str | None:
+    """As `Conversation.effort`."""
+    if isinstance(switch_or_level, bool):
+        return "on" if switch_or_level else "none"
+    return switch_or_level

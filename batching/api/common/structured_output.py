@@ -1,34 +1,43 @@
-"""The many fields by which clients ask for structured output."""
+"""The many fields by which clients ask for structured output, read into one OutputFormat."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
+from batching.api.json_io import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.types.conversation import OutputFormat
 
-_Schema = dict[str, Any] | str
-_ANY_OBJECT = {"type": "object"}
+_Schema = Json | str
+ANY_OBJECT: Json = {"type": "object"}
 
 
-class NamedSchema(Record):
-    spec: dict[str, Any] = Field(_ANY_OBJECT, alias="schema")
+class JsonSchemaResponseFormat(Record):
+    """A JsonSchemaResponseFormat is OpenAI's wrapper around a schema, of which only the schema is read."""
+
+    spec: Json = Field(ANY_OBJECT, alias="schema")
 
 
 class ResponseFormat(Record):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    spec: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp's clients put it
+    """A ResponseFormat is OpenAI's way to ask for JSON."""
 
-    def schema_asked(self) -> dict[str, Any] | None:
-        given = self.json_schema.spec if self.json_schema else self.spec
-        if self.type == "json_schema" and given is None:
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaResponseFormat | None = None
+    spec: Json | None = Field(None, alias="schema")  # where llama.cpp's clients put it
+
+    def requested_schema(self) -> Json | None:
+        if self.type == "text":
+            return None
+        schema = self.json_schema.spec if self.json_schema else self.spec
+        if self.type == "json_schema" and schema is None:
             raise InvalidRequest("response_format: The type json_schema needs `json_schema`.", "response_format")
-        return None if self.type == "text" else given or _ANY_OBJECT
+        return schema or ANY_OBJECT
 
 
 class StructuredOutputs(Record, extra="forbid"):
+    """StructuredOutputs are vLLM's way to ask for JSON, a regex, a choice or a grammar."""
+
     spec: _Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -36,7 +45,9 @@ class StructuredOutputs(Record, extra="forbid"):
     grammar: str | None = None
 
 
-class FormatFields(Record):
+class StructuredOutputFields(Record):
+    """StructuredOutputFields are all the names under which a request may constrain its reply."""
+
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: _Schema | None = None
@@ -49,14 +60,14 @@ class FormatFields(Record):
     grammar: str | None = None
     grammar_string: str | None = None
 
-    def _format(self, own: OutputFormat | None) -> OutputFormat | None:
+    def _output_format(self, dialect_format: OutputFormat | None) -> OutputFormat | None:
+        """The one format that these fields, and the dialect's own field, agree on."""
         outputs = self.structured_outputs
-        offered = (
-            *([own] if own else []),
-            OutputFormat(
-                "json_schema", self.response_format and self.response_format.schema_asked(), "response_format"
-            ),
-            OutputFormat("json_schema", _ANY_OBJECT if outputs.json_object else outputs.spec, "structured_outputs"),
+        response_schema = self.response_format.requested_schema() if self.response_format else None
+        outputs_schema = ANY_OBJECT if outputs.json_object else outputs.spec
+        candidates = (
+            OutputFormat("json_schema", response_schema, "response_format"),
+            OutputFormat("json_schema", outputs_schema, "structured_outputs"),
             OutputFormat("json_schema", self.guided_json, "guided_json"),
             OutputFormat("json_schema", self.json_schema, "json_schema"),
             OutputFormat("regex", outputs.regex, "structured_outputs"),
@@ -70,9 +81,12 @@ class FormatFields(Record):
             OutputFormat("grammar", self.grammar_string, "grammar_string"),
         )
         # SillyTavern sends an empty one for none, and one grammar under two names.
-        if not (asked := [each for each in offered if each.spec or each is own]):
+        requested = [candidate for candidate in candidates if candidate.spec]
+        if dialect_format:
+            requested.insert(0, dialect_format)
+        if not requested:
             return None
-        first, *others = asked
+        first, *others = requested
         for other in others:
             if (other.kind, other.spec) != (first.kind, first.spec):
                 raise InvalidRequest(f"{other.field}: {first.field} asks for another format. Send one.", other.field)

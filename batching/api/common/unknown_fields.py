@@ -3,15 +3,18 @@
 import json
 import logging
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from typing import Any, Self
+
+from pydantic import ConfigDict, model_validator
 
 from batching.errors import InvalidRequest
+from batching.logs import WarnOnce
+from batching.settings import Record
 
-log = logging.getLogger(__name__)
+warn_once = WarnOnce(logging.getLogger(__name__))
 
-# Each with the values that switch it off.
-_SAMPLERS: dict[str, tuple[Any, ...]] = {
+# Samplers that this server lacks, each with the values that switch it off.
+_UNSUPPORTED_SAMPLERS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "smoothing_factor", "skew"), (0,)),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("guidance_scale", "encoder_repetition_penalty", "num_beams"), (1,)),
@@ -21,8 +24,8 @@ _SAMPLERS: dict[str, tuple[Any, ...]] = {
     "do_sample": (True,),
     "adaptive_target": (-0.01, -1, 0),
 }
-# Those of other servers, and those that only some of this one's routes read.
-_FEATURES: dict[str, tuple[Any, ...]] = {
+# Likewise, features of other servers, and those that only some of this one's routes read.
+_UNSUPPORTED_FEATURES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("images", "image_data", "multi_modal_data", "prompt_embeds", "documents", "audio"), ()),
     **dict.fromkeys(("chat_template", "template", "mm_processor_kwargs", "logits_processors", "structural_tag"), ()),
     **dict.fromkeys(("lora", "lora_path", "tools", "suffix", "truncate_prompt_tokens", "prompt_logprobs"), ()),
@@ -38,22 +41,34 @@ _FEATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-@lru_cache(maxsize=1024)
-def warn_once(message: str) -> None:
-    if warn_once.cache_info().currsize < 1024:  # or one body's invented fields could fill the disk
-        log.warning("%s", message)
+class LenientRecord(Record):
+    """A LenientRecord accepts fields that it does not declare, unless ignoring one would change the reply."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _check_unknown_fields(self) -> Self:
+        check_unknown_fields(self.model_extra or {})
+        return self
 
 
-def log_ignored(kind: str, name: str) -> None:
-    warn_once(f"Requests have the {kind} {name[:80]!r}, which this server ignores.")
+def check_unknown_fields(fields: Mapping[str, Any], noun: str = "field") -> None:
+    for name, value in fields.items():
+        if name in _UNSUPPORTED_SAMPLERS:
+            _require_off(name, value, _UNSUPPORTED_SAMPLERS[name], "This server lacks that sampler")
+        elif name in _UNSUPPORTED_FEATURES:
+            _require_off(name, value, _UNSUPPORTED_FEATURES[name], "This route does not support that")
+        else:
+            log_ignored(noun, name)
 
 
-def review(unread: Mapping[str, Any], kind: str = "field") -> None:
-    for name, value in unread.items():
-        off_values = _SAMPLERS.get(name, _FEATURES.get(name))
-        if off_values is None:
-            log_ignored(kind, name)
-        elif value not in (*off_values, *map(str, off_values), "", [], {}):
-            lack = "This server lacks that sampler" if name in _SAMPLERS else "This route does not support that"
-            way_out = f"Set it to {json.dumps(off_values[0])}, or leave it out" if off_values else "Leave it out"
-            raise InvalidRequest(f"{name}: {lack}. {way_out}.", name)
+def log_ignored(noun: str, name: str) -> None:
+    warn_once(f"Requests have the {noun} {name[:80]!r}, which this server ignores.")
+
+
+def _require_off(name: str, value: Any, off_values: tuple[Any, ...], problem: str) -> None:
+    is_empty = value in ("", [], {})
+    if is_empty or value in off_values or value in map(str, off_values):
+        return
+    fix = f"Set it to {json.dumps(off_values[0])}, or leave it out" if off_values else "Leave it out"
+    raise InvalidRequest(f"{name}: {problem}. {fix}.", name)

@@ -5,8 +5,8 @@ import os
 from functools import lru_cache
 from pathlib import Path
 
+from batching.api.json_io import Json
 from batching.api.ollama.writer import timestamp
-from batching.api.responses import Json
 from batching.checkpoint.gguf.files import parts
 from batching.checkpoint.quant.config import quantization_of
 from batching.checkpoint.safetensors.source import weight_files
@@ -17,7 +17,7 @@ from batching.vision.checkpoint.find import sees_images
 
 
 def listed(model: ModelInfo) -> Json:
-    """It reads no header, which would take seconds for a long list."""
+    """An entry of /api/tags. It reads no header, which would take seconds for a long list."""
     name = model.name if ":" in model.name else f"{model.name}:latest"  # Open WebUI looks models up with their tags
     path = model.weights.path
     try:
@@ -34,10 +34,15 @@ def listed(model: ModelInfo) -> Json:
     }
 
 
-def shown(model: ModelInfo, replies: Replies) -> Json:
+def show_model(model: ModelInfo, replies: Replies) -> Json:
+    """The body of /api/show."""
     config = open_source(model.weights.path).config
-    family, quantization = config.get("model_type", ""), quantization_of(config).get("quant_method", "")
+    text_config = config.get("text_config") or config
+    family = config.get("model_type", "")
+    quantization = quantization_of(config).get("quant_method", "")
     capabilities = ["embedding"] if model.pooling else ["completion", *sorted(replies.chat.abilities(model))]
+    if sees_images(model.weights):
+        capabilities.append("vision")
     return {
         "modified_at": timestamp(model.created),
         "system": model.settings.system_prompt or "",
@@ -49,15 +54,17 @@ def shown(model: ModelInfo, replies: Replies) -> Json:
             "general.architecture": family,
             "general.basename": model.name,
             f"{family}.context_length": model.context_tokens,
-            f"{family}.embedding_length": (config.get("text_config") or config).get("hidden_size"),
+            f"{family}.embedding_length": text_config.get("hidden_size"),
         },
-        "capabilities": capabilities + ["vision"] * sees_images(model.weights),
+        "capabilities": capabilities,
     }
 
 
 @lru_cache(maxsize=1024)  # many adapters have one base
 def _size_bytes(path: Path, stamp: int) -> int:
-    return sum(file.stat().st_size for file in (weight_files(path) if path.is_dir() else parts(path)))
+    """`stamp` is there for the cache's key."""
+    files = weight_files(path) if path.is_dir() else parts(path)
+    return sum(file.stat().st_size for file in files)
 
 
 def _details(model: ModelInfo, family: str = "", quantization: str = "") -> Json:

@@ -1,4 +1,4 @@
-"""The bodies of Ollama's routes, as conversations and prompts."""
+"""The bodies of Ollama's routes, and how they become conversations and prompts."""
 
 import re
 from dataclasses import replace
@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 
-from batching.api.common.message_parts import Lenient, content_of, inline_image, tool, tool_call
-from batching.api.common.request_fields import Generation, Queued, TemplateFields, effort_of
-from batching.api.common.unknown_fields import log_ignored, review
-from batching.api.responses import Json
+from batching.api.common.message_parts import function_tool, inline_image_part, message_content, tool_call
+from batching.api.common.request_fields import GenerationFields, SchedulingFields, TemplateFields, to_effort
+from batching.api.common.structured_output import ANY_OBJECT
+from batching.api.common.unknown_fields import LenientRecord, check_unknown_fields, log_ignored
+from batching.api.json_io import Json
 from batching.errors import InvalidRequest
 from batching.registry.importers.ollama.values import Imported
 from batching.settings import Record, Sampling, explain_all, listed
@@ -19,40 +20,51 @@ from batching.types.conversation import Conversation, Message, Options, OutputFo
 _Duration = Annotated[str, Field(pattern=r"^[-+]?([0-9.]+(ns|us|µs|ms|s|m|h)?)+$")]
 
 
-class Named(Lenient):
+class OllamaModelRequest(LenientRecord):
+    """An OllamaModelRequest names a model."""
+
     model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
 
 
-class Loads(Named, Queued):
+class OllamaLoadingRequest(OllamaModelRequest, SchedulingFields):
+    """An OllamaLoadingRequest is any request that loads its model, and may ask to unload it afterwards."""
+
     keep_alive: float | _Duration | None = None
     """0 unloads the model afterwards. Other times are left to --idle-timeout."""
 
     @property
-    def unloads(self) -> bool:
-        if stays := re.search("[1-9]", str(self.keep_alive)):
+    def unloads_model(self) -> bool:
+        if self.keep_alive is None:
+            return False
+        is_zero = not re.search("[1-9]", str(self.keep_alive))
+        if not is_zero:
             log_ignored("field", "keep_alive, other than 0")
-        return self.keep_alive is not None and not stays
+        return is_zero
 
     @model_validator(mode="after")
     def _check_right_to_unload(self) -> Self:
-        if self.unloads:
+        if self.unloads_model:
             require_admin("unload a model, as keep_alive: 0 does")
         return self
 
 
-def _reviewed(options: Json) -> Json:
+def _check_options(options: Json) -> Json:
+    without_nulls = {name: value for name, value in options.items() if value is not None}
     try:
-        imported = Imported(params={name: value for name, value in options.items() if value is not None})
+        imported = Imported(params=without_nulls)
     except ValidationError as error:
         raise ValueError(explain_all(error).removeprefix("params: ")) from None
-    unused = {"num_ctx", *imported.unused_params}  # a request never reloads a model
-    review({name: value for name, value in imported.params.items() if name in unused}, "option")
+    unused_names = {"num_ctx", *imported.unused_params}  # a request never reloads a model
+    unused = {name: value for name, value in imported.params.items() if name in unused_names}
+    check_unknown_fields(unused, noun="option")
     return imported.params
 
 
-class Writes(Loads, Generation, TemplateFields):
+class OllamaGenerationFields(OllamaLoadingRequest, GenerationFields, TemplateFields):
+    """OllamaGenerationFields are the fields that /api/chat and /api/generate share."""
+
     stream: bool = True
-    options: Annotated[Json, AfterValidator(_reviewed)] = {}
+    options: Annotated[Json, AfterValidator(_check_options)] = {}
     """Named as a Modelfile's parameters are."""
     format: Literal["", "json"] | Json = ""
     think: bool | str | None = None
@@ -60,76 +72,87 @@ class Writes(Loads, Generation, TemplateFields):
     top_logprobs: int = Field(0, ge=0)
 
     def _options(self) -> Options:
-        given = Imported(params=self.options).settings
-        schema = {"type": "object"} if self.format == "json" else self.format
-        options = self._common_options(OutputFormat("json_schema", schema, "format") if schema else None)
+        """What is in `options` wins over the same setting at the top of the body."""
+        overrides = Imported(params=self.options).settings
+        schema = ANY_OBJECT if self.format == "json" else self.format
+        dialect_format = OutputFormat("json_schema", schema, "format") if schema else None
+        common = self._common_options(dialect_format)
+        wants_logprobs = self.logprobs or self.top_logprobs > 0
         return replace(
-            options,
-            sampling=Sampling.layered(given, self),
-            max_tokens=given.max_tokens or options.max_tokens,
-            seed=options.seed if given.seed is None else given.seed,
-            top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            common,
+            sampling=Sampling.layered(overrides, self),
+            max_tokens=overrides.max_tokens or common.max_tokens,
+            seed=common.seed if overrides.seed is None else overrides.seed,
+            top_logprobs=self.top_logprobs if wants_logprobs else None,
         )
 
-    @property
-    def _think(self) -> str | None:
-        return effort_of(self.think) or self._effort
+    def _conversation(self, messages: list[Message]) -> Conversation:
+        return Conversation(
+            tuple(messages),
+            self._options(),
+            effort=to_effort(self.think) or self._effort,
+            thinking_budget=self._thinking_budget,
+            template_variables=self.chat_template_kwargs,
+        )
 
 
-class Function(Record):
+class OllamaFunction(Record):
+    """An OllamaFunction has `parameters` in a tool, and `arguments` in a tool call."""
+
     name: str
     description: str = ""
     parameters: Json | None = None
     arguments: Any = {}
 
 
-class Functional(Record):
-    """A tool, or a call to one."""
+class OllamaTool(Record):
+    """An OllamaTool is a tool, or a call to one."""
 
     id: str | None = None
-    function: Function
+    function: OllamaFunction
 
 
-class Turn(Record):
+class OllamaMessage(Record):
+    """An OllamaMessage is one message of a chat."""
+
     role: Annotated[Literal["system", "user", "assistant", "tool"], BeforeValidator(lambda role: str(role).lower())]
     content: str = ""
     thinking: str = Field("", validation_alias=AliasChoices("thinking", "reasoning_content", "reasoning"))
     images: list[str] = []
-    tool_calls: list[Functional] = []
+    tool_calls: list[OllamaTool] = []
     tool_name: str = ""
     tool_call_id: str = ""
 
     def for_template(self) -> Message:
-        calls = [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
-        others = {
+        images = [inline_image_part(image) for image in self.images]
+        message = {"role": self.role, "content": message_content([*images, self.content])}
+        optional = {
             "reasoning_content": self.thinking,
-            "tool_calls": calls,
+            "tool_calls": [tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls],
             "name": self.tool_name,
             "tool_call_id": self.tool_call_id,
         }
-        message = {"role": self.role, "content": content_of([*map(inline_image, self.images), self.content])}
-        return message | {name: value for name, value in others.items() if value}
+        return message | {name: value for name, value in optional.items() if value}
 
 
-class ChatBody(Writes):
-    messages: list[Turn] = []
+class OllamaChatRequest(OllamaGenerationFields):
+    """An OllamaChatRequest is the body of /api/chat."""
+
+    messages: list[OllamaMessage] = []
     """None at all loads the model."""
-    tools: list[Functional] = []
+    tools: list[OllamaTool] = []
 
     def translate(self) -> Conversation:
-        functions, last = (each.function for each in self.tools), self.messages[-1]
-        return Conversation(
-            tuple(turn.for_template() for turn in self.messages),
-            self._options(),
-            tuple(tool(function.name, function.description, function.parameters) for function in functions),
-            effort=self._think,
-            thinking_budget=self._thinking_budget,
-            template_variables=self.chat_template_kwargs,
-            continues=last.role == "assistant" and not last.tool_calls,
-        )
+        conversation = self._conversation([message.for_template() for message in self.messages])
+        functions = [tool.function for tool in self.tools]
+        tools = [function_tool(function.name, function.description, function.parameters) for function in functions]
+        last = self.messages[-1]
+        return replace(conversation, tools=tuple(tools), continues=last.role == "assistant" and not last.tool_calls)
 
 
-class GenerateBody(Writes):
+class OllamaGenerateRequest(OllamaGenerationFields):
+    """An OllamaGenerateRequest is the body of /api/generate."""
+
     prompt: str = ""
     """An empty one loads the model."""
     suffix: str = ""
@@ -144,27 +167,30 @@ class GenerateBody(Writes):
             raise InvalidRequest(
                 "template: Not supported in a request. Use raw, or the server's --template.", "template"
             )
-        if self.images and (self.raw or self.suffix or self.context):
+        skips_template = self.raw or self.suffix
+        if self.images and (skips_template or self.context):
             raise InvalidRequest("images: They cannot go with raw, suffix or context. Use /api/chat.", "images")
-        if (self.raw or self.suffix) and (self.system or self.context):
-            field = "raw" if self.raw else "suffix"
-            raise InvalidRequest(f"{field}: It cannot go with system or context.", field)
-        if self.raw or self.suffix:
+        if skips_template:
+            if self.system or self.context:
+                field = "raw" if self.raw else "suffix"
+                raise InvalidRequest(f"{field}: It cannot go with system or context.", field)
             return RawPrompts((self.prompt,), self._options(), self.suffix)
-        question = Turn(role="user", content=self.prompt, images=self.images).for_template()
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return Conversation(
-            (*system, question),
-            self._options(),
-            effort=self._think,
-            thinking_budget=self._thinking_budget,
-            template_variables=self.chat_template_kwargs,
-        )
+        messages: list[Message] = []
+        if self.system:
+            messages.append({"role": "system", "content": self.system})
+        messages.append(OllamaMessage(role="user", content=self.prompt, images=self.images).for_template())
+        return self._conversation(messages)
 
 
-class EmbedBody(Loads):
-    input: Annotated[list[str], BeforeValidator(lambda given: listed(given) if isinstance(given, str) else given)] = (
-        Field([], validation_alias=AliasChoices("input", "prompt"))
+def _string_as_list(value: Any) -> Any:
+    return listed(value) if isinstance(value, str) else value
+
+
+class OllamaEmbedRequest(OllamaLoadingRequest):
+    """An OllamaEmbedRequest is the body of /api/embed, or of the older /api/embeddings."""
+
+    input: Annotated[list[str], BeforeValidator(_string_as_list)] = Field(
+        [], validation_alias=AliasChoices("input", "prompt")
     )
     """None at all loads the model."""
     truncate: bool = True

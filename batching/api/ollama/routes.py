@@ -1,14 +1,25 @@
+"""Ollama's routes: chat, generate, embed, and those that list and show models."""
+
 import asyncio
 import time
 
 from fastapi import APIRouter, Response
 from starlette.background import BackgroundTask
 
-from batching.api.engine_protocol import Serving
-from batching.api.ollama.models import listed, shown
-from batching.api.ollama.requests import ChatBody, EmbedBody, GenerateBody, Loads, Named, Writes
-from batching.api.ollama.writer import ChatAnswer, GenerateAnswer, OllamaAnswer, timestamp
-from batching.api.responses import DeferredJSON, Json
+from batching.api.engine_protocol import ServingEngine
+from batching.api.json_io import Json
+from batching.api.ollama.models import listed, show_model
+from batching.api.ollama.requests import (
+    OllamaChatRequest,
+    OllamaEmbedRequest,
+    OllamaGenerateRequest,
+    OllamaGenerationFields,
+    OllamaLoadingRequest,
+    OllamaModelRequest,
+)
+from batching.api.ollama.writer import OllamaChatWriter, OllamaGenerateWriter, OllamaWriter, timestamp
+from batching.api.responses import DeferredJSONResponse
+from batching.engine.status import Status
 from batching.text.embeddings import embed
 from batching.text.replies import Replies
 from batching.types.conversation import Conversation, RawPrompts
@@ -17,95 +28,118 @@ _VERSION = "0.33.0"  # of the Ollama whose API this follows: clients turn featur
 _NEVER_S = 10**9
 
 
-def ollama_routes(engine: Serving, replies: Replies) -> APIRouter:
+def ollama_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["Ollama"])
 
-    async def unload(body: Loads) -> None:
-        await engine.retire((await engine.describe(body.model)).name)
+    async def unload(body: OllamaLoadingRequest) -> None:
+        model = await engine.describe(body.model)
+        await engine.retire(model.name)
 
-    async def move(body: Loads) -> str:
-        """What a request does that asks for nothing."""
-        await (unload(body) if body.unloads else engine.load(body.model))
-        return "unload" if body.unloads else "load"
+    async def load_or_unload(body: OllamaLoadingRequest) -> str:
+        """What a request without a prompt does. It returns the `done_reason`."""
+        if body.unloads_model:
+            await unload(body)
+            return "unload"
+        await engine.load(body.model)
+        return "load"
 
-    def then_unloading(body: Loads, response: Response) -> Response:
-        response.background = BackgroundTask(unload, body) if body.unloads else None
+    def with_unload_afterwards(body: OllamaLoadingRequest, response: Response) -> Response:
+        if body.unloads_model:
+            response.background = BackgroundTask(unload, body)
         return response
 
-    def answer(kind: type[OllamaAnswer], body: Writes, asked: Conversation | RawPrompts | None) -> Response:
-        name = body.model or engine.first_model
+    def respond_without_prompt(writer: type[OllamaWriter], body: OllamaGenerationFields) -> Response:
+        async def final_line() -> Json:
+            line = writer.line(body.model or engine.first_model)
+            return line | {"done": True, "done_reason": await load_or_unload(body)}
 
-        async def moved() -> Json:
-            return kind.line(name) | {"done": True, "done_reason": await move(body)}
+        return DeferredJSONResponse(final_line)
 
-        if asked is None:
-            return DeferredJSON(moved)
-        return then_unloading(body, kind(name, replies.reply(asked)).response(body.stream))
+    def respond(
+        writer: type[OllamaWriter], body: OllamaGenerationFields, prompt: Conversation | RawPrompts
+    ) -> Response:
+        events = replies.reply(prompt)
+        response = writer(body.model or engine.first_model, events).response(body.stream)
+        return with_unload_afterwards(body, response)
 
     @router.post("/chat")
-    async def chat(body: ChatBody) -> Response:
-        return answer(ChatAnswer, body, body.translate() if body.messages else None)
+    async def chat(body: OllamaChatRequest) -> Response:
+        if not body.messages:
+            return respond_without_prompt(OllamaChatWriter, body)
+        return respond(OllamaChatWriter, body, body.translate())
 
     @router.post("/generate")
-    async def generate(body: GenerateBody) -> Response:
-        asked = body.translate() if body.prompt or body.suffix or body.images else None
-        if body.context and isinstance(asked, Conversation):
-            asked = RawPrompts(((*body.context, *await replies.prompt_tokens(asked)),), asked.options)
-        return answer(GenerateAnswer, body, asked)
+    async def generate(body: OllamaGenerateRequest) -> Response:
+        if not (body.prompt or body.suffix or body.images):
+            return respond_without_prompt(OllamaGenerateWriter, body)
+        prompt = body.translate()
+        if body.context and isinstance(prompt, Conversation):
+            new_tokens = await replies.prompt_tokens(prompt)
+            tokens = (*body.context, *new_tokens)
+            prompt = RawPrompts((tokens,), prompt.options)
+        return respond(OllamaGenerateWriter, body, prompt)
 
-    async def embedded(body: EmbedBody, normalize: bool) -> Json:
-        head, began_ns = {"model": body.model or engine.first_model}, time.perf_counter_ns()
+    async def embed_inputs(body: OllamaEmbedRequest, normalize: bool) -> Json:
+        model = body.model or engine.first_model
         if not body.input:
-            await move(body)
-            return {**head, "embeddings": []}
+            await load_or_unload(body)
+            return {"model": model, "embeddings": []}
+        start_ns = time.perf_counter_ns()
         result = await embed(
             replies,
             body.model,
             body.input,
-            body.dimensions or None,
-            body.truncate,
-            normalize,
-            body.rank,
-            body.cache_salt,
+            dimensions=body.dimensions or None,
+            truncate=body.truncate,
+            normalize=normalize,
+            priority=body.effective_priority,
+            cache_salt=body.cache_salt,
         )
-        counts = {"total_duration": time.perf_counter_ns() - began_ns, "prompt_eval_count": result.prompt_tokens}
-        return {**head, "embeddings": [vector.tolist() for vector in result.vectors], **counts}
+        duration_ns = time.perf_counter_ns() - start_ns
+        return {
+            "model": model,
+            "embeddings": [vector.tolist() for vector in result.vectors],
+            "total_duration": duration_ns,
+            "prompt_eval_count": result.prompt_tokens,
+        }
 
     @router.post("/embed")
-    async def embed_all(body: EmbedBody) -> Response:
-        return then_unloading(body, DeferredJSON(lambda: embedded(body, normalize=True)))
+    async def embed_all(body: OllamaEmbedRequest) -> Response:
+        return with_unload_afterwards(body, DeferredJSONResponse(lambda: embed_inputs(body, normalize=True)))
 
     @router.post("/embeddings")
-    async def embed_one(body: EmbedBody) -> Response:
-        async def first() -> Json:
-            return {"embedding": next(iter((await embedded(body, normalize=False))["embeddings"]), [])}
+    async def embed_one(body: OllamaEmbedRequest) -> Response:
+        async def first_embedding() -> Json:
+            result = await embed_inputs(body, normalize=False)
+            vectors = result["embeddings"]
+            return {"embedding": vectors[0] if vectors else []}
 
-        return then_unloading(body, DeferredJSON(first))
+        return with_unload_afterwards(body, DeferredJSONResponse(first_embedding))
 
     @router.get("/tags")
     async def tags() -> Json:
-        return {"models": await asyncio.to_thread(list, map(listed, await engine.models()))}
+        models = await engine.models()
+        entries = await asyncio.to_thread(lambda: [listed(model) for model in models])
+        return {"models": entries}
 
     @router.post("/show")
-    async def show(body: Named) -> Json:
-        return await asyncio.to_thread(shown, await engine.describe(body.model), replies)
+    async def show(body: OllamaModelRequest) -> Json:
+        model = await engine.describe(body.model)
+        return await asyncio.to_thread(show_model, model, replies)
 
     @router.get("/ps")
     async def running() -> Json:
         """The loaded models."""
-        models, status, entries = await engine.models(), await engine.status(), []
-        sizes = {each.name: each.weight_bytes + each.cache_bytes for each in status.models if each.state == "loaded"}
-        on_cpu = {
-            each.name: share.size_bytes for each in status.models for share in each.split if share.device == "cpu"
-        }
+        models = await engine.models()
+        memory_by_name = _memory_of_loaded_models(await engine.status())
+        entries = []
         for model in models:
-            if size := sizes.get(model.name):
-                memory = {
-                    "size": size,
-                    "size_vram": 0 if status.devices[0].label == "cpu" else size - on_cpu.get(model.name, 0),
-                }
-                stay = {"expires_at": timestamp(time.time() + _NEVER_S), "context_length": model.context_tokens}
-                entries.append(await asyncio.to_thread(listed, model) | memory | stay)
+            if model.name in memory_by_name:
+                entry = await asyncio.to_thread(listed, model)
+                entry |= memory_by_name[model.name]
+                entry["expires_at"] = timestamp(time.time() + _NEVER_S)
+                entry["context_length"] = model.context_tokens
+                entries.append(entry)
         return {"models": entries}
 
     @router.get("/version")
@@ -113,3 +147,18 @@ def ollama_routes(engine: Serving, replies: Replies) -> APIRouter:
         return {"version": _VERSION}
 
     return router
+
+
+def _memory_of_loaded_models(status: Status) -> dict[str, Json]:
+    """`size` and `size_vram`, by the model's name."""
+    memory_by_name = {}
+    for model in status.models:
+        size_bytes = model.weight_bytes + model.cache_bytes
+        if model.state != "loaded" or not size_bytes:
+            continue
+        if status.devices[0].label == "cpu":
+            cpu_bytes = size_bytes
+        else:
+            cpu_bytes = sum(share.size_bytes for share in model.split if share.device == "cpu")
+        memory_by_name[model.name] = {"size": size_bytes, "size_vram": size_bytes - cpu_bytes}
+    return memory_by_name

@@ -1,1 +1,1 @@
-"""OpenAI's dialect."""
+"""OpenAI's dialect: chats, completions, embeddings, models, files and fine-tuning."""

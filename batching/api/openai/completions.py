@@ -1,29 +1,27 @@
-"""/v1/completions."""
+"""/v1/completions: the request, its writer and its route."""
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Response
-from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, field_validator
+from pydantic import AliasChoices, Field, field_validator
 
-from batching.api.engine_protocol import Serving
-from batching.api.openai.request_fields import Body
-from batching.api.openai.writer import Answer, Json
+from batching.api.engine_protocol import ServingEngine
+from batching.api.json_io import Json
+from batching.api.openai.request_fields import OpenAIFields, Prompts, freeze_prompts
+from batching.api.openai.writer import ChoiceWriter
 from batching.errors import InvalidRequest
 from batching.text.replies import Replies
 from batching.types.conversation import Part, RawPrompts, ScoredToken, Text
 
-
-def _as_prompts(prompt: Any) -> Any:
-    return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+_DEFAULT_MAX_TOKENS = 16  # as OpenAI's
 
 
-_Prompt = str | list[StrictInt]
+class CompletionBody(OpenAIFields):
+    """This is the body of a completion request, whose prompts pass through no chat template."""
 
-
-class CompletionBody(Body):
-    prompt: Annotated[list[_Prompt], BeforeValidator(_as_prompts, json_schema_input_type=_Prompt | list[_Prompt])]
+    prompt: Prompts
     """Text or token ids, or a list of either."""
     logprobs: int | None = Field(None, ge=0)
     echo: bool = False
@@ -41,41 +39,56 @@ class CompletionBody(Body):
         return None if logprobs is False else logprobs
 
     def translate(self) -> RawPrompts:
-        prompts = tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in self.prompt)
         if self.truncate_prompt_tokens == 0:
             raise InvalidRequest("truncate_prompt_tokens: It must be at least 1, or -1.", "truncate_prompt_tokens")
-        options, kept_tokens = self._options(16, self.logprobs), self.truncate_prompt_tokens or 0
-        return RawPrompts(prompts, options, self.suffix, self.echo, self.add_special_tokens, kept_tokens)
+        return RawPrompts(
+            freeze_prompts(self.prompt),
+            self._options(_DEFAULT_MAX_TOKENS, top_logprobs=self.logprobs),
+            suffix=self.suffix,
+            echo=self.echo,
+            adds_bos=self.add_special_tokens,
+            kept_tokens=self.truncate_prompt_tokens or 0,
+        )
 
 
-class CompletionAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionWriter(ChoiceWriter):
+    """A CompletionWriter gives each choice a plain text."""
+
+    id_prefix = "cmpl"
+    response_object = "text_completion"
+    chunk_object = "text_completion"
     choices_share_prompt = False
 
-    def _whole(self, parts: Sequence[Part]) -> Json:
+    def _full_content(self, parts: Sequence[Part]) -> Json:
         return {"text": "".join([part.text for part in parts if isinstance(part, Text)])}
 
-    def _part(self, parts: Sequence[Part], is_first: bool) -> Json:
-        return self._whole(parts)
+    def _delta_content(self, parts: Sequence[Part], is_first: bool) -> Json:
+        return self._full_content(parts)
 
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json:
         logprobs: Json = {
-            "tokens": [self._shown(token.chosen) for token in tokens],
+            "tokens": [self._token_text(token.chosen) for token in tokens],
             "token_logprobs": [token.chosen.logprob for token in tokens],
-            "top_logprobs": [{self._shown(each): each.logprob for each in (*one.top, one.chosen)} for one in tokens],
+            "top_logprobs": [self._top_logprobs(token) for token in tokens],
             "text_offset": [token.offset for token in tokens],
         }
-        if tokens and math.isnan(tokens[0].chosen.logprob):
-            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        if tokens and math.isnan(tokens[0].chosen.logprob):  # the first token of an echoed prompt
+            logprobs["token_logprobs"][0] = None
+            logprobs["top_logprobs"][0] = None
         return logprobs
 
+    def _top_logprobs(self, token: ScoredToken) -> dict[str, float]:
+        return {self._token_text(candidate): candidate.logprob for candidate in (*token.top, token.chosen)}
 
-def completions_routes(engine: Serving, replies: Replies) -> APIRouter:
+
+def completions_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
     router = APIRouter()
 
     @router.post("/completions")
     async def completions(body: CompletionBody) -> Response:
-        asked = body.translate()
-        return CompletionAnswer(body, body.model or engine.first_model, asked.options, replies.reply(asked)).response()
+        prompts = body.translate()
+        events = replies.reply(prompts)
+        model = body.model or engine.first_model
+        return CompletionWriter(body, model, prompts.options, events).response()
 
     return router

@@ -1,30 +1,28 @@
-"""/v1/embeddings."""
+"""/v1/embeddings: the request and its route."""
 
 import asyncio
 import base64
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import Field
 
-from batching.api.common.message_parts import Lenient
-from batching.api.common.request_fields import Queued
-from batching.api.engine_protocol import Serving
-from batching.api.responses import to_json, while_connected
+from batching.api.common.request_fields import SchedulingFields
+from batching.api.common.unknown_fields import LenientRecord
+from batching.api.engine_protocol import ServingEngine
+from batching.api.json_io import to_json
+from batching.api.openai.request_fields import Prompts, freeze_prompts
+from batching.api.responses import run_until_disconnect
 from batching.text.embeddings import Embedded, embed
 from batching.text.replies import Replies
 
-_Input = str | list[StrictInt]
 
+class EmbeddingRequest(LenientRecord, SchedulingFields):
+    """An EmbeddingRequest asks for a vector for each of its inputs."""
 
-def _as_inputs(given: Any) -> Any:
-    return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-
-
-class EmbeddingsBody(Lenient, Queued):
     model: str | None = None
     """By default, the one that --model names."""
-    input: Annotated[list[_Input], BeforeValidator(_as_inputs, json_schema_input_type=_Input | list[_Input])]
+    input: Prompts
     """Text or token ids, or a list of either."""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
@@ -35,34 +33,53 @@ class EmbeddingsBody(Lenient, Queued):
     """Give the vectors a length of 1, even if the model's own do not have it."""
     add_special_tokens: Literal[True] = True
 
+    @property
+    def truncation(self) -> bool | int:
+        """As `embed` takes it."""
+        if self.truncate_prompt_tokens is None:
+            return False
+        if self.truncate_prompt_tokens == -1:
+            return True
+        return self.truncate_prompt_tokens
 
-def embeddings_routes(engine: Serving, replies: Replies) -> APIRouter:
+
+def embeddings_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
     router = APIRouter()
 
     @router.post("/embeddings")
-    async def embeddings(body: EmbeddingsBody, request: Request) -> Response:
-        inputs = [each if isinstance(each, str) else tuple(each) for each in body.input]
-        cut, written = body.truncate_prompt_tokens, list[bytes]()
-        truncate = False if cut is None else True if cut == -1 else cut
+    async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
+        content = b""  # it stays empty if the client disconnects
 
-        async def work() -> None:
+        async def embed_and_encode() -> None:
+            nonlocal content
             embedded = await embed(
-                replies, body.model, inputs, body.dimensions, truncate, bool(body.normalize), body.rank, body.cache_salt
+                replies,
+                body.model,
+                freeze_prompts(body.input),
+                dimensions=body.dimensions,
+                truncate=body.truncation,
+                normalize=bool(body.normalize),
+                priority=body.effective_priority,
+                cache_salt=body.cache_salt,
             )
-            name = body.model or engine.first_model
-            written.append(await asyncio.to_thread(_write, embedded, name, body.encoding_format))
+            model = body.model or engine.first_model
+            content = await asyncio.to_thread(_encode_response, embedded, model, body.encoding_format)
 
-        await while_connected(work(), request.receive)
-        return Response(b"".join(written), media_type="application/json")
+        await run_until_disconnect(embed_and_encode(), request.receive)
+        return Response(content, media_type="application/json")
 
     return router
 
 
-def _write(embedded: Embedded, name: str | None, encoding: str) -> bytes:
-    """One vector at a time, since the encoder holds the GIL and a large answer would stop every stream."""
+def _encode_response(embedded: Embedded, model: str | None, encoding_format: str) -> bytes:
+    """One vector at a time, since the encoder holds the GIL and a large response would stop every stream."""
     items = []
     for index, vector in enumerate(embedded.vectors):
-        shown = base64.b64encode(vector.astype("<f4").tobytes()).decode() if encoding == "base64" else vector.tolist()
-        items.append(to_json({"object": "embedding", "index": index, "embedding": shown}))
+        if encoding_format == "base64":
+            embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        else:
+            embedding = vector.tolist()
+        items.append(to_json({"object": "embedding", "index": index, "embedding": embedding}))
+    data = ",".join(items)
     usage = to_json({"prompt_tokens": embedded.prompt_tokens, "total_tokens": embedded.prompt_tokens})
-    return f'{{"object":"list","model":{to_json(name)},"usage":{usage},"data":[{",".join(items)}]}}'.encode()
+    return f'{{"object":"list","model":{to_json(model)},"usage":{usage},"data":[{data}]}}'.encode()

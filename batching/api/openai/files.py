@@ -1,76 +1,85 @@
-"""/v1/files."""
+"""/v1/files, and the paging and the router that it shares with the fine-tuning routes."""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from fastapi.responses import FileResponse
 
+from batching.api.json_io import Json
 from batching.api.openai.uploads import UPLOAD_SCHEMA, store_upload
-from batching.api.responses import Json
 from batching.errors import InvalidRequest
 from batching.finetune.disk import explain_disk, is_disk_full
 from batching.finetune.jobs import Jobs
 from batching.finetune.records import StoredFile
-from batching.types.backend import T
 from batching.types.caller import current_caller
 
 log = logging.getLogger(__name__)
 
-Limit = Annotated[int, Query(ge=1, le=10_000)]
+T = TypeVar("T")
+PageLimit = Annotated[int, Query(ge=1, le=10_000)]
 _UPLOAD_BODY = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": UPLOAD_SCHEMA}}}}
 
 
-def page(
-    items: Sequence[T], id_of: Callable[[T], str], gpu: Callable[[T], Json], after: str | None, limit: int
+def paginate(
+    items: Sequence[T], id_of: Callable[[T], str], to_object: Callable[[T], Json], after: str | None, limit: int
 ) -> Json:
-    ids = list(map(id_of, items)) if after else []
-    if after and after not in ids:
-        raise InvalidRequest(f"after: Nothing in this list has the id {after!r}.", "after")
-    rest = items[ids.index(after) + 1 :] if after else items
-    gpus = list(map(gpu, rest[:limit]))
-    ends = {"first_id": gpus[0]["id"], "last_id": gpus[-1]["id"]} if gpus else {}
-    return {"object": "list", "data": gpus, "has_more": len(rest) > limit, **ends}
+    """OpenAI's list object, with up to `limit` of the items that follow the one whose id is `after`."""
+    if after:
+        ids = [id_of(item) for item in items]
+        if after not in ids:
+            raise InvalidRequest(f"after: Nothing in this list has the id {after!r}.", "after")
+        items = items[ids.index(after) + 1 :]
+    data = [to_object(item) for item in items[:limit]]
+    page: Json = {"object": "list", "data": data, "has_more": len(items) > limit}
+    if data:
+        page["first_id"] = data[0]["id"]
+        page["last_id"] = data[-1]["id"]
+    return page
 
 
-def store_router(jobs: Jobs, prefix: str) -> APIRouter:
-    """Its routes run once this server holds the store, and tell of a disk that fails them."""
+def job_store_router(jobs: Jobs, prefix: str) -> APIRouter:
+    """A router whose routes run once this server has opened the job store, and report a disk that fails them."""
 
-    async def holding_the_store() -> AsyncIterator[None]:
+    async def open_store() -> AsyncIterator[None]:
         try:
             await jobs.open()
             yield
         except OSError as error:
             log.error("A request for %s failed: %s", prefix, error)
-            raise HTTPException(507 if is_disk_full(error) else 500, explain_disk(error)) from None
+            status = 507 if is_disk_full(error) else 500
+            raise HTTPException(status, explain_disk(error)) from None
 
-    return APIRouter(prefix=prefix, tags=["Fine-tuning"], dependencies=[Depends(holding_the_store)])
+    return APIRouter(prefix=prefix, tags=["Fine-tuning"], dependencies=[Depends(open_store)])
 
 
 def file_routes(jobs: Jobs) -> APIRouter:
-    router, files = store_router(jobs, "/v1/files"), jobs.files
+    router = job_store_router(jobs, "/v1/files")
+    files = jobs.files
 
     @router.post("", openapi_extra=_UPLOAD_BODY)
     async def upload_file(request: Request) -> Json:
         """Its contents are checked by the job that reads it."""
         await jobs.open(create=True)
         async with files.drafting(current_caller().tenant) as draft:
-            return _gpu(await store_upload(request, files, draft))
+            return _file_object(await store_upload(request, files, draft))
 
     @router.get("")
     async def list_files(
         purpose: str | None = None,
         after: str | None = None,
-        limit: Limit = 10_000,
+        limit: PageLimit = 10_000,
         order: Literal["asc", "desc"] = "desc",
     ) -> Json:
         found = [file for file in files.visible() if purpose in (None, file.purpose)]
-        return page(found if order == "desc" else found[::-1], lambda file: file.id, _gpu, after, limit)
+        if order == "asc":
+            found.reverse()
+        return paginate(found, lambda file: file.id, _file_object, after, limit)
 
     @router.get("/{file_id}")
     async def get_file(file_id: str) -> Json:
-        return _gpu(files.get(file_id))
+        return _file_object(files.get(file_id))
 
     @router.get("/{file_id}/content", response_class=FileResponse)
     async def file_content(file_id: str) -> FileResponse:
@@ -85,6 +94,6 @@ def file_routes(jobs: Jobs) -> APIRouter:
     return router
 
 
-def _gpu(file: StoredFile) -> Json:
-    fixed = {"object": "file", "status": "processed", "created_at": int(file.created_at)}
-    return file.model_dump(include={"id", "bytes", "filename", "purpose"}) | fixed
+def _file_object(file: StoredFile) -> Json:
+    stored = file.model_dump(include={"id", "bytes", "filename", "purpose"})
+    return stored | {"object": "file", "status": "processed", "created_at": int(file.created_at)}

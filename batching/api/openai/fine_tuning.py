@@ -1,14 +1,14 @@
-"""/v1/fine_tuning/jobs."""
+"""/v1/fine_tuning/jobs: the request for a job, and the routes that run and report on jobs."""
 
 from typing import Any, Literal, Self
 
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from batching.api.common.message_parts import Lenient
+from batching.api.common.unknown_fields import LenientRecord
+from batching.api.json_io import Json
 from batching.api.openai.chat import ChatBody
-from batching.api.openai.files import Limit, page, store_router
-from batching.api.responses import Json
+from batching.api.openai.files import PageLimit, job_store_router, paginate
 from batching.errors import InvalidRequest
 from batching.finetune.jobs import Jobs
 from batching.finetune.journal import Journal
@@ -18,11 +18,23 @@ from batching.types.caller import current_caller, require_admin
 from batching.types.conversation import Conversation
 from batching.types.training import Hyperparameters
 
-_PLAIN_FIELDS = {"id", "model", "status", "training_file", "validation_file", "hyperparameters", "metadata"}
-_PLAIN_FIELDS |= {"trained_tokens", "finished_at", "error", "result_files"}
-_MOST_METADATA_CHARACTERS = 16_384  # more than OpenAI allows
+# A job's object has these as they are stored.
+_COPIED_FIELDS = {
+    "id",
+    "model",
+    "status",
+    "training_file",
+    "validation_file",
+    "hyperparameters",
+    "metadata",
+    "trained_tokens",
+    "finished_at",
+    "error",
+    "result_files",
+}
+_MAX_METADATA_CHARACTERS = 16_384  # more than OpenAI allows
 # Fields of OpenAI's, Together's and Mistral's jobs that ask for something, each with what to do instead.
-_REFUSALS = {
+_UNSUPPORTED_FIELDS = {
     "integrations": "Metrics are not sent elsewhere. Read the job's events, or its result file.",
     **dict.fromkeys(("training_method", "training_type"), "Use `method`, and the hyperparameters."),
     **dict.fromkeys(("from_checkpoint", "from_hf_model"), "A job starts from `model`."),
@@ -32,40 +44,47 @@ _REFUSALS = {
 }
 
 
-class Supervised(Record):
+class SupervisedMethod(Record):
+    """A SupervisedMethod holds the hyperparameters of supervised fine-tuning."""
+
     model_config = ConfigDict(extra="forbid")
 
     hyperparameters: Hyperparameters = Hyperparameters()
 
 
-class Method(Record):
+class FineTuningMethod(Record):
+    """A FineTuningMethod says how a job trains."""
+
     model_config = ConfigDict(extra="forbid")
 
     type: Literal["supervised"] = "supervised"
-    supervised: Supervised = Supervised()
+    supervised: SupervisedMethod = SupervisedMethod()
 
 
-class JobBody(Lenient):
+class FineTuningRequest(LenientRecord):
+    """A FineTuningRequest asks for a job that trains a LoRA adapter for `model`."""
+
     model: str
     training_file: str
     validation_file: str | None = None
     suffix: str = Field("", pattern=r"^[\w. -]{0,64}$")
     seed: int = Hyperparameters.model_fields["seed"]  # type: ignore[assignment]
-    method: Method = Method()
+    method: FineTuningMethod = FineTuningMethod()
     """Its hyperparameters win over those at the top."""
     hyperparameters: Hyperparameters = Hyperparameters()
     metadata: dict[str, str] | None = None
 
     @model_validator(mode="after")
-    def _refuse_what_would_be_lost(self) -> Self:
+    def _refuse_unsupported_fields(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name in _REFUSALS and value and value != "auto":
-                raise InvalidRequest(f"{name}: It is not supported. {_REFUSALS[name]}", name)
-        if sum(len(key) + len(value) for key, value in (self.metadata or {}).items()) > _MOST_METADATA_CHARACTERS:
-            raise InvalidRequest(f"metadata: It has more than {_MOST_METADATA_CHARACTERS:,} characters.", "metadata")
+            if name in _UNSUPPORTED_FIELDS and value and value != "auto":
+                raise InvalidRequest(f"{name}: It is not supported. {_UNSUPPORTED_FIELDS[name]}", name)
+        metadata_characters = sum(len(key) + len(value) for key, value in (self.metadata or {}).items())
+        if metadata_characters > _MAX_METADATA_CHARACTERS:
+            raise InvalidRequest(f"metadata: It has more than {_MAX_METADATA_CHARACTERS:,} characters.", "metadata")
         return self
 
-    def chosen(self) -> Hyperparameters:
+    def merged_hyperparameters(self) -> Hyperparameters:
         """A hyperparameter among the job's own fields counts too, and is checked only here."""
         try:
             return Hyperparameters.layered(self.method.supervised.hyperparameters, self.hyperparameters, self)
@@ -75,45 +94,47 @@ class JobBody(Lenient):
 
 
 def parse_chat(body: dict[str, Any]) -> Conversation:
+    """A line of a training file has the fields of a chat completion request."""
     return ChatBody.model_validate(body).translate()
 
 
 def fine_tuning_routes(jobs: Jobs) -> APIRouter:
-    router = store_router(jobs, "/v1/fine_tuning/jobs")
+    router = job_store_router(jobs, "/v1/fine_tuning/jobs")
 
     @router.post("")
-    async def create_job(body: JobBody) -> Json:
+    async def create_job(body: FineTuningRequest) -> Json:
         fields = body.model_dump(include={"training_file", "validation_file", "metadata"})
-        return _gpu(await jobs.create(body.model, body.suffix, body.chosen(), **fields))
+        journal = await jobs.create(body.model, body.suffix, body.merged_hyperparameters(), **fields)
+        return _job_object(journal)
 
     @router.get("")
-    async def list_jobs(request: Request, after: str | None = None, limit: Limit = 20) -> Json:
+    async def list_jobs(request: Request, after: str | None = None, limit: PageLimit = 20) -> Json:
         """Newest first. `metadata[key]=value` narrows the list."""
-        wanted = {name[9:-1]: value for name, value in request.query_params.items() if name.startswith("metadata[")}
-        found = [each for each in jobs.visible() if wanted.items() <= (each.job.metadata or {}).items()]
-        return page(found, lambda journal: journal.job.id, _gpu, after, limit)
+        wanted = _metadata_filter(request).items()
+        found = [journal for journal in jobs.visible() if wanted <= (journal.job.metadata or {}).items()]
+        return paginate(found, lambda journal: journal.job.id, _job_object, after, limit)
 
     @router.get("/{job_id}")
     async def get_job(job_id: str) -> Json:
-        return _gpu(jobs.get(job_id))
+        return _job_object(jobs.get(job_id))
 
     @router.post("/{job_id}/cancel")
     async def cancel_job(job_id: str) -> Json:
-        return _gpu(await jobs.cancel(job_id))
+        return _job_object(await jobs.cancel(job_id))
 
     @router.post("/{job_id}/pause")
     async def pause_job(job_id: str) -> Json:
-        return _gpu(await jobs.pause(job_id))
+        return _job_object(await jobs.pause(job_id))
 
     @router.post("/{job_id}/resume")
     async def resume_job(job_id: str) -> Json:
         """A paused or failed job goes on from its last save."""
-        return _gpu(await jobs.resume(job_id))
+        return _job_object(await jobs.resume(job_id))
 
     @router.post("/{job_id}/rebase")
     async def rebase_job(job_id: str) -> Json:
         """Moves the job and its adapters to the weights that its base has now."""
-        return _gpu(await jobs.rebase(job_id))
+        return _job_object(await jobs.rebase(job_id))
 
     @router.delete("/{job_id}")
     async def delete_job(job_id: str) -> Json:
@@ -122,14 +143,17 @@ def fine_tuning_routes(jobs: Jobs) -> APIRouter:
         return {"id": job_id, "object": "fine_tuning.job", "deleted": True}
 
     @router.get("/{job_id}/events")
-    async def list_events(job_id: str, after: str | None = None, limit: Limit = 20) -> Json:
-        return page(jobs.get(job_id).events[::-1], lambda event: event.id, _event, after, limit)
+    async def list_events(job_id: str, after: str | None = None, limit: PageLimit = 20) -> Json:
+        newest_first = jobs.get(job_id).events[::-1]
+        return paginate(newest_first, lambda event: event.id, _event_object, after, limit)
 
     @router.get("/{job_id}/checkpoints")
-    async def list_checkpoints(job_id: str, after: str | None = None, limit: Limit = 10) -> Json:
-        fixed = {"object": "fine_tuning.job.checkpoint", "fine_tuning_job_id": job_id}
-        checkpoints = jobs.get(job_id).job.checkpoints[::-1]
-        return page(checkpoints, lambda each: each["id"], lambda each: each | fixed, after, limit)
+    async def list_checkpoints(job_id: str, after: str | None = None, limit: PageLimit = 10) -> Json:
+        def checkpoint_object(checkpoint: Json) -> Json:
+            return checkpoint | {"object": "fine_tuning.job.checkpoint", "fine_tuning_job_id": job_id}
+
+        newest_first = jobs.get(job_id).job.checkpoints[::-1]
+        return paginate(newest_first, lambda checkpoint: checkpoint["id"], checkpoint_object, after, limit)
 
     @router.post("/{job_id}/merge")
     async def merge_job(job_id: str) -> Json:
@@ -141,21 +165,31 @@ def fine_tuning_routes(jobs: Jobs) -> APIRouter:
     return router
 
 
-def _gpu(journal: Journal) -> Json:
-    job, has_succeeded = journal.job, journal.job.status == "succeeded"
-    gpu = job.model_dump(mode="json", include=_PLAIN_FIELDS)
+def _metadata_filter(request: Request) -> dict[str, str]:
+    """From the query's `metadata[key]=value`."""
+    prefix = "metadata["
+    return {name[len(prefix) : -1]: value for name, value in request.query_params.items() if name.startswith(prefix)}
+
+
+def _job_object(journal: Journal) -> Json:
+    job = journal.job
+    has_succeeded = job.status == "succeeded"
+    fields = job.model_dump(mode="json", include=_COPIED_FIELDS)
     if has_succeeded and current_caller().is_admin:
-        gpu["adapter_path"] = str(journal.adapter(job.total_steps))
-    return gpu | {
+        fields["adapter_path"] = str(journal.adapter(job.total_steps))
+    return fields | {
         "object": "fine_tuning.job",
         "created_at": int(job.created_at),
         "organization_id": job.tenant or "batching",
         "fine_tuned_model": job.name if has_succeeded else None,
         "seed": job.hyperparameters.seed,
-        "method": {"type": "supervised", "supervised": {"hyperparameters": gpu["hyperparameters"]}},
+        "method": {"type": "supervised", "supervised": {"hyperparameters": fields["hyperparameters"]}},
     }
 
 
-def _event(event: Event) -> Json:
-    fixed = {"object": "fine_tuning.job.event", "type": "metrics" if event.data else "message"}
-    return event.model_dump(exclude={"version"}) | fixed | {"created_at": int(event.created_at)}
+def _event_object(event: Event) -> Json:
+    return event.model_dump(exclude={"version"}) | {
+        "object": "fine_tuning.job.event",
+        "type": "metrics" if event.data else "message",
+        "created_at": int(event.created_at),
+    }

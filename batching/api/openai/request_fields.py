@@ -1,23 +1,40 @@
-"""What the bodies of chats and completions share."""
+"""The request fields that OpenAI's chats and completions share, and prompts as text or token ids."""
 
 from dataclasses import replace
-from typing import Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
-from batching.api.common.request_fields import Generation
+from batching.api.common.request_fields import GenerationFields
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.types.conversation import Options
 
+_Prompt = str | list[StrictInt]
+
+
+def _as_list_of_prompts(value: Any) -> Any:
+    is_many = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return value if is_many else [value]
+
+
+# A text, a list of token ids, or a list of either.
+Prompts = Annotated[list[_Prompt], BeforeValidator(_as_list_of_prompts, json_schema_input_type=_Prompt | list[_Prompt])]
+
+
+def freeze_prompts(prompts: Prompts) -> tuple[str | tuple[int, ...], ...]:
+    return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
+
 
 class StreamOptions(Record):
+    """StreamOptions say which chunks of a stream report usage."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Body(Generation):
-    """These are the fields that OpenAI's chats and completions add to those of every dialect."""
+class OpenAIFields(GenerationFields):
+    """OpenAIFields are the fields that OpenAI's chats and completions add to those of every dialect."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,9 +1,12 @@
+"""Gathers OpenAI's routes under /v1, and adds those that list models."""
+
 from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter
 
-from batching.api.engine_protocol import Serving
+from batching.api.engine_protocol import ServingEngine
+from batching.api.json_io import Json
 from batching.api.openai.chat import chat_routes
 from batching.api.openai.completions import completions_routes
 from batching.api.openai.embeddings import embeddings_routes
@@ -11,43 +14,49 @@ from batching.errors import UnknownModel
 from batching.text.replies import Replies
 from batching.types.model import ModelInfo
 
+_DOCUMENTED_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": '`{"error": {"message", "type", "param", "code"}}`'}
+}
 
-def openai_routes(engine: Serving, replies: Replies) -> APIRouter:
-    errors: dict[int | str, dict[str, Any]] = {
-        "4XX": {"description": '`{"error": {"message", "type", "param", "code"}}`'}
-    }
-    router = APIRouter(prefix="/v1", tags=["OpenAI"], responses=errors)
 
-    for routes in (chat_routes, completions_routes, embeddings_routes):
-        router.include_router(routes(engine, replies))
+def openai_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["OpenAI"], responses=_DOCUMENTED_ERRORS)
+    router.include_router(chat_routes(engine, replies))
+    router.include_router(completions_routes(engine, replies))
+    router.include_router(embeddings_routes(engine, replies))
 
     @router.get("/models")
     @router.get("/model/list")
-    async def models() -> dict[str, Any]:
+    async def models() -> Json:
         """Loaded models come first."""
-        return {"object": "list", "data": list(map(_gpu, await engine.models()))}
+        return {"object": "list", "data": [_model_card(info) for info in await engine.models()]}
 
     @router.get("/models/{name:path}")
-    async def named_model(name: str) -> dict[str, Any]:
-        return _gpu(await replies.in_time(engine.describe(name)))
+    async def named_model(name: str) -> Json:
+        return _model_card(await replies.in_time(engine.describe(name)))
 
     @router.get("/model")
-    async def model() -> dict[str, Any]:
+    async def model() -> Json:
         """The one that --model names, or else the first in the list."""
-        return _gpu(await replies.in_time(engine.describe(await current_model(engine))))
+        name = await default_model_name(engine)
+        return _model_card(await replies.in_time(engine.describe(name)))
 
     return router
 
 
-async def current_model(engine: Serving) -> str | None:
+async def default_model_name(engine: ServingEngine) -> str | None:
     """For clients that take a server to have one model."""
     if engine.first_model:
         with suppress(UnknownModel):  # to a caller that may not use it
-            return (await engine.describe(None)).name
-    return next((model.name for model in await engine.models() if not model.pooling), None)
+            first = await engine.describe(None)
+            return first.name
+    for model in await engine.models():
+        if not model.pooling:
+            return model.name
+    return None
 
 
-def _gpu(model: ModelInfo) -> dict[str, Any]:
+def _model_card(model: ModelInfo) -> Json:
     return {
         "id": model.name,
         "object": "model",

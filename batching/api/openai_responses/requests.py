@@ -1,4 +1,4 @@
-"""The body of /v1/responses, as a conversation."""
+"""The body of /v1/responses, and how it becomes a Conversation."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -6,128 +6,164 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from batching.api.common.message_parts import AS_PARTS, Lenient, Tagged, content_of, image, placeholder, tool_call
-from batching.api.common.request_fields import Generation, TemplateFields
-from batching.api.common.unknown_fields import log_ignored
-from batching.api.openai_responses.tools import Offer, flat_name, flattened
-from batching.api.responses import Json
+from batching.api.common.message_parts import (
+    STRING_AS_PARTS,
+    TextOrImage,
+    message_content,
+    placeholder_for,
+    string_as_user_message,
+    tool_call,
+)
+from batching.api.common.request_fields import GenerationFields, TemplateFields
+from batching.api.common.structured_output import ANY_OBJECT
+from batching.api.common.tagged_record import TaggedRecord
+from batching.api.common.unknown_fields import LenientRecord, log_ignored
+from batching.api.json_io import Json
+from batching.api.openai.content_parts import read_content_part
+from batching.api.openai_responses.tools import ResponsesTool, flatten_namespaces, qualify_name
 from batching.errors import InvalidRequest
 from batching.text.chat.history import as_text, joined
-from batching.types.conversation import Conversation, Message, OutputFormat
+from batching.types.conversation import Conversation, Message, OutputFormat, Tool
 
 _NOTHING_STORED = "This server stores nothing. Send the whole conversation as input"
-_TEXT_TYPES = {"text", "input_text", "output_text", "refusal"}
-_FILE_TYPES = {"input_file", "input_audio", "input_video", "image_url"}
+_MEDIA_TYPES = {"input_file", "input_audio", "input_video", "image_url"}
 
 
-class Piece(Tagged):
-    needs = {"input_text": ("text",), "output_text": ("text",), "input_image": ("image_url",)}
+class ResponsesPart(TaggedRecord):
+    """A ResponsesPart is one part of an item's content, of any type."""
+
+    required_by_type = {"input_text": ("text",), "output_text": ("text",), "input_image": ("image_url",)}
 
     text: str | None = None
     refusal: str = ""
     image_url: str = ""
 
-    def read(self, asked_in: str | None = None) -> str | Json:
-        if self.type == "input_image":
-            return image(self.image_url)
-        if self.type in _TEXT_TYPES or (self.text and self.type not in _FILE_TYPES):
-            return self.text or self.refusal
-        return placeholder(self.type, asked_in)
+    def texts_and_images(self, refuse_in: str | None = None) -> list[TextOrImage]:
+        """`refuse_in` is as for `placeholder_for`."""
+        image_url = self.image_url if self.type == "input_image" else None
+        text = None if image_url is not None else self.text or self.refusal
+        items = read_content_part(self.type, text, image_url, _MEDIA_TYPES)
+        return items or [placeholder_for(self.type, refuse_in)]
 
 
-class Item(Tagged):
-    needs = {
+def _content_of(parts: list[ResponsesPart], refuse_in: str | None = None) -> str | list[Json]:
+    return message_content(item for part in parts for item in part.texts_and_images(refuse_in))
+
+
+class ResponsesItem(TaggedRecord):
+    """A ResponsesItem is one item of the input: a message, reasoning, a tool call or a tool's output."""
+
+    required_by_type = {
         "message": ("role",),
-        **dict.fromkeys(("function_call", "custom_tool_call"), ("call_id", "name")),
-        **dict.fromkeys(("function_call_output", "custom_tool_call_output"), ("call_id", "output")),
+        "function_call": ("call_id", "name"),
+        "custom_tool_call": ("call_id", "name"),
+        "function_call_output": ("call_id", "output"),
+        "custom_tool_call_output": ("call_id", "output"),
     }
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "assistant"
-    content: Annotated[list[Piece], AS_PARTS] = []
-    summary: list[Piece] = []
+    content: Annotated[list[ResponsesPart], STRING_AS_PARTS] = []
+    summary: list[ResponsesPart] = []
     call_id: str = ""
     namespace: str | None = None
     name: str = ""
     arguments: Any = ""
     input: str = ""
-    output: Annotated[list[Piece] | Json, AS_PARTS] = []  # some clients send a result's own object
-    tools: list[Offer] = []
+    output: Annotated[list[ResponsesPart] | Json, STRING_AS_PARTS] = []  # some clients send a result's own object
+    tools: list[ResponsesTool] = []
 
-    def add_to(self, messages: list[Message], is_last: bool) -> None:
+    def add_to(self, messages: list[Message], is_question: bool) -> None:
+        """The question is the last item that is no instruction."""
         match self.type:
             case "message" if self.role == "assistant":
-                turn = _open_turn(messages)
-                for piece in self.content:
-                    turn["content"] = joined(turn["content"], content_of([piece.read()]), "")
+                message = _current_assistant_message(messages)
+                for part in self.content:
+                    message["content"] = joined(message["content"], _content_of([part]), "")
+            case "message" if self.role == "user":
+                refuse_in = "input" if is_question else None
+                messages.append({"role": "user", "content": _content_of(self.content, refuse_in)})
             case "message":
-                asked_in = "input" if is_last or self.role != "user" else None
-                content = content_of(piece.read(asked_in) for piece in self.content)
-                messages.append({"role": "user" if self.role == "user" else "system", "content": content})
+                messages.append({"role": "system", "content": _content_of(self.content, refuse_in="input")})
             case "reasoning":
-                if thought := content_of(piece.text or "" for piece in self.content or self.summary):
-                    turn = _open_turn(messages)
-                    turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+                parts = self.content or self.summary
+                if reasoning := message_content(part.text or "" for part in parts):
+                    message = _current_assistant_message(messages)
+                    message["reasoning_content"] = message.get("reasoning_content", "") + reasoning
             case "function_call" | "custom_tool_call":
                 arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-                call = tool_call(self.call_id, flat_name(self.namespace, self.name), arguments)
-                _open_turn(messages).setdefault("tool_calls", []).append(call)
+                call = tool_call(self.call_id, qualify_name(self.namespace, self.name), arguments)
+                _current_assistant_message(messages).setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                output = self.output
-                content = as_text(output) if isinstance(output, dict) else content_of(each.read() for each in output)
+                content = as_text(self.output) if isinstance(self.output, dict) else _content_of(self.output)
                 messages.append({"role": "tool", "tool_call_id": self.call_id, "content": content})
             case "item_reference":
                 raise InvalidRequest(f"input: {_NOTHING_STORED}, without item_reference.", "input")
-            case other if other != "additional_tools":
+            case "additional_tools":
+                pass  # `ResponsesRequest.tools_by_name` reads them
+            case other:
                 log_ignored("input item", other)
 
 
-def _open_turn(messages: list[Message]) -> Message:
-    """A thought, a text and calls are items of their own, but one turn of the assistant's."""
+def _current_assistant_message(messages: list[Message]) -> Message:
+    """Reasoning, text and tool calls are items of their own, but one message of the assistant's."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant", "content": ""})
     return messages[-1]
 
 
-class ToolChoice(Tagged):
-    needs = {"function": ("name",), "custom": ("name",), "allowed_tools": ("tools",)}
+class ResponsesToolChoice(TaggedRecord):
+    """A ResponsesToolChoice says whether the model must call a tool, and which ones it may."""
+
+    required_by_type = {"function": ("name",), "custom": ("name",), "allowed_tools": ("tools",)}
 
     type: Literal["mode", "function", "custom", "allowed_tools"]
     mode: Literal["auto", "none", "required"] = "auto"
     namespace: str | None = None
     name: str = ""
-    tools: list[Offer] = []
+    tools: list[ResponsesTool] = []
 
 
-class TextFormat(Tagged):
-    needs = {"json_schema": ("json_schema",)}
+class ResponsesTextFormat(TaggedRecord):
+    """A ResponsesTextFormat says whether the reply must be JSON, and of which schema."""
+
+    required_by_type = {"json_schema": ("json_schema",)}
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Json = Field({"type": "object"}, alias="schema")
+    json_schema: Json = Field(ANY_OBJECT, alias="schema")
+
+    def as_output_format(self) -> OutputFormat | None:
+        return None if self.type == "text" else OutputFormat("json_schema", self.json_schema, "text.format")
 
 
-class TextConfig(Lenient):
-    format: TextFormat = TextFormat()
+class ResponsesTextConfig(LenientRecord):
+    """A ResponsesTextConfig holds the reply's format."""
+
+    format: ResponsesTextFormat = ResponsesTextFormat()
 
 
-class ReasoningConfig(Lenient):
+class ResponsesReasoning(LenientRecord):
+    """A ResponsesReasoning holds the reasoning effort."""
+
     effort: str | None = None
 
 
-_AS_ITEMS = BeforeValidator(lambda given: [{"role": "user", "content": given}] if isinstance(given, str) else given)
-_AS_CHOICE = BeforeValidator(lambda given: {"type": "mode", "mode": given} if isinstance(given, str) else given)
+def _string_as_mode(value: Any) -> Any:
+    return {"type": "mode", "mode": value} if isinstance(value, str) else value
 
 
-class ResponsesBody(Generation, TemplateFields):
-    input: Annotated[list[Item], _AS_ITEMS] = Field(min_length=1)
+class ResponsesRequest(GenerationFields, TemplateFields):
+    """A ResponsesRequest is the body of /v1/responses."""
+
+    input: Annotated[list[ResponsesItem], BeforeValidator(string_as_user_message)] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     stream: bool = False
-    tools: list[Offer] = []
-    tool_choice: Annotated[ToolChoice, _AS_CHOICE] = ToolChoice(type="mode")
+    tools: list[ResponsesTool] = []
+    tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(_string_as_mode)] = ResponsesToolChoice(type="mode")
     parallel_tool_calls: bool = True
-    text: TextConfig = TextConfig()
-    reasoning: ReasoningConfig = ReasoningConfig()
+    text: ResponsesTextConfig = ResponsesTextConfig()
+    reasoning: ResponsesReasoning = ResponsesReasoning()
     metadata: Json = {}
     include: list[str] = []
     previous_response_id: Any = None
@@ -137,41 +173,53 @@ class ResponsesBody(Generation, TemplateFields):
 
     @field_validator("previous_response_id", "conversation", "prompt", "background")
     @classmethod
-    def _needs_storage(cls, given: Any) -> None:
-        if given:
+    def _refuse_stored_state(cls, value: Any) -> None:
+        if value:
             raise ValueError(f"{_NOTHING_STORED}, and wait for the answer.")
 
     @field_validator("include")
     @classmethod
-    def _has_no_logprobs(cls, include: list[str]) -> list[str]:
+    def _refuse_logprobs(cls, include: list[str]) -> list[str]:
         if "message.output_text.logprobs" in include:
             raise ValueError("This route has no logprobs. Use /v1/chat/completions.")
         return include
 
     @cached_property
-    def offers(self) -> dict[str, Offer]:
+    def tools_by_name(self) -> dict[str, ResponsesTool]:
         """By the name that the model sees."""
-        added = [offer for item in self.input if item.type == "additional_tools" for offer in item.tools]
-        return {offer.flat_name: offer for offer in flattened([*self.tools, *added])}
+        tools = list(self.tools)
+        for item in self.input:
+            if item.type == "additional_tools":
+                tools += item.tools
+        return {tool.qualified_name: tool for tool in flatten_namespaces(tools)}
 
     def translate(self) -> Conversation:
-        messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        question = next((item for item in reversed(self.input) if item.role not in ("system", "developer")), None)
-        for item in self.input:
-            item.add_to(messages, item is question)
-        wanted, choice = self.text.format, self.tool_choice
-        format = None if wanted.type == "text" else OutputFormat("json_schema", wanted.json_schema, "text.format")
-        allowed = {offer.flat_name for offer in choice.tools} or self.offers
-        options = self._common_options(format)
+        messages = self._template_messages()
+        options = self._common_options(self.text.format.as_output_format())
+        choice = self.tool_choice
         return Conversation(
             tuple(messages),
             replace(options, max_tokens=self.max_output_tokens or options.max_tokens),
-            tuple(offer.as_function() for name, offer in self.offers.items() if name in allowed),
+            tools=self._allowed_functions(),
             tool_choice="required" if choice.name else choice.mode,
-            forced_tool=flat_name(choice.namespace, choice.name) or None,
+            forced_tool=qualify_name(choice.namespace, choice.name) or None,
             parallel_tool_calls=self.parallel_tool_calls,
             effort=self.reasoning.effort or self._effort,
             thinking_budget=self._thinking_budget,
             streams_calls=self.stream,
             template_variables=self.chat_template_kwargs,
         )
+
+    def _template_messages(self) -> list[Message]:
+        messages: list[Message] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        question = next((item for item in reversed(self.input) if item.role not in ("system", "developer")), None)
+        for item in self.input:
+            item.add_to(messages, is_question=item is question)
+        return messages
+
+    def _allowed_functions(self) -> tuple[Tool, ...]:
+        """All tools, unless `tool_choice` lists some."""
+        allowed = {tool.qualified_name for tool in self.tool_choice.tools} or self.tools_by_name.keys()
+        return tuple(tool.as_function() for name, tool in self.tools_by_name.items() if name in allowed)

@@ -1,77 +1,94 @@
-"""Events in the shapes of /v1/responses."""
+"""Writes a reply's events in the shapes of /v1/responses."""
 
 import time
 from collections.abc import AsyncGenerator, Iterator
 from itertools import count
+from typing import NamedTuple
 
-from batching.api.common.block_writer import Block, BlockAnswer
-from batching.api.common.message_parts import json_object
-from batching.api.errors import Failure
-from batching.api.openai_responses.requests import ResponsesBody
-from batching.api.responses import Json
+from batching.api.common.block_writer import BlockWriter, OutputBlock
+from batching.api.errors import ErrorInfo
+from batching.api.json_io import Json, parse_json_object
+from batching.api.openai_responses.requests import ResponsesRequest
 from batching.types.conversation import Event, Reasoning, Text, ToolCall
 
 _STATUSES = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "canceled": "cancelled"}
-# For each type of item: its id's prefix, the name of its events, and the field that holds its text.
-_KINDS = {
-    "message": ("msg", "output_text", "text"),
-    "reasoning": ("rs", "reasoning_text", "text"),
-    "function_call": ("fc", "function_call_arguments", "arguments"),
-    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
-}
+_ECHOED_FIELDS = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
 
 
-class ResponseAnswer(BlockAnswer):
-    def __init__(self, model: str | None, events: AsyncGenerator[Event, None], body: ResponsesBody) -> None:
+class _ItemKind(NamedTuple):
+    """An _ItemKind holds the names that one type of output item goes by."""
+
+    type: str
+    id_prefix: str
+    event_name: str  # of the events that carry its text
+    text_field: str
+
+
+_MESSAGE = _ItemKind("message", "msg", "output_text", "text")
+_REASONING = _ItemKind("reasoning", "rs", "reasoning_text", "text")
+_FUNCTION_CALL = _ItemKind("function_call", "fc", "function_call_arguments", "arguments")
+_CUSTOM_TOOL_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input")
+
+
+class ResponsesWriter(BlockWriter):
+    """A ResponsesWriter writes a reply as a response with an output item for each block."""
+
+    def __init__(self, model: str | None, events: AsyncGenerator[Event, None], request: ResponsesRequest) -> None:
         super().__init__(model, events)
-        self._body, self._created_at = body, int(time.time())
-        self._numbers, self._announced = count(), False
+        self._request = request
+        self._created_at = int(time.time())
+        self._sequence_numbers = count()
+        self._has_sent_created = False
 
     def encode(self, frame: Json) -> str:
-        return super().encode({**frame, "type": f"response.{frame['type']}", "sequence_number": next(self._numbers)})
+        number = next(self._sequence_numbers)
+        return super().encode({**frame, "type": f"response.{frame['type']}", "sequence_number": number})
 
-    def begun(self) -> Iterator[Json]:
-        response = self._response("in_progress")
-        if not self._announced:
-            self._announced = True
+    def on_start(self) -> Iterator[Json]:
+        response = self._empty_response("in_progress")
+        if not self._has_sent_created:
+            self._has_sent_created = True
             yield {"type": "created", "response": response}
         yield {"type": "in_progress", "response": response}
 
-    def waiting(self) -> Iterator[Json]:
-        return self.begun()  # Codex gives up on a stream that has only comments
+    def on_keep_alive(self) -> Iterator[Json]:
+        return self.on_start()  # Codex gives up on a stream that has only comments
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: OutputBlock) -> Iterator[Json]:
         yield {"type": "output_item.added", "output_index": block.index, "item": self._item(block)}
-        if not isinstance(block.first, ToolCall):
-            yield {"type": "content_part.added", **self._place(block), "part": _part(block)}
+        if not isinstance(block.first_part, ToolCall):
+            yield {"type": "content_part.added", **self._location(block), "part": _content_part(block)}
 
-    def grown(self, block: Block, piece: str) -> Iterator[Json]:
-        if self._kind(block) != "custom_tool_call":  # whose text is known only once its JSON is whole
-            yield self._text_frame(block, "delta", delta=piece)
+    def on_block_delta(self, block: OutputBlock, delta: str) -> Iterator[Json]:
+        if self._kind_of(block) is not _CUSTOM_TOOL_CALL:  # whose text is known only once its JSON is whole
+            yield self._text_frame(block, "delta", {"delta": delta})
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: OutputBlock) -> Iterator[Json]:
+        kind = self._kind_of(block)
         item = self._item(block)
-        field = _KINDS[item["type"]][2]
-        if field == "input":
-            yield self._text_frame(block, "delta", delta=item[field])
-        yield self._text_frame(block, "done", **{field: item.get(field, block.text)})
-        if not isinstance(block.first, ToolCall):
-            yield {"type": "content_part.done", **self._place(block), "part": _part(block)}
+        text = block.text
+        if kind is _CUSTOM_TOOL_CALL:
+            text = item["input"]
+            yield self._text_frame(block, "delta", {"delta": text})
+        yield self._text_frame(block, "done", {kind.text_field: text})
+        if not isinstance(block.first_part, ToolCall):
+            yield {"type": "content_part.done", **self._location(block), "part": _content_part(block)}
         yield {"type": "output_item.done", "output_index": block.index, "item": item}
 
-    def ended(self) -> Iterator[Json]:
-        response = self.whole()
+    def on_finish(self) -> Iterator[Json]:
+        response = self.full_body()
         yield {"type": "completed" if response["status"] == "completed" else "incomplete", "response": response}
 
-    def failed(self, failure: Failure) -> Iterator[Json]:
-        error = {"code": failure.code or "server_error", "message": failure.message}
-        yield {"type": "failed", "response": self._response("failed") | {"error": error}}
+    def on_error(self, error: ErrorInfo) -> Iterator[Json]:
+        response = self._empty_response("failed")
+        response["error"] = {"code": error.code or "server_error", "message": error.message}
+        yield {"type": "failed", "response": response}
 
-    def whole(self) -> Json:
+    def full_body(self) -> Json:
         assert self.finish
         usage = self.usage
-        return self._response(_STATUSES[self.finish.reason]) | {
-            "output": list(map(self._item, self.blocks)),
+        return self._empty_response(_STATUSES[self.finish.reason]) | {
+            "output": [self._item(block) for block in self.blocks],
             "incomplete_details": {"reason": "max_output_tokens"} if self.finish.reason == "length" else None,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
@@ -82,8 +99,8 @@ class ResponseAnswer(BlockAnswer):
             },
         }
 
-    def _response(self, status: str) -> Json:
-        body, choice = self._body, self._body.tool_choice
+    def _empty_response(self, status: str) -> Json:
+        choice = self._request.tool_choice
         return {
             "id": f"resp_{self.id}",
             "object": "response",
@@ -91,50 +108,78 @@ class ResponseAnswer(BlockAnswer):
             "status": status,
             "model": self.model,
             "output": [],
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **body.model_dump(include={"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}),
-            "tools": [offer.model_dump(exclude_unset=True) for offer in body.tools],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **self._request.model_dump(include=_ECHOED_FIELDS),
+            "tools": [tool.model_dump(exclude_unset=True) for tool in self._request.tools],
             "tool_choice": choice.mode if choice.type == "mode" else choice.model_dump(exclude_unset=True),
             "store": False,
         }
 
-    def _kind(self, block: Block) -> str:
-        if not isinstance(block.first, ToolCall):
-            return "reasoning" if isinstance(block.first, Reasoning) else "message"
-        offer = self._body.offers.get(block.first.name)
-        return "custom_tool_call" if offer and offer.type == "custom" else "function_call"
+    def _kind_of(self, block: OutputBlock) -> _ItemKind:
+        part = block.first_part
+        if isinstance(part, ToolCall):
+            tool = self._request.tools_by_name.get(part.name)
+            return _CUSTOM_TOOL_CALL if tool and tool.type == "custom" else _FUNCTION_CALL
+        return _REASONING if isinstance(part, Reasoning) else _MESSAGE
 
-    def _item(self, block: Block) -> Json:
-        kind = self._kind(block)
-        status = "in_progress" if not block.pieces else "incomplete" if self._is_cut(block) else "completed"
-        item = {"type": kind, "id": f"{_KINDS[kind][0]}_{block.id}", "status": status}
-        if not isinstance(block.first, ToolCall):
-            own: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
-            return {**item, **own, "content": [_part(block)] if block.pieces else []}
-        offer = self._body.offers.get(block.first.name)
-        item |= {"call_id": block.first.id, "name": offer.name if offer else block.first.name}
-        if offer and offer.namespace:
-            item["namespace"] = offer.namespace
-        if kind == "function_call":
-            return {**item, "arguments": block.text}
-        text = (json_object(block.text) or {}).get("input")
-        return {**item, "input": text if isinstance(text, str) else block.text}
+    def _item(self, block: OutputBlock) -> Json:
+        kind = self._kind_of(block)
+        item: Json = {"type": kind.type, "id": self._item_id(block), "status": self._item_status(block)}
+        part = block.first_part
+        if not isinstance(part, ToolCall):
+            if kind is _MESSAGE:
+                item["role"] = "assistant"
+            else:
+                item["summary"] = []
+            item["content"] = [_content_part(block)] if block.deltas else []
+            return item
+        tool = self._request.tools_by_name.get(part.name)
+        item["call_id"] = part.id
+        item["name"] = tool.name if tool else part.name
+        if tool and tool.namespace:
+            item["namespace"] = tool.namespace
+        item[kind.text_field] = block.text if kind is _FUNCTION_CALL else _custom_tool_input(block.text)
+        return item
 
-    def _is_cut(self, block: Block) -> bool:
-        if isinstance(block.first, ToolCall):
-            return json_object(block.text) is None
-        return block is self.blocks[-1] and self.finish is not None and _STATUSES[self.finish.reason] != "completed"
+    def _item_id(self, block: OutputBlock) -> str:
+        return f"{self._kind_of(block).id_prefix}_{block.id}"
 
-    def _place(self, block: Block) -> Json:
-        place = {"item_id": f"{_KINDS[self._kind(block)][0]}_{block.id}", "output_index": block.index}
-        return place if isinstance(block.first, ToolCall) else {**place, "content_index": 0}
+    def _item_status(self, block: OutputBlock) -> str:
+        if not block.deltas:
+            return "in_progress"
+        return "incomplete" if self._is_cut_short(block) else "completed"
 
-    def _text_frame(self, block: Block, stage: str, **text: str) -> Json:
-        frame = {"type": f"{_KINDS[self._kind(block)][1]}.{stage}", **self._place(block), **text}
-        return {**frame, "logprobs": []} if isinstance(block.first, Text) else frame
+    def _is_cut_short(self, block: OutputBlock) -> bool:
+        if isinstance(block.first_part, ToolCall):
+            return parse_json_object(block.text) is None
+        if self.finish is None or block is not self.blocks[-1]:
+            return False
+        return _STATUSES[self.finish.reason] != "completed"
+
+    def _location(self, block: OutputBlock) -> Json:
+        """The fields by which an event says which item, and which part of it, it is about."""
+        location = {"item_id": self._item_id(block), "output_index": block.index}
+        if not isinstance(block.first_part, ToolCall):
+            location["content_index"] = 0
+        return location
+
+    def _text_frame(self, block: OutputBlock, stage: str, fields: Json) -> Json:
+        frame = {"type": f"{self._kind_of(block).event_name}.{stage}", **self._location(block), **fields}
+        if isinstance(block.first_part, Text):
+            frame["logprobs"] = []
+        return frame
 
 
-def _part(block: Block) -> Json:
-    if isinstance(block.first, Reasoning):
+def _content_part(block: OutputBlock) -> Json:
+    if isinstance(block.first_part, Reasoning):
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+def _custom_tool_input(arguments: str) -> str:
+    """The free text in the function's one argument, or else all that the model wrote."""
+    parsed = parse_json_object(arguments) or {}
+    text = parsed.get("input")
+    return text if isinstance(text, str) else arguments

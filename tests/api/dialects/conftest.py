@@ -32,5 +32,5 @@ def script(tiny_server, monkeypatch):
 
 @pytest.fixture
 def warnings(caplog):
-    warn_once.cache_clear()
+    warn_once.reset()
     return lambda word: sum(word in record.getMessage() for record in caplog.records)

@@ -89,7 +89,7 @@ def test_keep_alive_0_lets_other_replies_end(server):
     def unload():
         wait_until(lambda: server.steps.held)
         threads.submit(server.http.post, "/api/generate", json={"keep_alive": 0})
-        wait_until(lambda: server.engine._orders)
+        wait_until(lambda: server.is_draining)
         server.steps.allow(None)
 
     with ThreadPoolExecutor() as threads:

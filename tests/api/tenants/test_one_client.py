@@ -271,7 +271,7 @@ def test_an_abandoned_request_leaves_nothing_large_behind(stream):
         with connect_to(server) as client:
             client.request("POST", "/v1/completions", json.dumps(body))
             wait_until(lambda: server.core.sequences)
-        wait_until(lambda: not server.core.channels)
+        wait_until(lambda: not server.core.waiters)
         backend.steps.allow(None)
         wait_until(lambda: server.core.idle)
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from starlette.responses import PlainTextResponse
 from websockets.exceptions import InvalidStatus
 
-from batching.api.auth import refusing_other_sites
+from batching.api.auth import refuse_other_sites
 from batching.cli.flags import add_flags, new_parser, read_flags
 from batching.errors import BatchingError
 from batching.settings import ServerSettings
@@ -124,7 +124,7 @@ def test_no_auth_with_a_key_is_an_error():
     [("192.0.2.7", False, 403), ("192.0.2.7", True, 200), ("127.0.0.1", False, 200), ("[::1]", False, 200)],
 )
 async def test_behind_rays_proxy_a_request_that_came_in_beyond_loopback_is_refused(address, no_auth, status):
-    app = refusing_other_sites(PlainTextResponse("in"), ServerSettings(no_auth=no_auth), on_loopback=True)
+    app = refuse_other_sites(PlainTextResponse("in"), ServerSettings(no_auth=no_auth), on_loopback=True)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:  # which opens no socket
         response = await client.get(f"http://{address}:8000/v1/models")
     assert response.status_code == status and ("--no-auth" in response.text) == (status == 403)
