@@ -1,3 +1,5 @@
+"""The statuses and bodies of errors on OpenAI's routes."""
+
 import openai
 import pytest
 

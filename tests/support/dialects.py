@@ -1,3 +1,5 @@
+"""Prompts that the tiny model has learnt, with its answers, and the dialects' official clients."""
+
 import json
 
 import anthropic
@@ -6,7 +8,7 @@ import ollama
 from tests.support.server import PATIENCE_S
 
 WEATHER, COMPARE, THINK = "What is the weather in Oslo?", "Compare Oslo and Lima.", "Think, then add 2 and 3."
-THOUGHT, SUM, COLD = "Two and three make five.", "The sum is 5.", "It is cold there today."
+REASONING, SUM, COLD = "Two and three make five.", "The sum is 5.", "It is cold there today."
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_weather", "description": "Today's weather", "parameters": CITY}
 LONG_ARGUMENTS = {"city": "Oslo, " * 40}

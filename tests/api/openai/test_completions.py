@@ -24,7 +24,7 @@ def tiny():
 
 
 @pytest.fixture(scope="module", params=["mistral", "qwen3_5"])
-def unsure(request, tmp_path_factory):
+def random_model(request, tmp_path_factory):
     """A server with a random model, whose beams differ from its greedy reply, and that model in transformers."""
     reference = family_model(folder := tmp_path_factory.mktemp("model"), request.param, eos_token_id=END)
     with serve(folder, backend=HarshBackend(), dtype="float32") as server:
@@ -137,8 +137,8 @@ def test_best_of_keeps_the_likeliest_per_token(stream, tiny_server, tiny):
 
 
 @pytest.mark.parametrize(("width", "length_penalty"), [(1, 1.0), (3, 1.0), (3, 0.0), (4, 2.0)])
-def test_beams_are_those_of_transformers(width, length_penalty, unsure):
-    (server, reference), prompt = unsure, random.Random(width).choices(range(3, 384), k=20)
+def test_beams_are_those_of_transformers(width, length_penalty, random_model):
+    (server, reference), prompt = random_model, random.Random(width).choices(range(3, 384), k=20)
     ends = [END, *range(10, 384, 12)]  # enough for beams to end at different lengths
     options = {"num_beams": width, "num_return_sequences": width, "eos_token_id": ends, "pad_token_id": 0}
     options |= {"length_penalty": length_penalty} if width > 1 else {}
@@ -165,12 +165,12 @@ def test_beams_chat_stream_echo_and_end_at_stop_strings(tiny_server):
 
 
 @pytest.mark.parametrize("fields", [{"n": 4}, {"best_of": 4}, {"n": 4, "use_beam_search": True}])
-def test_choices_compute_their_prompt_once(fields, unsure):
-    server, prompt = unsure[0], random.Random(str(fields)).choices(range(3, 384), k=16 * 15 + 10)
+def test_choices_prefill_their_prompt_once(fields, random_model):
+    server, prompt = random_model[0], random.Random(str(fields)).choices(range(3, 384), k=16 * 15 + 10)
     server.core.runner.plans.clear()
     answer = server.complete(prompt, max_tokens=2, extra_body=fields | {"ignore_eos": True})
-    computed = sum(work.tokens for plan in server.core.runner.plans for work in plan.work)
-    assert len(prompt) < computed <= len(prompt) + 4 * 11  # each repeats what does not fill a page
+    scheduled_tokens = sum(work.tokens for plan in server.core.runner.plans for work in plan.work)
+    assert len(prompt) < scheduled_tokens <= len(prompt) + 4 * 11  # each repeats what does not fill a page
     assert answer.usage.prompt_tokens_details.cached_tokens == 0
 
 

@@ -1,10 +1,12 @@
+"""Ollama's routes, through its client."""
+
 import json
 from datetime import UTC, datetime
 
 import ollama
 import pytest
 
-from tests.support.dialects import COLD, COMPARE, FUNCTION, SUM, THINK, THOUGHT, WEATHER, ollama_client
+from tests.support.dialects import COLD, COMPARE, FUNCTION, REASONING, SUM, THINK, WEATHER, ollama_client
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import user
 
@@ -64,9 +66,9 @@ def test_a_smaller_num_ctx_neither_reloads_nor_cuts(chat, tiny_server):
     assert tiny_server.core is core
 
 
-def test_a_thought_goes_back_to_the_template(chat, asked):
+def test_reasoning_goes_back_to_the_template(chat, asked):
     message = chat(THINK, think=True).message
-    assert (message.thinking.strip(), message.content) == (THOUGHT, SUM)
+    assert (message.thinking.strip(), message.content) == (REASONING, SUM)
     chat([*user(THINK), message, *user(COUNT)], think=False)
     assert (asked[0].effort, asked[1].effort) == ("on", "none")
     assert asked[1].messages[1]["reasoning_content"] == message.thinking
@@ -80,13 +82,13 @@ def test_tool_round_trip(chat):
     assert chat([*user(WEATHER), message, result], tools=TOOLS).message.content == COLD
 
 
-def test_text_and_parallel_calls(chat):
+def test_text_and_parallel_tool_calls(chat):
     answer = chat(COMPARE, tools=TOOLS)
     assert (answer.message.content.strip(), answer.done_reason) == ("Checking both.", "stop")
     assert [call.function.arguments["city"] for call in answer.message.tool_calls] == ["Oslo", "Lima"]
 
 
-def test_a_call_that_is_cut_short_comes_back_as_text(chat):
+def test_a_tool_call_that_is_cut_short_comes_back_as_text(chat):
     message = chat(WEATHER, {"num_predict": 12}, tools=TOOLS).message
     assert not message.tool_calls and message.content.startswith("<tool_call>")
 
@@ -107,7 +109,7 @@ def test_generate_with_the_template_raw_and_with_context(client, tiny_server, as
     assert "".join(line.response for line in raw) == ANSWERS[COUNT]
     thinking = generate(THINK, system="Be brief.")
     assert (thinking.thinking.strip(), thinking.response, asked[2].messages[0]["content"]) == (
-        THOUGHT,
+        REASONING,
         SUM,
         "Be brief.",
     )

@@ -1,3 +1,5 @@
+"""/v1/responses, through OpenAI's client."""
+
 import json
 from typing import Literal
 
@@ -6,7 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.dialects import COLD, COMPARE, FUNCTION, LONG_ARGUMENTS, LONG_CALL, SUM, THINK, THOUGHT, WEATHER
+from tests.support.dialects import COLD, COMPARE, FUNCTION, LONG_ARGUMENTS, LONG_CALL, REASONING, SUM, THINK, WEATHER
 from tests.support.files import ANSWERS, COUNT
 from tests.support.server import user
 
@@ -51,13 +53,13 @@ def test_a_reply_that_is_cut_short_is_incomplete(respond):
     assert (response.output[0].status, response.usage.output_tokens) == ("incomplete", 3)
 
 
-def test_a_thought_is_an_item_and_goes_back_to_the_template(respond, asked):
+def test_reasoning_is_an_item_and_goes_back_to_the_template(respond, asked):
     response = respond(THINK, reasoning={"effort": "high"})
-    assert (response.output[0].content[0].text.strip(), response.output_text) == (THOUGHT, SUM)
+    assert (response.output[0].content[0].text.strip(), response.output_text) == (REASONING, SUM)
     assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
     respond([*user(THINK), *response.output, *user(COUNT)])
     turn = asked[1].messages[1]
-    assert (asked[0].effort, turn["reasoning_content"].strip(), turn["content"]) == ("high", THOUGHT, SUM)
+    assert (asked[0].effort, turn["reasoning_content"].strip(), turn["content"]) == ("high", REASONING, SUM)
 
 
 def test_tool_round_trip(respond):
@@ -67,7 +69,7 @@ def test_tool_round_trip(respond):
     assert respond([*user(WEATHER), call, result], tools=TOOLS).output_text == COLD
 
 
-def test_text_and_parallel_calls_go_back_as_one_turn(respond, asked):
+def test_text_and_parallel_tool_calls_go_back_as_one_turn(respond, asked):
     text, *calls = output = respond(COMPARE, tools=TOOLS).output
     assert text.content[0].text.strip() == "Checking both."
     assert [json.loads(call.arguments)["city"] for call in calls] == ["Oslo", "Lima"]
@@ -85,7 +87,7 @@ def test_the_stream_helper(tiny_server):
     assert json.loads(snapshots[-1]) == {"city": "Lima"}
 
 
-def test_long_arguments_arrive_as_they_are_written_and_a_broken_call_is_incomplete(tiny_server, script):
+def test_long_arguments_arrive_as_they_are_written_and_a_broken_tool_call_is_incomplete(tiny_server, script):
     def stream():
         return list(tiny_server.openai.responses.create(input=WEATHER, tools=TOOLS, stream=True))
 

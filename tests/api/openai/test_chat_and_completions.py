@@ -1,4 +1,4 @@
-"""What the two routes answer, through the official client."""
+"""What /v1/chat/completions and /v1/completions answer, through the official client."""
 
 import json
 import math

@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared(folder):
+def server_and_backend(folder):
     registry, backend = folder.parent / "registry.json", GatedBackend()
     register(registry, OTHER, Entry(model_dir=folder, created=5, settings=ModelSettings(max_seq_len=40)))
     with serve(TINY, registry=registry, backend=backend, max_loaded_models=1) as server:
@@ -35,8 +35,8 @@ def shared(folder):
 
 
 @pytest.fixture
-def server(shared):
-    server, backend = shared
+def server(server_and_backend):
+    server, backend = server_and_backend
     yield server
     assert backend.loaded == backend.started == ["tiny-fp16"], "a route loaded weights or caused a swap"
 
@@ -105,7 +105,7 @@ def test_models_by_name_and_as_sillytavern_asks(server):
         server.openai.models.retrieve("nope")
 
 
-def test_without_a_first_model_the_first_in_the_list_answers(shared, folder):
+def test_without_a_first_model_the_first_in_the_list_answers(server_and_backend, folder):
     with serve(registry=folder.parent / "registry.json") as server:
         assert server.http.get("/v1/model").json()["id"] == OTHER
         assert ask(server, "/v1/token/encode", text="")["tokens"] == [0]

@@ -1,3 +1,5 @@
+"""Which pages, host names and addresses reach a server without keys."""
+
 import socket
 
 import httpx
@@ -53,9 +55,9 @@ def test_only_its_own_names_reach_a_server_on_loopback(server):
     assert "--allow-host" in response.text
 
 
-def test_a_key_is_enough_behind_any_name(shared):
+def test_a_key_is_enough_behind_any_name(keyed_server):
     headers = {"host": "proxy.test", "origin": "app://obsidian.md"}
-    assert shared.http.get("/v1/models", headers=headers | bearer(ADMIN_KEY)).status_code == 200
+    assert keyed_server.http.get("/v1/models", headers=headers | bearer(ADMIN_KEY)).status_code == 200
 
 
 @pytest.mark.parametrize("key", [None, "key"])

@@ -1,3 +1,5 @@
+"""Each limit on a request lets its own size in, and refuses more by name."""
+
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +22,7 @@ from tests.support.server import PATIENCE_S, serve, user, wait_until
 from tests.support.status import metrics
 from tests.support.tenants import add_tenant, bearer
 
-LOW = {
+LOW_LIMITS = {
     "max_body_size": 0.25,
     "max_json_depth": 8,
     "max_json_values": 1000,
@@ -42,8 +44,8 @@ ONE = {"num_predict": 1}
 
 
 @pytest.fixture(scope="module")
-def low():
-    with serve(TINY, **LOW) as server:
+def limited_server():
+    with serve(TINY, **LOW_LIMITS) as server:
         yield server
 
 
@@ -85,8 +87,8 @@ SCHEMA = {"type": "object", "description": ""}
         ("max_counted_size", "/v1/token/encode", lambda n: {"text": "x" * n}),
     ],
 )
-def test_a_limit_lets_its_own_size_in_and_names_itself_one_past_it(limit, route, body_of, low):
-    at, past = (low.http.post(route, json=body_of(LOW[limit] + more)) for more in (0, 1))
+def test_a_limit_lets_its_own_size_in_and_names_itself_one_past_it(limit, route, body_of, limited_server):
+    at, past = (limited_server.http.post(route, json=body_of(LOW_LIMITS[limit] + more)) for more in (0, 1))
     assert at.status_code == 200, at.text
     assert past.status_code == 400 and f"(--{limit.replace('_', '-')})" in past.text, past.text
 
@@ -98,36 +100,40 @@ def test_a_list_of_wrong_values_is_read_up_to_the_first(field):
     assert [error["loc"] for error in raised.value.errors()] == [(field, 0)]
 
 
-def test_a_raised_limit_is_served_in_full(low):
-    [alternatives] = low.chat("x", max_tokens=1, logprobs=True, top_logprobs=30).choices[0].logprobs.content
+def test_a_raised_limit_is_served_in_full(limited_server):
+    [alternatives] = limited_server.chat("x", max_tokens=1, logprobs=True, top_logprobs=30).choices[0].logprobs.content
     assert len(alternatives.top_logprobs) == 30
 
 
-def test_counting_a_chat_has_the_same_limits(low):
+def test_counting_a_chat_has_the_same_limits(limited_server):
     for messages, flag in ((user("x" * 300), "--max-counted-size"), (user("x") * 60, "--max-template-steps")):
-        response = low.http.post("/v1/messages/count_tokens", json={"messages": messages})
+        response = limited_server.http.post("/v1/messages/count_tokens", json={"messages": messages})
         assert response.status_code == 400 and flag in response.text
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
-def test_the_body_size(is_chunked, low):
+def test_the_body_size(is_chunked, limited_server):
     for more, status in ((0, 200), (1, 413)):
         body = json.dumps(RAW).encode().ljust((1 << 18) + more)
-        response = low.http.post("/v1/completions", content=iter([body[:9], body[9:]]) if is_chunked else body)
+        response = limited_server.http.post(
+            "/v1/completions", content=iter([body[:9], body[9:]]) if is_chunked else body
+        )
         assert response.status_code == status
     assert "0.25 MiB (--max-body-size)" in response.json()["error"]["message"]
-    assert low.say(COUNT) == ANSWERS[COUNT]
+    assert limited_server.say(COUNT) == ANSWERS[COUNT]
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
-def test_an_upload_has_a_size_of_its_own(is_chunked, low):
-    stored = len(low.openai.files.list().data)
+def test_an_upload_has_a_size_of_its_own(is_chunked, limited_server):
+    stored = len(limited_server.openai.files.list().data)
     for size, status in ((1_000_000, 200), (1 << 20, 413)):
-        form = low.http.build_request("POST", "/v1/files", data={"purpose": "fine-tune"}, files={"file": b"x" * size})
+        form = limited_server.http.build_request(
+            "POST", "/v1/files", data={"purpose": "fine-tune"}, files={"file": b"x" * size}
+        )
         body, headers = form.read(), {"content-type": form.headers["content-type"]}
-        response = low.http.post("/v1/files", content=iter([body]) if is_chunked else body, headers=headers)
+        response = limited_server.http.post("/v1/files", content=iter([body]) if is_chunked else body, headers=headers)
         assert response.status_code == status
-    assert "1 MiB (--max-upload-size)" in response.text and len(low.openai.files.list().data) == stored + 1
+    assert "1 MiB (--max-upload-size)" in response.text and len(limited_server.openai.files.list().data) == stored + 1
 
 
 @contextmanager
@@ -142,10 +148,10 @@ def raw_post(server, body, head=None, receive_bytes=None):
         yield client
 
 
-def test_the_refusal_does_not_wait_for_the_rest_of_the_body(low):
+def test_the_refusal_does_not_wait_for_the_rest_of_the_body(limited_server):
     chunk = b"40001\r\n" + b" " * 0x40001 + b"\r\n"
     for body, head in ((b"", "content-length: 1000000000"), (chunk, "transfer-encoding: chunked")):
-        with raw_post(low, body, head) as client:
+        with raw_post(limited_server, body, head) as client:
             assert client.recv(12) == b"HTTP/1.1 413"
 
 
@@ -155,10 +161,10 @@ def test_a_body_that_never_ends_times_out():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-be"])
-def test_a_body_is_measured_in_its_own_encoding(encoding, low):
+def test_a_body_is_measured_in_its_own_encoding(encoding, limited_server):
     for depth, status in ((7, 200), (8, 400)):
         body = json.dumps(RAW | {"prompt": '•\\"' + "[" * 20, "x": nested(depth)}, ensure_ascii=False)
-        assert low.http.post("/v1/completions", content=body.encode(encoding)).status_code == status
+        assert limited_server.http.post("/v1/completions", content=body.encode(encoding)).status_code == status
 
 
 @pytest.mark.parametrize("depth", [300, 900, 100_000])

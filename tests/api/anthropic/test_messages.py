@@ -1,3 +1,5 @@
+"""/v1/messages, through Anthropic's client."""
+
 import re
 from typing import Literal
 
@@ -11,9 +13,9 @@ from tests.support.dialects import (
     COMPARE,
     LONG_ARGUMENTS,
     LONG_CALL,
+    REASONING,
     SUM,
     THINK,
-    THOUGHT,
     WEATHER,
     anthropic_client,
 )
@@ -69,12 +71,12 @@ def test_a_final_assistant_message_is_continued(ask):
     assert "one, two," + message.content[0].text == ANSWERS[COUNT]
 
 
-def test_a_thought_is_a_block_and_goes_back_to_the_template(ask, asked):
-    thought, text = content = ask(THINK, thinking={"type": "enabled", "budget_tokens": 1024}).content
-    assert (thought.thinking.strip(), bool(thought.signature), text.text) == (THOUGHT, True, SUM)
+def test_reasoning_is_a_block_and_goes_back_to_the_template(ask, asked):
+    reasoning, text = content = ask(THINK, thinking={"type": "enabled", "budget_tokens": 1024}).content
+    assert (reasoning.thinking.strip(), bool(reasoning.signature), text.text) == (REASONING, True, SUM)
     ask([*user(THINK), {"role": "assistant", "content": content}, *user(COUNT)], thinking={"type": "disabled"})
     assert [(each.effort, each.thinking_budget) for each in asked] == [("on", 1024), ("none", None)]
-    assert asked[1].messages[1] == {"role": "assistant", "content": SUM, "reasoning_content": thought.thinking}
+    assert asked[1].messages[1] == {"role": "assistant", "content": SUM, "reasoning_content": reasoning.thinking}
 
 
 def test_tool_round_trip(ask):
@@ -86,7 +88,7 @@ def test_tool_round_trip(ask):
     assert ask(history, tools=TOOLS).content[0].text == COLD
 
 
-def test_text_and_parallel_calls(ask):
+def test_text_and_parallel_tool_calls(ask):
     text, oslo, lima = ask(COMPARE, tools=TOOLS).content
     assert (text.text.strip(), oslo.input, lima.input) == ("Checking both.", {"city": "Oslo"}, {"city": "Lima"})
     assert oslo.id != lima.id

@@ -23,8 +23,8 @@ QUESTIONS = {
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    vision_model(folder := tmp_path_factory.mktemp("seeing"))
+def vision_server(tmp_path_factory):
+    vision_model(folder := tmp_path_factory.mktemp("vision_server"))
     with serve(folder) as server:
         yield server
 
@@ -60,9 +60,9 @@ def turn(role, **fields):
         ),
     ],
 )
-def test_the_model_sees_an_image_wherever_it_is(route, body, seeing, monkeypatch):
-    requests = requests_of(seeing, monkeypatch)
-    seeing.http.post(route, json=body | {"max_tokens": 1}).raise_for_status()
+def test_the_model_sees_an_image_wherever_it_is(route, body, vision_server, monkeypatch):
+    requests = requests_of(vision_server, monkeypatch)
+    vision_server.http.post(route, json=body | {"max_tokens": 1}).raise_for_status()
     assert len(requests[0].images) == 1
 
 
