@@ -14,7 +14,7 @@ from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.source import Source, open_source
 from batching.finetune.training.meta_model import build_meta_model, open_checkpoint
 from batching.finetune.training.saving import save_tensors
-from batching.models import read_config
+from batching.models import has_interleaved_experts, read_config
 from batching.ops.quantized import Matrix
 
 _SHARD_BYTES = 1 << 31
@@ -39,7 +39,7 @@ def write_merged(base: Path, adapter: Path, folder: Path, end_tokens: Collection
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
 
-    tensors = _merged_tensors(checkpoint, adapter, shapes, dtype, interleaved=model.config.model_type == "gpt_oss")
+    tensors = _merged_tensors(checkpoint, adapter, shapes, dtype, interleaved=has_interleaved_experts(source.config))
     _write_shards(tensors, folder)
     _write_tokenizer(source, folder)
     generation_config = {"eos_token_id": sorted(end_tokens)}
@@ -101,7 +101,7 @@ def _write_json(path: Path, contents: object) -> None:
 def _read_experts(checkpoint: Checkpoint, name: str, shape: torch.Size, interleaved: bool) -> Tensor:
     """Stacks an MoE layer's weights or biases as transformers does.
 
-    That is [experts, outputs, inputs], except for gpt-oss, whose are transposed, with gate and up `interleaved`.
+    That is [experts, outputs, inputs], or the transpose of each expert where gate and up are `interleaved`.
     """
     stem = name.removesuffix("_bias")
     projections = [stem.replace("gate_up", part) for part in ("gate", "up")] if "gate_up" in stem else [stem]
