@@ -127,7 +127,7 @@ class NativeModel:
 
     def close(self) -> None:
         self.weight_buffers = WeightBuffers(self.device.torch, 0)
-        for name in ("_recipe", "_decoder"):
+        for name in ("load_plan", "_decoder"):
             vars(self).pop(name, None)
 
     def load_decoder(self, load_plan: LoadPlan, context: LoadContext) -> LoadedDecoder:
