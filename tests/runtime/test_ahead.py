@@ -47,7 +47,8 @@ def test_every_padded_size_is_listed(step_tokens, rows):
 
 
 def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric():
-    runner = load(TINY, backend := HarshBackend(EarlyGPU())).inner
+    backend = HarshBackend(EarlyGPU())
+    runner = load(TINY, backend).inner
     before = Counter(backend.launches)
     logits_at(runner, list(range(22)), [20, 21, 22])
     assert Counter(backend.launches) - before == {"graph": 6}
@@ -57,7 +58,8 @@ def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric()
 
 
 def test_the_other_sizes_are_captured_while_idle_and_again_after_a_wake():
-    with serve(TINY, backend=HarshBackend(gpu := EarlyGPU())) as server:
+    gpu = EarlyGPU()
+    with serve(TINY, backend=HarshBackend(gpu)) as server:
         for _ in range(2):
             assert server.say(COUNT) == ANSWERS[COUNT]
             runner = server.core.runner.inner

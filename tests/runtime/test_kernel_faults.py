@@ -47,7 +47,8 @@ class FragileGPU(PaddingGPU):
 
 
 def backend_with(faulty, folder):
-    backend = HarshBackend(gpu := FragileGPU(folder))
+    gpu = FragileGPU(folder)
+    backend = HarshBackend(gpu)
     backend._candidate_kernels = lambda: gpu.kernels(faulty)
     return backend
 
@@ -153,7 +154,8 @@ def test_check_prints_any_other_error_of_the_gpu(failing, tmp_path, monkeypatch,
     def fail(*arguments):
         raise torch.OutOfMemoryError("CUDA error: out of memory")
 
-    monkeypatch.setattr(gpu := FragileGPU(tmp_path), failing, fail)
+    gpu = FragileGPU(tmp_path)
+    monkeypatch.setattr(gpu, failing, fail)
     monkeypatch.setattr(check, "open_device", lambda name: gpu)
     monkeypatch.setattr(check, "triton_kernels", lambda processors: HarshBackend()._candidate_kernels())
     assert not check.check(None) and "out of memory" in capsys.readouterr().out

@@ -89,8 +89,10 @@ def test_the_kernels_agree_with_their_reference(inputs, widths, tuned_device, mo
         owners = [0, 4, 1, 0] + [4] * 12 + [7, 0, 4]
         choice = lora.Choice(*(torch.tensor(each).int() for each in (owners, [0, 3, 5, 1, 6, 0], [1, 4, 4, 4, 7, -1])))
         x, before = torch.randn(19, inputs).half(), torch.randn(19, sum(widths)).half()
-    adapters_triton.adapt(x, found := before.clone(), factors, choice, *widths)
-    lora.adapt(x, expected := before.clone(), factors, choice, *widths)
+    found = before.clone()
+    adapters_triton.adapt(x, found, factors, choice, *widths)
+    expected = before.clone()
+    lora.adapt(x, expected, factors, choice, *widths)
     assert relative_error(found - before, expected - before) < 0.005
     assert (found == before).all(dim=1).tolist() == [not owner for owner in owners]
 

@@ -20,7 +20,8 @@ from tests.support.server import serve
 
 @pytest.mark.parametrize(("name", "context", "state_mib"), [("27b", 64000, 147), ("35b-a3b", 32000, 61)])
 def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_path):
-    write(path := tmp_path / "model.gguf", SHAPES[name], hollow=True)
+    path = tmp_path / "model.gguf"
+    write(path, SHAPES[name], hollow=True)
     model, source, gpu = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingGPU()
     ledger = Ledger("the GPU", gpu_budget(24 * GIB, 0))
     load_plan = make_load_plan(model, source, read_config(source.config), gpu, ledger.free_bytes)
@@ -35,7 +36,8 @@ def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_pa
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "context"), [("27b", 64000), ("35b-a3b", 32000)])
 def test_on_a_gpu_a_random_model_fills_its_context_under_24_gib(name, context, tmp_path, caplog):
-    write(path := tmp_path / "model.gguf", SHAPES[name])
+    path = tmp_path / "model.gguf"
+    write(path, SHAPES[name])
     torch.cuda.reset_peak_memory_stats()
     with serve(path, backend=TorchBackend(open_device("cuda", 24)), cache_tokens=None, max_seq_len=context) as server:
         prompt = [300 + place % 5000 for place in range(context - 64)]
@@ -50,7 +52,8 @@ def test_a_small_file_of_the_same_kind_answers(name, tmp_path):
     small = {"layers": 4, "hidden": 256, "feed_forward": 256, "heads": 2, "kv_heads": 1}
     small["value_heads"] = min(16, SHAPES[name].value_heads)
     shape = dataclasses.replace(SHAPES[name], **small, experts=SHAPES[name].experts // 32, vocabulary=1000)
-    write(path := tmp_path / "model.gguf", shape)
+    path = tmp_path / "model.gguf"
+    write(path, shape)
     with serve(path) as server:
         answer = server.complete("Hello", max_tokens=8, temperature=1, seed=0, extra_body={"ignore_eos": True})
     assert answer.usage.completion_tokens == 8 and len(set(answer.choices[0].text.split())) > 2

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections import deque
+from collections import defaultdict, deque
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from batching.ops.triton.launch import diverted
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.types.memory import DeviceDefaults
+from batching.types.step import PAGE_TOKENS
 
 
 class PaddingGPU(Device):
@@ -87,8 +88,11 @@ class LateRunner:
     """Runs a step only when it is collected, so that the next one is always planned before."""
 
     def __init__(self, runner):
-        self.inner, self.capacity, self.asynchronous = runner, runner.capacity, True
-        self.close, self.slot_bytes = runner.close, runner.slot_bytes
+        self.inner = runner
+        self.capacity = runner.capacity
+        self.asynchronous = True
+        self.close = runner.close
+        self.slot_bytes = runner.slot_bytes
         self.plans, self.sampled = [], []
         self._pending, self._early = deque(), deque()
         for tensor in (*(pools[-1] for pools in runner.caches.pools.values()), *runner.caches.state_pools):
@@ -128,18 +132,24 @@ class LateRunner:
             self._early.append(self._run(self._pending.popleft()))
 
     def _run(self, plan):
-        fresh = [(table, page) for work in plan.work for table, _, page in work.new_pages]
-        for each in plan.admissions:
-            fresh += [
-                (n, page) for n, pages in enumerate(each.page_tables) for page in pages[each.computed_tokens // 16 :]
-            ]
-        for heads, (*_, pool) in self.inner.caches.pools.items():
-            pool[:, :, [page for table, page in fresh if table == self.inner.caches.table_of[heads]]] = math.nan
+        self._poison_new_pages(plan)
         self.inner.forward(plan)
         self.inner.sample(plan)
         result = self.inner.collect()
         self.sampled += [token for tokens in result.tokens for token in tokens]
         return result
+
+    def _poison_new_pages(self, plan):
+        new_pages = defaultdict(list)  # by page table
+        for work in plan.work:
+            for table, _, page in work.new_pages:
+                new_pages[table].append(page)
+        for admission in plan.admissions:
+            for table, pages in enumerate(admission.page_tables):
+                new_pages[table] += pages[admission.computed_tokens // PAGE_TOKENS :]
+        caches = self.inner.caches
+        for heads, pools in caches.pools.items():
+            pools[-1][:, :, new_pages[caches.table_of[heads]]] = math.nan
 
 
 class HarshBackend(TorchBackend):

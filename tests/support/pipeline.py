@@ -81,7 +81,8 @@ class CutBackend(TorchBackend):
         ends = [0, *self.cuts, len(load_plan.config.layers)]
         for index, (device, layers) in enumerate(zip(self.devices, map(range, ends, ends[1:]), strict=True)):
             own = load_plan.moved(device, 1 << 40) if index else load_plan
-            parts.append(part := NativeModel(own.holding(layers), device, eager=False))
+            part = NativeModel(own.holding(layers), device, eager=False)
+            parts.append(part)
             shares.append(DeviceShare(index, layers, part.weight_bytes, part.costs))
         return PipelineParallelModel(model.name, parts, shares)
 

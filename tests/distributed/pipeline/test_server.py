@@ -55,7 +55,8 @@ def test_gpus_fill_evenly_and_each_sleeps_and_wakes(big, caplog):
         assert runner.graphs.replays and runner.stages[0].graphs.replays
         caches = [stage.buffers.caches for stage in (runner, *runner.stages)]
         assert [sum(pool.shape[0] for pool in cache.kinds[0]) for cache in caches] == [4, 12]
-        [model], shown = (now := status(server)).models, now.devices
+        now = status(server)
+        [model], shown = now.models, now.devices
         assert [each.label for each in shown] == ["gpu0", "gpu1"]
         assert sum(each.cache_bytes for each in shown) == model.cache_bytes
         assert all(

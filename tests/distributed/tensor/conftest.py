@@ -6,7 +6,8 @@ from batching.distributed.tensor.worker_pool import WorkerPool
 
 @pytest.fixture(scope="package")
 def started():
-    yield (by_count := {})
+    by_count = {}
+    yield by_count
     for workers in by_count.values():
         workers.close()
 

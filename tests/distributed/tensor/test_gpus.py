@@ -67,6 +67,7 @@ def test_one_worker_captures_nccl_in_its_graphs(monkeypatch):
     monkeypatch.setattr(
         backends, "NativeModel", lambda load_plan, gpu, eager: TensorParallelModel(load_plan, [gpu], eager, 8 << 30)
     )
-    with serve(MODELS / "tiny-gptq", backend=(backend := TorchBackend(GPU(0)))) as server:
+    backend = TorchBackend(GPU(0))
+    with serve(MODELS / "tiny-gptq", backend=backend) as server:
         assert server.say(COUNT) == SAID[COUNT] and isinstance(server.core.runner, TensorParallelRunner)
     assert backend.launches["graph"]

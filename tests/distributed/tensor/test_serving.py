@@ -39,7 +39,8 @@ def test_batches_grammars_and_the_prompt_cache(reused_workers):
         with ThreadPoolExecutor(8) as pool:
             assert dict(zip(SAID, pool.map(server.say, SAID), strict=True)) == SAID
         assert server.say(COUNT, extra_body={"guided_choice": ["red", "green"]}) in ("red", "green")
-        first = server.complete(prompt := list(range(10, 110)), max_tokens=8, logprobs=1)
+        prompt = list(range(10, 110))
+        first = server.complete(prompt, max_tokens=8, logprobs=1)
         server.http.post("/unload").raise_for_status()
         second = server.complete(prompt, max_tokens=8, logprobs=1)  # each rank's pages come back from the host
         assert second.usage.prompt_tokens_details.cached_tokens == 96

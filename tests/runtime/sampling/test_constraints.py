@@ -49,7 +49,8 @@ class OverlappingBackend(TorchBackend):
             self.copies = []
 
         def fetch(self, tensor):
-            self.copies.append((late := torch.full_like(tensor, 9), tensor.clone()))
+            late = torch.full_like(tensor, 9)
+            self.copies.append((late, tensor.clone()))
             return late
 
         def mark(self):
