@@ -23,7 +23,7 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[Path]:
         yield temporary
         if durable:
             sync(temporary)
-        if path.exists():
+        with suppress(FileNotFoundError):
             _copy_permissions(path, temporary)
         temporary.replace(path)
         if durable:

@@ -25,20 +25,20 @@ def files_stamp(paths: Iterable[Path]) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
-def list_folder(folder: Path) -> tuple[Path, ...]:
+def list_folder(folder: Path, pattern: str = "*") -> tuple[Path, ...]:
     """What a folder holds, sorted, or nothing if it is missing. It is listed again only after it has changed."""
     stamp = stamp_of(folder)
     if not stamp:
         return ()
     _, modified_ns, changed_ns, _ = stamp
     age_s = time.time() - max(modified_ns, changed_ns) / 1e9
-    return _cached_listing(folder, stamp) if age_s > _SETTLED_S else _listing(folder)
+    return _cached_listing(folder, pattern, stamp) if age_s > _SETTLED_S else _listing(folder, pattern)
 
 
-def _listing(folder: Path) -> tuple[Path, ...]:
-    return tuple(sorted(folder.glob("*")))
+def _listing(folder: Path, pattern: str) -> tuple[Path, ...]:
+    return tuple(sorted(folder.glob(pattern)))
 
 
 @lru_cache(maxsize=1024)
-def _cached_listing(folder: Path, stamp: tuple[int, ...]) -> tuple[Path, ...]:
-    return _listing(folder)
+def _cached_listing(folder: Path, pattern: str, stamp: tuple[int, ...]) -> tuple[Path, ...]:
+    return _listing(folder, pattern)

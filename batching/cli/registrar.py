@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from batching.checkpoint.safetensors.source import check_whole
 from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
 from batching.errors import ModelError, RegistryError, UnknownModel
@@ -15,14 +14,13 @@ from batching.registry import hub, s3
 from batching.registry.downloads import Check, Downloads
 from batching.registry.fingerprint import fingerprint
 from batching.registry.importers.scan import Found
-from batching.registry.inheritance import Inheritance, describe_entry
+from batching.registry.inheritance import Inheritance
 from batching.registry.ownership import EVERYONE, audience
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, editing, entry_names, read_registry
 from batching.registry.support import check_config, check_support
+from batching.server.preflight import check_servable, flatten_candidate
 from batching.settings import ModelSettings
-from batching.text.template import chosen_template
-from batching.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -126,23 +124,17 @@ class Registrar:
 
     def examine(self, name: str, entry: Entry) -> str:
         """Raises for a model that could not be served."""
-        entry = Inheritance(read_registry(self.registry) | {name: entry}, self.registry).flattened(name)
-        model = describe_entry(name, entry, self.registry)
-        source = open_source(model.weights.path)
-        template = model.settings.template
-        is_native = check_support(source, model.settings)
-        check_whole(source.path)
-        Tokenizer(source)
+        entry = flatten_candidate(name, entry, self.registry)
+        model = check_servable(name, entry, self.registry)
+        is_native = check_support(open_source(model.weights.path), model.settings)
         lines = [describe_fit(model, self.device, self.memory_limit_gib, self.gpu_split)]
         if adapter := model.adapter:
             lines.append(f"Its adapter has rank {adapter.rank}, on {len(adapter.parts)} projections.")
         if entry.owner is not None:
             lines.append(f"It is private to {audience(entry.owner)}. --update {name} --share opens it to every key.")
-        if template:
-            chosen_template(template)
         if imported := [field for field, value in entry.ollama if value]:
             lines.append(f"From Ollama: {', '.join(imported)}.")
-        if entry.ollama.template and not template:
+        if entry.ollama.template and not model.settings.template:
             lines.append("Chats use the model's own template; --template ollama chooses the imported one.")
         if model.pooling:
             lines.append(f"It is an embedding model, with {model.pooling} pooling.")

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from batching.cli.registrar import Registrar
 from batching.errors import RegistryError
+from batching.memory.device_probe import probe_devices
+from batching.memory.fit import estimate_fit
 from batching.registry import hub
 from batching.registry.adapters import locate_adapter
 from batching.registry.catalog import Catalog
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, checked_name, editing
+from batching.server.preflight import check_servable, flatten_candidate
 from batching.settings import ModelSettings, ServerSettings, listed
 from batching.text.template import locate
 
@@ -39,8 +41,8 @@ class Additions:
         aliases = tuple(map(checked_name, listed(aliases)))
         path = resolve(hub.download(source) if hub.is_remote(source) else expand(source))
         entry = Entry(model_dir=path, created=int(time.time()), aliases=aliases, settings=located(settings))
-        machine = self.machine
-        Registrar(self.registry, machine.device, machine.memory_limit, machine.gpu_split).examine(name, entry)
+        flat = flatten_candidate(name, entry, self.registry)
+        estimate_fit(check_servable(name, flat, self.registry), probe_devices(self.machine))  # raises if it cannot fit
         self.catalog.check_aliases(aliases)
         entry = self.catalog.with_owner_kept(name, entry)
         if save:

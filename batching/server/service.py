@@ -14,7 +14,7 @@ import uvicorn
 from batching.api.app import create_app, tuning_routes
 from batching.api.auth import NOT_OPEN, is_loopback
 from batching.api.connections import Connection, IdleConnections, most_connections
-from batching.api.key_file import Keyring
+from batching.api.key_file import Keyring, uses_keys
 from batching.api.openai.fine_tuning import parse_chat
 from batching.engine.engine import Engine
 from batching.errors import BatchingError, DeviceLost, Unavailable, Unloaded
@@ -36,7 +36,7 @@ _WEBSOCKET_BYTES = 4096  # in a message from a client, which has nothing to say
 
 def listen(settings: ServerSettings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    is_guarded = Keyring(settings).is_in_use or settings.no_auth
+    is_guarded = uses_keys(settings) or settings.no_auth
     try:
         found = socket.getaddrinfo(settings.host or None, settings.port, family, flags=socket.AI_PASSIVE)
         address = found[0][4]
@@ -57,23 +57,35 @@ def open_backend(settings: ServerSettings) -> Backend:
 
 
 def open_service(catalog: Catalog, settings: ServerSettings, *, owns_process: bool) -> "Service":
-    listener = listen(settings)  # first, so that a port in use is reported without waiting for torch
+    # These two come first, so that a bad key file or a port in use is reported without waiting for torch.
+    keyring = Keyring(settings)
+    listener = listen(settings)
     try:
-        return Service(catalog, open_backend(settings), settings, listener, owns_process)
+        return Service(catalog, open_backend(settings), settings, listener, owns_process, keyring)
     except BaseException:
         listener.close()
         raise
 
 
+def _local_url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 class _Config(uvicorn.Config):
+    """This configuration leaves logging alone."""
+
     def configure_logging(self) -> None:
         """uvicorn's loggers belong to the program, which may run a uvicorn of its own."""
 
 
-class _Http(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
+    """This server answers, at a shutdown, the requests that outlast the grace."""
+
     def __init__(self, config: uvicorn.Config, engine: Engine, grace_s: float) -> None:
         super().__init__(config)
-        self._engine, self._grace_s = engine, grace_s
+        self._engine = engine
+        self._grace_s = grace_s
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn alone would drop the connections that outlast the grace, without a word."""
@@ -85,6 +97,8 @@ class _Http(uvicorn.Server):
 
 
 class Service:
+    """A Service is a whole server: the engine, fine-tuning jobs and the HTTP API, wired together."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -92,6 +106,7 @@ class Service:
         settings: ServerSettings,
         listener: socket.socket,
         owns_process: bool = False,
+        keyring: Keyring | None = None,
     ) -> None:
         from batching.vision.meta_tower import preprocess  # it brings torch
 
@@ -101,15 +116,25 @@ class Service:
         self.ready = asyncio.Event()
         self._replies = Replies(self.engine, settings, preprocess, self.engine.request_memory)
         self._jobs = Jobs(catalog, self.engine, self._replies, backend, TorchTraining(), parse_chat)
-        self._listener, self._preload = listener, settings.preload
-        host, port = listener.getsockname()[:2]
-        keyring, on_loopback = Keyring(settings), is_loopback(host)
+        self._listener = listener
+        self._preload = settings.preload
+
+        keyring = keyring or Keyring(settings)
         self.needs_key = keyring.is_in_use
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        tuning = tuning_routes(self._jobs), self._jobs.progress
+        host, port = listener.getsockname()[:2]
+        self.url = _local_url(host, port)
+        app = create_app(
+            self.engine,
+            self._replies,
+            tuning_routes(self._jobs),
+            self._jobs.progress,
+            self.ready,
+            settings,
+            keyring,
+            is_loopback(host),
+        )
         config = _Config(
-            create_app(self.engine, self._replies, *tuning, self.ready, settings, keyring, on_loopback),
+            app,
             http=cast(type[Connection], partial(Connection, IdleConnections(connections, settings.timeout))),
             ws_max_size=_WEBSOCKET_BYTES,
             interface="asgi3",
@@ -117,7 +142,7 @@ class Service:
             timeout_keep_alive=75,  # longer than clients keep an idle connection, or they would race its closing
             timeout_graceful_shutdown=math.ceil(settings.shutdown_grace) + _FAREWELL_S,
         )
-        self._http = _Http(config, self.engine, settings.shutdown_grace)
+        self._http = _HttpServer(config, self.engine, settings.shutdown_grace)
 
     def run(self, on_ready: Callable[[], Awaitable[None]] | None = None) -> None:
         """Until `stop` or, on the main thread, a signal. Raises if the model named at the start cannot be served."""
@@ -143,20 +168,23 @@ class Service:
                 starting.cancel()
 
     def _stop_if_failed(self, task: asyncio.Task[None]) -> None:
-        if task.cancelled() or task.exception():
-            is_lost = not task.cancelled() and isinstance(task.exception(), DeviceLost)
-            task.get_loop().call_later(_LINGER_S * is_lost, self.stop)
+        if task.cancelled():
+            self.stop()
+        elif error := task.exception():
+            delay_s = _LINGER_S if isinstance(error, DeviceLost) else 0
+            task.get_loop().call_later(delay_s, self.stop)
 
     async def _start(self, on_ready: Callable[[], Awaitable[None]] | None) -> None:
         name = self.engine.first_model
         with suppress(Unloaded, Unavailable):
-            for sleeper in self._preload:  # a mistyped name ends the start before anything has loaded
-                await self._replies.prepare_for(sleeper)
-                if obstacle := parallel_obstacle((await self.engine.describe(sleeper)).weights.settings, "sleep"):
-                    raise BatchingError(f"--preload would put {sleeper} to sleep, and {obstacle}.")
-            for sleeper in self._preload:
-                await self.engine.load(sleeper)
-                await self.engine.sleep(sleeper)
+            for preloaded in self._preload:  # a mistyped name ends the start before anything has loaded
+                await self._replies.prepare_for(preloaded)
+                model = await self.engine.describe(preloaded)
+                if obstacle := parallel_obstacle(model.weights.settings, "sleep"):
+                    raise BatchingError(f"--preload would put {preloaded} to sleep, and {obstacle}.")
+            for preloaded in self._preload:
+                await self.engine.load(preloaded)
+                await self.engine.sleep(preloaded)
             if name:
                 await self._replies.prepare_for(name)
                 await self.engine.load(name)

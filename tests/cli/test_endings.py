@@ -164,7 +164,7 @@ def test_a_full_disk_and_then_kill_9_leave_the_prompt_cache_whole(tmp_path):
         server.complete([5] * 2000, max_tokens=1)
         wait_until(lambda: len(list(tmp_path.rglob("*.kv"))) > 9)
         server.process.kill()
-    for draft in tmp_path.rglob("*.kv-draft"):  # a young one is kept, as it may be another server's
+    for draft in tmp_path.rglob("*.new"):  # a young one is kept, as it may be another server's
         os.utime(draft, (0, 0))
     disk = DiskCache(tmp_path, 1 << 30)
     stored = list((tmp_path / "prompts").iterdir())

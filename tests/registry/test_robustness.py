@@ -62,7 +62,7 @@ def test_a_listing_grows_in_step_with_the_registry_and_a_look_up_not_at_all(tmp_
     adapter = small_adapter(tmp_path / "a")
     (small_listing, *small_look_ups), (large_listing, *large_look_ups) = measure(30), measure(150)
     assert large_listing["lines"] <= 5 * small_listing["lines"]
-    assert large_listing["listings"] == small_listing["listings"] > 0
+    assert large_listing["listings"] == small_listing["listings"] == 0
     assert large_look_ups == small_look_ups
 
 

@@ -56,8 +56,8 @@ def projectors_beside(path: Path) -> list[Path]:
     levels = 2 if _TAG.fullmatch(path.parent.name) else 1
     projectors = []
     for folder in path.parents[:levels]:
-        # Every request gets here, so a cheap test comes first.
-        names = [file.name for file in list_folder(folder) if "mmproj" in file.name.lower()]
+        # With the pattern, a request costs no more in a folder of many models.
+        names = [file.name for file in list_folder(folder, "*[Mm][Mm][Pp][Rr][Oo][Jj]*")]
         projectors += [folder / name for name in projectors_among(names)]
     return projectors
 
