@@ -16,17 +16,18 @@ from batching.types.request import Delta, FinishReason
 log = logging.getLogger(__name__)
 
 RECENT_REQUESTS = 50
-_NAME_CHARACTERS = 100
+_MAX_NAME_CHARACTERS = 100
+_FINISH_PRECEDENCE = "canceled", "length", "stop"  # for a request whose choices ended differently
 
 
 @dataclass(slots=True)
 class RequestRecord:
-    """Times count from the request's arrival, and stay None if it never got that far."""
+    """A RequestRecord holds one request's figures. Times count from its arrival, and are None if never reached."""
 
     number: int
-    model: str  # the client's own words, until `known`
+    model: str  # as the client wrote it, until `known`
     tenant: str = field(default_factory=lambda: current_caller().tenant)
-    known: bool = False
+    known: bool = False  # the name has been found in the registry
     choices: int = 0
     finishes: list[FinishReason] = field(default_factory=list)
     outcome: str = ""
@@ -38,35 +39,39 @@ class RequestRecord:
     total_s: float = 0.0
     arrived: float = field(default_factory=time.time)  # Unix seconds
     _began: float = field(default_factory=time.monotonic)
-    _first_tokens: int = 0
+    _first_delta_tokens: int = 0
 
     def begin_prompt(self, first: Delta) -> None:
+        """Called with the first delta of each of the request's prompts."""
         self.cached_tokens += first.cached_tokens
         if self.first_token_s is None and first.tokens:
-            self.queued_s, self.first_token_s = first.queued_s, time.monotonic() - self._began
-            self._first_tokens = len(first.tokens)
+            self.queued_s = first.queued_s
+            self.first_token_s = time.monotonic() - self._began
+            self._first_delta_tokens = len(first.tokens)
 
     def end(self, error: Exception | None) -> None:
         self.total_s = time.monotonic() - self._began
         if isinstance(error, BatchingError):
-            self.outcome = re.sub(r"\B([A-Z])", r"_\1", type(error).__name__).lower()
+            self.outcome = re.sub(r"\B([A-Z])", r"_\1", type(error).__name__).lower()  # its class, in snake case
         elif error:
             self.outcome = "server_error"
         elif self.finishes and len(self.finishes) == self.choices:
-            self.outcome = min(self.finishes, key=("canceled", "length", "stop").index)
+            self.outcome = min(self.finishes, key=_FINISH_PRECEDENCE.index)
         else:
             self.outcome = "disconnected"
 
     @property
     def tokens_per_s(self) -> float | None:
         """After the first token, over all choices."""
-        later_tokens = self.completion_tokens - self._first_tokens
+        later_tokens = self.completion_tokens - self._first_delta_tokens
         if self.first_token_s is None or later_tokens <= 0 or self.total_s <= self.first_token_s:
             return None
         return later_tokens / (self.total_s - self.first_token_s)
 
 
 class RequestLog:
+    """A RequestLog numbers the requests, keeps the recent ones, and gives each ended one to its readers."""
+
     def __init__(self) -> None:
         self.recent: deque[RequestRecord] = deque(maxlen=RECENT_REQUESTS)  # the last to end comes first
         self.readers: list[Callable[[RequestRecord], None]] = [self.recent.appendleft, _write_line]
@@ -74,7 +79,7 @@ class RequestLog:
 
     @contextmanager
     def recording(self, name: str | None) -> Iterator[RequestRecord]:
-        record = RequestRecord(next(self._numbers), (name or "")[:_NAME_CHARACTERS])
+        record = RequestRecord(next(self._numbers), (name or "")[:_MAX_NAME_CHARACTERS])
         try:
             yield record
         except BaseException as error:
@@ -90,8 +95,14 @@ class RequestLog:
 def _write_line(record: RequestRecord) -> None:
     """The name is escaped, so that it cannot start a line. An error's message is left out: it may quote the prompt."""
     seconds = {"queued": record.queued_s, "first_token": record.first_token_s, "total": record.total_s}
-    figures = f"prompt={record.prompt_tokens} cached={record.cached_tokens} completion={record.completion_tokens}"
-    figures += "".join(f" {name}={value:.3f}s" for name, value in seconds.items() if value is not None)
-    figures += f" tok/s={record.tokens_per_s:.1f}" if record.tokens_per_s else ""
-    figures += f" tenant={record.tenant}" if record.tenant else ""
-    log.info("Request %d: model=%r outcome=%s %s", record.number, record.model, record.outcome, figures)
+    figures = [
+        f"prompt={record.prompt_tokens}",
+        f"cached={record.cached_tokens}",
+        f"completion={record.completion_tokens}",
+    ]
+    figures += [f"{name}={value:.3f}s" for name, value in seconds.items() if value is not None]
+    if record.tokens_per_s:
+        figures.append(f"tok/s={record.tokens_per_s:.1f}")
+    if record.tenant:
+        figures.append(f"tenant={record.tenant}")
+    log.info("Request %d: model=%r outcome=%s %s", record.number, record.model, record.outcome, " ".join(figures))

@@ -3,39 +3,46 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_SPECULATIVE_LOGIT_ROWS = 16
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    context_tokens: int
-    step_tokens: int
-    rows: int
-    pages: int
-    window: int = 0  # in tokens, if some layers free the pages behind theirs
+    """A Capacity holds the sizes of one runner's KV cache and batch, which its scheduler must keep to."""
+
+    context_tokens: int  # vLLM's max_model_len
+    step_tokens: int  # the token budget of a step: vLLM's max_num_batched_tokens
+    rows: int  # sequences in a batch: vLLM's max_num_seqs
+    pages: int  # blocks of the KV cache, for the layers with full attention
+    window: int = 0  # in tokens, if sliding-window layers free the pages behind theirs
     window_pages: int = 0
     states: int = 0  # of recurrent layers, snapshots included
-    reuses_prefixes: bool = True
+    reuses_prefixes: bool = True  # prefix caching
     cache_8bit: bool = False
-    speculates: bool = False
-    adapter_slots: int = 0
+    speculates: bool = False  # speculative decoding
+    adapter_slots: int = 0  # for LoRA
 
     @property
     def logit_rows(self) -> int:
-        """Each token of a draft takes one."""
-        return max(self.rows, min(self.step_tokens, 16) * self.speculates)
+        """Each draft token takes one."""
+        if not self.speculates:
+            return self.rows
+        return max(self.rows, min(self.step_tokens, _SPECULATIVE_LOGIT_ROWS))
 
     @property
     def table_pages(self) -> tuple[int, ...]:
+        """The size of the pool behind each page table."""
         return (self.pages, self.window_pages) if self.window else (self.pages,)
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryCosts:
-    """Bytes that a model needs for each..."""
+    """A MemoryCosts holds the bytes that a model needs for each unit of a `Capacity`."""
 
-    cached_token: int
-    step_token: int
+    cached_token: int  # in the KV cache of the layers with full attention
+    step_token: int  # of workspace
     row: int
-    window_token: int = 0
+    window_token: int = 0  # in the KV cache of the sliding-window layers
     state: int = 0
     window: int = 0  # in tokens; 0 where no layer frees its pages
     reuses_prefixes: bool = True
@@ -46,7 +53,7 @@ class MemoryCosts:
 
 @dataclass(frozen=True, slots=True)
 class DeviceDefaults:
-    """What suits a kind of device."""
+    """A DeviceDefaults holds the sizes that suit a kind of device, for where no flag sets them."""
 
     step_tokens: int
     rows: int
@@ -55,7 +62,7 @@ class DeviceDefaults:
 
 @dataclass(frozen=True, slots=True)
 class DeviceSpace:
-    """A device, and the memory that a model could have there."""
+    """A DeviceSpace is a device, with the memory that a model could have there."""
 
     name: str
     is_gpu: bool
@@ -64,7 +71,7 @@ class DeviceSpace:
 
 
 class DeviceShare(NamedTuple):
-    """What one device holds of a model."""
+    """A DeviceShare is the part of a model that one device holds."""
 
     device: int  # 0 is the first, and 1 the first of `Backend.others`
     layers: range  # empty unless it is split
