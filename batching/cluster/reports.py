@@ -3,71 +3,101 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from batching.engine.status import ModelStatus, Status
 from batching.types.model import ModelInfo
 
-_NEARNESS = {"unloaded": 0, "asleep": 1, "loading": 2, "loaded": 3}
-_SUMS = "asleep_bytes", "prompt_cache_bytes", "generated_tokens", "swaps", "preemptions"
-_NOTHING = Status((), (), False, 0, 0, 0, 0, 0)
+_MOST_READY_FIRST = "loaded", "loading", "asleep", "unloaded"
+_EMPTY_STATUS = Status((), (), False, 0, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    status: Status = _NOTHING
+    """A Report tells the router which models one replica has, and how busy it is."""
+
+    status: Status = _EMPTY_STATUS
     held: frozenset[str] = frozenset()  # models on the device, or on their way there
     asleep: frozenset[str] = frozenset()
     requests: int = 0
 
     @classmethod
-    def of(cls, status: Status, asked: Counter[str]) -> Self:
+    def of(cls, status: Status, requests_by_model: Counter[str]) -> Self:
         models = tuple(model for model in status.models if model.state != "unloaded" or model.waiting)
         asleep = frozenset(model.name for model in models if model.state == "asleep")
-        held = frozenset(model.name for model in models) - asleep | asked.keys()
-        return cls(replace(status, models=models), frozenset(held), asleep, asked.total())
+        awake = frozenset(model.name for model in models) - asleep
+        held = awake.union(requests_by_model)
+        return cls(replace(status, models=models), held, asleep, requests_by_model.total())
+
+
+class _Latest(NamedTuple):
+    """A _Latest is replaced as a whole, so that a reader on another thread sees its two parts in step."""
+
+    by_replica: Mapping[str, Report]
+    departed: Status  # the counters of replicas that have gone. They stay in the sums, which must never fall.
 
 
 class Reports:
-    """The router writes, on its own thread, and the ingress reads."""
+    """A Reports holds each replica's latest report. The router writes, on its own thread, and the ingress reads."""
 
     def __init__(self) -> None:
-        self._latest: tuple[Mapping[str, Report], Status] = {}, _NOTHING
+        self._latest = _Latest({}, _EMPTY_STATUS)
 
     def update(self, current: Mapping[str, Report]) -> None:
-        before, past = self._latest
-        # The counts of replicas that have gone stay in the sums, which must never fall.
-        gone = (each.status for key, each in before.items() if key not in current)
-        self._latest = current, _sum([past, *(replace(each, asleep_bytes=0, prompt_cache_bytes=0) for each in gone)])
+        before = self._latest
+        gone = [report.status for replica, report in before.by_replica.items() if replica not in current]
+        departed = replace(_sum([before.departed, *gone]), asleep_bytes=0, prompt_cache_bytes=0)
+        self._latest = _Latest(current, departed)
 
     def states(self) -> dict[str, list[ModelStatus]]:
         """Of each model on each replica that has it, the nearest to being loaded first."""
-        found: dict[str, list[ModelStatus]] = {}
-        everywhere = (model for report in self._latest[0].values() for model in report.status.models)
-        for model in sorted(everywhere, key=lambda model: -_NEARNESS[model.state]):
-            found.setdefault(model.name, []).append(model)
-        return found
+        copies = [model for report in self._latest.by_replica.values() for model in report.status.models]
+        copies.sort(key=lambda model: _MOST_READY_FIRST.index(model.state))
+        by_name: dict[str, list[ModelStatus]] = {}
+        for model in copies:
+            by_name.setdefault(model.name, []).append(model)
+        return by_name
 
     def status(self, models: Iterable[ModelInfo]) -> Status:
-        def merged(model: ModelInfo) -> ModelStatus:
-            if not (copies := states.get(model.name)):
-                return ModelStatus(model.name, "unloaded", model.context_tokens, 0, 0, owner=model.owner)
-            running, waiting = sum(each.running for each in copies), sum(each.waiting for each in copies)
-            return replace(copies[0], running=running, waiting=waiting)
+        """Of the whole cluster."""
+        latest = self._latest
+        states = self.states()
+        statuses = [report.status for report in latest.by_replica.values()]
+        devices = [
+            replace(device, label=f"{device.label}@{number}")
+            for number, status in enumerate(statuses)
+            for device in status.devices
+        ]
+        merged = [_merge(model, states.get(model.name, [])) for model in models]
+        return replace(_sum([latest.departed, *statuses]), models=tuple(merged), devices=tuple(devices))
 
-        (current, past), states = self._latest, self.states()
-        statuses = [report.status for report in current.values()]
-        devices = [replace(d, label=f"{d.label}@{n}") for n, each in enumerate(statuses) for d in each.devices]
-        return replace(_sum([past, *statuses]), models=tuple(map(merged, models)), devices=tuple(devices))
+
+def _merge(model: ModelInfo, copies: list[ModelStatus]) -> ModelStatus:
+    if not copies:
+        return ModelStatus(model.name, "unloaded", model.context_tokens, 0, 0, owner=model.owner)
+    running = sum(copy.running for copy in copies)
+    waiting = sum(copy.waiting for copy in copies)
+    return replace(copies[0], running=running, waiting=waiting)
 
 
 def _sum(statuses: list[Status]) -> Status:
-    launches, guesses = Counter[str](), Counter[str]()
-    for each in statuses:
-        launches.update(each.launches)
-        guesses.update(each.guesses)
-    sums = (sum(getattr(each, name) for each in statuses) for name in _SUMS)
-    return Status((), (), False, *sums, launches=dict(launches), guesses=dict(guesses))  # type: ignore[misc,arg-type]
+    launches = Counter[str]()
+    draft_tokens = Counter[str]()
+    for status in statuses:
+        launches.update(status.launches)
+        draft_tokens.update(status.draft_tokens)
+    return Status(
+        models=(),
+        devices=(),
+        stuck=False,
+        asleep_bytes=sum(status.asleep_bytes for status in statuses),
+        prompt_cache_bytes=sum(status.prompt_cache_bytes for status in statuses),
+        generated_tokens=sum(status.generated_tokens for status in statuses),
+        swaps=sum(status.swaps for status in statuses),
+        preemptions=sum(status.preemptions for status in statuses),
+        launches=dict(launches),
+        draft_tokens=dict(draft_tokens),
+    )
 
 
 REPORTS = Reports()  # Ray makes the router, so the two can meet only in a module

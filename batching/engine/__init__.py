@@ -1,1 +1,1 @@
-"""The inference loop, and the loading and swapping of models."""
+"""The step loop of each loaded model, and the loading, sleeping and swapping of models."""

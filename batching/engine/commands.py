@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from batching.engine.model_state import ModelState
 from batching.engine.output_collector import OutputCollector
 from batching.types.model import ModelInfo
 
@@ -26,6 +27,14 @@ class LoadCommand:
         await self._done.wait()
         if self._error:
             raise self._error
+
+
+@dataclass(slots=True, eq=False)
+class EvictCommand:
+    """An EvictCommand is done once its model has drained and has left the device."""
+
+    target: ModelState  # ASLEEP or UNLOADED
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 # What can wait for a model or for a LoRA slot: a request, by way of its collector, or a load command.

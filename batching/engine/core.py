@@ -1,291 +1,272 @@
-"""A model that is ready to run: its runner, its scheduler, and the loop that keeps steps in flight between them."""
+"""The step loop of one loaded model: schedule a batch, execute it, and stream its tokens to the requests."""
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from batching.engine.device_thread import DeviceThread
+from batching.engine.commands import LoadCommand, Waiter, model_of
+from batching.engine.context import EngineContext
+from batching.engine.executor import Executor
 from batching.engine.lora_slots import LoRASlotManager
 from batching.engine.output_collector import OutputCollector
 from batching.errors import DeviceLost, InvalidRequest, ModelError, is_out_of_memory
 from batching.scheduling.kv_cache.offloader import KVOffloader
-from batching.scheduling.kv_cache.prompt_store import PromptStore
-from batching.scheduling.scheduler import MOST_SHRINKS, Scheduler
-from batching.scheduling.sequence import SequenceState
+from batching.scheduling.scheduler import MOST_SHRINKS, SampledToken, Scheduler
+from batching.scheduling.sequence import SequenceState, SequenceStatus
 from batching.types.backend import Runner, SupportsGraphCapture
 from batching.types.step import NO_TOKEN, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
 
-_STEPS_IN_FLIGHT = 2
-_QUIET_S = 0.2
-_STUCK_ON_A_GPU_S, _STUCK_ON_A_CPU_S = 60, 600
+_QUIET_S = 0.2  # without a request, before idle work begins
+_GPU_STUCK_S = 60
+_CPU_STUCK_S = 600
 _NOT_FINITE = "The model's logits are not finite. If it runs in float16, try another --dtype."
 
 
-@dataclass(slots=True)
-class Shared:
-    """What all residents have in common."""
-
-    device: DeviceThread
-    store: PromptStore
-    clock: Callable[[], float]
-    on_idle: Callable[[], None]
-    requeue: Callable[[OutputCollector], None]
-    owns_process: bool = False  # and so its garbage collector and its terminal
-    speculates: bool = False
-    steps: int = 0  # retired, of all models
-    generated_tokens: int = 0
-    preemptions: int = 0
-    guesses: dict[str, int] = field(default_factory=lambda: {"accepted": 0, "rejected": 0})
-
-
-@dataclass(frozen=True, slots=True)
-class _Step:
-    plan: StepPlan
-    launched: Future[None]
-    collected: Future[StepResult] | None
-
-
 class EngineCore:
-    def __init__(self, runner: Runner, cache_root: bytes, shared: Shared, shrinks: int) -> None:
+    """An EngineCore serves one model's requests with one runner, from the runner's start until `close`.
+
+    Prefill, decode and the verification of draft tokens all go through the same step.
+    """
+
+    def __init__(self, runner: Runner, cache_root: bytes, context: EngineContext, shrinks: int) -> None:
         self.runner = runner
         self.scheduler = Scheduler(runner.capacity, cache_root, shrinks)
         self.sequences: dict[OutputCollector, SequenceState] = {}
-        self.ready_at = self.active_at = shared.clock()
-        self.broken = self.out_of_memory = False
-        self._shared, self._offloader = shared, KVOffloader(self.scheduler.cache, runner, shared.store, shared.device)
-        self._channels: dict[SequenceState, OutputCollector] = {}
-        self._steps: deque[_Step] = deque()
-        self._restoring: asyncio.Task[None] | None = None
-        self._has_stepped = self._closing = False
-        self._steps_when_quiet = shared.steps
+        self.collectors: dict[SequenceState, OutputCollector] = {}
+        self.ready_at = context.clock()
+        self.active_at = self.ready_at
+        self.has_stepped = False
+        self.broken = False  # a step has failed, and the loop has ended
+        self.out_of_memory = False  # and that was the cause
         self.grace_began: float | None = None  # while it drains, and others wait for that
+
+        self._context = context
         self._wake = asyncio.Event()
-        self._turns = LoRASlotManager(runner, shared.device, self._wake.set)
-        self._task = asyncio.create_task(self._run())
+        self._executor = Executor(runner, context.device)
+        self._offloader = KVOffloader(self.scheduler.cache, runner, context.prompt_store, context.device)
+        self.lora_slots = LoRASlotManager(runner, context.device, self._wake.set)
+        self._kv_restore: asyncio.Task[None] | None = None
+        self._was_quiet = False  # since its last step
+        self._steps_when_quiet = context.stats.steps  # of all models
+        self._closing = False
+        self._task = asyncio.create_task(self._run_busy_loop())
 
     @property
-    def channels(self) -> list[OutputCollector]:
-        return [*self.sequences, *self._turns.waiting]
-
-    @property
-    def waiters(self) -> list[OutputCollector]:
-        return self.channels
+    def waiters(self) -> list[Waiter]:
+        """All that it has yet to answer."""
+        return [*self.sequences, *self.lora_slots.waiting]
 
     @property
     def idle(self) -> bool:
-        return self.broken or (self.scheduler.idle and not self._restoring and self._turns.idle)
+        if self.broken:
+            return True
+        return self.scheduler.idle and self.lora_slots.idle and not self._kv_restore
 
     @property
     def stuck(self) -> bool:
-        patience_s = _STUCK_ON_A_GPU_S if self.runner.asynchronous else _STUCK_ON_A_CPU_S
-        return not self.idle and self._shared.clock() - self.active_at > patience_s
+        limit_s = _GPU_STUCK_S if self.runner.asynchronous else _CPU_STUCK_S
+        return not self.idle and self._context.clock() - self.active_at > limit_s
 
-    def add(self, channel: OutputCollector) -> None:
+    def add_request(self, waiter: Waiter) -> None:
         if self.idle:
-            self.active_at = self._shared.clock()
-        if adapter := channel.request.adapter:
-            self._turns.add(channel, adapter)
+            self.active_at = self._context.clock()
+        if adapter := model_of(waiter).adapter:
+            self.lora_slots.add(waiter, adapter)
         else:
-            self._schedule(channel)
+            self._add_to_scheduler(waiter)
 
-    def _schedule(self, channel: OutputCollector) -> None:
-        if channel.request.max_tokens == 0:
-            channel.finish("length")
-            return
-        try:
-            sequence = self.scheduler.add(channel.request, channel.interrupted)
-        except InvalidRequest as error:  # the sizes of the context and of a step are known only after the load
-            channel.fail(error)
-        else:
-            sequence.restorable = bool(self._offloader.missing(sequence))
-            self.sequences[channel], self._channels[sequence] = sequence, channel
-            self._wake.set()
-
-    def remove(self, channel: OutputCollector) -> None:
-        self._turns.remove(channel)
-        if sequence := self.sequences.pop(channel, None):
-            del self._channels[sequence]
+    def abort_request(self, waiter: Waiter) -> None:
+        self.lora_slots.remove(waiter)
+        if isinstance(waiter, OutputCollector) and waiter in self.sequences:
+            sequence = self.sequences.pop(waiter)
+            del self.collectors[sequence]
             self.scheduler.end(sequence)
             self._wake.set()
 
-    def recall(self) -> list[OutputCollector]:
-        """Take back the requests that have not begun. Some always get to begin, or two models could swap for ever."""
-        waiting = self.scheduler.waiting if self._has_stepped else ()
-        channels = [self._channels[sequence] for sequence in waiting if sequence.cached_tokens is None]
-        channels += self._turns.waiting if self._has_stepped else ()
-        for channel in channels:
-            self.remove(channel)
-        return channels
+    def requeue(self, waiter: Waiter) -> None:
+        """Send a request back to the swap queue."""
+        self.abort_request(waiter)
+        self._context.requeue(waiter)
 
-    def interrupt_background(self) -> None:
-        """Only replies that have grown here, so that each finishes however often the models swap."""
-        for channel, sequence in list(self.sequences.items()):
-            before = channel.interrupted.tokens if channel.interrupted else channel.request.prompt
-            if channel.request.priority and len(sequence.tokens) > len(before):
-                self._interrupt(channel)
-
-    def pause_overdue_replies(self, grace_s: float) -> bool:
-        """Whether it did. Computing again what an earlier pause lost does not count, so every turn gains tokens."""
-        now = self._shared.clock()
-        if self.grace_began is None or self._is_catching_up():
-            self.grace_began = now
-        if now - self.grace_began < grace_s or not self.channels:
-            return False
-        log.info("Pausing %d replies that outlasted --swap-grace. They go on later.", len(self.channels))
-        for channel in self.channels:
-            self._interrupt(channel)
-        return True
-
-    def _is_catching_up(self) -> bool:
-        running = self.scheduler.running
-        return not running or any(each.computed_tokens <= self._channels[each].computed_before for each in running)
+    def preempt(self, waiter: Waiter) -> None:
+        """Requeue a request with its tokens so far. The model's next core recomputes their KV cache and goes on."""
+        if isinstance(waiter, OutputCollector) and waiter in self.sequences:
+            sequence = self.sequences[waiter]
+            waiter.interrupted = sequence
+            waiter.computed_before = max(waiter.computed_before, sequence.computed_tokens)
+        self.requeue(waiter)
 
     async def close(self) -> None:
-        """Once its requests have ended: save the prompt cache, and give back the memory."""
+        """Once its requests have ended: offload the prefix cache, and give back the memory."""
         self._closing = True
         self._wake.set()
         await asyncio.shield(self._task)
-        await self._shared.device.run(self.runner.close)
+        await self._context.device.run(self.runner.close)
 
-    async def _run(self) -> None:
-        was_quiet = False
+    # The step loop
+
+    async def _run_busy_loop(self) -> None:
         try:
             while True:
                 self._wake.clear()
-                scheduler = self.scheduler
-                for channel in self._turns.ready(chain(scheduler.waiting, scheduler.running, scheduler.leaving)):
-                    self._schedule(channel)
-                self._restore_next()
-                self._launch_steps()
-                if self._steps:
-                    was_quiet = False
-                    await self._retire(self._steps.popleft())
+                self._add_ready_lora_requests()
+                self._start_kv_restore()
+                self._schedule_and_execute()
+                if self._executor.has_steps_in_flight:
+                    await self._finish_step()
                     continue
                 if self.idle:
-                    self._shared.on_idle()
-                    if not (was_quiet or self._closing):  # a save would hold up a client's next request
-                        was_quiet = await self._stays_quiet()
-                        continue
-                    if await self._offloader.save_some():
-                        await asyncio.sleep(0)
+                    self._context.on_idle()
+                    if await self._do_idle_work():
                         continue
                     if self._closing:
                         return
-                    if await self._capture_ahead():
-                        continue
                 await self._wake.wait()
         except Exception as error:
-            self._break(error)
+            self._fail(error)
 
-    def _break(self, error: Exception) -> None:
-        """The device's buffers are in an unknown state. The engine rebuilds them smaller, or unloads the model."""
-        self.broken, lost = True, isinstance(error, DeviceLost)
-        self.out_of_memory = is_out_of_memory(error) and not lost
-        self._steps.clear()  # their errors hold the tensors of the step
-        if self._restoring:
-            self._restoring.cancel()
-        if self.out_of_memory:
-            log.warning("A step ran out of memory: %s", error)
-            culprit = self.scheduler.suspect if self.scheduler.shrinks == MOST_SHRINKS else None
-            for channel in self.channels:
-                if culprit and self.sequences.get(channel) is culprit:
-                    channel.fail(ModelError(f"This request runs out of memory even in small steps: {error}"))
-                else:
-                    self._interrupt(channel)
-        elif not lost:  # the engine answers for that
-            log.exception("A step failed, so the model is unloaded.")
-            for channel in self.channels:
-                channel.fail(ModelError(f"The model failed while running: {error}"))
-        self._shared.on_idle()
+    def _add_ready_lora_requests(self) -> None:
+        scheduler = self.scheduler
+        for waiter in self.lora_slots.ready(chain(scheduler.waiting, scheduler.running, scheduler.leaving)):
+            self._add_to_scheduler(waiter)
 
-    def _interrupt(self, channel: OutputCollector) -> None:
-        if channel in self.sequences:
-            channel.interrupted = self.sequences[channel]
-            channel.computed_before = max(channel.computed_before, channel.interrupted.computed_tokens)
-        self.remove(channel)
-        self._shared.requeue(channel)
+    def _add_to_scheduler(self, waiter: Waiter) -> None:
+        if isinstance(waiter, LoadCommand):
+            waiter.finish()
+            return
+        if waiter.request.max_tokens == 0:  # an echo of the prompt
+            waiter.finish("length")
+            return
+        try:
+            sequence = self.scheduler.add(waiter.request, waiter.interrupted)
+        except InvalidRequest as error:  # the sizes of the context and of a step are known only after the load
+            waiter.fail(error)
+            return
+        self._offloader.wait_for_restore_if_offloaded(sequence)
+        self.sequences[waiter] = sequence
+        self.collectors[sequence] = waiter
+        self._wake.set()
+
+    def _start_kv_restore(self) -> None:
+        """The first in line gets its offloaded prefix back from the prompt store, while the running ones go on."""
+        if self._kv_restore:
+            if not self._kv_restore.done():
+                return
+            self._kv_restore.result()  # raises if it failed
+            self._kv_restore = None
+        first = self.scheduler.fairness.next_waiting()
+        if first and first.status is SequenceStatus.WAITING_FOR_RESTORE and self.scheduler.cache.could_hold(first):
+            self._kv_restore = asyncio.create_task(self._offloader.restore(first))
+            self._kv_restore.add_done_callback(lambda task: self._wake.set())
+
+    def _schedule_and_execute(self) -> None:
+        scheduler = self.scheduler
+        preemptions_before = scheduler.preemptions
+        while not self._executor.is_full:
+            plan = scheduler.plan()
+            if plan is None:
+                break
+            newly_admitted = islice(reversed(scheduler.running), len(plan.admissions))
+            for sequence in newly_admitted:
+                self.collectors[sequence].begin(sequence.cached_tokens or 0)
+            self._executor.execute_model(plan)
+            self.has_stepped = True
+        self._context.stats.preemptions += scheduler.preemptions - preemptions_before
+
+    async def _finish_step(self) -> None:
+        plan, result = await self._executor.next_output()
+        outputs = self.scheduler.retire(result)
+        self.active_at = self._context.clock()
+        self._was_quiet = False
+        self._record_stats(plan, result, len(outputs))
+        self._process_outputs(outputs)
+
+    def _record_stats(self, plan: StepPlan, result: StepResult, generated_tokens: int) -> None:
+        stats = self._context.stats
+        stats.steps += 1
+        stats.generated_tokens += generated_tokens
+        if plan.stepwise:  # only such a step verifies draft tokens
+            drafted = sum(len(work.draft) for work in plan.work)
+            accepted = sum(len(tokens[1:]) for tokens in result.tokens)
+            stats.accepted_draft_tokens += accepted
+            stats.rejected_draft_tokens += drafted - accepted
+
+    def _process_outputs(self, outputs: list[SampledToken]) -> None:
+        for output in outputs:
+            collector = self.collectors[output.sequence]
+            if output.token == NO_TOKEN:
+                collector.fail(output.failure or ModelError(_NOT_FINITE))
+            else:
+                if not collector.started:
+                    collector.report_prompt(output.sequence.prompt_logprobs, output.vector)
+                collector.push(output.token, output.logprobs)
+                if output.finish:
+                    collector.finish(output.finish)
+            # A push fails if unread logprobs have used up the request's memory.
+            if output.finish or (output.logprobs and collector.has_failed):
+                self.abort_request(collector)
+
+    # Between requests
+
+    async def _do_idle_work(self) -> bool:
+        """One piece of it, so that a new request waits little. False once none is left."""
+        if not (self._was_quiet or self._closing):  # offloading at once would hold up a client's next request
+            self._was_quiet = await self._stays_quiet()
+            return True
+        if await self._offloader.save_some():
+            await asyncio.sleep(0)
+            return True
+        if self._closing:
+            return False
+        return await self._capture_next_graph()
 
     async def _stays_quiet(self) -> bool:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._wake.wait(), _QUIET_S)
         return not self._wake.is_set()
 
-    async def _capture_ahead(self) -> bool:
-        """Capture one graph, unless that would stall another model's streams. False once none is left."""
-        runner, shared = self.runner, self._shared
+    async def _capture_next_graph(self) -> bool:
+        """Capture one CUDA graph, unless that would stall another model's streams. False once none is left."""
+        runner = self.runner
         if not isinstance(runner, SupportsGraphCapture) or not runner.has_graphs_to_capture:
             return False
-        if self._steps_when_quiet == shared.steps:
-            await shared.device.run(runner.capture_next)
+        steps = self._context.stats.steps
+        if steps == self._steps_when_quiet:
+            await self._context.device.run(runner.capture_next)
         else:
-            self._steps_when_quiet = shared.steps
+            self._steps_when_quiet = steps
             await self._stays_quiet()
         return True
 
-    def _restore_next(self) -> None:
-        """The first in line gets its tokens back from the store, while the running ones go on."""
-        if self._restoring and self._restoring.done():
-            self._restoring.result()
-            self._restoring = None
-        first = self.scheduler.fairness.next_waiting()
-        if first and first.restorable and not self._restoring and self.scheduler.cache.could_hold(first):
-            self._restoring = asyncio.create_task(self._restore(first))
-            self._restoring.add_done_callback(lambda task: self._wake.set())
+    # After a failed step
 
-    async def _restore(self, sequence: SequenceState) -> None:
-        await self._offloader.restore(sequence)
-        sequence.restorable = False
+    def _fail(self, error: Exception) -> None:
+        """The device's buffers are in an unknown state. The engine rebuilds them smaller, or unloads the model."""
+        self.broken = True
+        self._executor.discard_steps()  # their errors hold the tensors of the step
+        if self._kv_restore:
+            self._kv_restore.cancel()
+        if isinstance(error, DeviceLost):
+            pass  # the engine fails the requests of all models
+        elif is_out_of_memory(error):
+            self.out_of_memory = True
+            self._preempt_after_oom(error)
+        else:
+            log.exception("A step failed, so the model is unloaded.")
+            for waiter in self.waiters:
+                waiter.fail(ModelError(f"The model failed while running: {error}"))
+        self._context.on_idle()
 
-    def _launch_steps(self) -> None:
-        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
-        while len(self._steps) < _STEPS_IN_FLIGHT and (plan := scheduler.plan()):
-            for sequence in islice(reversed(scheduler.running), len(plan.admissions)):
-                self._channels[sequence].begin(sequence.cached_tokens or 0)
-            launched = self._shared.device.submit(self._launch, plan, self._steps[-1].launched if self._steps else None)
-            # A CPU's result is there when the launch returns, and must not queue behind the next launch.
-            self._steps.append(_Step(plan, launched, None if self.runner.asynchronous else self._collect(launched)))
-            self._has_stepped = True
-        self._shared.preemptions += scheduler.preemptions - preemptions
-
-    async def _retire(self, step: _Step) -> None:
-        result = await asyncio.wrap_future(step.collected or self._collect(step.launched))
-        outputs = self.scheduler.retire(result)
-        if step.plan.stepwise:
-            accepted = sum(len(tokens[1:]) for tokens in result.tokens)
-            self._shared.guesses["accepted"] += accepted
-            self._shared.guesses["rejected"] += sum(len(work.draft) for work in step.plan.work) - accepted
-        self.active_at = self._shared.clock()
-        self._shared.steps += 1
-        self._shared.generated_tokens += len(outputs)
-        for output in outputs:
-            channel = self._channels[output.sequence]
-            if output.token == NO_TOKEN:
-                channel.fail(output.failure or ModelError(_NOT_FINITE))
+    def _preempt_after_oom(self, error: Exception) -> None:
+        """All requests go on in smaller steps. If the steps cannot shrink further, the one to blame fails."""
+        log.warning("A step ran out of memory: %s", error)
+        suspect = self.scheduler.suspect if self.scheduler.shrinks == MOST_SHRINKS else None
+        culprit = self.collectors.get(suspect) if suspect else None
+        for waiter in self.waiters:
+            if waiter is culprit:
+                waiter.fail(ModelError(f"This request runs out of memory even in small steps: {error}"))
             else:
-                if not channel.started:
-                    channel.report_prompt(output.sequence.prompt_logprobs, output.vector)
-                channel.push(output.token, output.logprobs)
-                if output.finish:
-                    channel.finish(output.finish)
-            if output.finish or (output.logprobs and channel.has_failed):
-                self.remove(channel)
-
-    def _launch(self, plan: StepPlan, previous: Future[None] | None) -> None:
-        if previous:
-            previous.result()  # after a step that stopped halfway, this one would index out of bounds
-        self.runner.forward(plan)
-        self.runner.sample(plan)
-
-    def _collect(self, launched: Future[None]) -> Future[StepResult]:
-        def collect() -> StepResult:
-            launched.result()  # raises what the launch raised
-            return self.runner.collect()
-
-        return self._shared.device.submit(collect)
+                self.preempt(waiter)

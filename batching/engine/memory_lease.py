@@ -1,4 +1,4 @@
-"""Lends a training job memory beside a loaded model, out of what is free and what the caches can spare."""
+"""Lends a training job memory beside a loaded model, out of what is free and what the KV caches can spare."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -7,122 +7,131 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from batching.engine.device_thread import DeviceThread
-from batching.engine.model_manager import LoadedModel, ModelManager
+from batching.engine.managed_model import ManagedModel
+from batching.engine.model_manager import ModelManager
+from batching.engine.residency_policy import LeaseSnapshot
 from batching.errors import BatchingError
-from batching.memory.eviction import EvictionPolicy, Occupant, place
+from batching.memory.eviction import EvictionPlan
 from batching.memory.ledger import GIB
 from batching.registry.support import refuse_split
 from batching.types.model import ModelKey
 
+_MODEL_EVICTED = "Its model has left the device."
+
 
 class NoRoom(BatchingError):
-    """For now. The borrower may ask again."""
+    """A NoRoom says that a training job cannot have the device for now. The job may ask again."""
 
 
 @dataclass(slots=True, eq=False)
 class MemoryLease:
-    loaded_model: LoadedModel
+    """A MemoryLease is a training job's hold on device memory and on the weights of its base model."""
+
+    loaded_model: ManagedModel
     device: DeviceThread
-    least_bytes: int
+    min_bytes: int
     size_bytes: int  # first those wanted, then those granted
-    patience_s: float
+    swap_wait_s: float  # how long the job may go on after a recall for a swap
     answered: asyncio.Event = field(default_factory=asyncio.Event)
     refusal: str = ""
-    recalled_for: Literal["swap", "order"] | None = None  # `order`: the model is to sleep or to unload
+    recalled_for: Literal["swap", "order"] | None = None  # `order`: a command to sleep or to unload
     is_due: bool = False  # now, and not at the end of the work in progress
     returned: asyncio.Event = field(default_factory=asyncio.Event)
 
     def give_way(self) -> None:
-        """On the device thread."""
-        self.device.give_way()
+        """On the device thread: let the waiting inference steps run, and raise if the lease is due."""
+        self.device.run_queued_jobs()
         if self.is_due:
             raise NoRoom("The device is wanted back.")
 
     async def recall(self, for_swap: bool) -> None:
         self.recalled_for = "swap" if for_swap else "order"
         with suppress(TimeoutError):
-            await asyncio.wait_for(self.returned.wait(), self.patience_s if for_swap else 0)
+            await asyncio.wait_for(self.returned.wait(), self.swap_wait_s if for_swap else 0)
         self.is_due = True
         await self.returned.wait()
 
 
 class MemoryLeaseManager:
-    """One loan at a time. The engine's loop makes its moves, as it does those for a model."""
+    """A MemoryLeaseManager holds the one lease that can exist at a time. The residency loop grants or refuses it."""
 
     def __init__(
-        self, model_manager: ModelManager, device: DeviceThread, patience_s: float, wake: Callable[[], None]
+        self, model_manager: ModelManager, device: DeviceThread, swap_wait_s: float, on_change: Callable[[], None]
     ) -> None:
-        self.device = device
-        self._model_manager, self._patience_s, self._wake = model_manager, patience_s, wake
-        self._asked: MemoryLease | None = None
-        self._free_bytes = 0
+        self._manager = model_manager
+        self._device = device
+        self._swap_wait_s = swap_wait_s
+        self._on_change = on_change
+        self._pending: MemoryLease | None = None  # asked for, and not answered yet
+        self._free_bytes = 0  # when it was asked for
 
     @asynccontextmanager
-    async def lending(self, weights: ModelKey, least_bytes: int, wanted_bytes: int) -> AsyncIterator[MemoryLease]:
+    async def lending(self, key: ModelKey, min_bytes: int, wanted_bytes: int) -> AsyncIterator[MemoryLease]:
         """The model must be loaded. It stays so until the block is left, which `recalled_for` asks for."""
-        self._free_bytes = await self._model_manager.measure()
-        if not (loaded_model := self._model_manager.loaded_models.get(weights)):
-            raise NoRoom("Its model has left the device.")
-        if loaded_model.is_split:
+        self._free_bytes = await self._manager.measure_free_bytes()
+        managed = self._manager.loaded_models.get(key)
+        if not managed:
+            raise NoRoom(_MODEL_EVICTED)
+        if managed.is_split:
             raise refuse_split("fine-tuning")
-        self._asked = lease = MemoryLease(loaded_model, self.device, least_bytes, wanted_bytes, self._patience_s)
+        lease = MemoryLease(managed, self._device, min_bytes, wanted_bytes, self._swap_wait_s)
+        self._pending = lease
         try:
-            self._wake()
+            self._on_change()
             await lease.answered.wait()
             if lease.refusal:
                 raise NoRoom(lease.refusal)
             yield lease
         finally:
-            self._asked = loaded_model.recall = None
-            loaded_model.grants.pop("training", None)
+            self._pending = None
+            managed.recall_lease = None
+            managed.grants.pop("training", None)
             lease.returned.set()
-            self._wake()
+            self._on_change()
             if not lease.refusal:
-                await self._model_manager.release_memory()
+                await self._manager.release_memory(thoroughly=True)
 
-    def placement(self) -> EvictionPolicy[ModelKey] | None:
-        """For a loan that waits. It is refused if no placement will do."""
-        if not (lease := self._asked):
+    def snapshot(self) -> LeaseSnapshot | None:
+        lease = self._pending
+        if not lease:
             return None
-        occupants = [
-            Occupant(weights, each.held_bytes, max(0, each.cache_bytes - each.least_bytes))
-            for weights, each in sorted(
-                self._model_manager.loaded_models.items(), key=lambda pair: pair[1] is lease.loaded_model
-            )
-            if each.core
-        ]
-        spare_bytes = self._free_bytes + sum(each.spare_bytes for each in occupants)
-        lease.size_bytes = max(lease.least_bytes, min(lease.size_bytes, spare_bytes))
-        placement = place(lease.size_bytes, self._free_bytes, occupants, len(occupants) + 1)
-        if not lease.loaded_model.core:
-            self._answer(lease, "Its model has left the device.")
-        elif lease.loaded_model.model.weights in placement.leaving:
-            self._answer(
-                lease,
-                f"Training needs {lease.least_bytes / GIB:.2f} GiB, and {max(0, spare_bytes) / GIB:.2f} GiB can be "
-                f"spared beside a cache for the context of {lease.loaded_model.context_tokens} tokens. Close other programs, "
-                "restart with a lower --max-seq-len or --cache-tokens, or train on shorter examples.",
-            )
-        return placement if self._asked else None
+        base = lease.loaded_model
+        return LeaseSnapshot(base.key, base.state, lease.min_bytes, lease.size_bytes, self._free_bytes)
 
-    async def grant(self, placement: EvictionPolicy[ModelKey]) -> None:
-        """The models that `placement` involves must be idle."""
-        model_manager, lease = self._model_manager, self._asked
+    async def grant(self, size_bytes: int, eviction: EvictionPlan[ModelKey]) -> None:
+        """The models that `eviction` involves must be idle."""
+        lease = self._pending
         assert lease
-        for weights in placement.leaving:
-            await model_manager.move_out(weights, sleep=True)
-        for weights, given_bytes in placement.shrinking.items():
-            loaded_model = model_manager.loaded_models[weights]
-            await model_manager.resize(weights, loaded_model.cache_bytes - given_bytes)
-            loaded_model.is_shrunk = True
-        free_bytes = await model_manager.measure()
-        if free_bytes < lease.least_bytes or not lease.loaded_model.core:
+        base = lease.loaded_model
+        shrunk = [self._manager.loaded_models[key] for key in eviction.shrunk]
+        await self._manager.make_room(eviction)
+        for managed in shrunk:
+            managed.is_shrunk = True  # on a CPU too, so that it grows back
+        free_bytes = await self._manager.measure_free_bytes()
+        if free_bytes < lease.min_bytes or not base.state.is_resident:
             self._answer(lease, "Something else has taken the memory that was to be lent.")
-        elif self._asked is lease:
-            lease.size_bytes = min(lease.size_bytes, free_bytes)
-            lease.loaded_model.grants["training"], lease.loaded_model.recall = lease.size_bytes, lease.recall
+        elif self._pending is lease:  # or the job has been canceled meanwhile
+            lease.size_bytes = min(size_bytes, free_bytes)
+            base.grants["training"] = lease.size_bytes
+            base.recall_lease = lease.recall
             self._answer(lease)
 
+    def refuse(self, spare_bytes: int) -> None:
+        lease = self._pending
+        assert lease
+        base = lease.loaded_model
+        if not base.state.is_resident:
+            self._answer(lease, _MODEL_EVICTED)
+            return
+        self._answer(
+            lease,
+            f"Training needs {lease.min_bytes / GIB:.2f} GiB, and {spare_bytes / GIB:.2f} GiB can be spared beside a "
+            f"cache for the context of {base.context_tokens} tokens. Close other programs, restart with a lower "
+            "--max-seq-len or --cache-tokens, or train on shorter examples.",
+        )
+
     def _answer(self, lease: MemoryLease, refusal: str = "") -> None:
-        self._asked, lease.refusal = None if self._asked is lease else self._asked, refusal
+        if self._pending is lease:
+            self._pending = None
+        lease.refusal = refusal
         lease.answered.set()

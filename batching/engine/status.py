@@ -1,34 +1,42 @@
-"""What the engine reports about itself."""
+"""What the engine reports about itself. The fields of these records are the keys of the status feed's JSON."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from batching.engine.core import Shared
+from batching.engine.commands import Waiter, model_of
+from batching.engine.context import EngineContext
+from batching.engine.managed_model import ManagedModel
 from batching.engine.model_manager import ModelManager
+from batching.engine.model_state import ModelState
 from batching.engine.output_collector import OutputCollector
+from batching.engine.swap_queue import SwapQueue
 from batching.registry.ownership import ADMINS
-from batching.types.backend import Backend
 from batching.types.caller import Caller
 from batching.types.model import ModelInfo
 
-State = Literal["loaded", "loading", "asleep", "unloaded"]
+ReportedState = Literal["loaded", "loading", "asleep", "unloaded"]  # a DRAINING model is reported as loaded
+
+_CACHE_PURPOSES = "cache", "windows", "states"
+_WORKSPACE_PURPOSES = "workspace", "batch", "adapters", "training"
 
 
 @dataclass(frozen=True, slots=True)
 class ShareStatus:
+    """A ShareStatus says what one device holds of a split model."""
+
     device: str  # its label
     layers: int
-    size_bytes: int  # of weights and cache
+    size_bytes: int  # of weights and KV cache
 
 
 @dataclass(frozen=True, slots=True)
 class ModelStatus:
-    """Names that share one load report the same state and memory, but each counts its own requests."""
+    """A ModelStatus describes one name. Names that share a load have the same state and memory, but own requests."""
 
     name: str
-    state: State
+    state: ReportedState
     context_tokens: int
     running: int
     waiting: int
@@ -43,6 +51,8 @@ class ModelStatus:
 
 @dataclass(frozen=True, slots=True)
 class DeviceStatus:
+    """A DeviceStatus says how much of one device's memory the models hold."""
+
     label: str  # gpu0, gpu1 or cpu
     name: str
     total_bytes: int
@@ -53,6 +63,8 @@ class DeviceStatus:
 
 @dataclass(frozen=True, slots=True)
 class Status:
+    """A Status describes the whole engine at one moment."""
+
     models: tuple[ModelStatus, ...]  # loaded ones first
     devices: tuple[DeviceStatus, ...]  # beside GPUs, the CPU only while it holds layers
     stuck: bool  # a step has taken far longer than any should
@@ -60,82 +72,107 @@ class Status:
     prompt_cache_bytes: int  # in host memory
     # Since the start:
     generated_tokens: int
-    swaps: int  # times that a model left the device to make room
+    swaps: int  # times that a model was evicted to make room
     preemptions: int
     launches: Mapping[str, int] = field(default_factory=dict)
-    guesses: Mapping[str, int] = field(default_factory=dict)  # drafted tokens: `accepted` and `rejected`
+    draft_tokens: Mapping[str, int] = field(default_factory=dict)  # `accepted` and `rejected`
     lost: bool = False  # the device
 
     def seen_by(self, caller: Caller) -> "Status":
-        return replace(self, models=tuple(model for model in self.models if caller.may_use(model.name, model.owner)))
+        visible = tuple(model for model in self.models if caller.may_use(model.name, model.owner))
+        return replace(self, models=visible)
 
 
-def active_models(waiting: list[OutputCollector], model_manager: ModelManager) -> list[ModelInfo]:
-    """Those that hold memory or have requests, for a report that needs no listing of the registry."""
-    channels = [*waiting, *(channel for core in model_manager.cores.values() for channel in core.channels)]
-    models = [loaded_model.model for loaded_model in model_manager.loaded_models.values()]
-    models += [model_manager.load.model] if model_manager.load else []
-    models += [channel.request.model for channel in channels]
-    return list({model.name: model for model in models}.values())
+class StatusReporter:
+    """A StatusReporter reads the engine's live state into a Status."""
 
+    def __init__(self, manager: ModelManager, queue: SwapQueue, context: EngineContext) -> None:
+        self._manager = manager
+        self._queue = queue
+        self._context = context
 
-def report(
-    models: list[ModelInfo],
-    first: str | None,
-    waiting: list[OutputCollector],
-    model_manager: ModelManager,
-    backend: Backend,
-    shared: Shared,
-) -> Status:
-    cores, grants, load = model_manager.cores.values(), model_manager.grants(), model_manager.load
-    channels = [*waiting, *(channel for core in cores for channel in core.channels)]
-    counts = Counter((each.request.model.name, each.has_begun) for each in channels if each.request.max_tokens != 0)
+    def active_models(self) -> list[ModelInfo]:
+        """Those that hold memory or have requests, for a report that needs no listing of the registry."""
+        models = [managed.model for managed in self._manager.loaded_models.values()]
+        models += [model_of(waiter) for waiter in self._waiters()]
+        by_name = {model.name: model for model in models}
+        return list(by_name.values())
 
-    def of(model: ModelInfo) -> ModelStatus:
-        running, waiting = counts[model.name, True], counts[model.name, False]
-        plain = ModelStatus(model.name, "unloaded", model.context_tokens, running, waiting, owner=model.owner)
-        if load and load.model.weights == model.weights:
-            return replace(plain, state="loading", stage=load.stage, progress=load.progress)
-        if not (loaded_model := model_manager.loaded_models.get(model.weights)):
-            return plain
-        pool = loaded_model.core.scheduler.cache.tables[0].pool if loaded_model.core else None
-        caches = [_cache_bytes(loaded_model.grants_on(share.device)) for share in loaded_model.shares]
-        split = (
-            ShareStatus(model_manager.backends[share.device].label, len(share.layers), share.weight_bytes + cache_bytes)
-            for share, cache_bytes in zip(loaded_model.shares, caches, strict=True)
+    def report(self, models: list[ModelInfo], first_model: str | None) -> Status:
+        requests = [waiter for waiter in self._waiters() if isinstance(waiter, OutputCollector)]
+        running = Counter(collector.request.model.name for collector in requests if collector.has_begun)
+        waiting = Counter(collector.request.model.name for collector in requests if not collector.has_begun)
+        statuses = [self._model_status(model, running[model.name], waiting[model.name]) for model in models]
+        if first_model and all(model.name != first_model for model in models):
+            # Only admins see it, as its owner is not known yet.
+            statuses.insert(0, ModelStatus(first_model, "loading", 0, 0, 0, stage="Downloading", owner=ADMINS))
+        stats = self._context.stats
+        return Status(
+            models=tuple(statuses),
+            devices=self._device_statuses(),
+            stuck=any(core.stuck for core in self._manager.cores.values()),
+            asleep_bytes=self._manager.grants()["asleep"],
+            prompt_cache_bytes=self._context.prompt_store.held_bytes,
+            generated_tokens=stats.generated_tokens,
+            swaps=stats.swaps,
+            preemptions=stats.preemptions,
+            launches=dict(self._manager.backends[0].launches),
+            draft_tokens={"accepted": stats.accepted_draft_tokens, "rejected": stats.rejected_draft_tokens},
+            lost=bool(self._context.device.loss),
         )
+
+    def _waiters(self) -> list[Waiter]:
+        admitted = [waiter for core in self._manager.cores.values() for waiter in core.waiters]
+        return self._queue.waiters + admitted
+
+    def _model_status(self, model: ModelInfo, running: int, waiting: int) -> ModelStatus:
+        status = ModelStatus(model.name, "unloaded", model.context_tokens, running, waiting, owner=model.owner)
+        managed = self._manager.loaded_models.get(model.weights)
+        if not managed:
+            return status
+        if managed.state is ModelState.LOADING:
+            assert managed.load
+            return replace(status, state="loading", stage=managed.load.stage, progress=managed.load.progress)
+
+        shares = []
+        cache_bytes = 0
+        for share in managed.shares:
+            share_cache_bytes = _sum_of(managed.grants_on(share.device), _CACHE_PURPOSES)
+            label = self._manager.backends[share.device].label
+            shares.append(ShareStatus(label, len(share.layers), share.weight_bytes + share_cache_bytes))
+            cache_bytes += share_cache_bytes
         return replace(
-            plain,
-            state="loaded" if loaded_model.grants else "asleep",
-            weight_bytes=loaded_model.handle.weight_bytes,
-            cache_bytes=sum(caches),
-            split=tuple(split) if loaded_model.is_split else (),
-            cache_in_use=1 - len(pool.free) / len(pool.users) if pool else 0,
+            status,
+            state="loaded" if managed.state.is_resident else "asleep",
+            weight_bytes=managed.handle.weight_bytes,
+            cache_bytes=cache_bytes,
+            cache_in_use=_kv_cache_usage(managed),
+            split=tuple(shares) if managed.is_split else (),
         )
 
-    listed = tuple(map(of, models))
-    if first and all(model.name != first for model in models):
-        # Whose it is, is not known yet.
-        listed = (ModelStatus(first, "loading", 0, 0, 0, "Downloading", owner=ADMINS), *listed)
-    devices = (
-        _device_status(each, held)
-        for device, each in enumerate(model_manager.backends)
-        if (held := model_manager.grants(device))["weights"] or each.has_own_memory or not device
-    )
-    return Status(
-        listed,
-        tuple(devices),
-        any(core.stuck for core in cores),
-        *(grants["asleep"], shared.store.held_bytes, shared.generated_tokens, model_manager.swaps, shared.preemptions),
-        *(dict(backend.launches), dict(shared.guesses), bool(shared.device.loss)),
-    )
+    def _device_statuses(self) -> tuple[DeviceStatus, ...]:
+        statuses = []
+        for device, backend in enumerate(self._manager.backends):
+            grants = self._manager.grants(device)
+            if device == 0 or backend.has_own_memory or grants["weights"]:
+                status = DeviceStatus(
+                    backend.label,
+                    backend.name,
+                    backend.total_bytes,
+                    weight_bytes=grants["weights"],
+                    cache_bytes=_sum_of(grants, _CACHE_PURPOSES),
+                    workspace_bytes=_sum_of(grants, _WORKSPACE_PURPOSES),
+                )
+                statuses.append(status)
+        return tuple(statuses)
 
 
-def _device_status(backend: Backend, grants: Counter[str]) -> DeviceStatus:
-    workspace_bytes = grants["workspace"] + grants["batch"] + grants["adapters"] + grants["training"]
-    sizes = backend.total_bytes, grants["weights"], _cache_bytes(grants), workspace_bytes
-    return DeviceStatus(backend.label, backend.name, *sizes)
+def _kv_cache_usage(managed: ManagedModel) -> float:
+    if not managed.core:
+        return 0
+    pool = managed.core.scheduler.cache.tables[0].pool
+    return 1 - len(pool.free) / len(pool.users)
 
 
-def _cache_bytes(grants: Mapping[str, int]) -> int:
-    return sum(grants.get(purpose, 0) for purpose in ("cache", "windows", "states"))
+def _sum_of(grants: Mapping[str, int], purposes: tuple[str, ...]) -> int:
+    return sum(grants.get(purpose, 0) for purpose in purposes)

@@ -1,88 +1,108 @@
-"""The requests that wait for their model to be brought in, grouped by model."""
+"""The requests and load commands that wait for their model to admit them, grouped by model."""
 
 import asyncio
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from batching.engine.model_manager import LoadedModel
+from batching.engine.commands import Waiter, model_of
+from batching.engine.managed_model import ManagedModel
 from batching.engine.output_collector import OutputCollector
+from batching.engine.residency_policy import QueueSnapshot
 from batching.errors import BatchingError, SwapTimeout
 from batching.types.model import ModelInfo, ModelKey
 
-_BACKGROUND_PATIENCE = 6  # times --swap-wait
-
 
 @dataclass(slots=True)
-class Wanted:
+class QueuedModel:
+    """A QueuedModel is one model's place in the swap queue, with all that wait for it."""
+
     model: ModelInfo
     since: float
-    channels: dict[OutputCollector, asyncio.TimerHandle | None] = field(
-        default_factory=dict
-    )  # oldest first, with deadlines
-    loaded_model: LoadedModel | None = None  # as considered since the last move
-    outlives_requests: bool = False  # one was told to come back, and must then find the swap under way
+    waiters: dict[Waiter, asyncio.TimerHandle | None] = field(default_factory=dict)  # oldest first, with timeouts
+    candidate: ManagedModel | None = None  # set if it has been found to fit since the last move
+    outlives_waiters: bool = False  # a request was told to come back, and must then find the swap under way
 
-    @property
-    def is_background(self) -> bool:
-        return bool(self.channels) and all(channel.request.priority for channel in self.channels)
-
-    def patience_s(self, swap_wait_s: float) -> float:
-        return swap_wait_s * (_BACKGROUND_PATIENCE if self.is_background else 1)
+    def snapshot(self) -> QueueSnapshot:
+        candidate = self.candidate
+        return QueueSnapshot(
+            self.model.weights,
+            self.since,
+            is_background=bool(self.waiters) and all(map(_is_background, self.waiters)),
+            needed_bytes=candidate.needed_bytes if candidate else None,
+            is_split=candidate.is_split if candidate else False,
+        )
 
 
 class SwapQueue:
+    """A SwapQueue holds what waits for a model that is not LOADED, and enforces --swap-timeout."""
+
     def __init__(self, timeout_s: float | None, on_change: Callable[[], None]) -> None:
-        self.wanted: dict[ModelKey, Wanted] = {}  # oldest first
-        self._timeout_s, self._on_change = timeout_s, on_change
+        self.models: dict[ModelKey, QueuedModel] = {}  # oldest first
+        self._timeout_s = timeout_s
+        self._on_change = on_change
 
     @property
-    def channels(self) -> list[OutputCollector]:
-        return [channel for wanted in self.wanted.values() for channel in wanted.channels]
+    def waiters(self) -> list[Waiter]:
+        return [waiter for queued in self.models.values() for waiter in queued.waiters]
 
-    @property
-    def waiters(self) -> list[OutputCollector]:
-        return self.channels
-
-    def add(self, channel: OutputCollector, now: float) -> None:
-        model, timer = channel.request.model, None
-        if self._timeout_s and channel.request.max_tokens != 0 and not channel.interrupted:
-            timer = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out, channel)
-        self.wanted.setdefault(model.weights, Wanted(model, now)).channels[channel] = timer
+    def add(self, waiter: Waiter, now: float) -> None:
+        """Only a new request can time out. A load command and a preempted reply wait for as long as it takes."""
+        timer = None
+        if self._timeout_s and isinstance(waiter, OutputCollector) and not waiter.interrupted:
+            timer = asyncio.get_running_loop().call_later(self._timeout_s, self._time_out, waiter)
+        model = model_of(waiter)
+        queued = self.models.setdefault(model.weights, QueuedModel(model, now))
+        queued.waiters[waiter] = timer
         self._on_change()
 
-    def remove(self, channel: OutputCollector) -> None:
-        wanted = self.wanted.get(weights := channel.request.model.weights)
-        if wanted and channel in wanted.channels:
-            if timer := wanted.channels.pop(channel):
-                timer.cancel()
-            if not (wanted.channels or wanted.outlives_requests):
-                del self.wanted[weights]
-                self._on_change()
-
-    def take(self, weights: ModelKey) -> list[OutputCollector]:
-        channels = wanted.channels if (wanted := self.wanted.pop(weights, None)) else {}
-        for timer in filter(None, channels.values()):
+    def remove(self, waiter: Waiter) -> None:
+        key = model_of(waiter).weights
+        queued = self.models.get(key)
+        if not queued or waiter not in queued.waiters:
+            return
+        if timer := queued.waiters.pop(waiter):
             timer.cancel()
-        return list(channels)
+        if not (queued.waiters or queued.outlives_waiters):
+            del self.models[key]
+            self._on_change()
 
-    def fail(self, weights: ModelKey, error: BatchingError) -> None:
-        """The error names the first request's model. Others may want these weights under names of their own."""
-        wanted = self.wanted.get(weights)
-        for channel in self.take(weights):
-            assert wanted
-            channel.fail(_renamed(error, wanted.model.name, channel.request.model.name))
+    def take(self, key: ModelKey) -> list[Waiter]:
+        """Remove all that wait for that model."""
+        queued = self.models.pop(key, None)
+        if not queued:
+            return []
+        for timer in queued.waiters.values():
+            if timer:
+                timer.cancel()
+        self._on_change()
+        return list(queued.waiters)
 
-    def _time_out(self, channel: OutputCollector) -> None:
-        model = channel.request.model
-        self.wanted[model.weights].outlives_requests = True
-        self.remove(channel)
+    def fail(self, key: ModelKey, error: BatchingError) -> None:
+        """The error names the first waiter's model. Others may want these weights under names of their own."""
+        if queued := self.models.get(key):
+            for waiter in self.take(key):
+                waiter.fail(_with_own_name(error, queued.model.name, model_of(waiter).name))
+
+    def forget_fits(self) -> None:
+        for queued in self.models.values():
+            queued.candidate = None
+
+    def _time_out(self, collector: OutputCollector) -> None:
+        model = collector.request.model
+        self.models[model.weights].outlives_waiters = True
+        self.remove(collector)
         waited = f"{self._timeout_s:g} s (--swap-timeout)"
-        channel.fail(SwapTimeout(f"{model.name} was not ready within {waited}. It is on its way: try again."))
+        collector.fail(SwapTimeout(f"{model.name} was not ready within {waited}. It is on its way: try again."))
 
 
-def _renamed(error: BatchingError, name: str, own_name: str) -> BatchingError:
+def _is_background(waiter: Waiter) -> bool:
+    return isinstance(waiter, OutputCollector) and bool(waiter.request.priority)
+
+
+def _with_own_name(error: BatchingError, name: str, own_name: str) -> BatchingError:
     """A model's name may be private to another tenant."""
     if name == own_name:
         return error
-    return type(error)(re.sub(rf"(?<!\S){re.escape(name)}\b", lambda _: own_name, str(error)))
+    message = re.sub(rf"(?<!\S){re.escape(name)}\b", lambda _: own_name, str(error))
+    return type(error)(message)

@@ -1,9 +1,9 @@
-"""Who holds a device's memory, and how much of it a model's cache gets."""
+"""Divides a device's free memory among a model's weights, its workspace and its KV cache."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 from batching.errors import ModelError
 from batching.settings import Loading
@@ -16,8 +16,9 @@ CPU_DEFAULTS = DeviceDefaults(step_tokens=512, rows=64, cache_bytes=2 * GIB)
 GPU_DEFAULTS = DeviceDefaults(step_tokens=2048, rows=256, cache_bytes=None)
 _CUDA_BYTES = GIB // 2  # about what CUDA itself takes on a GPU
 _TOKENS_PER_ROW = 256  # by default, no more rows than the cache could fill with short conversations
-_USUAL_TOKENS, _FEW_CONVERSATIONS = 4096, 4
-_MOST_PAGES = 1 << 20  # a tiny model would otherwise fill a GPU with more pages than the host can list
+_USUAL_TOKENS = 4096  # of a conversation
+_FEW_CONVERSATIONS = 4
+_MAX_PAGES = 1 << 20  # a tiny model would otherwise fill a GPU with more pages than the host can list
 
 
 def headroom(gpu_bytes: int) -> int:
@@ -31,7 +32,7 @@ def gpu_budget(gpu_bytes: int, reserved_bytes: int) -> int:
 
 
 class Ledger:
-    """One model's grants out of the memory that was free when it came."""
+    """A Ledger grants one model memory out of what was free, and refuses with advice once that is used up."""
 
     def __init__(self, device_name: str, free_bytes: int) -> None:
         self._device_name = device_name
@@ -42,11 +43,11 @@ class Ledger:
     def free_bytes(self) -> int:
         return self._total_bytes - sum(self.grants.values())
 
-    def grant(self, purpose: str, size_bytes: int, fix: str) -> None:
+    def grant(self, purpose: str, size_bytes: int, advice: str) -> None:
         if size_bytes > self.free_bytes:
             raise ModelError(
                 f"Not enough memory on {self._device_name} for the {purpose}: {size_bytes / GIB:.2f} GiB needed, "
-                f"{max(0, self.free_bytes) / GIB:.2f} GiB free. {fix}"
+                f"{max(0, self.free_bytes) / GIB:.2f} GiB free. {advice}"
             )
         self.grants[purpose] = self.grants.get(purpose, 0) + size_bytes
 
@@ -58,34 +59,47 @@ def fit_alone(
     return size_cache(model, costs, defaults, ledger)
 
 
-def in_step(sites: Sequence[DeviceSpace]) -> list[DeviceSpace]:
-    """The devices of a split all run the same steps, so those are as small as the most modest likes them."""
-    tokens, rows = (min(getattr(site.defaults, name) for site in sites) for name in ("step_tokens", "rows"))
-    return [replace(site, defaults=replace(site.defaults, step_tokens=tokens, rows=rows)) for site in sites]
+def in_step(spaces: Sequence[DeviceSpace]) -> list[DeviceSpace]:
+    """The devices of a split all run the same steps, so each gets the smallest default step and batch of any."""
+    step_tokens = min(space.defaults.step_tokens for space in spaces)
+    rows = min(space.defaults.rows for space in spaces)
+    return [replace(space, defaults=replace(space.defaults, step_tokens=step_tokens, rows=rows)) for space in spaces]
 
 
 def size_shares(
     model: ModelInfo,
     shares: Sequence[DeviceShare],
-    sites: Sequence[DeviceSpace],
+    spaces: Sequence[DeviceSpace],
     promised: int | None = None,
     alone: bool = False,
 ) -> Capacity:
-    """What each share has room for on its site. With `alone`, the weights have to fit there too."""
-    found = []
-    for share, site in zip(shares, in_step(sites), strict=True):
-        sizing = share.costs, site.defaults, Ledger(site.name, site.free_bytes)
-        found.append(fit_alone(model, share.weight_bytes, *sizing) if alone else size_cache(model, *sizing, promised))
-    # A device without layers of some kind sets no limit to their pool.
-    least: dict[str, Any] = {
-        name: min(filter(None, (getattr(each, name) for each in found)), default=0)
-        for name in ("context_tokens", "rows", "pages", "window_pages", "states", "adapter_slots")
-    }
-    return replace(found[0], **least)
+    """The capacity for which each of a model's devices has room. With `alone`, the weights have to fit there too."""
+    capacities = []
+    for share, space in zip(shares, in_step(spaces), strict=True):
+        ledger = Ledger(space.name, space.free_bytes)
+        if alone:
+            capacities.append(fit_alone(model, share.weight_bytes, share.costs, space.defaults, ledger))
+        else:
+            capacities.append(size_cache(model, share.costs, space.defaults, ledger, promised))
+
+    def smallest(field: str) -> int:
+        """A device without layers of some kind has no such pool, and sets no limit to it."""
+        sizes: list[int] = [getattr(capacity, field) for capacity in capacities]
+        return min((size for size in sizes if size), default=0)
+
+    return replace(
+        capacities[0],
+        context_tokens=smallest("context_tokens"),
+        rows=smallest("rows"),
+        pages=smallest("pages"),
+        window_pages=smallest("window_pages"),
+        states=smallest("states"),
+        adapter_slots=smallest("adapter_slots"),
+    )
 
 
 def footprint(capacity: Capacity, costs: MemoryCosts) -> dict[str, int]:
-    """By purpose."""
+    """The bytes that a runner of that capacity takes, by purpose."""
     sizes = {
         "workspace": capacity.step_tokens * costs.step_token + costs.image,
         "adapters": capacity.adapter_slots * costs.adapter_slot,
@@ -97,8 +111,8 @@ def footprint(capacity: Capacity, costs: MemoryCosts) -> dict[str, int]:
     return {purpose: size for purpose, size in sizes.items() if size}
 
 
-def least_bytes(model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, capacity: Capacity) -> int:
-    """For a cache that still holds that context, and a few requests."""
+def min_cache_bytes(model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, capacity: Capacity) -> int:
+    """The least memory for a runner whose KV cache still holds that context, and a few requests."""
 
     def suffices(size_bytes: int) -> bool:
         try:
@@ -113,74 +127,116 @@ def least_bytes(model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, 
 def size_cache(
     model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, ledger: Ledger, promised: int | None = None
 ) -> Capacity:
-    """The pools always hold one full context, so the oldest sequence can always finish.
+    """Size a model's KV cache and batch. The cache always holds one full context, so the oldest sequence can finish.
 
     A context that was asked for, or `promised` earlier, must fit. The model's own shrinks until it does.
     """
-    settings, context = model.weights.settings, promised or model.context_tokens
-    is_firm = bool(promised or settings.max_seq_len)
-    page_bytes, context_pages = PAGE_TOKENS * costs.cached_token, -(-context // PAGE_TOKENS)
+    settings = model.weights.settings
+    context = promised or model.context_tokens
+    is_context_fixed = bool(promised or settings.max_seq_len)
+    context_pages = _pages_for(context)
+    page_bytes = PAGE_TOKENS * costs.cached_token
+
     step_tokens = settings.max_input_len or defaults.step_tokens
     advice = "Lower --max-input-len or --max-image-tokens." if costs.image else "Lower --max-input-len."
     ledger.grant("workspace", step_tokens * costs.step_token + costs.image, advice)
     if costs.adapter_slots:
         ledger.grant("adapters", costs.adapter_slots * costs.adapter_slot, "Lower --lora-ranks.")
+
     free_before = ledger.free_bytes
-    window_pages, states = _size_slots(settings, context, is_firm, costs, defaults, ledger)
-    slot_bytes = free_before - ledger.free_bytes
+    pools = _size_windows_and_states(settings, context, is_context_fixed, costs, defaults, ledger)
+    pools_bytes = free_before - ledger.free_bytes
 
     rows = min(defaults.rows, ledger.free_bytes // (costs.row + _TOKENS_PER_ROW * costs.cached_token))
-    if is_firm:
-        rows = min(rows, (ledger.free_bytes - (context_pages + 1) * page_bytes) // costs.row)
-    if states:
-        rows = min(rows, states * 3 // 4)  # or running sequences would leave no room for snapshots
+    if is_context_fixed:
+        beside_context_bytes = ledger.free_bytes - (context_pages + 1) * page_bytes
+        rows = min(rows, beside_context_bytes // costs.row)
+    if pools.states:
+        rows = min(rows, pools.states * 3 // 4)  # or running sequences would leave no room for snapshots
     rows = min(step_tokens, settings.max_batch_size or max(1, rows))
     ledger.grant("batch", rows * costs.row, "Lower --max-batch-size.")
 
     pages = max(1, ledger.free_bytes // page_bytes - 1)  # one more page takes the writes of padding
     if settings.cache_tokens:
-        pages = -(-settings.cache_tokens // PAGE_TOKENS)
+        pages = _pages_for(settings.cache_tokens)
     elif defaults.cache_bytes:
-        pages = min(pages, max(context_pages, (defaults.cache_bytes - slot_bytes) // page_bytes))
-    pages = min(pages, _MOST_PAGES)
+        default_pages = (defaults.cache_bytes - pools_bytes) // page_bytes
+        pages = min(pages, max(context_pages, default_pages))
+    pages = min(pages, _MAX_PAGES)
     ledger.grant("cache", (pages + 1) * page_bytes, "Lower --cache-tokens, or use a smaller model.")
 
-    if is_firm and pages < context_pages:
-        room = f"the cache holds only {pages * PAGE_TOKENS} tokens ({pages * page_bytes / GIB:.2f} GiB)"
-        raise ModelError(f"--max-seq-len is {context}, but {room}. Lower it, or make room for a larger cache.")
     if pages < context_pages:
-        # Some of a GPU's pool is not promised, so that a small model can move in beside this one.
-        unpromised = 0 if settings.cache_tokens or defaults.cache_bytes else min(pages // 8, GIB // page_bytes)
-        context = (pages - unpromised) * PAGE_TOKENS
-    sizes = context, step_tokens, rows, pages, costs.window, window_pages, states
-    return Capacity(*sizes, costs.reuses_prefixes, settings.cache_8bit, adapter_slots=costs.adapter_slots)
+        if is_context_fixed:
+            room = f"the cache holds only {pages * PAGE_TOKENS} tokens ({pages * page_bytes / GIB:.2f} GiB)"
+            raise ModelError(f"--max-seq-len is {context}, but {room}. Lower it, or make room for a larger cache.")
+        # Some of a GPU's cache is not promised, so that a small model can be loaded beside this one.
+        takes_all_free = not (settings.cache_tokens or defaults.cache_bytes)
+        unpromised_pages = min(pages // 8, GIB // page_bytes) if takes_all_free else 0
+        context = (pages - unpromised_pages) * PAGE_TOKENS
+    return Capacity(
+        context,
+        step_tokens,
+        rows,
+        pages,
+        window=costs.window,
+        window_pages=pools.window_pages,
+        states=pools.states,
+        reuses_prefixes=costs.reuses_prefixes,
+        cache_8bit=settings.cache_8bit,
+        adapter_slots=costs.adapter_slots,
+    )
 
 
-def _size_slots(
-    settings: Loading, context: int, is_firm: bool, costs: MemoryCosts, defaults: DeviceDefaults, ledger: Ledger
-) -> tuple[int, int]:
-    """Windowed pages and states. A slot is one window's pages and one state; a conversation runs in one and keeps one.
+class _HybridPools(NamedTuple):
+    """A _HybridPools holds the sizes of the pools for sliding-window layers and for recurrent ones."""
+
+    window_pages: int
+    states: int
+
+
+def _size_windows_and_states(
+    settings: Loading,
+    context: int,
+    is_context_fixed: bool,
+    costs: MemoryCosts,
+    defaults: DeviceDefaults,
+    ledger: Ledger,
+) -> _HybridPools:
+    """A slot is one window's pages and one state. A conversation runs in one, and keeps one in the prefix cache.
 
     They get the share that a usual conversation needs. A context that was asked for goes first, and the model's own
     leaves them a quarter of the memory, or up to half if that makes three slots.
     """
-    free = ledger.free_bytes
-    slot_pages = costs.window and -(-costs.window // PAGE_TOKENS) + 2
-    if not (slot_bytes := costs.state + slot_pages * PAGE_TOKENS * costs.window_token):
-        return 0, 0
+    slot_pages = _pages_for(costs.window) + 2 if costs.window else 0
+    slot_bytes = costs.state + slot_pages * PAGE_TOKENS * costs.window_token
+    if not slot_bytes:
+        return _HybridPools(0, 0)
+
+    free_bytes = ledger.free_bytes
     if settings.cache_tokens:
         conversations = settings.cache_tokens // _USUAL_TOKENS
     else:
-        conversations = (defaults.cache_bytes or free) // (_USUAL_TOKENS * costs.cached_token + 2 * slot_bytes)
-    room = free - ((settings.cache_tokens or context) + 2 * PAGE_TOKENS) * costs.cached_token
-    if not (settings.cache_tokens or is_firm):
-        room = max(room, free // 4, min(free // 2, 3 * (slot_bytes + costs.row)))
-    slots = max(2, min(2 * max(_FEW_CONVERSATIONS, conversations), room // (slot_bytes + costs.row)))
+        conversation_bytes = _USUAL_TOKENS * costs.cached_token + 2 * slot_bytes
+        conversations = (defaults.cache_bytes or free_bytes) // conversation_bytes
+    wanted_slots = 2 * max(_FEW_CONVERSATIONS, conversations)
+
+    slot_and_row_bytes = slot_bytes + costs.row
+    full_attention_tokens = (settings.cache_tokens or context) + 2 * PAGE_TOKENS
+    room_bytes = free_bytes - full_attention_tokens * costs.cached_token
+    if not (settings.cache_tokens or is_context_fixed):
+        three_slots_bytes = min(free_bytes // 2, 3 * slot_and_row_bytes)
+        room_bytes = max(room_bytes, free_bytes // 4, three_slots_bytes)
+    slots = max(2, min(wanted_slots, room_bytes // slot_and_row_bytes))
 
     states = min(slots, 4 * defaults.rows) if costs.state else 0
     if states:
         states = max(states, (settings.max_batch_size or 0) * 4 // 3 + 1)
         ledger.grant("states", states * costs.state, "Lower --max-batch-size, or use a smaller model.")
-    if window_pages := min(slots * slot_pages, _MOST_PAGES):
+    window_pages = min(slots * slot_pages, _MAX_PAGES)
+    if window_pages:
         ledger.grant("windows", (window_pages + 1) * PAGE_TOKENS * costs.window_token, "Use a smaller model.")
-    return window_pages, states
+    return _HybridPools(window_pages, states)
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)

@@ -1,13 +1,13 @@
 """Prometheus metrics. Each server has its own registry."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, get_args
+from typing import get_args
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from batching.engine.status import State, Status
+from batching.engine.status import ReportedState, Status
 from batching.metrics.request_log import RequestRecord
 from batching.types.caller import current_caller
 
@@ -28,9 +28,12 @@ _HISTOGRAMS = {
 
 
 class Metrics:
+    """A Metrics counts the requests that have ended, and renders them with the engine's status for Prometheus."""
+
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self._registry = registry
         ProcessCollector(registry=registry)
         self._requests = Counter("batching_requests", "Ended requests.", ["model", "outcome"], registry=registry)
         self._counters = {
@@ -49,57 +52,72 @@ class Metrics:
             for field, counter in self._counters.items():
                 counter.labels(model).inc(getattr(record, field))
         for field, histogram in self._histograms.items():
-            if (value := getattr(record, field)) is not None:
+            value = getattr(record, field)
+            if value is not None:
                 histogram.labels(model).observe(value)
 
     def render(self, status: Status) -> bytes:
         caller = current_caller()
-        families = [*self._registry.collect(), *_EngineCollector(status).collect()]
+        families = [*self._registry.collect(), *_engine_metrics(status)]
         if not caller.is_admin:
-            names = {"", *(model.name for model in status.seen_by(caller).models)}
+            visible = {"", *(model.name for model in status.seen_by(caller).models)}
             for family in families:
-                family.samples = [each for each in family.samples if each.labels.get("model", "") in names]
+                family.samples = [sample for sample in family.samples if sample.labels.get("model", "") in visible]
         return generate_latest(_Collected(families))
 
 
 class _Collected(list[Metric]):
+    """A _Collected is a list of metrics that `generate_latest` takes for a registry."""
+
     def collect(self) -> Iterable[Metric]:
         return self
 
 
-class _EngineCollector(NamedTuple):
-    status: Status
+def _engine_metrics(status: Status) -> Iterator[Metric]:
+    yield CounterMetricFamily("batching_generated_tokens", "Tokens, as they are sampled.", status.generated_tokens)
+    yield CounterMetricFamily("batching_swaps", "Times that a model left the device to make room.", status.swaps)
+    yield CounterMetricFamily("batching_preemptions", "Times that a request gave up its cache.", status.preemptions)
+    yield _counter("launches", "Launches, as a graph's replay or kernel by kernel.", "how", status.launches)
+    yield _counter("drafted_tokens", "Drafted tokens that were checked.", "fate", status.draft_tokens)
+    yield GaugeMetricFamily("batching_stuck", "1 while a step takes far too long.", status.stuck)
+    yield from _model_metrics(status)
+    yield from _memory_metrics(status)
 
-    def collect(self) -> Iterator[Metric]:
-        status, models, devices = self.status, self.status.models, self.status.devices
-        yield CounterMetricFamily("batching_generated_tokens", "Tokens, as they are sampled.", status.generated_tokens)
-        yield CounterMetricFamily("batching_swaps", "Times that a model left the device to make room.", status.swaps)
-        yield CounterMetricFamily("batching_preemptions", "Times that a request gave up its cache.", status.preemptions)
-        yield _counter("launches", "Launches, as a graph's replay or kernel by kernel.", "how", status.launches)
-        yield _counter("drafted_tokens", "Drafted tokens that were checked.", "fate", status.guesses)
-        yield _gauge("stuck", "1 while a step takes far too long.", "", [(status.stuck,)])
-        states = [(model.name, state, model.state == state) for model in models for state in get_args(State)]
-        yield _gauge("model_state", "1 for the state that a model is in.", "model state", states)
-        yield _gauge("requests_running", "Choices in the batch.", "model", [(m.name, m.running) for m in models])
-        yield _gauge("requests_waiting", "Choices that wait.", "model", [(m.name, m.waiting) for m in models])
-        shares = [(model.name, model.cache_in_use) for model in models]
-        yield _gauge("cache_in_use_ratio", "Share of pages that running requests hold.", "model", shares)
-        uses = [(d.label, use, getattr(d, f"{use}_bytes")) for d in devices for use in ("weight", "cache", "workspace")]
-        yield _gauge("device_used_bytes", "Memory that models hold.", "device use", uses)
-        yield _gauge("device_total_bytes", "A device's memory.", "device", [(d.label, d.total_bytes) for d in devices])
-        host = [("asleep", status.asleep_bytes), ("prompt_cache", status.prompt_cache_bytes)]
-        yield _gauge("host_used_bytes", "Host memory for sleeping models and the prompt cache.", "use", host)
+
+def _model_metrics(status: Status) -> list[Metric]:
+    states = _gauge("model_state", "1 for the state that a model is in.", "model", "state")
+    running = _gauge("requests_running", "Choices in the batch.", "model")
+    waiting = _gauge("requests_waiting", "Choices that wait.", "model")
+    cache_usage = _gauge("cache_in_use_ratio", "Share of pages that running requests hold.", "model")
+    for model in status.models:
+        for state in get_args(ReportedState):
+            states.add_metric([model.name, state], model.state == state)
+        running.add_metric([model.name], model.running)
+        waiting.add_metric([model.name], model.waiting)
+        cache_usage.add_metric([model.name], model.cache_in_use)
+    return [states, running, waiting, cache_usage]
+
+
+def _memory_metrics(status: Status) -> list[Metric]:
+    used = _gauge("device_used_bytes", "Memory that models hold.", "device", "use")
+    total = _gauge("device_total_bytes", "A device's memory.", "device")
+    for device in status.devices:
+        used.add_metric([device.label, "weight"], device.weight_bytes)
+        used.add_metric([device.label, "cache"], device.cache_bytes)
+        used.add_metric([device.label, "workspace"], device.workspace_bytes)
+        total.add_metric([device.label], device.total_bytes)
+    host = _gauge("host_used_bytes", "Host memory for sleeping models and the prompt cache.", "use")
+    host.add_metric(["asleep"], status.asleep_bytes)
+    host.add_metric(["prompt_cache"], status.prompt_cache_bytes)
+    return [used, total, host]
 
 
 def _counter(name: str, meaning: str, label: str, counts: Mapping[str, int]) -> Metric:
     family = CounterMetricFamily(f"batching_{name}", meaning, labels=[label])
-    for value, number in counts.items():
-        family.add_metric([value], number)
+    for value, count in counts.items():
+        family.add_metric([value], count)
     return family
 
 
-def _gauge(name: str, meaning: str, labels: str, rows: Iterable[tuple[Any, ...]]) -> Metric:
-    family = GaugeMetricFamily(f"batching_{name}", meaning, labels=labels.split())
-    for *values, number in rows:
-        family.add_metric(values, number)
-    return family
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"batching_{name}", meaning, labels=labels)

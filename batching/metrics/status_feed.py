@@ -1,4 +1,4 @@
-"""Samples the engine once a second, and makes one message for each tenant that listens."""
+"""The status page's feed: it samples the engine once a second, and makes one message for each tenant that listens."""
 
 import asyncio
 import json
@@ -8,9 +8,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from batching.engine.status import Status
+from batching.memory.ledger import GIB
 from batching.metrics.request_log import RequestLog, RequestRecord
 from batching.types.caller import Caller, current_caller
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 JobsProgress = Callable[[], list[dict[str, Any]]]  # of the fine-tuning jobs that the current caller may see
 INTERVAL_S = 1.0
 HISTORY_SAMPLES = 300
+_TOKEN_FIELDS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _RECORD_FIELDS = (
     "number",
     "arrived",
@@ -29,16 +31,30 @@ _RECORD_FIELDS = (
     "first_token_s",
     "total_s",
     "tokens_per_s",
+    *_TOKEN_FIELDS,
 )
-_TOKEN_FIELDS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 def health(status: Status, ready: asyncio.Event) -> str:
-    return "lost" if status.lost else "stuck" if status.stuck else "ready" if ready.is_set() else "loading"
+    if status.lost:
+        return "lost"
+    if status.stuck:
+        return "stuck"
+    return "ready" if ready.is_set() else "loading"
+
+
+class _Series(NamedTuple):
+    """A _Series names one line of one chart."""
+
+    chart: str
+    name: str
 
 
 class Feed:
-    """It keeps the charts' history. `status` lists every model, so while nobody listens it samples `activity`."""
+    """A Feed keeps the charts' history, and sends it with the status to each listener.
+
+    `status` lists every model, so while nobody listens it samples the cheaper `activity`.
+    """
 
     def __init__(
         self,
@@ -48,26 +64,32 @@ class Feed:
         ready: asyncio.Event,
         jobs: JobsProgress = list,
     ) -> None:
-        self._status, self._requests, self._ready, self._jobs = status, requests, ready, jobs
-        self._activity, self._listeners = activity, 0
-        self._history: dict[tuple[str, str], deque[tuple[float, float | None]]]
+        self._status = status
+        self._activity = activity
+        self._requests = requests
+        self._ready = ready
+        self._jobs = jobs
+        self._listeners = 0
+        self._history: dict[_Series, deque[tuple[float, float | None]]]  # Unix seconds and value
         self._history = defaultdict(lambda: deque(maxlen=HISTORY_SAMPLES))
-        self._totals, self._answered = Counter[str](), Counter[str]()  # since the start, and since the last sample
-        self._sampled_at, self._generated_tokens = time.monotonic(), 0
-        self._message: Callable[[Caller], str] | None = None  # written only if somebody listens, and then once
-        self._replaced = asyncio.Event()
-        requests.readers.append(self._count)
+        self._since_start = Counter[str]()
+        self._since_sample = Counter[str]()
+        self._sampled_at = time.monotonic()
+        self._generated_tokens = 0  # at the last sample
+        self._message_for: Callable[[Caller], str] | None = None  # serializes only on demand, and once for a caller
+        self._next_message = asyncio.Event()
+        requests.readers.append(self._count_request)
 
     async def run(self) -> None:
         while True:
-            is_followed = self._listeners > 0
+            had_listeners = self._listeners > 0
             try:
-                status = await (self._status() if is_followed else self._activity())
+                status = await (self._status() if had_listeners else self._activity())
                 self._sample(status)
             except Exception:
                 log.exception("The status could not be sampled.")
             else:
-                if is_followed and self._listeners:
+                if had_listeners and self._listeners:
                     self._publish(status)
             await asyncio.sleep(INTERVAL_S)
 
@@ -75,64 +97,78 @@ class Feed:
         """Starts with a message at once. Each holds the whole history, so a slow reader can skip some."""
         self._listeners += 1
         try:
-            if not self._message:
+            if not self._message_for:
                 status = await self._status()
                 if not self._history:
                     self._sample(status)
                 self._publish(status)
             while True:
-                replaced = self._replaced
-                if self._message:
-                    await send(self._message(current_caller()))
-                await replaced.wait()
+                next_message = self._next_message
+                if self._message_for:
+                    await send(self._message_for(current_caller()))
+                await next_message.wait()
         finally:
             self._listeners -= 1
             if not self._listeners:
-                self._message = None
+                self._message_for = None
 
     def _publish(self, status: Status) -> None:
-        self._message = cache(partial(self._write, status, list(self._requests.recent)))
-        self._replaced.set()
-        self._replaced = asyncio.Event()
+        recent = list(self._requests.recent)
+        self._message_for = cache(partial(self._serialize, status, recent))
+        self._next_message.set()
+        self._next_message = asyncio.Event()
 
-    def _count(self, record: RequestRecord) -> None:
-        if record.first_token_s is not None:
-            tokens = {name: getattr(record, name) for name in _TOKEN_FIELDS}
-            self._totals.update(requests=1, **tokens)
-            self._answered.update(requests=1, first_token_ms=round(record.first_token_s * 1000), **tokens)
+    def _count_request(self, record: RequestRecord) -> None:
+        if record.first_token_s is None:
+            return
+        tokens = {name: getattr(record, name) for name in _TOKEN_FIELDS}
+        self._since_start.update(requests=1, **tokens)
+        self._since_sample.update(requests=1, first_token_ms=round(record.first_token_s * 1000), **tokens)
 
     def _sample(self, status: Status) -> None:
-        now, unix_s, answered = time.monotonic(), round(time.time(), 1), self._answered
+        now = time.monotonic()
+        ended = self._since_sample
+        new_tokens = status.generated_tokens - self._generated_tokens
         values = {
-            ("queues", "run"): sum(model.running for model in status.models),
-            ("queues", "wait"): sum(model.waiting for model in status.models),
-            ("rates", "tok/s"): _ratio(status.generated_tokens - self._generated_tokens, now - self._sampled_at) or 0,
-            ("first_tokens", "ms"): _ratio(answered["first_token_ms"], answered["requests"]),
-            ("cache_hits", "%"): _ratio(100 * answered["cached_tokens"], answered["prompt_tokens"]),
+            _Series("queues", "run"): sum(model.running for model in status.models),
+            _Series("queues", "wait"): sum(model.waiting for model in status.models),
+            _Series("rates", "tok/s"): _ratio(new_tokens, now - self._sampled_at) or 0,
+            _Series("first_tokens", "ms"): _ratio(ended["first_token_ms"], ended["requests"]),
+            _Series("cache_hits", "%"): _ratio(100 * ended["cached_tokens"], ended["prompt_tokens"]),
         }
         for device in status.devices:
             used_bytes = device.weight_bytes + device.cache_bytes + device.workspace_bytes
-            values["mems", device.label] = _ratio(used_bytes, 1 << 30)
-        self._sampled_at, self._generated_tokens, self._answered = now, status.generated_tokens, Counter()
+            values[_Series("mems", device.label)] = _ratio(used_bytes, GIB)
+        unix_s = round(time.time(), 1)
         for series, value in values.items():
             self._history[series].append((unix_s, value))
+        self._sampled_at = now
+        self._generated_tokens = status.generated_tokens
+        self._since_sample = Counter()
 
-    def _write(self, status: Status, recent: list[RequestRecord], caller: Caller) -> str:
-        status, recent = status.seen_by(caller), [record for record in recent if caller.may_see(record.tenant)]
-        charts = defaultdict(list)
-        for (chart, name), points in self._history.items():
-            charts[chart].append({"name": name, "x": [x for x, _ in points], "y": [y for _, y in points]})
+    def _serialize(self, status: Status, recent: list[RequestRecord], caller: Caller) -> str:
+        status = status.seen_by(caller)
+        status_fields = asdict(status)
+        status_fields["guesses"] = status_fields.pop("draft_tokens")  # the key that the feed's clients know
+        records = [record for record in recent if caller.may_see(record.tenant)]
         message = {
             "model": _headline(status),
-            **charts,
-            **asdict(status),
+            **self._charts(),
+            **status_fields,
             "admin": caller.is_admin,
             "status": health(status, self._ready),
             "jobs": self._jobs(),
-            "totals": {name: self._totals[name] for name in ("requests", *_TOKEN_FIELDS)},
-            "requests": [{name: getattr(record, name) for name in _RECORD_FIELDS + _TOKEN_FIELDS} for record in recent],
+            "totals": {name: self._since_start[name] for name in ("requests", *_TOKEN_FIELDS)},
+            "requests": [{name: getattr(record, name) for name in _RECORD_FIELDS} for record in records],
         }
         return json.dumps(message, separators=(",", ":"))
+
+    def _charts(self) -> dict[str, list[dict[str, Any]]]:
+        charts = defaultdict(list)
+        for series, points in self._history.items():
+            line = {"name": series.name, "x": [x for x, _ in points], "y": [y for _, y in points]}
+            charts[series.chart].append(line)
+        return charts
 
 
 def _ratio(amount: float, per: float) -> float | None:
@@ -140,5 +176,8 @@ def _ratio(amount: float, per: float) -> float | None:
 
 
 def _headline(status: Status) -> str | None:
-    loading = [f"{model.name} {model.progress:.1%}" for model in status.models if model.state == "loading"]
-    return next(iter(loading + [model.name for model in status.models if model.state == "loaded"]), None)
+    """The model that is loading, with its progress, or else the first loaded one."""
+    for model in status.models:
+        if model.state == "loading":
+            return f"{model.name} {model.progress:.1%}"
+    return next((model.name for model in status.models if model.state == "loaded"), None)

@@ -11,13 +11,13 @@ FLEX = {"extra_body": {"service_tier": "flex"}}
 
 
 @pytest.mark.parametrize(
-    ("flooder", "marks"), [("ann", {}), ("bob", FLEX), ("bob", {"extra_body": {"priority": 3}})], ids=str
+    ("flooder", "priority"), [("ann", {}), ("bob", FLEX), ("bob", {"extra_body": {"priority": 3}})], ids=str
 )
-def test_500_queued_prompts_delay_a_single_request_by_a_few_steps(flooder, marks, backend, threads, tmp_path):
+def test_500_queued_prompts_delay_a_single_request_by_a_few_steps(flooder, priority, backend, threads, tmp_path):
     keys = {name: bearer(add_tenant(tmp_path / "keys.json", name)) for name in ("ann", "bob")}
     with serve(TINY, backend=backend, key_file=tmp_path / "keys.json", max_batch_size=4) as server:
         backend.steps.allow(5)
-        fields = {"max_tokens": 999, "logit_bias": {70: 100}, "extra_headers": keys[flooder], **marks}
+        fields = {"max_tokens": 999, "logit_bias": {70: 100}, "extra_headers": keys[flooder], **priority}
         flood = [threads.submit(server.complete, [[5]] * 100, **fields) for _ in range(5)]
         wait_until(lambda: backend.steps.held and len(server.core.sequences) == 500)
         single = threads.submit(server.chat, COUNT, extra_headers=keys["bob"])
@@ -53,7 +53,7 @@ def test_a_swap_interrupts_background_replies_and_they_go_on_afterwards(registry
         background = threads.submit(server.complete, "x", max_tokens=200, **FLEX)
         wait_until(lambda: backend.steps.passed == 5 and backend.steps.held)
         interactive = threads.submit(letters, server, "b")
-        wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)  # the last measures for b
+        wait_until(lambda: server.queued_device_jobs == 4)  # the last measures for b
         clock.now = 5
         backend.steps.allow(9)
         wait_until(lambda: not first.sequences)
@@ -71,15 +71,15 @@ def test_background_work_waits_longer_for_a_busy_models_place(registry, backend,
         answers = [threads.submit(letters, server, "a", 30)]
         wait_until(lambda: backend.steps.held)
         background = threads.submit(server.complete, "x", model="b", max_tokens=2, **FLEX)
-        wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)  # the last measures for b
+        wait_until(lambda: server.queued_device_jobs == 4)  # the last measures for b
         clock.now = 29
         backend.steps.allow(9)
-        wait_until(lambda: backend.steps.passed == 9 and next(iter(server.engine.queue.wanted.values())).loaded_model)
+        wait_until(lambda: backend.steps.passed == 9 and next(iter(server.engine.queue.models.values())).candidate)
         answers.append(threads.submit(letters, server, "a", 30))
         wait_until(lambda: len(server.core.sequences) == 2)
-        assert not server.engine._draining
+        assert not server.is_draining
         clock.now = 30
-        wait_until(lambda: server.engine._draining)
+        wait_until(lambda: server.is_draining)
         backend.steps.allow(None)
         assert background.result().choices[0].text == "bb"
         assert [answer.result() for answer in answers] == ["a" * 30] * 2

@@ -54,8 +54,8 @@ def test_a_client_that_leaves_while_waiting_never_runs(stream, backend):
         first = server.complete("x", stream=True, **ENDLESS | {"max_tokens": 20})
         wait_until(lambda: backend.steps.held)
         with raw_request(server, prompt=[5], stream=stream):
-            wait_until(lambda: server.engine.queue.channels or server.scheduler.waiting)
-        wait_until(lambda: not server.engine.queue.channels and not server.scheduler.waiting)
+            wait_until(lambda: server.engine.queue.waiters or server.scheduler.waiting)
+        wait_until(lambda: not server.engine.queue.waiters and not server.scheduler.waiting)
         backend.steps.allow(None)
         list(first)
         assert sum(len(plan.admissions) for plan in backend.plans) == 1
@@ -67,7 +67,7 @@ def test_a_short_request_sent_during_a_long_stream_ends_before_it(backend, threa
         with server.complete("x", stream=True, **ENDLESS):
             wait_until(lambda: backend.steps.held)
             short = threads.submit(server.say, COUNT)
-            wait_until(lambda: server.engine.queue.channels or len(server.core.sequences) == 2)
+            wait_until(lambda: server.engine.queue.waiters or len(server.core.sequences) == 2)
             backend.steps.allow(100)
             assert short.result() == ANSWERS[COUNT]
             assert len(server.scheduler.running) == 1
@@ -96,7 +96,7 @@ def test_requests_for_two_models_are_each_answered_by_their_own(registry, backen
         backend.loads.allow(0)
         names = ["a", "b:latest"] * 6
         answers = [threads.submit(server.complete, "x", model=name, max_tokens=3) for name in names]
-        wait_until(lambda: len(server.engine.queue.channels) == len(names))
+        wait_until(lambda: len(server.engine.queue.waiters) == len(names))
         backend.loads.allow(None)
         assert [answer.result().choices[0].text for answer in answers] == [name[0] * 3 for name in names]
         assert sorted(backend.loaded) == ["a", "b"]
@@ -141,7 +141,7 @@ def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, thr
             )
         )
         waiting = threads.submit(server.post, "chat/completions", messages=user(COUNT), stream=True)
-        wait_until(lambda: server.engine.queue.channels or server.scheduler.waiting)
+        wait_until(lambda: server.engine.queue.waiters or server.scheduler.waiting)
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         choice = running.result().choices[0]
@@ -153,11 +153,11 @@ def test_unload_cancels_running_replies_and_turns_away_waiting_ones(backend, thr
 
 
 @pytest.mark.parametrize("first", [None, "a"])
-def test_unload_calls_off_a_load(first, registry, backend, threads):
+def test_unload_cancels_a_load(first, registry, backend, threads):
     backend.loads.allow(0)
     with serve(first, registry=registry, backend=backend, wait=False) as server:
         waiting = threads.submit(server.post, "completions", model="a", prompt="x")
-        wait_until(lambda: backend.loads.held and len(server.engine.queue.channels) == 1 + bool(first))
+        wait_until(lambda: backend.loads.held and len(server.engine.queue.waiters) == 1 + bool(first))
         unloading = threads.submit(server.http.post, "/unload")
         assert waiting.result().status_code == 429
         backend.loads.allow(None)
@@ -234,12 +234,12 @@ def test_twenty_loads_and_unloads_give_all_memory_back():
         return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
     with serve(MODELS / "tiny-gptq", cache_tokens=1 << 16) as server:
-        marks = []
+        usage = []
         for turn in range(21):
             server.say(COUNT, max_tokens=2)
             server.core.runner.caches.zero()  # makes its 128 MiB resident
             server.http.post("/unload")
             if turn in (0, 20):
-                marks.append((live_tensors(), psutil.Process().memory_info().rss))
-    assert marks[1][0] == marks[0][0]
-    assert marks[1][1] - marks[0][1] < 32 << 20
+                usage.append((live_tensors(), psutil.Process().memory_info().rss))
+    assert usage[1][0] == usage[0][0]
+    assert usage[1][1] - usage[0][1] < 32 << 20

@@ -56,7 +56,7 @@ async def test_the_native_decoder_with_prompts_preempted_halfway(case, tmp_path,
         for each in list(self.running):
             if each.lacks_prompt_logprobs and each.computed_tokens > 40 and each not in preempted:
                 preempted.append(each)
-                self._evict(each)
+                self.preempt(each)
         return plan(self)
 
     monkeypatch.setattr(Scheduler, "plan", preempting)

@@ -93,7 +93,7 @@ async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(cas
             if outcome and not isinstance(outcome, asyncio.CancelledError | Unloaded | SwapTimeout):
                 raise outcome
         cores = engine.model_manager.cores.values()
-        assert not engine.queue.channels and not any(core.sequences for core in cores)
+        assert not engine.queue.waiters and not any(core.sequences for core in cores)
         await engine.unload()
         assert all(holds_nothing(core.scheduler) for core in cores)
         assert not engine.model_manager.loaded_models and not engine.model_manager.grants().total()

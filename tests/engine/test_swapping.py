@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from batching.memory.eviction import Occupant, place
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
 from tests.support.devices import HarshBackend, PaddingGPU, SmallGPU
@@ -44,16 +43,16 @@ def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry
         wait_until(lambda: backend.steps.held)
         answers.append(threads.submit(letters, server, "b"))
         # Behind the held step wait its result, the next step with its result, and the measurement for b.
-        wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)
+        wait_until(lambda: server.queued_device_jobs == 4)
         clock.now = 4
         answers += [threads.submit(letters, server, "a", 30) for _ in range(3)]
         wait_until(lambda: len(server.core.sequences) == 4)
         backend.steps.allow(3)
         wait_until(lambda: len(server.scheduler.running) == 2)
         clock.now = 5
-        wait_until(lambda: len(server.engine.queue.channels) == 3)  # the two that had not begun are taken back
+        wait_until(lambda: len(server.engine.queue.waiters) == 3)  # the two that had not begun are taken back
         answers.append(threads.submit(letters, server, "a", 30))
-        wait_until(lambda: len(server.engine.queue.channels) == 4)
+        wait_until(lambda: len(server.engine.queue.waiters) == 4)
         backend.steps.allow(None)
         assert [answer.result()[0] for answer in answers] == list("abaaaa")
         assert [each.request.model.name for plan in backend.plans for each in plan.admissions] == list("aabaaa")
@@ -76,14 +75,14 @@ def test_a_reply_that_outlasts_the_grace_is_paused_and_goes_on_unchanged(cause, 
         }[cause]
         order = threads.submit(server.http.post, route, json=body)
         if cause == "swap":  # its measurement of the memory waits behind the steps in flight
-            wait_until(lambda: server.engine._shared.device._work_queue.qsize() == 4)
+            wait_until(lambda: server.queued_device_jobs == 4)
             backend.steps.allow(3)
-        wait_until(lambda: server.engine._draining)
+        wait_until(lambda: server.is_draining)
         short = threads.submit(server.say, COUNT, model="a")
-        wait_until(lambda: any(each.request.max_tokens is None for each in server.engine.queue.channels))
+        wait_until(lambda: any(each.request.max_tokens is None for each in server.engine.queue.waiters))
         wait_until(lambda: server.core.grace_began == 0)
         clock.now = 20
-        wait_until(lambda: any(each.interrupted for each in server.engine.queue.channels))
+        wait_until(lambda: any(each.interrupted for each in server.engine.queue.waiters))
         backend.steps.allow(None)
         assert order.result().status_code == 200 and short.result() == ANSWERS[COUNT]
         assert (paused.result().choices[0].text, paused.result().usage.completion_tokens) == (expected, 120)
@@ -117,6 +116,25 @@ def test_a_wait_past_swap_timeout_is_a_503_and_the_swap_goes_on(registry, backen
         backend.steps.allow(None)
         wait_until(lambda: states(server) == {"a": "asleep", "b": "loaded"})
         assert (running.result(), letters(server, "b")) == ("aa", "bb")
+
+
+def test_a_load_command_outwaits_swap_timeout_and_is_not_counted_as_a_request(registry, backend, threads):
+    with serve(registry=registry, backend=backend, swap_timeout=0.01) as server:
+        backend.loads.allow(0)
+        loading = threads.submit(server.http.post, "/load", json={"model": "a"})
+        wait_until(lambda: backend.loads.held)
+        assert server.post("completions", model="a", prompt="x").status_code == 503
+        assert [model.waiting for model in status(server).models] == [0, 0]
+        backend.loads.allow(None)
+        assert loading.result().status_code == 200 and states(server)["a"] == "loaded"
+
+
+def test_a_model_whose_eviction_fails_halfway_is_unloaded_and_serves_again(registry, backend):
+    with serve("a", registry=registry, backend=backend, max_loaded_models=1) as server:
+        server.core.runner.close = lambda: 1 / 0
+        with pytest.raises(openai.InternalServerError, match=r"Cannot load b.*division by zero"):
+            letters(server, "b")
+        assert letters(server, "a") == "aa" and backend.loaded == ["a", "a"]
 
 
 def test_a_model_serves_while_another_loads_beside_it(registry, backend, threads):
@@ -214,7 +232,7 @@ def test_sleep_lets_running_replies_end(registry, backend, threads):
         running = threads.submit(letters, server, "a", 20)
         wait_until(lambda: backend.steps.held)
         sleeping = threads.submit(server.http.post, "/sleep")
-        wait_until(lambda: server.engine._orders)
+        wait_until(lambda: server.is_draining)
         backend.steps.allow(None)
         assert (running.result(), sleeping.result().status_code, states(server)["a"]) == ("a" * 20, 200, "asleep")
 
@@ -240,30 +258,11 @@ def test_a_request_that_waited_for_files_that_have_changed_is_told_so(registry, 
         running = threads.submit(letters, server, "a")
         wait_until(lambda: backend.steps.held)
         waiting = threads.submit(server.post, "completions", model="b", prompt="x")
-        wait_until(lambda: server.engine.queue.channels)
+        wait_until(lambda: server.engine.queue.waiters)
         shutil.copy(registry.parent / "a" / "model.safetensors", registry.parent / "b")
         backend.steps.allow(None)
         assert running.result() == "aa" and waiting.result().status_code == 429
         assert letters(server, "b") == "aa"
-
-
-def test_the_choice_among_busy_models_holds_however_their_steps_alternate(registry, backend, threads):
-    """Or each would get its requests back before it had drained, and a third model would starve."""
-    register(registry, "c", Entry(model_dir=variant(registry.parent / "c")))
-    with serve(registry=registry, backend=backend, clock=(clock := Clock()), max_loaded_models=2) as server:
-        for name in "cab":
-            clock.now += 1
-            letters(server, name)
-        model_manager = server.engine.model_manager
-        backend.steps.allow(0)
-        answers = [threads.submit(letters, server, name) for name in "ab"]
-        wait_until(lambda: all(core.sequences for core in model_manager.cores.values()))
-        [sleeper] = (loaded_model for loaded_model in model_manager.loaded_models.values() if not loaded_model.core)
-        for core in model_manager.cores.values():
-            core.active_at += 10
-            assert [weights.path.name for weights in model_manager.placement(sleeper).leaving] == ["a"]
-        backend.steps.allow(None)
-        assert [answer.result() for answer in answers] == ["aa", "bb"]
 
 
 def test_closing_one_model_drops_the_graphs_of_all():
@@ -287,22 +286,6 @@ def test_a_step_that_never_ends_is_reported_as_stuck(backend, threads):
         assert answer.result() == ANSWERS[COUNT] and not status(server).stuck
 
 
-@pytest.mark.parametrize(
-    ("needed", "free", "most", "leaving", "shrinking"),
-    [
-        (5, 5, 3, [], {}),
-        (5, 5, 2, ["small"], {}),
-        (10, 0, 3, [], {"large": 12}),
-        (22, 0, 3, ["small"], {"large": 20}),
-        (60, 0, 3, ["large"], {}),
-        (71, 0, 3, ["small", "large"], {}),
-    ],
-)
-def test_as_few_models_as_possible_make_room(needed, free, most, leaving, shrinking):
-    found = place(needed, free, [Occupant("small", 2, 0), Occupant("large", 70, 20)], most)
-    assert (found.leaving, found.shrinking) == (leaving, shrinking)
-
-
 def test_a_failed_load_tells_each_request_only_of_its_own_model(tmp_path, backend, threads):
     folder, names = variant(tmp_path / "m"), ("ann-secret", "bob-model")
     for name in names:
@@ -312,7 +295,7 @@ def test_a_failed_load_tells_each_request_only_of_its_own_model(tmp_path, backen
         answers = []
         for name in names:
             answers.append(threads.submit(server.post, "completions", model=name, prompt="x"))
-            wait_until(lambda: backend.loads.held and len(server.engine.queue.channels) == len(answers))
+            wait_until(lambda: backend.loads.held and len(server.engine.queue.waiters) == len(answers))
         (folder / "model.safetensors").unlink()
         backend.loads.allow(None)
         told = [[name for name in names if name in each.result().text] for each in answers]

@@ -1,6 +1,6 @@
 """A server that nobody watches."""
 
-from batching.metrics.status_feed import Feed
+from batching.engine.engine import Engine
 from batching.registry.catalog import Catalog
 from tests.support.files import COUNT
 from tests.support.server import wait_until
@@ -8,17 +8,19 @@ from tests.support.status import message_where, registry_of
 
 
 def test_the_registry_is_listed_only_while_somebody_listens(start, backend, threads, tmp_path, monkeypatch):
-    def counted(owner, method):
-        calls, original = [], getattr(owner, method)
+    def record_calls(owner, method, calls):
+        original = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *arguments: calls.append(arguments) or original(*arguments))
-        return calls
 
     def listings_during_three_samples():
         before = len(listings), len(samples)
         wait_until(lambda: len(samples) >= before[1] + 3)
         return len(listings) - before[0]
 
-    listings, samples = counted(Catalog, "all"), counted(Feed, "_sample")
+    listings, samples = [], []
+    record_calls(Catalog, "all", listings)
+    record_calls(Engine, "status", samples)
+    record_calls(Engine, "activity", samples)
     server = start("a", registry=registry_of(tmp_path, "a", "b"))
     backend.steps.allow(0)
     threads.submit(server.say, COUNT)

@@ -109,7 +109,7 @@ def test_the_chat_streams_stops_and_remembers(page, start, backend, tmp_path):
     expect(replies).to_have_text([ANSWERS["Greet the world."]])
 
 
-def test_a_thought_is_shown_apart_from_its_reply(page, start):
+def test_reasoning_is_shown_apart_from_its_reply(page, start):
     visit(page, start(TINY, temperature=0).url)
     say(page, "Think, then add 2 and 3.")
     expect(page.locator(".thought")).to_have_text("Two and three make five.")

@@ -15,6 +15,7 @@ from tests.support.files import COUNT, TINY
 from tests.support.gated import Gate
 from tests.support.server import PATIENCE_S, wait_until
 from tests.support.status import NAME, listen, message_where, metrics, registry_of
+from tests.support.swapping import Clock
 
 IDLE = Status((), (), False, 0, 0, 0, 0, 0)
 
@@ -39,6 +40,7 @@ def test_messages_keep_the_fields_that_clients_know(start, backend, threads):
     backend.loads.allow(None)
     message = message_where(server, lambda message: message["requests"] and is_charted(message))
     assert message["requests"][0]["queued_s"] > 0.09, "it waited for the load through two intervals at least"
+    assert message["guesses"] == {"accepted": 0, "rejected": 0}
     names = {chart: [series["name"] for series in message[chart]] for chart in ("queues", "rates", "mems")}
     assert message["model"] == NAME and names == {"queues": ["run", "wait"], "rates": ["tok/s"], "mems": ["cpu"]}
     for series in (*message["queues"], *message["rates"], *message["mems"]):
@@ -61,7 +63,7 @@ def test_the_first_message_comes_on_connecting(start, monkeypatch):
 
 def test_a_client_that_reads_nothing_delays_nobody(start, monkeypatch):
     monkeypatch.setattr("batching.metrics.status_feed.INTERVAL_S", 0.005)
-    monkeypatch.setattr("batching.metrics.status_feed._headline", lambda status: "x" * 500_000)  # soon fills the socket
+    monkeypatch.setattr("batching.metrics.status_feed.health", lambda *_: "x" * 500_000)  # soon fills the socket
     server = start()
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as link:
         link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
@@ -139,7 +141,7 @@ def test_health_answers_while_the_files_are_slow(start, threads, monkeypatch):
     server, disk = start(TINY), Gate()
     wait_until(lambda: health(server) == (200, "ready", {NAME: "loaded"}))
     disk.allow(0)
-    monkeypatch.setattr("batching.registry.catalog.Catalog._describe_all", lambda catalog: disk.enter() or [])
+    monkeypatch.setattr("batching.registry.catalog.Catalog.all_blocking", lambda catalog: disk.enter() or [])
     threads.submit(server.http.get, "/v1/models")
     wait_until(lambda: disk.held)
     server.http.post("/unload")
@@ -148,15 +150,15 @@ def test_health_answers_while_the_files_are_slow(start, threads, monkeypatch):
     assert during == (200, "ready", {NAME: "unloaded"})
 
 
-def test_a_step_that_hangs_is_stuck_until_it_ends(start, backend, threads, monkeypatch):
-    server = start(TINY)
+def test_a_step_that_hangs_is_stuck_until_it_ends(start, backend, threads):
+    clock = Clock()
+    server = start(TINY, clock=clock)
     backend.steps.allow(0)
     answer = threads.submit(server.say, COUNT)
     wait_until(lambda: backend.steps.held)
-    with monkeypatch.context() as patch:
-        patch.setattr("batching.engine.core._STUCK_ON_A_CPU_S", 0)
-        assert health(server)[:2] == (503, "stuck") and metrics(server)["stuck",] == 1
-        message_where(server, lambda message: message["status"] == "stuck")
+    clock.now = 601
+    assert health(server)[:2] == (503, "stuck") and metrics(server)["stuck",] == 1
+    message_where(server, lambda message: message["status"] == "stuck")
     backend.steps.allow(None)
     answer.result()
     assert health(server)[:2] == (200, "ready") and metrics(server)["stuck",] == 0

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import openai
 
+from batching.engine.model_state import ModelState
 from batching.registry.catalog import Catalog
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
@@ -47,7 +48,8 @@ class Client:
     @property
     def is_draining(self):
         """Whether some model has stopped admitting requests, for a swap, a sleep or an unload."""
-        return bool(self.engine._draining)
+        managed_models = list(self.engine.model_manager.loaded_models.values())
+        return any(each.state is ModelState.DRAINING for each in managed_models)
 
     @property
     def core(self):
@@ -57,6 +59,10 @@ class Client:
     @property
     def scheduler(self):
         return self.core.scheduler
+
+    @property
+    def queued_device_jobs(self):
+        return self.engine.context.device.queued_jobs
 
     def post(self, route, **body):
         return self.http.post(f"/v1/{route}", content=json.dumps(body))
@@ -84,7 +90,7 @@ def serve(model=None, *, backend=None, registry=None, wait=True, clock=None, **s
         catalog = Catalog(registry or Path(folder, "registry.json"), flags, server_settings.model)
         service = Service(catalog, backend or TorchBackend(Device()), server_settings, listen(server_settings))
         if clock:
-            service.engine._shared.clock = clock
+            service.engine.context.clock = clock
         thread = threading.Thread(target=service.run)
         thread.start()
         client = Client(service.url, catalog.first_name, service.engine)
