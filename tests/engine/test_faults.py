@@ -136,11 +136,11 @@ class Panic(BaseException):
     ("place", "call", "error", "fields"),
     [
         ("runtime.sampling.constraint.ConstraintState.__init__", 1, ValueError, {"guided_regex": ".{99}"}),
-        ("runtime.sampling.constraint.ConstraintState.allowed", 5, Panic, {"guided_regex": ".{99}"}),
-        ("runtime.sampling.constraint.ConstraintState.take", 5, ValueError, {"guided_regex": ".{99}"}),
-        ("runtime.sampling.logits_processors.penalize", 5, ValueError, {"dry_multiplier": 1}),
-        ("runtime.sampling.extra_samplers.Cuts.at", 5, ValueError, {"typical_p": 0.5, "temperature": 0.1}),
-        ("text.parsers.reply_parser.ChatReader.feed", 2, ValueError, {}),
+        ("runtime.sampling.constraint.ConstraintState.allowed_tokens", 5, Panic, {"guided_regex": ".{99}"}),
+        ("runtime.sampling.constraint.ConstraintState.advance", 5, ValueError, {"guided_regex": ".{99}"}),
+        ("runtime.sampling.logits_processors.apply_penalties", 5, ValueError, {"dry_multiplier": 1}),
+        ("runtime.sampling.extra_samplers.Truncation.at", 5, ValueError, {"typical_p": 0.5, "temperature": 0.1}),
+        ("text.parsers.output_parser.ChatOutputParser.feed", 2, ValueError, {}),
     ],
 )
 def test_an_exception_in_one_requests_code_fails_it_alone(

@@ -170,7 +170,7 @@ def test_on_a_gpu_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothi
         pinned = []
         for name in "baba":
             assert server.say(COUNT, model=name, max_tokens=4) == "one, t"
-            assert (first.handle._decoder.norm.untyped_storage().nbytes() == 0) == (name == "b")
+            assert (first.handle.parts.decoder.norm.untyped_storage().nbytes() == 0) == (name == "b")
             pinned.append(gpu.pinned_bytes)
         assert backend.loaded == ["a", "b"] and pinned[1] == pinned[3] > pinned[0] > 0
 
