@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from batching.layers.specs import DecoderConfig
-from batching.layers.specs import Projections as Projections
+from batching.layers.specs import DecoderConfig, Projections
 
 
 def projections(config: DecoderConfig) -> Iterator[Projections]:

@@ -20,22 +20,22 @@ class WeightBuffers:
         self._remaining_bytes = expected_bytes  # that no slab has been made for yet
         self._min_slab_bytes = expected_bytes // 256
         self._tails: list[Tensor] = []  # the unused part of each slab
-        self._slabs: list[Tensor] = []
+        self.slabs: list[Tensor] = []
         self.host_copy: list[Tensor] = []
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(len, self._slabs))
+        return sum(map(len, self.slabs))
 
     def sleep(self, to_host: Callable[[Tensor], Tensor]) -> None:
         """Every view stays valid across a sleep, though its address changes."""
         if not self.host_copy:
-            self.host_copy = [to_host(slab) for slab in self._slabs]
-        for slab in self._slabs:
+            self.host_copy = [to_host(slab) for slab in self.slabs]
+        for slab in self.slabs:
             slab.untyped_storage().resize_(0)
 
     def wake(self) -> None:
-        for slab, copy in zip(self._slabs, self.host_copy, strict=True):
+        for slab, copy in zip(self.slabs, self.host_copy, strict=True):
             slab.untyped_storage().resize_(len(slab))
             slab.copy_(copy, non_blocking=True)
 
@@ -58,7 +58,7 @@ class WeightBuffers:
                 return index
         slab = torch.empty(self._slab_bytes(size), dtype=torch.uint8, device=self._device)
         ask_for_huge_pages(slab)
-        self._slabs.append(slab)
+        self.slabs.append(slab)
         self._tails.append(slab)
         self._remaining_bytes -= len(slab)
         return len(self._tails) - 1

@@ -70,9 +70,7 @@ def test_gpus_fill_evenly_and_each_sleeps_and_wakes(big, caplog):
         assert pinned == [share.weight_bytes for share in loaded_model.shares]
         assert not any(each.weight_bytes or each.cache_bytes for each in status(server).devices)
         assert not any(
-            slab.untyped_storage().nbytes()
-            for part in loaded_model.handle.stages
-            for slab in part.weight_buffers._slabs
+            slab.untyped_storage().nbytes() for part in loaded_model.handle.stages for slab in part.weight_buffers.slabs
         )
 
         devices[1].taken_bytes = 5 << 20
