@@ -1,4 +1,4 @@
-"""A model that has every family's marks as special tokens, and an engine that says what it is told to."""
+"""A model that has every family's markers as special tokens, and an engine that says what it is told to."""
 
 import json
 
@@ -12,7 +12,7 @@ from batching.types.request import Delta
 from tests.support.direct import describe
 from tests.support.files import variant
 
-MARKS = [
+MARKERS = [
     "<think>",
     "</think>",
     "<tool_call>",
@@ -41,12 +41,12 @@ MARKS = [
 ]
 
 
-def marked_model(folder, marks=MARKS):
+def model_with_markers(folder, markers=MARKERS):
     variant(
         folder, config={"vocab_size": 512, "max_position_embeddings": 16384}, tokenizer_config={"eos_token": "</s>"}
     )
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(marks)
+    tokenizer.add_special_tokens(markers)
     tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
@@ -84,15 +84,15 @@ class Script:
 
 
 def gathered(parts):
-    """The thought, the text, and each call's name and arguments, which are None if they are no JSON."""
-    thought, text = ("".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Text))
+    """The reasoning, the text, and each tool call's name and arguments, which are None if they are no JSON."""
+    reasoning, text = ("".join(part.text for part in parts if isinstance(part, kind)) for kind in (Reasoning, Text))
     calls = {}
     for part in parts:
         if isinstance(part, ToolCall):
             key = (part.index, part.id, part.name)
             calls[key] = calls.get(key, "") + part.arguments
     assert [index for index, _, _ in calls] == list(range(len(calls)))
-    return thought, text, [(name, _loaded(arguments)) for (_, _, name), arguments in calls.items()]
+    return reasoning, text, [(name, _loaded(arguments)) for (_, _, name), arguments in calls.items()]
 
 
 def _loaded(text):
@@ -108,7 +108,7 @@ def read(prompt, pieces):
 
 
 def calling(*calls, **fields):
-    """An assistant's message, and the results of its calls."""
+    """An assistant's message, and the results of its tool calls."""
     listed = [
         {"id": f"toolu_{place}", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
         for place, (name, arguments) in enumerate(calls)

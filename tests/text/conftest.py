@@ -2,10 +2,10 @@ from functools import cache
 
 import pytest
 
-from tests.support.chat import Script, marked_model
+from tests.support.chat import Script, model_with_markers
 
 
 @pytest.fixture(scope="package")
 def scripts(tmp_path_factory):
-    folder = marked_model(tmp_path_factory.mktemp("chat") / "model")
+    folder = model_with_markers(tmp_path_factory.mktemp("chat") / "model")
     return cache(lambda template: Script(folder, template))

@@ -63,7 +63,7 @@ def test_a_round_trip_with_the_parse_helper(tiny_server):
 
 
 @both_ways
-def test_text_and_then_parallel_calls(ask, tiny_server):
+def test_text_and_then_parallel_tool_calls(ask, tiny_server):
     choice = ask(tiny_server, BOTH, tools=[WEATHER])
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Checking both.")
     assert calls_of(choice.message) == [("get_weather", {"city": city}) for city in ("Oslo", "Lima")]
@@ -72,7 +72,7 @@ def test_text_and_then_parallel_calls(ask, tiny_server):
     assert calls_of(single.message) == [("get_weather", {"city": "Oslo"})]
 
 
-def test_streamed_calls_come_after_the_text_with_their_indices(tiny_server):
+def test_streamed_tool_calls_come_after_the_text_with_their_indices(tiny_server):
     _, deltas = streamed(tiny_server, BOTH, tools=[WEATHER])
     order = [
         call.index if call else "text"
@@ -93,18 +93,18 @@ def test_long_arguments_arrive_as_they_are_written(tiny_server):
 
 
 @both_ways
-def test_a_call_that_is_cut_off_comes_back_as_text(ask, tiny_server):
+def test_a_tool_call_that_is_cut_off_comes_back_as_text(ask, tiny_server):
     choice = ask(tiny_server, OSLO, tools=[WEATHER], max_tokens=tiny_server.chat(OSLO).usage.completion_tokens * 2 // 3)
     assert choice.finish_reason == "length" and not choice.message.tool_calls
     assert '"name"' in choice.message.content and ANSWERS[OSLO].startswith(choice.message.content)
 
 
-def test_without_tools_a_call_is_text(tiny_server):
+def test_without_tools_a_tool_call_is_text(tiny_server):
     assert tiny_server.say(OSLO) == tiny_server.say(OSLO, tools=[WEATHER], tool_choice="none") == ANSWERS[OSLO]
     assert tiny_server.say(COUNT, tools=[WEATHER]) == ANSWERS[COUNT]
 
 
-def test_a_required_and_a_named_call_are_enforced(tiny_server):
+def test_a_required_and_a_named_tool_call_are_enforced(tiny_server):
     choice = whole(tiny_server, COUNT, tools=[WEATHER], tool_choice="required", parallel_tool_calls=False)
     [(name, arguments)] = calls_of(choice.message)
     assert (name, list(arguments), choice.message.content) == ("get_weather", ["city"], None)
@@ -115,7 +115,7 @@ def test_a_required_and_a_named_call_are_enforced(tiny_server):
 
 
 @both_ways
-def test_a_thought_that_the_template_never_mentions(ask, tiny_server):
+def test_reasoning_that_the_template_never_mentions(ask, tiny_server):
     message = ask(tiny_server, THINK).message
     assert (message.reasoning_content, message.content) == ("Two and three make five.", "The sum is 5.")
     assert not hasattr(ask(tiny_server, COUNT).message, "reasoning_content")
@@ -129,7 +129,7 @@ def test_a_json_schema_on_a_model_that_thinks_first(tiny_server):
     assert message.reasoning_content == "Two and three make five." and isinstance(message.parsed, Sum)
 
 
-def test_a_format_leaves_room_for_a_call(tiny_server):
+def test_a_format_leaves_room_for_a_tool_call(tiny_server):
     format = {
         "type": "json_schema",
         "json_schema": {"name": "sum", "schema": Sum.model_json_schema() | {"additionalProperties": False}},
@@ -140,7 +140,7 @@ def test_a_format_leaves_room_for_a_call(tiny_server):
     assert Sum.model_validate_json(tiny_server.say(THINK, tools=[WEATHER], response_format=format))
 
 
-def test_a_budget_ends_the_thought(tiny_server):
+def test_a_budget_ends_reasoning(tiny_server):
     choice = {"structured_outputs": {"choice": ["five"]}}
     message = whole(tiny_server, THINK, extra_body={"thinking_token_budget": 4} | choice).message
     assert message.content == "five" and "Two and three make".startswith(message.reasoning_content)

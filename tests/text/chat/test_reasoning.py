@@ -1,4 +1,4 @@
-"""Effort, template variables, continued messages and what the engine is told about a thought."""
+"""Effort, template variables, continued messages and what the engine is told about the reasoning."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from batching.errors import InvalidRequest
 from batching.text.chat import reply_cache
 from batching.text.template import ChatTemplate
 from batching.types.request import ReasoningMarkers
-from tests.support.chat import Script, calling, marked_model, read
+from tests.support.chat import Script, calling, model_with_markers, read
 from tests.support.files import TINY, variant
 from tests.support.server import serve, user
 
@@ -30,7 +30,7 @@ def test_an_effort_becomes_the_nearest_level_that_the_template_knows(scripts, tm
     assert overruled == "1 low False"
 
 
-def test_a_thought_that_the_template_opens_or_closes(scripts):
+def test_reasoning_that_the_template_opens_or_closes(scripts):
     script, off = scripts("qwen3.5"), {"chat_template_kwargs": {"enable_thinking": False}}
     assert read(script.prompt(), "So.\n</think>\n\nYes.") == ("So.", "Yes.", [])
     assert read(script.prompt(**off), "Yes.") == ("", "Yes.", [])
@@ -40,8 +40,8 @@ def test_a_thought_that_the_template_opens_or_closes(scripts):
     assert script.prompt().reasoning is script.prompt(response_format=ANY_JSON, **off).reasoning is None
 
 
-async def test_mistral_s_thought_goes_out_and_comes_back(tmp_path):
-    script = Script(marked_model(tmp_path / "m", ["[THINK]", "[/THINK]"]), "mistral")
+async def test_mistral_s_reasoning_goes_out_and_comes_back(tmp_path):
+    script = Script(model_with_markers(tmp_path / "m", ["[THINK]", "[/THINK]"]), "mistral")
     assert await script.answer("[THINK]So.[/THINK]Yes.") == ("So.", "Yes.", [])
     talk = [*user("Hi"), {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}, *user("More")]
     assert "[/INST][THINK]Hm.[/THINK]No.</s>" in script.text(talk)
@@ -53,7 +53,7 @@ def test_ids_that_mistral_s_templates_accept(scripts):
     assert len(ids) == 2 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
 
 
-def test_a_result_gets_the_name_of_its_call(scripts):
+def test_a_result_gets_the_name_of_its_tool_call(scripts):
     message, first, second = calling(("first", {}), ("second", {}))
     unmarked = [{"role": "tool", "content": each["content"]} for each in (first, second)]
     for results in ([second, first], unmarked):
@@ -96,7 +96,7 @@ def test_abilities(scripts):
     assert plain.replies.chat.abilities(plain.model) == {"tools"} and "think" not in plain.text(reasoning_effort="none")
 
 
-def test_a_format_and_a_forced_call_come_in_harmony_s_channels():
+def test_a_format_and_a_forced_tool_call_come_in_harmony_s_channels():
     tools = [{"function": {"name": "ring", "parameters": {"properties": {"loud": {"const": 1}}, "required": ["loud"]}}}]
     with serve(TINY, template="harmony", max_seq_len=1024) as server:
         budget = {"thinking_token_budget": 3}

@@ -85,7 +85,7 @@ def test_a_format_that_cannot_be_enforced_is_refused(fields, words, tiny_server)
     assert (answer.status_code, error["param"]) == (400, next(iter(fields))) and words in error["message"]
 
 
-def test_a_format_that_the_model_dislikes_does_not_push_it_into_a_thought(tiny_server):
+def test_a_format_that_the_model_dislikes_does_not_push_it_into_reasoning(tiny_server):
     reply = tiny_server.chat(COUNT, n=16, temperature=2, seed=0, max_tokens=8, extra_body={"guided_choice": ["Z"]})
     assert {choice.message.content for choice in reply.choices} == {"Z"}
 

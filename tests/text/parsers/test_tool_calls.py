@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.chat import MARKS, calling, read
+from tests.support.chat import MARKERS, calling, read
 from tests.support.server import user
 
 BUILT_IN = ["chatml", "qwen3.5", "gemma3", "gemma4", "harmony", "llama3", "mistral"]
@@ -65,30 +65,30 @@ def script(request, scripts):
 
 
 def written(script, *calls, **fields):
-    """What the template writes for these calls, from where the model would begin."""
+    """What the template writes for these tool calls, from where the model would begin."""
     history = script.text([*user("Hi"), *calling(*calls, **fields)], tools=TOOLS)
     prompt = script.text(tools=TOOLS).partition("Hi")[2].removesuffix("<|channel>thought\n<channel|>")
     return TURN_END.split(history.partition("Hi")[2].removeprefix(prompt))[0]
 
 
-def after_thought(text):
+def after_reasoning(text):
     return text.rpartition("</think>")[2].lstrip("\n")
 
 
 @pytest.mark.parametrize("call", CALLS, ids=["hard", "like other types", "empty", "no arguments"])
-async def test_a_call_parses_back_and_fits_its_grammar(call, script):
+async def test_a_tool_call_parses_back_and_fits_its_grammar(call, script):
     text = written(script, call)
     assert await script.answer(text, tools=TOOLS, stream=True) == ("", "", [call])
-    assert script.allows(script.prompt(tools=TOOLS, tool_choice="required"), after_thought(text))
+    assert script.allows(script.prompt(tools=TOOLS, tool_choice="required"), after_reasoning(text))
     named = script.prompt(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "wait"}})
-    assert script.allows(named, after_thought(text)) == (call[0] == "wait")
+    assert script.allows(named, after_reasoning(text)) == (call[0] == "wait")
 
 
 def test_the_grammar_refuses_what_the_schema_does(script):
     prompt = script.prompt(tools=TOOLS, tool_choice="required")
     for wrong in ({"count": "many"}, {"mode": "old"}, {"force": 1}, {"lines": [{"is": "x"}]}, {"other": 1}):
-        assert not script.allows(prompt, after_thought(written(script, ("write", wrong | {"text": "x"}))))
-    assert not script.allows(prompt, after_thought(written(script, ("write", {"count": 1}))))
+        assert not script.allows(prompt, after_reasoning(written(script, ("write", wrong | {"text": "x"}))))
+    assert not script.allows(prompt, after_reasoning(written(script, ("write", {"count": 1}))))
 
 
 @settings(max_examples=15)
@@ -101,7 +101,7 @@ def test_any_text_comes_back_for_any_split(text, cuts, script):
     assert read(prompt, pieces) == read(prompt, reply) == ("", "", [call])
 
 
-SCRAPS = [*MARKS, *' \n"\\{}[],:;<', "<function=wait>", "</parameter>", "null", "analysis", "thought", "word " * 25]
+SCRAPS = [*MARKERS, *' \n"\\{}[],:;<', "<function=wait>", "</parameter>", "null", "analysis", "thought", "word " * 25]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ SCRAPS = [*MARKS, *' \n"\\{}[],:;<', "<function=wait>", "</parameter>", "null", 
 def test_a_damaged_reply_reads_the_same_for_any_split(template, fields, scripts):
     script, chance = scripts(template), random.Random(0)
     prompt = script.prompt(**fields)
-    replies = [written(script, *CALLS[first:], reasoning=thought) for first in (0, 2) for thought in ("", "So, é.")]
+    replies = [written(script, *CALLS[first:], reasoning=reasoning) for first in (0, 2) for reasoning in ("", "So, é.")]
     replies += [f'[TOOL_CALLS] [{{"name": "write", "arguments": {json.dumps(HARD)}}}, {{"name": "wait"}}]', ""]
     for _ in range(150):
         reply = chance.choice(replies)
@@ -123,39 +123,39 @@ def test_a_damaged_reply_reads_the_same_for_any_split(template, fields, scripts)
         assert read(prompt, [reply]) == read(prompt, pieces) == read(prompt, reply), reply
 
 
-def test_parallel_calls(script):
+def test_parallel_tool_calls(script):
     history = script.text([*user("Hi"), *calling(*CALLS[1:])], tools=TOOLS)
     assert all(f"result {place}" in history for place in range(3))
     text = written(script, *CALLS[1:])
-    if "wait" not in text:  # Llama 3 and Harmony have one call in a turn
+    if "wait" not in text:  # Llama 3 and Harmony have one tool call in a turn
         assert history.rindex("result 1") < history.rindex("wait") < history.rindex("result 2")
         return
     assert read(script.prompt(tools=TOOLS), text)[2] == CALLS[1:]
     assert read(script.prompt(tools=TOOLS, parallel_tool_calls=False), text)[2] == CALLS[1:2]
     for parallel in (True, False):
         prompt = script.prompt(tools=TOOLS, tool_choice="required", parallel_tool_calls=parallel)
-        assert script.allows(prompt, after_thought(text)) == parallel
+        assert script.allows(prompt, after_reasoning(text)) == parallel
 
 
-def test_long_arguments_flow_and_a_call_that_breaks_off_is_never_lost(script):
+def test_long_arguments_stream_and_a_tool_call_that_breaks_off_is_never_lost(script):
     text = written(script, ("write", {"text": "word " * 60}))
     broken = text[: text.rindex("word")]
     streaming = script.prompt(tools=TOOLS, stream=True)
     assert sum(part.arguments.count("word") for part in streaming.new_parser().feed(broken)) >= 58
-    assert read(streaming, broken) == ("", after_thought(broken) if "</think>" in text else broken, [("write", None)])
+    assert read(streaming, broken) == ("", after_reasoning(broken) if "</think>" in text else broken, [("write", None)])
     prompt = script.prompt(tools=TOOLS)
     for end in range(text.index("write") + 5, text.index("word") + 9):
         _, said, calls = read(prompt, [text[:end]])
-        assert (said.lstrip("\n"), calls) == (after_thought(text[:end]), [])
+        assert (said.lstrip("\n"), calls) == (after_reasoning(text[:end]), [])
 
 
-def test_an_earlier_thought_reaches_a_template_that_has_thinking(script):
+def test_earlier_reasoning_reaches_a_template_that_supports_it(script):
     source = script.replies.chat.template(script.model).source
     for name in ("reasoning_content", "reasoning"):
         text = written(script, CALLS[3], **{name: "I should wait."})
-        thought, _, calls = read(script.prompt(tools=TOOLS), text)
+        reasoning, _, calls = read(script.prompt(tools=TOOLS), text)
         if re.search(r"<think>|<\|channel", source):
-            assert (thought, calls) == ("I should wait.", CALLS[3:])
+            assert (reasoning, calls) == ("I should wait.", CALLS[3:])
         assert ("I should wait." in text) == bool(re.search(r"<think>|<\|channel", source)) or "[THINK]" in source
 
 
@@ -177,7 +177,7 @@ def test_a_format_beside_tools(script):
     prompt = script.prompt(tools=TOOLS, response_format={"type": "json_object"})
     text = script.text(tools=TOOLS)
     answer = ("<|channel|>final<|message|>" if "<|start|>" in text else "") + '{"name": "Ada"}'
-    assert script.allows(prompt, answer) and script.allows(prompt, after_thought(written(script, CALLS[0])))
+    assert script.allows(prompt, answer) and script.allows(prompt, after_reasoning(written(script, CALLS[0])))
     assert not script.allows(prompt, answer.replace("{", "Sure: {"))
     assert read(prompt, "</think>" * text.endswith("<think>\n") + answer) == ("", '{"name": "Ada"}', [])
 
