@@ -6,17 +6,14 @@ miss an edit to a few numbers. Adapters and jobs store fingerprints, so what goe
 
 import hashlib
 import json
-import math
 import os
-import re
 from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
 from batching.checkpoint.gguf.source import GgufSource
+from batching.checkpoint.safetensors.headers import read_header
 from batching.checkpoint.safetensors.source import weight_files
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
@@ -40,11 +37,12 @@ class _Tensor(NamedTuple):
 def fingerprint(path: Path) -> str:
     """Of a folder, or of any file of a GGUF model. It blocks."""
     source = open_source(path)
-    return _fingerprint(source.path, source.stamp)
+    return fingerprint_of_version(source.path, source.stamp)
 
 
 @lru_cache(maxsize=1024)
-def _fingerprint(path: Path, stamp: int) -> str:
+def fingerprint_of_version(path: Path, stamp: int) -> str:
+    """It is computed once for each stamp of the files."""
     digest = hashlib.sha256()
     try:
         with ExitStack() as stack:
@@ -68,33 +66,14 @@ def _tensors(path: Path) -> list[_Tensor]:
             _Tensor(name, each.type_name, each.shape, each.path, each.offset, each.size_bytes)
             for name, each in source.tensors.items()
         ]
-    tensors = [tensor for file in weight_files(path) for tensor in _safetensors_index(file)]
+    tensors = [
+        _Tensor(each.name, each.dtype, each.shape, each.path, each.offset, each.size_bytes)
+        for file in weight_files(path)
+        for each in read_header(file)
+    ]
     if not tensors:
         raise ModelError(f"{path} holds no weights.")
     return tensors
-
-
-def _safetensors_index(path: Path) -> list[_Tensor]:
-    """The format allows no gaps and nothing after the last tensor, so sizes give the offsets."""
-    try:
-        file = safe_open(path, "numpy")
-    except SafetensorError as error:
-        raise ModelError(f"{path} is damaged or incomplete: {error}. Download it again.") from None
-    tensors = []
-    offset = path.stat().st_size
-    for name in reversed(file.offset_keys()):
-        header = file.get_slice(name)
-        dtype, shape = header.get_dtype(), tuple(header.get_shape())
-        size_bytes = math.prod(shape) * _item_bits(dtype) // 8
-        offset -= size_bytes
-        tensors.append(_Tensor(name, dtype, shape, path, offset, size_bytes))
-    return tensors
-
-
-def _item_bits(dtype: str) -> int:
-    """Each type's name but BOOL holds its width, as in BF16 and F8_E4M3."""
-    width = re.search(r"\d+", dtype)
-    return int(width[0]) if width else 8
 
 
 def _open_for_sampling(path: Path) -> BinaryIO:

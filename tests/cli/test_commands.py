@@ -93,6 +93,16 @@ def test_help_does_not_wait_for_torch(script, flag):
     assert "batching.settings" in done.stderr and "torch" not in done.stderr
 
 
+@pytest.mark.parametrize("model", ["tiny-gptq", "gguf/qwen3_5_moe.gguf", "vision/gemma3/model.gguf", "embeddings/bert"])
+def test_registering_a_model_does_not_wait_for_torch(model, tmp_path):
+    flags = "--registry", tmp_path / "r.json", "--no-ollama", "--model-dir", MODELS / model, "m"
+    done = run_script("create_model.py", *flags, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Registered m" in done.stdout
+    assert "batching.settings" in imported
+    assert not imported & {"torch", "transformers", "triton"}
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="the stand-in for nvidia-smi is a shell script")
 @pytest.mark.parametrize(
     ("program", "status", "expected"),

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from batching.atomic import TEMPORARY_SUFFIX
-from batching.registry.fingerprint import _fingerprint, fingerprint
+from batching.registry.fingerprint import fingerprint, fingerprint_of_version
 from batching.registry.store import Entry
 from batching.scheduling.kv_cache.disk_cache import DiskCache
 from tests.support.devices import HarshBackend
@@ -148,7 +148,7 @@ def test_weights_overwritten_with_their_dates_put_back_get_none_of_the_old_pages
         assert cached_tokens(server) == 0
     before, is_small = fingerprint(folder), case == "an edit that samples miss"
     overwrite_in_place(folder / "model.safetensors", negate(MATRIX, slice(3000, 3010) if is_small else slice(None)))
-    _fingerprint.cache_clear()  # as a restart does
+    fingerprint_of_version.cache_clear()  # as a restart does
     assert (fingerprint(folder) == before) == is_small
     for expected in (0, 192):
         with serve(folder, cache_dir=cache) as server:
