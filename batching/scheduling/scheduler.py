@@ -118,8 +118,6 @@ class Scheduler:
         sequence.status = SequenceStatus.PREEMPTED
         self._stop_running(sequence)
 
-    _evict = preempt
-
     def plan(self) -> StepPlan | None:
         """Schedules the next step. Returns None when nothing can run until a step retires or a request arrives."""
         # Only the result of a draft verification tells where the next step starts.

@@ -44,15 +44,6 @@ class SequenceState:
     _page_hashes: list[bytes] = field(default_factory=list)
 
     @property
-    def restorable(self) -> bool:
-        return self.status is SequenceStatus.WAITING_FOR_RESTORE
-
-    @restorable.setter
-    def restorable(self, is_restorable: bool) -> None:
-        if self.status in (SequenceStatus.WAITING, SequenceStatus.WAITING_FOR_RESTORE):
-            self.status = SequenceStatus.WAITING_FOR_RESTORE if is_restorable else SequenceStatus.WAITING
-
-    @property
     def in_flight(self) -> bool:
         return self.planned_tokens > self.computed_tokens
 

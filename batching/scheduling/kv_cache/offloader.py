@@ -52,7 +52,7 @@ class KVOffloader:
 
     def wait_for_restore_if_offloaded(self, sequence: SequenceState) -> None:
         """Keeps a new sequence from being admitted until `restore`, if the store has more of its prefix."""
-        if self.missing(sequence):
+        if self._offloaded_prefix(sequence):
             sequence.status = SequenceStatus.WAITING_FOR_RESTORE
 
     async def restore(self, sequence: SequenceState) -> None:
@@ -61,7 +61,7 @@ class KVOffloader:
         if sequence.status is SequenceStatus.WAITING_FOR_RESTORE:  # it may have been aborted meanwhile
             sequence.status = SequenceStatus.WAITING
 
-    def missing(self, sequence: SequenceState) -> dict[int, list[bytes]]:
+    def _offloaded_prefix(self, sequence: SequenceState) -> dict[int, list[bytes]]:
         """For each kind of cache, the hashes that only the store has, if they let the sequence resume further on."""
         if not self._store.capacity_bytes or not self._runner.slot_bytes:
             return {}
@@ -85,7 +85,7 @@ class KVOffloader:
                 self._store.touch(key)
 
     async def _restore_prefix(self, sequence: SequenceState) -> None:
-        for kind, hashes in self.missing(sequence).items():
+        for kind, hashes in self._offloaded_prefix(sequence).items():
             batch_size = _slots_per_batch(self._runner.slot_bytes[kind])
             for start in range(0, len(hashes), batch_size):
                 if not await self._restore_batch(sequence, kind, hashes[start : start + batch_size]):
