@@ -41,8 +41,7 @@ class ResponsesPart(TaggedRecord):
     def texts_and_images(self, refuse_in: str | None = None) -> list[TextOrImage]:
         """`refuse_in` is as for `placeholder_for`."""
         image_url = self.image_url if self.type == "input_image" else None
-        text = None if image_url is not None else self.text or self.refusal
-        items = read_content_part(self.type, text, image_url, _MEDIA_TYPES)
+        items = read_content_part(self.type, self.text or self.refusal, image_url, _MEDIA_TYPES)
         return items or [placeholder_for(self.type, refuse_in)]
 
 

@@ -66,6 +66,14 @@ def test_the_model_sees_an_image_wherever_it_is(route, body, vision_server, monk
     assert len(requests[0].images) == 1
 
 
+@pytest.mark.parametrize(("route", "field"), [("/v1/chat/completions", "messages"), ("/v1/responses", "input")])
+def test_a_text_in_an_images_part_is_kept(route, field, vision_server, asked):
+    part = {"type": "input_image", "image_url": URL, "text": "A caption."}
+    vision_server.http.post(route, json={field: user([part]), "max_tokens": 1}).raise_for_status()
+    image, text = asked[0].messages[0]["content"]
+    assert (image["type"], text) == ("image", {"type": "text", "text": "A caption."})
+
+
 @pytest.mark.parametrize(
     ("route", "body", "name"),
     [
