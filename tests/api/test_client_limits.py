@@ -333,7 +333,7 @@ def test_tenants_take_turns_image_by_image_and_share_none(keys, tmp_path, monkey
     submit = ThreadPoolExecutor.submit
 
     def counted(self, job, *given):
-        if getattr(job, "__name__", "") == "_process":
+        if getattr(job, "__module__", "") == "batching.vision.loader":
             waiting.release()
         return submit(self, job, *given)
 
@@ -349,11 +349,13 @@ def test_tenants_take_turns_image_by_image_and_share_none(keys, tmp_path, monkey
         anns = [
             pool.submit(lambda first=first: show("ann", *map(picture, range(first, first + 4)))) for first in (0, 4, 8)
         ]
-        assert waiting.acquire(timeout=PATIENCE_S)
-        bobs = pool.submit(show, "bob", picture(0, 24))
-        assert waiting.acquire(timeout=PATIENCE_S)
-        assert server.say("x", max_tokens=1, extra_headers=keys["ann"]) is not None  # text does not wait
-        gate.allow(None)
+        try:
+            assert waiting.acquire(timeout=PATIENCE_S)
+            bobs = pool.submit(show, "bob", picture(0, 24))
+            assert waiting.acquire(timeout=PATIENCE_S)
+            assert server.say("x", max_tokens=1, extra_headers=keys["ann"]) is not None  # text does not wait
+        finally:
+            gate.allow(None)
         assert all(each.result().choices for each in (*anns, bobs))
         assert decoded.index(24) == 1 and len(decoded) == 13
         show("ann", picture(0))
