@@ -104,7 +104,7 @@ class ResidencyLoop:
         match move:
             case CheckFit(key):
                 await self._check_fit(self._queue.models[key])
-                return
+                return  # it moves nothing, and its result is for the next decision
             case Load(key, eviction):
                 await self._load(self._queue.models[key], eviction)
             case Evict(key, target):

@@ -26,7 +26,8 @@ def ask(server):
 
 @pytest.mark.parametrize("case", ["qwen3_5", "gemma4 with layer inputs and shared caches"])
 def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_page_with_a_wide_cache(case, tmp_path):
-    reference = family_model(folder := tmp_path / "model", case)
+    folder = tmp_path / "model"
+    reference = family_model(folder, case)
     expected = reference_logits(reference, PROMPT)[-1].log_softmax(0).topk(5).values.tolist()
     options = {"dtype": "float32", "cache_dir": tmp_path / "cache"}
     with serve(folder, backend=HarshBackend(), **options) as server:

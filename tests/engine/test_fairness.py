@@ -46,7 +46,8 @@ def test_a_background_reply_is_unchanged_by_making_way(backend, threads):
 
 
 def test_a_swap_interrupts_background_replies_and_they_go_on_afterwards(registry, backend, threads):
-    settings = {"clock": (clock := Clock()), "max_loaded_models": 1, "swap_wait": 5, "swap_timeout": 999}
+    clock = Clock()
+    settings = {"clock": clock, "max_loaded_models": 1, "swap_wait": 5, "swap_timeout": 999}
     with serve("a", registry=registry, backend=backend, **settings) as server:
         backend.steps.allow(5)
         first = server.core
@@ -65,7 +66,8 @@ def test_a_swap_interrupts_background_replies_and_they_go_on_afterwards(registry
 
 
 def test_background_work_waits_longer_for_a_busy_models_place(registry, backend, threads):
-    settings = {"clock": (clock := Clock()), "max_loaded_models": 1, "swap_wait": 5}
+    clock = Clock()
+    settings = {"clock": clock, "max_loaded_models": 1, "swap_wait": 5}
     with serve("a", registry=registry, backend=backend, **settings) as server:
         backend.steps.allow(0)
         answers = [threads.submit(letters, server, "a", 30)]

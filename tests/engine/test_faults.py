@@ -100,7 +100,7 @@ def test_steps_and_the_cache_shrink_until_they_fit_and_grow_back_later():
         assert server.scheduler.capacity.context_tokens == 128 and len(backend.loaded) == 1
         skipped_s[0] = 601
         server.complete([5], max_tokens=1)
-        wait_until(lambda: (core := server.core) and core.scheduler.capacity == before)
+        wait_until(lambda: any(core.scheduler.capacity == before for core in server.cores))
         assert server.scheduler.shrinks == 0
 
 
@@ -123,7 +123,8 @@ def test_a_request_that_always_runs_out_of_memory_fails_alone(backend, threads):
 
 @pytest.fixture(scope="module")
 def shared():
-    with serve(TINY, backend=(backend := GatedBackend()), stream_interval=0) as server:
+    backend = GatedBackend()
+    with serve(TINY, backend=backend, stream_interval=0) as server:
         yield server, backend
 
 
@@ -208,9 +209,11 @@ def test_a_damaged_checkpoint_is_named_and_other_models_still_serve(tmp_path, ba
         "tokenizer/tokenizer.json": partial(cut, size=500),
         "gguf/model.gguf": lambda path: path.write_bytes((MODELS / "gguf" / "llama.gguf").read_bytes()[:-500]),
     }
-    register(registry := tmp_path / "registry.json", "sound", Entry(model_dir=TINY))
+    registry = tmp_path / "registry.json"
+    register(registry, "sound", Entry(model_dir=TINY))
     for file, harm in harms.items():
-        folder = variant((path := tmp_path / file).parent)
+        path = tmp_path / file
+        folder = variant(path.parent)
         harm(path)
         register(registry, folder.name, Entry(model_dir=path if path.suffix == ".gguf" else folder))
     with serve("sound", registry=registry, backend=backend) as server:

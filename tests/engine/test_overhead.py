@@ -25,7 +25,8 @@ def lines_a_step(clients=16, pages=200, earlier_steps=100):
     def step():
         nonlocal sent
         while len(scheduler.waiting) + len(scheduler.running) < clients:
-            scheduler.add(request([sent := sent + 1] * 40, 20 + sent % 5))
+            sent += 1
+            scheduler.add(request([sent] * 40, 20 + sent % 5))
         work = scheduler.plan().work
         scheduler.retire(StepResult(tuple((7,) * each.samples for each in work), {}, 0.01))
 

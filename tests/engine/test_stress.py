@@ -57,10 +57,8 @@ async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(cas
     engine = Engine(catalog, backend, ServerSettings(cache_dir=tmp_path, stream_interval=0, **settings))
 
     async def ask(name, prompt, count, leaves=False):
-        request, tokens = (
-            Request(await engine.describe(name), prompt, Sampling(temperature=0), 0, count, frozenset(), 0),
-            [],
-        )
+        request = Request(await engine.describe(name), prompt, Sampling(temperature=0), 0, count, frozenset(), 0)
+        tokens = []
         async with aclosing(engine.generate(request)) as deltas:
             async for delta in deltas:
                 if delta.tokens and not tokens:
@@ -84,7 +82,8 @@ async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(cas
             elif tasks:
                 rng.choice(tasks[-5:]).cancel()
             await asyncio.sleep(rng.choice([0, 0, 0.001, 0.01]))
-            if len(pending := [task for task in tasks if not task.done()]) > 5:
+            pending = [task for task in tasks if not task.done()]
+            if len(pending) > 5:
                 await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             grants = engine.model_manager.grants()
             assert not gpu_mib or grants.total() - grants["asleep"] <= backend.total_bytes

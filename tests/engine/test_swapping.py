@@ -36,7 +36,8 @@ def test_200_alternating_requests_get_their_own_model_within_two_swaps(registry,
 
 
 def test_a_steady_stream_is_admitted_until_swap_wait_and_then_makes_way(registry, backend, threads):
-    settings = {"clock": (clock := Clock()), "max_loaded_models": 1, "max_batch_size": 2, "swap_wait": 5}
+    clock = Clock()
+    settings = {"clock": clock, "max_loaded_models": 1, "max_batch_size": 2, "swap_wait": 5}
     with serve("a", registry=registry, backend=backend, **settings) as server:
         backend.steps.allow(0)
         answers = [threads.submit(letters, server, "a", 30)]
@@ -164,7 +165,8 @@ def test_on_a_gpu_a_pool_shrinks_to_admit_a_model_and_grows_when_it_has_left(reg
 def test_on_a_gpu_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothing(tmp_path):
     for name, source in (("a", TINY), ("b", MODELS / "tiny-gptq")):
         register(tmp_path / "registry.json", name, Entry(model_dir=variant(tmp_path / name, source)))
-    backend = GatedBackend(gpu := SmallGPU(WEIGHTS_MIB + CONTEXT_MIB + 1))
+    gpu = SmallGPU(WEIGHTS_MIB + CONTEXT_MIB + 1)
+    backend = GatedBackend(gpu)
     with serve("a", registry=tmp_path / "registry.json", backend=backend, kernels="torch", **ON_A_GPU) as server:
         [first] = server.engine.model_manager.loaded_models.values()
         pinned = []
@@ -176,7 +178,8 @@ def test_on_a_gpu_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothi
 
 
 def test_free_memory_is_measured_at_each_wake(registry, caplog):
-    with serve("a", registry=registry, backend=GatedBackend(gpu := SmallGPU(8)), **ON_A_GPU) as server:
+    gpu = SmallGPU(8)
+    with serve("a", registry=registry, backend=GatedBackend(gpu), **ON_A_GPU) as server:
         server.http.post("/sleep")
         gpu.taken_bytes = 7 << 20
         with pytest.raises(openai.InternalServerError, match="Not enough memory"):
@@ -274,7 +277,8 @@ def test_closing_one_model_drops_the_graphs_of_all():
 
 
 def test_a_step_that_never_ends_is_reported_as_stuck(backend, threads):
-    with serve(TINY, backend=backend, clock=(clock := Clock())) as server:
+    clock = Clock()
+    with serve(TINY, backend=backend, clock=clock) as server:
         clock.now = 5000
         backend.steps.allow(0)
         answer = threads.submit(server.say, COUNT)

@@ -182,7 +182,9 @@ def test_it_asks_for_the_key_and_again_when_that_is_revoked(page, start, tmp_pat
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
 
-    key, addresses = add_tenant(file := tmp_path / "keys.json", "ann"), []
+    file = tmp_path / "keys.json"
+    key = add_tenant(file, "ann")
+    addresses = []
     page.on("websocket", lambda socket: addresses.append(socket.url))
     server = start(TINY, key_file=file, api_key=ADMIN_KEY, temperature=0)
     page.goto(server.url)

@@ -85,7 +85,8 @@ async def test_history_is_kept_without_a_listener_and_bounded_and_outlives_a_fai
         return IDLE
 
     async def activity():
-        if (count := next(waiting, None)) is None:
+        count = next(waiting, None)
+        if count is None:
             enough.set()
             await asyncio.Event().wait()
         if count == 17:

@@ -12,6 +12,8 @@ from batching.types.step import Admission, ScheduledTokens, StepPlan
 
 
 class InlineContext:
+    """An InlineContext is a `LoadContext` that runs the device's jobs on the calling thread."""
+
     def on_device(self, job):
         return job()
 
@@ -27,7 +29,8 @@ def load(folder, backend=None, **settings):
     backend = backend or TorchBackend(Device())
     with torch.no_grad():
         backend.enter_thread()
-        handle = backend.open(model := describe(folder, **settings), backend.free_bytes({}))
+        model = describe(folder, **settings)
+        handle = backend.open(model, backend.free_bytes({}))
         handle.load(InlineContext())
         return handle.start(size_cache(model, handle.costs, backend.defaults, Ledger("", backend.free_bytes({}))))
 

@@ -10,6 +10,8 @@ from tests.support.server import PATIENCE_S
 
 
 class Gate:
+    """A Gate holds the threads that enter it until the test lets them through."""
+
     def __init__(self):
         self.passed = self.held = 0
         self._limit = None
@@ -31,6 +33,8 @@ class Gate:
 
 
 class GatedBackend(TorchBackend):
+    """A GatedBackend puts a gate before each load and each step, and records them."""
+
     def __init__(self, device=None):
         super().__init__(device or Device())
         self.steps, self.loads = Gate(), Gate()

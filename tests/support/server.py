@@ -36,6 +36,8 @@ def user(text):
 
 
 class Client:
+    """A Client talks to a server over HTTP, and can look into the engine of one that runs in this process."""
+
     def __init__(self, url, model, engine=None):
         self.url, self.model, self.engine = url, model, engine
         self.http = httpx.Client(base_url=url, timeout=PATIENCE_S, trust_env=False, limits=httpx.Limits())
@@ -52,9 +54,13 @@ class Client:
         return any(each.state is ModelState.DRAINING for each in managed_models)
 
     @property
+    def cores(self):
+        return list(self.engine.model_manager.cores.values())
+
+    @property
     def core(self):
         """The model that came last, if any is loaded."""
-        return next(reversed(self.engine.model_manager.cores.values()), None)
+        return next(reversed(self.cores), None)
 
     @property
     def scheduler(self):

@@ -27,9 +27,11 @@ def listen(server, **options):
 def message_where(server, condition):
     deadline = time.monotonic() + PATIENCE_S
     with listen(server, max_queue=None) as socket:
-        while not condition(message := json.loads(socket.recv(PATIENCE_S))):
+        while True:
+            message = json.loads(socket.recv(PATIENCE_S))
+            if condition(message):
+                return message
             assert time.monotonic() < deadline, message
-        return message
 
 
 def records(server, count):

@@ -4,6 +4,8 @@ import asyncio
 
 
 class Clock:
+    """A Clock moves only when a test sets `now`."""
+
     now = 0
 
     def __call__(self):
