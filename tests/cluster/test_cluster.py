@@ -107,6 +107,8 @@ def models_change_without_a_restart(cluster, ann, bob, ops):
     wait_until(lambda: ops.metric("model_state", model="new", state="loaded") == [1])
     assert cluster.log.count("new: a context of") == 1  # all went to one replica
     assert (cluster.running("api"), sorted(cluster.running("engine"))) == processes
+    assert ops.http.post("/load", json={"model": "tiny"}).status_code == 200
+    wait_until(lambda: ops.metric("model_state", model="tiny", state="loaded") == [1])
 
 
 def a_killed_replica_fails_its_streams(cluster, ann, bob, ops):
