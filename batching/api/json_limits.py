@@ -57,7 +57,10 @@ class _StringBlanker(json.JSONDecoder):
         while position < len(text):
             slice_end = position + SLICE_CHARACTERS
             between_strings = []
-            while (quote := text.find('"', position, slice_end)) >= 0:
+            while True:
+                quote = text.find('"', position, slice_end)
+                if quote < 0:
+                    break
                 between_strings.append(text[position:quote])
                 try:
                     _, position = scanstring(text, quote + 1)
