@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 from batching.checkpoint.source import open_source
 from batching.layers.projections import projections
 from batching.layers.specs import DecoderConfig
-from batching.models import read_config
+from batching.models import read_decoder_config
 from batching.registry.adapters import CONFIG, TENSORS
 from batching.registry.store import Entry, editing
 from benchmarks.load import Workload, connect
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="in each prompt, and in each reply")
     parser.add_argument("--repeats", type=int, default=2, help="measurements to take the median of")
     arguments, flags = parser.parse_known_args()
-    config = read_config(open_source(arguments.folder).config)
+    config = read_decoder_config(open_source(arguments.folder).config)
     if not config:
         parser.error("adapters need a model of a native family")
     with tempfile.TemporaryDirectory() as home:
@@ -77,7 +77,7 @@ def main() -> None:
                 ready = re.match(r"Ready at (\S+)", server.stdout.readline())
                 if not ready:
                     sys.exit("error: the server did not start")
-                asyncio.run(measure(ready[1], config.vocabulary, arguments))
+                asyncio.run(measure(ready[1], config.vocab_size, arguments))
             finally:
                 server.kill()
                 sys.stderr.writelines(line for line in log.read_text().splitlines(True) if " INFO " not in line)

@@ -22,7 +22,7 @@ from huggingface_hub import snapshot_download
 
 from batching.checkpoint.source import open_source
 from batching.memory.costs import decoder_costs
-from batching.models import read_config
+from batching.models import read_decoder_config
 from benchmarks.load import Workload, connect
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,7 +84,10 @@ def gguf_file(llama_cpp: Path, model: str, mix: str) -> Path:
 
 def step_bytes(file: Path, clients: int) -> int:
     source, context = open_source(file), 3 * TOKENS // 2
-    return source.weight_bytes + clients * context * decoder_costs(read_config(source.config), 4, context).cached_token
+    return (
+        source.weight_bytes
+        + clients * context * decoder_costs(read_decoder_config(source.config), 4, context).cached_token
+    )
 
 
 @dataclass(frozen=True)

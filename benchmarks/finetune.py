@@ -45,7 +45,7 @@ def summary(gaps: list[float]) -> str:
 
 def main(model: str, device: str | None, limit: float, steps: int, tokens: int, batch_size: int) -> None:
     opened = open_device(device, limit)
-    backend, on_gpu = TorchBackend(opened), opened.tuned
+    backend, on_gpu = TorchBackend(opened), opened.is_gpu
     with (
         tempfile.TemporaryDirectory() as home,
         serve(

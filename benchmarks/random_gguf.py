@@ -125,8 +125,8 @@ def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_eos_token_id(1)
 
 
-def write(path: Path, shape: Shape, hollow: bool = False) -> None:
-    """A hollow file has zeros for weights, which take no room on the disk."""
+def write(path: Path, shape: Shape, sparse: bool = False) -> None:
+    """A sparse file has zeros for weights, which take no room on the disk."""
     architecture = "qwen35moe" if shape.experts else "qwen35" if shape.value_heads else "llama"
     writer, listed = gguf.GGUFWriter(path, architecture), []
     describe(writer, shape)
@@ -143,8 +143,8 @@ def write(path: Path, shape: Shape, hollow: bool = False) -> None:
     with path.open("r+b") as file:
         file.seek(0, os.SEEK_END)
         for dimensions, kind, size_bytes in listed:
-            file.seek(-file.tell() % writer.data_alignment + (size_bytes if hollow else 0), os.SEEK_CUR)
-            if not hollow:
+            file.seek(-file.tell() % writer.data_alignment + (size_bytes if sparse else 0), os.SEEK_CUR)
+            if not sparse:
                 file.write(contents(dimensions, kind, size_bytes, dice).data)
         file.truncate()
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from batching.report.checks import Checks, NotRun, Setup, Wrong
+from batching.report.checks import CheckFailed, Checks, CheckSkipped, Setup
 from benchmarks import targets
 from benchmarks.load import Workload, connect
 
@@ -60,7 +60,7 @@ def written(setup: Setup, name: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{name}.partial")  # this process may be ended at any moment
     if not setup.is_rehearsal and shutil.disk_usage(path.parent).free < FILE_BYTES:
-        raise NotRun(f"{path.parent} has no room for a model of {FILE_BYTES >> 30} GiB")
+        raise CheckSkipped(f"{path.parent} has no room for a model of {FILE_BYTES >> 30} GiB")
     sizes = SMALL if setup.is_rehearsal else {}
     if name == GPTQ:
         random_model.write(draft, random_model.Shape(**sizes), "gptq")
@@ -75,7 +75,7 @@ def compile_kernels(setup: Setup, name: str) -> str:
     from batching.report.direct import DirectModel
 
     path = written(setup, name)
-    if setup.device.tuned:
+    if setup.device.is_gpu:
         setup.device.release_memory()
         # Every launch shape is compiled only where there is a folder for the choice, which is then thrown away.
         setup.device.cache_folder = setup.scratch / uuid.uuid4().hex
@@ -102,7 +102,7 @@ class Rows:
 
     async def _started(self) -> targets.Benchmark:
         if self._failure:
-            raise NotRun("the server did not start")
+            raise CheckSkipped("the server did not start")
         if self._bench is None:
             setup = self._setup
             sizes = {"rounds": 1, "repeats": 1} | (SMALL_WORKLOAD if setup.is_rehearsal else {})
@@ -124,18 +124,18 @@ class Rows:
         try:
             row = await bench.row("ours", measure, None, load, unit)
         except Exception as error:
-            raise Wrong("\n".join([f"{type(error).__name__}: {error}", *bench.log_lines[-20:]])) from None
+            raise CheckFailed("\n".join([f"{type(error).__name__}: {error}", *bench.log_lines[-20:]])) from None
         text = f"{row.value:,.0f} {unit}"
         if row.limit:
             text += f", {row.value / row.limit:.0%} of the bandwidth limit"
         text += f", {row.counts.get('graph', 0):.0f} graph replays, {row.counts.get('eager', 0):.0f} eager launches"
         if row.counts["fallbacks"]:
-            raise Wrong("\n".join([text, *(line for line in bench.log_lines if "SLOW PATH" in line)]))
+            raise CheckFailed("\n".join([text, *(line for line in bench.log_lines if "SLOW PATH" in line)]))
         if self._peer_url:
             try:
                 peer_value = await measure(await bench.peer(self._peer_url))
             except Exception as error:
                 # Only its type, since its text may quote the peer's address and replies.
-                raise NotRun(f"{text}; the peer could not be measured ({type(error).__name__})") from None
+                raise CheckSkipped(f"{text}; the peer could not be measured ({type(error).__name__})") from None
             text += f"; {row.value / peer_value:.2f}× the peer's {peer_value:,.0f}"
         return text

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from batching.report.checks import NotRun, Setup, Wrong
+from batching.report.checks import CheckFailed, CheckSkipped, Setup
 from batching.report.direct import DirectModel
 from batching.runtime.device import open_device
 
@@ -37,7 +37,7 @@ class StepProfiler:
 
     def profile(self, sequences: int) -> str:
         model, on_gpu = self._model, not self._setup.is_rehearsal
-        prompts = [random.choices(range(model.info.vocabulary), k=self._context) for _ in range(sequences)]
+        prompts = [random.choices(range(model.info.vocab_size), k=self._context) for _ in range(sequences)]
         steps = (
             result
             for plan, result in model.generate(prompts, 128)
@@ -47,7 +47,7 @@ class StepProfiler:
         with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
             profiled = list(islice(steps, MEASURED_STEPS))
         if len(profiled) < MEASURED_STEPS:
-            raise Wrong(f"the {sequences} sequences did not decode together")
+            raise CheckFailed(f"the {sequences} sequences did not decode together")
 
         step_ms = 1000 * statistics.median(result.elapsed_s for result in timed)
         calls, micros = Counter(), Counter()
@@ -57,7 +57,7 @@ class StepProfiler:
                 calls[event.name] += 1 / MEASURED_STEPS
                 micros[event.name] += event.time_range.elapsed_us() / MEASURED_STEPS
         if not calls:
-            raise NotRun(f"it takes {step_ms:.2f} ms, but the profiler saw no kernel. Is CUPTI allowed here?")
+            raise CheckSkipped(f"it takes {step_ms:.2f} ms, but the profiler saw no kernel. Is CUPTI allowed here?")
         lines = [
             f"{step_ms:.2f} ms after {self._context} tokens; "
             f"{calls.total():.0f} launches take {micros.total() / 1000:.2f} ms under the profiler",

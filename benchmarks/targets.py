@@ -21,10 +21,10 @@ import aiohttp
 
 from batching.checkpoint.source import open_source
 from batching.memory.costs import decoder_costs
-from batching.memory.inventory import take_inventory
-from batching.memory.layouts import Layout
+from batching.memory.kernel_layouts import KernelLayout
+from batching.memory.weight_inventory import take_inventory
 from batching.memory.weights import weight_bytes
-from batching.models import read_config
+from batching.models import read_decoder_config
 from batching.settings import Loading
 from benchmarks import cpu, overhead
 from benchmarks.load import Workload, connect
@@ -159,11 +159,11 @@ class Benchmark:
 
     def _limit(self, sequences: int, context: int) -> float:
         source = open_source(self._model)
-        config = read_config(source.config)
+        config = read_decoder_config(source.config)
         costs = decoder_costs(config, 2, context)
         # As they are stored, and without the embeddings, of which a step reads only a few rows.
         inventory = take_inventory(source, config, Loading())
-        weights = weight_bytes(config, inventory, Layout("torch", 2, on_gpu=True), tables_on_host=True)
+        weights = weight_bytes(config, inventory, KernelLayout("torch", 2, on_gpu=True), embeddings_on_host=True)
         return sequences * self._bytes_per_s / (weights + sequences * (context * costs.cached_token + 2 * costs.state))
 
 

@@ -24,7 +24,7 @@ function setRunning(controller) {
   log.setAttribute("aria-busy", Boolean(running));
 }
 
-async function stream(body, thought, reply) {
+async function stream(body, reasoningBox, reply) {
   const response = await post("v1/chat/completions", { ...body, stream: true }, running.signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = "", read; !(read = await reader.read()).done; ) {
@@ -35,7 +35,7 @@ async function stream(body, thought, reply) {
       const { error, choices } = JSON.parse(frame.slice("data: ".length));
       if (error) throw new Error(error.message);
       const { reasoning_content: reasoning, content } = choices[0].delta;
-      if (reasoning) thought.append(reasoning);
+      if (reasoning) reasoningBox.append(reasoning);
       if (content) reply.append(content);
     }
     if (following) log.scrollTop = log.scrollHeight;
@@ -47,11 +47,11 @@ $("#chat form").addEventListener("submit", async (event) => {
   if (running) return;
   const [earlier, asked] = [messages, { role: "user", content: input.value }];
   add("user", asked.content);
-  const [thought, reply] = [add("thought", ""), add("assistant", "")];
+  const [reasoningBox, reply] = [add("reasoning", ""), add("assistant", "")];
   input.value = "";
   setRunning(new AbortController());
   try {
-    await stream({ model: select.selectedOptions[0]?.dataset.key, messages: [...earlier, asked] }, thought, reply);
+    await stream({ model: select.selectedOptions[0]?.dataset.key, messages: [...earlier, asked] }, reasoningBox, reply);
   } catch (error) {
     if (!running.signal.aborted) add("error", error.message);
   }

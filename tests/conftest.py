@@ -102,22 +102,26 @@ def default_grad_mode():
 def short_warmup(triton, monkeypatch):
     """The interpreter takes a quarter of a second for each tile of weights."""
     from batching.ops.triton.grouped_matmul import Tile
-    from batching.runtime import warmup
+    from batching.runtime import kernel_warmup
     from batching.types.memory import Capacity
 
     if not torch.cuda.is_available():
-        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_TOKENS", (2,))
-        monkeypatch.setattr("batching.ops.triton.grouped_matmul._TILES", {Tile(16, 128, 1): ()})
-        monkeypatch.setattr("batching.ops.matmul.choice._PROBED_SLOTS", ())
-        monkeypatch.setattr(warmup, "_CAPACITY", Capacity(16, 8, 3, 4))
-        monkeypatch.setattr(warmup, "_REQUESTS", [(2, sampling) for _, sampling in warmup._REQUESTS[1:2]])
+        monkeypatch.setattr("batching.ops.matmul.choice.PROBED_TOKENS", (2,))
+        monkeypatch.setattr("batching.ops.triton.grouped_matmul.TILES", {Tile(16, 128, 1): ()})
+        monkeypatch.setattr("batching.ops.matmul.choice.PROBED_SLOTS", ())
+        monkeypatch.setattr(kernel_warmup, "WARMUP_CAPACITY", Capacity(16, 8, 3, 4))
+        monkeypatch.setattr(
+            kernel_warmup, "WARMUP_REQUESTS", [(2, sampling) for _, sampling in kernel_warmup.WARMUP_REQUESTS[1:2]]
+        )
 
 
 @pytest.fixture
 def eager_drafts(monkeypatch):
-    monkeypatch.setattr("batching.scheduling.speculative.Drafter.observe", lambda *_: None)  # it goes by timings
-    monkeypatch.setattr("batching.scheduling.speculative._STALL_COST", 0)
-    monkeypatch.setattr("batching.scheduling.speculative._SEARCH_EVERY_TOKENS", 1)
+    monkeypatch.setattr(
+        "batching.scheduling.speculative.SpeculativeDecodingPolicy.observe", lambda *_: None
+    )  # it goes by timings
+    monkeypatch.setattr("batching.scheduling.speculative.STALL_COST", 0)
+    monkeypatch.setattr("batching.scheduling.speculative.SEARCH_EVERY_TOKENS", 1)
 
 
 @pytest.fixture

@@ -24,15 +24,15 @@ from batching.api.openai_responses.routes import responses_routes
 from batching.api.status_routes import status_routes
 from batching.api.token_routes import token_routes
 from batching.errors import BatchingError
-from batching.finetune.jobs import Jobs
+from batching.finetune.jobs import JobManager
 from batching.metrics.status_feed import JobsProgress
 from batching.settings import ServerSettings
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 
 
 def create_app(
     engine: ServingEngine,
-    replies: Replies,
+    replies: ReplyGenerator,
     tuning: APIRouter,
     progress: JobsProgress,
     ready: asyncio.Event,
@@ -48,7 +48,7 @@ def create_app(
         token_routes(engine, replies),
         tuning,
         control_routes(engine),
-        status_routes(engine, replies.requests, ready, progress, keyring),
+        status_routes(engine, replies.request_log, ready, progress, keyring),
     )
 
     # From the inside out. CORS lies around the keys, since a preflight has none and a page must be able to read a 401.
@@ -66,7 +66,7 @@ def create_app(
     return app
 
 
-def tuning_routes(jobs: Jobs) -> APIRouter:
+def tuning_routes(jobs: JobManager) -> APIRouter:
     """/v1/files and /v1/fine_tuning/jobs, which a cluster serves from its trainer."""
     router = APIRouter()
     router.include_router(file_routes(jobs))

@@ -21,7 +21,7 @@ _PUBLIC_PATHS = re.compile(r"/|/health|/static/.*")
 _ANONYMOUS = Caller("(no key)", is_admin=False, models=frozenset())
 _KEY_SUBPROTOCOL = "bearer."  # a browser can give a websocket no header but its subprotocols
 _NO_KEY = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
-NOT_OPEN = (
+KEY_REQUIRED_BEYOND_LOOPBACK = (
     "Without a key, everyone who reaches this address would be an admin. Set BATCHING_API_KEY, or give --key-file. "
     "To let everyone in, give --no-auth."
 )
@@ -100,7 +100,7 @@ def refuse_other_sites(app: ASGIApp, settings: ServerSettings, on_loopback: bool
     def reason_to_refuse(scope: Scope) -> str | None:
         # Under Ray, only a request tells where the server listens.
         if not settings.no_auth and scope.get("server") and not is_loopback(scope["server"][0]):
-            return NOT_OPEN
+            return KEY_REQUIRED_BEYOND_LOOPBACK
         headers = Headers(scope=scope)
         host = headers.get("host", "localhost").lower()
         name = _host_name(host)

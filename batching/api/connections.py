@@ -17,7 +17,7 @@ _FILES_PER_CONNECTION = 2  # its request may fetch an image, or store an upload
 _MIN_TIMEOUT_S = 1.0
 
 
-def most_connections(wanted: int, may_raise_limit: bool) -> int:
+def allowed_connections(wanted: int, may_raise_limit: bool) -> int:
     """As many of the wanted connections as the limit on open files allows."""
     if sys.platform == "win32":
         return wanted

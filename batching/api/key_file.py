@@ -43,7 +43,7 @@ class _KeyFile(Record, extra="forbid"):
     tenants: dict[Annotated[str, Field(pattern=NAME_PATTERN)], Tenant]
 
 
-def hashed(key: str) -> str:
+def hash_key(key: str) -> str:
     """Stored keys are 256 random bits, so a salt or a slow hash would add nothing."""
     return hashlib.sha256(key.encode()).hexdigest()
 
@@ -80,7 +80,7 @@ class Keyring:
     """A Keyring holds the keys that a server accepts now, and follows the key file as that changes."""
 
     def __init__(self, settings: ServerSettings) -> None:
-        self._admins = {hashed(key): Caller() for key in _admin_keys(settings)}
+        self._admins = {hash_key(key): Caller() for key in _admin_keys(settings)}
         self.is_in_use = uses_keys(settings)
         if self.is_in_use and settings.no_auth:
             raise BatchingError(f"--no-auth cannot go with --api-key, --key-file or {KEY_VARIABLE}. Leave one out.")
@@ -91,7 +91,7 @@ class Keyring:
 
     def find_caller(self, key: str) -> Caller | None:
         self._follow_file()
-        key_hash = hashed(key)
+        key_hash = hash_key(key)
         return self._admins.get(key_hash) or self._tenants.get(key_hash)
 
     def is_file_broken(self) -> bool:

@@ -12,10 +12,10 @@ from starlette.staticfiles import StaticFiles
 from batching.api.engine_protocol import ServingEngine
 from batching.api.json_io import json_response
 from batching.api.key_file import Keyring
-from batching.api.responses import run_until_disconnect
+from batching.api.streaming import run_until_disconnect
 from batching.metrics.prometheus import Metrics
 from batching.metrics.request_log import RequestLog
-from batching.metrics.status_feed import Feed, JobsProgress, health
+from batching.metrics.status_feed import JobsProgress, StatusFeed, health
 from batching.registry.paths import STATIC
 from batching.types.caller import current_caller
 
@@ -26,7 +26,7 @@ _PAGE_HEADERS = {"cache-control": "no-cache", "content-security-policy": "defaul
 def status_routes(
     engine: ServingEngine, requests: RequestLog, ready: asyncio.Event, jobs: JobsProgress, keyring: Keyring
 ) -> APIRouter:
-    feed = Feed(engine.status, engine.activity, requests, ready, jobs)
+    feed = StatusFeed(engine.status, engine.activity, requests, ready, jobs)
     static_files = StaticFiles(directory=STATIC)
     metrics = Metrics()
     requests.readers.append(metrics.count)

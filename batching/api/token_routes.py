@@ -7,13 +7,13 @@ from pydantic import ConfigDict, Field, StrictInt, ValidationError
 
 from batching.api.engine_protocol import ServingEngine
 from batching.api.json_io import Json, json_response
-from batching.api.openai.chat import ChatBody
+from batching.api.openai.chat import ChatCompletionRequest
 from batching.api.openai.routes import default_model_name
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.settings import Record, explain_all
-from batching.text.replies import Replies
-from batching.text.requests import check_ids
+from batching.text.input_processor import check_token_ids
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Conversation
 from batching.types.model import ModelInfo
 
@@ -60,36 +60,36 @@ class TokenCheckRequest(Record):
     prompts: list[TokenCheckPrompt]
 
 
-def token_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def token_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter(tags=["Tokens"])
 
     async def find_model(name: str | None) -> ModelInfo:
         name = name or await default_model_name(engine)
-        return await replies.in_time(engine.describe(name))
+        return await replies.with_timeout(engine.describe(name))
 
     # These four block, so the routes run them on worker threads.
 
     def encode(model: ModelInfo, text: str, add_bos: bool) -> tuple[int, ...]:
         replies.limits.check("max_counted_size", len(text), "characters to count")
-        tokenizer = replies.tokenizer(model.weights)
+        tokenizer = replies.tokenizer_for(model.weights)
         tokens = tokenizer.encode(text)
-        return tokenizer.opened(tokens) if add_bos else tokens
+        return tokenizer.with_bos(tokens) if add_bos else tokens
 
     def decode(model: ModelInfo, body: DecodeRequest) -> str:
-        check_ids(body.tokens, model, "tokens")
-        backend = replies.tokenizer(model.weights).backend
+        check_token_ids(body.tokens, model, "tokens")
+        backend = replies.tokenizer_for(model.weights).backend
         skip_special_tokens = not body.decode_special_tokens
         [text] = backend.decode_batch([body.tokens], skip_special_tokens)  # the batch call releases the GIL
         return str(text)
 
     def token_strings(model: ModelInfo, tokens: tuple[int, ...]) -> list[str | None]:
-        backend = replies.tokenizer(model.weights).backend
+        backend = replies.tokenizer_for(model.weights).backend
         return list(map(backend.id_to_token, tokens))
 
     def tokenizer_config(model: ModelInfo) -> Json:
         source = open_source(model.weights.path)
         config = {name: value for name, value in source.tokenizer_config.items() if name != "added_tokens_decoder"}
-        special_tokens = replies.tokenizer(model.weights).named_tokens
+        special_tokens = replies.tokenizer_for(model.weights).named_tokens
         return {"eos_token": None, **config, **special_tokens, "chat_template": source.chat_templates.get("default")}
 
     @router.post("/tokenize")
@@ -148,7 +148,7 @@ def token_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
 
 def _parse_chat_fields(fields: Json) -> Conversation:
     try:
-        return ChatBody.model_validate(fields).translate()
+        return ChatCompletionRequest.model_validate(fields).translate()
     except ValidationError as error:
         location = error.errors()[0]["loc"]
         raise InvalidRequest(explain_all(error), str(location[0]) if location else None) from None

@@ -64,7 +64,7 @@ class GenerationConfig:
     unsupported: tuple[str, ...]  # the keys that are stated and not applied
 
 
-def read_generation(source: Source, vocabulary: int) -> GenerationConfig:
+def read_generation_config(source: Source, vocabulary: int) -> GenerationConfig:
     config = source.config
     stated = source.generation_config
     text_config: dict[str, Any] = config.get("text_config") or {}

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 
 from batching.checkpoint.gguf.files import models_among
 from batching.checkpoint.gguf.source import GgufSource
-from batching.checkpoint.safetensors.source import FolderSource, weight_files
+from batching.checkpoint.safetensors.source import SafetensorsSource, weight_files
 from batching.errors import ModelError
 from batching.files import list_folder
 from batching.types.model import ModelKey
@@ -55,12 +55,12 @@ def open_source(path: Path) -> Source:
     try:
         if not path.is_dir():
             is_gguf = path.exists() or path.suffix == ".gguf"
-            return GgufSource(path) if is_gguf else FolderSource(path)
+            return GgufSource(path) if is_gguf else SafetensorsSource(path)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
     if weight_files(path):
-        return FolderSource(path)
+        return SafetensorsSource(path)
     gguf_models = models_among(file.name for file in list_folder(path))
     if len(gguf_models) > 1:
         raise ModelError(f"{path} holds several GGUF models. Name one of them: {', '.join(gguf_models)}.")
-    return GgufSource(path / gguf_models[0]) if gguf_models else FolderSource(path)
+    return GgufSource(path / gguf_models[0]) if gguf_models else SafetensorsSource(path)

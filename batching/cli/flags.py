@@ -13,7 +13,7 @@ from batching import __version__
 from batching.registry.adapters import locate_adapter
 from batching.registry.paths import default_registry, expand
 from batching.settings import ModelSettings, Record, explain
-from batching.text.template import locate
+from batching.text.template import resolve_template_choice
 
 R = TypeVar("R", bound=Record)
 
@@ -79,7 +79,7 @@ def read_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace, d
 
 def read_model_flags(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> ModelSettings:
     if arguments.template:
-        arguments.template = locate(arguments.template)
+        arguments.template = resolve_template_choice(arguments.template)
     if arguments.lora:
         arguments.lora = locate_adapter(arguments.lora)
     return read_flags(parser, arguments, ModelSettings)

@@ -5,7 +5,7 @@ import re
 import secrets
 import sys
 
-from batching.api.key_file import NAME_PATTERN, Tenant, editing_tenants, hashed, read_tenants
+from batching.api.key_file import NAME_PATTERN, Tenant, editing_tenants, hash_key, read_tenants
 from batching.cli.flags import fail
 from batching.errors import BatchingError
 from batching.registry.paths import expand
@@ -36,7 +36,7 @@ def _add(given: argparse.Namespace) -> None:
     with editing_tenants(given.file) as tenants:
         if given.name in tenants:
             raise BatchingError(f"{given.name} has a key already. For a new one, remove the tenant and add it again.")
-        tenants[given.name] = Tenant(sha256=hashed(key), admin=given.admin, models=models)
+        tenants[given.name] = Tenant(sha256=hash_key(key), admin=given.admin, models=models)
     print(f"The key of {given.name}, which cannot be shown again:", file=sys.stderr)
     print(key)
 

@@ -12,9 +12,9 @@ from batching.cli.fit import describe_fit
 from batching.errors import ModelError, RegistryError, UnknownModel
 from batching.registry import hub, s3
 from batching.registry.downloads import Check, Downloads
+from batching.registry.entry_index import EntryIndex
 from batching.registry.fingerprint import fingerprint
 from batching.registry.importers.scan import Found
-from batching.registry.inheritance import Inheritance
 from batching.registry.ownership import EVERYONE, audience
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, editing, entry_names, read_registry
@@ -51,7 +51,7 @@ class Registrar:
         with editing(self.registry) as entries:
             before = entries.get(name)
             if owner is None:
-                entries[name] = Inheritance(entries, self.registry).with_owner_kept(name, change(before))
+                entries[name] = EntryIndex(entries, self.registry).with_owner_kept(name, change(before))
             else:
                 entries[name] = change(before).model_copy(update={"owner": owner})
                 self._check_owner(name, entries)
@@ -94,7 +94,7 @@ class Registrar:
 
     def list(self) -> None:
         entries = read_registry(self.registry)
-        index = Inheritance(entries, self.registry)
+        index = EntryIndex(entries, self.registry)
         labels = {name: _label(name, entries[name]) for name in sorted(entries)}
         width = max(map(len, labels.values()), default=0)
         for name, label in labels.items():
@@ -162,7 +162,7 @@ class Registrar:
     def _check_owner(self, name: str, entries: dict[str, Entry]) -> None:
         entry = entries[name]
         wanted_owner = None if entry.owner == EVERYONE else entry.owner
-        owner = Inheritance(entries, self.registry).owner(name)
+        owner = EntryIndex(entries, self.registry).owner(name)
         if owner != wanted_owner:
             raise RegistryError(
                 f"{name} would be private to {audience(owner)}, as its parent is private. Share {entry.parent} first, "
@@ -170,7 +170,7 @@ class Registrar:
             )
 
     def _rebased(self, name: str, entries: dict[str, Entry]) -> Entry:
-        flat = Inheritance(entries, self.registry).flattened(name)
+        flat = EntryIndex(entries, self.registry).flattened(name)
         if not flat.settings.lora:
             raise RegistryError(f"--rebase is for an adapter, and {name} has none.")
         return entries[name].model_copy(update={"base_fingerprint": fingerprint(flat.path(self.registry))})

@@ -14,7 +14,7 @@ from batching.errors import ModelError, UnknownModel
 from batching.registry.adapters import locate_adapter
 from batching.registry.importers.ollama import manifests
 from batching.registry.importers.ollama.modelfile import read_modelfile
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.registry.ownership import ADMINS, EVERYONE, job_folder
 from batching.registry.paths import expand
 from batching.registry.store import Entry, canonical, entry_names, read_registry
@@ -28,7 +28,7 @@ _LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\\|\.gguf$")
 class _Modelfile(NamedTuple):
     """A Modelfile gives values, and its FROM names either a file or another model."""
 
-    values: Imported = Imported()
+    values: OllamaValues = OllamaValues()
     from_file: str | None = None
     from_model: str | None = None
 
@@ -57,7 +57,7 @@ class SaveCommand:
 
         fields: dict[str, Any] = self._registrar.obtain(source, settings) if source else dict(adapter_fields)
         imported = self._ollama_values(modelfile, fields, adds_adapter=bool(adapter_fields or settings.lora))
-        if imported != Imported():
+        if imported != OllamaValues():
             fields["ollama"] = imported
         if not self._is_update:
             fields["created"] = int(time.time())
@@ -127,7 +127,7 @@ class SaveCommand:
         tenant: str | None = self._given.owner
         return tenant
 
-    def _ollama_values(self, modelfile: _Modelfile, fields: dict[str, Any], adds_adapter: bool) -> Imported:
+    def _ollama_values(self, modelfile: _Modelfile, fields: dict[str, Any], adds_adapter: bool) -> OllamaValues:
         """The Modelfile's own, over those of the model that it inherits from."""
         entries = read_registry(self._registrar.registry)
         stored = entries.get(self._name)
@@ -146,7 +146,7 @@ class SaveCommand:
         new_files = fields["model_dir"] if is_new_and_public else None
         return modelfile.values.over(self._from_ollama_registry(modelfile.from_model, new_files))
 
-    def _from_ollama_registry(self, from_model: str | None, new_files: Path | None) -> Imported:
+    def _from_ollama_registry(self, from_model: str | None, new_files: Path | None) -> OllamaValues:
         """Asking sends a name to a stranger, whose system prompt may come back. So it takes a reason."""
         given = self._given
         if from_model:
@@ -155,9 +155,9 @@ class SaveCommand:
             return self._ask_ollama(self._name, "as the command says", is_required=given.ask_ollama)
         if new_files and not (given.modelfile or given.template) and _lacks_template(new_files):
             return self._ask_ollama(self._name, "as its files have no chat template", is_required=False)
-        return Imported()
+        return OllamaValues()
 
-    def _ask_ollama(self, name: str, reason: str, is_required: bool) -> Imported:
+    def _ask_ollama(self, name: str, reason: str, is_required: bool) -> OllamaValues:
         url = self._given.ollama_registry or manifests.REGISTRY
         print(f"Asking {url} for {name}, {reason}. --no-ollama asks nobody.", flush=True)
         try:
@@ -166,7 +166,7 @@ class SaveCommand:
             if is_required:
                 raise
             log.warning("%s", error)
-            return Imported()
+            return OllamaValues()
 
 
 def _lacks_template(path: Path) -> bool:

@@ -34,7 +34,7 @@ def main() -> None:
         if gpu_report.is_asked_for(parser, arguments):
             sys.exit(gpu_report.run(parser, arguments, settings, flags))
         if arguments.check:
-            from batching.runtime.check import check
+            from batching.runtime.install_check import check
 
             sys.exit(0 if check(settings.device) else 1)
         _serve(Catalog(arguments.registry, flags, settings.model), settings)

@@ -11,7 +11,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from batching.cluster.models import Listing
+from batching.cluster.catalogs import IngressCatalog
 from batching.cluster.reports import REPORTS
 from batching.engine.status import ModelStatus, Status
 from batching.errors import BatchingError, QueueFull, Unavailable
@@ -47,7 +47,7 @@ class EngineFleet:
 
     first_model: str | None = None
 
-    def __init__(self, catalog: Listing, replicas: DeploymentHandle[Any]) -> None:
+    def __init__(self, catalog: IngressCatalog, replicas: DeploymentHandle[Any]) -> None:
         self._catalog = catalog
         self._replicas = replicas
         self._last_listed: list[ModelInfo] = []
@@ -59,7 +59,7 @@ class EngineFleet:
 
     async def describe(self, name: str | None) -> ModelInfo:
         if name:
-            await self._catalog.settled(name)
+            await self._catalog.wait_for_first_try(name)
         model = await self._catalog.find(name)
         return _with_served_context(model, REPORTS.states())
 

@@ -9,10 +9,10 @@ from starlette.types import ASGIApp
 from batching.api.app import create_app
 from batching.api.key_file import Keyring
 from batching.cluster.args import ClusterArgs
+from batching.cluster.catalogs import IngressCatalog
 from batching.cluster.fleet import EngineFleet
-from batching.cluster.models import Listing
 from batching.cluster.trainer_proxy import TrainerProxy
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.threads import TenantThreads
 
 
@@ -26,9 +26,9 @@ class Ingress:
         keyring = Keyring(args.settings)
         asyncio.get_running_loop().set_default_executor(TenantThreads())
         self._ready = asyncio.Event()
-        self._catalog = Listing(args.registry, args.model_flags)
+        self._catalog = IngressCatalog(args.registry, args.model_flags)
         self._fleet = EngineFleet(self._catalog, engines)
-        replies = Replies(self._fleet, args.settings, _preprocess)
+        replies = ReplyGenerator(self._fleet, args.settings, _preprocess)
         self._trainer = TrainerProxy(self._catalog, replies, trainer)
         self._app = create_app(
             self._fleet,
@@ -47,12 +47,12 @@ class Ingress:
 
     async def reconfigure(self, user_config: Any) -> None:
         """Ray calls it before the first request, and again for each change."""
-        self._catalog.change(user_config)
+        self._catalog.apply_user_config(user_config)
         if self._background is None:
             self._background = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
-        await self._catalog.settled()
+        await self._catalog.wait_for_first_try()
         self._ready.set()
         await asyncio.gather(self._fleet.connect(), self._trainer.run())
 

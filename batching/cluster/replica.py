@@ -15,14 +15,14 @@ from starlette.types import Message, Scope
 from batching.api.app import create_unguarded_app, tuning_routes
 from batching.api.openai.fine_tuning import parse_chat
 from batching.cluster.args import ClusterArgs
-from batching.cluster.models import ReplicaCatalog
+from batching.cluster.catalogs import ReplicaCatalog
 from batching.cluster.reports import Report
 from batching.engine.engine import Engine
 from batching.errors import BatchingError, Unavailable
-from batching.finetune.jobs import Jobs
+from batching.finetune.jobs import JobManager
 from batching.metrics.status_feed import INTERVAL_S
 from batching.server.service import open_backend
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.caller import Caller, acting_as
 from batching.types.request import Delta, Request
 
@@ -116,8 +116,8 @@ class TrainerReplica(_DeviceReplica):
         from batching.finetune.training.backend import TorchTraining
 
         await super().__init__(args)
-        replies = Replies(self._engine, args.settings)
-        self._jobs = Jobs(self._catalog, self._engine, replies, self._backend, TorchTraining(), parse_chat)
+        replies = ReplyGenerator(self._engine, args.settings)
+        self._jobs = JobManager(self._catalog, self._engine, replies, self._backend, TorchTraining(), parse_chat)
         self._app = create_unguarded_app(tuning_routes(self._jobs))
         self._has_started_jobs = False
 

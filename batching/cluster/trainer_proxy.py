@@ -14,11 +14,11 @@ from fastapi.responses import StreamingResponse
 from ray.serve.handle import DeploymentHandle
 from starlette.datastructures import Headers
 
+from batching.cluster.catalogs import IngressCatalog
 from batching.cluster.fleet import stream_remote
-from batching.cluster.models import Listing
 from batching.cluster.replica import TenantJobs
 from batching.finetune.store import store_folder, stored_jobs
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.caller import current_caller
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _FORWARDED_SCOPE_KEYS = "type", "method", "scheme", "path", "query_string", "hea
 class TrainerProxy:
     """A TrainerProxy forwards requests for files and jobs to the trainer, and keeps it alive while it has work."""
 
-    def __init__(self, catalog: Listing, replies: Replies, trainer: DeploymentHandle[Any]) -> None:
+    def __init__(self, catalog: IngressCatalog, replies: ReplyGenerator, trainer: DeploymentHandle[Any]) -> None:
         self._catalog = catalog
         self._replies = replies
         self._trainer = trainer
@@ -53,7 +53,7 @@ class TrainerProxy:
             await self._may_have_jobs.wait()
             self._may_have_jobs.clear()
             try:
-                await self._catalog.settled()
+                await self._catalog.wait_for_first_try()
                 async for progress in stream_remote(self._trainer.watch_jobs, self._catalog.entries_json):
                     self._progress = progress
             except Exception as error:
@@ -79,7 +79,7 @@ class TrainerProxy:
                 self._trainer.handle_http, scope, body, current_caller(), Path(probe.name), self._catalog.entries_json
             )
             try:
-                start = await self._replies.in_time(anext(messages))
+                start = await self._replies.with_timeout(anext(messages))
             finally:
                 if request.method == "POST":
                     self._may_have_jobs.set()

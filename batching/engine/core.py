@@ -12,7 +12,7 @@ from batching.engine.lora_slots import LoRASlotManager
 from batching.engine.output_collector import OutputCollector
 from batching.errors import DeviceLost, InvalidRequest, ModelError, is_out_of_memory
 from batching.scheduling.kv_cache.offloader import KVOffloader
-from batching.scheduling.scheduler import MOST_SHRINKS, SampledToken, Scheduler
+from batching.scheduling.scheduler import MAX_PREFILL_HALVINGS, SampledToken, Scheduler
 from batching.scheduling.sequence import SequenceState, SequenceStatus
 from batching.types.backend import Runner, SupportsGraphCapture
 from batching.types.step import NO_TOKEN, StepPlan, StepResult
@@ -83,7 +83,7 @@ class EngineCore:
         if isinstance(waiter, OutputCollector) and waiter in self.sequences:
             sequence = self.sequences.pop(waiter)
             del self.collectors[sequence]
-            self.scheduler.end(sequence)
+            self.scheduler.finish_request(sequence)
             self._wake.set()
 
     def requeue(self, waiter: Waiter) -> None:
@@ -141,7 +141,7 @@ class EngineCore:
             waiter.finish("length")
             return
         try:
-            sequence = self.scheduler.add(waiter.request, waiter.interrupted)
+            sequence = self.scheduler.add_request(waiter.request, waiter.interrupted)
         except InvalidRequest as error:  # the sizes of the context and of a step are known only after the load
             waiter.fail(error)
             return
@@ -166,12 +166,12 @@ class EngineCore:
         scheduler = self.scheduler
         preemptions_before = scheduler.preemptions
         while not self._executor.is_full:
-            plan = scheduler.plan()
+            plan = scheduler.schedule()
             if plan is None:
                 break
             newly_admitted = islice(reversed(scheduler.running), len(plan.admissions))
             for sequence in newly_admitted:
-                self.collectors[sequence].begin(sequence.cached_tokens or 0)
+                self.collectors[sequence].record_admission(sequence.cached_tokens or 0)
             self._executor.execute_model(plan)
             self.has_stepped = True
         self._context.stats.preemptions += scheduler.preemptions - preemptions_before
@@ -188,7 +188,7 @@ class EngineCore:
         stats = self._context.stats
         stats.steps += 1
         stats.generated_tokens += generated_tokens
-        if plan.stepwise:  # only such a step verifies draft tokens
+        if plan.verifies_drafts:  # only such a step verifies draft tokens
             drafted = sum(len(work.draft) for work in plan.work)
             accepted = sum(len(tokens[1:]) for tokens in result.tokens)
             stats.accepted_draft_tokens += accepted
@@ -200,7 +200,7 @@ class EngineCore:
             if output.token == NO_TOKEN:
                 collector.fail(output.failure or ModelError(_NOT_FINITE))
             else:
-                if not collector.started:
+                if not collector.has_first_token:
                     collector.report_prompt(output.sequence.prompt_logprobs, output.vector)
                 collector.push(output.token, output.logprobs)
                 if output.finish:
@@ -216,7 +216,7 @@ class EngineCore:
         if not (self._was_quiet or self._closing):  # offloading at once would hold up a client's next request
             self._was_quiet = await self._stays_quiet()
             return True
-        if await self._offloader.save_some():
+        if await self._offloader.offload_next_batch():
             await asyncio.sleep(0)
             return True
         if self._closing:
@@ -263,7 +263,9 @@ class EngineCore:
     def _preempt_after_oom(self, error: Exception) -> None:
         """All requests go on in smaller steps. If the steps cannot shrink further, the one to blame fails."""
         log.warning("A step ran out of memory: %s", error)
-        suspect = self.scheduler.suspect if self.scheduler.shrinks == MOST_SHRINKS else None
+        suspect = (
+            self.scheduler.out_of_memory_suspect if self.scheduler.prefill_halvings == MAX_PREFILL_HALVINGS else None
+        )
         culprit = self.collectors.get(suspect) if suspect else None
         for waiter in self.waiters:
             if waiter is culprit:

@@ -112,7 +112,7 @@ class Engine:
     def refuse(self, reason: str) -> None:
         """Fail every request, and all that are still to come."""
         self.refusal = self.refusal or reason
-        self.catalog.turn_away_waiting()
+        self.catalog.abort_download_waits()
         for key in list(self.queue.models):
             self.queue.fail(key, Unavailable(reason))
         for core in self.model_manager.cores.values():
@@ -162,7 +162,7 @@ class Engine:
         """End its requests, cancel its load, and wait until its memory is free."""
         keys = await self._keys_of(name)
         if name is None:
-            self.catalog.turn_away_waiting()
+            self.catalog.abort_download_waits()
         for key in keys:
             self._cancel_work(key)
         await self.residency.evict(keys, ModelState.UNLOADED)
@@ -174,12 +174,12 @@ class Engine:
             for waiter in core.waiters:
                 _end_for_unload(waiter)
                 core.abort_request(waiter)
-        managed = self.model_manager.loaded_models.get(key)
+        managed = self.model_manager.managed_models.get(key)
         if managed and managed.load:
             managed.load.canceled = True
 
     async def _keys_of(self, name: str | None) -> set[ModelKey]:
-        managed_models = self.model_manager.loaded_models
+        managed_models = self.model_manager.managed_models
         if name is None:
             return {*managed_models, *self.queue.models}
         # A model may have been loaded under that name before the registry changed.
@@ -220,12 +220,12 @@ class Engine:
 
     def _as_served(self, model: ModelInfo) -> ModelInfo:
         """With the context that fits in memory, which may be shorter than the model's own."""
-        managed = self.model_manager.loaded_models.get(model.weights)
+        managed = self.model_manager.managed_models.get(model.weights)
         return dataclasses.replace(model, context_tokens=managed.context_tokens) if managed else model
 
 
 def _end_for_unload(waiter: Waiter) -> None:
-    if isinstance(waiter, OutputCollector) and waiter.started:
+    if isinstance(waiter, OutputCollector) and waiter.has_first_token:
         waiter.finish("canceled")
     else:
         waiter.fail(Unloaded("The model was unloaded while the request waited. Send it again."))

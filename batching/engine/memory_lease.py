@@ -13,21 +13,21 @@ from batching.engine.residency_policy import LeaseSnapshot
 from batching.errors import BatchingError
 from batching.memory.eviction import EvictionPlan
 from batching.memory.ledger import GIB
-from batching.registry.support import refuse_split
+from batching.registry.support import pipeline_parallel_error
 from batching.types.model import ModelKey
 
 _MODEL_EVICTED = "Its model has left the device."
 
 
-class NoRoom(BatchingError):
-    """A NoRoom says that a training job cannot have the device for now. The job may ask again."""
+class DeviceBusy(BatchingError):
+    """A DeviceBusy says that a training job cannot have the device for now. The job may ask again."""
 
 
 @dataclass(slots=True, eq=False)
 class MemoryLease:
     """A MemoryLease is a training job's hold on device memory and on the weights of its base model."""
 
-    loaded_model: ManagedModel
+    base_model: ManagedModel
     device: DeviceThread
     min_bytes: int
     size_bytes: int  # first those wanted, then those granted
@@ -42,7 +42,7 @@ class MemoryLease:
         """On the device thread: let the waiting inference steps run, and raise if the lease is due."""
         self.device.run_queued_jobs()
         if self.is_due:
-            raise NoRoom("The device is wanted back.")
+            raise DeviceBusy("The device is wanted back.")
 
     async def recall(self, for_swap: bool) -> None:
         self.recalled_for = "swap" if for_swap else "order"
@@ -66,21 +66,21 @@ class MemoryLeaseManager:
         self._free_bytes = 0  # when it was asked for
 
     @asynccontextmanager
-    async def lending(self, key: ModelKey, min_bytes: int, wanted_bytes: int) -> AsyncIterator[MemoryLease]:
+    async def lease(self, key: ModelKey, min_bytes: int, wanted_bytes: int) -> AsyncIterator[MemoryLease]:
         """The model must be loaded. It stays so until the block is left, which `recalled_for` asks for."""
         self._free_bytes = await self._manager.measure_free_bytes()
-        managed = self._manager.loaded_models.get(key)
+        managed = self._manager.managed_models.get(key)
         if not managed:
-            raise NoRoom(_MODEL_EVICTED)
+            raise DeviceBusy(_MODEL_EVICTED)
         if managed.is_split:
-            raise refuse_split("fine-tuning")
+            raise pipeline_parallel_error("fine-tuning")
         lease = MemoryLease(managed, self._device, min_bytes, wanted_bytes, self._swap_wait_s)
         self._pending = lease
         try:
             self._on_change()
             await lease.answered.wait()
             if lease.refusal:
-                raise NoRoom(lease.refusal)
+                raise DeviceBusy(lease.refusal)
             yield lease
         finally:
             self._pending = None
@@ -95,15 +95,15 @@ class MemoryLeaseManager:
         lease = self._pending
         if not lease:
             return None
-        base = lease.loaded_model
+        base = lease.base_model
         return LeaseSnapshot(base.key, base.state, lease.min_bytes, lease.size_bytes, self._free_bytes)
 
     async def grant(self, size_bytes: int, eviction: EvictionPlan[ModelKey]) -> None:
         """The models that `eviction` involves must be idle."""
         lease = self._pending
         assert lease
-        base = lease.loaded_model
-        shrunk = [self._manager.loaded_models[key] for key in eviction.shrunk]
+        base = lease.base_model
+        shrunk = [self._manager.managed_models[key] for key in eviction.shrunk]
         await self._manager.make_room(eviction)
         for managed in shrunk:
             managed.is_shrunk = True  # on a CPU too, so that it grows back
@@ -119,7 +119,7 @@ class MemoryLeaseManager:
     def refuse(self, spare_bytes: int) -> None:
         lease = self._pending
         assert lease
-        base = lease.loaded_model
+        base = lease.base_model
         if not base.state.is_resident:
             self._answer(lease, _MODEL_EVICTED)
             return

@@ -19,8 +19,8 @@ from batching.engine.managed_model import ManagedModel
 from batching.engine.model_state import ModelState
 from batching.errors import BatchingError, ModelError, Unloaded
 from batching.memory.eviction import EvictionPlan
-from batching.memory.ledger import GIB, Ledger, footprint, in_step, min_cache_bytes, size_shares
-from batching.scheduling.scheduler import MOST_SHRINKS
+from batching.memory.ledger import GIB, Ledger, footprint, min_cache_bytes, size_shares, with_common_defaults
+from batching.scheduling.scheduler import MAX_PREFILL_HALVINGS
 from batching.types.backend import Backend
 from batching.types.memory import Capacity, DeviceSpace
 from batching.types.model import ModelInfo, ModelKey
@@ -35,7 +35,7 @@ class ModelManager:
     """A ModelManager holds every model that is not UNLOADED, and moves it. Only one move may run at a time."""
 
     def __init__(self, backend: Backend, context: EngineContext, sleep_budget_bytes: int) -> None:
-        self.loaded_models: dict[ModelKey, ManagedModel] = {}  # the sleeping ones fell asleep in this order
+        self.managed_models: dict[ModelKey, ManagedModel] = {}  # the sleeping ones fell asleep in this order
         self.backends = [backend, *backend.others]
         self.free_bytes = 0  # on the first device, as last measured
         self._backend = backend
@@ -45,17 +45,17 @@ class ModelManager:
 
     @property
     def cores(self) -> dict[ModelKey, EngineCore]:
-        return {key: managed.core for key, managed in self.loaded_models.items() if managed.core}
+        return {key: managed.core for key, managed in self.managed_models.items() if managed.core}
 
     def state(self, key: ModelKey) -> ModelState:
-        managed = self.loaded_models.get(key)
+        managed = self.managed_models.get(key)
         return managed.state if managed else ModelState.UNLOADED
 
     # Loading
 
     async def check_fit(self, model: ModelInfo) -> ManagedModel:
         """Raises, with no weight read and no other model moved, if it cannot load or would not fit even alone."""
-        managed = self.loaded_models.get(model.weights)
+        managed = self.managed_models.get(model.weights)
         first_space = await self._space_if_alone(0, managed)
         why_not_split = ""
         if not managed:
@@ -88,7 +88,7 @@ class ModelManager:
         load = LoadProgress(managed.model, self._device, is_wake, self._context.owns_process, rounds)
         managed.transition(ModelState.LOADING)
         managed.load = load
-        self.loaded_models[managed.key] = managed
+        self.managed_models[managed.key] = managed
         try:
             self._context.stats.swaps += len(eviction.evicted)
             await self.make_room(eviction)
@@ -116,7 +116,7 @@ class ModelManager:
         for key in eviction.evicted:
             await self.evict(key, ModelState.ASLEEP)
         for key, given_bytes in eviction.shrunk.items():
-            await self.resize(key, self.loaded_models[key].cache_bytes - given_bytes)
+            await self.resize(key, self.managed_models[key].cache_bytes - given_bytes)
 
     async def _load_weights(self, managed: ManagedModel, load: LoadProgress) -> None:
         if host_bytes := self._cpu_weight_bytes(managed):
@@ -141,7 +141,7 @@ class ModelManager:
 
     async def resize(self, key: ModelKey, cache_bytes: int | None) -> None:
         """Rebuild its KV cache, in that much or in all that is free. The prompt store restores its prefix cache."""
-        managed = self.loaded_models[key]
+        managed = self.managed_models[key]
         await self._stop_core(managed)
         await self.release_memory(thoroughly=False)
         try:
@@ -152,8 +152,8 @@ class ModelManager:
             await self.evict(key, ModelState.ASLEEP)
 
     async def shrink_after_oom(self, key: ModelKey) -> None:
-        managed = self.loaded_models[key]
-        managed.oom_shrinks = min(MOST_SHRINKS, managed.oom_shrinks + 1)
+        managed = self.managed_models[key]
+        managed.oom_shrinks = min(MAX_PREFILL_HALVINGS, managed.oom_shrinks + 1)
         managed.may_grow_at = self._context.clock() + _OOM_BACKOFF_S
         log.warning("SLOW PATH: for now, %s has smaller steps and a smaller cache.", managed.model.name)
         await self.resize(key, max(managed.min_cache_bytes, managed.cache_bytes * 7 // 8))
@@ -209,10 +209,10 @@ class ModelManager:
 
     async def evict(self, key: ModelKey, target: ModelState) -> None:
         """To ASLEEP or UNLOADED. It must be idle. A model that is broken or cannot sleep is unloaded."""
-        managed = self.loaded_models[key]
+        managed = self.managed_models[key]
         managed.drain()
         if managed.recall_lease:
-            is_swap = any(other.state is ModelState.LOADING for other in self.loaded_models.values())
+            is_swap = any(other.state is ModelState.LOADING for other in self.managed_models.values())
             await managed.recall_lease(is_swap)
         if managed.core and managed.core.broken:
             target = ModelState.UNLOADED
@@ -225,9 +225,9 @@ class ModelManager:
 
         managed.grants = {}
         managed.transition(target)
-        del self.loaded_models[key]
+        del self.managed_models[key]
         if target is ModelState.ASLEEP:
-            self.loaded_models[key] = managed  # as the last to have fallen asleep
+            self.managed_models[key] = managed  # as the last to have fallen asleep
         else:
             if self._context.owns_process:
                 gc.unfreeze()
@@ -254,7 +254,7 @@ class ModelManager:
     async def _trim_host_memory(self, wanted_bytes: int = 0, falling_asleep: ManagedModel | None = None) -> bool:
         """Keep to --sleep-memory, and try to make `wanted_bytes` free. Returns whether they are."""
         while True:
-            others = [managed for managed in self.loaded_models.values() if managed is not falling_asleep]
+            others = [managed for managed in self.managed_models.values() if managed is not falling_asleep]
             # The host copies of models on the device go first, then sleeping models. One that is about to wake is
             # neither, or two that take turns would push each other out.
             victims = [managed for managed in others if managed.grants and managed.handle.has_host_copy]
@@ -279,9 +279,9 @@ class ModelManager:
     def grants(self, device: int = 0) -> Counter[str]:
         """The bytes of all models: on a device by purpose, and on the host as `asleep`."""
         total = Counter[str]()
-        for managed in self.loaded_models.values():
+        for managed in self.managed_models.values():
             total += Counter(managed.grants_on(device))
-        total["asleep"] = sum(managed.asleep_bytes for managed in self.loaded_models.values())
+        total["asleep"] = sum(managed.asleep_bytes for managed in self.managed_models.values())
         return total
 
     async def measure_free_bytes(self, device: int = 0) -> int:
@@ -307,7 +307,7 @@ class ModelManager:
     async def _space_if_alone(self, device: int, managed: ManagedModel | None = None) -> DeviceSpace:
         """With what would be free if every model but that one were evicted."""
         space = await self._space(device)
-        others = [other for other in self.loaded_models.values() if other is not managed]
+        others = [other for other in self.managed_models.values() if other is not managed]
         others_bytes = sum(sum(other.grants_on(device).values()) for other in others)
         return replace(space, free_bytes=space.free_bytes + others_bytes)
 
@@ -319,4 +319,4 @@ def _promise_context(managed: ManagedModel, capacity: Capacity, spaces: Sequence
 
 
 def _min_cache_bytes(managed: ManagedModel, capacity: Capacity, spaces: Sequence[DeviceSpace]) -> int:
-    return min_cache_bytes(managed.model, managed.handle.costs, in_step(spaces)[0].defaults, capacity)
+    return min_cache_bytes(managed.model, managed.handle.costs, with_common_defaults(spaces)[0].defaults, capacity)

@@ -21,8 +21,8 @@ class OutputCollector:
 
     def __init__(self, request: Request, interval_s: float, memory: Claim) -> None:
         self.request = request
-        self.has_begun = False  # a step has been scheduled for it
-        self.started = False  # it has its first token
+        self.was_admitted = False  # a step has been scheduled for it
+        self.has_first_token = False  # it has its first token
         self.interrupted: SequenceState | None = None  # how far it had come when it had to leave its runner
         self.computed_before = 0  # the most tokens that an earlier runner had computed
         self._memory = memory  # for logprobs that have not been read
@@ -49,10 +49,10 @@ class OutputCollector:
     def has_failed(self) -> bool:
         return self._error is not None
 
-    def begin(self, cached_tokens: int) -> None:
+    def record_admission(self, cached_tokens: int) -> None:
         """Called at each admission. Only the first counts."""
-        if not self.has_begun:
-            self.has_begun = True
+        if not self.was_admitted:
+            self.was_admitted = True
             self._queued_s = self._loop.time() - self._arrived_at
             self._cached_tokens = cached_tokens
 
@@ -62,7 +62,7 @@ class OutputCollector:
         self._vector = vector
 
     def push(self, token: int, logprobs: Logprobs | None) -> None:
-        self.started = True
+        self.has_first_token = True
         self._tokens.append(token)
         if logprobs is not None:
             self._logprobs.append(logprobs)

@@ -83,7 +83,7 @@ class ResidencyLoop:
             idle_timeout_s=self._settings.idle_timeout,
             max_loaded_models=self._settings.max_loaded_models,
             free_bytes=self._manager.free_bytes,
-            models=tuple(managed.snapshot() for managed in self._manager.loaded_models.values()),
+            models=tuple(managed.snapshot() for managed in self._manager.managed_models.values()),
             queue=tuple(queued.snapshot() for queued in self._queue.models.values()),
             commands={key: command.target for key, command in self._commands.items()},
             lease=self._leases.snapshot(),
@@ -132,7 +132,7 @@ class ResidencyLoop:
         command = self._commands.setdefault(key, EvictCommand(target))
         if target is ModelState.UNLOADED:
             command.target = target
-        if managed := self._manager.loaded_models.get(key):
+        if managed := self._manager.managed_models.get(key):
             managed.drain()  # at once, as the loop may be in the middle of a long load
         self._wake.set()
         return command
@@ -143,7 +143,7 @@ class ResidencyLoop:
     def _set_draining(self, draining: Collection[ModelKey]) -> None:
         """Those models stop admitting. The other resident ones take the requests that wait for them."""
         for key, core in self._manager.cores.items():
-            managed = self._manager.loaded_models[key]
+            managed = self._manager.managed_models[key]
             if core.broken:
                 managed.drain()
             elif key in draining:
@@ -162,7 +162,7 @@ class ResidencyLoop:
         """A draining model keeps others waiting for only a bounded time, however long its replies are."""
         now = self._context.clock()
         for key, core in self._manager.cores.items():
-            is_draining = self._manager.loaded_models[key].state is ModelState.DRAINING
+            is_draining = self._manager.managed_models[key].state is ModelState.DRAINING
             if not (is_draining and self._queue.models) or core.broken:
                 core.grace_began = None
                 continue
@@ -208,7 +208,7 @@ class ResidencyLoop:
 
     async def _unload_outdated(self) -> None:
         """Command an unload of each model whose name now stands for other files or settings, or for nothing."""
-        for key, managed in list(self._manager.loaded_models.items()):
+        for key, managed in list(self._manager.managed_models.items()):
             if key not in self._queue.models and await self._current_key(managed.model) != key:
                 self._add_command(key, ModelState.UNLOADED)
 

@@ -93,15 +93,15 @@ class StatusReporter:
 
     def active_models(self) -> list[ModelInfo]:
         """Those that hold memory or have requests, for a report that needs no listing of the registry."""
-        models = [managed.model for managed in self._manager.loaded_models.values()]
+        models = [managed.model for managed in self._manager.managed_models.values()]
         models += [model_of(waiter) for waiter in self._waiters()]
         by_name = {model.name: model for model in models}
         return list(by_name.values())
 
     def report(self, models: list[ModelInfo], first_model: str | None) -> Status:
         requests = [waiter for waiter in self._waiters() if isinstance(waiter, OutputCollector)]
-        running = Counter(collector.request.model.name for collector in requests if collector.has_begun)
-        waiting = Counter(collector.request.model.name for collector in requests if not collector.has_begun)
+        running = Counter(collector.request.model.name for collector in requests if collector.was_admitted)
+        waiting = Counter(collector.request.model.name for collector in requests if not collector.was_admitted)
         statuses = [self._model_status(model, running[model.name], waiting[model.name]) for model in models]
         if first_model and all(model.name != first_model for model in models):
             # Only admins see it, as its owner is not known yet.
@@ -127,7 +127,7 @@ class StatusReporter:
 
     def _model_status(self, model: ModelInfo, running: int, waiting: int) -> ModelStatus:
         status = ModelStatus(model.name, "unloaded", model.context_tokens, running, waiting, owner=model.owner)
-        managed = self._manager.loaded_models.get(model.weights)
+        managed = self._manager.managed_models.get(model.weights)
         if not managed:
             return status
         if managed.state is ModelState.LOADING:
@@ -170,8 +170,8 @@ class StatusReporter:
 def _kv_cache_usage(managed: ManagedModel) -> float:
     if not managed.core:
         return 0
-    pool = managed.core.scheduler.cache.tables[0].pool
-    return 1 - len(pool.free) / len(pool.users)
+    pool = managed.core.scheduler.cache.page_managers[0].pool
+    return 1 - len(pool.free_slots) / len(pool.ref_counts)
 
 
 def _sum_of(grants: Mapping[str, int], purposes: tuple[str, ...]) -> int:

@@ -6,12 +6,12 @@ from batching.checkpoint.gguf import files as gguf_files
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, ModelError
 from batching.finetune.records import JobRecord
-from batching.layers.projections import targeted
+from batching.layers.projections import lora_target_shapes
 from batching.layers.specs import DecoderConfig
-from batching.models import read_config
+from batching.models import read_decoder_config
 from batching.registry.adapters import describe_adapter, record_base
 from batching.registry.fingerprint import fingerprint
-from batching.registry.support import parallel_obstacle
+from batching.registry.support import tensor_parallel_obstacle
 from batching.types.model import ModelInfo
 from batching.types.training import Hyperparameters
 
@@ -24,17 +24,17 @@ def trainable_config(model: ModelInfo, hyperparameters: Hyperparameters) -> Deco
 
     if model.adapter:
         raise refusal(f"it is an adapter. Name its base, {model.parent}")
-    config = None if model.pooling else read_config(open_source(model.weights.path).config)
+    config = None if model.pooling else read_decoder_config(open_source(model.weights.path).config)
     if not config:
         raise refusal("it is not a chat model of a native family")
     settings = model.weights.settings
-    if obstacle := parallel_obstacle(settings, "training"):
+    if obstacle := tensor_parallel_obstacle(settings, "training"):
         raise refusal(obstacle)
     if settings.rope_alpha != 1 or settings.rope_scale != 1:
         raise refusal("--rope-alpha or --rope-scale stretches it. Register it once more without them")
     if hyperparameters.target_modules != Hyperparameters().target_modules:  # a model may lack some of the defaults
         for module in hyperparameters.target_modules:
-            if not targeted(config, [module]):
+            if not lora_target_shapes(config, [module]):
                 problem = (
                     f"The model's layers have no {module}. Routed experts, embeddings and the head are not trained."
                 )

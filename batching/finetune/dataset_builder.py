@@ -12,7 +12,7 @@ from batching.finetune.data import bad_record, read_chats
 from batching.finetune.dataset import Dataset
 from batching.finetune.examples import append_example, reply_examples
 from batching.settings import explain
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Conversation
 from batching.types.model import ModelInfo
 from batching.types.training import Example
@@ -33,7 +33,7 @@ class DatasetBuilder:
         dataset: Dataset,
         model: ModelInfo,
         max_seq_len: int,
-        replies: Replies,
+        replies: ReplyGenerator,
         parse_chat: ParseChat,
     ) -> None:
         self.skipped = 0

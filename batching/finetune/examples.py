@@ -7,7 +7,7 @@ from typing import Any
 
 from batching.errors import InvalidRequest
 from batching.text.prompt import Prompt
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Conversation, Message
 from batching.types.model import ModelInfo
 from batching.types.training import Example
@@ -16,13 +16,15 @@ from batching.types.training import Example
 _PROBE_REPLY: Message = {"role": "assistant", "content": "\u2400"}
 
 
-def reply_examples(chat: Conversation, weights: list[Any], model: ModelInfo, replies: Replies) -> Iterator[Example]:
+def reply_examples(
+    chat: Conversation, weights: list[Any], model: ModelInfo, replies: ReplyGenerator
+) -> Iterator[Example]:
     """Yields, for each reply that is trained, the conversation up to its end. It blocks."""
-    tokenizer = replies.tokenizer(model.weights)
+    tokenizer = replies.tokenizer_for(model.weights)
 
     def render(*messages: Message, add_generation_prompt: bool = False) -> Prompt:
         variables = {**chat.template_variables, "add_generation_prompt": add_generation_prompt}
-        return replies.chat.render(replace(chat, messages=messages, template_variables=variables), model)
+        return replies.chat_renderer.render(replace(chat, messages=messages, template_variables=variables), model)
 
     if any(isinstance(message["content"], list) for message in chat.messages):
         raise InvalidRequest("It has an image, and only text is trained.")
@@ -42,7 +44,7 @@ def reply_examples(chat: Conversation, weights: list[Any], model: ModelInfo, rep
             without_field = {name: value for name, value in reply.items() if name != field}
             if field in reply and render(*history, without_field).tokens == tokens:
                 raise InvalidRequest(f"messages.{index}.{field}: The chat template leaves it out.")
-        if max(tokens) >= model.vocabulary:
+        if max(tokens) >= model.vocab_size:
             raise InvalidRequest(f"It has the token {max(tokens)}, which the tokenizer knows but the model does not.")
 
         end_tokens = model.end_tokens | tokenizer.end_tokens | rendered.end_tokens

@@ -9,13 +9,13 @@ from batching.atomic import TEMPORARY_SUFFIX, atomic_write
 from batching.errors import NotFound
 from batching.finetune.disk import append, recover_folder, remove, run_to_end
 from batching.finetune.quota import Quota
-from batching.finetune.records import StoredFile, new_id, read_records, write_records
+from batching.finetune.records import FileRecord, new_id, read_records, write_records
 from batching.types.caller import current_caller
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
-    """A Draft is a file that is still being written, under a temporary name."""
+class PendingFile:
+    """A PendingFile is a file that is still being written, under a temporary name."""
 
     id: str
     tenant: str
@@ -26,19 +26,19 @@ class Draft:
         append(self.path, content)
 
 
-class Files:
-    """A Files keeps each file's content under its id, and its record beside that."""
+class FileStore:
+    """A FileStore keeps each file's content under its id, and its record beside that."""
 
     def __init__(self, folder: Path, quota: Quota) -> None:
         self.folder = folder
         self._quota = quota
-        self._records: dict[str, StoredFile] = {}
+        self._records: dict[str, FileRecord] = {}
 
-    def read_records(self) -> list[StoredFile]:
+    def read_records(self) -> list[FileRecord]:
         """It blocks."""
-        return list(read_records(StoredFile, self.folder.glob("*.json")))
+        return list(read_records(FileRecord, self.folder.glob("*.json")))
 
-    def reset(self, records: Iterable[StoredFile]) -> None:
+    def reset(self, records: Iterable[FileRecord]) -> None:
         self._records = {}
         for record in records:
             self._register(record)
@@ -53,35 +53,35 @@ class Files:
     def path(self, file_id: str) -> Path:
         return self.folder / file_id
 
-    def visible(self) -> list[StoredFile]:
+    def visible(self) -> list[FileRecord]:
         """The files that the caller may see, newest first."""
         records = [record for record in self._records.values() if current_caller().may_see(record.tenant)]
         return sorted(records, key=lambda record: -record.created_at)
 
-    def get(self, file_id: str) -> StoredFile:
+    def get(self, file_id: str) -> FileRecord:
         record = self._records.get(file_id)
         if not (record and current_caller().may_see(record.tenant)):
             raise NotFound(f"No file has the id {file_id!r}. Upload it to /v1/files, and use the id that comes back.")
         return record
 
     @asynccontextmanager
-    async def drafting(self, tenant: str, file_id: str | None = None) -> AsyncIterator[Draft]:
+    async def creating(self, tenant: str, file_id: str | None = None) -> AsyncIterator[PendingFile]:
         """Gives a new file to write. Nothing is left of it, unless the block hands it to `add`."""
         file_id = file_id or new_id("file")
         try:
-            yield Draft(file_id, tenant, self.path(file_id + TEMPORARY_SUFFIX))
+            yield PendingFile(file_id, tenant, self.path(file_id + TEMPORARY_SUFFIX))
         finally:
             if file_id not in self._records:
                 await self.delete(file_id, tenant)
 
-    def reserve(self, pending: Draft, size_bytes: int) -> None:
+    def reserve(self, pending: PendingFile, size_bytes: int) -> None:
         self._quota.reserve(pending.tenant, pending.id, size_bytes, "file")
 
-    async def add(self, pending: Draft, filename: str, purpose: str) -> StoredFile:
-        def write() -> StoredFile:
+    async def add(self, pending: PendingFile, filename: str, purpose: str) -> FileRecord:
+        def write() -> FileRecord:
             pending.write(b"")  # an empty upload has written nothing
             size_bytes = pending.path.stat().st_size
-            record = StoredFile(
+            record = FileRecord(
                 id=pending.id, tenant=pending.tenant, filename=filename, purpose=purpose, bytes=size_bytes
             )
             path = self.path(pending.id)
@@ -103,6 +103,6 @@ class Files:
         self._quota.release(tenant, file_id)
         await run_to_end(erase)
 
-    def _register(self, record: StoredFile) -> None:
+    def _register(self, record: FileRecord) -> None:
         self._records[record.id] = record
         self._quota.set_size(record.tenant, record.id, record.bytes)

@@ -16,12 +16,12 @@ from batching.finetune.dataset_builder import ParseChat
 from batching.finetune.disk import explain_disk, replace_folder, run_to_end
 from batching.finetune.journal import Journal
 from batching.finetune.memory import saved_bytes
-from batching.finetune.records import JobRecord, StoredFile, new_id
+from batching.finetune.records import FileRecord, JobRecord, new_id
 from batching.finetune.store import FineTuningStore, store_folder
 from batching.finetune.worker import JobWorker
 from batching.registry.catalog import Catalog
 from batching.registry.fingerprint import fingerprint
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.backend import Backend
 from batching.types.caller import current_caller
 from batching.types.model import ModelInfo
@@ -33,8 +33,8 @@ TAKEOVER_POLL_S = 2.0
 _SHOWN_JOBS = 6
 
 
-class Jobs:
-    """A Jobs carries out the API's requests for fine-tuning, and keeps a task for each active job.
+class JobManager:
+    """A JobManager carries out the API's requests for fine-tuning, and keeps a task for each active job.
 
     It holds the store from the first request for it, or from the start if jobs are left to do.
     """
@@ -43,7 +43,7 @@ class Jobs:
         self,
         catalog: Catalog,
         engine: Engine,
-        replies: Replies,
+        replies: ReplyGenerator,
         backend: Backend,
         training: TrainingBackend,
         parse_chat: ParseChat,
@@ -170,9 +170,9 @@ class Jobs:
         def write(journal: Journal, model: ModelInfo) -> None:
             job = journal.job
             check_base_unchanged(job, model)
-            end_tokens = model.end_tokens | self._replies.tokenizer(model.weights).end_tokens
+            end_tokens = model.end_tokens | self._replies.tokenizer_for(model.weights).end_tokens
             with replace_folder(journal.merged_folder) as folder:
-                self._training.merge(model.weights.path, journal.adapter(job.total_steps), folder, end_tokens)
+                self._training.merge(model.weights.path, journal.adapter_folder(job.total_steps), folder, end_tokens)
 
         async with self._locked(job_id) as journal, self._merge_lock:
             job = journal.job
@@ -191,7 +191,7 @@ class Jobs:
                 raise InvalidRequest(f"The job is {journal.job.status}. Cancel it first, or wait for its end.")
             await self._store.delete_job(journal, self._catalog.unregister_adapters)
 
-    async def delete_file(self, file: StoredFile) -> None:
+    async def delete_file(self, file: FileRecord) -> None:
         for job in self._unfinished():
             if file.id in job.data_files.values():
                 which = f"The job {job.id}" if current_caller().may_see(job.tenant) else "An admin's job"
@@ -232,7 +232,7 @@ class Jobs:
 
     async def _describe(self, name: str) -> ModelInfo:
         """Describes a model as the caller, who must be allowed to use it."""
-        return await self._replies.in_time(self._engine.describe(name))
+        return await self._replies.with_timeout(self._engine.describe(name))
 
     def _unfinished(self) -> list[JobRecord]:
         journals = self._store.journals.values()

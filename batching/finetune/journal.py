@@ -13,8 +13,8 @@ from batching.finetune.disk import append, remove, run_to_end, size_of
 from batching.finetune.quota import Quota
 from batching.finetune.records import (
     DATA_FIELDS,
-    Event,
     EventLevel,
+    EventRecord,
     JobRecord,
     JobStatus,
     new_id,
@@ -37,7 +37,7 @@ class Journal:
         self.job = job
         self.state_file = folder / "state.safetensors"
         self.merged_folder = folder / "merged"
-        self.events: list[Event] = []
+        self.events: list[EventRecord] = []
         self.lock = asyncio.Lock()  # held by the one request that is changing the job
         self._events_file = folder / "events.jsonl"
         self._quota = quota
@@ -50,7 +50,7 @@ class Journal:
     def metrics(self) -> list[dict[str, Any]]:
         return [event.data for event in self.events if event.data]
 
-    def adapter(self, step: int) -> Path:
+    def adapter_folder(self, step: int) -> Path:
         """The folder of the adapter after that step."""
         return self.folder / ("adapter" if step == self.job.total_steps else f"checkpoint-{step}")
 
@@ -70,7 +70,7 @@ class Journal:
 
     def read_events(self) -> None:
         """It blocks."""
-        self.events = list(read_records(Event, [self._events_file]))
+        self.events = list(read_records(EventRecord, [self._events_file]))
 
     def size_on_disk(self) -> int:
         """A merged model is an admin's doing, so the tenant is not charged for it. It blocks."""
@@ -83,7 +83,7 @@ class Journal:
         if self.events and self.events[-1].message == message:  # a job that waits for long says why only once
             return
         log.log(logging.DEBUG if data else logging.INFO, "%s: %s", self.job.id, message)
-        event = Event(id=new_id("ftevent"), level=level, message=message, data=data)
+        event = EventRecord(id=new_id("ftevent"), level=level, message=message, data=data)
         # The line break comes first, as a crash may have cut the last line short.
         line = f"\n{event.model_dump_json()}".encode()
         try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from batching.layers.projections import targeted
+from batching.layers.projections import lora_target_shapes
 from batching.layers.specs import DecoderConfig
 from batching.types.training import LOGITS_AT_ONCE, WEIGHTS_AT_ONCE, Hyperparameters
 
@@ -13,7 +13,7 @@ _FLOAT32_BYTES = 4
 
 
 def count_lora_parameters(config: DecoderConfig, hyperparameters: Hyperparameters) -> int:
-    shapes = targeted(config, hyperparameters.target_modules).values()
+    shapes = lora_target_shapes(config, hyperparameters.target_modules).values()
     return hyperparameters.lora_rank * sum(sum(shape) for shape in shapes)
 
 
@@ -34,14 +34,14 @@ class TrainingMemory:
 
     @property
     def keeps_dequantized(self) -> bool:
-        return self.config.weights * self.item_bytes <= MAX_DEQUANTIZED_BYTES
+        return self.config.parameter_count * self.item_bytes <= MAX_DEQUANTIZED_BYTES
 
     def size_bytes(self, batch_tokens: int) -> int:
         config = self.config
         # Each parameter has a gradient, two moments and the optimizer's scratch.
         lora_bytes = 5 * _FLOAT32_BYTES * count_lora_parameters(config, self.hyperparameters)
-        dequantized_weights = config.weights if self.keeps_dequantized else 3 * WEIGHTS_AT_ONCE
-        logits_bytes = 16 * min(LOGITS_AT_ONCE, batch_tokens * config.vocabulary)
+        dequantized_weights = config.parameter_count if self.keeps_dequantized else 3 * WEIGHTS_AT_ONCE
+        logits_bytes = 16 * min(LOGITS_AT_ONCE, batch_tokens * config.vocab_size)
         return (
             lora_bytes + self.item_bytes * dequantized_weights + logits_bytes + batch_tokens * self._bytes_per_token()
         )
@@ -49,7 +49,7 @@ class TrainingMemory:
     def _bytes_per_token(self) -> int:
         config = self.config
         checkpointed_bytes = self.item_bytes * len(config.layers) * (config.hidden + 2 * config.layer_input_width)
-        layer_widths = [sum(block.live_width(config.hidden) for block in layer) for layer in config.layers]
+        layer_widths = [sum(block.activation_width(config.hidden) for block in layer) for layer in config.layers]
         widest_layer_bytes = 4 * self.item_bytes * max(layer_widths)
         # With attention sinks, transformers holds all scores. Elsewhere it holds at most a mask.
         heads_with_sinks = max((block.heads.count for block in config.attention_blocks if block.sinks), default=0)

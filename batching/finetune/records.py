@@ -28,8 +28,8 @@ class VersionedRecord(BaseModel):
     created_at: float = Field(default_factory=time.time)
 
 
-class StoredFile(VersionedRecord):
-    """A StoredFile describes an upload, or a job's result file."""
+class FileRecord(VersionedRecord):
+    """A FileRecord describes an upload, or a job's result file."""
 
     tenant: str
     filename: str
@@ -37,8 +37,8 @@ class StoredFile(VersionedRecord):
     bytes: int
 
 
-class Event(VersionedRecord):
-    """An Event is one entry in a job's log."""
+class EventRecord(VersionedRecord):
+    """An EventRecord is one entry in a job's log."""
 
     level: EventLevel = "info"
     message: str

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from batching.atomic import atomic_write
-from batching.engine.memory_lease import MemoryLease, NoRoom
+from batching.engine.memory_lease import DeviceBusy, MemoryLease
 from batching.finetune.disk import make_private, replace_folder
 from batching.finetune.journal import Journal
 from batching.finetune.memory import KEPT_CHECKPOINTS
@@ -43,11 +43,11 @@ class TrainingSession:
         self._saved_at = time.monotonic()
 
     async def run(self) -> None:
-        """Raises `NoRoom`, with its progress saved, if the lease or the time slice ends first. Never cancel it."""
+        """Raises `DeviceBusy`, with its progress saved, if the lease or the time slice ends first. Never cancel it."""
         try:
             await self._on_device(self._trainer.start)
             await self._train()
-        except NoRoom:
+        except DeviceBusy:
             await self._save()
             raise
         finally:
@@ -67,9 +67,9 @@ class TrainingSession:
             if trainer.step == self._schedule.total_steps:
                 return
             if self._lease.recalled_for or self._lease.is_due:
-                raise NoRoom("The device is wanted back.")
+                raise DeviceBusy("The device is wanted back.")
             if trainer.step > first_step and self._is_time_slice_over():
-                raise NoRoom("It is another tenant's turn.")
+                raise DeviceBusy("It is another tenant's turn.")
             await self._train_step()
             if time.monotonic() - self._saved_at >= SAVE_INTERVAL_S:
                 await self._save()
@@ -116,7 +116,7 @@ class TrainingSession:
         name = self._journal.job.name
         if step != self._schedule.total_steps:
             name += f"-step-{step}"
-        await asyncio.to_thread(self._register_adapter, name, self._journal.adapter(step))
+        await asyncio.to_thread(self._register_adapter, name, self._journal.adapter_folder(step))
         checkpoint = {
             "id": new_id("ftckpt"),
             "created_at": int(time.time()),
@@ -138,6 +138,6 @@ class TrainingSession:
             self._trainer.save_state(temporary)
             make_private(temporary)  # safetensors may have made the file anew
         if with_adapter:
-            with replace_folder(self._journal.adapter(self._trainer.step)) as folder:
+            with replace_folder(self._journal.adapter_folder(self._trainer.step)) as folder:
                 self._trainer.save_adapter(folder)
                 record_base(folder, str(self._journal.job.fingerprint))

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from batching.errors import Unavailable
 from batching.finetune.disk import make_private, recover_folder, remove, run_to_end
-from batching.finetune.files import Files
+from batching.finetune.files import FileStore
 from batching.finetune.journal import RECORD_FILE, Journal
 from batching.finetune.quota import Quota
 from batching.finetune.records import JobRecord, read_records
@@ -35,7 +35,7 @@ class FineTuningStore:
         self._jobs_folder = folder / "jobs"
         self._quota = Quota(quota_gib)
         self._lock = FileLock(folder / "lock", timeout=0, mode=0o600, thread_local=False)
-        self.files = Files(folder / "files", self._quota)
+        self.files = FileStore(folder / "files", self._quota)
         self.journals: dict[str, Journal] = {}  # oldest first
         self.is_claimed = False
 

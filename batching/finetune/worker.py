@@ -12,20 +12,20 @@ from itertools import chain
 from typing import Any
 
 from batching.engine.engine import Engine
-from batching.engine.memory_lease import MemoryLease, NoRoom
+from batching.engine.memory_lease import DeviceBusy, MemoryLease
 from batching.errors import BatchingError, InvalidRequest, SwapTimeout, Unavailable, UnknownModel, Unloaded
 from batching.finetune.base_model import check_base_unchanged, rebase_adapters, trainable_config
 from batching.finetune.dataset import Dataset
 from batching.finetune.dataset_builder import DatasetBuilder, ParseChat
 from batching.finetune.disk import explain_disk, run_to_end
-from batching.finetune.files import Files
+from batching.finetune.files import FileStore
 from batching.finetune.journal import Journal
 from batching.finetune.memory import STEP_BYTES, TrainingMemory, saved_bytes
 from batching.finetune.round_robin import RoundRobinLock
 from batching.finetune.schedule import TrainingSchedule
 from batching.finetune.session import TrainingSession
 from batching.registry.catalog import Catalog
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.backend import Backend
 from batching.types.model import SLOT_RANKS, ModelInfo
 from batching.types.training import TrainingBackend, TrainingLimits
@@ -43,11 +43,11 @@ class JobWorker:
         self,
         catalog: Catalog,
         engine: Engine,
-        replies: Replies,
+        replies: ReplyGenerator,
         backend: Backend,
         training: TrainingBackend,
         parse_chat: ParseChat,
-        files: Files,
+        files: FileStore,
     ) -> None:
         self._catalog = catalog
         self._engine = engine
@@ -86,7 +86,7 @@ class JobWorker:
                 if schedule is None:
                     schedule = await self._prepare_data(journal)
                 await self._train_in_time_slices(journal, schedule)
-            except (NoRoom, UnknownModel, Unloaded, SwapTimeout) as obstacle:
+            except (DeviceBusy, UnknownModel, Unloaded, SwapTimeout) as obstacle:
                 # A job runs as the server itself, to which an unknown model's error lists every tenant's.
                 cause = f"The model {journal.job.model} is gone." if isinstance(obstacle, UnknownModel) else obstacle
                 await journal.update(status="queued")
@@ -180,7 +180,7 @@ class JobWorker:
         await self._engine.load(model.name)
         self._check_rank(model, hyperparameters.lora_rank)
 
-        async with self._engine.lease_manager.lending(model.weights, min_bytes, wanted_bytes) as lease:
+        async with self._engine.lease_manager.lease(model.weights, min_bytes, wanted_bytes) as lease:
             largest_fitting = sizes[bisect_right(sizes, lease.size_bytes, key=memory.size_bytes) - 1]
             limits = TrainingLimits(largest_fitting, memory.keeps_dequantized, lease.give_way)
             # A cancellation does not reach the session. It ends the lease, and waits for the session to save.
@@ -194,7 +194,7 @@ class JobWorker:
         if journal.is_finished:
             return
         if lease.recalled_for == "swap":
-            raise NoRoom(f"{model.name} has made room for another model.")
+            raise DeviceBusy(f"{model.name} has made room for another model.")
         await journal.update(status="queued")
         if lease.recalled_for == "order":  # it keeps the lock, as the other jobs must not load a model either
             await self._wait_for_load(journal)
@@ -235,8 +235,8 @@ class JobWorker:
             return self._training_lock.is_contended and time.monotonic() >= time_slice_end
 
         register_adapter = partial(self._catalog.register_adapter, parent=journal.job.model, owner=journal.job.tenant)
-        served_model = lease.loaded_model.handle
-        with suppress(NoRoom):
+        served_model = lease.base_model.handle
+        with suppress(DeviceBusy):
             trainer = await asyncio.to_thread(
                 self._training.make_trainer, served_model, model, schedule.hyperparameters, limits, journal.state_file
             )
@@ -246,7 +246,7 @@ class JobWorker:
     async def _succeed(self, journal: Journal, schedule: TrainingSchedule) -> None:
         job = journal.job
         await self._files.delete(job.result_file, job.tenant)  # an interrupted run may have written it
-        async with self._files.drafting(job.tenant, job.result_file) as pending:
+        async with self._files.creating(job.tenant, job.result_file) as pending:
             await run_to_end(lambda: pending.write(_metrics_csv(journal.metrics)))
             await self._files.add(pending, "step_metrics.csv", "fine-tune-results")
         message = f"The job has succeeded. The new model is {job.name}."

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from batching.layers.forward import ForwardContext
+from batching.layers.forward_batch import ForwardContext
 from batching.layers.specs import Activation, AttentionSpec
 from batching.layers.weight_loader import WeightLoader
-from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.reference.rope import QKV, HeadNorms
 
 _SIGMOID = Activation("sigmoid")
 
@@ -17,7 +17,7 @@ class Attention:
     def __init__(self, spec: AttentionSpec, loader: WeightLoader) -> None:
         hidden = loader.config.hidden
         self._spec = spec
-        self._kv_cache_name = spec.borrows or spec.name
+        self._kv_cache_name = spec.kv_shared_with or spec.name
         self._qkv_widths = list(spec.qkv_proj(hidden).outputs.values())
         self._norm = loader.norm(spec.norm)
         self.qkv_proj = loader.linear(spec.qkv_proj(hidden))
@@ -40,7 +40,7 @@ class Attention:
             values = keys if self._spec.keys_as_values else kv[1].unflatten(1, (-1, heads.dim))
 
         cos_sin, query_gain = step.rotations[heads]
-        projected = Projected(q[:, :, : heads.dim], keys, values)
+        projected = QKV(q[:, :, : heads.dim], keys, values)
         queries = kernels.rope_store(projected, cos_sin, self._head_norms, kv_cache, metadata)
         if query_gain is not None:
             queries *= query_gain
@@ -56,6 +56,6 @@ class Attention:
 def _load_head_norms(spec: AttentionSpec, loader: WeightLoader) -> HeadNorms:
     dim = spec.heads.dim
     q_norm = loader.norm(f"{spec.name}.q_norm", dim) if spec.head_norm else None
-    k_norm = loader.norm(f"{spec.name}.k_norm", dim) if spec.head_norm and not spec.borrows else None
+    k_norm = loader.norm(f"{spec.name}.k_norm", dim) if spec.head_norm and not spec.kv_shared_with else None
     v_norm = loader.keep(torch.ones(dim)) if spec.value_norm else None  # it has no weights of its own
     return HeadNorms(q_norm, k_norm, v_norm, loader.config.eps)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batching.layers import attention, gated_delta_net, mlp, moe, residual, specs
-from batching.layers.forward import Block
+from batching.layers.forward_batch import Block
 from batching.layers.weight_loader import WeightLoader
 
 BLOCK_CLASSES: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]] = {

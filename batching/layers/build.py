@@ -11,24 +11,24 @@ from torch import Tensor
 from batching.layers.blocks import BLOCK_CLASSES
 from batching.layers.decoder import Decoder, LayerInputs, Layers
 from batching.layers.embeddings import Embeddings, as_rows
-from batching.layers.forward import Block
+from batching.layers.forward_batch import Block
 from batching.layers.linear import Linear
 from batching.layers.rope import Rope
 from batching.layers.specs import LM_HEAD, Heads, Projections
 from batching.layers.weight_loader import WeightLoader
-from batching.ops.cpu.matmul import CpuTable
+from batching.ops.cpu.matmul import CpuEmbeddingTable
 from batching.ops.quantized import Matrix
-from batching.ops.reference.embedding import HostTable
+from batching.ops.reference.embedding import HostEmbeddingTable
 
 # Puts a table of embeddings on the device or in host memory. The flag says that the LM head could share the table.
-PlaceTable = Callable[[Tensor, bool], Tensor | HostTable]
+PlaceTable = Callable[[Tensor, bool], Tensor | HostEmbeddingTable]
 
 
-def assemble(loader: WeightLoader, ropes: Mapping[Heads, Rope], place_table: PlaceTable) -> Decoder:
+def build_model(loader: WeightLoader, ropes: Mapping[Heads, Rope], place_table: PlaceTable) -> Decoder:
     # The largest matrices come first, while there is room to decode them.
     embeddings, head = _load_embeddings_and_head(loader, place_table)
     layer_inputs = _load_layer_inputs(loader, place_table)
-    layers = assemble_layers(loader, ropes)
+    layers = build_layers(loader, ropes)
     return Decoder(
         config=loader.config,
         dtype=layers.dtype,
@@ -42,8 +42,8 @@ def assemble(loader: WeightLoader, ropes: Mapping[Heads, Rope], place_table: Pla
     )
 
 
-def assemble_layers(loader: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers:
-    layers = loader.config.held_layers
+def build_layers(loader: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers:
+    layers = loader.config.local_layers
     blocks: list[Block] = []
     for index, layer in enumerate(layers):
         loader.context.report("Loading layers", index, len(layers))
@@ -57,7 +57,7 @@ def assemble_layers(loader: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers
 def _load_embeddings_and_head(loader: WeightLoader, place_table: PlaceTable) -> tuple[Embeddings, Linear]:
     config = loader.config
     dtype = loader.target.dtype
-    decode = loader.checkpoint.matrix(config.embeddings.name, config.hidden, config.vocabulary)
+    decode = loader.checkpoint.matrix(config.embeddings.name, config.hidden, config.vocab_size)
     matrix = loader.context.on_device(partial(decode, loader.target.device))
     # A conversion to float32 waits for the lookup, and the LM head then has a better matmul of its own.
     if isinstance(matrix, Tensor) and dtype != torch.float32:
@@ -68,14 +68,14 @@ def _load_embeddings_and_head(loader: WeightLoader, place_table: PlaceTable) -> 
     embeddings = loader.context.on_device(build)
 
     if not is_tied:
-        head = loader.linear(Projections(config.hidden, {LM_HEAD: config.vocabulary}))
-    elif isinstance(embeddings.table, CpuTable):
+        head = loader.linear(Projections(config.hidden, {LM_HEAD: config.vocab_size}))
+    elif isinstance(embeddings.table, CpuEmbeddingTable):
         head = Linear(embeddings.table.matmul, config.hidden)
     elif can_share and isinstance(embeddings.table, Tensor):
         weight = embeddings.dequantize(embeddings.table)
         head = Linear(lambda x: F.linear(x, weight), config.hidden)
     else:
-        head = loader.build_linear([lambda device: matrix], config.hidden, [config.vocabulary], None)
+        head = loader.build_linear([lambda device: matrix], config.hidden, [config.vocab_size], None)
     return embeddings, head
 
 

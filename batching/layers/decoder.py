@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from batching.layers.embeddings import Embeddings
-from batching.layers.forward import Block, ForwardBatch, ForwardContext
-from batching.layers.linear import Adapt, Linear
+from batching.layers.forward_batch import Block, ForwardBatch, ForwardContext
+from batching.layers.linear import ApplyLoRA, Linear
 from batching.layers.rope import Rope
 from batching.layers.specs import DecoderConfig, Heads
 from batching.ops.kernels import Kernels
-from batching.vision.tower import Tower
+from batching.vision.tower import VisionTower
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class LayerInputs:
     projection: Linear
     norm: Tensor
 
-    def __call__(self, tokens: Tensor, x: Tensor, eps: float, kernels: Kernels, adapt: Adapt | None) -> Tensor:
+    def __call__(self, tokens: Tensor, x: Tensor, eps: float, kernels: Kernels, adapt: ApplyLoRA | None) -> Tensor:
         """From the tokens and their embeddings, `x`, to [tokens, layers, width]."""
         token_count, hidden = x.shape
         width = len(self.norm)
@@ -63,9 +63,9 @@ class Decoder(Layers):
     layer_inputs: LayerInputs | None
     norm: Tensor
     head: Linear
-    tower: Tower | None = None
+    tower: VisionTower | None = None
 
-    def inputs_of_layers(self, tokens: Tensor, x: Tensor, batch: ForwardBatch, kernels: Kernels) -> Tensor | None:
+    def per_layer_inputs(self, tokens: Tensor, x: Tensor, batch: ForwardBatch, kernels: Kernels) -> Tensor | None:
         if self.layer_inputs is None:
             return None
         return self.layer_inputs(tokens, x, self.config.eps, kernels, batch.adapt)

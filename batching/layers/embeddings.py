@@ -8,26 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from batching.errors import ModelError
-from batching.ops.cpu.matmul import CpuTable
+from batching.ops.cpu.matmul import CpuEmbeddingTable
 from batching.ops.ggml import GRID_TYPES
 from batching.ops.kernels import Kernels
-from batching.ops.quantized import Blocks, Matrix
-from batching.ops.reference.embedding import HostTable, RowLayout, pack_rows
+from batching.ops.quantized import GgmlBlocks, Matrix
+from batching.ops.reference.embedding import HostEmbeddingTable, RowLayout, pack_rows
 
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
     """Embeddings look up the tokens' rows in a packed table, and dequantize only those."""
 
-    table: Tensor | HostTable | CpuTable  # a token's row holds all that is needed to dequantize it
+    table: Tensor | HostEmbeddingTable | CpuEmbeddingTable  # a token's row holds all that is needed to dequantize it
     dequantize: Callable[[Tensor], Tensor]
     gain: float
     dtype: torch.dtype
 
     def __call__(self, tokens: Tensor, kernels: Kernels) -> Tensor:
-        if isinstance(self.table, CpuTable):
+        if isinstance(self.table, CpuEmbeddingTable):
             rows = self.table.rows(tokens)
-        elif isinstance(self.table, HostTable):
+        elif isinstance(self.table, HostEmbeddingTable):
             rows = kernels.look_up(self.table, tokens)
         else:
             rows = self.table.index_select(0, tokens)
@@ -51,7 +51,7 @@ def as_rows(matrix: Matrix) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     return pack_rows(matrix.runs[0])
 
 
-def _blocks_as_rows(blocks: Blocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def _blocks_as_rows(blocks: GgmlBlocks) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     row_bytes = blocks.data.shape[1]
     empty = replace(blocks, data=torch.empty(0))  # so that the closure does not keep the whole table alive
 

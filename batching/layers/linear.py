@@ -9,7 +9,7 @@ from torch import Tensor
 from batching.ops.matmul.base import Matmul
 
 # Given a layer's names, its input and its output, adds what the step's LoRA adapters contribute to that output.
-Adapt = Callable[[tuple[str, ...], Tensor, Tensor], None]
+ApplyLoRA = Callable[[tuple[str, ...], Tensor, Tensor], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Linear:
     bias: Tensor | None = None
     names: tuple[str, ...] = ()  # of its projections, whose outputs lie side by side
 
-    def __call__(self, ordered: Tensor, adapt: Adapt | None = None) -> Tensor:
+    def __call__(self, ordered: Tensor, adapt: ApplyLoRA | None = None) -> Tensor:
         out = self.matmul(ordered)
         if adapt:
             adapt(self.names, ordered, out)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from batching.layers.forward import ForwardContext
+from batching.layers.forward_batch import ForwardContext
 from batching.layers.specs import Activation, GatedMLPShape, MLPSpec
 from batching.layers.weight_loader import WeightLoader
 

@@ -6,7 +6,7 @@ the router's weights. Some families add a shared expert, which every token goes 
 
 from torch import Tensor
 
-from batching.layers.forward import ForwardContext
+from batching.layers.forward_batch import ForwardContext
 from batching.layers.mlp import GatedMLP
 from batching.layers.specs import MoESpec, ParallelMoESpec
 from batching.layers.weight_loader import WeightLoader
@@ -38,7 +38,7 @@ class MoE:
         self._renormalize = spec.renormalize
         self._norm = loader.norm(spec.norm)
         self._router = loader.small_linear(spec.router_proj(hidden))
-        self.units = RoutedExperts(spec, loader)
+        self.experts = RoutedExperts(spec, loader)
         self._shared_expert: GatedMLP | None = None
         if spec.shared_expert:
             self._shared_expert = GatedMLP(spec.shared_expert, spec.activation, loader)
@@ -48,7 +48,7 @@ class MoE:
         x = step.add_norm(x, self._norm)
         router_logits = self._router(x)
         routes = step.route(router_logits, self._top_k, self._renormalize, None)
-        expert_outputs = self.units(x, routes, step)
+        expert_outputs = self.experts(x, routes, step)
         if self._shared_expert is None:
             return step.kernels.combine(expert_outputs, routes, None, None)
 
@@ -69,11 +69,11 @@ class ParallelMoE:
         self._router_norm = loader.keep(router_scale.float() * hidden**-0.5)
         self._router = loader.small_linear(spec.router_proj(hidden))
         self._expert_scales = loader.vector(f"{spec.router}.per_expert_scale", spec.count)
-        self.units = RoutedExperts(spec, loader)
+        self.experts = RoutedExperts(spec, loader)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         router_logits = step.linear(self._router, step.norm(step.residual, self._router_norm))
         routes = step.route(router_logits, self._top_k, True, self._expert_scales)
-        expert_outputs = self.units(step.norm(step.residual, self._norm), routes, step)
+        expert_outputs = self.experts(step.norm(step.residual, self._norm), routes, step)
         combined = step.kernels.combine(expert_outputs, routes, None, None)
         return x.add_(step.norm(combined, self._out_norm))

@@ -14,7 +14,7 @@ def projections(config: DecoderConfig) -> Iterator[Projections]:
         yield from block.small_linears(config.hidden)
 
 
-def targeted(config: DecoderConfig, target_modules: Collection[str]) -> dict[str, tuple[int, int]]:
+def lora_target_shapes(config: DecoderConfig, target_modules: Collection[str]) -> dict[str, tuple[int, int]]:
     """The inputs and outputs of the layers' projections whose names end in one of `target_modules`."""
     shapes = {}
     for linear in projections(config):

@@ -76,7 +76,7 @@ class Heads:
     scale: float
     rope: Mapping[str, Any]  # as transformers' rope_parameters
     window: int = NO_WINDOW
-    two_way: bool = False  # the tokens of an image all see each other, as far back as the window goes
+    bidirectional: bool = False  # the tokens of an image all see each other, as far back as the window goes
 
     def kv_token_bytes(self, item_bytes: int, cache_8bit: bool) -> int:
         """Of one token's keys and values, in one layer's KV cache. In 8 bits, each head also has a scale."""
@@ -114,7 +114,7 @@ class BlockSpec:
         """About how many parameters it has outside its matrices, all in float32. Most blocks have one norm."""
         return hidden
 
-    def live_width(self, hidden: int) -> int:
+    def activation_width(self, hidden: int) -> int:
         """How many activations it holds at once for each token."""
         return 0
 
@@ -143,7 +143,7 @@ class AttentionSpec(BlockSpec):
     gated: bool = False  # q_proj also makes a gate for each head's output
     sinks: bool = False
     keys_as_values: bool = False
-    borrows: str | None = None  # an earlier block, whose KV cache it reads in place of its own
+    kv_shared_with: str | None = None  # an earlier block, whose KV cache it reads in place of its own
 
     @property
     def query_width(self) -> int:
@@ -154,7 +154,7 @@ class AttentionSpec(BlockSpec):
     def qkv_proj(self, hidden: int) -> Projections:
         kv_width = self.heads.kv_count * self.heads.dim
         outputs = {f"{self.name}.q_proj": self.query_width}
-        if not self.borrows:
+        if not self.kv_shared_with:
             outputs[f"{self.name}.k_proj"] = kv_width
             if not self.keys_as_values:
                 outputs[f"{self.name}.v_proj"] = kv_width
@@ -166,13 +166,13 @@ class AttentionSpec(BlockSpec):
     def linears(self, hidden: int) -> list[Projections]:
         return [self.qkv_proj(hidden), self.o_proj(hidden)]
 
-    def live_width(self, hidden: int) -> int:
+    def activation_width(self, hidden: int) -> int:
         qkv_width = sum(self.qkv_proj(hidden).outputs.values())
         return qkv_width + 3 * self.heads.count * self.heads.dim
 
     @property
     def kv_cache_heads(self) -> Heads | None:
-        return None if self.borrows else self.heads
+        return None if self.kv_shared_with else self.heads
 
     def shard(self, plan: ShardPlan) -> "AttentionSpec":
         heads = self.heads
@@ -233,7 +233,7 @@ class GatedDeltaNetSpec(BlockSpec):
     def vector_parameters(self, hidden: int) -> int:
         return hidden + self.conv_width * self.channels
 
-    def live_width(self, hidden: int) -> int:
+    def activation_width(self, hidden: int) -> int:
         return 2 * self.channels + 4 * self.values
 
     @property
@@ -294,7 +294,7 @@ class MLPSpec(BlockSpec):
     def linears(self, hidden: int) -> list[Projections]:
         return self.mlp.linears(hidden)
 
-    def live_width(self, hidden: int) -> int:
+    def activation_width(self, hidden: int) -> int:
         return 3 * self.width
 
     def shard(self, plan: ShardPlan) -> "MLPSpec":
@@ -343,7 +343,7 @@ class MoESpec(BlockSpec):
     def other_matrices(self, hidden: int) -> list[WeightMatrix]:
         return self.expert_matrices(hidden) + self.router_proj(hidden).matrices(is_small=True)
 
-    def live_width(self, hidden: int) -> int:
+    def activation_width(self, hidden: int) -> int:
         return self.top_k * (3 * self.width + hidden) + 3 * self.shared_width
 
     def shard(self, plan: ShardPlan) -> "MoESpec":
@@ -404,7 +404,7 @@ class LayerInputSpec(BlockSpec):
 class DecoderConfig:
     """A DecoderConfig describes a whole decoder, or the layers of one that a pipeline stage holds."""
 
-    vocabulary: int
+    vocab_size: int
     hidden: int
     layers: tuple[tuple[BlockSpec, ...], ...]
     eps: float
@@ -416,21 +416,23 @@ class DecoderConfig:
     logit_cap: float | None = None
     layer_input_width: int = 0  # of a token's per-layer embedding, in each layer
     overflows_float16: bool = False
-    held: range | None = None  # the layers of one pipeline stage; None is all
+    stage_layers: range | None = None  # the layers of one pipeline stage; None is all
 
     @property
-    def has_ends(self) -> bool:
+    def has_embeddings_and_head(self) -> bool:
         """Whether it holds the embeddings and the LM head, which stay with the first layer."""
-        return self.held is None or 0 in self.held
+        return self.stage_layers is None or 0 in self.stage_layers
 
     @property
-    def held_layers(self) -> tuple[tuple[BlockSpec, ...], ...]:
-        return self.layers if self.held is None else self.layers[self.held.start : self.held.stop]
+    def local_layers(self) -> tuple[tuple[BlockSpec, ...], ...]:
+        return (
+            self.layers if self.stage_layers is None else self.layers[self.stage_layers.start : self.stage_layers.stop]
+        )
 
     @property
     def blocks(self) -> list[BlockSpec]:
         """Of the layers that it holds."""
-        return [block for layer in self.held_layers for block in layer]
+        return [block for layer in self.local_layers for block in layer]
 
     @property
     def attention_blocks(self) -> list[AttentionSpec]:
@@ -442,12 +444,12 @@ class DecoderConfig:
 
     @property
     def embeddings(self) -> WeightMatrix:
-        return WeightMatrix(EMBEDDINGS, self.hidden, self.vocabulary)
+        return WeightMatrix(EMBEDDINGS, self.hidden, self.vocab_size)
 
     @property
     def layer_embeddings(self) -> WeightMatrix:
         """Gemma 4's second table, whose rows have a part for each layer."""
-        return WeightMatrix(LAYER_EMBEDDINGS, self.layer_input_width * len(self.layers), self.vocabulary)
+        return WeightMatrix(LAYER_EMBEDDINGS, self.layer_input_width * len(self.layers), self.vocab_size)
 
     @property
     def embedding_tables(self) -> list[WeightMatrix]:
@@ -455,12 +457,12 @@ class DecoderConfig:
 
     @property
     def lm_head(self) -> WeightMatrix:
-        return WeightMatrix(LM_HEAD, self.hidden, self.vocabulary)
+        return WeightMatrix(LM_HEAD, self.hidden, self.vocab_size)
 
     @property
     def layer_input_proj(self) -> Projections | None:
         """From a token's embedding to what is added to its per-layer embeddings."""
-        if not (self.layer_input_width and self.has_ends):
+        if not (self.layer_input_width and self.has_embeddings_and_head):
             return None
         return Projections(self.hidden, {"model.per_layer_model_projection": self.layer_embeddings.inputs})
 
@@ -473,19 +475,19 @@ class DecoderConfig:
         return found
 
     @property
-    def weights(self) -> int:
+    def parameter_count(self) -> int:
         """The count of parameters, without the few that are always held in float32."""
         matrices = [*self.embedding_tables, *self.matrices]
         if not self.tied_head:
             matrices.append(self.lm_head)
         return sum(matrix.parameter_count for matrix in matrices if not matrix.is_small)
 
-    def window(self, context_tokens: int) -> int:
+    def sliding_window(self, context_tokens: int) -> int:
         """The sliding window of the layers that free the pages behind it, or 0 if none does.
 
         That takes one size of window, a layer of full attention beside it, and a context that is longer.
         """
-        whole = replace(self, held=None)
+        whole = replace(self, stage_layers=None)
         windows = {block.heads.window for block in whole.attention_blocks}
         if len(windows) != 2 or NO_WINDOW not in windows:
             return 0

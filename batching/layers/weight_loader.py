@@ -10,9 +10,9 @@ from torch import Tensor
 from batching.checkpoint.base import Checkpoint
 from batching.layers.linear import Linear
 from batching.layers.specs import DecoderConfig, Projections
-from batching.ops.matmul.base import ExpertMatmul, Matmul, Target, side_by_side
+from batching.ops.matmul.base import ExpertMatmul, Matmul, MatmulTarget, concatenate_matmuls
 from batching.ops.matmul.choice import MatmulChooser
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.types.backend import LoadContext
 
 
@@ -22,7 +22,7 @@ class WeightLoader:
 
     checkpoint: Checkpoint
     config: DecoderConfig
-    target: Target
+    target: MatmulTarget
     matmuls: MatmulChooser
     context: LoadContext
     linears: dict[tuple[str, ...], Linear] = field(default_factory=dict)  # those loaded so far, by their names
@@ -83,7 +83,7 @@ class WeightLoader:
             matmuls = []
             for matrix, count in zip(matrices, outputs, strict=True):
                 matmuls.append(_with_arranged_input(self._fuse([matrix], inputs, [count])))
-            return Linear(side_by_side(matmuls), inputs, bias=device_bias)
+            return Linear(concatenate_matmuls(matmuls), inputs, bias=device_bias)
 
         return self.context.on_device(build)
 
@@ -103,7 +103,7 @@ class WeightLoader:
         return bias if bias.any() else None  # old GPTQ files give every layer a bias of zeros
 
     def _fuse(self, matrices: list[Matrix], inputs: int, outputs: list[int]) -> Linear:
-        quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+        quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
         if not quantized:
             dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
             return Linear(self.matmuls.build_dense(dense), inputs)
@@ -116,7 +116,7 @@ class WeightLoader:
 
 def _can_fuse(matrices: list[Matrix], outputs: list[int]) -> bool:
     """Several must all be dense, or all be quantized without padding and with their rows in one order."""
-    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
     if len(matrices) == 1 or not quantized:
         return True
     if len(quantized) < len(matrices):

@@ -39,7 +39,7 @@ def model_costs(
 
 
 def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, cache_8bit: bool = False) -> MemoryCosts:
-    window = config.window(context_tokens)
+    window = config.sliding_window(context_tokens)
     full_token_bytes = 0
     window_token_bytes = 0  # in the layers that free the pages behind their window
     state_bytes = 0
@@ -53,7 +53,7 @@ def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, c
         if state := block.recurrent_state:
             state_bytes += state.size_bytes(item_bytes)
 
-    vocabulary = config.vocabulary if config.has_ends else 0
+    vocabulary = config.vocab_size if config.has_embeddings_and_head else 0
     return MemoryCosts(
         cached_token=max(_MIN_TOKEN_BYTES, full_token_bytes),
         # The eager allocator and the graphs' pool each hold a step's activations, and neither packs them perfectly.
@@ -67,7 +67,7 @@ def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, c
 
 def _activation_width(config: DecoderConfig) -> int:
     """The most activations that are alive at once for each token."""
-    widest_block = max(block.live_width(config.hidden) for block in config.blocks)
+    widest_block = max(block.activation_width(config.hidden) for block in config.blocks)
     return widest_block + 4 * config.hidden + 4 * config.layer_embeddings.inputs
 
 

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from batching.checkpoint.encoder import encoder_size, is_encoder
 from batching.checkpoint.source import Source, open_source
 from batching.distributed.pipeline.partition import fits_whole, plan_split
 from batching.distributed.tensor.placement import ranks_devices, ranks_shares
 from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
-from batching.memory.choices import ITEM_BYTES, Hardware, choose, choose_dtype, layout_for
 from batching.memory.costs import model_costs
 from batching.memory.device_probe import IdleDevice, can_build_cpu_kernels
-from batching.memory.inventory import take_inventory
 from batching.memory.ledger import Ledger, fit_alone, size_shares
+from batching.memory.load_choices import ITEM_BYTES, Hardware, choose_dtype, layout_for, make_load_choices
+from batching.memory.weight_inventory import take_inventory
 from batching.memory.weights import transformers_bytes, weight_bytes
-from batching.registry.encoder import encoder_size, is_encoder
 from batching.registry.support import check_support
 from batching.types.memory import Capacity, DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
@@ -111,7 +111,7 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
     choices = []
     for space in spaces:
         hardware = Hardware(space.is_gpu, space.free_bytes, has_c_kernels=has_c_kernels)
-        choices.append(choose(settings, config, inventory, hardware))
+        choices.append(make_load_choices(settings, config, inventory, hardware))
     ranks = settings.tensor_parallel
     if ranks > 1:
         config = Shard(config, ranks).config
@@ -120,12 +120,12 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
         """The weights' bytes and the other costs of some layers on one device."""
         device = devices[index]
         chosen = choices[index]
-        stage = replace(config, held=layers)
+        stage = replace(config, stage_layers=layers)
         item_bytes = ITEM_BYTES[chosen.dtype]
-        tower = found_tower if isinstance(found_tower, StoredTower) and stage.has_ends else None
+        tower = found_tower if isinstance(found_tower, StoredTower) and stage.has_embeddings_and_head else None
         image_bytes = tower.workspace_bytes(item_bytes) if tower else 0
-        layout = layout_for(chosen.families, item_bytes, device.space.is_gpu)
-        size_bytes = weight_bytes(stage, inventory, layout, chosen.tables_on_host, tower)
+        layout = layout_for(chosen.matmul_backends, item_bytes, device.space.is_gpu)
+        size_bytes = weight_bytes(stage, inventory, layout, chosen.embeddings_on_host, tower)
         return size_bytes, model_costs(stage, model, item_bytes, image_bytes, device.total_bytes)
 
     all_layers = range(len(config.layers))

@@ -59,7 +59,7 @@ def fit_alone(
     return size_cache(model, costs, defaults, ledger)
 
 
-def in_step(spaces: Sequence[DeviceSpace]) -> list[DeviceSpace]:
+def with_common_defaults(spaces: Sequence[DeviceSpace]) -> list[DeviceSpace]:
     """The devices of a split all run the same steps, so each gets the smallest default step and batch of any."""
     step_tokens = min(space.defaults.step_tokens for space in spaces)
     rows = min(space.defaults.rows for space in spaces)
@@ -75,7 +75,7 @@ def size_shares(
 ) -> Capacity:
     """The capacity for which each of a model's devices has room. With `alone`, the weights have to fit there too."""
     capacities = []
-    for share, space in zip(shares, in_step(spaces), strict=True):
+    for share, space in zip(shares, with_common_defaults(spaces), strict=True):
         ledger = Ledger(space.name, space.free_bytes)
         if alone:
             capacities.append(fit_alone(model, share.weight_bytes, share.costs, space.defaults, ledger))

@@ -50,8 +50,8 @@ class _Series(NamedTuple):
     name: str
 
 
-class Feed:
-    """A Feed keeps the charts' history, and sends it with the status to each listener.
+class StatusFeed:
+    """A StatusFeed keeps the charts' history, and sends it with the status to each listener.
 
     `status` lists every model, so while nobody listens it samples the cheaper `activity`.
     """

@@ -18,7 +18,7 @@ from batching.models.common import longest_context, native_context
 T = TypeVar("T")
 
 LANGUAGE_MODELS: dict[str, LanguageModel] = {}  # by `model_type`
-WRAPPERS: dict[str, VisionLanguageModel] = {}  # by `model_type`
+VISION_LANGUAGE_MODELS: dict[str, VisionLanguageModel] = {}  # by `model_type`
 GGUF_ARCHITECTURES: dict[str, GgufArchitecture] = {}  # by `general.architecture`
 
 
@@ -29,7 +29,7 @@ def register(module: str) -> None:
             case LanguageModel():
                 _add(LANGUAGE_MODELS, entry.model_type, entry)
             case VisionLanguageModel():
-                _add(WRAPPERS, entry.model_type, entry)
+                _add(VISION_LANGUAGE_MODELS, entry.model_type, entry)
             case GgufArchitecture():
                 _add(GGUF_ARCHITECTURES, entry.name, entry)
             case _:
@@ -50,7 +50,7 @@ def find_gguf_architecture(name: object) -> GgufArchitecture | None:
     return None
 
 
-def read_config(config: Json) -> DecoderConfig | None:
+def read_decoder_config(config: Json) -> DecoderConfig | None:
     """Describes the native decoder for a config.json. None for an architecture that only transformers runs."""
     with _as_model_error():
         model, text_config = _language_model(config)
@@ -91,7 +91,7 @@ def _language_model(config: Json) -> tuple[LanguageModel | None, Json]:
     """The registered language model in a config.json, if any, and its part of the config with defaults filled in."""
     model_type = config.get("model_type", "")
     text_config = config.get("text_config") or config
-    if wrapper := WRAPPERS.get(model_type):
+    if wrapper := VISION_LANGUAGE_MODELS.get(model_type):
         model_type = wrapper.text_model_type
         if text_config is not config:
             model_type = text_config.get("model_type", model_type)

@@ -20,7 +20,7 @@ _CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_le
 def decoder(config: Json, layers: Iterable[Iterable[BlockSpec]], **options: Any) -> DecoderConfig:
     """Each layer is a run of blocks. `options` are further fields of DecoderConfig."""
     return DecoderConfig(
-        vocabulary=int(config["vocab_size"]),
+        vocab_size=int(config["vocab_size"]),
         hidden=int(config["hidden_size"]),
         layers=tuple(tuple(blocks) for blocks in layers),
         eps=float(config.get("rms_norm_eps", 1e-6)),

@@ -35,8 +35,8 @@ def build_decoder(config: Json) -> DecoderConfig:
         raise ModelError("It caps attention scores (attn_logit_softcapping), which Gemma 3 does not.")
     scale = config["query_pre_attn_scalar"] ** -0.5
     heads = {
-        FULL: full_heads(config, scale=scale, two_way=True),
-        SLIDING: sliding_heads(config, scale=scale, two_way=True),
+        FULL: full_heads(config, scale=scale, bidirectional=True),
+        SLIDING: sliding_heads(config, scale=scale, bidirectional=True),
     }
     layer_types = common.layer_types(config, SLIDING, period=config.get("sliding_window_pattern", 6))
     layers = [
@@ -143,9 +143,9 @@ def build_tower(config: Json, processor_config: Json, max_tokens: int) -> TowerS
         preprocessing=processor_config | {"size": {"height": side, "width": side}, "do_pan_and_scan": False},
         inputs=(),
         layout=lambda processed: ["\n\n<start_of_image>", tokens, "<end_of_image>\n\n"],
-        marker="<start_of_image>",
-        filler="<image_soft_token>",
-        most_tokens=tokens,
+        image_token="<start_of_image>",
+        placeholder_token="<image_soft_token>",
+        max_image_tokens=tokens,
         patches_per_token=(side // vision["patch_size"]) ** 2 // tokens,
     )
 

@@ -39,7 +39,9 @@ def build_decoder(config: Json) -> DecoderConfig:
     names = common.layer_names(config)
     layer_types = [*common.layer_types(config, SLIDING, period=6)[:-1], FULL]
     heads = {
-        SLIDING: gemma3.sliding_heads(config, scale=1.0, two_way=config.get("use_bidirectional_attention") == "vision"),
+        SLIDING: gemma3.sliding_heads(
+            config, scale=1.0, bidirectional=config.get("use_bidirectional_attention") == "vision"
+        ),
         FULL: gemma3.full_heads(config | _full_layer_overrides(config), scale=1.0),
     }
     # The last layers have no KV cache. Each reads that of the last layer of its type that has one.
@@ -74,7 +76,7 @@ def _layer_blocks(
         mlp_width *= 2
     blocks = [
         common.attention(
-            layer, heads, head_norm=True, value_norm=True, keys_as_values=keys_as_values, borrows=kv_source
+            layer, heads, head_norm=True, value_norm=True, keys_as_values=keys_as_values, kv_shared_with=kv_source
         ),
         OutputNormSpec(f"{layer}.post_attention_layernorm"),
         gemma3.mlp(config, layer, mlp_width),
@@ -205,9 +207,9 @@ def build_tower(config: Json, processor_config: Json, max_tokens: int) -> TowerS
         preprocessing=processor_config | overrides,
         inputs=("image_position_ids",),
         layout=layout,
-        marker="<|image|>",
-        filler="<|image|>",
-        most_tokens=tokens,
+        image_token="<|image|>",
+        placeholder_token="<|image|>",
+        max_image_tokens=tokens,
         patches_per_token=pooling**2,
     )
 

@@ -46,9 +46,9 @@ def build_tower(config: Json, processor_config: Json, max_tokens: int) -> TowerS
         preprocessing=processor_config | sizes,
         inputs=(),
         layout=layout,
-        marker="<image>",
-        filler="<image>",
-        most_tokens=(max_grid_tiles + 1) * tile_tokens,
+        image_token="<image>",
+        placeholder_token="<image>",
+        max_image_tokens=(max_grid_tiles + 1) * tile_tokens,
         patches_per_token=patches_per_token,
     )
 

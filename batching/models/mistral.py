@@ -68,9 +68,9 @@ def build_tower(config: Json, processor_config: Json, max_tokens: int) -> TowerS
         preprocessing=_PROCESSOR_DEFAULTS | processor_config | sizes,
         inputs=("image_sizes",),
         layout=layout,
-        marker="[IMG]",
-        filler="[IMG]",
-        most_tokens=max_tokens_across**2,
+        image_token="[IMG]",
+        placeholder_token="[IMG]",
+        max_image_tokens=max_tokens_across**2,
         patches_per_token=merge_size**2,
         max_aspect_ratio=min(MAX_ASPECT_RATIO, max_edge // 2),  # or the shorter side would be scaled to no pixel
         # Pixtral makes a dense attention mask, and keeps each layer's result.

@@ -188,10 +188,10 @@ def build_tower(config: Json, processor_config: Json, max_tokens: int) -> TowerS
         preprocessing=processor_config | sizes,
         inputs=("image_grid_thw",),
         layout=layout,
-        marker="<|image_pad|>",
-        filler="<|image_pad|>",
+        image_token="<|image_pad|>",
+        placeholder_token="<|image_pad|>",
         frame="<|vision_start|>{}<|vision_end|>",
-        most_tokens=most_tokens,
+        max_image_tokens=most_tokens,
         patches_per_token=merge_size**2,
         max_aspect_ratio=min(MAX_ASPECT_RATIO, most_tokens),  # or even one row of tokens would pass the limit
         grid_columns=lambda inputs: int(inputs["image_grid_thw"][0, 2] // merge_size),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from batching.layers.specs import Activation
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.reference import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
 
 # The references that read tensors on the host, which a CUDA graph cannot do.
@@ -19,14 +19,14 @@ class Kernels:
     """Kernels are one implementation of every operation in a forward pass: in Triton, in C or in plain torch."""
 
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float, Tensor | None], Tensor]
-    rope_store: Callable[[rope.Projected, Tensor, rope.HeadNorms, LayerCache, Batch], Tensor]
-    attend: Callable[[Tensor, LayerCache, Batch, float, Tensor | None], Tensor]
+    rope_store: Callable[[rope.QKV, Tensor, rope.HeadNorms, LayerCache, AttentionMetadata], Tensor]
+    attend: Callable[[Tensor, LayerCache, AttentionMetadata, float, Tensor | None], Tensor]
     activate: Callable[[Tensor, Tensor, Activation, Tensor | None], Tensor]
     convolve: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     delta_rule: Callable[[Tensor, Tensor, gated_delta_net.Decay, Tensor, Tensor, bool], Tensor]
     route: Callable[..., moe.Routes]
     combine: Callable[[Tensor, moe.Routes, Tensor | None, Tensor | None], Tensor]
-    look_up: Callable[[embedding.HostTable, Tensor], Tensor]
+    look_up: Callable[[embedding.HostEmbeddingTable, Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, sampling.SamplerState, Tensor], None]
     adapt: Callable[..., None]
     gated_norm: Callable[[Tensor, Tensor, Tensor, float, Tensor | None], Tensor]

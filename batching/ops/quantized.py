@@ -120,38 +120,38 @@ def codebook_tensor(codebook: tuple[float, ...], device: torch.device) -> Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Blocks:
-    """Blocks are a matrix in one of ggml's types, exactly as a GGUF file holds it."""
+class GgmlBlocks:
+    """GgmlBlocks are a matrix in one of ggml's types, exactly as a GGUF file holds it."""
 
     type_name: str
     data: Tensor  # [outputs, bytes] uint8
     inputs: int
-    decode: Callable[["Blocks"], Run]
+    decode: Callable[["GgmlBlocks"], Run]
 
-    def columns(self, chosen: slice | Tensor) -> "Blocks":
+    def columns(self, chosen: slice | Tensor) -> "GgmlBlocks":
         return replace(self, data=self.data[chosen])
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedMatrix:
     """This is a quantized matrix of any format.
 
     Kernels that know ggml's types take its `blocks`, if it has them. The others take its `runs`.
     """
 
-    stored: tuple[Run, ...] | Blocks
+    stored: tuple[Run, ...] | GgmlBlocks
     order: Tensor | None  # [inputs] int32, as from GPTQ's act-order: stored row i multiplies input order[i]
     # An EXL2 file's own tensors, which exllamav2's kernels take as they are.
     exl2: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
-    def blocks(self) -> Blocks | None:
-        return self.stored if isinstance(self.stored, Blocks) else None
+    def blocks(self) -> GgmlBlocks | None:
+        return self.stored if isinstance(self.stored, GgmlBlocks) else None
 
     @cached_property
     def runs(self) -> tuple[Run, ...]:
-        """Blocks are decoded on first use. Those of a grid type grow to 8 bits."""
-        if isinstance(self.stored, Blocks):
+        """GgmlBlocks are decoded on first use. Those of a grid type grow to 8 bits."""
+        if isinstance(self.stored, GgmlBlocks):
             return (self.stored.decode(self.stored),)
         return self.stored
 
@@ -174,16 +174,16 @@ class Quantized:
         """[inputs, columns] float32, with rows in stored order."""
         return torch.cat([run.dequantize() for run in self.columns(columns).runs])
 
-    def columns(self, chosen: slice | Tensor) -> "Quantized":
+    def columns(self, chosen: slice | Tensor) -> "QuantizedMatrix":
         if self.blocks:
-            return Quantized(self.blocks.columns(chosen), self.order)
-        return Quantized(tuple(run.columns(chosen) for run in self.runs), self.order)
+            return QuantizedMatrix(self.blocks.columns(chosen), self.order)
+        return QuantizedMatrix(tuple(run.columns(chosen) for run in self.runs), self.order)
 
-    def copied(self, copy: Callable[[Tensor], Tensor]) -> "Quantized":
+    def copied(self, copy: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":
         """The same weights, with each stored tensor passed through `copy`."""
         if self.blocks:
-            return Quantized(replace(self.blocks, data=copy(self.blocks.data)), self.order)
-        return Quantized(tuple(run.map(copy) for run in self.runs), self.order)
+            return QuantizedMatrix(replace(self.blocks, data=copy(self.blocks.data)), self.order)
+        return QuantizedMatrix(tuple(run.map(copy) for run in self.runs), self.order)
 
     def column_slices(self) -> list[slice]:
         """Slices that are small enough to unpack whole, each starting at a multiple of 128."""
@@ -191,4 +191,4 @@ class Quantized:
         return [slice(start, min(start + width, self.outputs)) for start in range(0, self.outputs, width)]
 
 
-Matrix = Tensor | Quantized  # a Tensor is [outputs, inputs]
+Matrix = Tensor | QuantizedMatrix  # a Tensor is [outputs, inputs]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.ops.batch import Batch
+from batching.ops.attention_metadata import AttentionMetadata
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 
 _TOLERANCE = 0.03  # far above bf16's rounding, far below any mistake in indexing
@@ -44,14 +44,14 @@ class KernelVerifier:
     def __init__(
         self, candidates: Kernels, guard: Callable[[str], AbstractContextManager[object]] = nullcontext
     ) -> None:
-        self.examined: set[str] = set()  # the kernels that were tried
+        self.checked: set[str] = set()  # the kernels that were tried
         self.failures: dict[str, str] = {}  # what went wrong, by kernel
         self._candidates = candidates
         self._guard = guard
         self._tried_signatures: set[Hashable] = set()
         self.kernels = Kernels(**{field.name: self._verifying(field.name) for field in dataclasses.fields(Kernels)})
 
-    def survivors(self) -> Kernels:
+    def verified_kernels(self) -> Kernels:
         """The candidates, with the reference in place of each one that failed."""
         fallbacks = {name: getattr(REFERENCE_KERNELS, name) for name in self.failures}
         return dataclasses.replace(self._candidates, **fallbacks)
@@ -76,15 +76,15 @@ class KernelVerifier:
                         require_agreement(found_tensor, expected_tensor)
                 except Exception as error:
                     self.failures[name] = f"{type(error).__name__}: {error}"
-            self.examined.add(name)
+            self.checked.add(name)
             return expected
 
         return verify
 
 
 def _signature(value: Any) -> Hashable:
-    if isinstance(value, Batch):
-        return _signature((value.decodes, value.tiles, value.window))
+    if isinstance(value, AttentionMetadata):
+        return _signature((value.is_decode, value.prefill_tiles, value.window))
     if isinstance(value, tuple):
         return tuple(map(_signature, value))
     return value.shape if isinstance(value, Tensor) else value

@@ -9,20 +9,20 @@ from typing import Any
 from pydantic import ValidationError
 from safetensors import SafetensorError, deserialize, safe_open
 
+from batching.checkpoint.encoder import is_encoder
 from batching.checkpoint.safetensors.source import read_json, read_text
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest, ModelError
 from batching.files import files_stamp
 from batching.layers.projections import projections
 from batching.layers.specs import DecoderConfig
-from batching.models import read_config
+from batching.models import read_decoder_config
 from batching.registry import hub
-from batching.registry.encoder import is_encoder
 from batching.registry.fingerprint import fingerprint
 from batching.registry.json_file import write_whole
 from batching.registry.ownership import job_folder
 from batching.registry.paths import expand
-from batching.registry.support import parallel_obstacle
+from batching.registry.support import tensor_parallel_obstacle
 from batching.settings import Record, explain_all
 from batching.types.model import Adapter, AdapterPart, ModelKey
 
@@ -88,7 +88,7 @@ def check_base(name: str, adapter_folder: Path, base: Path, accepted: str | None
 
 
 def describe_adapter(folder: Path, base: ModelKey) -> Adapter:
-    if obstacle := parallel_obstacle(base.settings, "adapters"):
+    if obstacle := tensor_parallel_obstacle(base.settings, "adapters"):
         raise ModelError(f"The adapter in {folder} cannot be served: {obstacle}. Merge it into its base with PEFT.")
     try:
         return _describe(folder, adapter_stamp(folder), base)
@@ -106,7 +106,7 @@ def _describe(folder: Path, stamp: int, base: ModelKey) -> Adapter:
     stated = read_json(folder / CONFIG)
     base_config = open_source(base.path).config
     _check_features(folder, stated)
-    decoder = None if is_encoder(base_config) else read_config(base_config)
+    decoder = None if is_encoder(base_config) else read_decoder_config(base_config)
     if decoder is None:
         raise ModelError(f"Adapters need a native family, and {base.path} runs through transformers.")
 

@@ -19,7 +19,7 @@ from batching.files import stamp_of
 from batching.logs import WarnOnce
 from batching.registry import hub
 from batching.registry.adapters import adapter_stamp
-from batching.registry.inheritance import Inheritance, describe_entry, save_adapter, without_folder
+from batching.registry.entry_index import EntryIndex, describe_entry, save_adapter, without_folder
 from batching.registry.ownership import narrowest, owner_of_files
 from batching.registry.paths import expand, resolve
 from batching.registry.startup_download import StartupDownload
@@ -72,9 +72,9 @@ class Catalog:
         self._registry_stamp = stamp_of(registry)
         self._report_broken_registry = WarnOnce(log, logging.ERROR)
         self._registered = read_registry(registry)
-        self._unregistered_entries: dict[str, Entry] = {}
+        self._unregistered: dict[str, Entry] = {}
         self._aliases: dict[str, str] = {}  # those that a program added, each with its entry's name
-        self._cached_index: Inheritance | None = None  # of the three above
+        self._cached_index: EntryIndex | None = None  # of the three above
 
         self._descriptions: dict[str, _Description] = {}
         self._left_out: dict[str, str] = {}  # of the last listing, each with its problem
@@ -165,22 +165,8 @@ class Catalog:
 
     def describe_candidate(self, name: str, entry: Entry) -> ModelInfo:
         """As it would be if it were added. It blocks."""
-        return self._describe(name, Inheritance(self.index().entries | {name: entry}, self.registry))
+        return self._describe(name, EntryIndex(self.index().entries | {name: entry}, self.registry))
 
-    # TEMPORARY >
-    def _lineage(self) -> Inheritance:
-        return self.index()
-
-    @property
-    def _unregistered(self) -> dict[str, Entry]:
-        return self._unregistered_entries
-
-    @_unregistered.setter
-    def _unregistered(self, entries: dict[str, Entry]) -> None:
-        self._unregistered_entries = entries
-        self._cached_index = None
-
-    # TEMPORARY <
     def add_alias(self, alias: str, name: str) -> None:
         with self._lock:
             self._aliases[alias] = name
@@ -205,7 +191,7 @@ class Catalog:
             self._unregistered = without_folder(self._unregistered, self.registry, folder)
             self._cached_index = None
 
-    def turn_away_waiting(self) -> None:
+    def abort_download_waits(self) -> None:
         """Fails the requests that wait for the first model's download."""
         if self._download:
             self._download.abort_waits()
@@ -243,19 +229,19 @@ class Catalog:
         settings = ModelSettings.layered(ModelSettings(**own_flags), entry.settings)
         return entry.model_copy(update={"settings": settings})
 
-    def _may_use(self, name: str, index: Inheritance) -> bool:
+    def _may_use(self, name: str, index: EntryIndex) -> bool:
         """To a caller, the models that it may not use do not exist."""
         entry_name = index.names.get(name)
         if entry_name is None:
             return False
         return current_caller().may_use(name, self._owner(entry_name, index))
 
-    def _owner(self, name: str, index: Inheritance) -> str | None:
+    def _owner(self, name: str, index: EntryIndex) -> str | None:
         lora = self._flags_of(name, index).lora
         adapter_owner = owner_of_files(Path(lora)) if lora else None
         return narrowest([index.owner(name), adapter_owner])
 
-    def _flags_of(self, name: str, index: Inheritance) -> ModelSettings:
+    def _flags_of(self, name: str, index: EntryIndex) -> ModelSettings:
         if not self.first_name:
             return self._shared_flags
         first = index.names.get(self.first_name)
@@ -267,7 +253,7 @@ class Catalog:
         return self._shared_flags
 
     def _describe(
-        self, name: str, index: Inheritance, weights_stamp: Callable[[Path], int] = _weights_stamp, retry: bool = True
+        self, name: str, index: EntryIndex, weights_stamp: Callable[[Path], int] = _weights_stamp, retry: bool = True
     ) -> ModelInfo:
         """Without `retry`, files that could not be described are read again only after they or the entry change."""
         entry = index.flattened(name)
@@ -293,7 +279,7 @@ class Catalog:
         self._descriptions[name] = _Description(version, model)
         return model
 
-    def index(self) -> Inheritance:
+    def index(self) -> EntryIndex:
         """All entries as they are now. Unless something has changed, it costs one look at the registry's stamp."""
         with self._lock:
             self._follow_registry()
@@ -301,13 +287,13 @@ class Catalog:
                 self._cached_index = self._build_index()
             return self._cached_index
 
-    def _build_index(self) -> Inheritance:
-        registered = Inheritance(self._registered, self.registry)
+    def _build_index(self) -> EntryIndex:
+        registered = EntryIndex(self._registered, self.registry)
         entries = self._registered | self._unregistered
         for name, entry in self._unregistered.items():
             if name in registered.names and entry.owner is None:  # it is as private as the model that it hides
                 entries[name] = registered.with_owner_kept(name, entry)
-        index = Inheritance(entries, self.registry)
+        index = EntryIndex(entries, self.registry)
         index.names |= {alias: name for alias, name in self._aliases.items() if name in entries}
         return index
 

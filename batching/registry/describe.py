@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from batching.checkpoint.generation_config import GenerationConfig, read_generation
+from batching.checkpoint.encoder import encoder_loading, encoder_positions, is_encoder
+from batching.checkpoint.generation_config import GenerationConfig, read_generation_config
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.models import default_context, trained_context, vocabulary_size
 from batching.registry.adapters import describe_adapter
-from batching.registry.encoder import encoder_loading, encoder_positions, is_encoder
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.settings import Loading, ModelSettings
 from batching.types.model import ModelInfo, ModelKey, Pooling
 
-_NOTHING_IMPORTED = Imported()
+_NOTHING_IMPORTED = OllamaValues()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class _ModelFacts:
 
 
 def describe_model(
-    name: str, path: Path, created: int, *layers: ModelSettings, imported: Imported = _NOTHING_IMPORTED
+    name: str, path: Path, created: int, *layers: ModelSettings, imported: OllamaValues = _NOTHING_IMPORTED
 ) -> ModelInfo:
     """`layers` of settings, the strongest first, go on top of the imported ones, and those on the model's own.
 
@@ -119,7 +119,7 @@ def _read_facts(path: Path, stamp: int) -> _ModelFacts:
     embedder = config.get("embedder", {})
     max_positions = encoder_positions(config, context) if is_encoder(config) else None
     return _ModelFacts(
-        generation=read_generation(source, vocabulary),
+        generation=read_generation_config(source, vocabulary),
         vocabulary=vocabulary,
         default_context=min(max_positions or context, int(embedder.get("max_tokens") or context)),
         trained_context=trained_context(config),

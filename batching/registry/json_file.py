@@ -13,11 +13,7 @@ from pydantic import ValidationError
 
 from batching.atomic import atomic_write
 from batching.errors import RegistryError
-from batching.errors import is_transient as may_pass  # TEMPORARY
-from batching.files import stamp_of  # TEMPORARY
 from batching.settings import Record, explain
-
-__all__ = ["may_pass", "stamp_of"]  # TEMPORARY
 
 R = TypeVar("R", bound=Record)
 KeyPath = tuple[str, ...]  # the keys and list indexes that lead to a value

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, ConfigDict
 
 from batching.errors import RegistryError
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.registry.json_file import JsonFile, is_absent, locked, write_whole
 from batching.registry.paths import expand, resolve
 from batching.settings import ModelSettings, Record, listed
@@ -57,9 +57,9 @@ class Entry(Record):
     source: str | None = None  # where it was downloaded from, or which program's store has it
     created: Annotated[int, BeforeValidator(_as_number), AfterValidator(_in_seconds)] = 0  # Unix seconds
     aliases: Annotated[tuple[Annotated[str, AfterValidator(canonical)], ...], BeforeValidator(listed)] = ()
-    owner: str | None = None  # a tenant, ADMINS or EVERYONE; `Inheritance.owner` says what holds without one
+    owner: str | None = None  # a tenant, ADMINS or EVERYONE; `EntryIndex.owner` says what holds without one
     settings: ModelSettings = ModelSettings()
-    ollama: Imported = Imported()
+    ollama: OllamaValues = OllamaValues()
 
     def path(self, registry: Path) -> Path:
         return resolve(registry.parent / expand(self.model_dir))

@@ -3,13 +3,13 @@
 import re
 from typing import Any, Literal
 
+from batching.checkpoint.encoder import is_encoder
 from batching.checkpoint.quant.config import check_quantization, quantization_of, rounding_bits
 from batching.checkpoint.source import Source
 from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
-from batching.models import read_config
-from batching.registry.encoder import is_encoder
+from batching.models import read_decoder_config
 from batching.settings import Loading
 
 _NATIVE_ONLY_SETTINGS = (
@@ -29,12 +29,12 @@ _PIPELINE_PARALLEL_REFUSALS = {
 }
 
 
-def refuse_split(feature: str) -> ModelError:
+def pipeline_parallel_error(feature: str) -> ModelError:
     """The error for a feature that does not work with pipeline parallelism."""
     return ModelError(_PIPELINE_PARALLEL_REFUSALS[feature])
 
 
-def parallel_obstacle(settings: Loading, feature: Literal["sleep", "adapters", "training"]) -> str | None:
+def tensor_parallel_obstacle(settings: Loading, feature: Literal["sleep", "adapters", "training"]) -> str | None:
     """Why tensor parallelism rules the feature out, or None if it is off."""
     return f"--tensor-parallel rules out {feature}" if settings.tensor_parallel > 1 else None
 
@@ -46,7 +46,7 @@ def check_support(source: Source, settings: Loading) -> DecoderConfig | None:
 
 def check_config(config: dict[str, Any], settings: Loading) -> DecoderConfig | None:
     """As `check_support`, for a config.json whose weights need not be downloaded yet."""
-    decoder = None if is_encoder(config) else read_config(config)
+    decoder = None if is_encoder(config) else read_decoder_config(config)
     is_quantized = bool(quantization_of(config))
     check_quantization(config)
     rounding_bits(settings, is_quantized)  # raises if the settings ask to quantize it again
@@ -75,7 +75,7 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
 
 def _check_tensor_parallel(decoder: DecoderConfig, settings: Loading) -> None:
     if settings.lora_ranks:
-        raise ModelError(f"{parallel_obstacle(settings, 'adapters')}, and so --lora-ranks.")
+        raise ModelError(f"{tensor_parallel_obstacle(settings, 'adapters')}, and so --lora-ranks.")
     if settings.kernels == "exllamav2":
         raise ModelError("--tensor-parallel rules out --kernels exllamav2, which take only whole matrices.")
     Shard(decoder, settings.tensor_parallel)  # raises if the model cannot be divided so

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 Checks = dict[str, Callable[[], str]]
 
 
-class Wrong(Exception):
+class CheckFailed(Exception):
     """A check found a wrong result, which its message describes."""
 
 
-class NotRun(Exception):
+class CheckSkipped(Exception):
     """A check cannot run on this machine, for the reason in its message."""
 
 
@@ -49,5 +49,5 @@ class Setup:
 
 def require_below(error: float, tolerance: float, what: str) -> str:
     if not error < tolerance:  # true of NaN too
-        raise Wrong(f"{what} by {error:.2%}, where {tolerance:.1%} is allowed")
+        raise CheckFailed(f"{what} by {error:.2%}, where {tolerance:.1%} is allowed")
     return f"relative error {error:.1e}"

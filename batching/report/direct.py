@@ -14,7 +14,7 @@ from batching.registry.describe import describe_model
 from batching.registry.support import check_support
 from batching.runtime.device import Device
 from batching.runtime.load_plan import make_load_plan
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import ModelSettings, Sampling
 from batching.types.request import Request
@@ -46,7 +46,7 @@ class DirectModel:
         assert config
         load_plan = make_load_plan(self.info, source, config, device, device.free_bytes({}))
         if layers is not None:
-            load_plan = load_plan.holding(range(min(layers, len(config.layers))))
+            load_plan = load_plan.for_layers(range(min(layers, len(config.layers))))
         self.dtype = load_plan.dtype
         self.has_experts = config.has_moe
         self.handle = NativeModel(load_plan, device, eager)
@@ -79,8 +79,8 @@ class DirectModel:
         """Runs greedy requests together, and yields each step once it has ended."""
         scheduler = Scheduler(self.runner.capacity, b"")
         for prompt in prompts:
-            scheduler.add(Request(self.info, tuple(prompt), Sampling(temperature=0), 0, tokens, frozenset()))
-        while plan := scheduler.plan():
+            scheduler.add_request(Request(self.info, tuple(prompt), Sampling(temperature=0), 0, tokens, frozenset()))
+        while plan := scheduler.schedule():
             result = self._step(plan)
             scheduler.retire(result)
             yield plan, result

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from batching.report.checks import NotRun, Setup, Wrong
+from batching.report.checks import CheckFailed, CheckSkipped, Setup
 
 
 def choose_dtypes(setup: Setup) -> dict[str, torch.dtype]:
@@ -18,11 +18,11 @@ def choose_dtypes(setup: Setup) -> dict[str, torch.dtype]:
 
 def require_triton(setup: Setup, dtype: torch.dtype) -> None:
     if not find_spec("triton"):
-        error_class = NotRun if setup.is_rehearsal else Wrong
+        error_class = CheckSkipped if setup.is_rehearsal else CheckFailed
         raise error_class("Triton is not installed")
     require_dtype(setup, dtype)
 
 
 def require_dtype(setup: Setup, dtype: torch.dtype) -> None:
     if dtype == torch.bfloat16 and setup.device.capability < (8, 0):
-        raise NotRun("this GPU has no bf16")
+        raise CheckSkipped("this GPU has no bf16")

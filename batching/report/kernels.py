@@ -6,11 +6,11 @@ from functools import partial
 import torch
 
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
-from batching.ops.triton.launch import Launch, diverted
+from batching.ops.triton.launch import Launch, intercept_launches
 from batching.ops.verify import KernelVerifier
-from batching.report.checks import Checks, Setup, Wrong
+from batching.report.checks import CheckFailed, Checks, Setup
 from batching.report.dtypes import choose_dtypes, require_triton
-from batching.runtime import check
+from batching.runtime import install_check
 
 
 def checks(setup: Setup) -> Checks:
@@ -23,7 +23,7 @@ def checks(setup: Setup) -> Checks:
 
 
 def _capture_graph(setup: Setup) -> str:
-    check.capture_a_graph(setup.device)
+    install_check.capture_a_graph(setup.device)
     return "it was captured and replayed"
 
 
@@ -39,10 +39,10 @@ def _compare_with_reference(setup: Setup, name: str, dtype: torch.dtype) -> str:
         launch.run()
 
     torch.manual_seed(0)
-    with diverted(record_and_run):
-        check.call_each_kernel(verifier.kernels, setup.device, dtype)
+    with intercept_launches(record_and_run):
+        install_check.call_each_kernel(verifier.kernels, setup.device, dtype)
     if name in verifier.failures:
-        raise Wrong(verifier.failures[name])
+        raise CheckFailed(verifier.failures[name])
     if not launched:
-        raise Wrong("it was never launched")
+        raise CheckFailed("it was never launched")
     return f"{', '.join(launched)} agreed with the reference"

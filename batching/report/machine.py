@@ -14,9 +14,9 @@ import torch
 
 from batching.errors import DeviceError
 from batching.memory.ledger import GIB
-from batching.report.checks import Checks, Setup, Wrong
+from batching.report.checks import CheckFailed, Checks, Setup
 from batching.report.parts import IS_CLONE, ROOT
-from batching.runtime import check
+from batching.runtime import install_check
 from batching.runtime.device import Device
 
 _PACKAGES = "torch", "triton", "humming-kernels", "exllamav2", "transformers", "gguf", "numpy"
@@ -33,9 +33,9 @@ def checks(setup: Setup) -> Checks:
 
 def copy_bytes_per_s(device: Device) -> float:
     """Read and written. The buffers are far larger than the device's caches."""
-    size_bytes = GIB if device.tuned else GIB // 8
+    size_bytes = GIB if device.is_gpu else GIB // 8
     source, target = torch.ones(2, size_bytes, dtype=torch.uint8, device=device.torch)
-    if device.tuned:
+    if device.is_gpu:
         source.random_()  # a GPU may compress constant memory
     target.copy_(source)
     return 2 * len(source) / device.time(lambda: target.copy_(source))
@@ -66,10 +66,10 @@ def _host() -> str:
 
 
 def _installation() -> str:
-    findings = check.examine_install(wants_gpu=True) + check.examine_compiler()
+    findings = install_check.check_install(wants_gpu=True) + install_check.check_compiler()
     problems = [f"{each.subject}: {each.state}. Fix: {each.fix}" for each in findings if each.fix]
     if problems:
-        raise Wrong("\n".join(problems))
+        raise CheckFailed("\n".join(problems))
     return "; ".join(f"{each.subject}: {each.state}" for each in findings)
 
 
@@ -78,7 +78,7 @@ def _nvidia_smi() -> str:
     try:
         table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        raise Wrong(str(error)) from None
+        raise CheckFailed(str(error)) from None
     return f"its GPUs\n{table}"
 
 
@@ -86,9 +86,9 @@ def _open_device(setup: Setup) -> Device:
     try:
         device = setup.device
     except DeviceError as error:
-        raise Wrong(str(error)) from None
-    if not (device.tuned or setup.is_rehearsal):
-        raise Wrong("torch finds no GPU. To rehearse the report without one, add --device cpu")
+        raise CheckFailed(str(error)) from None
+    if not (device.is_gpu or setup.is_rehearsal):
+        raise CheckFailed("torch finds no GPU. To rehearse the report without one, add --device cpu")
     return device
 
 
@@ -97,7 +97,7 @@ def _device(setup: Setup) -> str:
     setup.facts.device = str(device.torch)
     setup.facts.free_bytes = max(1, device.free_bytes({}))
     free = f"{setup.facts.free_bytes / GIB:.1f} GiB free"
-    if not device.tuned:
+    if not device.is_gpu:
         return f"{device.name}, {free}"
     major, minor = device.capability
     return f"{device.name}, sm_{major}{minor}, {device.processors} SMs, {free}"

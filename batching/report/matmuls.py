@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from batching.layers.weight_buffers import WeightBuffers
-from batching.ops.matmul.base import Target
+from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import INSTALL_HINTS, MatmulChooser
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import QuantizedMatrix
 from batching.ops.reference.moe import Routes
 from batching.report import matrices
-from batching.report.checks import Checks, NotRun, Setup, require_below
+from batching.report.checks import Checks, CheckSkipped, Setup, require_below
 from batching.report.dtypes import choose_dtypes, require_triton
 
 _TOLERANCES = {torch.float16: 0.005, torch.bfloat16: 0.02}
@@ -53,11 +53,11 @@ def checks(setup: Setup) -> Checks:
 
 def _check_linear(setup: Setup, backend: str, make_matrix: matrices.MatrixFactory, dtype: torch.dtype) -> str:
     if backend == "humming" and not find_spec("humming"):
-        raise NotRun(f"humming is not installed. {INSTALL_HINTS['humming']}")
+        raise CheckSkipped(f"humming is not installed. {INSTALL_HINTS['humming']}")
     outputs, inputs, batch_sizes = _REHEARSED_LINEAR if setup.is_rehearsal else _LINEAR
     chooser = _chooser(setup, backend, dtype)
     matrix, weights = make_matrix(outputs, inputs, setup.device.torch)
-    assert isinstance(matrix, Quantized)
+    assert isinstance(matrix, QuantizedMatrix)
     matmul = chooser.build([matrix])
     errors = []
     for tokens in batch_sizes:
@@ -90,7 +90,7 @@ def _chooser(setup: Setup, backend: str, dtype: torch.dtype) -> MatmulChooser:
     device = setup.device
     keep = WeightBuffers(device.torch, 0).keep
     capability = _INTERPRETED_CAPABILITY if setup.is_rehearsal else device.capability
-    return MatmulChooser([backend], backend, Target(device.torch, dtype, device.processors, capability, keep))
+    return MatmulChooser([backend], backend, MatmulTarget(device.torch, dtype, device.processors, capability, keep))
 
 
 def _random_inputs(tokens: int, inputs: int, dtype: torch.dtype) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batching.checkpoint.quant import ggml
 from batching.ops.ggml import block_size
-from batching.ops.quantized import E2M1, FP8, Matrix, Quantized, Run, pack
+from batching.ops.quantized import E2M1, FP8, Matrix, QuantizedMatrix, Run, pack
 
 # From outputs, inputs and a device, to a matrix there and its [outputs, inputs] float32 weights on the host.
 MatrixFactory = Callable[[int, int, torch.device], tuple[Matrix, Tensor]]
@@ -65,7 +65,7 @@ def _grouped(
         run = Run(bits, group_size, pack(fields, bits), scales, zeros, codebook=codebook)
         runs.append(run.map(lambda tensor: tensor.to(device)))
         weights.append(values * scales.float().repeat_interleave(group_size, 0))
-    return Quantized(tuple(runs), None), torch.cat(weights).T
+    return QuantizedMatrix(tuple(runs), None), torch.cat(weights).T
 
 
 def dense(outputs: int, inputs: int, device: torch.device) -> tuple[Matrix, Tensor]:
@@ -91,5 +91,5 @@ TYPES: dict[str, MatrixFactory] = {
     "FP8": partial(_grouped, (8,), 128, codebook=FP8),
     "NF4": partial(_grouped, (4,), 64, codebook=_NORMAL_QUANTILES),
     "MXFP4 in safetensors": partial(_grouped, (4,), 32, codebook=E2M1),
-    **{name: partial(_ggml, name) for name in sorted(ggml.PACKED.difference(_COMMON_GGML))},
+    **{name: partial(_ggml, name) for name in sorted(ggml.QUANTIZED_TYPES.difference(_COMMON_GGML))},
 }

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from batching.report.checks import Checks, Setup, Wrong, require_below
+from batching.report.checks import CheckFailed, Checks, Setup, require_below
 from batching.report.direct import DirectModel
 from batching.report.dtypes import require_dtype
 from batching.report.parts import MODELS
@@ -57,8 +57,8 @@ def _load(setup: Setup, name: str, dtype: str = "float16", **options: Any) -> Di
         [path] = [*MODELS.glob(f"{name}.gguf"), *MODELS.glob(f"{name}-00001-of-*.gguf")]
     options |= {"max_seq_len": 64, "cache_tokens": 512, "max_input_len": 64, "max_batch_size": 4, "max_image_tokens": 0}
     # Unless float32 is asked for by name, a CPU rounds activations to 8 bits.
-    options["dtype"] = dtype if setup.device.tuned else "float32"
-    if setup.device.tuned and name.startswith("formats/"):  # humming would compile dozens of kernels for each
+    options["dtype"] = dtype if setup.device.is_gpu else "float32"
+    if setup.device.is_gpu and name.startswith("formats/"):  # humming would compile dozens of kernels for each
         options["kernels"] = "triton"
     return DirectModel(path, setup.device, **options)
 
@@ -72,7 +72,7 @@ def _relative_error(found: Tensor, expected: Tensor, model: DirectModel) -> floa
     """Of the worst token. But rounding can send a token to another expert, so with experts a quarter may stray."""
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     if not errors.isfinite().all():
-        raise Wrong("some logits are not finite")
+        raise CheckFailed("some logits are not finite")
     return float(errors.quantile(0.75 if model.has_experts else 1, interpolation="lower"))
 
 
@@ -100,7 +100,7 @@ def _compare_graphs_with_eager(setup: Setup, name: str) -> str:
         _require_greedy_tokens(model, prompts=[tokens[:length] for length in (3, 9, 20)])
     replays = launches["graph"] - before
     if not replays:
-        raise Wrong("no graph was replayed")
+        raise CheckFailed("no graph was replayed")
     agreement = require_below(
         _relative_error(found, expected, model), _TOLERANCES[model.dtype], "graphs and eager steps differ"
     )
@@ -111,7 +111,9 @@ def _require_greedy_tokens(model: DirectModel, prompts: list[list[int]]) -> None
     for _, result in model.generate(prompts, tokens=12):
         for row, sampled in zip(model.runner.logits, result.tokens, strict=False):
             if sampled and row[sampled[0]] != row.max():
-                raise Wrong(f"a greedy request got token {sampled[0]}, where {int(row.argmax())} is the likeliest")
+                raise CheckFailed(
+                    f"a greedy request got token {sampled[0]}, where {int(row.argmax())} is the likeliest"
+                )
 
 
 def _sleep_and_wake(setup: Setup, name: str) -> str:
@@ -125,7 +127,7 @@ def _sleep_and_wake(setup: Setup, name: str) -> str:
             model.handle.sleep()
             freed_bytes = awake_bytes - _allocated_bytes()
             if setup.device.torch.type == "cuda" and freed_bytes < model.handle.weight_bytes:
-                raise Wrong(f"a sleep freed {freed_bytes:,} of the weights' {model.handle.weight_bytes:,} bytes")
+                raise CheckFailed(f"a sleep freed {freed_bytes:,} of the weights' {model.handle.weight_bytes:,} bytes")
             # Overwrite the freed memory, or an address from before the sleep would still lead to the right weights.
             filler = [torch.full((1024,), torch.nan, device=setup.device.torch) for _ in range(freed_bytes // 1024)]
             model.handle.wake()
@@ -133,7 +135,7 @@ def _sleep_and_wake(setup: Setup, name: str) -> str:
             errors.append(_relative_error(model.logits_at(tokens, _REPEATING_ENDS), expected, model))
             del filler
     agreement = require_below(max(errors), _TOLERANCES[model.dtype], "a wake moved its logits")
-    moved = f"{freed_bytes:,} bytes freed" if setup.device.tuned else "a CPU's weights stay in place"
+    moved = f"{freed_bytes:,} bytes freed" if setup.device.is_gpu else "a CPU's weights stay in place"
     return f"{moved}, {agreement} after waking"
 
 

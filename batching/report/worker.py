@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from batching.report.checks import Checks, NotRun, Setup, Wrong
+from batching.report.checks import CheckFailed, Checks, CheckSkipped, Setup
 from batching.report.messages import Outcome, Plan, Verdict, WorkerTask
 
 _TRACEBACK_FRAMES = 8
@@ -31,9 +31,9 @@ def _run_check(check: Callable[[], str]) -> tuple[Verdict, str]:
     logging.getLogger("batching").addHandler(warnings)
     try:
         verdict, detail = Verdict.OK, check()
-    except Wrong as error:
+    except CheckFailed as error:
         verdict, detail = Verdict.FAILED, str(error)
-    except NotRun as error:
+    except CheckSkipped as error:
         verdict, detail = Verdict.NOT_RUN, str(error)
     except Exception as error:
         verdict = Verdict.FAILED

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from batching.layers.specs import Heads
-from batching.ops.batch import PEAK_CODE, TILE_TOKENS, Batch, LayerCache
+from batching.ops.attention_metadata import PEAK_CODE, TILE_TOKENS, AttentionMetadata, LayerCache
 from batching.ops.kernels import Kernels
 from batching.types.step import NO_WINDOW, PAGE_TOKENS
 
@@ -31,16 +31,18 @@ def run_attention(kernels: Kernels, heads: Heads, has_sinks: bool, dtype: torch.
         kernels.attend(queries, cache, batch, heads.dim**-0.5, sinks)
 
 
-def _decode_batch(page_table: Tensor, heads: Heads) -> Batch:
+def _decode_batch(page_table: Tensor, heads: Heads) -> AttentionMetadata:
     rows = torch.arange(len(page_table), dtype=torch.int32)
     positions = torch.full_like(rows, _CONTEXT_TOKENS - 1)
     no_tiles = rows.new_zeros(0, 2)
-    return Batch(rows, positions, torch.ones_like(rows), no_tiles, page_table, heads.kv_count, NO_WINDOW)
+    return AttentionMetadata(rows, positions, torch.ones_like(rows), no_tiles, page_table, heads.kv_count, NO_WINDOW)
 
 
-def _prefill_batch(page_table: Tensor, heads: Heads) -> Batch:
+def _prefill_batch(page_table: Tensor, heads: Heads) -> AttentionMetadata:
     positions = torch.arange(_CONTEXT_TOKENS, dtype=torch.int32)
     firsts = positions[::TILE_TOKENS]
     tiles = torch.stack((firsts, (_CONTEXT_TOKENS - firsts).clamp(max=TILE_TOKENS)), dim=1)
     no_decodes = positions.new_zeros(1)
-    return Batch(torch.zeros_like(positions), positions, no_decodes, tiles, page_table, heads.kv_count, NO_WINDOW)
+    return AttentionMetadata(
+        torch.zeros_like(positions), positions, no_decodes, tiles, page_table, heads.kv_count, NO_WINDOW
+    )

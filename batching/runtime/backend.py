@@ -7,16 +7,16 @@ import platform
 from collections.abc import Mapping, Sequence
 from functools import cache
 
+from batching.checkpoint.encoder import is_encoder
 from batching.checkpoint.source import open_source
 from batching.distributed.pipeline.model import PipelineParallelModel
 from batching.distributed.pipeline.partition import plan_split
 from batching.distributed.tensor.model import TensorParallelModel
 from batching.registry.describe import unmet_settings
-from batching.registry.encoder import is_encoder
-from batching.registry.support import check_support, refuse_split
+from batching.registry.support import check_support, pipeline_parallel_error
 from batching.runtime.device import Device
 from batching.runtime.load_plan import LoadPlan, make_load_plan
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.types.backend import Model
 from batching.types.memory import DeviceSpace, MemoryCosts
 from batching.types.model import ModelInfo
@@ -35,7 +35,7 @@ class TorchBackend:
         self.label = device.label
         self.defaults = device.defaults
         self.total_bytes = min(device.total_bytes, device.limit_bytes)
-        self.has_own_memory = device.tuned
+        self.has_own_memory = device.is_gpu
         self.launches: Mapping[str, int] = device.launches
         self._device = device
         self._all_devices = [device, *others]
@@ -77,15 +77,15 @@ class TorchBackend:
         if isinstance(whole, TensorParallelModel):
             return whole
         if not isinstance(whole, NativeModel):
-            raise refuse_split("transformers")
+            raise pipeline_parallel_error("transformers")
         devices = self._all_devices
 
         @cache  # the CPU's kernels are compiled only if it is needed
         def load_plan_for(device: int) -> LoadPlan:
-            return whole.load_plan.moved(devices[device], sites[device].free_bytes) if device else whole.load_plan
+            return whole.load_plan.for_device(devices[device], sites[device].free_bytes) if device else whole.load_plan
 
         def stage_model(device: int, layers: range) -> NativeModel:
-            return NativeModel(load_plan_for(device).holding(layers), devices[device], self._eager)
+            return NativeModel(load_plan_for(device).for_layers(layers), devices[device], self._eager)
 
         def estimate(device: int, layers: range) -> tuple[int, MemoryCosts]:
             part = stage_model(device, layers)

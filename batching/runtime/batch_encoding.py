@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from batching.ops.batch import TILE_TOKENS
+from batching.ops.attention_metadata import TILE_TOKENS
 from batching.runtime.batch_size import BatchSize
 from batching.types.memory import Capacity
 from batching.types.step import PAGE_TOKENS, ScheduledTokens

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from dataclasses import astuple, dataclass
 
-from batching.ops.batch import TILE_TOKENS
+from batching.ops.attention_metadata import TILE_TOKENS
 from batching.types.memory import Capacity
-from batching.types.step import MOST_STEPWISE_TOKENS, StepPlan
+from batching.types.step import MAX_VERIFICATION_TOKENS, StepPlan
 
 # What batches are padded to. Beyond the end of a list, it is a multiple of _LARGE_STRIDE.
 _DECODE_SEQUENCES = 1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32)
@@ -44,7 +44,7 @@ class BatchSize:
     @classmethod
     def of(cls, plan: StepPlan) -> "BatchSize":
         """Without padding."""
-        if plan.stepwise:
+        if plan.verifies_drafts:
             return cls.draft_verification(sum(work.tokens + len(work.draft) for work in plan.work))
         prefill_chunks = [work.tokens for work in plan.work if work.tokens > 1]
         decodes = len(plan.work) - len(prefill_chunks)
@@ -74,7 +74,7 @@ def cuda_graph_sizes(capacity: Capacity) -> list[BatchSize]:
     """Every size that a padded batch can have, with the common ones first."""
     sizes = {BatchSize.decode(count).padded(capacity) for count in range(1, capacity.rows + 1)}
     if capacity.speculates:
-        most_tokens = min(capacity.logit_rows, MOST_STEPWISE_TOKENS)
+        most_tokens = min(capacity.logit_rows, MAX_VERIFICATION_TOKENS)
         sizes |= {BatchSize.draft_verification(count).padded(capacity) for count in range(2, most_tokens + 1)}
     for tokens in _candidates(_PREFILL_TOKENS, capacity.step_tokens):
         for sequences in _candidates(_PREFILL_SEQUENCES, capacity.rows):

@@ -25,7 +25,7 @@ class GraphCache:
         self._graphs = device.graphs.setdefault(self, {})
         self._eager_runs = Counter[Hashable]()  # negative while a key waits for another attempt
         # A CPU does no other work while it captures, which pays off only after a few replays.
-        self._runs_before_capture = 1 if device.tuned else 4
+        self._runs_before_capture = 1 if device.is_gpu else 4
         self._largest: tuple[Hashable, Launches] | None = None
         self._warn_once = WarnOnce(log)
 

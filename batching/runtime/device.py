@@ -37,7 +37,7 @@ _HEAD_START_CYCLES = 1_000_000  # about half a millisecond
 class Device:
     """A Device is where a model runs. This class is the CPU, and GPU overrides what differs."""
 
-    tuned = False  # Triton kernels, padded steps, and steps that finish after their launch
+    is_gpu = False  # Triton kernels, padded steps, and steps that finish after their launch
     captures_ahead = False  # whether graphs are captured for steps that have not come yet
     defaults = CPU_DEFAULTS
     limit_bytes = 1 << 60
@@ -94,7 +94,7 @@ class Device:
         """A copy on the host, which may be read once a later event has been waited for."""
         return tensor.clone()
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """Record an event, which happens once all that has been launched is done."""
         return time.perf_counter()
 
@@ -107,9 +107,9 @@ class Device:
         events = []
         for _ in range(_TIMED_RUNS):
             self._before_timed_run()
-            start = self.mark()
+            start = self.record_event()
             job()
-            events.append((start, self.mark()))
+            events.append((start, self.record_event()))
         return statistics.median(self.wait_between(*pair) for pair in events)
 
     def _before_timed_run(self) -> None:
@@ -130,7 +130,7 @@ class Device:
 class GPU(Device):
     """A GPU is an NVIDIA device, with one CUDA stream for all launches and one memory pool for all graphs."""
 
-    tuned = captures_ahead = True
+    is_gpu = captures_ahead = True
     defaults = GPU_DEFAULTS
     in_use = weakref.WeakSet["GPU"]()  # the GPUs that have been current; CUDA takes no memory on the others
 
@@ -209,7 +209,7 @@ class GPU(Device):
     def fetch(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event

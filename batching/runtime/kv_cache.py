@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.layers.specs import DecoderConfig, Heads
-from batching.ops.batch import LayerCache
+from batching.ops.attention_metadata import LayerCache
 from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.reference.gated_delta_net import DeltaCache
 from batching.types.memory import Capacity

@@ -13,18 +13,18 @@ from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.quant.config import rounding_bits
 from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
 from batching.layers.rope import Rope, make_ropes
 from batching.layers.specs import DecoderConfig, Heads
 from batching.layers.weight_loader import WeightLoader
-from batching.memory import choices
-from batching.memory.inventory import Inventory, take_inventory
-from batching.memory.layouts import Layout
+from batching.memory import load_choices
+from batching.memory.kernel_layouts import KernelLayout
 from batching.memory.ledger import GIB
+from batching.memory.weight_inventory import WeightInventory, take_inventory
 from batching.memory.weights import weight_bytes
-from batching.ops.cpu.library import obstacle
+from batching.ops.cpu.library import unavailable_reason
 from batching.registry.fingerprint import fingerprint
 from batching.runtime.device import Device
 from batching.types.model import ModelInfo
@@ -43,18 +43,18 @@ class LoadPlan:
     checkpoint: Checkpoint
     ropes: dict[Heads, Rope]
     dtype: torch.dtype
-    families: tuple[str, ...]  # of quantized matmuls, best first
-    tables_on_host: bool  # the embeddings, unless the head multiplies by the same table
+    matmul_backends: tuple[str, ...]  # of quantized matmuls, best first
+    embeddings_on_host: bool  # the embeddings, unless the head multiplies by the same table
     tower: StoredTower | None
-    inventory: Inventory
+    inventory: WeightInventory
     on_gpu: bool
     loader: Callable[..., WeightLoader] = WeightLoader
 
     @property
     def weight_bytes(self) -> int:
         """An estimate, for the device."""
-        layout = choices.layout_for(self.families, self.dtype.itemsize, self.on_gpu)
-        return weight_bytes(self.config, self.inventory, layout, self.tables_on_host, self.tower)
+        layout = load_choices.layout_for(self.matmul_backends, self.dtype.itemsize, self.on_gpu)
+        return weight_bytes(self.config, self.inventory, layout, self.embeddings_on_host, self.tower)
 
     @property
     def cache_root(self) -> bytes:
@@ -62,7 +62,9 @@ class LoadPlan:
         weights = self.model.weights
         settings = weights.settings
         ropes = [(rope.frequencies.tolist(), rope.gain) for rope in self.ropes.values()]
-        may_round_activations = "cpu" in self.families and bool(self.checkpoint.formats) and settings.dtype != "float32"
+        may_round_activations = (
+            "cpu" in self.matmul_backends and bool(self.checkpoint.formats) and settings.dtype != "float32"
+        )
         inputs = (
             __version__,
             str(weights.path),
@@ -73,26 +75,28 @@ class LoadPlan:
             may_round_activations,
             settings.cache_8bit,
             (settings.load_in_4bit, settings.load_in_8bit),
-            self.config.window(self.model.context_tokens),
+            self.config.sliding_window(self.model.context_tokens),
             ropes,
-            *(self.config.held or ()),
+            *(self.config.stage_layers or ()),
         )
         return hashlib.sha256(repr(inputs).encode()).digest()
 
-    def holding(self, layers: range) -> "LoadPlan":
+    def for_layers(self, layers: range) -> "LoadPlan":
         """For one stage of a pipeline."""
-        return replace(self, config=replace(self.config, held=layers), tower=self.tower if 0 in layers else None)
+        return replace(
+            self, config=replace(self.config, stage_layers=layers), tower=self.tower if 0 in layers else None
+        )
 
-    def moved(self, device: Device, room_bytes: int) -> "LoadPlan":
+    def for_device(self, device: Device, room_bytes: int) -> "LoadPlan":
         """For a further device. A choice of kernels is one for the GPUs."""
-        families = self.families
-        if not device.tuned:
-            families = _make_choices(self.model, self.config, self.inventory, device, room_bytes).families
+        families = self.matmul_backends
+        if not device.is_gpu:
+            families = _make_choices(self.model, self.config, self.inventory, device, room_bytes).matmul_backends
         dtype = choose_dtype(self.model, device, prefers_float16=self.dtype == torch.float16)
-        return replace(self, families=families, dtype=dtype, on_gpu=device.tuned)
+        return replace(self, matmul_backends=families, dtype=dtype, on_gpu=device.is_gpu)
 
     def without(self, family: str) -> "LoadPlan":
-        return replace(self, families=tuple(each for each in self.families if each != family))
+        return replace(self, matmul_backends=tuple(each for each in self.matmul_backends if each != family))
 
 
 def make_load_plan(
@@ -100,15 +104,15 @@ def make_load_plan(
 ) -> LoadPlan:
     settings = model.weights.settings
     ropes = make_ropes(config, settings, model.context_tokens)
-    checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
-    headers = checkpoint.headers if isinstance(checkpoint, FolderCheckpoint) else None
+    checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else SafetensorsCheckpoint(source)
+    headers = checkpoint.headers if isinstance(checkpoint, SafetensorsCheckpoint) else None
     inventory = take_inventory(source, config, settings, headers)
     if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
         checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
 
-    if device.tuned and settings.kernels == "cpu":
+    if device.is_gpu and settings.kernels == "cpu":
         raise ModelError("--kernels cpu needs --device cpu.")
-    if not device.tuned and settings.kernels not in ("auto", "torch", "cpu"):
+    if not device.is_gpu and settings.kernels not in ("auto", "torch", "cpu"):
         raise ModelError(f"--kernels {settings.kernels} needs a CUDA GPU.")
     dtype_name, families, on_host = _make_choices(model, config, inventory, device, room_bytes)
     if config.overflows_float16 and dtype_name == "float16":
@@ -118,28 +122,28 @@ def make_load_plan(
         log.warning("%s takes only text, as %s.", model.name, tower)
         tower = None
     dtype = getattr(torch, dtype_name)
-    return LoadPlan(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.tuned)
+    return LoadPlan(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.is_gpu)
 
 
 def _make_choices(
-    model: ModelInfo, config: DecoderConfig, inventory: Inventory, device: Device, room_bytes: int
-) -> choices.LoadChoices:
+    model: ModelInfo, config: DecoderConfig, inventory: WeightInventory, device: Device, room_bytes: int
+) -> load_choices.LoadChoices:
     settings = model.weights.settings
-    problem = None if device.tuned or settings.kernels == "torch" else obstacle()
+    problem = None if device.is_gpu or settings.kernels == "torch" else unavailable_reason()
     if problem and settings.kernels == "cpu":
         raise ModelError(problem)
-    hardware = choices.Hardware(device.tuned, room_bytes, _has_bf16(device), has_c_kernels=not problem)
-    chosen = choices.choose(settings, config, inventory, hardware)
+    hardware = load_choices.Hardware(device.is_gpu, room_bytes, _has_bf16(device), has_c_kernels=not problem)
+    chosen = load_choices.make_load_choices(settings, config, inventory, hardware)
     if problem:
         log.warning("SLOW PATH: plain torch does all the work. %s", problem)
-        if "dequantized" not in chosen.families:
-            dequantized_bytes = weight_bytes(config, inventory, Layout("dequantized", 4, False), False)
+        if "dequantized" not in chosen.matmul_backends:
+            dequantized_bytes = weight_bytes(config, inventory, KernelLayout("dequantized", 4, False), False)
             log.warning("Its weights stay packed, as dequantized they would take %.1f GiB.", dequantized_bytes / GIB)
     return chosen
 
 
 def choose_dtype(model: ModelInfo, device: Device, *, prefers_float16: bool) -> torch.dtype:
-    name = choices.choose_dtype(model.weights.settings, device.tuned, _has_bf16(device), prefers_float16)
+    name = load_choices.choose_dtype(model.weights.settings, device.is_gpu, _has_bf16(device), prefers_float16)
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from batching.errors import ModelError
 from batching.layers.decoder import Layers
-from batching.layers.linear import Adapt
+from batching.layers.linear import ApplyLoRA
 from batching.layers.projections import projections
 from batching.layers.specs import Projections
 from batching.ops.kernels import Kernels
-from batching.ops.reference.lora import Choice, Factors
+from batching.ops.reference.lora import LoRAMapping, LoRAWeights
 from batching.registry.adapters import adapter_stamp
 from batching.runtime.device import Device
 from batching.types.memory import Capacity
@@ -65,7 +65,7 @@ class LoRASlots:
     def read(self, adapter: Adapter) -> Callable[[Sequence[int]], None]:
         """Read an adapter on any thread. What this returns copies it into slots, on the device thread."""
         file = safe_open(adapter.path, "pt")
-        weights: dict[_Names, Factors] = {}
+        weights: dict[_Names, LoRAWeights] = {}
         for names, layer in self._layers.items():
             if any(name in adapter.parts for name in names):
                 weights[names] = self._read_layer(adapter, layer, file.get_tensor)
@@ -89,10 +89,10 @@ class LoRASlots:
             self._activate(ids)
         return self._active
 
-    def hook(self, active: ActiveAdapters, token_rows: Tensor) -> Adapt:
+    def hook(self, active: ActiveAdapters, token_rows: Tensor) -> ApplyLoRA:
         """What the batch's linear layers call to add their adapters' part."""
         token_ids = self._device_row_ids.index_select(0, token_rows)
-        choice = Choice(token_ids, *self._active_slots[:, : active.slot_count])
+        choice = LoRAMapping(token_ids, *self._active_slots[:, : active.slot_count])
 
         def apply_lora(names: _Names, x: Tensor, out: Tensor) -> None:
             if names in active.layers:
@@ -102,7 +102,7 @@ class LoRASlots:
 
     def _activate(self, ids: set[int]) -> None:
         entries = [(slot, lora_id) for lora_id in sorted(ids) for slot in self._loaded[lora_id].slots]
-        slot_count = _padded(len(entries)) if self._device.tuned else len(entries)
+        slot_count = _padded(len(entries)) if self._device.is_gpu else len(entries)
         padding = entries[0][0], -1  # a filled slot, under an id that no token has
         entries += [padding] * (self._active_slots.shape[1] - len(entries))
         self._active_slots.copy_(self._device.stage(np.array(entries, np.int32).T.copy()), non_blocking=True)
@@ -110,7 +110,7 @@ class LoRASlots:
         self._active = ActiveAdapters(slot_count, layers)
         self._active_ids = ids
 
-    def _read_layer(self, adapter: Adapter, layer: Projections, read: Callable[[str], Tensor]) -> Factors:
+    def _read_layer(self, adapter: Adapter, layer: Projections, read: Callable[[str], Tensor]) -> LoRAWeights:
         weights = self._allocate(layer, adapter.slots, torch.zeros)
         downs = weights.down.unbind(1)
         ups = weights.up.split(list(layer.outputs.values()), 2)
@@ -124,7 +124,7 @@ class LoRASlots:
             raise ModelError(f"Its {names} holds numbers that are not finite in {self._dtype}.")
         return weights
 
-    def _load(self, adapter: Adapter, weights: dict[_Names, Factors], slots: Sequence[int]) -> None:
+    def _load(self, adapter: Adapter, weights: dict[_Names, LoRAWeights], slots: Sequence[int]) -> None:
         indices = torch.tensor(slots, device=self._device.torch)
         for names, (down, up) in self._weights.items():
             if names in weights:
@@ -141,8 +141,8 @@ class LoRASlots:
         self._loaded[lora_id] = _LoadedAdapter(slots, frozenset(weights))
         self._active_ids = set()
 
-    def _allocate(self, layer: Projections, slots: int, make: Callable[..., Tensor]) -> Factors:
-        return Factors(
+    def _allocate(self, layer: Projections, slots: int, make: Callable[..., Tensor]) -> LoRAWeights:
+        return LoRAWeights(
             make(slots, len(layer.outputs), SLOT_RANKS, layer.inputs, dtype=self._dtype),
             make(slots, SLOT_RANKS, sum(layer.outputs.values()), dtype=self._dtype),
         )

@@ -40,7 +40,7 @@ class PromptOutputs:
             offset += work.tokens
             if work.pooling:
                 self._embeddings[index] = device.fetch(_POOLERS[work.pooling](states))
-            if work.scored:
+            if work.prompt_logprob_tokens:
                 self._logprobs[index] = _launch_prompt_logprobs(work, states, lm_head, device)
 
     def read_logprobs(self) -> dict[int, tuple[Logprobs, ...]]:
@@ -56,9 +56,9 @@ class PromptOutputs:
 def _launch_prompt_logprobs(
     work: ScheduledTokens, states: Tensor, lm_head: Callable[[Tensor], Tensor], device: Device
 ) -> list[PendingLogprobs]:
-    next_tokens = device.upload(np.array(work.scored))
+    next_tokens = device.upload(np.array(work.prompt_logprob_tokens))
     state_slices = states[: len(next_tokens)].split(_SLICE_TOKENS)
     return [
-        PendingLogprobs(lm_head(state_slice), token_slice, work.scored_alternatives, device)
+        PendingLogprobs(lm_head(state_slice), token_slice, work.prompt_top_logprobs, device)
         for state_slice, token_slice in zip(state_slices, next_tokens.split(_SLICE_TOKENS), strict=True)
     ]

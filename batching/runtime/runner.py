@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batching.errors import BatchingError
 from batching.layers.decoder import Decoder
-from batching.layers.forward import ForwardBatch
+from batching.layers.forward_batch import ForwardBatch
 from batching.ops.kernels import Kernels
 from batching.runtime.batch_size import BatchSize, cuda_graph_sizes
 from batching.runtime.cuda_graphs import GraphCache
@@ -44,11 +44,11 @@ class DecoderRunner:
         self.decoder = decoder
         self.capacity = capacity
         self.kernels = kernels
-        self.asynchronous = device.tuned
+        self.asynchronous = device.is_gpu
         self._device = device
 
         self.graphs = GraphCache(device, enabled=graphs)
-        self.sampler = Sampler(decoder.config.vocabulary, decoder.dtype, capacity, kernels, device, self.graphs)
+        self.sampler = Sampler(decoder.config.vocab_size, decoder.dtype, capacity, kernels, device, self.graphs)
         self.logits = self.sampler.logits
         self.buffers = StepBuffers(decoder, capacity, kernels, device, graphs)
         self.caches = self.buffers.caches
@@ -77,7 +77,7 @@ class DecoderRunner:
 
     def sample(self, plan: StepPlan) -> None:
         prompt_outputs = None
-        if plan.reads_states:
+        if plan.needs_hidden_states:
             prompt_outputs = PromptOutputs(plan.work, self._hidden_states, self.decoder.logits, self._device)
         self.sampler.sample(plan, self._logit_rows, prompt_outputs, self._image_failures)
 
@@ -144,7 +144,7 @@ class DecoderRunner:
     def _launch_forward(self, plan: StepPlan, unpadded: BatchSize, has_images: bool = False) -> None:
         size, adapters = self.buffers.prepare_inputs(plan, unpadded)
         self._logit_rows = size.sequences
-        key = GraphKey(size, adapters, has_images, plan.reads_states)
+        key = GraphKey(size, adapters, has_images, plan.needs_hidden_states)
         self.graphs.run(key, partial(self._run_model, key), self.buffers.is_worth_a_graph(size))
 
     def _run_model(self, key: GraphKey) -> None:
@@ -165,7 +165,7 @@ class DecoderRunner:
             merged = self._images.apply(tokens, embeddings, batch.rows, batch.positions, key.has_images)
             tokens, embeddings = merged.tokens, merged.x
             batch = replace(batch, horizons=merged.horizons, rope_positions=merged.rope_positions)
-        layer_inputs = self.decoder.inputs_of_layers(tokens, embeddings, batch, self.kernels)
+        layer_inputs = self.decoder.per_layer_inputs(tokens, embeddings, batch, self.kernels)
         return ModelInputs(embeddings, layer_inputs, batch)
 
     def _compute_logits(self, x: Tensor, residual: Tensor, batch: ForwardBatch, keeps_hidden_states: bool) -> None:

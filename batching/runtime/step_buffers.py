@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from batching.layers.decoder import Layers
-from batching.layers.forward import ForwardBatch
+from batching.layers.forward_batch import ForwardBatch
 from batching.ops.kernels import Kernels
 from batching.runtime.batch_encoding import SPAN_WORDS, encode_batch, encoded_length, layout
 from batching.runtime.batch_size import BatchSize
@@ -35,7 +35,7 @@ class StepBuffers:
     """
 
     def __init__(self, layers: Layers, capacity: Capacity, kernels: Kernels, device: Device, graphs: bool) -> None:
-        self.pads_batches = graphs and device.tuned
+        self.pads_batches = graphs and device.is_gpu
         self._capacity = capacity
         self._device = device
         self._state_slots: dict[int, int] = {}  # by row

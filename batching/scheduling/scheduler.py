@@ -17,14 +17,14 @@ from batching.errors import BatchingError, ContextOverflow, InvalidRequest
 from batching.scheduling.fairness import FairSharePolicy
 from batching.scheduling.kv_cache.manager import KVCacheManager
 from batching.scheduling.sequence import NO_ROW, SequenceState, SequenceStatus
-from batching.scheduling.speculative import Drafter, Drafts
+from batching.scheduling.speculative import Drafts, SpeculativeDecodingPolicy
 from batching.scheduling.token_budget import TokenBudget
 from batching.types.memory import Capacity
 from batching.types.request import FinishReason, Logprobs, Request
-from batching.types.step import MOST_STEPWISE_TOKENS, NO_TOKEN, Admission, ScheduledTokens, StepPlan, StepResult
+from batching.types.step import MAX_VERIFICATION_TOKENS, NO_TOKEN, Admission, ScheduledTokens, StepPlan, StepResult
 
 # Each halves a step's prefill tokens. After the last, a step has one prefill, which is to blame if memory runs out.
-MOST_SHRINKS = 3
+MAX_PREFILL_HALVINGS = 3
 
 _Scheduled = list[tuple[SequenceState, ScheduledTokens]]
 
@@ -53,7 +53,7 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, cache_root: bytes, shrinks: int = 0) -> None:
         self.capacity = capacity
-        self.shrinks = shrinks
+        self.prefill_halvings = shrinks
         self.cache = KVCacheManager(capacity)
         self.fairness = FairSharePolicy()
         # Ordered sets, oldest first.
@@ -66,14 +66,14 @@ class Scheduler:
         self._vacated_rows: list[int] = []
         self._in_flight: deque[_InFlightStep] = deque()
         self._token_budget = TokenBudget()
-        self._speculation = Drafter(capacity) if capacity.speculates else None
+        self._speculation = SpeculativeDecodingPolicy(capacity) if capacity.speculates else None
 
     @property
     def idle(self) -> bool:
         return not (self.waiting or self.running or self._in_flight)
 
     @property
-    def suspect(self) -> SequenceState | None:
+    def out_of_memory_suspect(self) -> SequenceState | None:
         """The sequence to blame if memory runs out.
 
         That is the last of the oldest step in flight or, without a step, the one whose pages are being restored.
@@ -83,11 +83,11 @@ class Scheduler:
         sequence, _ = self._in_flight[0].scheduled[-1]
         return sequence
 
-    def add(self, request: Request, earlier: SequenceState | None = None) -> SequenceState:
+    def add_request(self, request: Request, earlier: SequenceState | None = None) -> SequenceState:
         """Queues a request. It goes on from where it had come `earlier`, in another scheduler."""
         tokens = list(earlier.tokens if earlier else request.prompt)
         ContextOverflow.check(len(tokens), self.capacity.context_tokens)
-        longest_unsplit = max(map(len, request.unsplit), default=0)
+        longest_unsplit = max(map(len, request.bidirectional_spans), default=0)
         if longest_unsplit > self.capacity.step_tokens:
             raise InvalidRequest(
                 f"{longest_unsplit} tokens of the prompt must be computed together, and a step holds "
@@ -104,7 +104,7 @@ class Scheduler:
         self.fairness.add_waiting(sequence, at_front=False)
         return sequence
 
-    def end(self, sequence: SequenceState) -> None:
+    def finish_request(self, sequence: SequenceState) -> None:
         """Finishes or aborts a sequence, whatever its status."""
         sequence.status = SequenceStatus.FINISHED
         self.waiting.pop(sequence, None)
@@ -118,10 +118,10 @@ class Scheduler:
         sequence.status = SequenceStatus.PREEMPTED
         self._stop_running(sequence)
 
-    def plan(self) -> StepPlan | None:
+    def schedule(self) -> StepPlan | None:
         """Schedules the next step. Returns None when nothing can run until a step retires or a request arrives."""
         # Only the result of a draft verification tells where the next step starts.
-        if self._in_flight and self._in_flight[-1].plan.stepwise:
+        if self._in_flight and self._in_flight[-1].plan.verifies_drafts:
             return None
         self._preempt_for_fair_share()
         drafts = self._propose_drafts()
@@ -154,7 +154,7 @@ class Scheduler:
         self._observe_step_time(plan, result.elapsed_s)
         outputs = []
         for index, ((sequence, work), sampled) in enumerate(zip(scheduled, result.tokens, strict=True)):
-            if work.scored:  # after a preemption it resumes a little before the last logprob that it had
+            if work.prompt_logprob_tokens:  # after a preemption it resumes a little before the last logprob that it had
                 sequence.prompt_logprobs[work.start :] = result.prompt_logprobs[index]
             failure = result.failures.get(index)
             if failure is not None and sequence.invalid_from is None:
@@ -166,7 +166,7 @@ class Scheduler:
                 sequence.has_nonfinite_logits = token == NO_TOKEN and failure is None
                 finish = self._append_token(sequence, token)
                 logprobs = result.logprobs.get(index)
-                vector = result.vectors.get(index, b"")
+                vector = result.embeddings.get(index, b"")
                 outputs.append(SampledToken(sequence, token, logprobs, finish, vector, failure))
             if work.draft:
                 self.cache.accept_draft_tokens(sequence, len(sampled) - 1)
@@ -200,7 +200,7 @@ class Scheduler:
     def _schedule_draft_verification(self, scheduled: _Scheduled, drafts: Drafts) -> bool:
         """Schedules each decode with its draft tokens behind it. Returns whether all had the pages for it."""
         all_had_pages = True
-        decoding = [sequence for sequence in self.running if 0 < sequence.unplanned_tokens <= MOST_STEPWISE_TOKENS]
+        decoding = [sequence for sequence in self.running if 0 < sequence.unplanned_tokens <= MAX_VERIFICATION_TOKENS]
         for sequence in decoding:
             if len(scheduled) == self.capacity.step_tokens:
                 break
@@ -247,7 +247,7 @@ class Scheduler:
                 scheduled.append((sequence, chunk))
                 self.fairness.record_prefill(sequence)
                 budget -= chunk.tokens
-                if self.shrinks >= MOST_SHRINKS:
+                if self.prefill_halvings >= MAX_PREFILL_HALVINGS:
                     break
             else:
                 may_admit = False
@@ -261,7 +261,7 @@ class Scheduler:
         budget = self.capacity.step_tokens
         if decodes:
             budget = min(budget, self._token_budget.step_tokens(decodes)) - decodes
-        shrunk_budget = max(1, self.capacity.step_tokens >> self.shrinks)
+        shrunk_budget = max(1, self.capacity.step_tokens >> self.prefill_halvings)
         return min(budget, shrunk_budget)
 
     def _allocate_prefill_chunk(self, sequence: SequenceState, max_tokens: int) -> ScheduledTokens:
@@ -330,17 +330,17 @@ class Scheduler:
     def _observe_step_time(self, plan: StepPlan, elapsed_s: float) -> None:
         tokens = sum([work.tokens + len(work.draft) for work in plan.work])
         self._token_budget.observe(tokens, elapsed_s)
-        has_prefill = not plan.stepwise and tokens > len(plan.work)
+        has_prefill = not plan.verifies_drafts and tokens > len(plan.work)
         if self._speculation and not has_prefill:
             self._speculation.observe(len(plan.work), tokens, elapsed_s)
 
     def _append_token(self, sequence: SequenceState, token: int) -> FinishReason | None:
         sequence.tokens.append(token)
         if token == NO_TOKEN or token in sequence.request.end_tokens:
-            self.end(sequence)
+            self.finish_request(sequence)
             return "stop"
         if len(sequence.tokens) == sequence.limit_tokens:
-            self.end(sequence)
+            self.finish_request(sequence)
             return "length"
         return None
 

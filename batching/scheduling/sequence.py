@@ -59,7 +59,7 @@ class SequenceState:
     @property
     def min_chunk_tokens(self) -> int:
         """The fewest tokens that its next step can compute, as tokens that attend to each other share a step."""
-        for span in self.request.unsplit:
+        for span in self.request.bidirectional_spans:
             if self.planned_tokens in span:
                 return span.stop - self.planned_tokens
         return 1
@@ -79,7 +79,7 @@ class SequenceState:
 
     def last_chunk_boundary(self, position: int) -> int:
         """The last position, up to this one, at which a chunk of its prefill can end or start."""
-        for span in self.request.unsplit:
+        for span in self.request.bidirectional_spans:
             if position in span:
                 return span.start
         return position
@@ -94,7 +94,7 @@ class SequenceState:
         start = len(self._page_hashes) * PAGE_TOKENS
         contents = array("i", self.tokens[start : start + PAGE_TOKENS]).tobytes()
         for image in self.request.images:
-            if start <= image.places[0].start < start + PAGE_TOKENS:
+            if start <= image.spans[0].start < start + PAGE_TOKENS:
                 contents += image.digest
         if self._page_hashes:
             parent_hash = self._page_hashes[-1]

@@ -10,18 +10,18 @@ from itertools import cycle, islice
 
 from batching.scheduling.sequence import SequenceState
 from batching.types.memory import Capacity
-from batching.types.step import MOST_STEPWISE_TOKENS, PAGE_TOKENS
+from batching.types.step import MAX_VERIFICATION_TOKENS, PAGE_TOKENS
 
 Drafts = dict[SequenceState, tuple[int, ...]]
 
 _NGRAM_SIZES = 3, 8, 24  # the longest match wins
-_SEARCH_EVERY_TOKENS = 4  # while proposals are poor; a search reads the whole text
+SEARCH_EVERY_TOKENS = 4  # while proposals are poor; a search reads the whole text
 _TOKEN_BYTES = array("i").itemsize
 _MAX_SEQUENCES = 16
 _MAX_DRAFT_TOKENS = 7
 # These two are shares of a plain decode step's time.
 _USUAL_TOKEN_COST = 0.02
-_STALL_COST = 0.4  # of the device's waits for the host, before and after a step that verifies drafts
+STALL_COST = 0.4  # of the device's waits for the host, before and after a step that verifies drafts
 
 
 class NgramProposer:
@@ -38,7 +38,7 @@ class NgramProposer:
         self._score_new_tokens()
         length = len(self._tokens)
         if not self._match_distance and length >= self._next_search_at:
-            self._next_search_at = length + (1 if self.acceptance_rate > 0.5 else _SEARCH_EVERY_TOKENS)
+            self._next_search_at = length + (1 if self.acceptance_rate > 0.5 else SEARCH_EVERY_TOKENS)
             self._find_match()
         start = length - self._match_distance
         continuation = self._tokens[start : start + count]
@@ -70,14 +70,14 @@ class NgramProposer:
             self._match_distance = len(self._tokens) - size - offset // _TOKEN_BYTES
 
 
-class Drafter:
-    """A Drafter decides whether the next step verifies draft tokens, and how many of each sequence's.
+class SpeculativeDecodingPolicy:
+    """A SpeculativeDecodingPolicy decides whether the next step verifies draft tokens, and how many of each sequence's.
 
     It weighs the steps that a draft token is expected to save against the measured cost of verifying it.
     """
 
     def __init__(self, capacity: Capacity) -> None:
-        self._max_step_tokens = min(MOST_STEPWISE_TOKENS, capacity.logit_rows)
+        self._max_step_tokens = min(MAX_VERIFICATION_TOKENS, capacity.logit_rows)
         self._is_recurrent = bool(capacity.states)  # such layers compute accepted tokens a second time
         self._proposers: dict[SequenceState, NgramProposer] = {}
         self._decode_step_s = 0.0
@@ -95,7 +95,7 @@ class Drafter:
         self._proposers = {
             sequence: self._proposers.get(sequence) or NgramProposer(sequence.tokens)
             for sequence in running
-            if sequence.request.takes_drafts
+            if sequence.request.supports_speculation
         }
 
         token_cost = 2 * self._token_cost if self._is_recurrent else self._token_cost
@@ -109,7 +109,7 @@ class Drafter:
             worthwhile = [gain for gain in gains if gain > 0]
             drafts[sequence] = proposal[: len(worthwhile)]
             total_gain += sum(worthwhile)
-        if total_gain > _STALL_COST:
+        if total_gain > STALL_COST:
             return drafts
         has_tokens_to_recompute = any(sequence.unplanned_tokens > 1 for sequence in running)
         return {} if has_tokens_to_recompute else None

@@ -15,14 +15,14 @@ from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, checked_name, editing
 from batching.server.preflight import check_servable, flatten_candidate
 from batching.settings import ModelSettings, ServerSettings, listed
-from batching.text.template import locate
+from batching.text.template import resolve_template_choice
 
 
 def located(settings: ModelSettings) -> ModelSettings:
     """With the template and the adapter named so that they are found from any folder."""
     changes = {}
     if settings.template:
-        changes["template"] = locate(settings.template)
+        changes["template"] = resolve_template_choice(settings.template)
     if settings.lora:
         changes["lora"] = locate_adapter(settings.lora)
     return settings.model_copy(update=changes)

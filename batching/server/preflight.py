@@ -2,19 +2,19 @@
 
 from pathlib import Path
 
-from batching.checkpoint.safetensors.source import check_whole
+from batching.checkpoint.safetensors.source import check_complete
 from batching.checkpoint.source import open_source
-from batching.registry.inheritance import Inheritance, describe_entry
+from batching.registry.entry_index import EntryIndex, describe_entry
 from batching.registry.store import Entry, read_registry
 from batching.registry.support import check_support
-from batching.text.template import chosen_template
+from batching.text.template import load_template
 from batching.text.tokenizer import Tokenizer
 from batching.types.model import ModelInfo
 
 
 def flatten_candidate(name: str, entry: Entry, registry: Path) -> Entry:
     """The entry with all that it would inherit, if it were registered under that name."""
-    return Inheritance(read_registry(registry) | {name: entry}, registry).flattened(name)
+    return EntryIndex(read_registry(registry) | {name: entry}, registry).flattened(name)
 
 
 def check_servable(name: str, flat: Entry, registry: Path) -> ModelInfo:
@@ -22,8 +22,8 @@ def check_servable(name: str, flat: Entry, registry: Path) -> ModelInfo:
     model = describe_entry(name, flat, registry)
     source = open_source(model.weights.path)
     check_support(source, model.settings)
-    check_whole(source.path)
+    check_complete(source.path)
     Tokenizer(source)
     if model.settings.template:
-        chosen_template(model.settings.template)
+        load_template(model.settings.template)
     return model

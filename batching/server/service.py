@@ -12,18 +12,18 @@ from typing import cast
 import uvicorn
 
 from batching.api.app import create_app, tuning_routes
-from batching.api.auth import NOT_OPEN, is_loopback
-from batching.api.connections import Connection, IdleConnections, most_connections
+from batching.api.auth import KEY_REQUIRED_BEYOND_LOOPBACK, is_loopback
+from batching.api.connections import Connection, IdleConnections, allowed_connections
 from batching.api.key_file import Keyring, uses_keys
 from batching.api.openai.fine_tuning import parse_chat
 from batching.engine.engine import Engine
 from batching.errors import BatchingError, DeviceLost, Unavailable, Unloaded
-from batching.finetune.jobs import Jobs
+from batching.finetune.jobs import JobManager
 from batching.finetune.training.backend import TorchTraining
 from batching.registry.catalog import Catalog
-from batching.registry.support import parallel_obstacle
+from batching.registry.support import tensor_parallel_obstacle
 from batching.settings import ServerSettings
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.threads import TenantThreads
 from batching.types.backend import Backend
 
@@ -41,7 +41,7 @@ def listen(settings: ServerSettings) -> socket.socket:
         found = socket.getaddrinfo(settings.host or None, settings.port, family, flags=socket.AI_PASSIVE)
         address = found[0][4]
         if not (is_guarded or is_loopback(str(address[0]))):
-            raise BatchingError(f"--host {settings.host} lies beyond loopback. {NOT_OPEN}")
+            raise BatchingError(f"--host {settings.host} lies beyond loopback. {KEY_REQUIRED_BEYOND_LOOPBACK}")
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise BatchingError(
@@ -110,12 +110,12 @@ class Service:
     ) -> None:
         from batching.vision.meta_tower import preprocess  # it brings torch
 
-        connections = most_connections(settings.max_connections, may_raise_limit=owns_process)
+        connections = allowed_connections(settings.max_connections, may_raise_limit=owns_process)
         settings = settings.model_copy(update={"max_connections": connections})
         self.engine = Engine(catalog, backend, settings, owns_process)
         self.ready = asyncio.Event()
-        self._replies = Replies(self.engine, settings, preprocess, self.engine.request_memory)
-        self._jobs = Jobs(catalog, self.engine, self._replies, backend, TorchTraining(), parse_chat)
+        self._replies = ReplyGenerator(self.engine, settings, preprocess, self.engine.request_memory)
+        self._jobs = JobManager(catalog, self.engine, self._replies, backend, TorchTraining(), parse_chat)
         self._listener = listener
         self._preload = settings.preload
 
@@ -178,15 +178,15 @@ class Service:
         name = self.engine.first_model
         with suppress(Unloaded, Unavailable):
             for preloaded in self._preload:  # a mistyped name ends the start before anything has loaded
-                await self._replies.prepare_for(preloaded)
+                await self._replies.preload(preloaded)
                 model = await self.engine.describe(preloaded)
-                if obstacle := parallel_obstacle(model.weights.settings, "sleep"):
+                if obstacle := tensor_parallel_obstacle(model.weights.settings, "sleep"):
                     raise BatchingError(f"--preload would put {preloaded} to sleep, and {obstacle}.")
             for preloaded in self._preload:
                 await self.engine.load(preloaded)
                 await self.engine.sleep(preloaded)
             if name:
-                await self._replies.prepare_for(name)
+                await self._replies.preload(name)
                 await self.engine.load(name)
         self.ready.set()
         if on_ready and not self.engine.refusal:

@@ -11,9 +11,9 @@ from batching.errors import Unloaded
 from batching.metrics.request_log import RequestRecord
 from batching.text.beam_search import beam_search
 from batching.text.echo import Echo, build_echo
+from batching.text.input_processor import RequestGroup, logprob_bytes
 from batching.text.merge_streams import merge_streams
 from batching.text.output_processor import OutputProcessor, current_usage
-from batching.text.requests import RequestGroup, logprob_bytes
 from batching.types.conversation import Event
 from batching.types.request import Delta, EngineClient
 

@@ -6,7 +6,7 @@ from tokenizers.decoders import DecodeStream
 
 from batching.text.stop_strings import StopFilter
 from batching.text.tokenizer import Tokenizer
-from batching.types.conversation import Candidate, ScoredToken
+from batching.types.conversation import ScoredToken, TokenLogprob
 from batching.types.request import Delta, FinishReason, Logprobs
 
 _REPLACEMENT_CHARACTER = "\ufffd"
@@ -121,8 +121,8 @@ class Detokenizer:
 
     def _score(self, token: int, logprobs: Logprobs) -> ScoredToken:
         piece = self._tokenizer.piece
-        chosen = Candidate(token, piece(token), logprobs.chosen)
-        top = tuple(Candidate(other, piece(other), logprob) for other, logprob in logprobs.top)
+        chosen = TokenLogprob(token, piece(token), logprobs.chosen)
+        top = tuple(TokenLogprob(other, piece(other), logprob) for other, logprob in logprobs.top)
         return ScoredToken(chosen, top, self._decoded_characters, logprobs.rank)
 
     def _pop_sent_logprobs(self) -> tuple[ScoredToken, ...]:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from batching.text.detokenizer import Detokenizer
-from batching.text.requests import RequestGroup
+from batching.text.input_processor import RequestGroup
 from batching.types.conversation import ScoredToken
 from batching.types.request import Delta, Logprobs
 

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from batching.checkpoint.embedder import Embedder
+from batching.checkpoint.encoder import is_encoder
 from batching.checkpoint.source import open_source
 from batching.errors import ContextOverflow, InvalidRequest, ModelError
 from batching.metrics.request_log import RequestRecord
-from batching.registry.embedder import Embedder
-from batching.registry.encoder import is_encoder
 from batching.settings import Sampling
+from batching.text.input_processor import BYTES_PER_PROMPT_TOKEN
 from batching.text.merge_streams import merge_streams
-from batching.text.replies import Replies
-from batching.text.requests import BYTES_PER_PROMPT_TOKEN
+from batching.text.reply_generator import ReplyGenerator
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import RawPrompt
 from batching.types.model import ModelInfo, ModelKey
@@ -35,15 +35,15 @@ _LANGCHAIN_HINT = "LangChain's OpenAIEmbeddings sends OpenAI's own ids unless it
 
 
 @dataclass(frozen=True, slots=True)
-class Embedded:
-    """An Embedded holds a vector for each input, in their order."""
+class EmbeddingResult:
+    """An EmbeddingResult holds a vector for each input, in their order."""
 
     vectors: list[Vectors]
     prompt_tokens: int
 
 
 async def embed(
-    replies: Replies,
+    replies: ReplyGenerator,
     name: str | None,
     inputs: Sequence[RawPrompt],
     dimensions: int | None = None,
@@ -51,17 +51,17 @@ async def embed(
     normalize: bool = False,
     priority: int = 0,
     cache_salt: str = "",
-) -> Embedded:
+) -> EmbeddingResult:
     """An input that is too long is an error, unless `truncate` is true or a count of tokens to cut it to.
 
     With `normalize`, vectors have length 1 even if the model's own do not.
     """
     with (
-        replies.requests.recording(name) as record,
+        replies.request_log.recording(name) as record,
         replies.concurrency.reserve(len(inputs)),
         replies.claim_memory() as memory,
     ):
-        model = await replies.in_time(replies.engine.describe(name))
+        model = await replies.with_timeout(replies.engine.describe(name))
         record.model = model.name
         record.known = True
         if not model.pooling:
@@ -69,7 +69,7 @@ async def embed(
             raise InvalidRequest(f"model: {problem}", "model")
 
         def build_requests() -> list[Request]:
-            requests = _build_requests(model, replies.tokenizer(model.weights), inputs, truncate)
+            requests = _build_requests(model, replies.tokenizer_for(model.weights), inputs, truncate)
             return [replace(request, priority=priority, cache_salt=cache_salt) for request in requests]
 
         requests = await asyncio.to_thread(build_requests)
@@ -77,16 +77,16 @@ async def embed(
         record.prompt_tokens = sum(len(request.prompt) for request in requests)
         memory.take(BYTES_PER_PROMPT_TOKEN * record.prompt_tokens)
         if not requests:
-            return Embedded([], 0)
+            return EmbeddingResult([], 0)
 
         pooled = [b""] * len(requests)
         streams = [_pool(replies.engine, index, request, record) for index, request in enumerate(requests)]
         async with aclosing(merge_streams(streams)) as merged:
-            while result := await replies.in_time(anext(merged, None)):
+            while result := await replies.with_timeout(anext(merged, None)):
                 index, vector = result
                 pooled[index] = vector
         vectors = await asyncio.to_thread(_postprocess, model, pooled, dimensions, normalize)
-        return Embedded(list(vectors), record.prompt_tokens)
+        return EmbeddingResult(list(vectors), record.prompt_tokens)
 
 
 def _build_requests(
@@ -110,7 +110,7 @@ def _build_requests(
         if embedder["lowercases"]:
             text = text.lower()
         if truncate:
-            text = text[: tokenizer.reach(text, kept_tokens)]
+            text = text[: tokenizer.overflow_offset(text, kept_tokens)]
             return opening + tokenizer.encode(text)[: kept_tokens - special_count] + closing
         tokenizer.reject_far_too_long(text, max_tokens)
         return opening + tokenizer.encode(text) + closing
@@ -132,7 +132,7 @@ def _build_requests(
             seed=0,
             max_tokens=1,
             end_tokens=frozenset(),
-            unsplit=(range(len(tokens)),) if needs_one_step else (),
+            bidirectional_spans=(range(len(tokens)),) if needs_one_step else (),
             pooling=model.pooling,
         )
         requests.append(request)
@@ -150,8 +150,8 @@ def _check_input(index: int, tokens: tuple[int, ...], max_tokens: int, model: Mo
     if not tokens:
         raise InvalidRequest(f"input.{index}: It is empty.", "input")
     for token in tokens:
-        if not 0 <= token < model.vocabulary:
-            problem = f"Token id {token} is outside 0 to {model.vocabulary - 1}."
+        if not 0 <= token < model.vocab_size:
+            problem = f"Token id {token} is outside 0 to {model.vocab_size - 1}."
             raise InvalidRequest(f"input.{index}: {problem} {_LANGCHAIN_HINT}", "input")
     if len(tokens) > max_tokens:
         raise ContextOverflow(len(tokens), max_tokens, f" (input {index}), and truncation is off")

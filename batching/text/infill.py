@@ -42,7 +42,7 @@ def infill_prompt(prefix: RawPrompt, suffix: str, tokenizer: Tokenizer, template
                 tokens += _encode_mid_text(suffix, tokenizer)
             else:
                 tokens.append(token_ids[part])
-    return Prompt(tokenizer.opened(tokens), end_tokens=frozenset(token_ids.values()))
+    return Prompt(tokenizer.with_bos(tokens), end_tokens=frozenset(token_ids.values()))
 
 
 def _find_format(known_markers: set[str]) -> tuple[str, ...]:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from batching.metrics.request_log import RequestRecord
 from batching.text.echo import Echo
-from batching.text.requests import RequestGroup
-from batching.types.conversation import Finish, Text, ToolCall, Usage, Written
+from batching.text.input_processor import RequestGroup
+from batching.types.conversation import ChoiceDelta, Finish, Text, ToolCall, Usage
 from batching.types.request import Delta
 
 
@@ -31,7 +31,7 @@ class OutputProcessor:
             return -float("inf")
         return float(self._cumulative_logprob / len(self._tokens) ** self._group.options.length_penalty)
 
-    def process(self, delta: Delta, echo: Echo) -> Written:
+    def process(self, delta: Delta, echo: Echo) -> ChoiceDelta:
         text, logprobs = self._detokenizer.feed(delta)
         new_tokens = delta.tokens[: self._detokenizer.token_count - len(self._tokens)]  # none past a stop string
         self._tokens += new_tokens
@@ -51,7 +51,7 @@ class OutputProcessor:
             if echo.text:
                 logprobs = tuple(replace(each, offset=each.offset + len(echo.text)) for each in logprobs)
 
-        event = Written(self.choice_index, tuple(parts), current_usage(self._record), new_tokens, logprobs)
+        event = ChoiceDelta(self.choice_index, tuple(parts), current_usage(self._record), new_tokens, logprobs)
         if not self._has_begun:
             self._has_begun = True
             self._add_prompt(event, echo)
@@ -71,7 +71,7 @@ class OutputProcessor:
             stop_string if is_clients_stop_string else None,
         )
 
-    def _add_prompt(self, first_event: Written, echo: Echo) -> None:
+    def _add_prompt(self, first_event: ChoiceDelta, echo: Echo) -> None:
         first_event.prompt = self._group.prompt.tokens
         first_event.prompt_logprobs = echo.prompt_logprobs
         first_event.logprobs = echo.logprobs + first_event.logprobs

@@ -14,7 +14,9 @@ class Prompt:
     tokens: tuple[int, ...]
     shared_tokens: int = 0  # about how many come before the first user's words
     images: tuple[Image, ...] = ()
-    unsplit: tuple[range, ...] = ()  # positions whose tokens attend to each other, so a prefill must not split them
+    bidirectional_spans: tuple[
+        range, ...
+    ] = ()  # positions whose tokens attend to each other, so a prefill must not split them
     stop_strings: tuple[str, ...] = ()  # those that end the assistant's turn
     end_tokens: frozenset[int] = frozenset()  # besides the model's own
     grammar: str | None = None

@@ -122,17 +122,17 @@ class ChatTemplate:
         return text.rpartition(_PROBE_TEXT)[0]
 
 
-def locate(choice: str) -> str:
+def resolve_template_choice(choice: str) -> str:
     """Checks a value of --template, and returns it as it is stored: a name, a Go template, or an absolute path."""
     if choice.lower() in (*_built_in_paths(), "ollama"):
         return choice.lower()
     if not _is_go_source(choice):
         choice = str(expand(choice).absolute())
-    chosen_template(choice)
+    load_template(choice)
     return choice
 
 
-def chosen_template(choice: str) -> ChatTemplate:
+def load_template(choice: str) -> ChatTemplate:
     """The template that --template names. Its file is read each time, so that an edit takes effect at once."""
     if _is_go_source(choice):
         return _compile_go(choice)
@@ -156,7 +156,7 @@ def load_model_template(files: Source, tokenizer: Tokenizer, with_tools: bool) -
         return _compile_jinja(source, files.path, is_models_own=True)
     choice = _fitting_built_in(files.config, tokenizer)
     log.warning("%s has no chat template, so it gets the built-in %s. --template chooses another.", files.path, choice)
-    return chosen_template(choice)
+    return load_template(choice)
 
 
 def _is_go_source(choice: str) -> bool:

@@ -61,12 +61,12 @@ class Tokenizer:
             [encoding] = backend.encode_batch_fast([text], add_special_tokens=False)  # the batch call frees the GIL
             return tuple(encoding.ids)
 
-    def opened(self, tokens: Sequence[int]) -> tuple[int, ...]:
+    def with_bos(self, tokens: Sequence[int]) -> tuple[int, ...]:
         """The tokens with exactly one BOS in front, if this tokenizer adds one."""
         has_bos = tuple(tokens[: len(self._bos)]) == self._bos
         return tuple(tokens) if has_bos else (*self._bos, *tokens)
 
-    def reach(self, text: str, max_tokens: int) -> int:
+    def overflow_offset(self, text: str, max_tokens: int) -> int:
         """An offset by which a far longer text has surely passed `max_tokens`. For any other text, its length."""
         if len(text) <= _CHARACTERS_PER_TOKEN * max_tokens:
             return len(text)
@@ -79,7 +79,7 @@ class Tokenizer:
 
     def reject_far_too_long(self, text: str, context_tokens: int) -> None:
         """Raises ContextOverflow for a text that is not worth the memory that tokenizing all of it would take."""
-        end = self.reach(text, context_tokens)
+        end = self.overflow_offset(text, context_tokens)
         if end < len(text):
             remark = f" or more in its first {end:,} of {len(text):,} characters"
             raise ContextOverflow(context_tokens + 1, context_tokens, remark)

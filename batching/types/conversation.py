@@ -68,10 +68,12 @@ class Conversation:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # with `required`
     parallel_tool_calls: bool = True
-    effort: str | None = None  # none, or a level that the template may not know; `on` takes the template's own
-    thinking_budget: int | None = None  # in tokens
-    continues: bool = False  # the last message, an assistant's
-    streams_calls: bool = False  # a long tool call may come in pieces
+    reasoning_effort: str | None = (
+        None  # none, or a level that the template may not know; `on` takes the template's own
+    )
+    reasoning_budget: int | None = None  # in tokens
+    continue_final_message: bool = False  # the last message, an assistant's
+    streams_tool_calls: bool = False  # a long tool call may come in pieces
     template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -97,7 +99,7 @@ class RawPrompts:
     suffix: str = ""  # with one, the model fills in the middle
     echo: bool = False
     adds_bos: bool = True
-    kept_tokens: int = 0  # each prompt's last so many; 0 is all, and -1 as many as leave room for the reply
+    truncate_prompt_tokens: int = 0  # each prompt's last so many; 0 is all, and -1 as many as leave room for the reply
 
 
 @dataclass(slots=True)
@@ -110,8 +112,8 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
-    """A Candidate is a token with its logprob at one position."""
+class TokenLogprob:
+    """A TokenLogprob is a token with its logprob at one position."""
 
     token: int
     piece: bytes  # a token may hold part of a character
@@ -122,8 +124,8 @@ class Candidate:
 class ScoredToken:
     """A ScoredToken is a token of a reply or a prompt, with its logprob and the likeliest alternatives."""
 
-    chosen: Candidate
-    top: tuple[Candidate, ...]
+    chosen: TokenLogprob
+    top: tuple[TokenLogprob, ...]
     offset: int  # in characters of the reply
     rank: int = 0  # among all tokens, from 1
 
@@ -144,7 +146,7 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A ToolCall is a whole tool call or, with `streams_calls`, a piece of one.
+    """A ToolCall is a whole tool call or, with `streams_tool_calls`, a piece of one.
 
     The pieces of one follow each other, and their `arguments` join to a JSON object, unless the model broke it off:
     then its whole text follows as Text.
@@ -160,8 +162,8 @@ Part = Text | Reasoning | ToolCall
 
 
 @dataclass(slots=True)
-class Written:
-    """A Written is the event that carries one choice's new output."""
+class ChoiceDelta:
+    """A ChoiceDelta is the event that carries one choice's new output."""
 
     choice: int
     parts: tuple[Part, ...]
@@ -184,4 +186,4 @@ class Finish:
     stop_string: str | None = None
 
 
-Event = Written | Finish
+Event = ChoiceDelta | Finish

@@ -57,7 +57,7 @@ class ModelInfo:
     weights: ModelKey
     settings: ModelSettings  # with every layer applied but the request's
     context_tokens: int
-    vocabulary: int
+    vocab_size: int
     end_tokens: frozenset[int]
     opening_turns: tuple[tuple[str, str], ...] = ()  # role and content, put after every chat's system prompt
     pooling: Pooling | None = None  # set for an embedding model

@@ -16,7 +16,7 @@ FinishReason = Literal["stop", "length", "canceled"]
 class Image:
     """An Image is a preprocessed picture, whose embeddings replace the prompt's tokens at `places`, in order."""
 
-    places: tuple[range, ...]
+    spans: tuple[range, ...]
     digest: bytes  # a hash of its content
     inputs: Mapping[str, Any]  # numpy arrays, as the vision tower takes them
 
@@ -36,7 +36,7 @@ class Constraint:
 
     grammar: str | None = None  # as llguidance's LLMatcher takes it
     # If the reply starts with reasoning, the grammar holds from the end of that.
-    thinking: ReasoningMarkers | None = None
+    reasoning: ReasoningMarkers | None = None
     min_tokens: int = 0
     banned: tuple[tuple[int, ...], ...] = ()  # token sequences
     allowed: frozenset[int] = frozenset()  # if any, no other token may come
@@ -61,9 +61,11 @@ class Request:
     shared_tokens: int = 0  # the system prompt and tools, with which other conversations will start too
     constraint: Constraint | None = None
     images: tuple[Image, ...] = ()
-    unsplit: tuple[range, ...] = ()  # spans of the prompt whose tokens attend to each other, and so share a step
+    bidirectional_spans: tuple[
+        range, ...
+    ] = ()  # spans of the prompt whose tokens attend to each other, and so share a step
     prompt_logprobs: int | None = None  # alternatives for each of the prompt's tokens
-    pooling: Pooling | None = None  # its first token comes with a vector; all but `last` need the prompt unsplit
+    pooling: Pooling | None = None  # its first token comes with a vector; all but `last` need the prompt in one step
     dry_breakers: frozenset[int] = frozenset()  # the tokens that `sampling.dry_sequence_breakers` stands for
     tenant: str = field(default_factory=lambda: current_caller().tenant)  # tenants share no cached prefix
     priority: int = 0  # above 0 is background work
@@ -78,7 +80,7 @@ class Request:
         return self.model.adapter if self.model else None  # a scheduler can be run with no model
 
     @property
-    def takes_drafts(self) -> bool:
+    def supports_speculation(self) -> bool:
         """Whether speculative decoding applies: each token can be sampled without knowing the one before."""
         return self.sampling.is_plain and self.constraint is None and self.top_logprobs is None and not self.pooling
 

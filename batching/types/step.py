@@ -12,7 +12,7 @@ from batching.types.request import Logprobs, Request
 
 PAGE_TOKENS = 16
 NO_WINDOW = 1 << 30
-MOST_STEPWISE_TOKENS = 64  # in a step that verifies draft tokens
+MAX_VERIFICATION_TOKENS = 64  # in a step that verifies draft tokens
 NO_TOKEN = -1  # sampled in place of a token when the logits are not finite
 
 
@@ -43,8 +43,10 @@ class ScheduledTokens:
     top_logprobs: int | None = None
     new_pages: tuple[tuple[int, int, int], ...] = ()  # page table, index in it, and page
     snapshot: int | None = None  # a slot to copy the row's state to afterwards
-    scored: tuple[int, ...] = ()  # prompt tokens whose logprobs are wanted: the one after each of its first tokens
-    scored_alternatives: int = 0
+    prompt_logprob_tokens: tuple[
+        int, ...
+    ] = ()  # prompt tokens whose logprobs are wanted: the one after each of its first tokens
+    prompt_top_logprobs: int = 0
     pooling: Pooling | None = None
     draft: tuple[int, ...] = ()  # draft tokens to verify after these, which recurrent states do not take in
 
@@ -57,12 +59,12 @@ class StepPlan:
     work: tuple[ScheduledTokens, ...]  # decodes first
     vacated_rows: tuple[int, ...] = ()  # since the step before
     # Draft verification, in speculative decoding: there is no prefill, and each of its few tokens runs as a decode.
-    stepwise: bool = False
+    verifies_drafts: bool = False
 
     @property
-    def reads_states(self) -> bool:
+    def needs_hidden_states(self) -> bool:
         """Whether it needs the hidden states of all its tokens, for prompt logprobs or pooling."""
-        return any(work.scored or work.pooling for work in self.work)
+        return any(work.prompt_logprob_tokens or work.pooling for work in self.work)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,5 +75,5 @@ class StepResult:
     logprobs: dict[int, Logprobs]
     elapsed_s: float
     prompt_logprobs: dict[int, tuple[Logprobs, ...]] = field(default_factory=dict)
-    vectors: dict[int, bytes] = field(default_factory=dict)  # pooled embeddings, in float32
+    embeddings: dict[int, bytes] = field(default_factory=dict)  # pooled embeddings, in float32
     failures: dict[int, BatchingError] = field(default_factory=dict)  # why NO_TOKEN came, if not from the logits

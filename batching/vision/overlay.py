@@ -110,7 +110,7 @@ class ImageOverlay:
             return Overlaid(tokens, x, rope_positions=rope_positions)
         is_image = metadata[:, _IS_IMAGE] > 0
         return Overlaid(
-            tokens=tokens.masked_fill(is_image, self._tower.stored.blank_token),
+            tokens=tokens.masked_fill(is_image, self._tower.stored.pad_token),
             x=torch.where(is_image[:, None], self._embeddings[: len(x)], x),
             horizons=positions + metadata[:, _TOKENS_AHEAD],
             rope_positions=rope_positions,
@@ -126,10 +126,10 @@ class ImageOverlay:
 
     def _admit(self, admission: Admission) -> None:
         images = admission.request.images
-        end = images[-1].places[-1].stop if images else 0
+        end = images[-1].spans[-1].stop if images else 0
         metadata = np.zeros((end, _NUM_COLUMNS), np.int32)
         for image in images:
-            for span in image.places:
+            for span in image.spans:
                 metadata[span.start : span.stop, _IS_IMAGE] = 1
                 metadata[span.start : span.stop, _TOKENS_AHEAD] = np.arange(len(span))[::-1]
         if self._mrope_axes is not None:
@@ -145,7 +145,7 @@ class ImageOverlay:
         offset = 0
         for image in images:
             assert grid_columns
-            for span in image.places:
+            for span in image.spans:
                 index = np.arange(len(span))
                 row, column = np.divmod(index, grid_columns(image.inputs))
                 grid = np.stack((np.zeros_like(index), row, column), axis=1)
@@ -172,7 +172,7 @@ class ImageOverlay:
     def _copy_embeddings(self, image: Image, chunk: range, batch_offset: int) -> None:
         """Copies the image's share of a chunk of the prompt, which starts at the step's token `batch_offset`."""
         image_offset = 0
-        for span in image.places:
+        for span in image.spans:
             overlap = range(max(span.start, chunk.start), min(span.stop, chunk.stop))
             if overlap:
                 source = self._encode(image).narrow(0, image_offset + overlap.start - span.start, len(overlap))

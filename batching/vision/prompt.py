@@ -22,7 +22,7 @@ from batching.vision.checkpoint.stored import StoredTower
 
 log = logging.getLogger(__name__)
 
-PLACEHOLDER = "[An image was here, which this model cannot see.]"
+UNSEEN_IMAGE_TEXT = "[An image was here, which this model cannot see.]"
 
 
 def image_parts(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -35,7 +35,7 @@ def image_markers(model: ModelInfo) -> str:
     tower = find_tower(model.weights)
     if not isinstance(tower, StoredTower):
         return ""
-    return tower.spec.frame.format(tower.spec.marker + tower.spec.filler)
+    return tower.spec.frame.format(tower.spec.image_token + tower.spec.placeholder_token)
 
 
 def replace_images_with_markers(messages: Sequence[Message], model: ModelInfo) -> list[Message]:
@@ -56,7 +56,7 @@ def replace_images_with_markers(messages: Sequence[Message], model: ModelInfo) -
         raise InvalidRequest(f"messages: {model.name} takes only text, as {reason}. Send it no image.", "messages")
     image_count = len(image_parts(messages))
     log.warning("%s takes only text, so %d earlier images became a placeholder.", model.name, image_count)
-    return [_as_plain_text(message, PLACEHOLDER, separator="\n") for message in messages]
+    return [_as_plain_text(message, UNSEEN_IMAGE_TEXT, separator="\n") for message in messages]
 
 
 def expand_image_tokens(prompt: Prompt, messages: Sequence[Message], model: ModelInfo, tokenizer: Tokenizer) -> Prompt:
@@ -67,14 +67,16 @@ def expand_image_tokens(prompt: Prompt, messages: Sequence[Message], model: Mode
     tower = find_tower(model.weights)
     assert isinstance(tower, StoredTower)
 
-    marker = tokenizer.backend.token_to_id(tower.spec.marker)
+    marker = tokenizer.backend.token_to_id(tower.spec.image_token)
     marker_positions = [position for position, token in enumerate(prompt.tokens) if token == marker]
     if len(marker_positions) != len(loaded):
-        problem = f"The chat template wrote {len(marker_positions)} of {tower.spec.marker} for {len(loaded)} images."
+        problem = (
+            f"The chat template wrote {len(marker_positions)} of {tower.spec.image_token} for {len(loaded)} images."
+        )
         raise InvalidRequest(problem, "messages")
-    filler = tokenizer.backend.token_to_id(tower.spec.filler)
-    if filler is None or filler >= model.vocabulary:  # Gemma 3's may have no embedding
-        filler = tower.blank_token
+    filler = tokenizer.backend.token_to_id(tower.spec.placeholder_token)
+    if filler is None or filler >= model.vocab_size:  # Gemma 3's may have no embedding
+        filler = tower.pad_token
 
     tokens = list(prompt.tokens[: marker_positions[0]])
     images = []
@@ -89,8 +91,8 @@ def expand_image_tokens(prompt: Prompt, messages: Sequence[Message], model: Mode
                 tokens += [filler] * part
         images.append(Image(tuple(spans), pixels.digest, pixels.inputs))
         _append_text_tokens(tokens, prompt.tokens[marker_position + 1 : text_end], tokenizer)
-    unsplit = tuple(span for image in images for span in image.places) if tower.two_way else ()
-    return replace(prompt, tokens=tuple(tokens), images=tuple(images), unsplit=unsplit)
+    bidirectional_spans = tuple(span for image in images for span in image.spans) if tower.bidirectional else ()
+    return replace(prompt, tokens=tuple(tokens), images=tuple(images), bidirectional_spans=bidirectional_spans)
 
 
 def _with_markers(message: Message, tower: StoredTower, template_writes_markers: bool) -> Message:
@@ -102,7 +104,7 @@ def _with_markers(message: Message, tower: StoredTower, template_writes_markers:
     # A template that knows images at all may still know them only in a user's turn.
     if template_writes_markers and message["role"] == "user":
         return message
-    return _as_plain_text(message, tower.spec.frame.format(tower.spec.marker))
+    return _as_plain_text(message, tower.spec.frame.format(tower.spec.image_token))
 
 
 def _as_plain_text(message: Message, image_text: str, separator: str = "") -> Message:

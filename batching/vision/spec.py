@@ -25,10 +25,10 @@ class TowerSpec:
     preprocessing: Json  # the processor's arguments
     inputs: tuple[str, ...]  # what the tower takes of the processor's results, besides the pixels
     layout: Callable[[Mapping[str, Any]], ImageLayout]  # from those results, what takes the marker's place
-    marker: str  # the token that a template writes for an image
-    filler: str  # the token that stands for an embedding
+    image_token: str  # the token that a template writes for an image
+    placeholder_token: str  # the token that stands for an embedding
     frame: str = "{}"  # what a template writes around the marker
-    most_tokens: int  # embeddings for one image
+    max_image_tokens: int  # embeddings for one image
     patches_per_token: int
     max_aspect_ratio: int = MAX_ASPECT_RATIO  # of an image that the processor takes
     extra_workspace: int = 0  # activations for each patch, beyond those of a plain vision transformer

@@ -5,17 +5,17 @@ from torch import Tensor
 
 from batching.checkpoint.gguf.checkpoint import read_dense
 from batching.errors import ModelError
-from batching.ops.matmul.base import Target
+from batching.ops.matmul.base import MatmulTarget
 from batching.types.backend import LoadContext
 from batching.types.request import Image
 from batching.vision.checkpoint.stored import StoredTower, TowerTensor, canonical_name
 from batching.vision.meta_tower import meta_tower_of
 
 
-class Tower:
-    """A Tower holds a vision tower's weights on the device, and turns an image's pixels into embeddings."""
+class VisionTower:
+    """A VisionTower holds a vision tower's weights on the device, and turns an image's pixels into embeddings."""
 
-    def __init__(self, stored: StoredTower, target: Target, context: LoadContext) -> None:
+    def __init__(self, stored: StoredTower, target: MatmulTarget, context: LoadContext) -> None:
         self.stored = stored
         self._device = target.device
         self._dtype = target.dtype
@@ -40,7 +40,7 @@ class Tower:
         inputs["pixel_values"] = self._normalize(inputs["pixel_values"])
         outputs = torch.func.functional_call(meta_tower, tensors, kwargs=inputs)
         embeddings = torch.cat([output.reshape(-1, self.stored.hidden) for output in outputs])
-        expected = sum(len(span) for span in image.places)
+        expected = sum(len(span) for span in image.spans)
         if len(embeddings) != expected:
             raise ModelError(f"it gave {len(embeddings)} embeddings for {expected} tokens")
         if not embeddings.isfinite().all():

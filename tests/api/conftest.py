@@ -3,7 +3,7 @@ import pytest
 
 from batching.api.common.unknown_fields import warn_once
 from batching.checkpoint.source import open_source
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.request import Delta
 from tests.support.files import TINY
 from tests.support.server import PATIENCE_S, serve
@@ -14,8 +14,8 @@ from tests.support.tenants import ADMIN_KEY, add_tenant, bearer
 @pytest.fixture
 def asked(monkeypatch):
     """What the dialects hand on, in order."""
-    seen, reply = [], Replies.reply
-    monkeypatch.setattr(Replies, "reply", lambda self, asked: seen.append(asked) or reply(self, asked))
+    seen, reply = [], ReplyGenerator.reply
+    monkeypatch.setattr(ReplyGenerator, "reply", lambda self, asked: seen.append(asked) or reply(self, asked))
     return seen
 
 

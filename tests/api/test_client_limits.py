@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from batching.budget import Budget
 from batching.errors import InvalidRequest, QueueFull
-from batching.text.chat.prompts import ChatPrompts
+from batching.text.chat.renderer import ChatRenderer
 from batching.vision.decode import decode
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.gated import Gate, GatedBackend
@@ -210,7 +210,7 @@ def test_logprobs_share_one_budget(keys):
 
 
 def test_logprobs_that_nobody_reads_are_bounded(connect, small_send_buffer, monkeypatch):
-    monkeypatch.setattr("batching.text.requests._BYTES_A_LOGPROB", 0)  # so that only the unread ones count
+    monkeypatch.setattr("batching.text.input_processor.BYTES_PER_LOGPROB", 0)  # so that only the unread ones count
     body = json.dumps(RAW | {"max_tokens": 2000, "ignore_eos": True, "stream": True, "logprobs": 20}).encode()
     with serve(TINY, max_request_memory=1, stream_interval=0) as server:
         client = connect(server, head(len(body), headers={"connection": "close"}) + body, receive_bytes=4096)
@@ -300,14 +300,14 @@ def assert_nothing_stays(send, server):
 
 
 def test_one_tenants_slow_work_takes_no_thread_from_the_others(keys, monkeypatch):
-    gate, render = Gate(), ChatPrompts.render
+    gate, render = Gate(), ChatRenderer.render
 
     def slowly(self, asked, *given, **named):
         if asked.messages[0]["content"] == "slow":
             gate.enter()
         return render(self, asked, *given, **named)
 
-    monkeypatch.setattr(ChatPrompts, "render", slowly)
+    monkeypatch.setattr(ChatRenderer, "render", slowly)
     monkeypatch.setattr("os.cpu_count", lambda: 2)  # which gives a pool six threads
     gate.allow(0)
     with serve(TINY, key_file=keys["file"]) as server, ThreadPoolExecutor(12) as pool:

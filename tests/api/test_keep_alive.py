@@ -22,7 +22,7 @@ def gated():
 
 @pytest.fixture
 def server(gated, monkeypatch):
-    monkeypatch.setattr("batching.api.responses.KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr("batching.api.streaming.KEEP_ALIVE_S", 0.01)
     gated.steps.allow(0)
     yield gated
     gated.steps.allow(None)

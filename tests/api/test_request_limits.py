@@ -9,11 +9,11 @@ import pytest
 from pydantic import ValidationError
 
 from batching.api.client_limits import drop_stalled_readers
-from batching.api.openai.chat import ChatBody
+from batching.api.openai.chat import ChatCompletionRequest
 from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.registry.paths import TEMPLATES
-from batching.text.template import chosen_template
+from batching.text.template import load_template
 from batching.text.tokenizer import Tokenizer
 from tests.support.embeddings import FIXTURES
 from tests.support.files import ANSWERS, COUNT, TINY
@@ -96,7 +96,7 @@ def test_a_limit_lets_its_own_size_in_and_names_itself_one_past_it(limit, route,
 @pytest.mark.parametrize("field", ["messages", "stop", "stop_token_ids", "tools"])
 def test_a_list_of_wrong_values_is_read_up_to_the_first(field):
     with pytest.raises(ValidationError) as raised:
-        ChatBody.model_validate(CHAT | {field: [1.5] * 1000})
+        ChatCompletionRequest.model_validate(CHAT | {field: [1.5] * 1000})
     assert [error["loc"] for error in raised.value.errors()] == [(field, 0)]
 
 
@@ -187,7 +187,7 @@ def test_deep_json_inside_a_string_is_no_server_error(depth, tiny_server):
 )
 def test_a_template_that_runs_on_is_stopped(source, tmp_path):
     (file := tmp_path / "slow.jinja").write_text(source + "{{ messages[0].content }}")
-    template = chosen_template(source if ".Messages" in source else str(file))
+    template = load_template(source if ".Messages" in source else str(file))
     with pytest.raises(InvalidRequest, match=r"1,000 steps \(--max-template-steps\)"):
         template.render([*user("x"), {"role": "assistant", "content": "y"}] * 50, (), {}, 1000)
 
@@ -196,14 +196,14 @@ def test_a_template_that_runs_on_is_stopped(source, tmp_path):
 def test_a_built_in_template_takes_a_few_steps_for_each_message(file):
     call = {"id": "123456789", "function": {"name": "f", "arguments": {}}}
     turn = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "name": "f", "content": "r"}]
-    assert chosen_template(file.stem).render([*user("x"), *turn * 500], (), {}, 10_000)
+    assert load_template(file.stem).render([*user("x"), *turn * 500], (), {}, 10_000)
 
 
 @pytest.mark.parametrize("written", ["'x' * 10**10", "10**10 * [0]", "9**(9**9)"])
 def test_a_template_cannot_fill_the_memory_in_one_step(written, tmp_path):
     (file := tmp_path / "large.jinja").write_text("{{ messages }}{{ " + written + " }}")
     with pytest.raises(InvalidRequest, match="--max-template-steps"):
-        chosen_template(str(file)).render(user("x"), (), {})
+        load_template(str(file)).render(user("x"), (), {})
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_a_long_text_of_few_tokens_still_fits():
     tokenizer = Tokenizer(open_source(TINY))
     tokenizer.backend.add_tokens(["=" * 256])
     text = "=" * 256 * 2000
-    assert tokenizer.reach(text, 2000) == len(text) > tokenizer.reach(text, 1000)
+    assert tokenizer.overflow_offset(text, 2000) == len(text) > tokenizer.overflow_offset(text, 1000)
 
 
 def test_a_full_queue_is_a_429_for_that_tenant_alone(tmp_path):

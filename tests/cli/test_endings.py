@@ -85,7 +85,7 @@ LOSING = """
 import threading, torch
 from batching.server.service import Service
 from batching.runtime.device import Device
-from batching.runtime.sampling.rows import Rows
+from batching.runtime.sampling.sequence_states import Rows
 
 def fail(*given):
     raise RuntimeError("CUDA error: unspecified launch failure")
@@ -94,7 +94,7 @@ def admit(rows, admission, admit=Rows.admit):
     if admission.tokens[0] == 77 and rows.state.seeds.is_cuda:
         rows.state.seeds[torch.tensor([1 << 20], device="cuda")] = 0  # a real assertion in a kernel
     elif admission.tokens[0] == 77:
-        Device.mark = Device.wait_between = Device.release_memory = fail
+        Device.record_event = Device.wait_between = Device.release_memory = fail
     admit(rows, admission)
 
 Rows.admit = admit

@@ -15,7 +15,7 @@ from tests.support.files import TINY
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     path = tmp_path_factory.mktemp("fit") / "model.gguf"
-    write(path, SHAPES["27b"], hollow=True)
+    write(path, SHAPES["27b"], sparse=True)
     return path
 
 

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from batching.cluster import models
-from batching.cluster.models import Listing, ReplicaCatalog
+from batching.cluster import catalogs
+from batching.cluster.catalogs import IngressCatalog, ReplicaCatalog
 from batching.errors import BatchingError, UnknownModel
 from batching.settings import ModelSettings
 from tests.support.adapters import adapted, dequantized
@@ -15,9 +15,9 @@ from tests.support.hub import contents
 
 
 async def catalog_of(folder, *entries):
-    catalog = Listing(folder / "registry.json", ModelSettings())
-    catalog.change({"models": list(entries)})
-    await catalog.settled()
+    catalog = IngressCatalog(folder / "registry.json", ModelSettings())
+    catalog.apply_user_config({"models": list(entries)})
+    await catalog.wait_for_first_try()
     return catalog
 
 
@@ -43,13 +43,13 @@ async def test_bad_entries_are_skipped(tmp_path, hub, caplog):
     warnings = [record.getMessage() for record in caplog.records if "is skipped" in record.getMessage()]
     assert len(warnings) == len(bad) and all(any(words in each for each in warnings) for words in bad)
     with pytest.raises(BatchingError, match="under `models`"):
-        catalog.change({"model": []})
-    catalog.change({"models": [str(TINY)]})
+        catalog.apply_user_config({"model": []})
+    catalog.apply_user_config({"models": [str(TINY)]})
     assert await names(catalog) == {"tiny-fp16"}
 
 
 async def test_a_skipped_model_is_tried_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "RETRY_S", 0.01)
+    monkeypatch.setattr(catalogs, "RETRY_S", 0.01)
     catalog = await catalog_of(tmp_path, str(tmp_path / "late"))
     with pytest.raises(UnknownModel):
         await catalog.find("late")

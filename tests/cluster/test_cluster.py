@@ -10,7 +10,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from batching.api.key_file import Tenant, editing_tenants, hashed
+from batching.api.key_file import Tenant, editing_tenants, hash_key
 from tests.support.cluster import local_cluster
 from tests.support.files import ANSWERS, COUNT, MODELS, variant
 from tests.support.finetune import FACT, QUESTION, begin, ended, wait_until
@@ -43,7 +43,7 @@ class Keyed(Client):
 @pytest.mark.slow
 def test_a_cluster(tmp_path, hub):
     with editing_tenants(tmp_path / "keys.json") as tenants:
-        tenants |= {name: Tenant(sha256=hashed(name), admin=name == "ops") for name in ("ann", "bob", "ops")}
+        tenants |= {name: Tenant(sha256=hash_key(name), admin=name == "ops") for name in ("ann", "bob", "ops")}
     tiny = variant(tmp_path / "tiny", config={"max_position_embeddings": 1 << 17})
     with local_cluster(hub.url) as cluster:
         cluster.args |= {"registry": str(tmp_path / "registry.json"), "key_file": str(tmp_path / "keys.json")}

@@ -36,7 +36,7 @@ def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_
     with serve(folder, backend=HarshBackend(), cache_8bit=True, **options) as server:
         found, cached = ask(server)
         assert not cached and found == pytest.approx(expected, abs=0.1) and found != pytest.approx(expected, abs=1e-4)
-        (loaded_model,) = server.engine.model_manager.loaded_models.values()
+        (loaded_model,) = server.engine.model_manager.managed_models.values()
         assert server.core.runner.slot_bytes[0] == 16 * loaded_model.handle.costs.cached_token < wide_bytes / 3
         server.http.post("/unload")
         restored, cached = ask(server)

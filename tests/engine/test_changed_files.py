@@ -3,7 +3,7 @@
 import pytest
 
 from batching.runtime.backend import TorchBackend
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from tests.support.files import variant
 from tests.support.registry import negate, overwrite_in_place
 from tests.support.server import serve
@@ -24,5 +24,5 @@ def test_such_a_load_serves_nothing_and_leaves_no_pages(owner, step, tmp_path, m
         server.http.post("/unload")
         monkeypatch.setattr(owner, step, after_a_change)
         assert "changed while" in ask().text
-        assert not server.engine.model_manager.loaded_models and not list(tmp_path.rglob("*.kv"))
+        assert not server.engine.model_manager.managed_models and not list(tmp_path.rglob("*.kv"))
         assert ask().json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

@@ -96,17 +96,17 @@ def test_steps_and_the_cache_shrink_until_they_fit_and_grow_back_later():
     with serve(TINY, backend=backend, clock=lambda: time.monotonic() + skipped_s[0], **settings) as server:
         before = server.scheduler.capacity
         assert server.say(COUNT) == ANSWERS[COUNT]
-        assert server.scheduler.shrinks == 2 and server.scheduler.capacity.pages < before.pages
+        assert server.scheduler.prefill_halvings == 2 and server.scheduler.capacity.pages < before.pages
         assert server.scheduler.capacity.context_tokens == 128 and len(backend.loaded) == 1
         skipped_s[0] = 601
         server.complete([5], max_tokens=1)
         wait_until(lambda: any(core.scheduler.capacity == before for core in server.cores))
-        assert server.scheduler.shrinks == 0
+        assert server.scheduler.prefill_halvings == 0
 
 
 def test_a_request_that_always_runs_out_of_memory_fails_alone(backend, threads):
     def fault(runner, plan):
-        if any(work.scored for work in plan.work):
+        if any(work.prompt_logprob_tokens for work in plan.work):
             exhaust_memory()
 
     with serve(TINY, backend=before_sampling(backend, fault)) as server:
@@ -173,7 +173,7 @@ def test_an_exception_in_one_requests_code_fails_it_alone(
 
 def test_nan_in_one_stream_is_its_error_event_and_stays_out_of_the_prefix_cache(backend, threads):
     def fault(runner, plan):
-        for sequence, held in list(server.scheduler.cache.tables[0].held.items()):
+        for sequence, held in list(server.scheduler.cache.page_managers[0].held.items()):
             if sequence.request.seed == MARKED_SEED and len(sequence.tokens) > 40:
                 for [pool] in runner.caches.pools.values():
                     pool[:, :, held.pages[0]] = math.nan

@@ -199,7 +199,7 @@ def test_a_request_that_gets_nothing_times_out(backend):
 
 
 def test_a_silent_stream_is_kept_alive_and_a_later_error_is_an_event(backend, monkeypatch, threads):
-    monkeypatch.setattr("batching.api.responses.KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr("batching.api.streaming.KEEP_ALIVE_S", 0.01)
     with serve(TINY, backend=backend) as server:
         backend.steps.allow(0)
         stream = server.complete("x", stream=True)  # returns with the headers

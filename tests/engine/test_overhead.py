@@ -26,8 +26,8 @@ def lines_a_step(clients=16, pages=200, earlier_steps=100):
         nonlocal sent
         while len(scheduler.waiting) + len(scheduler.running) < clients:
             sent += 1
-            scheduler.add(request([sent] * 40, 20 + sent % 5))
-        work = scheduler.plan().work
+            scheduler.add_request(request([sent] * 40, 20 + sent % 5))
+        work = scheduler.schedule().work
         scheduler.retire(StepResult(tuple((7,) * each.samples for each in work), {}, 0.01))
 
     for _ in range(earlier_steps):

@@ -50,7 +50,7 @@ async def check_scores(folder, backend, reference, prompts, **settings):
 
 @pytest.mark.parametrize("case", ["mistral", "qwen3_5", "gemma3"])
 async def test_the_native_decoder_with_prompts_preempted_halfway(case, tmp_path, monkeypatch):
-    plan, preempted = Scheduler.plan, []
+    plan, preempted = Scheduler.schedule, []
 
     def preempting(self):
         for each in list(self.running):
@@ -59,7 +59,7 @@ async def test_the_native_decoder_with_prompts_preempted_halfway(case, tmp_path,
                 self.preempt(each)
         return plan(self)
 
-    monkeypatch.setattr(Scheduler, "plan", preempting)
+    monkeypatch.setattr(Scheduler, "schedule", preempting)
     reference, prompts = family_model(tmp_path, case), mixed_prompts(5, 384, 200)
     await check_scores(tmp_path, HarshBackend(), reference, prompts, cache_tokens=512, max_input_len=70)
     assert len(preempted) >= 2

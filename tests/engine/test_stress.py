@@ -95,7 +95,7 @@ async def test_whatever_the_order_requests_end_rightly_and_memory_comes_back(cas
         assert not engine.queue.waiters and not any(core.sequences for core in cores)
         await engine.unload()
         assert all(holds_nothing(core.scheduler) for core in cores)
-        assert not engine.model_manager.loaded_models and not engine.model_manager.grants().total()
+        assert not engine.model_manager.managed_models and not engine.model_manager.grants().total()
 
     async with engine.running() as loop:
         using = asyncio.create_task(use())

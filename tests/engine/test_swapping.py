@@ -168,7 +168,7 @@ def test_on_a_gpu_sleep_frees_the_weights_and_a_wake_reads_and_copies_back_nothi
     gpu = SmallGPU(WEIGHTS_MIB + CONTEXT_MIB + 1)
     backend = GatedBackend(gpu)
     with serve("a", registry=tmp_path / "registry.json", backend=backend, kernels="torch", **ON_A_GPU) as server:
-        [first] = server.engine.model_manager.loaded_models.values()
+        [first] = server.engine.model_manager.managed_models.values()
         pinned = []
         for name in "baba":
             assert server.say(COUNT, model=name, max_tokens=4) == "one, t"
@@ -243,14 +243,14 @@ def test_sleep_lets_running_replies_end(registry, backend, threads):
 def test_changed_files_replace_the_loaded_model(registry, backend):
     with serve("a", registry=registry, backend=backend) as server:
         shutil.copy(registry.parent / "b" / "model.safetensors", registry.parent / "a")
-        assert letters(server, "a") == "bb" and len(server.engine.model_manager.loaded_models) == 1
+        assert letters(server, "a") == "bb" and len(server.engine.model_manager.managed_models) == 1
 
 
 def test_changed_settings_replace_the_loaded_model_and_a_removed_one_can_be_unloaded(registry, backend):
     with serve(registry=registry, backend=backend) as server:
         letters(server, "a")
         register(registry, "a", Entry(model_dir=registry.parent / "a", settings=ModelSettings(max_seq_len=64)))
-        assert letters(server, "a") == "aa" and len(server.engine.model_manager.loaded_models) == 1
+        assert letters(server, "a") == "aa" and len(server.engine.model_manager.managed_models) == 1
         registry.unlink()
         assert server.http.post("/unload", json={"model": "a"}).status_code == 200 and not server.core
 

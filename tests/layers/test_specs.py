@@ -7,12 +7,12 @@ import pytest
 
 from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
-from batching.layers.projections import targeted
+from batching.layers.projections import lora_target_shapes
 from batching.layers.specs import AttentionSpec, BlockSpec, DecoderConfig, Heads, Projections, RecurrentState
 from batching.memory.costs import decoder_costs
-from batching.memory.inventory import Inventory
-from batching.memory.layouts import Layout
+from batching.memory.kernel_layouts import KernelLayout
 from batching.memory.matrix_formats import float_format
+from batching.memory.weight_inventory import WeightInventory
 from batching.memory.weights import weight_bytes
 
 HIDDEN, VOCABULARY, WIDTH = 64, 100, 32
@@ -49,14 +49,16 @@ def decoder_of(*blocks):
 def test_a_new_kind_of_block_is_counted_in_the_estimate():
     config = decoder_of(NewBlockSpec(NAME, WIDTH))
     formats = {matrix.name: Counter([float_format(2)]) for matrix in (config.embeddings, *config.matrices)}
-    layout = Layout("triton", item_bytes=2, on_gpu=True)
-    estimate = weight_bytes(config, Inventory(formats, has_own_head=False), layout, tables_on_host=False)
+    layout = KernelLayout("triton", item_bytes=2, on_gpu=True)
+    estimate = weight_bytes(config, WeightInventory(formats, has_own_head=False), layout, embeddings_on_host=False)
     assert estimate == 2 * (VOCABULARY * HIDDEN + 2 * HIDDEN * WIDTH) + 4 * HIDDEN
     assert decoder_costs(config, item_bytes=2, context_tokens=128).state == 2 * 3 * WIDTH + 4 * WIDTH * 8
 
 
 def test_a_new_kind_of_block_can_be_targeted_by_lora():
-    assert targeted(decoder_of(NewBlockSpec(NAME, WIDTH)), ["in_proj"]) == {f"{NAME}.in_proj": (HIDDEN, WIDTH)}
+    assert lora_target_shapes(decoder_of(NewBlockSpec(NAME, WIDTH)), ["in_proj"]) == {
+        f"{NAME}.in_proj": (HIDDEN, WIDTH)
+    }
 
 
 def test_a_new_kind_of_block_is_sharded():

@@ -15,7 +15,7 @@ HIDDEN, WIDE, TOKENS = 256, 2048, 2048
 def gguf_model(path, type_name, shape="8b", **changes):
     sizes = {"layers": 2, "hidden": HIDDEN, "feed_forward": WIDE, "heads": 2, "kv_heads": 1, "vocabulary": TOKENS}
     chosen = dataclasses.replace(random_gguf.SHAPES[shape], usual_type=type_name, **sizes | changes)
-    random_gguf.write(path, chosen, hollow=True)
+    random_gguf.write(path, chosen, sparse=True)
     return path
 
 

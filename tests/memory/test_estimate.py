@@ -12,20 +12,20 @@ import torch
 from safetensors.torch import save_file
 
 from batching.checkpoint.quant import ggml
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import open_source
 from batching.cli.fit import describe_fit
 from batching.distributed.tensor.group import TensorParallelGroup
 from batching.distributed.tensor.shard import Shard
-from batching.distributed.tensor.weights import ShardLoader, narrowed
+from batching.distributed.tensor.weights import ShardLoader, shard_load_plan
 from batching.memory.costs import row_workspace_bytes
-from batching.memory.inventory import take_inventory
 from batching.memory.ledger import footprint
-from batching.models import read_config
+from batching.memory.weight_inventory import take_inventory
+from batching.models import read_decoder_config
 from batching.ops.kernels import REFERENCE_KERNELS
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.settings import Loading
 from batching.types.memory import Capacity
 from tests.memory.files import FORMATS, HIDDEN, TOKENS, WIDE, gguf_model, quantized
@@ -61,10 +61,10 @@ def device(request, monkeypatch):
         return Device()
     request.getfixturevalue("triton")
     # The weights get the GPU's layouts, and no kernel is tried.
-    monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: REFERENCE_KERNELS)
-    monkeypatch.setattr("batching.ops.matmul.choice._UNPROBED", ("triton", "torch"))
-    monkeypatch.setattr("batching.ops.matmul.dense._keeps_half_weights", lambda device, dtype: False)
-    monkeypatch.setattr("batching.memory.choices.find_spec", lambda name: None)
+    monkeypatch.setattr(NativeModel, "candidate_kernels", lambda self: REFERENCE_KERNELS)
+    monkeypatch.setattr("batching.ops.matmul.choice.UNPROBED_BACKENDS", ("triton", "torch"))
+    monkeypatch.setattr("batching.ops.matmul.dense.keeps_half_weights", lambda device, dtype: False)
+    monkeypatch.setattr("batching.memory.load_choices.find_spec", lambda name: None)
     monkeypatch.setitem(sys.modules, "batching.ops.matmul.humming", None)
     return SmallGPU(8192)
 
@@ -111,7 +111,8 @@ def quick_walks(plain):
 
 
 @pytest.mark.parametrize(
-    "type_name", ["F32", "F16", "BF16", *sorted(ggml.PACKED.intersection(gguf.GGMLQuantizationType.__members__))]
+    "type_name",
+    ["F32", "F16", "BF16", *sorted(ggml.QUANTIZED_TYPES.intersection(gguf.GGMLQuantizationType.__members__))],
 )
 def test_every_ggml_type(type_name, device, tmp_path):
     # With so few bits, two layers would leave a twentieth of the slabs unfilled.
@@ -186,9 +187,9 @@ def test_a_cpu_without_its_kernels_dequantizes(type_name, tmp_path, monkeypatch)
 
 def test_each_part_of_a_split_and_a_ranks_shard(device, plain):
     load_plan = opened(plain(HYBRID), device, load_in_8bit=True).load_plan
-    shard = narrowed(load_plan, Shard(load_plan.config, 2))
+    shard = shard_load_plan(load_plan, Shard(load_plan.config, 2))
     shard = dataclasses.replace(shard, loader=partial(ShardLoader, group=TensorParallelGroup(0, 2)))
-    for part in load_plan.holding(range(1)), load_plan.holding(range(1, 3)), shard:
+    for part in load_plan.for_layers(range(1)), load_plan.for_layers(range(1, 3)), shard:
         device.pinned_bytes = 0
         assert_weights_as_estimated(NativeModel(part, device, eager=True))
 
@@ -211,7 +212,7 @@ def test_only_what_is_loaded_counts(images, device, plain, tmp_path):
 )
 def test_the_formats_of_files_from_real_quantizers_are_those_that_are_decoded(name):
     source = open_source(MODELS / name)
-    config, checkpoint = read_config(source.config), FolderCheckpoint(source)
+    config, checkpoint = read_decoder_config(source.config), SafetensorsCheckpoint(source)
     inventory = take_inventory(source, config, Loading())
     assert inventory.is_quantized
     for matrix in (each for each in config.matrices if not each.is_small):

@@ -5,7 +5,7 @@ import pytest
 from batching.errors import ModelError
 from batching.memory.ledger import GIB, Ledger, size_cache
 from batching.registry.describe import describe_model
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.types.memory import DeviceDefaults, MemoryCosts
 from tests.support.direct import describe
 from tests.support.files import TINY
@@ -74,7 +74,7 @@ def test_windowed_layers_cost_their_windows_and_not_the_context():
 
 
 def test_a_context_imported_from_ollama_shrinks_as_the_models_own_does():
-    model = describe_model("m", TINY, 0, imported=Imported(params={"num_ctx": 1500}))
+    model = describe_model("m", TINY, 0, imported=OllamaValues(params={"num_ctx": 1500}))
     contexts = [
         size_cache(model, MemoryCosts(1 << 20, 1, 1), GPU, Ledger("", gib * GIB)).context_tokens for gib in (1, 2)
     ]

@@ -112,7 +112,7 @@ def test_the_chat_streams_stops_and_remembers(page, start, backend, tmp_path):
 def test_reasoning_is_shown_apart_from_its_reply(page, start):
     visit(page, start(TINY, temperature=0).url)
     say(page, "Think, then add 2 and 3.")
-    expect(page.locator(".thought")).to_have_text("Two and three make five.")
+    expect(page.locator(".reasoning")).to_have_text("Two and three make five.")
     expect(page.locator(".assistant")).to_have_text("The sum is 5.")
 
 

@@ -48,7 +48,7 @@ def test_failures_are_recorded_and_a_clients_name_is_neither_a_line_nor_a_label(
     assert [server.post("completions", model=name, prompt="x").status_code for name in names] == [404] * 3
     assert server.post("completions", prompt=[1] * 3000, stream=True).status_code == 400
     assert len(caplog.messages) == 4 and all(line.isprintable() and len(line) < 250 for line in caplog.messages)
-    monkeypatch.setattr("batching.text.replies.jobs_for", None)
+    monkeypatch.setattr("batching.text.reply_generator.process_inputs", None)
     assert server.post("completions", prompt="x").status_code == 500
 
     found = records(server, 5)

@@ -10,7 +10,7 @@ import pytest
 
 from batching.engine.status import ModelStatus, Status
 from batching.metrics.request_log import RECENT_REQUESTS, RequestLog
-from batching.metrics.status_feed import Feed
+from batching.metrics.status_feed import StatusFeed
 from tests.support.files import COUNT, TINY
 from tests.support.gated import Gate
 from tests.support.server import PATIENCE_S, wait_until
@@ -93,7 +93,7 @@ async def test_history_is_kept_without_a_listener_and_bounded_and_outlives_a_fai
             raise OSError("no figures")
         return dataclasses.replace(IDLE, models=(ModelStatus("a", "asleep", 8, 0, count),))
 
-    feed = Feed(status, activity, requests, asyncio.Event())
+    feed = StatusFeed(status, activity, requests, asyncio.Event())
     for _ in range(RECENT_REQUESTS + 1):
         with requests.recording("a"):
             pass

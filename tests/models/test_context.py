@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from batching.registry.describe import describe_model
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.registry.store import Entry
 from batching.settings import ModelSettings
 from tests.support.direct import describe
@@ -42,7 +42,7 @@ def test_create_model_says_so_and_keeps_what_was_asked_for(tmp_path, capsys):
 
 
 def test_a_context_imported_from_ollama_is_cut():
-    model = describe_model("m", RECITER, 0, imported=Imported(params={"num_ctx": 8192}))
+    model = describe_model("m", RECITER, 0, imported=OllamaValues(params={"num_ctx": 8192}))
     assert (model.context_tokens, model.weights.default_context, model.weights.settings.max_seq_len) == (
         2048,
         2048,

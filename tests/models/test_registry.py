@@ -53,14 +53,14 @@ def test_one_file_and_one_line_add_a_family_in_both_formats(tmp_path):
     folder = random_model(tmp_path / "folder", "gemma", head_dim=16)
     converted = convert_gemma(folder, tmp_path / "model.gguf")
     expected = reference_logits(reference_model(folder), PROMPT)[[end - 1 for end in ENDS]]
-    assert models.read_config(open_source(folder).config) is None
+    assert models.read_decoder_config(open_source(folder).config) is None
     with pytest.raises(ModelError, match="architecture, 'gemma', is not one of"):
         load(converted)
 
     models.register("tests.support.example_family")
 
     for path in (folder, converted):
-        assert models.read_config(open_source(path).config) is not None  # so transformers does not run it
+        assert models.read_decoder_config(open_source(path).config) is not None  # so transformers does not run it
         assert relative_error(logits_at(load(path, dtype="float32"), PROMPT, ENDS), expected) < 1e-4
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
-from batching.ops.reference.lora import example
-from batching.ops.triton.launch import diverted
+from batching.ops.reference.lora import example_arguments
+from batching.ops.triton.launch import intercept_launches
 from batching.runtime.backend import TorchBackend
-from batching.runtime.warmup import Warmup
+from batching.runtime.kernel_warmup import Warmup
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
 from batching.types.request import Request
@@ -35,7 +35,7 @@ def main(architecture, folders):
     device, compiled = PaddingGPU(), []
     device.capability, device.processors = divmod(architecture, 10), 82
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(details["fn"].name)
-    Warmup.examine = lambda self, kernels, matmuls: kernels  # nothing can run here
+    Warmup.verify = lambda self, kernels, matmuls: kernels  # nothing can run here
 
     for folder in folders:
         kernels, began = {}, time.monotonic()
@@ -48,16 +48,16 @@ def main(architecture, folders):
                 "mma": any(name in kernel.asm["ptx"] for name in ("mma.sync", "wgmma.mma_async")),
             }
 
-        with diverted(lambda launch: None):
+        with intercept_launches(lambda launch: None):
             sizes = {"max_input_len": 300, "cache_tokens": 4000, "cache_8bit": folder.name.endswith("8bit")}
             runner = load(folder, TorchBackend(device), kernels="triton", embeddings="host", **sizes)
         at_load, load_s = len(compiled), time.monotonic() - began
         scheduler = Scheduler(runner.capacity, b"")
         for number in range(40):
-            scheduler.add(Request(None, (5,) * (1 + number), Sampling(), 0, 1 + number, frozenset()))
-        with diverted(note):
-            runner.kernels.adapt(*example(runner.logits.dtype, 4096, 4096, 1024), 4096, 1024)
-            while plan := scheduler.plan():
+            scheduler.add_request(Request(None, (5,) * (1 + number), Sampling(), 0, 1 + number, frozenset()))
+        with intercept_launches(note):
+            runner.kernels.adapt(*example_arguments(runner.logits.dtype, 4096, 4096, 1024), 4096, 1024)
+            while plan := scheduler.schedule():
                 runner.forward(plan)
                 runner.sample(plan)
                 scheduler.retire(runner.collect())

@@ -19,7 +19,7 @@ import torch
 import triton
 
 from batching.ops.triton import moe
-from batching.ops.triton.launch import diverted
+from batching.ops.triton.launch import intercept_launches
 from batching.ops.triton.tuning import Tuner
 from tests.ops.compile_for import AbsentDriver
 from tests.support.devices import PaddingGPU
@@ -64,7 +64,10 @@ def launches(name, tokens, dtype, device, every=False):
     grouped, names, found = name.startswith("experts/"), name.removeprefix("experts/").split("+"), []
     matmuls, x = chooser(["triton"], device, dtype), torch.zeros(tokens, 4096, dtype=dtype)
     parts = [torch.zeros(256, 4096) if each == "16-bit" else of_type(each, 256, 4096) for each in names]
-    with diverted(found.append), Tuner(x.device, Path(os.devnull), None, None).listing() if every else nullcontext():
+    with (
+        intercept_launches(found.append),
+        Tuner(x.device, Path(os.devnull), None, None).listing() if every else nullcontext(),
+    ):
         if grouped:
             routes = moe.route(x[:, :256], 8, True, torch.ones(256))
             slots = matmuls.build_experts([[part] for part in parts], 8, torch.zeros(8, 32 * len(parts)))(x, routes)

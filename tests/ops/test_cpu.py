@@ -11,18 +11,18 @@ import torch
 
 from batching.errors import ModelError
 from batching.layers.specs import SILU, Activation
-from batching.ops.batch import LayerCache
+from batching.ops.attention_metadata import LayerCache
 from batching.ops.cpu import layers, library
 from batching.ops.cpu.calls import record
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.reference.gated_delta_net import Decay
-from batching.ops.reference.lora import Choice, Factors
+from batching.ops.reference.lora import LoRAMapping, LoRAWeights
 from batching.ops.reference.moe import Routes
-from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.reference.rope import QKV, HeadNorms
 from batching.runtime.backend import TorchBackend
-from batching.runtime.check import check
 from batching.runtime.device import Device
+from batching.runtime.install_check import check
 from batching.types.model import SLOT_RANKS
 from batching.types.step import NO_WINDOW
 from tests.support.attention import PADDING, mixed_step
@@ -57,9 +57,9 @@ def test_norms_and_gates(c_kernels):
 @pytest.mark.parametrize("widths", [(64,), (96, 5, 50)])
 def test_adapters_change_only_their_own_tokens(widths, c_kernels):
     x, base = torch.randn(75, 96)[:, :48], torch.randn(75, sum(widths))
-    factors = Factors(torch.randn(5, len(widths), SLOT_RANKS, 48), torch.randn(5, SLOT_RANKS, sum(widths)))
+    factors = LoRAWeights(torch.randn(5, len(widths), SLOT_RANKS, 48), torch.randn(5, SLOT_RANKS, sum(widths)))
     owners = torch.cat([torch.full([21], 3), torch.randint(4, [54])]).int()
-    choice = Choice(owners, *torch.tensor([[4, 0, 2, 3, 4], [1, 2, 3, 3, -1]], dtype=torch.int32))
+    choice = LoRAMapping(owners, *torch.tensor([[4, 0, 2, 3, 4], [1, 2, 3, 3, -1]], dtype=torch.int32))
     found, expected = base.clone(), base.clone()
     c_kernels.adapt(x, found, factors, choice, *widths)
     REFERENCE_KERNELS.adapt(x, expected, factors, choice, *widths)
@@ -107,7 +107,7 @@ def test_rope_with_the_cache_write(pairs, variant, c_kernels):
     qkv, rotation = torch.randn(tokens, 12, 48), torch.randn(tokens, 2, pairs)
     qkv[-PADDING:], rotation[-PADDING:] = qkv[0], rotation[0]  # padding all writes one slot
     queries, *stored = qkv.split([8, 2, 2], dim=1)
-    heads = Projected(queries[:, ::2] if variant == "gated" else queries[:, :4], *stored * (variant != "shared KV"))
+    heads = QKV(queries[:, ::2] if variant == "gated" else queries[:, :4], *stored * (variant != "shared KV"))
     given = heads, rotation, HeadNorms() if variant == "plain" else norms
     assert (
         relative_error(
@@ -118,14 +118,14 @@ def test_rope_with_the_cache_write(pairs, variant, c_kernels):
     torch.testing.assert_close(own_cache[:2], cache[:2], equal_nan=True)
 
 
-@pytest.mark.parametrize("two_way", [False, True])
+@pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window", "has_sinks"),
     [(6, 2, 64, NO_WINDOW, False), (4, 2, 128, NO_WINDOW, True), (3, 1, 80, 50, False), (18, 1, 16, 1, True)],
 )
-def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, has_sinks, two_way, c_kernels):
+def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, has_sinks, bidirectional, c_kernels):
     cache, batch = step_in_float32(kv_heads, head_dim, window)
-    if two_way:
+    if bidirectional:
         batch = dataclasses.replace(batch, horizons=batch.positions.clone())
         batch.horizons[8:69], batch.horizons[70:73] = int(batch.positions[68]), 2
     queries, sinks = torch.randn(len(batch.rows), heads, head_dim) * 4, torch.randn(heads) * 3 if has_sinks else None
@@ -138,7 +138,7 @@ def test_attention_in_a_mixed_step(heads, kv_heads, head_dim, window, has_sinks,
 def test_an_8_bit_cache(c_kernels):
     full, batch = step_in_float32(2, 48, 50)
     batch = dataclasses.replace(batch, rows=batch.rows[:-PADDING], positions=batch.positions[:-PADDING])
-    heads = Projected(*torch.randn(len(batch.rows), 8, 48).split([4, 2, 2], dim=1))
+    heads = QKV(*torch.randn(len(batch.rows), 8, 48).split([4, 2, 2], dim=1))
     rotation = torch.rand(len(batch.rows), 2, 24)
     parts = [(part * 30).char() for part in full[:2]] + [part[..., :1].abs() for part in full[:2]]
     caches = [LayerCache(*(part.clone() for part in parts)) for _ in range(2)]
@@ -257,7 +257,7 @@ def test_without_a_working_compiler_torch_stands_in_and_says_why(compiler, cause
 
 
 def test_a_library_that_was_built_needs_no_compiler(monkeypatch):
-    assert library.obstacle() is None
+    assert library.unavailable_reason() is None
     forget_loaded_library(monkeypatch)
     monkeypatch.setenv("PATH", "")
-    assert library.obstacle() is None
+    assert library.unavailable_reason() is None

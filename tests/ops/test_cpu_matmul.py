@@ -10,9 +10,9 @@ from batching.checkpoint.quant import ggml
 from batching.checkpoint.quant.round_to_nearest import quantize
 from batching.layers.linear import Linear
 from batching.ops.matmul import reference
-from batching.ops.matmul.base import ExpertWeights, Target
+from batching.ops.matmul.base import ExpertWeights, MatmulTarget
 from batching.ops.matmul.cpu import CpuMatmulBackend
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import QuantizedMatrix
 from batching.ops.reference.moe import Routes
 from tests.support import matrices
 from tests.support.direct import relative_error
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("c_kernels")
 
 CPU = torch.device("cpu")
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-IN_BLOCKS = [*sorted(ggml.PACKED), "Q4_ZERO"]
+IN_BLOCKS = [*sorted(ggml.QUANTIZED_TYPES), "Q4_ZERO"]
 TYPES = [*matrices.TYPES, "Q4_ZERO", *FLOATS]
 
 
@@ -39,7 +39,7 @@ def dense(part):
 
 
 def matmuls(precise=True, keep=lambda tensor: tensor.clone(memory_format=torch.contiguous_format)):
-    return CpuMatmulBackend(Target(CPU, torch.float32, 1, (0, 0), keep, precise))
+    return CpuMatmulBackend(MatmulTarget(CPU, torch.float32, 1, (0, 0), keep, precise))
 
 
 def worst_error(*parts, precise=True):
@@ -71,7 +71,7 @@ def test_8_bit_activations_cost_just_their_rounding(name):
     assert 1e-3 < worst_error(part, precise=False) < 0.025
 
 
-@pytest.mark.parametrize("name", sorted(ggml.PACKED))
+@pytest.mark.parametrize("name", sorted(ggml.QUANTIZED_TYPES))
 def test_no_sum_overflows_where_all_products_are_large(name):
     part = of_type(name, 256, 256)
     weights = dense(part)
@@ -112,7 +112,7 @@ def test_weights_stay_at_the_size_of_their_file(name):
     kept = []
     matmuls(keep=lambda tensor: kept.append(tensor.contiguous().clone()) or kept[-1]).build([of_type(name, 64, 1024)])
     growth = 8 * sum(tensor.nbytes for tensor in kept) / (64 * 1024) / file_bits(name)
-    assert growth == 1 if name in ggml.PACKED else 1 <= growth <= 1.2
+    assert growth == 1 if name in ggml.QUANTIZED_TYPES else 1 <= growth <= 1.2
 
 
 @pytest.mark.parametrize("name", [*IN_BLOCKS, *FLOATS])
@@ -126,7 +126,7 @@ def test_embeddings_are_read_from_the_layout_of_the_head(name):
 
 
 def permuted(part):
-    return Quantized(part.stored, torch.randperm(part.inputs, dtype=torch.int32))
+    return QuantizedMatrix(part.stored, torch.randperm(part.inputs, dtype=torch.int32))
 
 
 EXPERTS = {

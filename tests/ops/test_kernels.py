@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from batching.layers.specs import SILU, Activation
-from batching.ops.batch import TILE_TOKENS, Batch, LayerCache
+from batching.ops.attention_metadata import TILE_TOKENS, AttentionMetadata, LayerCache
 from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
-from batching.ops.reference.embedding import HostTable, pack_rows
+from batching.ops.reference.embedding import HostEmbeddingTable, pack_rows
 from batching.ops.reference.gated_delta_net import Decay
-from batching.ops.reference.lora import example
-from batching.ops.reference.rope import HeadNorms, Projected
-from batching.ops.triton.launch import diverted
+from batching.ops.reference.lora import example_arguments
+from batching.ops.reference.rope import QKV, HeadNorms
+from batching.ops.triton.launch import intercept_launches
 from batching.types.step import NO_WINDOW
 from tests.support.attention import PADDING, mixed_step
 from tests.support.direct import relative_error
@@ -89,12 +89,15 @@ def test_embeddings_are_dequantized_in_one_launch(name, dtype):
 
 
 def test_adapters_and_the_lookup(dtype, tuned_device):
-    x, before, *rest = example(dtype, 512, 256, 64)
+    x, before, *rest = example_arguments(dtype, 512, 256, 64)
     found, expected = before.clone(), before.clone()
     triton_kernels(8).adapt(x, found, *rest, 256, 64)
     REFERENCE_KERNELS.adapt(x, expected, *rest, 256, 64)
     assert relative_error(found, expected) < roundings(2, dtype) < relative_error(before, expected)
-    table, rows = HostTable(tuned_device.pin(before.view(torch.int32).cpu())), torch.tensor([2, 0], dtype=torch.int32)
+    table, rows = (
+        HostEmbeddingTable(tuned_device.pin(before.view(torch.int32).cpu())),
+        torch.tensor([2, 0], dtype=torch.int32),
+    )
     assert torch.equal(triton_kernels(8).look_up(table, rows).view(dtype), before[rows])
 
 
@@ -108,9 +111,7 @@ def test_rope_with_the_cache_write(heads, kv_heads, head_dim, pairs, variant, no
     qkv, rotation = noise(tokens, 2 * heads + 2 * kv_heads, head_dim), torch.randn(tokens, 2, pairs)
     qkv[-PADDING:], rotation[-PADDING:] = qkv[0], rotation[0]  # padding all writes one slot
     queries, *stored = qkv.split([2 * heads, kv_heads, kv_heads], dim=1)
-    projected = Projected(
-        queries[:, ::2] if variant == "gated" else queries[:, :heads], *stored * (variant != "shared KV")
-    )
+    projected = QKV(queries[:, ::2] if variant == "gated" else queries[:, :heads], *stored * (variant != "shared KV"))
     norms = HeadNorms() if variant == "plain" else HeadNorms(*torch.randn(3, head_dim), 1e-6)
     found = triton_kernels(8).rope_store(projected, rotation, norms, own_cache, batch)
     assert relative_error(found, REFERENCE_KERNELS.rope_store(projected, rotation, norms, cache, batch)) < roundings(
@@ -156,7 +157,7 @@ def test_an_8_bit_cache_is_written_and_read_within_a_rounding_of_the_16_bit_one(
     qkv, rotation = noise(len(batch.rows), 8, head_dim), torch.rand(len(batch.rows), 2, head_dim // 2)
     qkv *= torch.rand(len(qkv), 8, 1) * 2
     qkv[1], qkv[-PADDING:], rotation[-PADDING:] = 0, qkv[0], rotation[0]
-    heads, results = Projected(*qkv.split([4, 2, 2], dim=1)), []
+    heads, results = QKV(*qkv.split([4, 2, 2], dim=1)), []
     peaks = [part.abs().amax(3, keepdim=True).float() for part in full[:2]]
     codes = [(part / peak * 127).round().to(torch.int8) for part, peak in zip(full, peaks, strict=False)]
     small = [LayerCache(*(part.clone() for part in codes + peaks)) for _ in range(2)]
@@ -175,7 +176,9 @@ def decodes_of(noise, lengths, window=NO_WINDOW):
     cache, pages = LayerCache(noise(32, 1, 16, 16), noise(32, 1, 16, 16)), -(-max(lengths) // 16)
     rows, lengths = torch.arange(len(lengths), dtype=torch.int32), torch.tensor(lengths, dtype=torch.int32)
     table = (rows[:, None] + torch.arange(pages, dtype=torch.int32) * 7) % 32
-    batch = Batch(rows, (lengths - 1).clamp(min=0), (lengths > 0).int(), rows.new_zeros(0, 2), table, 1, window)
+    batch = AttentionMetadata(
+        rows, (lengths - 1).clamp(min=0), (lengths > 0).int(), rows.new_zeros(0, 2), table, 1, window
+    )
     return noise(len(rows), 2, 16) * 2, cache, batch, 0.25, None
 
 
@@ -194,7 +197,7 @@ def test_one_long_context_among_short_ones_gets_its_share_of_the_programs(noise)
     """Each split leaves its weight, and with equal scores that is the log2 of its count of keys."""
     queries, *rest = decodes_of(noise, [100] * 7 + [2100] + [100] * 8)
     launches = []
-    with diverted(launches.append):
+    with intercept_launches(launches.append):
         triton_kernels(4).attend(queries.zero_(), *rest)
     [launch] = launches
     weights = launch.args[launch.kernel.arg_names.index("partial_weights")].fill_(math.nan)
@@ -209,7 +212,9 @@ def test_every_launch_shape_of_attention_takes_a_whole_tile(noise, dtype, monkey
     queries, cache, batch, *rest = decodes_of(noise, [200, 3 + TILE_TOKENS])
     rows, positions = torch.tensor([0] + [1] * TILE_TOKENS).int(), torch.tensor([199, *range(3, 3 + TILE_TOKENS)]).int()
     tiles = torch.tensor([[1, TILE_TOKENS]], dtype=torch.int32)
-    batch = dataclasses.replace(batch, rows=rows, positions=positions, decodes=batch.decodes[:1], tiles=tiles)
+    batch = dataclasses.replace(
+        batch, rows=rows, positions=positions, is_decode=batch.is_decode[:1], prefill_tiles=tiles
+    )
     queries, offered = noise(len(rows), 2, 16), []
     expected = REFERENCE_KERNELS.attend(queries, cache, batch, *rest)
 

@@ -11,7 +11,7 @@ import torch
 
 from batching.checkpoint.quant import exl2
 from batching.errors import ModelError
-from batching.ops.quantized import Quantized, unpack
+from batching.ops.quantized import QuantizedMatrix, unpack
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
 from tests.support.files import MODELS, recorded
@@ -134,7 +134,7 @@ def test_the_libraries_decline_what_is_more_than_gptq(backend, install, caplog):
     install("exllamav2", ext=Exllamav2Extension())
     run = matrix(32, (4, 32, 256, True)).runs[0]
     run = replace(run, zeros=run.zeros.clamp(min=1))
-    wide, tiny = (Quantized((replace(run, scales=run.scales.bfloat16() * by),), None) for by in (1, 1e-7))
+    wide, tiny = (QuantizedMatrix((replace(run, scales=run.scales.bfloat16() * by),), None) for by in (1, 1e-7))
     matmuls = chooser([backend, "torch"], PaddingGPU())
     for part in of_type("Q4_K", 32, 256), of_type("Q4_1", 32, 256), of_type("NF4", 32, 256), tiny:
         matmuls.build([part])
@@ -144,5 +144,5 @@ def test_the_libraries_decline_what_is_more_than_gptq(backend, install, caplog):
     assert matmuls.used == {"torch": 5} and "runs" not in vars(grid), "it was decoded to 8 bits"
     matmuls.build([wide])
     (probe,) = matmuls.probes.values()
-    assert probe.family == backend
+    assert probe.backend_name == backend
     probe.run()

@@ -7,8 +7,8 @@ import torch
 from batching.layers.weight_buffers import WeightBuffers
 from batching.ops.ggml import GRID_TYPES
 from batching.ops.matmul import reference, repack
-from batching.ops.quantized import Quantized, pack, unpack
-from batching.ops.triton.launch import diverted
+from batching.ops.quantized import QuantizedMatrix, pack, unpack
+from batching.ops.triton.launch import intercept_launches
 from tests.support.devices import PaddingGPU
 from tests.support.direct import relative_error
 from tests.support.matrices import TYPES, chooser, file_bits, matrix, of_type
@@ -78,7 +78,7 @@ def test_a_mix_with_grid_types_is_one_launch_in_every_shape(tokens, dtype, tuned
     with tuned_device.torch:
         parts = [of_type("IQ2_XS", 72, 256), of_type("Q4_K", 16, 256)]
         matmul, x = chooser(["triton"], tuned_device, dtype).build(parts), torch.randn(tokens, 256).to(dtype)
-        with diverted(lambda launch: (launched.append(launch), launch.run())):
+        with intercept_launches(lambda launch: (launched.append(launch), launch.run())):
             matmul(x)
         expected = reference.multiply(x.float(), parts)
     assert len(launched) == len(offered) > 1 and all(launch.args[0] is x for launch in launched)
@@ -92,8 +92,8 @@ def test_a_grid_type_is_never_decoded_whole(triton, monkeypatch):
         decoded.append(len(blocks.data))
         return part.blocks.decode(blocks)
 
-    monkeypatch.setattr(Quantized, "column_slices", lambda self: [slice(0, 16), slice(16, 32)])
-    watched, matmuls = Quantized(replace(part.blocks, decode=decode), None), chooser(["triton"], PaddingGPU())
+    monkeypatch.setattr(QuantizedMatrix, "column_slices", lambda self: [slice(0, 16), slice(16, 32)])
+    watched, matmuls = QuantizedMatrix(replace(part.blocks, decode=decode), None), chooser(["triton"], PaddingGPU())
     matmuls.build([watched])
     matmuls.build_experts([[watched, watched]], 4, None)
     assert set(decoded) == {16}, "only the reference decodes, a slice at a time"
@@ -140,7 +140,7 @@ def test_a_matrix_that_is_repacked_in_slices(name, tuned_device, monkeypatch):
 def test_a_matrix_that_a_backend_cannot_run_goes_to_the_next_with_a_warning(change, reason, tuned_device, caplog):
     with tuned_device.torch:
         matmuls = chooser(["triton", "torch"], tuned_device)
-        matmuls.build([Quantized((change(of_type("Q2_K", 16, 256).runs[0]),), None)])
+        matmuls.build([QuantizedMatrix((change(of_type("Q2_K", 16, 256).runs[0]),), None)])
     assert matmuls.used == {"torch": 1}
     assert "triton's kernels are not used where" in caplog.text and reason in caplog.text
 
@@ -189,7 +189,7 @@ def test_many_mixes_of_types_share_one_kernel(triton):
     def variants(mixes):
         matmuls, found = chooser(["triton"], PaddingGPU()), set()
         built = [matmuls.build([of_type(name, 16, 256) for name in mix]) for mix in mixes]
-        with diverted(lambda launch: found.add(launch.variant)):
+        with intercept_launches(lambda launch: found.add(launch.variant)):
             for matmul in built:
                 matmul(torch.zeros(1, 256).half())
         return len(found)

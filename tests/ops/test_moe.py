@@ -7,7 +7,7 @@ import torch
 from batching.ops.matmul.choice import MatmulFailure
 from batching.ops.reference import moe as references
 from batching.ops.reference.moe import Routes
-from batching.ops.triton.launch import diverted
+from batching.ops.triton.launch import intercept_launches
 from batching.runtime.device import GPU, Device
 from tests.support.direct import relative_error
 from tests.support.matrices import chooser, matrix, of_type
@@ -109,7 +109,7 @@ def test_gate_and_up_of_different_types_replay_as_one_launch(tokens, dtype, tune
         bias, routes = torch.randn(COUNT, 2 * WIDTH) / 10, random_routes(tokens)
         matmul = chooser(["triton"], tuned_device, dtype).build_experts(stacks, COUNT, bias)
         x, out, launched = torch.zeros(tokens, 256, dtype=dtype), torch.zeros(2 * tokens, 2 * WIDTH, dtype=dtype), []
-        with diverted(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
+        with intercept_launches(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
             matmul(x, routes)
         replay = tuned_device.capture(lambda: out.copy_(matmul(x, routes)))
         x.normal_()
@@ -155,7 +155,7 @@ def test_each_routed_slot_is_in_one_tile_of_its_own_expert(count, tokens, lean, 
         routes = references.route(torch.randn(tokens, count) + lean * torch.arange(count), 2, True, None)
         routes.experts[:padding] = -1
         launches = []
-        with diverted(launches.append):
+        with intercept_launches(launches.append):
             tiles = Tiler()(torch.empty(tokens, 1), routes, count).slots
         tiles.fill_(-2)  # shows a place that the sort leaves unwritten
         launches[0].run()
@@ -179,7 +179,7 @@ def test_a_replayed_layer_follows_new_routes_and_keeps_nan_in_its_row(tuned_devi
             out.copy_(moe.combine(down(up(x, routes), routes), routes, None, None))
 
         launched = []
-        with diverted(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
+        with intercept_launches(lambda launch: (launched.append(launch.kernel.fn.__name__), launch.run())):
             layer()
         assert launched == ["route_kernel", "sort_kernel", "matmul_kernel", "matmul_16_kernel", "combine_kernel"]
         replay = tuned_device.capture(layer)
@@ -196,9 +196,9 @@ def test_probes_reach_every_tile_and_blame_a_wrong_matmul(tuned_device, monkeypa
         matmul = matmuls.build_experts(STACKS["16-bit"](), COUNT, None)
         (probe,) = matmuls.probes.values()
         probed, served = set(), set()
-        with diverted(lambda launch: (probed.add(launch.variant), launch.run())):
+        with intercept_launches(lambda launch: (probed.add(launch.variant), launch.run())):
             probe.run()
-        with diverted(lambda launch: served.add(launch.variant)):
+        with intercept_launches(lambda launch: served.add(launch.variant)):
             for tokens in range(1, 300):
                 matmul(torch.zeros(tokens, INPUTS).half(), random_routes(tokens))
         assert served == probed

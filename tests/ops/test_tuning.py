@@ -50,7 +50,7 @@ def test_the_fastest_shape_is_timed_once_and_kept_for_the_next_start(file):
     tuner = wrapper.restart(file)
     with tuner.listing():
         wrapper()
-    assert (sorted(wrapper.ran), wrapper.timed, tuner.has_open_offers) == (["default", "fast", "slow"], [], True)
+    assert (sorted(wrapper.ran), wrapper.timed, tuner.needs_timing) == (["default", "fast", "slow"], [], True)
     with tuner.timing():
         assert wrapper() == wrapper() == "fast"
     assert wrapper.timed == ["default", "fast", "slow"]
@@ -59,7 +59,7 @@ def test_the_fastest_shape_is_timed_once_and_kept_for_the_next_start(file):
     tuner = wrapper.restart(file)
     with tuner.listing():
         wrapper()
-    assert (wrapper(), wrapper.ran, wrapper.timed, tuner.has_open_offers) == ("fast", ["fast"] * 2, [], False)
+    assert (wrapper(), wrapper.ran, wrapper.timed, tuner.needs_timing) == ("fast", ["fast"] * 2, [], False)
 
 
 def test_a_shape_that_is_in_use_stays(file):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from batching import Server
-from batching.cluster.models import Listing
+from batching.cluster.catalogs import IngressCatalog
 from batching.errors import UnknownModel
 from batching.registry.catalog import Catalog
 from batching.settings import ModelSettings
@@ -132,10 +132,10 @@ async def test_a_model_that_stands_in_for_a_private_one_is_private(create, tmp_p
         create(name, "--model-dir", TINY, "--owner", "ann")
     assert await owner_of(Catalog(create.registry, ModelSettings(), str(variant(tmp_path / "flag"))), None) == "ann"
 
-    listing = Listing(create.registry, ModelSettings())
+    listing = IngressCatalog(create.registry, ModelSettings())
     sources = [{"model_id": "listed"}, {"model_id": "bobs", "owner": "bob"}]
-    listing.change({"models": [each | {"model_source": str(TINY)} for each in sources]})
-    await listing.settled()
+    listing.apply_user_config({"models": [each | {"model_source": str(TINY)} for each in sources]})
+    await listing.wait_for_first_try()
     assert [await owner_of(listing, name) for name in ("listed", "bobs")] == ["ann", "bob"]
 
     key = add_tenant(tmp_path / "keys.json", "bob")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from batching.api.ollama.models import listed
+from batching.api.ollama.models import model_entry
 from batching.errors import RegistryError, UnknownModel
 from batching.registry.catalog import Catalog
 from batching.registry.store import Entry, read_registry
@@ -51,7 +51,7 @@ def test_a_listing_grows_in_step_with_the_registry_and_a_look_up_not_at_all(tmp_
         registry = write_registry(tmp_path / f"{count}.json", children | flagged | {"base": {"model_dir": TINY}})
         catalog = Catalog(registry, ModelSettings(), "base")
         jobs = (
-            lambda: list(map(listed, catalog.all_blocking())),
+            lambda: list(map(model_entry, catalog.all_blocking())),
             lambda: catalog.find_blocking("a1"),
             lambda: catalog.find_blocking("b1"),
             miss,

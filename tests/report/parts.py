@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
-from batching.report.checks import NotRun, Wrong
+from batching.report.checks import CheckFailed, CheckSkipped
 
 
 def pid():
@@ -61,7 +61,7 @@ def poisoning(setup):
 
 def wrong(setup):
     def differ():
-        raise Wrong("it differs by 50%")
+        raise CheckFailed("it differs by 50%")
 
     def fall_back():
         logging.getLogger("batching.runtime").warning("SLOW PATH: a kernel is replaced.")
@@ -72,7 +72,7 @@ def wrong(setup):
 
 def lacking(setup):
     def lack():
-        raise NotRun("a library is not installed")
+        raise CheckSkipped("a library is not installed")
 
     return {"lacks": lack}
 

@@ -12,12 +12,12 @@ import torch
 from batching.layers.weight_buffers import WeightBuffers
 from batching.ops.matmul import repack
 from batching.report import kernels, matmuls, models
-from batching.report.checks import Setup, Wrong
+from batching.report.checks import CheckFailed, Setup
 from batching.report.direct import DirectModel
 from batching.report.messages import Facts
 from batching.report.parts import PART_NAMES
 from batching.runtime.device import Device
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from benchmarks import random_model, report
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at
@@ -38,7 +38,7 @@ def test_a_wrong_kernel_is_found(rehearsal, triton, monkeypatch):
     assert "agreed" in checks["add_norm in fp16"]()
     spoiled = dataclasses.replace(real, add_norm=lambda *arguments: real.add_norm(*arguments) * 1.1)
     monkeypatch.setattr(kernels, "triton_kernels", lambda processors: spoiled)
-    with pytest.raises(Wrong, match="differs"):
+    with pytest.raises(CheckFailed, match="differs"):
         checks["add_norm in fp16"]()
 
 
@@ -51,7 +51,7 @@ def test_a_wrong_matmul_is_found(name, rehearsal, triton, monkeypatch):
         return words, *rest
 
     monkeypatch.setattr(repack, "repack", spoiled)
-    with pytest.raises(Wrong, match="a token's result is off"):
+    with pytest.raises(CheckFailed, match="a token's result is off"):
         matmuls.checks(rehearsal)[name]()
 
 
@@ -61,14 +61,14 @@ def test_wrong_logits_are_found(rehearsal, monkeypatch):
     monkeypatch.setattr(
         "batching.layers.weight_loader.WeightLoader.norm", lambda self, name: self.keep(torch.ones(256))
     )
-    with pytest.raises(Wrong, match="its logits are off"):
+    with pytest.raises(CheckFailed, match="its logits are off"):
         check()
 
 
 @pytest.mark.parametrize(("replay", "message"), [(None, "no graph was replayed"), (lambda: None, "greedy|differ")])
 def test_graphs_that_do_not_replay_are_found(replay, message, rehearsal, monkeypatch):
     monkeypatch.setattr(Device, "capture", lambda self, body: replay)
-    with pytest.raises(Wrong, match=message):
+    with pytest.raises(CheckFailed, match=message):
         models.graphs(rehearsal)["tiny-gptq"]()
 
 
@@ -76,7 +76,7 @@ def test_a_wake_that_loses_weights_is_found(rehearsal, monkeypatch):
     """On a stand-in GPU, whose sleep does move the weights, with the references as its kernels."""
     rehearsal.device = PaddingGPU()
     rehearsal.device.enter_thread()
-    monkeypatch.setattr(NativeModel, "_candidate_kernels", lambda self: HarshBackend()._candidate_kernels())
+    monkeypatch.setattr(NativeModel, "candidate_kernels", lambda self: HarshBackend().candidate_kernels())
     check = models.sleep(rehearsal)["tiny-gptq"]
     monkeypatch.setattr(models, "DirectModel", partial(DirectModel, kernels="torch"))
     assert "after waking" in check()
@@ -86,7 +86,7 @@ def test_a_wake_that_loses_weights_is_found(rehearsal, monkeypatch):
         wake(self)
 
     monkeypatch.setattr(WeightBuffers, "wake", forgetful)
-    with pytest.raises(Wrong, match=r"a wake moved|not finite"):
+    with pytest.raises(CheckFailed, match=r"a wake moved|not finite"):
         check()
 
 

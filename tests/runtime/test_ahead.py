@@ -9,8 +9,8 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batching.ops.triton import tuning
-from batching.ops.triton.launch import Launch, diverted
-from batching.runtime import attention_workload, warmup
+from batching.ops.triton.launch import Launch, intercept_launches
+from batching.runtime import attention_workload, kernel_warmup
 from batching.runtime.backend import TorchBackend
 from batching.runtime.batch_size import BatchSize, cuda_graph_sizes
 from batching.runtime.device import Device
@@ -78,7 +78,7 @@ def test_a_split_model_captures_ahead_on_each_gpu(ends_on_cpu):
         runner = load(TINY, CutBackend([first, further], [1]))
     while runner.has_graphs_to_capture:
         runner.capture_next()
-    if further.tuned:
+    if further.is_gpu:
         assert {key.size for key in further.graphs[runner.stages[0].graphs]} == set(cuda_graph_sizes(runner.capacity))
     assert relative_error(*(logits_at(each, [9, 8, 7], [2, 3]) for each in (runner, load(TINY)))) < 0.02
 
@@ -86,13 +86,13 @@ def test_a_split_model_captures_ahead_on_each_gpu(ends_on_cpu):
 def test_padding_is_routed_to_no_expert(tmp_path):
     family_model(tmp_path, "qwen3_5_moe")
     backend, routed = HarshBackend(), []
-    kernels = backend._candidate_kernels()
+    kernels = backend.candidate_kernels()
 
     def spy(slots, routes, *shared):
         routed.append(routes.experts)
         return kernels.combine(slots, routes, *shared)
 
-    backend._candidate_kernels = lambda: replace(kernels, combine=spy)
+    backend.candidate_kernels = lambda: replace(kernels, combine=spy)
     logits_at(load(tmp_path, backend).inner, [9, 8, 7], [3])
     assert len(routed[-1]) == 16 and (routed[-1][:3] >= 0).all() and (routed[-1][3:] == -1).all()
 
@@ -101,11 +101,11 @@ def test_padding_is_routed_to_no_expert(tmp_path):
 def dry(triton, monkeypatch):
     """Triton's launches are listed, and neither compiled nor run."""
     monkeypatch.setattr(Launch, "compile", lambda launch: None)
-    monkeypatch.setattr(warmup.Warmup, "examine", lambda self, kernels, matmuls: kernels)
+    monkeypatch.setattr(kernel_warmup.Warmup, "verify", lambda self, kernels, matmuls: kernels)
     monkeypatch.setattr(DecoderRunner, "capture_common_graphs", lambda runner: None)
     tuning.forget_choices()
     launches = []
-    with diverted(launches.append):
+    with intercept_launches(launches.append):
         yield launches
     tuning.forget_choices()
 
@@ -121,7 +121,7 @@ def test_a_load_times_attention_at_size_and_the_next_start_reads_the_choice(dry,
             timed.append(dry[-1])
             return 1 / dry[-1].constants.get("KEYS", 1)
 
-    monkeypatch.setattr(warmup, "require_agreement", lambda found, expected: None)
+    monkeypatch.setattr(kernel_warmup, "require_agreement", lambda found, expected: None)
     monkeypatch.setattr(attention_workload, "MOST_SEQUENCES", 2)
     for is_first in (True, False):
         timed = []

@@ -14,7 +14,7 @@ from batching.errors import DeviceLost
 from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.matmul.choice import Probe
 from batching.ops.triton.launch import launch
-from batching.runtime import check, warmup
+from batching.runtime import install_check, kernel_warmup
 from batching.runtime.kernel_faults import KernelFault, KernelFaults
 from tests.support.devices import HarshBackend, PaddingGPU
 from tests.support.direct import load, logits_at, relative_error
@@ -43,13 +43,13 @@ class FragileGPU(PaddingGPU):
             launch(self, (1,))
             return getattr(REFERENCE_KERNELS, faulty)(*arguments)
 
-        return dataclasses.replace(HarshBackend()._candidate_kernels(), **{faulty: fault})
+        return dataclasses.replace(HarshBackend().candidate_kernels(), **{faulty: fault})
 
 
 def backend_with(faulty, folder):
     gpu = FragileGPU(folder)
     backend = HarshBackend(gpu)
-    backend._candidate_kernels = lambda: gpu.kernels(faulty)
+    backend.candidate_kernels = lambda: gpu.kernels(faulty)
     return backend
 
 
@@ -137,13 +137,13 @@ def test_a_crash_counts_at_once_and_a_kill_the_second_time(tmp_path):
 
 
 def test_check_prints_a_fault_and_goes_on_to_the_other_kernels_in_its_next_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(check, "check_matmul", lambda family, device: None)
-    monkeypatch.setattr(check, "capture_a_graph", lambda device: None)
+    monkeypatch.setattr(install_check, "check_matmul", lambda family, device: None)
+    monkeypatch.setattr(install_check, "capture_a_graph", lambda device: None)
     printed = []
     for gpu in (FragileGPU(tmp_path), FragileGPU(tmp_path)):
-        monkeypatch.setattr(check, "open_device", lambda name, gpu=gpu: gpu)
-        monkeypatch.setattr(check, "triton_kernels", lambda processors, gpu=gpu: gpu.kernels("convolve"))
-        assert not check.check(None)
+        monkeypatch.setattr(install_check, "open_device", lambda name, gpu=gpu: gpu)
+        monkeypatch.setattr(install_check, "triton_kernels", lambda processors, gpu=gpu: gpu.kernels("convolve"))
+        assert not install_check.check(None)
         printed.append(capsys.readouterr().out)
     assert all("PROBLEM convolve kernel" in each for each in printed) and "convolve.fault" in printed[1]
     assert ["ok      sample kernel" in each for each in printed] == [False, True]
@@ -156,12 +156,12 @@ def test_check_prints_any_other_error_of_the_gpu(failing, tmp_path, monkeypatch,
 
     gpu = FragileGPU(tmp_path)
     monkeypatch.setattr(gpu, failing, fail)
-    monkeypatch.setattr(check, "open_device", lambda name: gpu)
-    monkeypatch.setattr(check, "triton_kernels", lambda processors: HarshBackend()._candidate_kernels())
-    assert not check.check(None) and "out of memory" in capsys.readouterr().out
+    monkeypatch.setattr(install_check, "open_device", lambda name: gpu)
+    monkeypatch.setattr(install_check, "triton_kernels", lambda processors: HarshBackend().candidate_kernels())
+    assert not install_check.check(None) and "out of memory" in capsys.readouterr().out
 
 
 def test_kernels_torch_replaces_every_kernel(monkeypatch, caplog):
-    monkeypatch.delattr(warmup.Warmup, "compile")
+    monkeypatch.delattr(kernel_warmup.Warmup, "compile")
     assert load(MODELS / "tiny-gptq", HarshBackend(), kernels="torch").inner.kernels is REFERENCE_KERNELS
     assert "SLOW PATH: plain torch replaces every kernel" in caplog.text

@@ -26,7 +26,7 @@ FORMATS = ["tiny-fp16", "tiny-gptq", "tiny-exl2-low", "gguf/tiny-Q4_K_M.gguf", "
 def check(registry, references, tolerance, **settings):
     with serve("base", registry=registry, **settings) as server:
         assert_match(references, references, start_all(server, references), tolerance)
-        assert len(server.engine.model_manager.loaded_models) == 1
+        assert len(server.engine.model_manager.managed_models) == 1
         return server.core.runner.kernels, server.engine.backend.launches
 
 
@@ -78,16 +78,18 @@ def test_one_graph_serves_whichever_adapters_the_slots_hold(tuned_device, tmp_pa
 def test_the_kernels_agree_with_their_reference(inputs, widths, tuned_device, monkeypatch):
     from batching.ops.triton import lora as adapters_triton
 
-    monkeypatch.setattr(adapters_triton, "_PROGRAMS", 1)  # so that both kernels loop
-    monkeypatch.setattr(adapters_triton, "_MOST_SPLITS", 2)
+    monkeypatch.setattr(adapters_triton, "PROGRAMS", 1)  # so that both kernels loop
+    monkeypatch.setattr(adapters_triton, "MOST_INPUT_SPLITS", 2)
     torch.manual_seed(0)
     with tuned_device.torch:
-        factors = lora.Factors(
+        factors = lora.LoRAWeights(
             torch.randn(7, len(widths), 16, inputs).half() / 50, torch.randn(7, 16, sum(widths)).half()
         )
         factors.down[2], factors.up[2] = torch.nan, torch.nan  # a slot that was never filled
         owners = [0, 4, 1, 0] + [4] * 12 + [7, 0, 4]
-        choice = lora.Choice(*(torch.tensor(each).int() for each in (owners, [0, 3, 5, 1, 6, 0], [1, 4, 4, 4, 7, -1])))
+        choice = lora.LoRAMapping(
+            *(torch.tensor(each).int() for each in (owners, [0, 3, 5, 1, 6, 0], [1, 4, 4, 4, 7, -1]))
+        )
         x, before = torch.randn(19, inputs).half(), torch.randn(19, sum(widths)).half()
     found = before.clone()
     adapters_triton.adapt(x, found, factors, choice, *widths)

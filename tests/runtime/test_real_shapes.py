@@ -8,7 +8,7 @@ import torch
 from batching.checkpoint.source import open_source
 from batching.memory.costs import decoder_costs
 from batching.memory.ledger import GIB, Ledger, gpu_budget, size_cache
-from batching.models import read_config
+from batching.models import read_decoder_config
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import GPU, open_device
 from batching.runtime.load_plan import make_load_plan
@@ -21,14 +21,14 @@ from tests.support.server import serve
 @pytest.mark.parametrize(("name", "context", "state_mib"), [("27b", 64000, 147), ("35b-a3b", 32000, 61)])
 def test_the_ledger_holds_the_context_in_24_gib(name, context, state_mib, tmp_path):
     path = tmp_path / "model.gguf"
-    write(path, SHAPES[name], hollow=True)
+    write(path, SHAPES[name], sparse=True)
     model, source, gpu = describe(path, cache_tokens=None, max_seq_len=context), open_source(path), PaddingGPU()
     ledger = Ledger("the GPU", gpu_budget(24 * GIB, 0))
-    load_plan = make_load_plan(model, source, read_config(source.config), gpu, ledger.free_bytes)
+    load_plan = make_load_plan(model, source, read_decoder_config(source.config), gpu, ledger.free_bytes)
     ledger.grant("weights", int(load_plan.weight_bytes * 1.05), "")
     costs = decoder_costs(load_plan.config, load_plan.dtype.itemsize, context)
     capacity = size_cache(model, costs, GPU.defaults, ledger)
-    assert load_plan.tables_on_host and round(costs.state / 2**20) == state_mib
+    assert load_plan.embeddings_on_host and round(costs.state / 2**20) == state_mib
     assert capacity.context_tokens == context and capacity.step_tokens == 2048
     assert capacity.rows >= 3 and capacity.states > capacity.rows
 

@@ -9,11 +9,11 @@ import torch
 from batching.ops import kernels as kernel_sets
 from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.matmul import repack
-from batching.runtime import warmup
+from batching.runtime import kernel_warmup
 from batching.runtime.backend import TorchBackend
-from batching.runtime.check import examine_kernels
 from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import GPU
+from batching.runtime.install_check import check_kernels
 from batching.settings import Sampling
 from benchmarks.random_model import Shape, write
 from tests.support.batches import assert_nothing_stood_in, mixed_prompts, run_all
@@ -51,7 +51,7 @@ def test_exl2_logits_through_kernels_and_graphs(tuned_device, short_warmup, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny-exl2-low", "tiny-gptq"])
 def test_recorded_logits_through_our_own_matmul(name, tuned_device, short_warmup, monkeypatch):
-    monkeypatch.setattr(warmup.Warmup, "examine", lambda self, kernels, matmuls: kernels)  # nothing may stand in
+    monkeypatch.setattr(kernel_warmup.Warmup, "verify", lambda self, kernels, matmuls: kernels)  # nothing may stand in
     runner, reference = load(MODELS / name, TorchBackend(tuned_device, eager=True), kernels="triton"), recorded(name)
     assert relative_error(logits_at(runner, reference["input_ids"].tolist(), [16]), reference["logits"][15:16]) < 0.01
 
@@ -94,7 +94,7 @@ def test_a_model_wakes_with_its_packed_weights_and_new_graphs(tuned_device, shor
             scores.append(server.complete([9, 8], max_tokens=3, logprobs=0).choices[0].logprobs.token_logprobs)
             assert server.core.runner.graphs.replays
             server.http.post("/sleep")
-            [loaded_model] = server.engine.model_manager.loaded_models.values()
+            [loaded_model] = server.engine.model_manager.managed_models.values()
             assert (
                 loaded_model.handle.has_host_copy
                 and not loaded_model.handle.parts.decoder.norm.untyped_storage().nbytes()
@@ -104,7 +104,7 @@ def test_a_model_wakes_with_its_packed_weights_and_new_graphs(tuned_device, shor
 
 def test_check_tries_a_kernel_of_each_kind(tuned_device, short_warmup):
     tuned_device.enter_thread()
-    findings = {finding.subject: finding for finding in examine_kernels(tuned_device)}
+    findings = {finding.subject: finding for finding in check_kernels(tuned_device)}
     optional = [findings.pop(subject) for subject in list(findings) if subject.startswith(("humming", "exllamav2"))]
     assert len(findings) == 16 and [each for each in findings.values() if each.fix] == []
     assert all(each.state == "works" or "pip install" in each.fix for each in optional)
@@ -122,8 +122,8 @@ def test_a_faulty_kernel_is_replaced_by_its_reference_loudly(name, fault, caplog
         return out
 
     class Backend(HarshBackend):
-        def _candidate_kernels(self):
-            return dataclasses.replace(super()._candidate_kernels(), **{name: faulty})
+        def candidate_kernels(self):
+            return dataclasses.replace(super().candidate_kernels(), **{name: faulty})
 
     with serve(TINY, backend=Backend()) as server:
         assert server.say(COUNT) == ANSWERS[COUNT]
@@ -155,7 +155,7 @@ def test_without_triton_everything_runs_on_the_references_and_says_so(monkeypatc
     def missing(processors):
         raise ImportError("No module named 'triton'")
 
-    monkeypatch.setattr("batching.runtime.native.triton_kernels", missing)
+    monkeypatch.setattr("batching.runtime.native_model.triton_kernels", missing)
     assert load(TINY, TorchBackend(PaddingGPU())).kernels is kernel_sets.REFERENCE_KERNELS
     assert "Triton is missing" in caplog.text and "without CUDA graphs" in caplog.text
 

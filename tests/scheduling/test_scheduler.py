@@ -38,7 +38,7 @@ def random_history(seed, kinds):
         elif action < 0.10 and harness.replies:
             sequence = rng.choice(list(harness.replies))
             canceled.add(sequence)
-            harness.scheduler.end(sequence)
+            harness.scheduler.finish_request(sequence)
             harness.check()
         elif action < 0.6 and len(harness.in_flight) < 3:
             harness.launch()
@@ -77,7 +77,7 @@ def test_text_that_repeats_takes_fewer_steps_and_other_text_gets_no_draft(kinds)
         return harness.plans
 
     assert len(plans(3)) < 200
-    assert not any(plan.stepwise for plan in plans(8))
+    assert not any(plan.verifies_drafts for plan in plans(8))
 
 
 def test_drafts_shrink_when_they_prove_slow_or_the_load_rises():
@@ -86,7 +86,7 @@ def test_drafts_shrink_when_they_prove_slow_or_the_load_rises():
         for number in range(streams):
             harness.add(request([3, 1, 2, 5, 6, 10 + number], 300))
         while not harness.scheduler.idle:
-            harness.elapsed_s = draft_step_s if harness.launch().stepwise else 1.0
+            harness.elapsed_s = draft_step_s if harness.launch().verifies_drafts else 1.0
             harness.retire()
         return sum(len(work.draft) for plan in harness.plans for work in plan.work) / streams
 

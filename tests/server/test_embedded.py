@@ -18,7 +18,7 @@ import torch
 
 from batching import BatchingError, Server
 from batching.engine.engine import Engine
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.text.tokenizer import Tokenizer
 from tests.support.embeddings import FIXTURES
 from tests.support.files import ANSWERS, COUNT, ROOT, TINY

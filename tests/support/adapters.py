@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import open_source
 from batching.registry.store import Entry
 from batching.settings import Sampling
@@ -23,7 +23,7 @@ def dequantized(path):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     source = open_source(path)
-    checkpoint = FolderCheckpoint(source) if path.is_dir() else GgufCheckpoint(source)
+    checkpoint = SafetensorsCheckpoint(source) if path.is_dir() else GgufCheckpoint(source)
     config = {key: value for key, value in source.config.items() if key != "quantization_config"}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.float32).eval()
     for name, parameter in model.named_parameters():

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.types.step import NO_WINDOW
 
 # Position of the first token, and count: three decodes, a chunk of two tiles, a chunk that starts a prompt.
@@ -23,4 +23,6 @@ def mixed_step(noise, kv_heads, head_dim, window=NO_WINDOW):
         for part in cache[:2]:
             part[table[row, filled // 16], :, filled % 16] = noise(len(filled), kv_heads, head_dim)
     numbers = [rows + [5] * PADDING, positions + [0] * PADDING, [1, 1, 1, 0, 0, 0], [[3, 64], [67, 3], [70, 5], [0, 0]]]
-    return cache, Batch(*(torch.tensor(each, dtype=torch.int32) for each in numbers), table, kv_heads, window)
+    return cache, AttentionMetadata(
+        *(torch.tensor(each, dtype=torch.int32) for each in numbers), table, kv_heads, window
+    )

@@ -4,10 +4,10 @@ import json
 
 from tokenizers import Tokenizer
 
-from batching.api.openai.chat import ChatBody
+from batching.api.openai.chat import ChatCompletionRequest
 from batching.settings import ServerSettings
-from batching.text.replies import Replies
-from batching.types.conversation import Reasoning, Text, ToolCall, Written
+from batching.text.reply_generator import ReplyGenerator
+from batching.types.conversation import ChoiceDelta, Reasoning, Text, ToolCall
 from batching.types.request import Delta
 from tests.support.direct import describe
 from tests.support.files import variant
@@ -54,8 +54,8 @@ def model_with_markers(folder, markers=MARKERS):
 class Script:
     def __init__(self, folder, template):
         self.model = describe(folder, template=str(template))
-        self.replies = Replies(self, ServerSettings())
-        self.tokenizer = self.replies.tokenizer(self.model.weights)
+        self.replies = ReplyGenerator(self, ServerSettings())
+        self.tokenizer = self.replies.tokenizer_for(self.model.weights)
 
     async def describe(self, name):
         return self.model
@@ -67,7 +67,9 @@ class Script:
         yield Delta((2,), (), 0, "stop")
 
     def prompt(self, messages="Hi", **fields):
-        return self.replies.chat.render(ChatBody(messages=messages, **fields).translate(), self.model)
+        return self.replies.chat_renderer.render(
+            ChatCompletionRequest(messages=messages, **fields).translate(), self.model
+        )
 
     def text(self, messages="Hi", **fields):
         return self.tokenizer.backend.decode(list(self.prompt(messages, **fields).tokens), skip_special_tokens=False)
@@ -75,8 +77,8 @@ class Script:
     async def answer(self, reply, messages="Hi", **fields):
         """What a client makes of this reply, which may be text or tokens."""
         self._tokens = self.tokenizer.encode(reply) if isinstance(reply, str) else reply
-        events = self.replies.reply(ChatBody(messages=messages, **fields).translate())
-        return gathered([part async for event in events if isinstance(event, Written) for part in event.parts])
+        events = self.replies.reply(ChatCompletionRequest(messages=messages, **fields).translate())
+        return gathered([part async for event in events if isinstance(event, ChoiceDelta) for part in event.parts])
 
     def allows(self, prompt, reply):
         matcher, tokens = prompt.grammar.matcher.deep_copy(), list(self.tokenizer.encode(reply))

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
-from batching.ops.triton.launch import diverted
+from batching.ops.triton.launch import intercept_launches
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.types.memory import DeviceDefaults
@@ -20,7 +20,7 @@ from batching.types.step import PAGE_TOKENS
 class PaddingGPU(Device):
     """Pads its steps as a GPU does; its graphs just run their body again."""
 
-    tuned = True
+    is_gpu = True
     defaults = DeviceDefaults(step_tokens=128, rows=40, cache_bytes=64 << 20)
 
     def __init__(self):
@@ -79,7 +79,7 @@ class InterpretedGPU(PaddingGPU):
 
     def capture(self, body):
         steps = []
-        with _Recorder(steps), diverted(lambda launch: steps.append(launch.run)):
+        with _Recorder(steps), intercept_launches(lambda launch: steps.append(launch.run)):
             body()
         return lambda: [step() for step in steps]
 
@@ -158,15 +158,15 @@ class HarshBackend(TorchBackend):
     def __init__(self, gpu=None, eager=False):
         super().__init__(gpu or PaddingGPU(), eager=eager)
 
-    def _candidate_kernels(self):
+    def candidate_kernels(self):
         return Kernels(*(partial(getattr(REFERENCE_KERNELS, field.name)) for field in dataclasses.fields(Kernels)))
 
     def open(self, model, room_bytes):
         handle = super().open(model, room_bytes)
-        handle._candidate_kernels = self._candidate_kernels
+        handle.candidate_kernels = self.candidate_kernels
         if handle.load_plan.config.has_moe:
             # In plain torch too, which these graphs can hold, as they only run their body again.
-            handle.load_plan = dataclasses.replace(handle.load_plan, families=("torch",))
+            handle.load_plan = dataclasses.replace(handle.load_plan, matmul_backends=("torch",))
             load_decoder = handle.load_decoder
             handle.load_decoder = lambda *arguments: load_decoder(*arguments)._replace(capturable=True)
         handle.start = lambda capacity, start=handle.start: LateRunner(start(capacity))

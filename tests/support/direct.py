@@ -51,7 +51,7 @@ def logits_at(runner, tokens, ends):
 
 
 def holds_nothing(scheduler):
-    return all(len(kind.pool.free) == len(kind.pool.users) for kind in scheduler.cache.kinds)
+    return all(len(kind.pool.free_slots) == len(kind.pool.ref_counts) for kind in scheduler.cache.kinds)
 
 
 def relative_error(found, expected):

@@ -54,7 +54,7 @@ class GatedBackend(TorchBackend):
             self.started.append(model.name)
             return runner
 
-        handle.load, handle.start, handle._candidate_kernels = load, start, lambda: REFERENCE_KERNELS
+        handle.load, handle.start, handle.candidate_kernels = load, start, lambda: REFERENCE_KERNELS
         return handle
 
     def _forward(self, forward, plan):

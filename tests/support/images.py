@@ -8,7 +8,7 @@ from batching.budget import request_memory
 from batching.checkpoint.source import open_source
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling, ServerSettings
-from batching.text.chat.prompts import ChatPrompts
+from batching.text.chat.renderer import ChatRenderer
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import Conversation, Options
 from batching.types.request import Request
@@ -30,7 +30,7 @@ def render(model, *messages):
     asked, settings = Conversation(messages, Options(None, Sampling())), ServerSettings()
     with closing(ImageLoader(settings, preprocess)) as images:
         asyncio.run(images.load(asked, model, request_memory(settings).claim("")))
-    return ChatPrompts(cache(lambda weights: Tokenizer(open_source(weights.path))), settings).render(asked, model)
+    return ChatRenderer(cache(lambda weights: Tokenizer(open_source(weights.path))), settings).render(asked, model)
 
 
 class Bench:
@@ -45,12 +45,12 @@ class Bench:
         for parts in prompts:
             prompt = render(self.model, message(*parts))
             sampling = Sampling(temperature=0, logit_bias={384: -100})  # transformers would take it for an image
-            extras = {"top_logprobs": 5, "images": prompt.images, "unsplit": prompt.unsplit}
+            extras = {"top_logprobs": 5, "images": prompt.images, "unsplit": prompt.bidirectional_spans}
             request = Request(self.model, prompt.tokens, sampling, 0, tokens, frozenset(), **extras)
-            sequences[self.scheduler.add(request)] = []
+            sequences[self.scheduler.add_request(request)] = []
         in_flight = 0
         while not self.scheduler.idle:
-            while in_flight < 2 and (plan := self.scheduler.plan()):
+            while in_flight < 2 and (plan := self.scheduler.schedule()):
                 self.runner.forward(plan)
                 self.runner.sample(plan)
                 self.plans.append(plan)

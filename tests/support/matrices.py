@@ -6,11 +6,11 @@ import torch
 
 from batching.checkpoint.quant import ggml
 from batching.ops.ggml import block_size
-from batching.ops.matmul.base import Target
+from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import MatmulChooser
-from batching.ops.quantized import FP8, Quantized, Run, pack
+from batching.ops.quantized import FP8, QuantizedMatrix, Run, pack
 
-TYPES = [*sorted(ggml.PACKED), "AWQ", "NF4", "FP8", "FP8 by row"]
+TYPES = [*sorted(ggml.QUANTIZED_TYPES), "AWQ", "NF4", "FP8", "FP8 by row"]
 # Where a block's fp16 factors start, for the types that do not have just one, in front.
 _FACTORS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,), "TQ1_0": (52,), "TQ2_0": (64,)}
 _FACTORS |= dict.fromkeys(["Q4_1", "Q5_1", "Q4_K", "Q5_K"], (0, 2))
@@ -26,11 +26,11 @@ def matrix(outputs, *runs):
         made.append(
             Run(bits, group_size, pack(fields, bits), (torch.rand(groups, outputs) / (1 << bits)).half(), zeros)
         )
-    return Quantized(tuple(made), None)
+    return QuantizedMatrix(tuple(made), None)
 
 
 def file_bits(name):
-    if name in ggml.PACKED:
+    if name in ggml.QUANTIZED_TYPES:
         weights, size = block_size(name)
         return 8 * size / weights
     return {"AWQ": 4 + 20 / 128, "NF4": 4.127}.get(name, 8)
@@ -58,7 +58,7 @@ def random_blocks(name, count, scale):
 
 def of_type(name, outputs, inputs, scale=1e-3):
     """A random matrix whose floats are near `scale`. One of ggml's types has `blocks`, as from a GGUF file."""
-    if name in ggml.PACKED:
+    if name in ggml.QUANTIZED_TYPES:
         count, rest = divmod(inputs, block_size(name)[0])
         assert not rest, f"{inputs} inputs are no whole number of {name}'s blocks"
         rows = random_blocks(name, outputs * count, scale).view(outputs, -1)
@@ -74,10 +74,10 @@ def of_type(name, outputs, inputs, scale=1e-3):
         words = pack(fields.where(fields % 128 != 127, 0), 8)  # no NaN
         run = Run(8, size, words, torch.ones(-(-inputs // size), outputs), codebook=FP8)
     run = run.map(lambda each: (torch.randn(each.shape) * scale).to(each.dtype) if each.is_floating_point() else each)
-    return Quantized((run,), None)
+    return QuantizedMatrix((run,), None)
 
 
 def chooser(backends, device, dtype=torch.float16, keep=None, precise=False):
     keep = keep or (lambda tensor: tensor.to(device.torch, copy=True, memory_format=torch.contiguous_format))
-    target = Target(device.torch, dtype, device.processors, device.capability, keep, precise)
+    target = MatmulTarget(device.torch, dtype, device.processors, device.capability, keep, precise)
     return MatmulChooser(backends, "auto", target)

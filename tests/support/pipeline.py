@@ -8,7 +8,7 @@ from unittest.mock import patch
 from batching.distributed.pipeline.model import PipelineParallelModel
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.runtime.backend import TorchBackend
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.types.memory import DeviceShare
 from tests.support.devices import SmallGPU
 from tests.support.families import SLIDING
@@ -38,7 +38,7 @@ class NumberedGPU(SmallGPU):
     def capture(self, body):
         return self._launch(super().capture, body)
 
-    def mark(self):
+    def record_event(self):
         return self._launch(super().mark)
 
     def kernels(self):
@@ -54,7 +54,7 @@ class NumberedGPU(SmallGPU):
 @contextmanager
 def references_on_numbered_gpus():
     """These graphs only run their body again, so they can hold any matmul."""
-    candidates, load_decoder = NativeModel._candidate_kernels, NativeModel.load_decoder
+    candidates, load_decoder = NativeModel.candidate_kernels, NativeModel.load_decoder
 
     def kernels(model):
         return model.device.kernels() if isinstance(model.device, NumberedGPU) else candidates(model)
@@ -62,10 +62,10 @@ def references_on_numbered_gpus():
     def load(model, load_plan, context):
         if not isinstance(model.device, NumberedGPU):
             return load_decoder(model, load_plan, context)
-        in_torch = dataclasses.replace(load_plan, families=("torch",))
+        in_torch = dataclasses.replace(load_plan, matmul_backends=("torch",))
         return load_decoder(model, in_torch, context)._replace(capturable=True)
 
-    with patch.object(NativeModel, "_candidate_kernels", kernels), patch.object(NativeModel, "load_decoder", load):
+    with patch.object(NativeModel, "candidate_kernels", kernels), patch.object(NativeModel, "load_decoder", load):
         yield
 
 
@@ -80,8 +80,8 @@ class CutBackend(TorchBackend):
         load_plan, parts, shares = super().open(model, room_bytes).load_plan, [], []
         ends = [0, *self.cuts, len(load_plan.config.layers)]
         for index, (device, layers) in enumerate(zip(self.devices, map(range, ends, ends[1:]), strict=True)):
-            own = load_plan.moved(device, 1 << 40) if index else load_plan
-            part = NativeModel(own.holding(layers), device, eager=False)
+            own = load_plan.for_device(device, 1 << 40) if index else load_plan
+            part = NativeModel(own.for_layers(layers), device, eager=False)
             parts.append(part)
             shares.append(DeviceShare(index, layers, part.weight_bytes, part.costs))
         return PipelineParallelModel(model.name, parts, shares)

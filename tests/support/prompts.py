@@ -2,10 +2,10 @@
 
 from tokenizers import Tokenizer
 
-from batching.api.openai.chat import ChatBody
-from batching.api.openai.completions import CompletionBody
+from batching.api.openai.chat import ChatCompletionRequest
+from batching.api.openai.completions import CompletionRequest
 from batching.settings import ServerSettings
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.request import Delta
 from tests.support.direct import describe
 from tests.support.files import TINY
@@ -27,6 +27,6 @@ class NotingEngine:
 
 async def request_for(folder, body, **settings):
     engine = NotingEngine(describe(folder, **settings))
-    asked = (ChatBody if "messages" in body else CompletionBody)(**body).translate()
-    [_ async for _ in Replies(engine, ServerSettings(timeout=600)).reply(asked)]
+    asked = (ChatCompletionRequest if "messages" in body else CompletionRequest)(**body).translate()
+    [_ async for _ in ReplyGenerator(engine, ServerSettings(timeout=600)).reply(asked)]
     return engine.request

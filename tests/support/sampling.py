@@ -2,9 +2,9 @@
 
 import torch
 
-from batching.ops.reference.sampling import Controls, SamplerState
+from batching.ops.reference.sampling import SamplerState, SamplingControls
 
-PLAIN = Controls(1.0, 0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0, False)
+PLAIN = SamplingControls(1.0, 0, 1.0, 0.0, 0.0, 1.0, 0.0, 0.0, False)
 
 
 def state_for(controls, vocabulary):

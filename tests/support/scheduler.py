@@ -43,15 +43,15 @@ class SchedulerHarness:
         self._rows, self._slots, self._states = {}, {}, {}
 
     def add(self, asked):
-        sequence = self.scheduler.add(asked)
+        sequence = self.scheduler.add_request(asked)
         self.replies[sequence] = []
         return sequence
 
     def launch(self):
-        if plan := self.scheduler.plan():
+        if plan := self.scheduler.schedule():
             capacity, tokens = self.scheduler.capacity, sum(work.tokens + len(work.draft) for work in plan.work)
-            assert 0 < tokens <= (capacity.logit_rows if plan.stepwise else capacity.step_tokens)
-            assert not (plan.stepwise and self.in_flight)
+            assert 0 < tokens <= (capacity.logit_rows if plan.verifies_drafts else capacity.step_tokens)
+            assert not (plan.verifies_drafts and self.in_flight)
             assert len({work.row for work in plan.work}) == len(plan.work)
             assert sorted(plan.work, key=lambda work: work.tokens > 1) == list(plan.work)
             self.in_flight.append(plan)
@@ -142,10 +142,10 @@ class SchedulerHarness:
                 written = [
                     page for each, held in kind.held.items() for page in held.pages[each.cacheable_pages - held.first :]
                 ]
-            assert kind.pool.users == [users[slot] for slot in range(len(kind.pool.users))]
-            assert set(kind.pool.free) == set(range(len(kind.pool.users))) - set(users)
+            assert kind.pool.ref_counts == [users[slot] for slot in range(len(kind.pool.ref_counts))]
+            assert set(kind.pool.free_slots) == set(range(len(kind.pool.ref_counts))) - set(users)
             assert all(users[slot] == 1 and slot not in cached for slot in written), "what is still written is shared"
-        for table in cache.tables[1:]:
+        for table in cache.page_managers[1:]:
             for sequence, held in table.held.items():
                 assert (
                     held.first

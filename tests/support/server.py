@@ -50,7 +50,7 @@ class Client:
     @property
     def is_draining(self):
         """Whether some model has stopped admitting requests, for a swap, a sleep or an unload."""
-        managed_models = list(self.engine.model_manager.loaded_models.values())
+        managed_models = list(self.engine.model_manager.managed_models.values())
         return any(each.state is ModelState.DRAINING for each in managed_models)
 
     @property

@@ -47,10 +47,13 @@ class QuickGPU(InterpretedGPU):
         if os.environ[TESTS_PROCESS] != str(os.getpid()):
             from batching.ops.matmul import choice
             from batching.ops.triton import grouped_matmul
-            from batching.runtime import warmup
+            from batching.runtime import kernel_warmup
             from batching.types.memory import Capacity
             from tests.support.interpreter import quicken
 
             quicken()
-            choice._PROBED_TOKENS, grouped_matmul._TILES = (2,), {grouped_matmul.Tile(16, 128, 1): ()}
-            warmup._CAPACITY, warmup._REQUESTS = Capacity(16, 8, 3, 4), [(2, warmup._REQUESTS[1][1])]
+            choice.PROBED_TOKENS, grouped_matmul.TILES = (2,), {grouped_matmul.Tile(16, 128, 1): ()}
+            kernel_warmup.WARMUP_CAPACITY, kernel_warmup.WARMUP_REQUESTS = (
+                Capacity(16, 8, 3, 4),
+                [(2, kernel_warmup.WARMUP_REQUESTS[1][1])],
+            )

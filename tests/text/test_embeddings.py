@@ -133,7 +133,7 @@ def test_an_embedding_model_writes_no_text(name, server):
 
 def test_requests_share_steps_and_each_gets_its_own_vector(server):
     embed(server, "bert", "a")
-    core = next(each.core for each in server.engine.model_manager.loaded_models.values() if each.model.name == "bert")
+    core = next(each.core for each in server.engine.model_manager.managed_models.values() if each.model.name == "bert")
     server.backend.plans.clear()
     server.backend.steps.allow(0)
     with ThreadPoolExecutor(12) as pool:

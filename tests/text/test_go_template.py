@@ -3,7 +3,7 @@ from datetime import date
 import pytest
 
 from batching.errors import InvalidRequest, ModelError
-from batching.text.template import chosen_template, locate
+from batching.text.template import load_template, resolve_template_choice
 
 TURNS = "{{ if .System }}<s>{{ .System }}{{ end }}<u>{{ .Prompt }}<a>"
 CITY = {"type": "string", "description": "Its name", "enum": ["Oslo"]}
@@ -33,7 +33,7 @@ def talk(*words):
     ],
 )
 def test_a_chat(source, words, expected):
-    assert chosen_template(source).render(talk(*words.split()), (), {}) == expected
+    assert load_template(source).render(talk(*words.split()), (), {}) == expected
 
 
 def test_tools_print_as_json_and_can_be_taken_apart():
@@ -42,7 +42,7 @@ def test_tools_print_as_json_and_can_be_taken_apart():
         {{- range $p.Enum }}={{ . }}{{ end }}{{ end }} {{ .Function.Parameters.Properties.city }}{{ end }}
         {{- range .Messages }}{{ range .ToolCalls }} {{ .Function.Arguments }}{{ end }}{{ json .ToolName }}{{ end }}"""
     messages = [talk("A")[0] | {"tool_calls": CALLS}, talk("T")[0] | {"name": "weather"}]
-    assert chosen_template(source).render(messages, [TOOL], {}) == (
+    assert load_template(source).render(messages, [TOOL], {}) == (
         "weather city:string:string=Oslo days:[integer null]:number | null "
         '{"type":"string","description":"Its name","enum":["Oslo"]} {"city":"Ås"} {}"""weather"'
     )
@@ -50,16 +50,18 @@ def test_tools_print_as_json_and_can_be_taken_apart():
 
 def test_a_file_and_its_opening(tmp_path):
     (path := tmp_path / "t.gotmpl").write_text(TURNS)
-    assert chosen_template(locate(str(path))).shared_prefix(talk("S", "U", "A", "U"), (), {}) == "<s>S<u>"
+    assert (
+        load_template(resolve_template_choice(str(path))).shared_prefix(talk("S", "U", "A", "U"), (), {}) == "<s>S<u>"
+    )
 
 
 @pytest.mark.parametrize("source", ["{{ if .Prompt }}", "{{ .System }}", "{{ messages | length }}"])
 def test_a_template_that_cannot_work_is_refused(source):
     with pytest.raises(ModelError, match="Go template"):
-        locate(source)
+        resolve_template_choice(source)
 
 
 @pytest.mark.parametrize(("source", "words"), [(TURNS, "U A T"), ("{{ .Prompt.upper }}", "U")])
 def test_neither_a_message_is_dropped_nor_python_reached(source, words):
     with pytest.raises(InvalidRequest):
-        chosen_template(source).render(talk(*words.split()), (), {})
+        load_template(source).render(talk(*words.split()), (), {})

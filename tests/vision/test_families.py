@@ -33,7 +33,7 @@ def test_images_in_chunks_beside_text_and_from_the_cache(case):
     again, other, shorter = (
         checked(bench, reference, parts)[0] for parts in (asked, [OPENING, OTHER, QUESTION], [OPENING, WIDE, "Why?"])
     )
-    places = again.request.images[0].places
+    places = again.request.images[0].spans
     assert again.cached_tokens >= places[-1].stop
     assert other.request.prompt == again.request.prompt
     assert other.cached_tokens <= places[0].start

@@ -13,7 +13,7 @@ from batching.cli.fit import describe_fit
 from batching.registry.downloads import choose_files
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
-from batching.vision.checkpoint.find import find_tower, sees_images
+from batching.vision.checkpoint.find import accepts_images, find_tower
 from tests.support.direct import describe
 from tests.support.gguf import FIXTURES, rewrite
 from tests.support.images import Bench, distance
@@ -95,7 +95,7 @@ def test_a_folder_of_several_models(tmp_path):
 
 def test_a_text_model_does_not_take_the_projector_of_one_that_has_its_shape(tmp_path):
     shutil.copy(CONVERTED / "idefics3" / "mmproj.gguf", tmp_path)
-    assert not sees_images(describe(shutil.copyfile(FIXTURES / "mistral.gguf", tmp_path / "text.gguf")).weights)
+    assert not accepts_images(describe(shutil.copyfile(FIXTURES / "mistral.gguf", tmp_path / "text.gguf")).weights)
 
 
 def test_a_projector_layer_in_ollama_s_store(tmp_path):

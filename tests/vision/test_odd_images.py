@@ -33,7 +33,9 @@ def test_every_shape_is_answered_within_the_limit_and_keeps_its_colour(case, tmp
             image = Image.new("RGB", size, (200, 100, 50))
             assert scored(server, showing(image), max_tokens=1)[0].prompt_token_ids.count(384) > 0
             results = preprocess(tower, image)
-            assert sum(part for part in tower.spec.layout(results) if isinstance(part, int)) <= tower.spec.most_tokens
+            assert (
+                sum(part for part in tower.spec.layout(results) if isinstance(part, int)) <= tower.spec.max_image_tokens
+            )
             colours, counts = np.unique(results["pixel_values"], return_counts=True)
             assert colours[-3:].tolist() == [50, 100, 200] and len(set(counts[-3:])) == 1, size
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from batching.registry.hub import download
-from batching.vision.prompt import PLACEHOLDER
+from batching.vision.prompt import UNSEEN_IMAGE_TEXT
 from tests.support.chat import calling
 from tests.support.dialects import anthropic_client, ollama_client
 from tests.support.files import ANSWERS, COUNT
@@ -121,7 +121,7 @@ def test_a_text_model_refuses_a_new_image_and_goes_on_after_an_old_one(tiny_serv
     reply = {"role": "assistant", "content": "Hm."}
     for opening, closing, role in (([], [reply, *user(COUNT)], "user"), ([*user(COUNT), call], [], "tool")):
         caplog.clear()
-        given = (showing(b"never opened", role=role), {"role": role, "content": PLACEHOLDER})
+        given = (showing(b"never opened", role=role), {"role": role, "content": UNSEEN_IMAGE_TEXT})
         shown, plain = (tiny_server.chat([*opening, each, *closing], max_tokens=1, extra_body=IDS) for each in given)
         assert shown.prompt_token_ids == plain.prompt_token_ids and "1 earlier images became" in caplog.text
     assert tiny_server.say(COUNT) == ANSWERS[COUNT]

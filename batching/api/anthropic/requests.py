@@ -21,7 +21,7 @@ from batching.api.common.unknown_fields import log_ignored
 from batching.api.json_io import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts
-from batching.text.chat.history import as_text, joined
+from batching.text.chat.history import join_contents, to_json_text
 from batching.types.conversation import Conversation, Message, OutputFormat, Tool
 
 # Claude Code's first line changes with every request, and would keep the prefix cache from ever hitting.
@@ -90,7 +90,7 @@ class AnthropicBlock(TaggedRecord):
 
 def _texts_and_images(content: list[AnthropicBlock] | Json, refuse_in: str | None = None) -> list[TextOrImage]:
     if isinstance(content, dict):
-        return [as_text(content)]
+        return [to_json_text(content)]
     return [item for block in content for item in block.texts_and_images(refuse_in)]
 
 
@@ -117,7 +117,7 @@ class AnthropicMessage(Record):
         for block in self.content:
             if block.type in ("text", "image", "document", "search_result"):
                 content = message_content(block.texts_and_images())
-                message["content"] = joined(message["content"], content, "")
+                message["content"] = join_contents(message["content"], content, "")
             elif block.type == "thinking":
                 message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
             elif block.type == "tool_use":
@@ -201,10 +201,10 @@ class AnthropicRequest(GenerationFields, TemplateFields):
             tool_choice=self.tool_choice.mode,
             forced_tool=self.tool_choice.name if self.tool_choice.type == "tool" else None,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            effort=self._requested_effort(),
-            thinking_budget=self._thinking_budget if budget is None else budget,
-            continues=last["role"] == "assistant" and "tool_calls" not in last,
-            streams_calls=self.stream,
+            reasoning_effort=self._requested_effort(),
+            reasoning_budget=self._thinking_budget if budget is None else budget,
+            continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
+            streams_tool_calls=self.stream,
             template_variables=self.chat_template_kwargs,
         )
 

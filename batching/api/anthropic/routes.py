@@ -5,10 +5,10 @@ from fastapi import APIRouter, Response
 from batching.api.anthropic.requests import AnthropicRequest
 from batching.api.anthropic.writer import AnthropicWriter
 from batching.api.engine_protocol import ServingEngine
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 
 
-def anthropic_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def anthropic_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter(prefix="/v1/messages", tags=["Anthropic"])
 
     @router.post("")

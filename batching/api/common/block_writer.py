@@ -11,7 +11,7 @@ from fastapi import Response
 
 from batching.api.errors import ErrorInfo, describe_error
 from batching.api.json_io import Json, to_json
-from batching.api.responses import SSE, DeferredJSONResponse, EventStreamResponse
+from batching.api.streaming import SSE, DeferredJSONResponse, EventStreamResponse
 from batching.types.conversation import Event, Finish, Part, Reasoning, ScoredToken, ToolCall, Usage
 
 

@@ -145,7 +145,7 @@ class TemplateFields(Record):
 
 
 def to_effort(switch_or_level: bool | str | None) -> str | None:
-    """As `Conversation.effort`."""
+    """As `Conversation.reasoning_effort`."""
     if isinstance(switch_or_level, bool):
         return "on" if switch_or_level else "none"
     return switch_or_level

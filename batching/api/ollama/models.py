@@ -11,12 +11,12 @@ from batching.checkpoint.gguf.files import parts
 from batching.checkpoint.quant.config import quantization_of
 from batching.checkpoint.safetensors.source import weight_files
 from batching.checkpoint.source import open_source
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.model import ModelInfo
-from batching.vision.checkpoint.find import sees_images
+from batching.vision.checkpoint.find import accepts_images
 
 
-def listed(model: ModelInfo) -> Json:
+def model_entry(model: ModelInfo) -> Json:
     """An entry of /api/tags. It reads no header, which would take seconds for a long list."""
     name = model.name if ":" in model.name else f"{model.name}:latest"  # Open WebUI looks models up with their tags
     path = model.weights.path
@@ -34,14 +34,16 @@ def listed(model: ModelInfo) -> Json:
     }
 
 
-def show_model(model: ModelInfo, replies: Replies) -> Json:
+def show_model(model: ModelInfo, replies: ReplyGenerator) -> Json:
     """The body of /api/show."""
     config = open_source(model.weights.path).config
     text_config = config.get("text_config") or config
     family = config.get("model_type", "")
     quantization = quantization_of(config).get("quant_method", "")
-    capabilities = ["embedding"] if model.pooling else ["completion", *sorted(replies.chat.abilities(model))]
-    if sees_images(model.weights):
+    capabilities = (
+        ["embedding"] if model.pooling else ["completion", *sorted(replies.chat_renderer.capabilities(model))]
+    )
+    if accepts_images(model.weights):
         capabilities.append("vision")
     return {
         "modified_at": timestamp(model.created),

@@ -12,7 +12,7 @@ from batching.api.common.structured_output import ANY_OBJECT
 from batching.api.common.unknown_fields import LenientRecord, check_unknown_fields, log_ignored
 from batching.api.json_io import Json
 from batching.errors import InvalidRequest
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.settings import Record, Sampling, explain_all, listed
 from batching.types.caller import require_admin
 from batching.types.conversation import Conversation, Message, Options, OutputFormat, RawPrompts
@@ -51,7 +51,7 @@ class OllamaLoadingRequest(OllamaModelRequest, SchedulingFields):
 def _check_options(options: Json) -> Json:
     without_nulls = {name: value for name, value in options.items() if value is not None}
     try:
-        imported = Imported(params=without_nulls)
+        imported = OllamaValues(params=without_nulls)
     except ValidationError as error:
         raise ValueError(explain_all(error).removeprefix("params: ")) from None
     unused_names = {"num_ctx", *imported.unused_params}  # a request never reloads a model
@@ -73,7 +73,7 @@ class OllamaGenerationFields(OllamaLoadingRequest, GenerationFields, TemplateFie
 
     def _options(self) -> Options:
         """What is in `options` wins over the same setting at the top of the body."""
-        overrides = Imported(params=self.options).settings
+        overrides = OllamaValues(params=self.options).settings
         schema = ANY_OBJECT if self.format == "json" else self.format
         dialect_format = OutputFormat("json_schema", schema, "format") if schema else None
         common = self._common_options(dialect_format)
@@ -90,8 +90,8 @@ class OllamaGenerationFields(OllamaLoadingRequest, GenerationFields, TemplateFie
         return Conversation(
             tuple(messages),
             self._options(),
-            effort=to_effort(self.think) or self._effort,
-            thinking_budget=self._thinking_budget,
+            reasoning_effort=to_effort(self.think) or self._effort,
+            reasoning_budget=self._thinking_budget,
             template_variables=self.chat_template_kwargs,
         )
 
@@ -147,7 +147,9 @@ class OllamaChatRequest(OllamaGenerationFields):
         functions = [tool.function for tool in self.tools]
         tools = [function_tool(function.name, function.description, function.parameters) for function in functions]
         last = self.messages[-1]
-        return replace(conversation, tools=tuple(tools), continues=last.role == "assistant" and not last.tool_calls)
+        return replace(
+            conversation, tools=tuple(tools), continue_final_message=last.role == "assistant" and not last.tool_calls
+        )
 
 
 class OllamaGenerateRequest(OllamaGenerationFields):

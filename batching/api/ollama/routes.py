@@ -8,7 +8,7 @@ from starlette.background import BackgroundTask
 
 from batching.api.engine_protocol import ServingEngine
 from batching.api.json_io import Json
-from batching.api.ollama.models import listed, show_model
+from batching.api.ollama.models import model_entry, show_model
 from batching.api.ollama.requests import (
     OllamaChatRequest,
     OllamaEmbedRequest,
@@ -18,17 +18,17 @@ from batching.api.ollama.requests import (
     OllamaModelRequest,
 )
 from batching.api.ollama.writer import OllamaChatWriter, OllamaGenerateWriter, OllamaWriter, timestamp
-from batching.api.responses import DeferredJSONResponse
+from batching.api.streaming import DeferredJSONResponse
 from batching.engine.status import Status
 from batching.text.embeddings import embed
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Conversation, RawPrompts
 
 _VERSION = "0.33.0"  # of the Ollama whose API this follows: clients turn features on by it
 _NEVER_S = 10**9
 
 
-def ollama_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def ollama_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter(prefix="/api", tags=["Ollama"])
 
     async def unload(body: OllamaLoadingRequest) -> None:
@@ -119,7 +119,7 @@ def ollama_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
     @router.get("/tags")
     async def tags() -> Json:
         models = await engine.models()
-        entries = await asyncio.to_thread(lambda: [listed(model) for model in models])
+        entries = await asyncio.to_thread(lambda: [model_entry(model) for model in models])
         return {"models": entries}
 
     @router.post("/show")
@@ -135,7 +135,7 @@ def ollama_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
         entries = []
         for model in models:
             if model.name in memory_by_name:
-                entry = await asyncio.to_thread(listed, model)
+                entry = await asyncio.to_thread(model_entry, model)
                 entry |= memory_by_name[model.name]
                 entry["expires_at"] = timestamp(time.time() + _NEVER_S)
                 entry["context_length"] = model.context_tokens

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from batching.api.common.block_writer import BlockWriter, OutputBlock
 from batching.api.errors import ErrorInfo
 from batching.api.json_io import Json, to_json
-from batching.types.conversation import Candidate, Event, Reasoning, ToolCall
+from batching.types.conversation import Event, Reasoning, TokenLogprob, ToolCall
 
 
 def error_body(error: ErrorInfo) -> Json:
@@ -127,6 +127,6 @@ class OllamaGenerateWriter(OllamaWriter):
         return super()._final_fields() | {"context": [*self.finish.prompt, *self.tokens]}
 
 
-def _logprob_entry(candidate: Candidate) -> Json:
+def _logprob_entry(candidate: TokenLogprob) -> Json:
     token = candidate.piece.decode(errors="replace")
     return {"token": token, "logprob": candidate.logprob, "bytes": list(candidate.piece)}

@@ -15,7 +15,7 @@ from batching.api.openai.request_fields import OpenAIFields
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.text.parsers.reasoning import Effort
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Conversation, Tool
 
 _Messages = Annotated[
@@ -57,7 +57,7 @@ class ChatReasoning(Record):
         return self.effort or to_effort(is_enabled)
 
 
-class ChatBody(OpenAIFields, TemplateFields):
+class ChatCompletionRequest(OpenAIFields, TemplateFields):
     """This is the body of a chat completion request."""
 
     messages: _Messages = Field(min_length=1)
@@ -93,10 +93,10 @@ class ChatBody(OpenAIFields, TemplateFields):
             tool_choice=tool_choice,
             forced_tool=forced_tool,
             parallel_tool_calls=self.parallel_tool_calls,
-            effort=self._effort or self.reasoning.requested_effort,
-            thinking_budget=thinking_budget,
-            continues=self.continue_final_message,
-            streams_calls=self.stream,
+            reasoning_effort=self._effort or self.reasoning.requested_effort,
+            reasoning_budget=thinking_budget,
+            continue_final_message=self.continue_final_message,
+            streams_tool_calls=self.stream,
             template_variables=template_variables,
         )
 
@@ -113,11 +113,11 @@ class ChatBody(OpenAIFields, TemplateFields):
         )
 
 
-def chat_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def chat_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter()
 
     @router.post("/chat/completions")
-    async def chat(body: ChatBody) -> Response:
+    async def chat(body: ChatCompletionRequest) -> Response:
         conversation = body.translate()
         events = replies.reply(conversation)
         model = body.model or engine.first_model

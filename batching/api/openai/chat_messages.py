@@ -8,7 +8,7 @@ from batching.api.common.message_parts import as_parts, inline_image_part
 from batching.api.json_io import Json, parse_json_object
 from batching.api.openai.content_parts import read_content_part
 from batching.settings import Record
-from batching.text.chat.history import joined
+from batching.text.chat.history import join_contents
 from batching.types.conversation import Message
 
 _MEDIA_TYPES = {"image_url", "input_image", "image", "input_audio", "audio", "audio_url", "video", "video_url", "file"}
@@ -115,8 +115,8 @@ class ChatMessage(Record):
     def for_template(self) -> Message:
         message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal", "images", "function_call"})
         message["role"] = _TEMPLATE_ROLES.get(self.role, self.role)
-        content = joined(message["content"], self.refusal)
-        message["content"] = joined(self.images, content, "") or ""
+        content = join_contents(message["content"], self.refusal)
+        message["content"] = join_contents(self.images, content, "") or ""
         reasoning = self.reasoning_content or self.reasoning
         if not reasoning and isinstance(message.get("thinking"), str):  # Ollama's name
             reasoning = message["thinking"]

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from batching.api.json_io import Json
 from batching.api.openai.request_fields import OpenAIFields
 from batching.api.openai.writer import ChoiceWriter
-from batching.types.conversation import Candidate, Event, Options, Part, Reasoning, ScoredToken, ToolCall
+from batching.types.conversation import Event, Options, Part, Reasoning, ScoredToken, TokenLogprob, ToolCall
 
 
 class ChatCompletionWriter(ChoiceWriter):
@@ -51,7 +51,7 @@ class ChatCompletionWriter(ChoiceWriter):
             content.append({**self._logprob_entry(token.chosen), "top_logprobs": alternatives})
         return {"content": content}
 
-    def _logprob_entry(self, candidate: Candidate) -> Json:
+    def _logprob_entry(self, candidate: TokenLogprob) -> Json:
         return {"token": self._token_text(candidate), "logprob": candidate.logprob, "bytes": list(candidate.piece)}
 
 

@@ -12,13 +12,13 @@ from batching.api.json_io import Json
 from batching.api.openai.request_fields import OpenAIFields, Prompts, freeze_prompts
 from batching.api.openai.writer import ChoiceWriter
 from batching.errors import InvalidRequest
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Part, RawPrompts, ScoredToken, Text
 
 _DEFAULT_MAX_TOKENS = 16  # as OpenAI's
 
 
-class CompletionBody(OpenAIFields):
+class CompletionRequest(OpenAIFields):
     """This is the body of a completion request, whose prompts pass through no chat template."""
 
     prompt: Prompts
@@ -47,7 +47,7 @@ class CompletionBody(OpenAIFields):
             suffix=self.suffix,
             echo=self.echo,
             adds_bos=self.add_special_tokens,
-            kept_tokens=self.truncate_prompt_tokens or 0,
+            truncate_prompt_tokens=self.truncate_prompt_tokens or 0,
         )
 
 
@@ -81,11 +81,11 @@ class CompletionWriter(ChoiceWriter):
         return {self._token_text(candidate): candidate.logprob for candidate in (*token.top, token.chosen)}
 
 
-def completions_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def completions_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter()
 
     @router.post("/completions")
-    async def completions(body: CompletionBody) -> Response:
+    async def completions(body: CompletionRequest) -> Response:
         prompts = body.translate()
         events = replies.reply(prompts)
         model = body.model or engine.first_model

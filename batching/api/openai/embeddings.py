@@ -12,9 +12,9 @@ from batching.api.common.unknown_fields import LenientRecord
 from batching.api.engine_protocol import ServingEngine
 from batching.api.json_io import to_json
 from batching.api.openai.request_fields import Prompts, freeze_prompts
-from batching.api.responses import run_until_disconnect
-from batching.text.embeddings import Embedded, embed
-from batching.text.replies import Replies
+from batching.api.streaming import run_until_disconnect
+from batching.text.embeddings import EmbeddingResult, embed
+from batching.text.reply_generator import ReplyGenerator
 
 
 class EmbeddingRequest(LenientRecord, SchedulingFields):
@@ -43,7 +43,7 @@ class EmbeddingRequest(LenientRecord, SchedulingFields):
         return self.truncate_prompt_tokens
 
 
-def embeddings_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def embeddings_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter()
 
     @router.post("/embeddings")
@@ -71,7 +71,7 @@ def embeddings_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
     return router
 
 
-def _encode_response(embedded: Embedded, model: str | None, encoding_format: str) -> bytes:
+def _encode_response(embedded: EmbeddingResult, model: str | None, encoding_format: str) -> bytes:
     """One vector at a time, since the encoder holds the GIL and a large response would stop every stream."""
     items = []
     for index, vector in enumerate(embedded.vectors):

@@ -11,8 +11,8 @@ from batching.api.json_io import Json
 from batching.api.openai.uploads import UPLOAD_SCHEMA, store_upload
 from batching.errors import InvalidRequest
 from batching.finetune.disk import explain_disk, is_disk_full
-from batching.finetune.jobs import Jobs
-from batching.finetune.records import StoredFile
+from batching.finetune.jobs import JobManager
+from batching.finetune.records import FileRecord
 from batching.types.caller import current_caller
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def paginate(
     return page
 
 
-def job_store_router(jobs: Jobs, prefix: str) -> APIRouter:
+def job_store_router(jobs: JobManager, prefix: str) -> APIRouter:
     """A router whose routes run once this server has opened the job store, and report a disk that fails them."""
 
     async def open_store() -> AsyncIterator[None]:
@@ -54,7 +54,7 @@ def job_store_router(jobs: Jobs, prefix: str) -> APIRouter:
     return APIRouter(prefix=prefix, tags=["Fine-tuning"], dependencies=[Depends(open_store)])
 
 
-def file_routes(jobs: Jobs) -> APIRouter:
+def file_routes(jobs: JobManager) -> APIRouter:
     router = job_store_router(jobs, "/v1/files")
     files = jobs.files
 
@@ -62,7 +62,7 @@ def file_routes(jobs: Jobs) -> APIRouter:
     async def upload_file(request: Request) -> Json:
         """Its contents are checked by the job that reads it."""
         await jobs.open(create=True)
-        async with files.drafting(current_caller().tenant) as draft:
+        async with files.creating(current_caller().tenant) as draft:
             return _file_object(await store_upload(request, files, draft))
 
     @router.get("")
@@ -94,6 +94,6 @@ def file_routes(jobs: Jobs) -> APIRouter:
     return router
 
 
-def _file_object(file: StoredFile) -> Json:
+def _file_object(file: FileRecord) -> Json:
     stored = file.model_dump(include={"id", "bytes", "filename", "purpose"})
     return stored | {"object": "file", "status": "processed", "created_at": int(file.created_at)}

@@ -7,12 +7,12 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from batching.api.common.unknown_fields import LenientRecord
 from batching.api.json_io import Json
-from batching.api.openai.chat import ChatBody
+from batching.api.openai.chat import ChatCompletionRequest
 from batching.api.openai.files import PageLimit, job_store_router, paginate
 from batching.errors import InvalidRequest
-from batching.finetune.jobs import Jobs
+from batching.finetune.jobs import JobManager
 from batching.finetune.journal import Journal
-from batching.finetune.records import Event
+from batching.finetune.records import EventRecord
 from batching.settings import Record, explain
 from batching.types.caller import current_caller, require_admin
 from batching.types.conversation import Conversation
@@ -95,10 +95,10 @@ class FineTuningRequest(LenientRecord):
 
 def parse_chat(body: dict[str, Any]) -> Conversation:
     """A line of a training file has the fields of a chat completion request."""
-    return ChatBody.model_validate(body).translate()
+    return ChatCompletionRequest.model_validate(body).translate()
 
 
-def fine_tuning_routes(jobs: Jobs) -> APIRouter:
+def fine_tuning_routes(jobs: JobManager) -> APIRouter:
     router = job_store_router(jobs, "/v1/fine_tuning/jobs")
 
     @router.post("")
@@ -176,7 +176,7 @@ def _job_object(journal: Journal) -> Json:
     has_succeeded = job.status == "succeeded"
     fields = job.model_dump(mode="json", include=_COPIED_FIELDS)
     if has_succeeded and current_caller().is_admin:
-        fields["adapter_path"] = str(journal.adapter(job.total_steps))
+        fields["adapter_path"] = str(journal.adapter_folder(job.total_steps))
     return fields | {
         "object": "fine_tuning.job",
         "created_at": int(job.created_at),
@@ -187,7 +187,7 @@ def _job_object(journal: Journal) -> Json:
     }
 
 
-def _event_object(event: Event) -> Json:
+def _event_object(event: EventRecord) -> Json:
     return event.model_dump(exclude={"version"}) | {
         "object": "fine_tuning.job.event",
         "type": "metrics" if event.data else "message",

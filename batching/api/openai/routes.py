@@ -11,7 +11,7 @@ from batching.api.openai.chat import chat_routes
 from batching.api.openai.completions import completions_routes
 from batching.api.openai.embeddings import embeddings_routes
 from batching.errors import UnknownModel
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.model import ModelInfo
 
 _DOCUMENTED_ERRORS: dict[int | str, dict[str, Any]] = {
@@ -19,7 +19,7 @@ _DOCUMENTED_ERRORS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def openai_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def openai_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"], responses=_DOCUMENTED_ERRORS)
     router.include_router(chat_routes(engine, replies))
     router.include_router(completions_routes(engine, replies))
@@ -33,13 +33,13 @@ def openai_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def named_model(name: str) -> Json:
-        return _model_card(await replies.in_time(engine.describe(name)))
+        return _model_card(await replies.with_timeout(engine.describe(name)))
 
     @router.get("/model")
     async def model() -> Json:
         """The one that --model names, or else the first in the list."""
         name = await default_model_name(engine)
-        return _model_card(await replies.in_time(engine.describe(name)))
+        return _model_card(await replies.with_timeout(engine.describe(name)))
 
     return router
 

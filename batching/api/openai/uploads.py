@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect, Request
 from batching.api.common.unknown_fields import log_ignored
 from batching.errors import InvalidRequest
 from batching.finetune.disk import run_to_end
-from batching.finetune.files import Draft, Files
-from batching.finetune.records import StoredFile
+from batching.finetune.files import FileStore, PendingFile
+from batching.finetune.records import FileRecord
 
 _MAX_FIELD_BYTES = 4096
 _MAX_PARTS = 32
@@ -23,7 +23,7 @@ UPLOAD_SCHEMA = {
 }
 
 
-async def store_upload(request: Request, files: Files, draft: Draft) -> StoredFile:
+async def store_upload(request: Request, files: FileStore, draft: PendingFile) -> FileRecord:
     form = _UploadForm(request.headers.get("content-type", ""), draft.write)
     received_bytes = 0
     files.reserve(draft, int(request.headers.get("content-length", 0)))

@@ -15,8 +15,18 @@ from fastapi import Response
 from batching.api.errors import ErrorInfo, describe_error
 from batching.api.json_io import Json, to_json
 from batching.api.openai.request_fields import OpenAIFields
-from batching.api.responses import DeferredJSONResponse, EventStreamResponse
-from batching.types.conversation import Candidate, Event, Finish, Options, Part, ScoredToken, Text, Usage, Written
+from batching.api.streaming import DeferredJSONResponse, EventStreamResponse
+from batching.types.conversation import (
+    ChoiceDelta,
+    Event,
+    Finish,
+    Options,
+    Part,
+    ScoredToken,
+    Text,
+    TokenLogprob,
+    Usage,
+)
 
 _ERROR_TYPES = {408: "timeout_error", 429: "rate_limit_error", 500: "server_error"}
 _DONE_FRAME = "data: [DONE]\n\n"
@@ -54,11 +64,11 @@ class ChoiceWriter(ABC):
         return DeferredJSONResponse(self._collect)
 
     async def _collect(self) -> Json:
-        outputs_by_choice: dict[int, list[Written]] = defaultdict(list)
+        outputs_by_choice: dict[int, list[ChoiceDelta]] = defaultdict(list)
         finishes: list[Finish] = []
         async with aclosing(self._events):
             async for event in self._events:
-                if isinstance(event, Written):
+                if isinstance(event, ChoiceDelta):
                     outputs_by_choice[event.choice].append(event)
                 else:
                     finishes.append(event)
@@ -77,7 +87,7 @@ class ChoiceWriter(ABC):
     async def _stream(self) -> AsyncGenerator[str, None]:
         stream_options = self._request.stream_options
         has_extras = self._with_logprobs or self._request.return_token_ids or stream_options.continuous_usage_stats
-        unsent: dict[int, list[Written]] = defaultdict(list)  # events with nothing to show go out with the next
+        unsent: dict[int, list[ChoiceDelta]] = defaultdict(list)  # events with nothing to show go out with the next
         templates: dict[int, list[str]] = {}  # by choice
 
         async with aclosing(self._events):
@@ -108,7 +118,7 @@ class ChoiceWriter(ABC):
     def _empty_chunk(self) -> Json:
         return {**self._header, "object": self.chunk_object, "choices": []}
 
-    def _chunk_frame(self, event: Event, parts: Sequence[Part], outputs: Sequence[Written]) -> str:
+    def _chunk_frame(self, event: Event, parts: Sequence[Part], outputs: Sequence[ChoiceDelta]) -> str:
         is_first = event.choice not in self._started_choices
         self._started_choices.add(event.choice)
         chunk = self._empty_chunk()
@@ -119,12 +129,12 @@ class ChoiceWriter(ABC):
             chunk["usage"] = None
         return _frame(chunk)
 
-    def _text_frame_template(self, event: Written) -> list[str]:
+    def _text_frame_template(self, event: ChoiceDelta) -> list[str]:
         """What comes before and after the text, in a frame of this event's choice."""
         frame = self._chunk_frame(event, [Text("?")], ())
         return frame.rsplit('"?"', 1)
 
-    def _add_choice(self, body: Json, event: Event, content: Json, outputs: Sequence[Written]) -> None:
+    def _add_choice(self, body: Json, event: Event, content: Json, outputs: Sequence[ChoiceDelta]) -> None:
         finish_reason = event.reason if isinstance(event, Finish) else None
         choice = {"index": event.choice, **content, "logprobs": None, "finish_reason": finish_reason}
         body["choices"].append(choice)
@@ -135,7 +145,7 @@ class ChoiceWriter(ABC):
         if outputs and outputs[0].prompt:
             self._add_prompt_details(body if self.choices_share_prompt else choice, outputs[0])
 
-    def _add_prompt_details(self, target: Json, first_output: Written) -> None:
+    def _add_prompt_details(self, target: Json, first_output: ChoiceDelta) -> None:
         if self._request.return_token_ids:
             target["prompt_token_ids"] = first_output.prompt
         if first_output.prompt_logprobs and "prompt_logprobs" not in target:
@@ -163,12 +173,12 @@ class ChoiceWriter(ABC):
     def _logprobs(self, tokens: Sequence[ScoredToken]) -> Json: ...
 
 
-def _token_as_text(candidate: Candidate) -> str:
+def _token_as_text(candidate: TokenLogprob) -> str:
     """Part of a character is written as escapes, so that different tokens stay different."""
     return candidate.piece.decode(errors="backslashreplace")
 
 
-def _token_as_id(candidate: Candidate) -> str:
+def _token_as_id(candidate: TokenLogprob) -> str:
     return f"token_id:{candidate.token}"
 
 

@@ -22,7 +22,7 @@ from batching.api.json_io import Json
 from batching.api.openai.content_parts import read_content_part
 from batching.api.openai_responses.tools import ResponsesTool, flatten_namespaces, qualify_name
 from batching.errors import InvalidRequest
-from batching.text.chat.history import as_text, joined
+from batching.text.chat.history import join_contents, to_json_text
 from batching.types.conversation import Conversation, Message, OutputFormat, Tool
 
 _NOTHING_STORED = "This server stores nothing. Send the whole conversation as input"
@@ -78,7 +78,7 @@ class ResponsesItem(TaggedRecord):
             case "message" if self.role == "assistant":
                 message = _current_assistant_message(messages)
                 for part in self.content:
-                    message["content"] = joined(message["content"], _content_of([part]), "")
+                    message["content"] = join_contents(message["content"], _content_of([part]), "")
             case "message" if self.role == "user":
                 refuse_in = "input" if is_question else None
                 messages.append({"role": "user", "content": _content_of(self.content, refuse_in)})
@@ -94,7 +94,7 @@ class ResponsesItem(TaggedRecord):
                 call = tool_call(self.call_id, qualify_name(self.namespace, self.name), arguments)
                 _current_assistant_message(messages).setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                content = as_text(self.output) if isinstance(self.output, dict) else _content_of(self.output)
+                content = to_json_text(self.output) if isinstance(self.output, dict) else _content_of(self.output)
                 messages.append({"role": "tool", "tool_call_id": self.call_id, "content": content})
             case "item_reference":
                 raise InvalidRequest(f"input: {_NOTHING_STORED}, without item_reference.", "input")
@@ -203,9 +203,9 @@ class ResponsesRequest(GenerationFields, TemplateFields):
             tool_choice="required" if choice.name else choice.mode,
             forced_tool=qualify_name(choice.namespace, choice.name) or None,
             parallel_tool_calls=self.parallel_tool_calls,
-            effort=self.reasoning.effort or self._effort,
-            thinking_budget=self._thinking_budget,
-            streams_calls=self.stream,
+            reasoning_effort=self.reasoning.effort or self._effort,
+            reasoning_budget=self._thinking_budget,
+            streams_tool_calls=self.stream,
             template_variables=self.chat_template_kwargs,
         )
 

@@ -5,10 +5,10 @@ from fastapi import APIRouter, Response
 from batching.api.engine_protocol import ServingEngine
 from batching.api.openai_responses.requests import ResponsesRequest
 from batching.api.openai_responses.writer import ResponsesWriter
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 
 
-def responses_routes(engine: ServingEngine, replies: Replies) -> APIRouter:
+def responses_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/responses")

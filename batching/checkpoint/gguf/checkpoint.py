@@ -12,7 +12,7 @@ from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.mmap import map_bytes
 from batching.checkpoint.quant import ggml
 from batching.errors import ModelError
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.quantized import Matrix, QuantizedMatrix
 
 _HOST = torch.device("cpu")
 _MXFP4_BLOCK_BYTES = 17  # a scale, and then 32 nibbles
@@ -34,7 +34,7 @@ class GgufCheckpoint:
                 raise ModelError(f"{name} in {stored.path} is damaged: it has {error}.") from None
 
         types = {stored.type_name for stored in source.tensors.values()}
-        self.formats = frozenset({"gguf"} if types & ggml.PACKED else ())
+        self.formats = frozenset({"gguf"} if types & ggml.QUANTIZED_TYPES else ())
 
     def __contains__(self, name: str) -> bool:
         return name in self._views
@@ -69,7 +69,7 @@ class GgufCheckpoint:
             if not view.input_permutation:
                 return matrix
             order = _indices(view.input_permutation)
-            if isinstance(matrix, Quantized):
+            if isinstance(matrix, QuantizedMatrix):
                 return replace(matrix, order=order.to(device, torch.int32))
             return matrix[:, order.argsort()]
 
@@ -89,7 +89,7 @@ def read_dense(stored: GgufTensor) -> Tensor:
     """A copy of the tensor on the host, dequantized if need be."""
     rows = _row_bytes(stored).flatten(0, -2)
     matrix = ggml.decode(stored.type_name, rows, stored.shape[-1], _HOST)
-    dense = matrix.dequantize().T if isinstance(matrix, Quantized) else matrix.clone()
+    dense = matrix.dequantize().T if isinstance(matrix, QuantizedMatrix) else matrix.clone()
     return dense.reshape(stored.shape)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from batching.checkpoint.embedder import plain_embedder
 from batching.checkpoint.gguf import files
 from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.checkpoint.gguf.header import GgufTensor, Header, read_header
@@ -18,7 +19,6 @@ from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.errors import ModelError
 from batching.files import files_stamp
 from batching.models import GGUF_ARCHITECTURES, find_gguf_architecture
-from batching.registry.embedder import plain_embedder
 from batching.types.model import Pooling
 
 _POOLING_TYPES: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from batching.checkpoint.quant.packing import bit_fields, decode_in_slices, flatten_experts, group_size, pack_words
 from batching.errors import ModelError
-from batching.ops.quantized import Quantized, Run
+from batching.ops.quantized import QuantizedMatrix, Run
 
 
-def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     words = flatten_experts(tensors["qweight"])
     zeros = flatten_experts(tensors["qzeros"])
     scales = flatten_experts(tensors["scales"])
@@ -26,7 +26,7 @@ def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]
         zero_points = _unpack_outputs(zeros[:, chosen_words]).T
         return Run(4, size, pack_words(fields, 4), scales[:, chosen], zero_points)
 
-    return Quantized((decode_in_slices(outputs, inputs, repack),), None)
+    return QuantizedMatrix((decode_in_slices(outputs, inputs, repack),), None)
 
 
 def _unpack_outputs(words: Tensor) -> Tensor:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from batching.checkpoint.quant import scaled
 from batching.errors import ModelError
-from batching.ops.quantized import Quantized, Run
+from batching.ops.quantized import QuantizedMatrix, Run
 
 # One of these holds JSON text.
 QUANT_STATE_PARTS = "weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4"
 
 
-def decode_4bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode_4bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     pairs = tensors["weight"].flatten().view(torch.uint8)  # two weights to a byte, the first in the high nibble
     scales = tensors["weight.absmax"]
     try:
@@ -38,10 +38,10 @@ def decode_4bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str,
     low_nibble_first = (pairs >> 4).bitwise_or_(pairs << 4)
     words = low_nibble_first.view(outputs, -1).view(torch.int32)
     codebook = tuple(tensors["weight.quant_map"].tolist())
-    return Quantized((Run(4, group_size, words.T, scales.T, codebook=codebook),), None)
+    return QuantizedMatrix((Run(4, group_size, words.T, scales.T, codebook=codebook),), None)
 
 
-def decode_8bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode_8bit(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     if "weight_format" in tensors and tensors["weight_format"].any():
         raise ModelError("Its bitsandbytes weights are tiled for one kind of GPU. Download a 4-bit copy instead.")
     return scaled.decode_int8({"weight": tensors["weight"], "weight_scale": tensors["SCB"] / 127}, inputs, config)

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from batching.checkpoint.quant.groups import Exl2Group, exl2_groups
-from batching.ops.quantized import Quantized, Run, unpack
+from batching.ops.quantized import QuantizedMatrix, Run, unpack
 
 
-def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     words = tensors["q_weight"]
     scale_levels = unpack(tensors["q_scale"].T, 4).T.float()
     scale_unit = tensors["q_scale_max"].float()[:, None] / 256
@@ -25,7 +25,7 @@ def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]
             runs.append(Run(first.bits, first.size, words[first.start : last.stop], scales[start:stop], None))
             start = stop
     order = tensors["q_invperm"].int().bitwise_and(0xFFFF).argsort().int()
-    return Quantized(tuple(runs), order, exl2=tensors)
+    return QuantizedMatrix(tuple(runs), order, exl2=tensors)
 
 
 def _continues_run(first: Exl2Group, last: Exl2Group, following: Exl2Group) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batching.checkpoint.quant import awq, bitsandbytes, exl2, gptq, scaled
 from batching.checkpoint.quant.config import qweight_layout
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import QuantizedMatrix
 
 # Parts that say nothing about outputs. Experts are decoded together only where theirs are equal.
 GROUP_INDEX_PARTS = "g_idx", "weight_g_idx"
@@ -23,7 +23,7 @@ class QuantFormat:
 
     name: str
     # From its tensors, the count of inputs and the quantization config.
-    decode: Callable[[Mapping[str, Tensor], int, Mapping[str, Any]], Quantized]
+    decode: Callable[[Mapping[str, Tensor], int, Mapping[str, Any]], QuantizedMatrix]
     required: tuple[str, ...]  # the first holds the weights
     optional: tuple[str, ...] = ()
     dtype: str | None = None  # of the weights, as safetensors names it; None is any

@@ -8,7 +8,7 @@ from torch import Tensor
 from batching.checkpoint.quant import ggml_grids
 from batching.checkpoint.quant.packing import as_columns, bit_fields, decode_in_slices, pack_words, powers_of_two
 from batching.ops.ggml import IQ4_VALUES, Q4_ZERO, block_size
-from batching.ops.quantized import E2M1, Blocks, Matrix, Quantized, Run
+from batching.ops.quantized import E2M1, GgmlBlocks, Matrix, QuantizedMatrix, Run
 
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -171,20 +171,20 @@ _DECODERS: dict[str, Callable[[Tensor], Run]] = {
     "TQ2_0": _tq2_0,
     **ggml_grids.DECODERS,
 }
-PACKED = frozenset(_DECODERS) - {Q4_ZERO}
+QUANTIZED_TYPES = frozenset(_DECODERS) - {Q4_ZERO}
 
 
 def decodable(type_name: str) -> bool:
-    return type_name in _FLOAT_DTYPES or type_name in PACKED
+    return type_name in _FLOAT_DTYPES or type_name in QUANTIZED_TYPES
 
 
 def decode(type_name: str, rows: Tensor, inputs: int, device: torch.device) -> Matrix:
     """From [outputs, bytes] of uint8 on the host. A matrix of floats stays there, as [outputs, inputs]."""
     if type_name in _FLOAT_DTYPES:
         return rows.view(_FLOAT_DTYPES[type_name])
-    return Quantized(Blocks(type_name, rows.to(device), inputs, _as_run), None)
+    return QuantizedMatrix(GgmlBlocks(type_name, rows.to(device), inputs, _as_run), None)
 
 
-def _as_run(matrix: Blocks) -> Run:
+def _as_run(matrix: GgmlBlocks) -> Run:
     blocks = matrix.data.unflatten(1, (-1, block_size(matrix.type_name)[1]))
     return decode_in_slices(len(blocks), matrix.inputs, lambda chosen: _DECODERS[matrix.type_name](blocks[chosen]))

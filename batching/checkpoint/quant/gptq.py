@@ -9,12 +9,12 @@ from torch import Tensor
 from batching.checkpoint.quant.config import qweight_layout
 from batching.checkpoint.quant.packing import flatten_experts, group_size, sort_by_group
 from batching.errors import ModelError
-from batching.ops.quantized import Quantized, Run, unpack
+from batching.ops.quantized import QuantizedMatrix, Run, unpack
 
 _ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # by bit width
 
 
-def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     words = flatten_experts(tensors["qweight"])
     packed_zeros = flatten_experts(tensors["qzeros"])
     scales = flatten_experts(tensors["scales"])

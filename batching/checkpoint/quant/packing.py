@@ -11,7 +11,7 @@ from torch import Tensor
 
 from batching.checkpoint.quant.groups import power_of_two_group_size
 from batching.errors import ModelError
-from batching.ops.quantized import Matrix, Quantized, Run, unpack
+from batching.ops.quantized import Matrix, QuantizedMatrix, Run, unpack
 
 SLICE_WEIGHTS = 1 << 22  # that are decoded at once
 
@@ -34,13 +34,13 @@ def group_size(inputs: int, groups: int) -> int:
     return size
 
 
-def sort_by_group(run: Run, groups: Tensor | None) -> Quantized:
+def sort_by_group(run: Run, groups: Tensor | None) -> QuantizedMatrix:
     """`groups` is a g_idx: each input's group. Under act-order, the rows are sorted so that a group's are adjacent."""
     if groups is None:
-        return Quantized((run,), None)
+        return QuantizedMatrix((run,), None)
     sorted_groups = torch.arange(run.rows, device=groups.device) // run.group_size
     if torch.equal(groups.long(), sorted_groups):
-        return Quantized((run,), None)
+        return QuantizedMatrix((run,), None)
     order = groups.argsort(stable=True)
     if not torch.equal(groups[order].long(), sorted_groups):
         raise ModelError("Its g_idx makes groups of unequal size.")
@@ -50,7 +50,7 @@ def sort_by_group(run: Run, groups: Tensor | None) -> Quantized:
         fields = unpack(part.words, run.bits)[order]
         return replace(part, words=pack_words(fields.T, run.bits))
 
-    return Quantized((decode_in_slices(run.words.shape[1], run.rows, sort),), order.int())
+    return QuantizedMatrix((decode_in_slices(run.words.shape[1], run.rows, sort),), order.int())
 
 
 def bit_fields(data: Tensor, bits: int) -> Tensor:
@@ -106,7 +106,7 @@ def join_experts(pieces: list[Matrix], outputs: int) -> list[Matrix]:
     runs = []
     layouts = set()
     for piece in pieces:
-        if not isinstance(piece, Quantized) or piece.order is not None or len(piece.runs) != 1:
+        if not isinstance(piece, QuantizedMatrix) or piece.order is not None or len(piece.runs) != 1:
             return pieces
         runs.append(piece.runs[0])
         layouts.add(piece.layout)
@@ -115,10 +115,10 @@ def join_experts(pieces: list[Matrix], outputs: int) -> list[Matrix]:
     tensors: dict[str, Any] = {}
     for name in runs[0].tensors:
         tensors[name] = torch.cat([run.tensors[name] for run in runs], dim=1)
-    return [Quantized((replace(runs[0], **tensors),), None)]
+    return [QuantizedMatrix((replace(runs[0], **tensors),), None)]
 
 
 def _without_padding(piece: Matrix, outputs: int) -> Matrix:
-    if isinstance(piece, Quantized) and piece.outputs % outputs:
+    if isinstance(piece, QuantizedMatrix) and piece.outputs % outputs:
         return piece.columns(slice(outputs))
     return piece

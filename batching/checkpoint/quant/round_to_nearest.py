@@ -11,8 +11,8 @@ from batching.checkpoint.quant import ggml
 from batching.checkpoint.quant.packing import output_slices
 from batching.layers.specs import EMBEDDINGS, LAYER_EMBEDDINGS, LM_HEAD
 from batching.logs import WarnOnce
-from batching.ops.cpu.calls import function
-from batching.ops.cpu.library import obstacle
+from batching.ops.cpu.calls import bind_kernel
+from batching.ops.cpu.library import unavailable_reason
 from batching.ops.cpu.pages import ask_for_huge_pages
 from batching.ops.cpu.strips import FLOAT_TYPES
 from batching.ops.ggml import Q4_ZERO, block_size
@@ -54,12 +54,12 @@ def quantize(weight: Tensor, bits: int, device: torch.device, in_c: bool) -> Mat
     outputs, inputs = weight.shape
     row_bytes = inputs // _GROUP_SIZE * block_size(type_name)[1]
     rows = torch.empty(outputs, row_bytes, dtype=torch.uint8, device=device)
-    if in_c and rows.is_cpu and weight.dtype in FLOAT_TYPES and not obstacle():
+    if in_c and rows.is_cpu and weight.dtype in FLOAT_TYPES and not unavailable_reason():
         ask_for_huge_pages(rows)
         weight = weight.contiguous()
         dtype_index = list(FLOAT_TYPES).index(weight.dtype)
         stride_bytes = inputs * weight.itemsize
-        function("quantize", 7)(weight.data_ptr(), rows.data_ptr(), dtype_index, outputs, inputs, stride_bytes, bits)
+        bind_kernel("quantize", 7)(weight.data_ptr(), rows.data_ptr(), dtype_index, outputs, inputs, stride_bytes, bits)
     else:
         groups = weight.unflatten(1, (-1, _GROUP_SIZE))
         for chosen in output_slices(outputs, inputs):

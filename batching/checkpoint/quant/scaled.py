@@ -10,20 +10,20 @@ from torch import Tensor
 from batching.checkpoint.quant.config import block_shape
 from batching.checkpoint.quant.packing import group_size, powers_of_two, sort_by_group
 from batching.errors import ModelError
-from batching.ops.quantized import E2M1, FP8, Quantized, Run, unpack
+from batching.ops.quantized import E2M1, FP8, QuantizedMatrix, Run, unpack
 
 _EXPONENT_DTYPES = torch.uint8, torch.float8_e8m0fnu  # of scales that are powers of two
 
 
-def decode_fp8(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode_fp8(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     return _decode(tensors["weight"], 8, FP8, tensors, config)
 
 
-def decode_int8(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode_int8(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     return _decode(tensors["weight"].view(torch.uint8) ^ 128, 8, None, tensors, config)
 
 
-def decode_mxfp4(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode_mxfp4(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     exponents = tensors["weight_scale"]
     if exponents.dtype not in _EXPONENT_DTYPES:
         raise ModelError(f"Its scales are {exponents.dtype}, so it is not MXFP4.")
@@ -31,7 +31,7 @@ def decode_mxfp4(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str
     return _decode(tensors["weight_packed"].flatten(exponents.dim() - 1), 4, E2M1, tensors, config)
 
 
-def decode_packed(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> Quantized:
+def decode_packed(tensors: Mapping[str, Tensor], inputs: int, config: Mapping[str, Any]) -> QuantizedMatrix:
     rows = tensors["weight_packed"]
     bits = rows.shape[-1] * 32 // inputs
     if not 2 <= bits <= 8:
@@ -66,7 +66,7 @@ def _decode(
     codebook: tuple[float, ...] | None,
     tensors: Mapping[str, Tensor],
     config: Mapping[str, Any],
-) -> Quantized:
+) -> QuantizedMatrix:
     if rows.shape[-1] * rows.element_size() % 4:
         raise ModelError(f"Its rows of {rows.shape[-1]} bytes are no whole number of 32-bit words.")
 

@@ -26,7 +26,7 @@ from batching.checkpoint.safetensors.tensors import TensorReader
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
 from batching.models import has_interleaved_experts
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.quantized import Matrix, QuantizedMatrix
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ _STACK_SLOTS = {
 _FLOAT_DTYPES = "F16", "BF16", "F32", "F64"
 
 
-class FolderCheckpoint:
-    """A FolderCheckpoint is the `Checkpoint` of a folder of safetensors files, in any mix of formats."""
+class SafetensorsCheckpoint:
+    """A SafetensorsCheckpoint is the `Checkpoint` of a folder of safetensors files, in any mix of formats."""
 
     def __init__(self, source: Source) -> None:
         check_quantization(source.config)
@@ -119,7 +119,7 @@ class FolderCheckpoint:
 
     def _read_dequantized(self, module: str, outputs: int, inputs: int) -> Tensor:
         matrix = self.matrix(module, inputs, outputs)(torch.device("cpu"))
-        assert isinstance(matrix, Quantized)
+        assert isinstance(matrix, QuantizedMatrix)
         weight = matrix.dequantize(slice(outputs))
         if matrix.order is not None:
             weight = weight[matrix.order.argsort()]
@@ -216,7 +216,7 @@ class FolderCheckpoint:
 
         return decode
 
-    def _check_shapes(self, module: str, matrix: Quantized, inputs: int, outputs: int, experts: int) -> None:
+    def _check_shapes(self, module: str, matrix: QuantizedMatrix, inputs: int, outputs: int, experts: int) -> None:
         max_padding = 31 if experts == 1 else 0  # EXL2 pads its outputs
         padding = matrix.outputs - experts * outputs
         if matrix.inputs != inputs or not 0 <= padding <= max_padding:

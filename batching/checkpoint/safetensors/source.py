@@ -9,9 +9,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from batching.checkpoint.embedder import read_modules
 from batching.errors import ModelError
 from batching.files import files_stamp, list_folder
-from batching.registry.embedder import read_modules
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d+(?P<ending>-of-(?P<count>\d+)\.safetensors)")
 _MODULE_FOLDER = re.compile(r"[0-9]_")  # of sentence-transformers, such as 1_Pooling
@@ -55,7 +55,7 @@ def read_folder_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def check_whole(folder: Path) -> None:
+def check_complete(folder: Path) -> None:
     """Raises if a shard is missing or damaged. It goes by their names, as quantizers often leave a stale index."""
     from safetensors import SafetensorError, safe_open
 
@@ -71,8 +71,8 @@ def check_whole(folder: Path) -> None:
             raise ModelError(f"{path} is damaged or incomplete: {error}. Download it again.") from None
 
 
-class FolderSource:
-    """A FolderSource is the `Source` of a model as transformers saves it."""
+class SafetensorsSource:
+    """A SafetensorsSource is the `Source` of a model as transformers saves it."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder

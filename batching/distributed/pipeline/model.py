@@ -7,7 +7,7 @@ from hashlib import sha256
 
 from batching.distributed.pipeline.runner import PipelineParallelRunner
 from batching.runtime.device import Device
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.types.backend import LoadContext, T
 from batching.types.memory import Capacity, DeviceShare
 
@@ -60,7 +60,7 @@ class PipelineParallelModel:
         counts = {stage.device: len(share.layers) for share, stage in zip(self._planned, self.stages, strict=True)}
         placement = ", ".join(f"{count} on {device.name}" for device, count in counts.items())
         log.info("%s is split by layers: %s.", self._name, placement)
-        if on_cpu := sum(count for device, count in counts.items() if not device.tuned):
+        if on_cpu := sum(count for device, count in counts.items() if not device.is_gpu):
             log.warning(
                 "SLOW PATH: the CPU runs %d of the %d layers of %s, as the GPUs are too small for it. Fewer bits, or "
                 "a lower --max-seq-len, may make it fit. --device cuda refuses such a model instead.",

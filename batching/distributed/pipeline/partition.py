@@ -7,7 +7,7 @@ from functools import cache
 
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
-from batching.memory.ledger import GIB, Ledger, in_step, size_cache
+from batching.memory.ledger import GIB, Ledger, size_cache, with_common_defaults
 from batching.types.memory import DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import ModelInfo
 from batching.types.step import PAGE_TOKENS
@@ -48,7 +48,7 @@ def plan_split(
         """Each device takes all that it can. Empty if layers are left over, or if the first gets none."""
         shares: list[DeviceShare] = []
         start = 0
-        for device, space in enumerate(in_step(used)):
+        for device, space in enumerate(with_common_defaults(used)):
             ends = boundaries
             if space.is_gpu:
                 space = replace(space, free_bytes=space.free_bytes * level // _FULL)
@@ -95,6 +95,6 @@ def _stage_boundaries(config: DecoderConfig) -> list[int]:
     layer_of = {block.name: index for index, layer in enumerate(config.layers) for block in layer}
     boundaries = set(range(1, len(config.layers) + 1))
     for block in config.attention_blocks:
-        if block.borrows:
-            boundaries -= set(range(layer_of[block.borrows] + 1, layer_of[block.name] + 1))
+        if block.kv_shared_with:
+            boundaries -= set(range(layer_of[block.kv_shared_with] + 1, layer_of[block.name] + 1))
     return sorted(boundaries)

@@ -8,7 +8,7 @@ import torch
 
 from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage, copy_across_devices
 from batching.runtime.batch_size import BatchSize
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.runtime.runner import DecoderRunner
 from batching.runtime.step_buffers import GraphKey
 from batching.types.memory import Capacity
@@ -27,7 +27,7 @@ class PipelineParallelRunner(DecoderRunner):
         first, *further = models
         decoder, kernels, device = first.parts
         super().__init__(decoder, capacity, kernels, device, graphs=first.has_graphs)
-        self.asynchronous = all(model.device.tuned for model in models)
+        self.asynchronous = all(model.device.is_gpu for model in models)
         rope_pairs = self._images.rope_pairs if self._images else 0
         self._activations = IntermediateTensors.allocate(decoder, capacity.step_tokens, device, rope_pairs)
         self.stages: list[PipelineStage] = []  # after the first
@@ -69,7 +69,7 @@ class PipelineParallelRunner(DecoderRunner):
         tokens = unpadded.tokens
         copy_across_devices(activations.hidden_states[:tokens], self._activations.hidden_states[:tokens])
 
-        head_key = size, plan.reads_states
+        head_key = size, plan.needs_hidden_states
         self.graphs.run(head_key, partial(self._run_lm_head, *head_key), worth_capturing)
 
     def _run_model(self, key: GraphKey) -> None:

@@ -54,15 +54,15 @@ class TensorParallelGroup:
             )
         self._joined = True
         # NCCL takes its buffers now, before the cache is sized.
-        self.gather(self.add_up(torch.zeros(1024, 1024, device=device)))
+        self.all_gather(self.all_reduce(torch.zeros(1024, 1024, device=device)))
 
-    def add_up(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self._joined:
             x = x.contiguous()
             torch.ops.batching.all_reduce(x)
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """The ranks' columns side by side."""
         if not self._joined:
             return x.repeat(1, self.ranks)
@@ -76,11 +76,11 @@ class TensorParallelGroup:
         def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState, out: Tensor) -> None:
             """All go on with the first rank's tokens: unlike GPUs round in other ways, and would part at a tie."""
             kernels.sample(logits, rows, positions, state, out)
-            tokens = self.add_up(out[: len(rows)].mul_(int(self.rank == 0)))
+            tokens = self.all_reduce(out[: len(rows)].mul_(int(self.rank == 0)))
             # Row -1 is the one for padding.
             state.tokens.index_put_((rows, positions.clamp(max=state.tokens.shape[1] - 1)), tokens.clamp(min=0))
 
         def combine_experts(*arguments: Any) -> Tensor:
-            return self.add_up(kernels.combine(*arguments))
+            return self.all_reduce(kernels.combine(*arguments))
 
         return replace(kernels, sample=sample, combine=combine_experts)

@@ -11,13 +11,13 @@ import torch
 
 from batching.distributed.tensor.placement import ranks_devices, ranks_shares
 from batching.distributed.tensor.shard import Shard
-from batching.distributed.tensor.weights import narrowed
+from batching.distributed.tensor.weights import shard_load_plan
 from batching.distributed.tensor.worker_pool import WorkerPool
 from batching.errors import ModelError
-from batching.registry.support import parallel_obstacle
+from batching.registry.support import tensor_parallel_obstacle
 from batching.runtime.device import GPU, Device
 from batching.runtime.load_plan import LoadPlan, choose_dtype
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.types.backend import LoadContext
 from batching.types.memory import Capacity, DeviceShare
 from batching.types.step import StepPlan, StepResult
@@ -37,7 +37,7 @@ class TensorParallelModel:
             raise ModelError("--tensor-parallel needs Linux.")
         model = load_plan.model
         ranks = model.weights.settings.tensor_parallel
-        device_indices = ranks_devices(ranks, sum(device.tuned for device in devices))
+        device_indices = ranks_devices(ranks, sum(device.is_gpu for device in devices))
         self._model = model
         self._devices = [devices[index] for index in device_indices]
         self._eager = eager
@@ -47,14 +47,14 @@ class TensorParallelModel:
         self._dtype = choose_dtype(model, oldest, prefers_float16=load_plan.dtype == torch.float16)
 
         # This one is never loaded. It gives the estimates for a rank.
-        shard_plan = narrowed(replace(load_plan, dtype=self._dtype), Shard(load_plan.config, ranks))
+        shard_plan = shard_load_plan(replace(load_plan, dtype=self._dtype), Shard(load_plan.config, ranks))
         shard = NativeModel(shard_plan, devices[0], eager)
         self._shares_for = partial(ranks_shares, device_indices, range(len(load_plan.config.layers)), shard.costs)
         self.shares: Sequence[DeviceShare] = self._shares_for([shard.weight_bytes] * ranks)
         self.weight_bytes = shard.weight_bytes * ranks
         self.costs = self.shares[0].costs
         self.cache_root = shard.cache_root + b"%d ranks" % ranks  # a saved page holds each rank's part in turn
-        self.sleep_obstacle = parallel_obstacle(model.weights.settings, "sleep")
+        self.sleep_obstacle = tensor_parallel_obstacle(model.weights.settings, "sleep")
 
     def load(self, context: LoadContext) -> None:
         ranks = len(self._devices)
@@ -92,7 +92,7 @@ class TensorParallelRunner:
 
     def __init__(self, workers: WorkerPool, capacity: Capacity, devices: Sequence[Device]) -> None:
         self.capacity = capacity
-        self.asynchronous = devices[0].tuned
+        self.asynchronous = devices[0].is_gpu
         self._workers = workers
         self._devices = devices
         slot_bytes_by_rank = workers.collective_rpc("start", capacity)

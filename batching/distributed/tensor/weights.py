@@ -18,11 +18,11 @@ from batching.layers.specs import Projections
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.ggml import block_size
 from batching.ops.matmul.base import outputs_of
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.runtime.load_plan import LoadPlan
 
 
-def narrowed(load_plan: LoadPlan, shard: Shard) -> LoadPlan:
+def shard_load_plan(load_plan: LoadPlan, shard: Shard) -> LoadPlan:
     """The plan that loads one rank's shard, from that of the whole model."""
     ropes = {shard.heads[heads]: rope for heads, rope in load_plan.ropes.items()}
     checkpoint = ShardCheckpoint(load_plan.checkpoint, shard.plan)
@@ -102,7 +102,7 @@ class ShardLoader(WeightLoader):
                 [lambda device: _select_inputs(matrix, group.rank, inputs)], inputs, [width], bias
             )
         if checkpoint.plan.row_parallel[name]:
-            return Linear(lambda x: group.add_up(partial_sum(x)), inputs)
+            return Linear(lambda x: group.all_reduce(partial_sum(x)), inputs)
         return partial_sum
 
     def _split_by_outputs(self, matrix: Matrix, inputs: int, width: int, bias: Tensor | None) -> Linear:
@@ -119,7 +119,7 @@ class ShardLoader(WeightLoader):
         )
 
         def matmul(x: Tensor) -> Tensor:
-            all_inputs = local.arrange(group.gather(x))
+            all_inputs = local.arrange(group.all_gather(x))
             return F.pad(local(all_inputs), (start, width - stop))
 
         return Linear(matmul, inputs, bias=None if bias is None else self.keep(bias))
@@ -154,7 +154,7 @@ def _select_inputs(matrix: Matrix, rank: int, count: int) -> Matrix:
         return matrix[:, rank * count : (rank + 1) * count].contiguous()
     if blocks := matrix.blocks:
         data = blocks.data.chunk(blocks.inputs // count, dim=1)[rank].contiguous()
-        return Quantized(replace(blocks, data=data, inputs=count), None)
+        return QuantizedMatrix(replace(blocks, data=data, inputs=count), None)
 
     run = matrix.runs[0]
 
@@ -164,4 +164,4 @@ def _select_inputs(matrix: Matrix, rank: int, count: int) -> Matrix:
         return tensor.chunk(run.rows // count)[rank].contiguous()
 
     selected = replace(run.map(select_rows), group_size=min(run.group_size, count))
-    return Quantized((selected,), None)
+    return QuantizedMatrix((selected,), None)

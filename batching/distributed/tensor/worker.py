@@ -18,12 +18,12 @@ import torch
 from batching.checkpoint.source import open_source
 from batching.distributed.tensor.group import TensorParallelGroup
 from batching.distributed.tensor.shard import Shard
-from batching.distributed.tensor.weights import ShardLoader, narrowed
+from batching.distributed.tensor.weights import ShardLoader, shard_load_plan
 from batching.errors import BatchingError
 from batching.registry.support import check_support
 from batching.runtime.device import Device
 from batching.runtime.load_plan import make_load_plan
-from batching.runtime.native import NativeModel
+from batching.runtime.native_model import NativeModel
 from batching.types.backend import T
 from batching.types.memory import Capacity
 from batching.types.model import ModelInfo
@@ -59,7 +59,7 @@ class Worker(logging.Handler):
         config = check_support(source, model.weights.settings)
         assert config
         whole_plan = make_load_plan(model, source, config, self._device, room_bytes)
-        shard_plan = narrowed(whole_plan, Shard(config, self._ranks, self._rank))
+        shard_plan = shard_load_plan(whole_plan, Shard(config, self._ranks, self._rank))
         shard_plan = replace(shard_plan, dtype=dtype, loader=partial(ShardLoader, group=self._group))
         self._model = NativeModel(shard_plan, self._device, eager=False)
         self._model.load(self)

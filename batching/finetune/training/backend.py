@@ -19,7 +19,7 @@ class TorchTraining:
         state_file: Path,
     ) -> Trainer:
         from batching.finetune.training.trainer import LoraTrainer
-        from batching.runtime.native import NativeModel
+        from batching.runtime.native_model import NativeModel
 
         assert isinstance(served_model, NativeModel)
         return LoraTrainer(model, *served_model.parts, hyperparameters, limits, state_file)

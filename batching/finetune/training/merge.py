@@ -14,7 +14,7 @@ from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.source import Source, open_source
 from batching.finetune.training.meta_model import build_meta_model, open_checkpoint
 from batching.finetune.training.saving import save_tensors
-from batching.models import has_interleaved_experts, read_config
+from batching.models import has_interleaved_experts, read_decoder_config
 from batching.ops.quantized import Matrix
 
 _SHARD_BYTES = 1 << 31
@@ -23,7 +23,7 @@ _SHARD_BYTES = 1 << 31
 def write_merged(base: Path, adapter: Path, folder: Path, end_tokens: Collection[int]) -> None:
     source = open_source(base)
     checkpoint = open_checkpoint(source)
-    decoder_config = read_config(source.config)
+    decoder_config = read_decoder_config(source.config)
     assert decoder_config
     # bfloat16 would round dequantized weights once more, and visibly.
     is_plain_bfloat16 = decoder_config.stored_dtype == "bfloat16" and not checkpoint.formats

@@ -9,22 +9,22 @@ import transformers
 from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
 from batching.checkpoint.gguf.source import GgufSource
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import Source
-from batching.models import WRAPPERS
+from batching.models import VISION_LANGUAGE_MODELS
 
 # These describe the files. A stated dtype would become torch's default for a moment, on all threads.
 _STORAGE_KEYS = "quantization_config", "dtype", "torch_dtype", "auto_map"
 
 
 def open_checkpoint(source: Source) -> Checkpoint:
-    return GgufCheckpoint(source) if isinstance(source, GgufSource) else FolderCheckpoint(source)
+    return GgufCheckpoint(source) if isinstance(source, GgufSource) else SafetensorsCheckpoint(source)
 
 
 def build_meta_model(config_json: dict[str, Any], text_only: bool = False) -> Any:
     config = _transformers_config(config_json)
     model_class: Any = transformers.AutoModelForCausalLM
-    is_multimodal = config.model_type in WRAPPERS
+    is_multimodal = config.model_type in VISION_LANGUAGE_MODELS
     if is_multimodal and text_only:
         is_tied = bool(getattr(config, "tie_word_embeddings", False))
         config = config.get_text_config()

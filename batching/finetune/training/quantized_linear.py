@@ -94,7 +94,7 @@ class FrozenLayers:
     def yield_to_serving(self) -> None:
         """Training and serving get time slices of the same length. A GPU is given little more than one matmul ahead."""
         previous_event = self._last_event
-        self._last_event = self._device.mark()
+        self._last_event = self._device.record_event()
         if previous_event is not None:
             self._device.wait_between(previous_event, previous_event)
         yielded_at = time.monotonic()

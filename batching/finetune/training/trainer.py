@@ -21,7 +21,7 @@ from batching.finetune.training.saving import save_tensors
 from batching.layers.decoder import Decoder
 from batching.layers.embeddings import Embeddings
 from batching.layers.moe import MoE, ParallelMoE
-from batching.layers.projections import projections, targeted
+from batching.layers.projections import lora_target_shapes, projections
 from batching.layers.specs import MoESpec
 from batching.ops.kernels import Kernels
 from batching.runtime.device import Device
@@ -158,7 +158,7 @@ class LoraTrainer:
             forwards.update(self._frozen_layers.split_fused_linear(decoder.linears[tuple(widths)], widths))
         for spec, block in zip(decoder.config.blocks, decoder.blocks, strict=True):
             if isinstance(spec, MoESpec) and isinstance(block, MoE | ParallelMoE):
-                experts = partial(self._frozen_layers.moe_experts, spec, block.units.gate_up, block.units.down)
+                experts = partial(self._frozen_layers.moe_experts, spec, block.experts.gate_up, block.experts.down)
                 forwards[f"{spec.name}.experts"] = experts
         forwards["model.embed_tokens"] = partial(embed, decoder.embeddings)
         if decoder.layer_inputs:
@@ -184,7 +184,7 @@ class LoraTrainer:
 
     def _make_lora_config(self, hf_model: Any) -> peft.LoraConfig:
         hyperparameters = self.hyperparameters
-        targeted_names = targeted(self._decoder.config, hyperparameters.target_modules)
+        targeted_names = lora_target_shapes(self._decoder.config, hyperparameters.target_modules)
         short_names = sorted({name.rpartition(".")[2] for name in targeted_names})
         decoder_name = next(name for name, module in hf_model.named_modules() if module is self._hf_decoder)
         target_modules: list[str] | str = short_names
@@ -211,7 +211,7 @@ class LoraTrainer:
         """Scores the examples and, in training, accumulates their gradients."""
         self._hf_decoder.train(is_training)
         label_count = sum(len(span) for example in examples for span in example.loss_spans)
-        rows_at_once = LOGITS_AT_ONCE // self._decoder.config.vocabulary
+        rows_at_once = LOGITS_AT_ONCE // self._decoder.config.vocab_size
         totals = self._tensor([0.0, 0.0])
         for tokens, labels in self._micro_batches(examples):
             has_label = labels != _IGNORED_LABEL

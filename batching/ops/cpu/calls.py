@@ -104,7 +104,7 @@ def _is_repeatable(op: Any, args: Any) -> bool:
 _recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
 
 
-def function(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
+def bind_kernel(name: str, integers: int, floats: int = 0) -> Callable[..., None]:
     """Binds a C kernel. Each takes one struct, as ctypes is slow at many arguments.
 
     The struct has a count of threads, then that many integers or addresses, then that many doubles.
@@ -157,7 +157,7 @@ class _Recording:
     def _as_one_call(self, calls: Iterable[tuple[Any, bytes]]) -> Callable[[], None]:
         table = np.array([[_raw_address(kernel), _raw_address(arguments)] for kernel, arguments in calls])
         self._kept_alive.append(table)
-        return partial(function("run_calls", 2), table.ctypes.data, len(table))
+        return partial(bind_kernel("run_calls", 2), table.ctypes.data, len(table))
 
     def __call__(self) -> None:
         for segment in self._segments:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from batching.layers.specs import Activation
 from batching.logs import WarnOnce
-from batching.ops.batch import Batch, LayerCache
-from batching.ops.cpu.calls import address, function, new_output
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
+from batching.ops.cpu.calls import address, bind_kernel, new_output
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import Decay
-from batching.ops.reference.lora import Choice, Factors
+from batching.ops.reference.lora import LoRAMapping, LoRAWeights
 from batching.ops.reference.moe import Routes
-from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.reference.rope import QKV, HeadNorms
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +44,15 @@ class _CKernels:
     """_CKernels hold the bound C functions, and pass tensors to them as addresses and sizes."""
 
     def __init__(self) -> None:
-        self._add_norm = function("add_norm", integers=6, floats=1)
-        self._activate = function("activate", integers=11, floats=2)
-        self._rope_store = function("rope_store", integers=27, floats=1)
-        self._attend = function("attend", integers=17, floats=1)
-        self._adapt = function("adapt", integers=15)
-        self._convolve = function("convolve", integers=10)
-        self._delta_rule = function("delta_rule", integers=13)
-        self._route = function("route", integers=9)
-        self._combine = function("combine", integers=9)
+        self._add_norm = bind_kernel("add_norm", integers=6, floats=1)
+        self._activate = bind_kernel("activate", integers=11, floats=2)
+        self._rope_store = bind_kernel("rope_store", integers=27, floats=1)
+        self._attend = bind_kernel("attend", integers=17, floats=1)
+        self._adapt = bind_kernel("adapt", integers=15)
+        self._convolve = bind_kernel("convolve", integers=10)
+        self._delta_rule = bind_kernel("delta_rule", integers=13)
+        self._route = bind_kernel("route", integers=9)
+        self._combine = bind_kernel("combine", integers=9)
         self._warn_once = WarnOnce(log)
 
     def _supports(self, x: Tensor) -> bool:
@@ -86,7 +86,7 @@ class _CKernels:
         return out
 
     def rope_store(
-        self, heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch
+        self, heads: QKV, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: AttentionMetadata
     ) -> Tensor:
         if not self._supports(heads.queries):
             return REFERENCE_KERNELS.rope_store(heads, rotation, norms, cache, batch)
@@ -107,7 +107,9 @@ class _CKernels:
         )
         return out
 
-    def attend(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None
+    ) -> Tensor:
         if not self._supports(queries):
             return REFERENCE_KERNELS.attend(queries, cache, batch, scale, sinks)
         queries = queries.contiguous()
@@ -118,7 +120,7 @@ class _CKernels:
         self._attend(*_pages_struct(cache, batch), *addresses, tokens, heads, batch.window, scale)
         return out
 
-    def adapt(self, x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) -> None:
+    def adapt(self, x: Tensor, out: Tensor, lora: LoRAWeights, mapping: LoRAMapping, *widths: int) -> None:
         if not self._supports(x):
             REFERENCE_KERNELS.adapt(x, out, lora, mapping, *widths)
             return
@@ -174,7 +176,7 @@ class _CKernels:
         return out
 
 
-def _pages_struct(cache: LayerCache, batch: Batch) -> tuple[int, ...]:
+def _pages_struct(cache: LayerCache, batch: AttentionMetadata) -> tuple[int, ...]:
     """`Pages` in layers.c."""
     addresses = map(address, (*cache, batch.rows, batch.positions, batch.page_table))
     return *addresses, batch.page_table.stride(0), batch.kv_heads, cache.keys.shape[3]

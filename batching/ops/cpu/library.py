@@ -79,7 +79,7 @@ def _build(command: list[str], path: Path) -> None:
             shutil.copy(linked, temporary)  # with its permissions, so that users can share a cache
 
 
-def obstacle() -> str | None:
+def unavailable_reason() -> str | None:
     """Why these kernels cannot run here, if so. The first call builds them."""
     try:
         load_library(instruction_flags())

@@ -7,7 +7,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from batching.ops.cpu.calls import address, function, new_output, symbol_address
+from batching.ops.cpu.calls import address, bind_kernel, new_output, symbol_address
 from batching.ops.reference.moe import Routes
 
 
@@ -59,7 +59,7 @@ class CpuMatmul:
         sizes = self._inputs, self._outputs, len(table), len(projections), activation_terms
         self._weights_struct = torch.tensor([*sizes, address(table), address(orders), address(bias)])
         self._kept_alive = projections, table, orders, bias
-        self._multiply = function("multiply", integers=6)
+        self._multiply = bind_kernel("multiply", integers=6)
 
     def __call__(self, x: Tensor, routes: Routes | None = None) -> Tensor:
         rows, inputs = x.shape
@@ -73,14 +73,14 @@ class CpuMatmul:
         return out.to(x.dtype)
 
 
-class CpuTable:
-    """A CpuTable holds embeddings in a matmul's layout, so that a tied LM head needs no second copy of them."""
+class CpuEmbeddingTable:
+    """A CpuEmbeddingTable holds embeddings in a matmul's layout, so that a tied LM head needs no second copy of them."""
 
     def __init__(self, matrix: PackedMatrix, precise: bool) -> None:
         self.matmul = CpuMatmul([[matrix]], precise)
         self._matrix = matrix
         self._reader = symbol_address(f"read_{matrix.kind}")
-        self._look_up = function("look_up", integers=7)
+        self._look_up = bind_kernel("look_up", integers=7)
 
     def rows(self, tokens: Tensor) -> Tensor:
         """The embeddings of these token ids, in float32."""

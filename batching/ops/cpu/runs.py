@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.cpu.calls import address, function
+from batching.ops.cpu.calls import address, bind_kernel
 from batching.ops.cpu.matmul import ActivationFormat, PackedMatrix
-from batching.ops.matmul.base import Target
-from batching.ops.quantized import FP8, Quantized
+from batching.ops.matmul.base import MatmulTarget
+from batching.ops.quantized import FP8, QuantizedMatrix
 
 _PANEL = 32
 _CHUNK = 32
 _TABLE_TYPES = torch.float32, torch.float16, torch.bfloat16, torch.uint8  # in the order of the enum in vectors.h
 
 
-def unsupported_reason(matrix: Quantized) -> str | None:
+def unsupported_reason(matrix: QuantizedMatrix) -> str | None:
     for run in matrix.runs:
         if run.bits < 2 or run.group_size % 16 or run.rows % _CHUNK:
             return f"a matrix has {run.rows} rows of {run.bits} bits in groups of {run.group_size}"
@@ -31,8 +31,8 @@ def unsupported_reason(matrix: Quantized) -> str | None:
     return None
 
 
-def pack_runs(matrix: Quantized, expert_outputs: int, target: Target) -> PackedMatrix:
-    interleave = function("interleave", integers=3)
+def pack_runs(matrix: QuantizedMatrix, expert_outputs: int, target: MatmulTarget) -> PackedMatrix:
+    interleave = bind_kernel("interleave", integers=3)
     structs = []
     buffers: list[Tensor] = []
     for run in matrix.runs:

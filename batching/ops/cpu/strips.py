@@ -10,24 +10,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.cpu.calls import function
+from batching.ops.cpu.calls import bind_kernel
 from batching.ops.cpu.matmul import ActivationFormat, PackedMatrix
 from batching.ops.ggml import GRID_TYPES, IQ4_VALUES, block_size, grid_of
-from batching.ops.matmul.base import Target
-from batching.ops.quantized import E2M1, Blocks
+from batching.ops.matmul.base import MatmulTarget
+from batching.ops.quantized import E2M1, GgmlBlocks
 
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _WIDEST_STRIP = 16
 _SCALE_COMES_LAST = {"Q3_K", "Q6_K", "TQ1_0", "TQ2_0"}
 
 
-def pack_blocks(blocks: Blocks, expert_outputs: int, target: Target) -> PackedMatrix:
+def pack_blocks(blocks: GgmlBlocks, expert_outputs: int, target: MatmulTarget) -> PackedMatrix:
     _, block_bytes = block_size(blocks.type_name)
     activation_format = ActivationFormat.IN_15_BITS if blocks.type_name == "Q8_0" else ActivationFormat.IN_8_BITS
     return _pack(blocks.type_name, activation_format, blocks.data, blocks.inputs, block_bytes, expert_outputs, target)
 
 
-def pack_floats(weight: Tensor, expert_outputs: int, target: Target) -> PackedMatrix:
+def pack_floats(weight: Tensor, expert_outputs: int, target: MatmulTarget) -> PackedMatrix:
     kind = FLOAT_TYPES[weight.dtype]
     rows = weight.contiguous().view(torch.uint8)
     block_bytes = rows.shape[1]  # a whole row counts as one block
@@ -41,7 +41,7 @@ def _pack(
     inputs: int,
     block_bytes: int,
     expert_outputs: int,
-    target: Target,
+    target: MatmulTarget,
 ) -> PackedMatrix:
     assert rows.stride(1) == 1
     experts = len(rows) // expert_outputs
@@ -49,7 +49,7 @@ def _pack(
     padded_outputs = math.ceil(expert_outputs / _WIDEST_STRIP) * _WIDEST_STRIP
     data = target.empty_bytes(experts * padded_outputs * row_bytes)
     sizes = experts, expert_outputs, padded_outputs, rows.stride(0), row_bytes, block_bytes
-    pack_strips = function("pack_strips", integers=9)
+    pack_strips = bind_kernel("pack_strips", integers=9)
     pack_strips(rows.data_ptr(), data.data_ptr(), *sizes, kind in _SCALE_COMES_LAST)
     table = _lookup_table(kind)
     struct = torch.tensor([data.data_ptr(), row_bytes, table.data_ptr()])  # `Strips` in matmul.h

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batching.ops.ggml import GRID_TYPES
-from batching.ops.quantized import Blocks, Matrix, Quantized
+from batching.ops.quantized import GgmlBlocks, Matrix, QuantizedMatrix
 from batching.ops.reference.moe import Routes
 
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
@@ -21,8 +21,8 @@ _SCALE_TOLERANCE = 0.004  # bf16's rounding passes
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
-    """A Target is the device and dtype that matmuls are built for, with the model's weight buffers on that device."""
+class MatmulTarget:
+    """A MatmulTarget is the device and dtype that matmuls are built for, with the model's weight buffers on that device."""
 
     device: torch.device
     dtype: torch.dtype
@@ -97,7 +97,7 @@ def _split_outputs(piece: Matrix, width: int) -> Sequence[Matrix]:
 
 
 def _input_orders(pieces: Sequence[Matrix], width: int) -> Tensor | None:
-    orders = [piece.order if isinstance(piece, Quantized) else None for piece in pieces]
+    orders = [piece.order if isinstance(piece, QuantizedMatrix) else None for piece in pieces]
     permuted = [order for order in orders if order is not None]
     if not permuted:
         return None
@@ -118,10 +118,10 @@ def same_order(first: Tensor | None, second: Tensor | None) -> bool:
 class MatmulBackend(Protocol):
     """A MatmulBackend builds one model's matmuls with one library of kernels. It is made from a Target."""
 
-    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[QuantizedMatrix]) -> str | None:
         """Why these kernels cannot run these matrices, if so."""
 
-    def build(self, parts: Sequence[Quantized]) -> Matmul:
+    def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
         """One fused matmul for matrices that share their input and its order. Their outputs are concatenated."""
 
 
@@ -134,14 +134,14 @@ class GroupedMatmulBackend(Protocol):
     def build_experts(self, experts: ExpertWeights) -> ExpertMatmul: ...
 
 
-def grid_blocks(part: Quantized) -> Blocks | None:
+def grid_blocks(part: QuantizedMatrix) -> GgmlBlocks | None:
     """Its blocks, if they are of a grid type. The `runs` of such a matrix are several times its size."""
     if part.blocks and part.blocks.type_name in GRID_TYPES:
         return part.blocks
     return None
 
 
-def not_gptq_reason(parts: Sequence[Quantized], dtype: torch.dtype) -> str | None:
+def not_gptq_reason(parts: Sequence[QuantizedMatrix], dtype: torch.dtype) -> str | None:
     """Why a library that takes only integers, zero points and scales of `dtype` cannot run these matrices, if so."""
     if any(map(grid_blocks, parts)):
         return "the weights are indices into a grid"
@@ -163,7 +163,7 @@ def _scales_fit(scales: Tensor, dtype: torch.dtype) -> bool:
     return bool((exact.to(dtype) - exact).norm() <= _SCALE_TOLERANCE * exact.norm())
 
 
-def side_by_side(matmuls: Sequence[Matmul]) -> Matmul:
+def concatenate_matmuls(matmuls: Sequence[Matmul]) -> Matmul:
     """One matmul that runs each of these on its input, and concatenates their outputs."""
     if len(matmuls) == 1:
         return matmuls[0]

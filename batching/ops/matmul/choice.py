@@ -13,7 +13,7 @@ from torch import Tensor
 
 from batching.errors import ModelError
 from batching.logs import WarnOnce
-from batching.ops.cpu.matmul import CpuTable
+from batching.ops.cpu.matmul import CpuEmbeddingTable
 from batching.ops.matmul import reference
 from batching.ops.matmul.base import (
     ExpertMatmul,
@@ -21,13 +21,13 @@ from batching.ops.matmul.base import (
     GroupedMatmulBackend,
     Matmul,
     MatmulBackend,
-    Target,
+    MatmulTarget,
     inputs_of,
 )
 from batching.ops.matmul.cpu import CpuMatmulBackend
 from batching.ops.matmul.dense import dense_matmul
 from batching.ops.matmul.looped import looped_experts
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.ops.reference.moe import Routes
 from batching.ops.verify import require_agreement
 
@@ -42,7 +42,7 @@ _BACKENDS = {
     "dequantized": ("batching.ops.matmul.dense", "DequantizedMatmulBackend"),
     "torch": ("batching.ops.matmul.reference", "ReferenceMatmulBackend"),
 }
-_UNPROBED = "cpu", "dequantized", "torch"  # a CPU would spend seconds on each shape; `--check` tries its kernel
+UNPROBED_BACKENDS = "cpu", "dequantized", "torch"  # a CPU would spend seconds on each shape; `--check` tries its kernel
 _WITHOUT_EXPERTS = "humming", "exllamav2"
 INSTALL_HINTS = {
     "humming": 'Install it with `pip install ".[cu13]"`, or `".[cu12]"` if torch is built for CUDA 12.',
@@ -50,8 +50,8 @@ INSTALL_HINTS = {
     "exllamav2": 'Install it with `pip install ".[exllamav2]"`; it needs CUDA\'s compiler, nvcc.',
 }
 # One batch size for each range that some backend has a kernel of its own for.
-_PROBED_TOKENS = 1, 13, 29, 61, 125, 253, 300
-_PROBED_SLOTS = 7, 13, 23  # for each expert, on average
+PROBED_TOKENS = 1, 13, 29, 61, 125, 253, 300
+PROBED_SLOTS = 7, 13, 23  # for each expert, on average
 _PROBED_TOP_K = 2
 _SAMPLE_TOKENS = 7
 
@@ -61,7 +61,7 @@ class MatmulFailure(Exception):
 
     def __init__(self, backend_name: str, cause: Exception) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
-        self.family = backend_name
+        self.backend_name = backend_name
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def _as_matmul_failure(backend_name: str) -> Iterator[None]:
 class Probe:
     """A Probe lets the warm-up compare one matmul with its reference, for all matrices of that shape and layout."""
 
-    family: str  # the backend's name
+    backend_name: str  # the backend's name
     multiply: Callable[[Tensor], Tensor]  # takes indices of a few sample tokens, repeated to fill a batch
     expected: Tensor  # for those few
     batch_sizes: Sequence[int]
@@ -86,7 +86,7 @@ class Probe:
     def run(self, compare: bool = True) -> None:
         for tokens in self.batch_sizes:
             rows = torch.arange(tokens, device=self.expected.device) % _SAMPLE_TOKENS
-            with _as_matmul_failure(self.family):
+            with _as_matmul_failure(self.backend_name):
                 found = self.multiply(rows)
                 if compare:
                     require_agreement(found, self.expected[rows].view_as(found))
@@ -98,7 +98,7 @@ class MatmulChooser:
     A backend that is not installed is skipped with a warning, unless it is the `required` one.
     """
 
-    def __init__(self, backend_names: Sequence[str], required: str, target: Target) -> None:
+    def __init__(self, backend_names: Sequence[str], required: str, target: MatmulTarget) -> None:
         self.used: Counter[str] = Counter()  # quantized matrices, by backend
         self.probes: dict[Hashable, Probe] = {}
         self.capturable = True  # whether a graph can hold every matmul built so far: none reads a tensor on the host
@@ -108,7 +108,7 @@ class MatmulChooser:
         self._backends: dict[str, MatmulBackend | None] = {}
         self._warn_once = WarnOnce(log)
 
-    def build(self, parts: Sequence[Quantized]) -> Matmul:
+    def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
         """One fused matmul for quantized matrices that share their input and its order."""
         for name in self._backend_names:
             backend = self._backend(name)
@@ -129,7 +129,7 @@ class MatmulChooser:
         fused = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
         return dense_matmul(fused, self._target)
 
-    def build_table(self, matrix: Matrix) -> CpuTable | None:
+    def build_table(self, matrix: Matrix) -> CpuEmbeddingTable | None:
         """Embeddings that can double as a tied LM head, where the kernels have such a layout for them."""
         cpu = self._cpu_backend()
         return cpu.build_table(matrix) if cpu else None
@@ -139,7 +139,7 @@ class MatmulChooser:
         if bias is not None:
             bias = self._target.keep(bias.to(self._target.dtype))
         experts = ExpertWeights(projections, count, bias)
-        quantized_matrices = count * sum(isinstance(pieces[0], Quantized) for pieces in projections)
+        quantized_matrices = count * sum(isinstance(pieces[0], QuantizedMatrix) for pieces in projections)
         for name in self._backend_names:
             matmul = self._build_experts_with(name, experts)
             if matmul is None:
@@ -179,7 +179,9 @@ class MatmulChooser:
     def _import_backend(self, name: str) -> MatmulBackend | None:
         module_name, class_name = _BACKENDS[name]
         try:
-            backend_class: Callable[[Target], MatmulBackend] = getattr(importlib.import_module(module_name), class_name)
+            backend_class: Callable[[MatmulTarget], MatmulBackend] = getattr(
+                importlib.import_module(module_name), class_name
+            )
         except Exception as error:  # exllamav2 compiles while it is imported
             problem = f"{name}'s kernels are not available ({error}). {INSTALL_HINTS[name]}"
             if name == self._required:
@@ -188,17 +190,17 @@ class MatmulChooser:
             return None
         return backend_class(self._target)
 
-    def _add_probe(self, name: str, matmul: Matmul, parts: Sequence[Quantized]) -> None:
+    def _add_probe(self, name: str, matmul: Matmul, parts: Sequence[QuantizedMatrix]) -> None:
         key = name, tuple((part.layout, part.outputs) for part in parts)
-        if name in _UNPROBED or key in self.probes:
+        if name in UNPROBED_BACKENDS or key in self.probes:
             return
         x = self._sample_tokens(parts[0].inputs)
         expected = reference.multiply(x.float(), parts)
-        self.probes[key] = Probe(name, lambda rows: matmul(x[rows]), expected, _PROBED_TOKENS)
+        self.probes[key] = Probe(name, lambda rows: matmul(x[rows]), expected, PROBED_TOKENS)
 
     def _add_experts_probe(self, name: str, matmul: ExpertMatmul, experts: ExpertWeights) -> None:
         key = name, experts.layout
-        if name in _UNPROBED or key in self.probes:
+        if name in UNPROBED_BACKENDS or key in self.probes:
             return
         x = self._sample_tokens(inputs_of(experts.projections[0][0]))
         # The slots go in turn to the first, the middle and the last expert.
@@ -210,7 +212,7 @@ class MatmulChooser:
         def multiply(rows: Tensor) -> Tensor:
             return matmul(x[rows], Routes(chosen[rows], weights[rows]))
 
-        batch_sizes = [per_expert * experts.count // _PROBED_TOP_K for per_expert in _PROBED_SLOTS]
+        batch_sizes = [per_expert * experts.count // _PROBED_TOP_K for per_expert in PROBED_SLOTS]
         self.probes[key] = Probe(name, multiply, expected.view(_SAMPLE_TOKENS, -1), (1, *batch_sizes))
 
     def _sample_tokens(self, inputs: int) -> Tensor:

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from batching.ops.cpu import runs, strips
-from batching.ops.cpu.matmul import CpuMatmul, CpuTable, PackedMatrix
-from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target, outputs_of, same_order
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.cpu.matmul import CpuEmbeddingTable, CpuMatmul, PackedMatrix
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, MatmulTarget, outputs_of, same_order
+from batching.ops.quantized import Matrix, QuantizedMatrix
 
 
 class CpuMatmulBackend:
     """A CpuMatmulBackend builds matmuls of quantized and of unquantized weights, each held at its stored size."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MatmulTarget) -> None:
         self._target = target
 
     def unsupported_reason(self, parts: Sequence[Matrix]) -> str | None:
@@ -28,12 +28,12 @@ class CpuMatmulBackend:
         projections = [[self._pack(part, outputs_of(part))] for part in parts]
         return CpuMatmul(projections, self._target.precise)
 
-    def build_table(self, matrix: Matrix) -> CpuTable | None:
+    def build_table(self, matrix: Matrix) -> CpuEmbeddingTable | None:
         """None unless single outputs can be read from its layout, which is so of floats and of ggml's blocks."""
-        is_in_runs = isinstance(matrix, Quantized) and not matrix.blocks
+        is_in_runs = isinstance(matrix, QuantizedMatrix) and not matrix.blocks
         if is_in_runs or _unsupported_reason(matrix):
             return None
-        return CpuTable(self._pack(matrix, outputs_of(matrix)), self._target.precise)
+        return CpuEmbeddingTable(self._pack(matrix, outputs_of(matrix)), self._target.precise)
 
     def unsupported_experts_reason(self, experts: ExpertWeights) -> str | None:
         return self.unsupported_reason(list(chain(*experts.projections)))
@@ -68,7 +68,7 @@ class CpuMatmulBackend:
 
 
 def _unsupported_reason(matrix: Matrix) -> str | None:
-    if isinstance(matrix, Quantized):
+    if isinstance(matrix, QuantizedMatrix):
         return None if matrix.blocks else runs.unsupported_reason(matrix)
     if matrix.dtype not in strips.FLOAT_TYPES or matrix.shape[1] % 8:
         return f"a matrix has {matrix.shape[1]} inputs in {matrix.dtype}"

@@ -8,8 +8,8 @@ import torch
 from exllamav2 import ext
 from torch import Tensor
 
-from batching.ops.matmul.base import Matmul, Target, not_gptq_reason, side_by_side
-from batching.ops.quantized import Quantized, pack
+from batching.ops.matmul.base import Matmul, MatmulTarget, concatenate_matmuls, not_gptq_reason
+from batching.ops.quantized import QuantizedMatrix, pack
 
 # Up to this many tokens it times its first 200 calls for each shape, which a graph could not capture.
 _SELF_TUNED_TOKENS = 4
@@ -21,7 +21,7 @@ _MAX_SCRATCH_WEIGHTS = 256 << 20
 class _QMatrix:
     """A _QMatrix is the matmul of one matrix. It owns exllamav2's handle, and the tensors that this points to."""
 
-    def __init__(self, part: Quantized, target: Target, scratch: Tensor) -> None:
+    def __init__(self, part: QuantizedMatrix, target: MatmulTarget, scratch: Tensor) -> None:
         if part.exl2:
             # No permutation: the input arrives in stored order.
             tensors = {name: tensor for name, tensor in part.exl2.items() if name != "q_invperm"}
@@ -45,12 +45,12 @@ class _QMatrix:
 class Exllamav2MatmulBackend:
     """An Exllamav2MatmulBackend hands matrices to exllamav2, and lets them share its scratch memory."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MatmulTarget) -> None:
         self._target = target
         self._scratch = torch.empty(0)
         self._tuned_shapes: set[tuple[int, int]] = set()
 
-    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[QuantizedMatrix]) -> str | None:
         if self._target.dtype != torch.float16:
             return "the activations are not float16"
         if reason := not_gptq_reason(parts, torch.float16):
@@ -65,10 +65,10 @@ class Exllamav2MatmulBackend:
                 return "a zero point is 0"
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Matmul:
-        return side_by_side([self._build_one(part) for part in parts])
+    def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
+        return concatenate_matmuls([self._build_one(part) for part in parts])
 
-    def _build_one(self, part: Quantized) -> _QMatrix:
+    def _build_one(self, part: QuantizedMatrix) -> _QMatrix:
         self._grow_scratch(part)
         matrix = _QMatrix(part, self._target, self._scratch)
         shape = part.inputs, part.outputs
@@ -80,7 +80,7 @@ class Exllamav2MatmulBackend:
                     matrix(x)
         return matrix
 
-    def _grow_scratch(self, part: Quantized) -> None:
+    def _grow_scratch(self, part: QuantizedMatrix) -> None:
         weights = math.ceil(part.inputs / 128) * 128 * part.outputs
         is_first = len(self._scratch) == 0
         if is_first or len(self._scratch) < weights <= _MAX_SCRATCH_WEIGHTS:

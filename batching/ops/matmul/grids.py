@@ -21,7 +21,7 @@ from torch import Tensor
 
 from batching.ops.ggml import block_size, grid_of
 from batching.ops.matmul.planes import STEP, UNIT
-from batching.ops.quantized import BLOCK_ROWS, Blocks
+from batching.ops.quantized import BLOCK_ROWS, GgmlBlocks
 
 _RECORD_WEIGHTS = 32
 
@@ -155,7 +155,7 @@ def lookup_table() -> Tensor:
     return torch.cat(list(_grid_words().values()))
 
 
-def kind_of(matrix: Blocks, dtype: torch.dtype) -> GridKind:
+def kind_of(matrix: GgmlBlocks, dtype: torch.dtype) -> GridKind:
     grid_name = matrix.type_name.replace("IQ1_M", "IQ1_S")
     first_word = 0
     for name, words in _grid_words().items():
@@ -165,12 +165,12 @@ def kind_of(matrix: Blocks, dtype: torch.dtype) -> GridKind:
     return replace(_TYPES[matrix.type_name].kind, first_word=first_word, bf16=dtype == torch.bfloat16)
 
 
-def unit_words(matrix: Blocks) -> int:
+def unit_words(matrix: GgmlBlocks) -> int:
     """The size of one unit."""
     return UNIT * matrix.data.shape[1] // 4
 
 
-def _block_scales(matrix: Blocks) -> Tensor:
+def _block_scales(matrix: GgmlBlocks) -> Tensor:
     """[outputs, blocks] float32."""
     _, block_bytes = block_size(matrix.type_name)
     blocks = matrix.data.unflatten(1, (-1, block_bytes))
@@ -181,7 +181,7 @@ def _block_scales(matrix: Blocks) -> Tensor:
     return scale_bytes.view(torch.float16).flatten(1).float()
 
 
-def global_scale(matrix: Blocks) -> float:
+def global_scale(matrix: GgmlBlocks) -> float:
     """A power of two that is taken out of the block scales, to leave the largest group's scale just within fp16."""
     _, exponent = math.frexp(float(_block_scales(matrix).abs().max()))
     return 2.0 ** (exponent - 10) * _TYPES[matrix.type_name].weight_factor
@@ -202,7 +202,7 @@ def _sign_table(sign_bits: int, device: torch.device) -> Tensor:
         return _join_bits(signs, 4).to(device)
 
 
-def _records(matrix: Blocks, kind: GridKind) -> Tensor:
+def _records(matrix: GgmlBlocks, kind: GridKind) -> Tensor:
     """[outputs * inputs / 32, words] int32."""
     _, block_bytes = block_size(matrix.type_name)
     fields = _TYPES[matrix.type_name].read(matrix.data.reshape(-1, block_bytes).int())
@@ -224,7 +224,7 @@ def _records(matrix: Blocks, kind: GridKind) -> Tensor:
     return words
 
 
-def repack(matrix: Blocks, global_scale: float) -> list[Tensor]:
+def repack(matrix: GgmlBlocks, global_scale: float) -> list[Tensor]:
     """The sections of each unit, in order. Each is [units, words]."""
     matrix = replace(matrix, data=F.pad(matrix.data, (0, 0, 0, -len(matrix.data) % UNIT)))
     grid_type = _TYPES[matrix.type_name]

@@ -10,8 +10,8 @@ from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from torch import Tensor
 
-from batching.ops.matmul.base import Matmul, Target, not_gptq_reason
-from batching.ops.quantized import Quantized, pack
+from batching.ops.matmul.base import Matmul, MatmulTarget, not_gptq_reason
+from batching.ops.quantized import QuantizedMatrix, pack
 
 # Left alone, humming compiles up to 70 kernels for a model. Each of these serves the batches down to the one before.
 TUNED_TOKENS = 8, 16, 32, 64, 128, 256, 2048
@@ -20,10 +20,10 @@ TUNED_TOKENS = 8, 16, 32, 64, 128, 256, 2048
 class HummingMatmulBackend:
     """A HummingMatmulBackend fuses GPTQ-like matrices into one layer of the humming library."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MatmulTarget) -> None:
         self._target = target
 
-    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[QuantizedMatrix]) -> str | None:
         if reason := not_gptq_reason(parts, self._target.dtype):
             return reason
         layouts_differ = any(part.layout != parts[0].layout for part in parts)
@@ -36,7 +36,7 @@ class HummingMatmulBackend:
             return f"{run.rows} inputs are no whole number of groups of {run.group_size}"
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Matmul:
+    def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
         dtype = self._target.dtype
         runs = [part.runs[0] for part in parts]
         first = runs[0]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, side_by_side
-from batching.ops.quantized import Matrix, Quantized
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, concatenate_matmuls
+from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.ops.reference.moe import Routes
 
-_BuildQuantized = Callable[[Sequence[Quantized]], Matmul]
+_BuildQuantized = Callable[[Sequence[QuantizedMatrix]], Matmul]
 _BuildDense = Callable[[Tensor], Matmul]
 
 
@@ -40,13 +40,13 @@ def looped_experts(experts: ExpertWeights, build_quantized: _BuildQuantized, bui
 def _one_expert(matrices: Sequence[Matrix], build_quantized: _BuildQuantized, build_dense: _BuildDense) -> Matmul:
     """One matmul for an expert's matrices, which takes its input in natural order."""
     dense = [matrix for matrix in matrices if isinstance(matrix, Tensor)]
-    quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+    quantized = [matrix for matrix in matrices if isinstance(matrix, QuantizedMatrix)]
     if not quantized:
         return build_dense(torch.cat(dense) if len(dense) > 1 else dense[0])
     if not dense and all(matrix.order is None for matrix in quantized):
         return build_quantized(quantized)
     if len(matrices) > 1:
-        return side_by_side([_one_expert([matrix], build_quantized, build_dense) for matrix in matrices])
+        return concatenate_matmuls([_one_expert([matrix], build_quantized, build_dense) for matrix in matrices])
     matmul = build_quantized(quantized)
     order = quantized[0].order
     return lambda x: matmul(x[:, order])

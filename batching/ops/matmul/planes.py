@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.quantized import FP8, Quantized, Run, unpack
+from batching.ops.quantized import FP8, QuantizedMatrix, Run, unpack
 
 STEP = 128
 UNIT = 16
@@ -97,7 +97,7 @@ def _byte_tables(codebook: tuple[float, ...], bf16: bool) -> _ByteTables:
     return _ByteTables(int.from_bytes(stored[::2], "little"), int.from_bytes(stored[1::2], "little"), offset)
 
 
-def unsupported_reason(part: Quantized) -> str | None:
+def unsupported_reason(part: QuantizedMatrix) -> str | None:
     if len(part.runs) > MAX_RUNS:
         return f"a matrix has {len(part.runs)} runs"
     for run in part.runs:
@@ -110,7 +110,7 @@ def unsupported_reason(part: Quantized) -> str | None:
     return None
 
 
-def global_scale(part: Quantized) -> float:
+def global_scale(part: QuantizedMatrix) -> float:
     """A power of two that is taken out of all scales, to leave them high in fp16's range and no weight beyond it."""
     bounds = []
     for run in part.runs:

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, MatmulTarget
 from batching.ops.matmul.looped import looped_experts
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import QuantizedMatrix
 
 
-def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
+def multiply(x: Tensor, parts: Sequence[QuantizedMatrix]) -> Tensor:
     results = []
     for part in parts:
         for columns in part.column_slices():
@@ -22,7 +22,7 @@ def multiply(x: Tensor, parts: Sequence[Quantized]) -> Tensor:
 def expert_matmul(experts: ExpertWeights) -> ExpertMatmul:
     """It reads the weights where they are, and copies none into the weight buffers."""
 
-    def build_quantized(parts: Sequence[Quantized]) -> Matmul:
+    def build_quantized(parts: Sequence[QuantizedMatrix]) -> Matmul:
         return partial(multiply, parts=parts)
 
     def build_dense(weight: Tensor) -> Matmul:
@@ -34,12 +34,12 @@ def expert_matmul(experts: ExpertWeights) -> ExpertMatmul:
 class ReferenceMatmulBackend:
     """A ReferenceMatmulBackend runs any quantized matrix on any device, slowly."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MatmulTarget) -> None:
         self._keep = target.keep
 
-    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[QuantizedMatrix]) -> str | None:
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Matmul:
+    def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
         kept = [part.copied(self._keep) for part in parts]
         return lambda x: multiply(x, kept)

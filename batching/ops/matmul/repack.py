@@ -23,7 +23,7 @@ from torch import Tensor
 from batching.ops.matmul import grids, planes
 from batching.ops.matmul.base import grid_blocks
 from batching.ops.matmul.planes import MAX_RUNS, STEP, UNIT
-from batching.ops.quantized import Blocks, Quantized, Run
+from batching.ops.quantized import GgmlBlocks, QuantizedMatrix, Run
 
 BLOCK = 128  # the outputs that share a row of the table
 TABLE_WIDTH = 4 + 5 * MAX_RUNS
@@ -45,12 +45,15 @@ def tag(kind: Kind) -> int:
     return zlib.crc32(repr(kind).encode()) >> 1
 
 
-def unsupported_reason(part: Quantized) -> str | None:
+def unsupported_reason(part: QuantizedMatrix) -> str | None:
     return None if grid_blocks(part) else planes.unsupported_reason(part)
 
 
 def repack(
-    projections: Sequence[Sequence[Quantized]], experts: int, dtype: torch.dtype, allocate: Callable[[int], Tensor]
+    projections: Sequence[Sequence[QuantizedMatrix]],
+    experts: int,
+    dtype: torch.dtype,
+    allocate: Callable[[int], Tensor],
 ) -> Repacked:
     """`projections` are as in ExpertWeights, and an ordinary matrix counts as one expert. `allocate` gives words."""
     all_pieces = [piece for pieces in projections for piece in pieces]
@@ -73,7 +76,7 @@ def repack(
 
 
 def _repack_piece(
-    piece: Quantized, width: int, dtype: torch.dtype, words: Tensor, first_word: int, first_output: int
+    piece: QuantizedMatrix, width: int, dtype: torch.dtype, words: Tensor, first_word: int, first_output: int
 ) -> NDArray[np.int64]:
     """Writes experts of `width` outputs each into `words` from `first_word` on, and returns their rows of the table."""
     blocks = grid_blocks(piece)
@@ -107,7 +110,7 @@ def _repack_piece(
     return np.stack(np.broadcast_arrays(*columns), axis=2)
 
 
-def _write_units(units: Tensor, run: Run | Blocks, global_scale: float) -> None:
+def _write_units(units: Tensor, run: Run | GgmlBlocks, global_scale: float) -> None:
     slice_units = max(1, SLICE_WEIGHTS // (UNIT * _inputs(run)))
     for first in range(0, len(units), slice_units):
         end = first + slice_units
@@ -119,37 +122,37 @@ def _write_units(units: Tensor, run: Run | Blocks, global_scale: float) -> None:
         torch.cat(sections, 1, out=units[first:end])
 
 
-def _concatenate(pieces: list[Quantized]) -> Quantized:
+def _concatenate(pieces: list[QuantizedMatrix]) -> QuantizedMatrix:
     """Along the outputs, so that a few large operations repack many experts."""
     if len(pieces) == 1:
         return pieces[0]
     all_blocks = [blocks for blocks in map(grid_blocks, pieces) if blocks]
     if all_blocks:
         data = torch.cat([blocks.data for blocks in all_blocks])
-        return Quantized(replace(all_blocks[0], data=data), None)
+        return QuantizedMatrix(replace(all_blocks[0], data=data), None)
     runs = []
     for alike in zip(*(piece.runs for piece in pieces), strict=True):
         tensors = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
         runs.append(replace(alike[0], **tensors))
-    return Quantized(tuple(runs), None)
+    return QuantizedMatrix(tuple(runs), None)
 
 
-def _runs(part: Quantized) -> Sequence[Run | Blocks]:
+def _runs(part: QuantizedMatrix) -> Sequence[Run | GgmlBlocks]:
     blocks = grid_blocks(part)
     return [blocks] if blocks else part.runs
 
 
-def _word_count(piece: Quantized) -> int:
+def _word_count(piece: QuantizedMatrix) -> int:
     return math.ceil(piece.outputs / UNIT) * sum(map(_unit_words, _runs(piece)))
 
 
-def _inputs(run: Run | Blocks) -> int:
+def _inputs(run: Run | GgmlBlocks) -> int:
     return run.rows if isinstance(run, Run) else run.inputs
 
 
-def _kind_of(run: Run | Blocks, dtype: torch.dtype) -> Kind:
+def _kind_of(run: Run | GgmlBlocks, dtype: torch.dtype) -> Kind:
     return planes.kind_of(run, dtype) if isinstance(run, Run) else grids.kind_of(run, dtype)
 
 
-def _unit_words(run: Run | Blocks) -> int:
+def _unit_words(run: Run | GgmlBlocks) -> int:
     return planes.unit_words(run) if isinstance(run, Run) else grids.unit_words(run)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 
 
-def attend(queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
+def attend(queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None) -> Tensor:
     """[tokens, heads, head_dim] to [tokens, heads * head_dim]. A sink is a head's score for attending to nothing."""
     out = torch.zeros_like(queries)
     head_dim = queries.shape[2]

@@ -12,13 +12,13 @@ from batching.ops.quantized import Run
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class HostTable:
-    """A HostTable is a table of embeddings that stays in the host's memory, from where a GPU reads single rows."""
+class HostEmbeddingTable:
+    """A HostEmbeddingTable is a table of embeddings that stays in the host's memory, from where a GPU reads single rows."""
 
     words: Tensor  # [rows, n] int32, pinned, so that the kernel can read it over the bus
 
 
-def look_up(table: HostTable, rows: Tensor) -> Tensor:
+def look_up(table: HostEmbeddingTable, rows: Tensor) -> Tensor:
     return table.words.index_select(0, rows.cpu()).to(rows.device)
 
 

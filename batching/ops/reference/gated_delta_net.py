@@ -22,8 +22,8 @@ _CHUNK_TOKENS = 64
 class DeltaCache(NamedTuple):
     """A DeltaCache holds one layer's recurrent state, with a slot for each sequence."""
 
-    recent: Tensor  # [slots, conv_width - 1, channels]: the last inputs of the convolution
-    matrices: Tensor  # [slots, value_heads, key_dim, value_dim] float32
+    conv_states: Tensor  # [slots, conv_width - 1, channels]: the last inputs of the convolution
+    recurrent_states: Tensor  # [slots, value_heads, key_dim, value_dim] float32
 
 
 class Decay(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 
 
-class Projected(NamedTuple):
+class QKV(NamedTuple):
     """These are views of [tokens, heads, head_dim] into one tensor.
 
     A layer that reads another's KV cache has only queries.
@@ -35,7 +35,7 @@ def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     return torch.stack((angles.cos(), angles.sin()), dim=1).mul_(scale)
 
 
-def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
+def rope_store(heads: QKV, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: AttentionMetadata) -> Tensor:
     """Stores the rotated keys and the values, and returns the rotated queries.
 
     `rotation` is [tokens, 2, pairs]: cosines, then sines. It rotates the first 2 * pairs numbers of each head.

@@ -17,7 +17,7 @@ IN_PROMPT, IN_REPLY = 1, 2
 HASH_MULTIPLIERS = 0x7FEB352D, 0x846CA68B - (1 << 32)  # Chris Wellons's lowbias32, as signed numbers
 
 
-class Controls(NamedTuple):
+class SamplingControls(NamedTuple):
     """These are one sequence's sampling parameters: a row of SamplerState.controls."""
 
     temperature: float  # 0 is greedy
@@ -49,7 +49,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState,
     for index, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
         if row < 0:
             continue
-        controls = Controls(*state.controls[row].tolist())
+        controls = SamplingControls(*state.controls[row].tolist())
         scores = logits[index].float()
         if controls.adjusted:
             scores = _apply_penalties(scores, state, row, controls.repetition)
@@ -76,7 +76,7 @@ def _apply_penalties(scores: Tensor, state: SamplerState, row: int, repetition: 
     return scores + state.offsets[row]
 
 
-def _draw(scores: Tensor, noise: Tensor, controls: Controls) -> int:
+def _draw(scores: Tensor, noise: Tensor, controls: SamplingControls) -> int:
     """`scores` peak at 0. Top-k comes first; the other filters measure probability among what it leaves."""
     if controls.top_k:
         kth_score = scores.topk(int(controls.top_k), sorted=False).values.min()

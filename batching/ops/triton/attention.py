@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.batch import PEAK_CODE, TILE_TOKENS, Batch, LayerCache
+from batching.ops.attention_metadata import PEAK_CODE, TILE_TOKENS, AttentionMetadata, LayerCache
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.ops.triton.tuning import tuned
@@ -352,7 +352,9 @@ class PagedAttention:
         self._processors = processors
         self._arrivals: Tensor | None = None
 
-    def __call__(self, queries: Tensor, cache: LayerCache, batch: Batch, scale: float, sinks: Tensor | None) -> Tensor:
+    def __call__(
+        self, queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None
+    ) -> Tensor:
         _, heads, head_dim = queries.shape
         kv_heads = batch.kv_heads
         out = torch.empty_like(queries)
@@ -378,9 +380,9 @@ class PagedAttention:
             partial_weights = partials.new_empty(len(partials))
             launch(
                 decode_kernel,
-                (kv_heads, split_slots + len(batch.decodes)),
+                (kv_heads, split_slots + len(batch.is_decode)),
                 *shared_args,
-                batch.decodes,
+                batch.is_decode,
                 partials,
                 partial_weights,
                 self._arrivals,
@@ -395,9 +397,9 @@ class PagedAttention:
             horizons = batch.positions if batch.horizons is None else batch.horizons  # one compiled kernel serves both
             launch(
                 prefill_kernel,
-                (heads, len(batch.tiles), TILE_TOKENS // shape.queries),
+                (heads, len(batch.prefill_tiles), TILE_TOKENS // shape.queries),
                 *shared_args,
-                batch.tiles,
+                batch.prefill_tiles,
                 horizons,
                 **sizes,
                 KEYS=shape.keys,
@@ -410,6 +412,6 @@ class PagedAttention:
         head_bytes = max(256, triton.next_power_of_2(head_dim) * queries.element_size())
         key = heads, kv_heads, head_dim, queries.dtype, cache.keys.dtype, sinks is not None
         tuned(queries.device, ("decode", *key), _DECODE_SHAPES[head_bytes], decode)
-        if len(batch.tiles):
+        if len(batch.prefill_tiles):
             tuned(queries.device, ("prefill", *key), _PREFILL_SHAPES[head_bytes], prefill)
         return out.flatten(1)

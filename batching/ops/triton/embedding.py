@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batching.ops.quantized import BLOCK_ROWS, codebook_tensor
-from batching.ops.reference.embedding import HostTable, RowLayout
+from batching.ops.reference.embedding import HostEmbeddingTable, RowLayout
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 
@@ -22,7 +22,7 @@ def look_up_kernel(table: tl.tensor, rows: tl.tensor, out: tl.tensor, WIDTH: tl.
     tl.store(out + token * WIDTH + columns, words, columns < WIDTH)
 
 
-def look_up(table: HostTable, rows: Tensor) -> Tensor:
+def look_up(table: HostEmbeddingTable, rows: Tensor) -> Tensor:
     width = table.words.shape[1]
     out = rows.new_empty(len(rows), width, dtype=torch.int32)
     launch(look_up_kernel, (len(rows), triton.cdiv(width, _BLOCK)), table.words, rows, out, WIDTH=width, BLOCK=_BLOCK)

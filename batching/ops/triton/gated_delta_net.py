@@ -7,7 +7,7 @@ from torch import Tensor
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
-from batching.types.step import MOST_STEPWISE_TOKENS
+from batching.types.step import MAX_VERIFICATION_TOKENS
 
 _CHANNELS = 128
 _CONV_TOKENS = 16
@@ -234,7 +234,7 @@ def delta_rule(qkv: Tensor, gates: Tensor, decay: Decay, states: Tensor, spans: 
     grid = len(spans), heads, triton.cdiv(value_dim, _COLUMNS)
     args = qkv, gates, *decay, states, spans, out
     shape = key_heads, key_dim, heads, value_dim
-    most_tokens = 1 if has_prefill else MOST_STEPWISE_TOKENS
+    most_tokens = 1 if has_prefill else MAX_VERIFICATION_TOKENS
     launch(delta_step_kernel, grid, *args, most_tokens, SHAPE=shape, COLUMNS=_COLUMNS)
     if has_prefill:
         levels = _CHUNK_TOKENS.bit_length() - 1

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Target
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, MatmulTarget
 from batching.ops.reference.moe import Routes
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
@@ -36,26 +36,26 @@ class Tile(NamedTuple):
 
 
 # Each default, and the shapes that are timed against it. One that differs only in its programs needs no compiling.
-_TILES = {
+TILES = {
     Tile(8, 64, 4): (Tile(8, 64, 4, 6), Tile(8, 128, 3)),
     Tile(16, 64, 3): (Tile(16, 64, 3, 6), Tile(16, 128, 3, 2)),
     Tile(32, 128, 3): (Tile(32, 128, 3, 2), Tile(32, 64, 3)),
     Tile(64, 128, 3): (Tile(64, 128, 3, 1),),
 }
 _PERMUTE_BLOCK = tl.constexpr(1024)
-MOST_PROGRAMS = max(tile.programs for default, others in _TILES.items() for tile in (default, *others))
+MOST_PROGRAMS = max(tile.programs for default, others in TILES.items() for tile in (default, *others))
 
 
 def tile_for(tokens: int) -> Tile:
     """The default for a batch of that size."""
-    for tile in _TILES:
+    for tile in TILES:
         if tokens <= tile.tokens:
             return tile
-    return max(_TILES)
+    return max(TILES)
 
 
 def candidates(default: Tile) -> tuple[Tile, ...]:
-    return default, *_TILES[default]
+    return default, *TILES[default]
 
 
 @jit
@@ -190,7 +190,9 @@ def matmul_16_kernel(
     tl.store(out + slots[None, :] * SHAPE[0] + outputs[:, None], total, (outputs < SHAPE[0])[:, None] & (slots >= 0))
 
 
-def matmul_16(projections: list[list[Tensor]], experts: ExpertWeights, target: Target, tiler: Tiler) -> ExpertMatmul:
+def matmul_16(
+    projections: list[list[Tensor]], experts: ExpertWeights, target: MatmulTarget, tiler: Tiler
+) -> ExpertMatmul:
     """The grouped matmul of unquantized experts."""
     # The closure must not keep `experts` alive, which holds the checkpoint's matrices.
     expert_count = experts.count

@@ -41,7 +41,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
 
 
 @contextmanager
-def diverted(handler: Callable[[Launch], object]) -> Iterator[None]:
+def intercept_launches(handler: Callable[[Launch], object]) -> Iterator[None]:
     """Hands this thread's launches to `handler` instead of running them."""
     token = _handler.set(handler)
     try:

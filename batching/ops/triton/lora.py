@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.reference.lora import Choice, Factors, size_unit
+from batching.ops.reference.lora import LoRAMapping, LoRAWeights, size_unit
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 
@@ -17,9 +17,9 @@ _TOKENS = 16
 _INPUTS = 256
 _OUTPUTS = 128
 
-_MOST_SPLITS = 8  # of the inputs, or a decode step would keep only a few multiprocessors busy
+MOST_INPUT_SPLITS = 8  # of the inputs, or a decode step would keep only a few multiprocessors busy
 _SLOTS_AT_ONCE = 4
-_PROGRAMS = 256  # beyond about this many, each takes several tiles of outputs
+PROGRAMS = 256  # beyond about this many, each takes several tiles of outputs
 
 
 @jit
@@ -108,14 +108,14 @@ def expand_kernel(
         tl.debug_barrier()  # the next slots add to what other threads have stored
 
 
-def adapt(x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) -> None:
+def adapt(x: Tensor, out: Tensor, lora: LoRAWeights, mapping: LoRAMapping, *widths: int) -> None:
     tokens, inputs = x.shape
     projections = len(widths)
     listed = len(mapping.slots)
     ranks = lora.up.shape[1]
     token_tiles = triton.cdiv(tokens, _TOKENS)
     unit = size_unit(inputs, *widths)
-    splits = min(_MOST_SPLITS, triton.cdiv(inputs, _INPUTS))
+    splits = min(MOST_INPUT_SPLITS, triton.cdiv(inputs, _INPUTS))
     hidden = x.new_empty(tokens, projections, splits, listed, ranks, dtype=torch.float32)
     launch(
         shrink_kernel,
@@ -134,7 +134,7 @@ def adapt(x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) 
     )
 
     output_tiles = triton.cdiv(max(widths), _OUTPUTS)
-    output_programs = min(output_tiles, max(4, _PROGRAMS // token_tiles // projections))
+    output_programs = min(output_tiles, max(4, PROGRAMS // token_tiles // projections))
     three_widths = (*widths, 0, 0)[:3]
     width_units = [width // unit for width in three_widths]
     launch(
@@ -153,5 +153,5 @@ def adapt(x: Tensor, out: Tensor, lora: Factors, mapping: Choice, *widths: int) 
         RANKS=ranks,
         SLOTS=_SLOTS_AT_ONCE,
         OUTPUTS=_OUTPUTS,
-        MOST_SPLITS=_MOST_SPLITS,
+        MOST_SPLITS=MOST_INPUT_SPLITS,
     )

@@ -16,8 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from batching.ops.matmul import grids, planes, repack
-from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, Target, grid_blocks, same_order
-from batching.ops.quantized import Quantized
+from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, MatmulTarget, grid_blocks, same_order
+from batching.ops.quantized import QuantizedMatrix
 from batching.ops.reference.moe import Routes
 from batching.ops.triton import dequantize_grids, dequantize_planes
 from batching.ops.triton.grouped_matmul import (
@@ -222,7 +222,7 @@ def _compile_cost(kinds: frozenset[repack.Kind]) -> float:
 class TritonMatmulBackend:
     """A TritonMatmulBackend runs every quantized format on a GPU, and groups the experts of MoE layers."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MatmulTarget) -> None:
         self._target = target
         # One counter for each tile of a launch that is split, which has at least two programs for each.
         self._arrivals = target.keep(torch.zeros(MOST_PROGRAMS * target.processors // 2, dtype=torch.int32))
@@ -231,7 +231,7 @@ class TritonMatmulBackend:
         self._linear_variants = _KernelVariants()
         self._expert_variants = _KernelVariants()
 
-    def unsupported_reason(self, parts: Sequence[Quantized]) -> str | None:
+    def unsupported_reason(self, parts: Sequence[QuantizedMatrix]) -> str | None:
         needs_sm_80 = self._target.dtype == torch.bfloat16 or any(map(grid_blocks, parts))
         if needs_sm_80 and self._target.capability < (8, 0):
             return "bfloat16 or a grid type needs a GPU of compute capability 8.0"
@@ -240,12 +240,12 @@ class TritonMatmulBackend:
                 return reason
         return None
 
-    def build(self, parts: Sequence[Quantized]) -> Matmul:
+    def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
         return self._build_quantized([[part] for part in parts], expert_count=1, bias=None, orders=None)
 
     def unsupported_experts_reason(self, experts: ExpertWeights) -> str | None:
         for pieces, width in zip(experts.projections, experts.widths, strict=True):
-            quantized = [piece for piece in pieces if isinstance(piece, Quantized)]
+            quantized = [piece for piece in pieces if isinstance(piece, QuantizedMatrix)]
             if quantized and len(quantized) < len(pieces):
                 return "only some experts are quantized"
             if quantized and width % planes.UNIT:
@@ -258,7 +258,9 @@ class TritonMatmulBackend:
         dense = [[piece for piece in pieces if isinstance(piece, Tensor)] for pieces in experts.projections]
         if all(dense):
             return matmul_16(dense, experts, self._target, self._tiler)
-        quantized = [[piece for piece in pieces if isinstance(piece, Quantized)] for pieces in experts.projections]
+        quantized = [
+            [piece for piece in pieces if isinstance(piece, QuantizedMatrix)] for pieces in experts.projections
+        ]
         orders, *other_orders = experts.input_orders()
         if not all(quantized) or not all(same_order(orders, other) for other in other_orders):
             return self._build_unfused(experts)
@@ -277,7 +279,11 @@ class TritonMatmulBackend:
         return lambda x, routes: torch.cat([matmul(x, routes) for matmul in matmuls], dim=1)
 
     def _build_quantized(
-        self, projections: Sequence[Sequence[Quantized]], expert_count: int, bias: Tensor | None, orders: Tensor | None
+        self,
+        projections: Sequence[Sequence[QuantizedMatrix]],
+        expert_count: int,
+        bias: Tensor | None,
+        orders: Tensor | None,
     ) -> Callable[..., Tensor]:
         target = self._target
         words, table, kinds = repack.repack(projections, expert_count, target.dtype, partial(target.zeros, torch.int32))

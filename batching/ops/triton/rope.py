@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.batch import PEAK_CODE, Batch, LayerCache
-from batching.ops.reference.rope import HeadNorms, Projected
+from batching.ops.attention_metadata import PEAK_CODE, AttentionMetadata, LayerCache
+from batching.ops.reference.rope import QKV, HeadNorms
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.types.step import PAGE_TOKENS
@@ -132,7 +132,7 @@ def rope_store_kernel(
         _rotate_and_store(values + at, value_cache, value_peaks, slot, rotation, value_norm, eps, 1, DIM, DIM, 0)
 
 
-def rope_store(heads: Projected, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: Batch) -> Tensor:
+def rope_store(heads: QKV, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: AttentionMetadata) -> Tensor:
     tokens, query_heads, head_dim = heads.queries.shape
     out = heads.queries.new_empty(tokens, query_heads, head_dim)
     group = query_heads // batch.kv_heads

@@ -15,7 +15,7 @@ from batching.ops.triton.launch import launch
 from batching.types.step import NO_TOKEN
 
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, sampling.HASH_MULTIPLIERS)
-_CONTROLS = tl.constexpr(len(sampling.Controls._fields))
+_CONTROLS = tl.constexpr(len(sampling.SamplingControls._fields))
 _IN_REPLY = tl.constexpr(sampling.IN_REPLY)
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _LOWEST = tl.constexpr(-1e30)

@@ -94,7 +94,7 @@ class Tuner:
         self._require_agreement = require_agreement
         self._stored = self._read()
         self._unsaved: dict[str, str] = {}
-        self.has_open_offers = False  # whether `listing` has met a key that needs timing
+        self.needs_timing = False  # whether `listing` has met a key that needs timing
 
     def listing(self) -> AbstractContextManager[None]:
         """For a dry run: where no choice is stored, every candidate makes its launches, so that all get compiled."""
@@ -117,7 +117,7 @@ class Tuner:
     def _launch_all(self, problem: _Problem, run: Callable[[Any], Tensor]) -> Any:
         if self._restore_choice(problem):
             return self._choices[problem]
-        self.has_open_offers = True
+        self.needs_timing = True
         default, *others = problem.candidates
         for candidate in others:
             run(candidate)

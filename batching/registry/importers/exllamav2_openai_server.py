@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from batching.errors import ModelError
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.registry.importers.scan import Found
 from batching.registry.json_file import JsonFile
 from batching.registry.paths import expand, resolve
@@ -37,7 +37,7 @@ def _entry(file: JsonFile, name: str, folder: Path) -> Entry:
         if lora and isinstance(lora, str):
             fields["settings"]["lora"] = str(_path(folder, lora))
     if isinstance(fields.get("ollama"), dict):  # it has the licence and Ollama's config too
-        fields["ollama"], _ = _split_known(fields["ollama"], Imported)
+        fields["ollama"], _ = _split_known(fields["ollama"], OllamaValues)
     if isinstance(fields.get("model_dir"), str):
         fields["model_dir"] = _path(folder, fields["model_dir"])
     try:

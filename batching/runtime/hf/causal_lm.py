@@ -72,7 +72,7 @@ class TransformersModel:
         self._dtype = choose_dtype(model, device, prefers_float16=self._config.dtype == torch.float16)
         self.weight_bytes = transformers_bytes(source, self._dtype.itemsize)
         self.costs = self._costs(self._dtype)
-        self.sleep_obstacle = "it runs through transformers" if device.tuned else None
+        self.sleep_obstacle = "it runs through transformers" if device.is_gpu else None
         self._network: Any = None
 
     def load(self, context: LoadContext) -> None:
@@ -110,8 +110,8 @@ class TransformersModel:
         head_dim = getattr(text, "head_dim", 0) or hidden // heads
         return MemoryCosts(
             cached_token=2 * getattr(text, "num_hidden_layers", 32) * kv_heads * head_dim * dtype.itemsize,
-            step_token=(48 * hidden + model.vocabulary) * dtype.itemsize,
-            row=row_bytes(model.context_tokens, model.vocabulary, dtype.itemsize),
+            step_token=(48 * hidden + model.vocab_size) * dtype.itemsize,
+            row=row_bytes(model.context_tokens, model.vocab_size, dtype.itemsize),
             reuses_prefixes=False,
         )
 
@@ -137,10 +137,10 @@ class TransformersRunner:
 
     def __init__(self, network: Any, model: ModelInfo, capacity: Capacity, device: Device) -> None:
         self.capacity = replace(capacity, speculates=False)
-        self.asynchronous = device.tuned
+        self.asynchronous = device.is_gpu
         self.kernels = REFERENCE_KERNELS
         self.graphs = GraphCache(device, enabled=False)
-        self.sampler = Sampler(model.vocabulary, network.dtype, self.capacity, self.kernels, device, self.graphs)
+        self.sampler = Sampler(model.vocab_size, network.dtype, self.capacity, self.kernels, device, self.graphs)
         self.logits = self.sampler.logits
         self._network = network
         self._device = device
@@ -161,15 +161,15 @@ class TransformersRunner:
             if logits is None:
                 continue
             self.logits[index] = logits[-1]
-            if work.scored:
-                self._prompt_logits.append(logits[-work.tokens :][: len(work.scored)])
+            if work.prompt_logprob_tokens:
+                self._prompt_logits.append(logits[-work.tokens :][: len(work.prompt_logprob_tokens)])
 
     def sample(self, plan: StepPlan) -> None:
         prompt_outputs = None
-        if plan.reads_states:
+        if plan.needs_hidden_states:
             logits = torch.cat(self._prompt_logits)
             self._prompt_logits = []
-            scored = [replace(work, tokens=len(work.scored)) for work in plan.work]
+            scored = [replace(work, tokens=len(work.prompt_logprob_tokens)) for work in plan.work]
             prompt_outputs = PromptOutputs(scored, logits, torch.nn.Identity(), self._device)
         self.sampler.sample(plan, len(plan.work), prompt_outputs, forward_failures={})
 
@@ -192,13 +192,13 @@ class TransformersRunner:
         end = work.start + work.tokens
         continues_prefill = cache.tokens > 0 and end - cache.tokens > 1
         if continues_prefill and not cache.allows_chunked_prefill:
-            if not (work.samples or work.scored):
+            if not (work.samples or work.prompt_logprob_tokens):
                 return None
             cache = self._caches[work.row] = _SequenceCache()  # so the whole prompt runs with its last chunk
         tokens = self.sampler.rows.state.tokens[work.row, cache.tokens : end].long()
         options = {}
         if self._trims_logits:
-            options["logits_to_keep"] = work.tokens if work.scored else 1
+            options["logits_to_keep"] = work.tokens if work.prompt_logprob_tokens else 1
         output = self._network(input_ids=tokens[None], use_cache=True, **cache.arguments, **options)
         cache.arguments = {name: value for name, value in output.items() if name in _CACHE_NAMES}
         cache.tokens = end if cache.arguments else 0

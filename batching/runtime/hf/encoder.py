@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from batching.checkpoint.encoder import encoder_size
 from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
-from batching.registry.encoder import encoder_size
 from batching.runtime.device import Device
 from batching.runtime.hf.pretrained import copy_out_of_files, load_pretrained
 from batching.runtime.prompt_outputs import PromptOutputs
@@ -41,7 +41,7 @@ class EncoderModel:
         self._model = model
         self._source = source
         self._device = device
-        size = encoder_size(model, source, device.tuned)
+        size = encoder_size(model, source, device.is_gpu)
         self.weight_bytes = size.weight_bytes
         self.costs = size.costs
         self._dtype = size.dtype
@@ -113,7 +113,7 @@ class EncoderRunner:
     def __init__(self, network: Any, capacity: Capacity, device: Device) -> None:
         # The scheduler keeps a place for the token that ends a request, which here takes no position.
         self.capacity = replace(capacity, context_tokens=capacity.context_tokens + 1)
-        self.asynchronous = device.tuned
+        self.asynchronous = device.is_gpu
         self._network = network
         self._device = device
         self._prompts: dict[int, tuple[int, ...]] = {}  # by row; a prompt may be admitted a step before it runs
@@ -126,7 +126,7 @@ class EncoderRunner:
         raise IndexError(kind)
 
     def forward(self, plan: StepPlan) -> None:
-        start = self._device.mark()
+        start = self._device.record_event()
         self._prompts |= {admission.row: admission.tokens for admission in plan.admissions}
         prompts = [self._prompts[work.row] for work in plan.work]
         states: dict[int, Tensor] = {}
@@ -134,7 +134,7 @@ class EncoderRunner:
             states.update(zip(batch, self._encode([prompts[index] for index in batch]), strict=True))
         packed = torch.cat([states[index][: len(prompt)] for index, prompt in enumerate(prompts)])
         outputs = PromptOutputs(plan.work, packed, torch.nn.Identity(), self._device)
-        self._in_flight.append(_InFlightStep(len(prompts), outputs, start, self._device.mark()))
+        self._in_flight.append(_InFlightStep(len(prompts), outputs, start, self._device.record_event()))
 
     def sample(self, plan: StepPlan) -> None:
         """Token 0 ends every request."""

@@ -21,10 +21,10 @@ class ConstraintState:
     def __init__(self, request: Request, constraint: Constraint) -> None:
         self._min_tokens = constraint.min_tokens
         self._stop_tokens = request.end_tokens
-        self._reasoning = constraint.thinking or ReasoningMarkers((), ())
+        self._reasoning = constraint.reasoning or ReasoningMarkers((), ())
         self._grammar = cast(Grammar | None, constraint.grammar)
 
-        self._all = (1 << request.model.vocabulary) - 1
+        self._all = (1 << request.model.vocab_size) - 1
         self._samplable = self._all & ~_bitmask(request.model.suppressed_tokens)  # the sampler drops the others
         self._eos = _bitmask(request.end_tokens or request.model.end_tokens)  # ignore_eos pads a finished grammar
         self._always_banned = _bitmask(banned[0] for banned in constraint.banned if len(banned) == 1)
@@ -42,7 +42,7 @@ class ConstraintState:
         # What is left of a prefix that may come ahead of the grammar: reasoning's opening, or the blank line after it.
         self._optional_prefix = self._reasoning.opening
         self._may_open_reasoning = bool(self._optional_prefix)
-        prompt_opened_reasoning = constraint.thinking and not self._optional_prefix
+        prompt_opened_reasoning = constraint.reasoning and not self._optional_prefix
         self._reasoning_start = 0 if prompt_opened_reasoning else None  # in the reply, while it is reasoning
 
     @property
@@ -110,7 +110,7 @@ class ConstraintState:
             mask = int.from_bytes(self._matcher.compute_bitmask(), "little")
             if self._matcher.is_error():
                 raise InvalidRequest(f"The reply's format cannot be enforced: {self._matcher.get_error()[:500]}")
-            grammar_eos = self._grammar.vocabulary.size  # one past the real tokens; it stands for any of the request's
+            grammar_eos = self._grammar.tokenizer.size  # one past the real tokens; it stands for any of the request's
             if mask >> grammar_eos:
                 mask = (mask ^ 1 << grammar_eos) | self._eos
             allowed |= mask
@@ -130,7 +130,7 @@ class ConstraintState:
     def _advance_reasoning(self, start: int) -> None:
         if _is_marker(self._reasoning_tail(start), self._reasoning.closing):
             self._reasoning_start = None
-            self._optional_prefix = tuple(self._grammar.vocabulary.tokens.tokenize_str("\n\n")) if self._grammar else ()
+            self._optional_prefix = tuple(self._grammar.tokenizer.backend.tokenize_str("\n\n")) if self._grammar else ()
 
     def _advance_optional_prefix(self, token: int) -> None:
         # Until the prefix is complete or left, its tokens may as well be the grammar's first.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batching.errors import BatchingError
-from batching.layers.forward import ForwardBatch
+from batching.layers.forward_batch import ForwardBatch
 from batching.ops.kernels import Kernels
 from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import Device
@@ -18,7 +18,7 @@ from batching.runtime.prompt_outputs import PromptOutputs
 from batching.runtime.sampling.draft_verification import verify_draft_tokens
 from batching.runtime.sampling.logits_processors import LogitsProcessors, ProcessedStep
 from batching.runtime.sampling.logprobs import SampledLogprobs
-from batching.runtime.sampling.rows import Rows
+from batching.runtime.sampling.sequence_states import SequenceStates
 from batching.types.memory import Capacity
 from batching.types.step import NO_TOKEN, StepPlan, StepResult
 
@@ -55,7 +55,7 @@ class Sampler:
         self._kernels = kernels
         self._device = device
         self._graphs = graphs
-        self.rows = Rows(capacity, vocabulary, device)
+        self.rows = SequenceStates(capacity, vocabulary, device)
         with device.torch:
             # The inputs stay in one place, so that all batches with equally many rows share the sampler's graph.
             self.logits = torch.empty(capacity.logit_rows, vocabulary, dtype=dtype)
@@ -68,7 +68,7 @@ class Sampler:
 
     def begin_step(self, plan: StepPlan) -> None:
         """Start the step's clock, and copy the newly admitted sequences to the device."""
-        self._step_start = self._device.mark()
+        self._step_start = self._device.record_event()
         for admission in plan.admissions:
             self.rows.admit(admission)
 
@@ -92,7 +92,7 @@ class Sampler:
         processed.restore_logits(self.logits)
         logprobs = SampledLogprobs(plan.work, self.logits, self._sampled, self._device)
         tokens = self._device.fetch(self._sampled[:logit_rows])
-        end = self._device.mark()
+        end = self._device.record_event()
         self._in_flight.append(
             _InFlightStep(plan, tokens, logprobs, prompt_outputs, processed, forward_failures, self._step_start, end)
         )
@@ -107,7 +107,7 @@ class Sampler:
         sampled = step.tokens.tolist()
         step.processed.advance_constraints(sampled)
 
-        if step.plan.stepwise:
+        if step.plan.verifies_drafts:
             tokens = verify_draft_tokens(step.plan.work, sampled)
         else:
             tokens = [(token,) if work.samples else () for work, token in zip(step.plan.work, sampled, strict=False)]

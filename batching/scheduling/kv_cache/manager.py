@@ -34,13 +34,13 @@ class KVCacheManager:
     """A KVCacheManager finds a sequence's cached prefix, and allocates and frees its pages and recurrent state."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.tables = [PageManager(capacity.pages, NO_WINDOW)]
+        self.page_managers = [PageManager(capacity.pages, NO_WINDOW)]
         window_count = 0
         if capacity.window:
-            self.tables.append(PageManager(capacity.window_pages, capacity.window))
+            self.page_managers.append(PageManager(capacity.window_pages, capacity.window))
             window_count = capacity.window_pages * PAGE_TOKENS // capacity.window
         self.states = RecurrentStateManager(capacity.states) if capacity.states else None
-        self.kinds: list[PageManager | RecurrentStateManager] = list(self.tables)
+        self.kinds: list[PageManager | RecurrentStateManager] = list(self.page_managers)
         if self.states:
             self.kinds.append(self.states)
         self._enable_prefix_caching = capacity.reuses_prefixes
@@ -50,7 +50,7 @@ class KVCacheManager:
     @property
     def free_tokens(self) -> int:
         """The room in full attention's free pages."""
-        return len(self.tables[_FULL_ATTENTION].pool.free) * PAGE_TOKENS
+        return len(self.page_managers[_FULL_ATTENTION].pool.free_slots) * PAGE_TOKENS
 
     def can_admit(self, sequence: SequenceState) -> bool:
         hit = self._find_prefix_cache_hit(sequence, self._is_cached)
@@ -72,7 +72,7 @@ class KVCacheManager:
         sequence.row = row
         sequence.checkpoint_positions = self._choose_checkpoint_positions(sequence, hit, system_prompt_end)
         sequence.computed_tokens = sequence.planned_tokens = cached_tokens
-        page_tables = tuple(manager.admit(sequence, hit.position) for manager in self.tables)
+        page_tables = tuple(manager.admit(sequence, hit.position) for manager in self.page_managers)
         state, snapshot = self.states.admit(sequence, hit.position) if self.states else (0, None)
         return Admission(row, sequence.request, tuple(sequence.tokens), cached_tokens, page_tables, state, snapshot)
 
@@ -94,10 +94,10 @@ class KVCacheManager:
 
     def could_hold(self, sequence: SequenceState) -> bool:
         """Whether all its tokens would have room now, were none of them shared."""
-        if not self.tables[_FULL_ATTENTION].held:
+        if not self.page_managers[_FULL_ATTENTION].held:
             return True
         position = len(sequence.tokens) // PAGE_TOKENS
-        return all(len(kind.needed_at(position)) <= len(kind.pool.free) for kind in self.kinds)
+        return all(len(kind.needed_at(position)) <= len(kind.pool.free_slots) for kind in self.kinds)
 
     def room_tokens(self, sequence: SequenceState) -> int:
         """The most tokens that it can compute in the next step."""
@@ -125,7 +125,7 @@ class KVCacheManager:
         snapshot = self.states.allocate_snapshot(sequence) if self.states else None
         sequence.planned_tokens += len(draft)
         new_pages = []
-        for table_index, manager in enumerate(self.tables):
+        for table_index, manager in enumerate(self.page_managers):
             for index, page in manager.allocate(sequence):
                 new_pages.append((table_index, index, page))
         scored = request.prompt[start + 1 : start + tokens + 1] if sequence.lacks_prompt_logprobs else ()
@@ -137,8 +137,8 @@ class KVCacheManager:
             top_logprobs=request.top_logprobs if samples else None,
             new_pages=tuple(new_pages),
             snapshot=snapshot,
-            scored=scored,
-            scored_alternatives=request.prompt_logprobs or 0,
+            prompt_logprob_tokens=scored,
+            prompt_top_logprobs=request.prompt_logprobs or 0,
             pooling=request.pooling if samples else None,
             draft=draft,
         )
@@ -171,7 +171,7 @@ class KVCacheManager:
         cacheable_before = sequence.cacheable_pages
         sequence.computed_tokens += tokens
         if sequence.cacheable_pages > cacheable_before:
-            for manager in self.tables:
+            for manager in self.page_managers:
                 manager.cache_full_pages(sequence, cacheable_before)
                 manager.free_behind_window(sequence)
 

@@ -34,7 +34,7 @@ class KVOffloader:
         self._store = store
         self._device = device
 
-    async def save_some(self) -> bool:
+    async def offload_next_batch(self) -> bool:
         """Offloads one batch of the slots that sequences have released. Returns False if there is none."""
         for kind, slot_bytes in enumerate(self._runner.slot_bytes):
             pending = self._cache.kinds[kind].pool.pending_offload
@@ -100,7 +100,7 @@ class KVOffloader:
             for page_hash, contents in stored.items()
             if contents and page_hash not in pool.slot_by_hash
         }
-        if sequence.status is SequenceStatus.FINISHED or len(wanted) > len(pool.free):
+        if sequence.status is SequenceStatus.FINISHED or len(wanted) > len(pool.free_slots):
             return False
         if slots := pool.allocate_cached(list(wanted)):
             await self._device.run(partial(self._runner.restore, kind, slots, list(wanted.values())))

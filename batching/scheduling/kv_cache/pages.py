@@ -42,10 +42,10 @@ class PageManager:
     def can_admit(self, sequence: SequenceState, position: int) -> bool:
         cached_pages = self._cached_pages(sequence, position)
         new_pages = self._count_new_pages(sequence, position, len(cached_pages))
-        free_cached_pages = sum(page in self.pool.free for page in cached_pages)
+        free_cached_pages = sum(page in self.pool.free_slots for page in cached_pages)
         # Each other sequence is left a page to grow into, or the new one would soon be preempted.
         watermark = len(self.held)
-        return new_pages + free_cached_pages + watermark <= len(self.pool.free)
+        return new_pages + free_cached_pages + watermark <= len(self.pool.free_slots)
 
     def admit(self, sequence: SequenceState, position: int) -> tuple[int, ...]:
         """Returns its page table for the device, whose entries behind the window are never read."""
@@ -58,7 +58,7 @@ class PageManager:
 
     def room_tokens(self, sequence: SequenceState) -> int:
         """The most tokens that it can get pages for in the next step."""
-        free_pages = len(self.pool.free)
+        free_pages = len(self.pool.free_slots)
         min_pages = _pages_for(sequence.min_chunk_tokens)
         # It leaves each other sequence a page, unless it cannot go on then.
         watermark = len(self.held) - 1

@@ -12,21 +12,21 @@ class PrefixCachingPool:
     """
 
     def __init__(self, size: int) -> None:
-        self.users = [0] * size  # the reference count of each slot
+        self.ref_counts = [0] * size  # the reference count of each slot
         # In the order of eviction: uncached slots, then the least recently used.
-        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
+        self.free_slots: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
         self.slot_by_hash: dict[bytes, int] = {}
         self._hash_by_slot: dict[int, bytes] = {}
         self.pending_offload: OrderedDict[int, bytes] = OrderedDict()  # released cached slots, with their hashes
 
     def count_uncached_free(self, limit: int) -> int:
         """How many slots, up to `limit`, can be allocated without an eviction."""
-        return sum(slot not in self._hash_by_slot for slot in islice(self.free, limit))
+        return sum(slot not in self._hash_by_slot for slot in islice(self.free_slots, limit))
 
     def allocate(self) -> int:
-        slot, _ = self.free.popitem(last=False)
+        slot, _ = self.free_slots.popitem(last=False)
         self.evict(slot)
-        self.users[slot] = 1
+        self.ref_counts[slot] = 1
         return slot
 
     def allocate_cached(self, hashes: Sequence[bytes]) -> list[int]:
@@ -40,23 +40,23 @@ class PrefixCachingPool:
     def acquire(self, slots: Iterable[int]) -> None:
         """Takes a reference to each slot of a prefix cache hit."""
         for slot in slots:
-            self.free.pop(slot, None)
-            self.users[slot] += 1
+            self.free_slots.pop(slot, None)
+            self.ref_counts[slot] += 1
 
     def release(self, slots: Sequence[int]) -> None:
         # Last first: a prefix is of use without its tail, but not the other way round.
         for slot in reversed(slots):
-            self.users[slot] -= 1
-            if not self.users[slot]:
-                self.free[slot] = None
-                self.free.move_to_end(slot, last=slot in self._hash_by_slot)
+            self.ref_counts[slot] -= 1
+            if not self.ref_counts[slot]:
+                self.free_slots[slot] = None
+                self.free_slots.move_to_end(slot, last=slot in self._hash_by_slot)
             self._queue_for_offload(slot)
 
     def cache(self, slot: int, page_hash: bytes) -> None:
         """Enters a slot into the prefix cache, unless another that is in use has the same contents."""
         duplicate = self.slot_by_hash.get(page_hash)
         if duplicate is not None:
-            if duplicate not in self.free:
+            if duplicate not in self.free_slots:
                 return
             self.evict(duplicate)  # the slot that is in use will last longer
         self.slot_by_hash[page_hash] = slot
@@ -67,8 +67,8 @@ class PrefixCachingPool:
         if page_hash := self._hash_by_slot.pop(slot, None):
             del self.slot_by_hash[page_hash]
             self.pending_offload.pop(slot, None)
-        if slot in self.free:
-            self.free.move_to_end(slot, last=False)
+        if slot in self.free_slots:
+            self.free_slots.move_to_end(slot, last=False)
 
     def evict_hash(self, page_hash: bytes) -> None:
         if page_hash in self.slot_by_hash:
@@ -78,8 +78,8 @@ class PrefixCachingPool:
         """Makes these the last to be evicted."""
         for page_hash in hashes:
             slot = self.slot_by_hash.get(page_hash)
-            if slot is not None and slot in self.free:
-                self.free.move_to_end(slot)
+            if slot is not None and slot in self.free_slots:
+                self.free_slots.move_to_end(slot)
                 self._queue_for_offload(slot)
 
     def _queue_for_offload(self, slot: int) -> None:

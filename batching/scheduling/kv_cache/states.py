@@ -25,9 +25,9 @@ class RecurrentStateManager:
 
     def can_admit(self, sequence: SequenceState, position: int) -> bool:
         """Rather than evict a system prompt's snapshot, it waits for the slot of one that is in flight."""
-        snapshots_in_flight = len(self.pool.users) - len(self.pool.free) - len(self.held)
+        snapshots_in_flight = len(self.pool.ref_counts) - len(self.pool.free_slots) - len(self.held)
         protected = self._protect_system_prompts() if snapshots_in_flight else 0
-        return len(self.pool.free) > protected
+        return len(self.pool.free_slots) > protected
 
     def admit(self, sequence: SequenceState, position: int) -> tuple[int, int | None]:
         """Returns its slot, and the snapshot to copy there."""
@@ -57,7 +57,7 @@ class RecurrentStateManager:
         if position not in sequence.checkpoint_positions and not self._roll_snapshot(sequence, position):
             return None
         protected = self._protect_system_prompts()
-        return self.pool.allocate() if len(self.pool.free) > protected else None
+        return self.pool.allocate() if len(self.pool.free_slots) > protected else None
 
     def cache_snapshot(self, sequence: SequenceState, snapshot: int) -> None:
         """Called when the step that wrote the snapshot has retired."""
@@ -96,4 +96,4 @@ class RecurrentStateManager:
         if previous_hash is not None and previous_hash in self.pool.slot_by_hash:
             self.pool.evict_hash(previous_hash)
             return True
-        return len(self.pool.free) > 2 * len(self.held)
+        return len(self.pool.free_slots) > 2 * len(self.held)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from batching.errors import InvalidRequest
 from batching.text.grammars.builder import GrammarBuilder, one_of
-from batching.text.grammars.formats import grammar_of
+from batching.text.grammars.formats import compile_format
 from batching.text.parsers.reasoning import ReasoningParser
 from batching.text.parsers.state import ReplyStart
 from batching.text.parsers.tool_calls.base import ToolParser
@@ -37,7 +37,7 @@ def reply_grammar(
         problem = f"has no function named {forced_tool!r}" if forced_tool else "is empty"
         raise InvalidRequest(f"tool_choice: It asks for a tool call, but `tools` {problem}.", field)
     if format and not tools and not tool_parser.text_opening:
-        return grammar_of(format, tokenizer)
+        return compile_format(format, tokenizer)
 
     builder = GrammarBuilder(tokenizer)
     alternatives = []

@@ -9,12 +9,12 @@ from batching.types.conversation import Message
 _ToolCall = dict[str, Any]  # an item of a message's `tool_calls`
 
 
-def as_text(value: Any) -> str:
+def to_json_text(value: Any) -> str:
     """JSON, as it is written into a message's text."""
     return json.dumps(value, ensure_ascii=False)
 
 
-def joined(first: Any, second: Any, separator: str = "\n\n") -> Any:
+def join_contents(first: Any, second: Any, separator: str = "\n\n") -> Any:
     """Two messages' contents as one. Each is a string, a list of parts, or empty."""
     if not first or not second:
         return first or second
@@ -69,7 +69,7 @@ def merge_messages(messages: Sequence[Message], roles: Container[str]) -> list[M
         previous_role = merged[-1]["role"] if merged else ""
         previous_can_take_it = previous_role in ("user", "tool") or previous_role == role == "system"
         if (role in roles and previous_can_take_it) or (role == "user" and awaits_user):
-            merged[-1] = merged[-1] | {"content": joined(merged[-1]["content"], message["content"])}
+            merged[-1] = merged[-1] | {"content": join_contents(merged[-1]["content"], message["content"])}
             awaits_user = awaits_user and role == "system"
         elif role == "system" and role in roles and merged:
             merged.append(message | {"role": "user"})

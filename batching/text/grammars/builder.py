@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from batching.text.grammars.formats import checked, grammar_of
+from batching.text.grammars.formats import compile_format, compile_grammar
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import JsonSchema, OutputFormat
 
@@ -45,7 +45,7 @@ class GrammarBuilder:
 
     def structured_output(self, format: OutputFormat) -> str:
         """Text that fits the format, as a grammar of its own within this one."""
-        grammar = grammar_of(format, self._tokenizer)
+        grammar = compile_format(format, self._tokenizer)
         if grammar.lstrip().startswith("{"):
             main, *others = json.loads(grammar)["grammars"]
         else:
@@ -84,7 +84,7 @@ class GrammarBuilder:
         """The whole grammar. If it cannot be enforced, the error names the request's `field`."""
         lark = "\n".join([f"start: {start}", *self._rules.values()])
         grammars = [{"lark_grammar": lark}, *self._subgrammars]
-        return checked(json.dumps({"grammars": grammars}), self._tokenizer, field)
+        return compile_grammar(json.dumps({"grammars": grammars}), self._tokenizer, field)
 
     def _marker_token(self, piece: str) -> str | None:
         if not _MARKER.fullmatch(piece):

@@ -18,7 +18,7 @@ class GrammarTokenizer:
     def __init__(self, tokenizer_json: str, size: int) -> None:
         self.size = size
         self._tokenizer_json = tokenizer_json
-        self.tokens = LLTokenizer(_add_end_token(tokenizer_json, size), eos_token=size)
+        self.backend = LLTokenizer(_add_end_token(tokenizer_json, size), eos_token=size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_tokenizer, (self._tokenizer_json, self.size)
@@ -41,15 +41,15 @@ def _unpickle_tokenizer(tokenizer_json: str, size: int) -> GrammarTokenizer:
 class Grammar(str):
     """A Grammar is a grammar's text that carries its matcher, which thus lasts as long as any request that needs it."""
 
-    vocabulary: GrammarTokenizer
+    tokenizer: GrammarTokenizer
     matcher: LLMatcher
 
     def __new__(cls, text: str, tokenizer: GrammarTokenizer) -> "Grammar":
         self = super().__new__(cls, text)
-        self.vocabulary = tokenizer
-        self.matcher = LLMatcher(tokenizer.tokens, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self.tokenizer = tokenizer
+        self.matcher = LLMatcher(tokenizer.backend, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self.matcher.compute_bitmask()  # some faults show only now
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grammar, (str(self), self.vocabulary)
+        return Grammar, (str(self), self.tokenizer)

@@ -24,7 +24,7 @@ _compilers: WeakKeyDictionary[Tokenizer, Callable[[str], Grammar]] = WeakKeyDict
 _compilers_lock = threading.Lock()
 
 
-def grammar_of(format: OutputFormat, tokenizer: Tokenizer) -> str:
+def compile_format(format: OutputFormat, tokenizer: Tokenizer) -> str:
     """Compiles a format. Raises InvalidRequest for one that cannot be enforced."""
     try:
         if format.kind == "json_schema":
@@ -35,10 +35,10 @@ def grammar_of(format: OutputFormat, tokenizer: Tokenizer) -> str:
             text = grammar_from(format.kind, format.spec)
     except (ValueError, RecursionError) as error:
         raise _unenforceable(format.field, str(error)) from None
-    return checked(text, tokenizer, format.field)
+    return compile_grammar(text, tokenizer, format.field)
 
 
-def checked(grammar: str, tokenizer: Tokenizer, field: str) -> str:
+def compile_grammar(grammar: str, tokenizer: Tokenizer, field: str) -> str:
     """Compiles a grammar's text, which may be Lark, for a Constraint. Raises InvalidRequest if llguidance refuses."""
     try:
         compiled = _compiler_for(tokenizer)(grammar)

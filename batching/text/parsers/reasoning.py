@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from batching.text.chat.history import joined
+from batching.text.chat.history import join_contents
 from batching.text.parsers.state import ParserState, ReplyStart
 from batching.types.conversation import Message
 
@@ -53,7 +53,7 @@ class ReasoningParser:
         if not reasoning:
             return message
         if self.history_in_content:
-            content = joined(self.opening + reasoning + self.closing, message["content"], "")
+            content = join_contents(self.opening + reasoning + self.closing, message["content"], "")
             return message | {"content": content, "reasoning_content": ""}
         return message | {"reasoning": reasoning, "thinking": reasoning}
 

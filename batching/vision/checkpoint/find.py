@@ -5,7 +5,7 @@ from functools import lru_cache
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.source import Source, open_source
 from batching.errors import ModelError, is_transient
-from batching.models import WRAPPERS, read_config
+from batching.models import VISION_LANGUAGE_MODELS, read_decoder_config
 from batching.types.model import ModelKey
 from batching.vision.checkpoint.gguf import read_gguf_tower
 from batching.vision.checkpoint.safetensors import read_folder_tower
@@ -30,7 +30,7 @@ def find_tower(weights: ModelKey) -> StoredTower | NoVisionTower | None:
         return NoVisionTower(f"the description of its vision tower makes no sense ({error!r})")
 
 
-def sees_images(weights: ModelKey) -> bool:
+def accepts_images(weights: ModelKey) -> bool:
     return isinstance(find_tower(weights), StoredTower)
 
 
@@ -38,14 +38,14 @@ def _read_tower(source: Source, max_image_tokens: int) -> StoredTower | None:
     files = read_gguf_tower(source) if isinstance(source, GgufSource) else read_folder_tower(source)
     if files is None:
         return None
-    decoder = read_config(source.config)
+    decoder = read_decoder_config(source.config)
     model_type = files.config["model_type"]
-    builders = {name: model.build_tower for name, model in WRAPPERS.items() if model.build_tower}
+    builders = {name: model.build_tower for name, model in VISION_LANGUAGE_MODELS.items() if model.build_tower}
     if decoder is None or model_type not in builders:
         raise ModelError(f"the vision tower of {model_type} is not one of {', '.join(builders)}")
     if not max_image_tokens:
         raise ModelError("--max-image-tokens is 0")
     spec = builders[model_type](files.config, files.processor_config, max_image_tokens)
-    if isinstance(source, GgufSource) and spec.marker not in source.header.metadata["tokenizer.ggml.tokens"]:
-        raise ModelError(f"its vocabulary has no {spec.marker}, so the vision tower is another model's")
+    if isinstance(source, GgufSource) and spec.image_token not in source.header.metadata["tokenizer.ggml.tokens"]:
+        raise ModelError(f"its vocabulary has no {spec.image_token}, so the vision tower is another model's")
     return StoredTower.of(spec, files, decoder)

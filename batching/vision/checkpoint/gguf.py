@@ -12,7 +12,7 @@ from batching.checkpoint.gguf.names import TensorNames
 from batching.checkpoint.gguf.ollama import standardize
 from batching.checkpoint.gguf.source import GgufSource
 from batching.errors import ModelError
-from batching.models import WRAPPERS
+from batching.models import VISION_LANGUAGE_MODELS
 from batching.registry.importers.ollama.manifests import projectors_in_store
 from batching.vision.checkpoint.gguf_spec import GgufTower, TowerMetadata
 from batching.vision.checkpoint.stored import Conversion, TowerFiles, TowerTensor
@@ -23,7 +23,7 @@ _IN_LAYER = re.compile(r"v\.blk\.(\d+)\.(.*)")
 
 def read_gguf_tower(source: GgufSource) -> TowerFiles | None:
     text_config = source.config
-    towers = {model_type: model.gguf for model_type, model in WRAPPERS.items() if model.gguf}
+    towers = {model_type: model.gguf for model_type, model in VISION_LANGUAGE_MODELS.items() if model.gguf}
     usual = [model_type for model_type, tower in towers.items() if text_config["model_type"] in tower.text_model_types]
     if usual and _keys(source.header, "vision.").get("block_count"):
         return _read_tower(source.header, usual[0], towers[usual[0]], text_config, by_ollama=True)

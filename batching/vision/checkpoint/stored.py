@@ -59,7 +59,7 @@ class StoredTower:
     spec: TowerSpec
     config: Json  # of the whole vision-language model
     hidden: int  # of the decoder
-    two_way: bool  # whether an image's tokens attend to each other bidirectionally in the decoder
+    bidirectional: bool  # whether an image's tokens attend to each other bidirectionally in the decoder
     tensors: dict[str, TowerTensor]  # by canonical name
 
     @classmethod
@@ -70,29 +70,29 @@ class StoredTower:
         for name, tensor in tensors.items():
             if not files.is_gguf and tensor.stored[0].type_name not in _FLOAT_TYPES:
                 raise ModelError(f"its vision tower is quantized ({name})")
-        two_way = any(block.heads.two_way for block in decoder.attention_blocks)
-        return cls(spec, files.config, decoder.hidden, two_way, tensors)
+        bidirectional = any(block.heads.bidirectional for block in decoder.attention_blocks)
+        return cls(spec, files.config, decoder.hidden, bidirectional, tensors)
 
     @property
-    def blank_token(self) -> int:
+    def pad_token(self) -> int:
         """The token that a decoder with per-layer embeddings looks up in the place of an image's embedding."""
         return int(self.config.get("text_config", {}).get("pad_token_id") or 0)
 
     @property
     def encoder_cache_tokens(self) -> int:
         """How many of its latest embeddings are kept."""
-        return 2 * self.spec.most_tokens
+        return 2 * self.spec.max_image_tokens
 
     def weight_bytes(self, item_bytes: int) -> int:
         return item_bytes * sum(tensor.numel for tensor in self.tensors.values())
 
     def workspace_bytes(self, item_bytes: int) -> int:
         vision = self.config["vision_config"]
-        patches = self.spec.most_tokens * self.spec.patches_per_token
+        patches = self.spec.max_image_tokens * self.spec.patches_per_token
         # The share of the hidden size is large because norms and RoPE work in float32.
         per_patch: int = 3 * vision.get("intermediate_size", 4304) + 16 * vision.get("hidden_size", 1152)
         activations = patches * (per_patch + self.spec.extra_workspace)
-        embeddings = (self.encoder_cache_tokens + self.spec.most_tokens) * self.hidden
+        embeddings = (self.encoder_cache_tokens + self.spec.max_image_tokens) * self.hidden
         return item_bytes * (activations + embeddings)
 
 

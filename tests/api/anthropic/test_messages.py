@@ -75,7 +75,7 @@ def test_reasoning_is_a_block_and_goes_back_to_the_template(ask, asked):
     reasoning, text = content = ask(THINK, thinking={"type": "enabled", "budget_tokens": 1024}).content
     assert (reasoning.thinking.strip(), bool(reasoning.signature), text.text) == (REASONING, True, SUM)
     ask([*user(THINK), {"role": "assistant", "content": content}, *user(COUNT)], thinking={"type": "disabled"})
-    assert [(each.effort, each.thinking_budget) for each in asked] == [("on", 1024), ("none", None)]
+    assert [(each.reasoning_effort, each.reasoning_budget) for each in asked] == [("on", 1024), ("none", None)]
     assert asked[1].messages[1] == {"role": "assistant", "content": SUM, "reasoning_content": reasoning.thinking}
 
 
@@ -134,7 +134,7 @@ def test_a_request_as_claude_code_sends_it(ask, asked, warnings):
 
     first, second = send("1"), send("22222")
     assert prompt_tokens(first) == prompt_tokens(second) > 32 and second.usage.input_tokens <= 16
-    assert (asked[0].effort, asked[0].tools) == ("xhigh", ())
+    assert (asked[0].reasoning_effort, asked[0].tools) == ("xhigh", ())
     assert warnings("context_management") == warnings("web_search") == 1
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from tests.support.files import ANSWERS, COUNT
 from tests.support.server import serve, user
 from tests.support.vision import data_url, file_of, picture, vision_model
@@ -189,7 +189,7 @@ def test_the_model_gets_all_that_a_message_holds(route, body, expected, tiny_ser
     ],
 )
 def test_other_servers_ways_to_ask_for_reasoning_count(route, fields, effort, budget, tiny_server, monkeypatch):
-    seen, reply = [], Replies.reply
-    monkeypatch.setattr(Replies, "reply", lambda self, asked: seen.append(asked) or reply(self, asked))
+    seen, reply = [], ReplyGenerator.reply
+    monkeypatch.setattr(ReplyGenerator, "reply", lambda self, asked: seen.append(asked) or reply(self, asked))
     tiny_server.http.post(route, json=QUESTIONS[route] | fields | {"max_tokens": 1}).raise_for_status()
-    assert (seen[0].effort, seen[0].thinking_budget) == (effort, budget)
+    assert (seen[0].reasoning_effort, seen[0].reasoning_budget) == (effort, budget)

@@ -70,7 +70,7 @@ def test_reasoning_goes_back_to_the_template(chat, asked):
     message = chat(THINK, think=True).message
     assert (message.thinking.strip(), message.content) == (REASONING, SUM)
     chat([*user(THINK), message, *user(COUNT)], think=False)
-    assert (asked[0].effort, asked[1].effort) == ("on", "none")
+    assert (asked[0].reasoning_effort, asked[1].reasoning_effort) == ("on", "none")
     assert asked[1].messages[1]["reasoning_content"] == message.thinking
 
 

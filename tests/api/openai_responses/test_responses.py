@@ -59,7 +59,7 @@ def test_reasoning_is_an_item_and_goes_back_to_the_template(respond, asked):
     assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
     respond([*user(THINK), *response.output, *user(COUNT)])
     turn = asked[1].messages[1]
-    assert (asked[0].effort, turn["reasoning_content"].strip(), turn["content"]) == ("high", REASONING, SUM)
+    assert (asked[0].reasoning_effort, turn["reasoning_content"].strip(), turn["content"]) == ("high", REASONING, SUM)
 
 
 def test_tool_round_trip(respond):

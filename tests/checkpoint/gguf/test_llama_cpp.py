@@ -14,7 +14,7 @@ from batching.checkpoint.gguf.header import read_header
 from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.checkpoint.source import open_source
 from batching.registry.hub import download
-from batching.text.template import chosen_template
+from batching.text.template import load_template
 from batching.text.tokenizer import Tokenizer
 from tests.support.embeddings import MINILM, PROSE, cosines, embed, minilm_vectors
 from tests.support.files import SMOLLM
@@ -87,10 +87,10 @@ def test_words_split_by_the_pattern_that_llama_cpp_quotes_from_the_original(pre,
 )
 def test_a_built_in_template_writes_a_chat_as_the_published_one(name, published, llama_cpp):
     talk = [{"role": role, "content": f"From {role}."} for role in ("system", "user", "assistant", "user")]
-    theirs = chosen_template(str(llama_cpp / "models" / "templates" / f"{published}.jinja"))
+    theirs = load_template(str(llama_cpp / "models" / "templates" / f"{published}.jinja"))
     ours, expected = (
         template.render(talk[name == "gemma3" :], (), {"bos_token": "", "eos_token": "</s>"})
-        for template in (chosen_template(name), theirs)
+        for template in (load_template(name), theirs)
     )
     undated = re.compile(r"Cutting Knowledge.*\nToday.*\n\n|Current date.*")
     assert undated.sub("", ours) == undated.sub("", expected)
@@ -103,7 +103,7 @@ async def test_smollm_as_converted_answers_with_the_original_tokens(llama_cpp, t
     # This class takes tokenizer.json as published. AutoTokenizer would drop its rule for digits.
     original = PreTrainedTokenizerFast.from_pretrained(folder)
     ours, texts = Tokenizer(open_source(path)), texts_of(llama_cpp)
-    assert [list(ours.opened(ours.encode(text))) for text in texts] == [original.encode(text) for text in texts]
+    assert [list(ours.with_bos(ours.encode(text))) for text in texts] == [original.encode(text) for text in texts]
     question = "What is the capital of France?"
     for messages in user(question), user("".join(texts)):
         expected = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -21,7 +21,7 @@ def tokenizer_of(path):
 @pytest.mark.parametrize("file", ["mistral.gguf", "gemma3.gguf", "gemma3.ollama", "gemma4.gguf", "gemma4.ollama"])
 def test_sentence_pieces_are_the_originals_with_bos_and_decode_back(file):
     tokenizer = tokenizer_of(FIXTURES / file)
-    tokens = list(tokenizer.opened(tokenizer.encode(SAMPLE)))
+    tokens = list(tokenizer.with_bos(tokenizer.encode(SAMPLE)))
     assert tokens == recorded(f"gguf/{file.split('.')[0]}")["sample"].tolist()
     assert tokenizer.backend.decode(tokens) == SAMPLE
     assert tokenizer.backend.get_vocab_size() == 384

@@ -5,7 +5,7 @@ import torch
 from safetensors.numpy import load_file
 
 from batching.checkpoint.quant import ggml, packing
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import QuantizedMatrix
 from tests.support.files import MODELS
 
 CPU = torch.device("cpu")
@@ -28,8 +28,8 @@ def random_rows(name, outputs, inputs):
 def assert_decodes_as_gguf_does(name, rows):
     expected = by_gguf(name, rows)
     matrix = ggml.decode(name, torch.from_numpy(rows), expected.shape[1], CPU)
-    assert isinstance(matrix, Quantized) == (name in ggml.PACKED)
-    if isinstance(matrix, Quantized):
+    assert isinstance(matrix, QuantizedMatrix) == (name in ggml.QUANTIZED_TYPES)
+    if isinstance(matrix, QuantizedMatrix):
         torch.testing.assert_close(matrix.dequantize().T, expected, rtol=0, atol=1e-37)
         assert matrix.blocks.data.nbytes == rows.nbytes
     else:

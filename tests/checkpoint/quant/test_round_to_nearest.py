@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from batching.checkpoint.quant import packing
 from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
 from batching.registry.hub import download
@@ -21,7 +21,7 @@ TOKENS = recorded("tiny-gptq")["input_ids"].tolist()
 
 
 def rounded(folder, bits):
-    return RoundedCheckpoint(FolderCheckpoint(open_source(folder)), bits)
+    return RoundedCheckpoint(SafetensorsCheckpoint(open_source(folder)), bits)
 
 
 def logit_change(folder, **settings):

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from batching.checkpoint.quant import packing
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
-from batching.ops.quantized import Quantized
+from batching.ops.quantized import QuantizedMatrix
 from tests.support.direct import load
 from tests.support.files import MODELS, edit_weights, variant
 from tests.support.quant import logit_error
@@ -21,7 +21,7 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 def opened(folder):
-    return FolderCheckpoint(open_source(folder))
+    return SafetensorsCheckpoint(open_source(folder))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -53,7 +53,7 @@ def test_an_expert_left_in_16_bits_is_a_piece_of_its_own(tmp_path):
 
     folder = edit_weights(variant(tmp_path / "m", source), dequantize)
     pieces = opened(folder).experts(f"{EXPERTS}.gate_proj", 4, 64, 64)(CPU)
-    assert [isinstance(piece, Quantized) and piece.outputs for piece in pieces] == [128, False, 64]
+    assert [isinstance(piece, QuantizedMatrix) and piece.outputs for piece in pieces] == [128, False, 64]
     assert logit_error(folder, "formats/fp8-experts") < 0.003
 
 

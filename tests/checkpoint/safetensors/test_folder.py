@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batching.checkpoint.safetensors.checkpoint import FolderCheckpoint
+from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.safetensors.source import read_json
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError
@@ -46,7 +46,7 @@ def saved(folder, model_type, **saving):
 
 
 def assert_holds(folder, expected):
-    checkpoint = FolderCheckpoint(open_source(folder))
+    checkpoint = SafetensorsCheckpoint(open_source(folder))
     for name, tensor in expected.items():
         if name.endswith("_proj"):
             count, outputs, inputs = tensor.shape
@@ -78,4 +78,4 @@ def test_a_missing_shard_is_named_whatever_its_tensors_are_called(tmp_path):
     shard = shards["model.layers.0.block_sparse_moe.experts.1.w2.weight"]
     (tmp_path / shard).unlink()
     with pytest.raises(ModelError, match=f"Its file, {shard}, is missing"):
-        FolderCheckpoint(open_source(tmp_path)).experts("model.layers.0.mlp.experts.down_proj", 3, 48, 32)
+        SafetensorsCheckpoint(open_source(tmp_path)).experts("model.layers.0.mlp.experts.down_proj", 3, 48, 32)

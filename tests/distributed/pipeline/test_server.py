@@ -64,7 +64,7 @@ def test_gpus_fill_evenly_and_each_sleeps_and_wakes(big, caplog):
         )
         assert 'batching_device_used_bytes{device="gpu1",use="cache"}' in server.http.get("/metrics").text
 
-        [loaded_model], tables_bytes = server.engine.model_manager.loaded_models.values(), devices[0].pinned_bytes
+        [loaded_model], tables_bytes = server.engine.model_manager.managed_models.values(), devices[0].pinned_bytes
         server.http.post("/sleep")
         pinned = [devices[0].pinned_bytes - tables_bytes, devices[1].pinned_bytes]
         assert pinned == [share.weight_bytes for share in loaded_model.shares]

@@ -23,7 +23,12 @@ def logits(runner, vocabulary, tokens=PROMPT, ends=(19, *range(20, 28), 39)):
     for start, end in zip([0, *ends], ends, strict=False):
         scored = request.prompt[start + 1 : end + 1]
         plan = StepPlan(
-            admissions, (ScheduledTokens(0, start, end - start, False, scored=scored, scored_alternatives=vocabulary),)
+            admissions,
+            (
+                ScheduledTokens(
+                    0, start, end - start, False, prompt_logprob_tokens=scored, prompt_top_logprobs=vocabulary
+                ),
+            ),
         )
         runner.forward(plan)
         runner.sample(plan)

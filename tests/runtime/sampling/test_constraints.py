@@ -14,7 +14,7 @@ from batching.runtime.backend import TorchBackend
 from batching.runtime.device import GPU, Device
 from batching.runtime.sampling.constraint import ConstraintState
 from batching.settings import ModelSettings, Sampling, ServerSettings
-from batching.text.grammars.formats import checked, grammar_of
+from batching.text.grammars.formats import compile_format, compile_grammar
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import OutputFormat
 from batching.types.request import Constraint, ReasoningMarkers, Request
@@ -77,7 +77,7 @@ class OverlappingBackend(TorchBackend):
 
 
 def regex(pattern):
-    return grammar_of(OutputFormat("regex", pattern, "regex"), TOKENIZER)
+    return compile_format(OutputFormat("regex", pattern, "regex"), TOKENIZER)
 
 
 def text_of(tokens):
@@ -178,7 +178,7 @@ def test_a_reply_may_open_reasoning_or_the_grammar_even_if_both_start_alike():
 
 
 def test_a_budget_closes_only_reasoning_that_is_still_open():
-    constraint, anything = Constraint(thinking=ReasoningMarkers(OPENING, CLOSING, 8)), set(range(384))
+    constraint, anything = Constraint(reasoning=ReasoningMarkers(OPENING, CLOSING, 8)), set(range(384))
     assert allowed_after(constraint, "<think>", *[70] * 7) == anything
     assert allowed_after(constraint, "<think>", *[70] * 8) == {CLOSING[0]}
     assert allowed_after(constraint, "<think>", *[70] * 6, *CLOSING[:2]) == {CLOSING[2]}
@@ -190,7 +190,7 @@ def test_a_budget_closes_only_reasoning_that_is_still_open():
 
 
 def test_a_grammar_may_name_one_of_the_end_tokens():
-    constraint = Constraint(checked('start: "1" <[2]>', TOKENIZER, "tools"))
+    constraint = Constraint(compile_grammar('start: "1" <[2]>', TOKENIZER, "tools"))
     assert allowed_after(constraint, "1") == {2}
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from batching.checkpoint.source import open_source
 from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.runtime.sampling.extra_samplers import Truncation, apply_penalties, truncation_mask
 from batching.settings import Sampling
 from batching.text.dry_breakers import dry_breakers
@@ -194,7 +194,7 @@ def test_a_sampler_that_is_lacking_is_refused_when_it_is_on(fields, tiny_server)
 
 def test_ollamas_parameters_become_settings_unless_they_say_off():
     def settings(**params):
-        return Imported(params=params).settings.model_dump(exclude_unset=True)
+        return OllamaValues(params=params).settings.model_dump(exclude_unset=True)
 
     on = settings(num_predict="9", seed=0, repeat_last_n=64, typical_p=0.5)
     assert on == {"max_tokens": 9, "seed": 0, "repetition_range": 64, "typical_p": 0.5}

@@ -91,9 +91,13 @@ def test_a_template_that_reads_only_parts_gets_plain_text_as_one(scripts, tmp_pa
 
 def test_abilities(scripts):
     expected = {"alpaca": set(), "llama3": {"tools"}, "chatml": {"tools", "thinking"}, "harmony": {"tools", "thinking"}}
-    assert {name: scripts(name).replies.chat.abilities(scripts(name).model) for name in expected} == expected
+    assert {
+        name: scripts(name).replies.chat_renderer.capabilities(scripts(name).model) for name in expected
+    } == expected
     plain = Script(TINY, "chatml")  # whose vocabulary has no <think>
-    assert plain.replies.chat.abilities(plain.model) == {"tools"} and "think" not in plain.text(reasoning_effort="none")
+    assert plain.replies.chat_renderer.capabilities(plain.model) == {"tools"} and "think" not in plain.text(
+        reasoning_effort="none"
+    )
 
 
 def test_a_format_and_a_forced_tool_call_come_in_harmony_s_channels():

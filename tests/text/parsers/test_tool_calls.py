@@ -150,7 +150,7 @@ def test_long_arguments_stream_and_a_tool_call_that_breaks_off_is_never_lost(scr
 
 
 def test_earlier_reasoning_reaches_a_template_that_supports_it(script):
-    source = script.replies.chat.template(script.model).source
+    source = script.replies.chat_renderer.template(script.model).source
     for name in ("reasoning_content", "reasoning"):
         text = written(script, CALLS[3], **{name: "I should wait."})
         reasoning, _, calls = read(script.prompt(tools=TOOLS), text)

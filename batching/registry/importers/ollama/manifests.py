@@ -12,7 +12,7 @@ from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from batching.errors import ModelError
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 
 REGISTRY = "https://registry.ollama.ai"
 _TIMEOUT_S = 3
@@ -27,7 +27,7 @@ _FIELD_OF = {
 _READ_ERRORS = OSError, HTTPException, ValueError, LookupError, TypeError, AttributeError
 
 
-def from_registry(url: str, name: str) -> Imported:
+def from_registry(url: str, name: str) -> OllamaValues:
     """It sends the name. Raises unless the registry gives all of it."""
     model, _, tag = name.partition(":")
     base = f"{url.rstrip('/')}/v2/{quote(model if '/' in model else f'library/{model}')}"
@@ -45,7 +45,7 @@ def from_registry(url: str, name: str) -> Imported:
         raise ModelError(f"Nothing is imported for {name} from {url}: {why}. --no-ollama skips this step.") from None
 
 
-def from_store(store: Path, manifest_path: Path) -> tuple[Path, Imported]:
+def from_store(store: Path, manifest_path: Path) -> tuple[Path, OllamaValues]:
     """The GGUF blob, and what goes with it."""
 
     def blob(digest: str) -> Path:
@@ -89,7 +89,7 @@ def _layers(manifest: Any) -> dict[str, str]:
     return layers
 
 
-def _imported(manifest: Any, read: Callable[[str], bytes]) -> Imported:
+def _imported(manifest: Any, read: Callable[[str], bytes]) -> OllamaValues:
     def text(digest: str) -> str:
         data = read(digest)
         if f"sha256:{hashlib.sha256(data).hexdigest()}" != digest:
@@ -101,4 +101,4 @@ def _imported(manifest: Any, read: Callable[[str], bytes]) -> Imported:
     if json.loads(text(layers["config"])).get("renderer"):  # Ollama's own code writes the prompt
         found.pop("template", None)
     parsed = {name: json.loads(found[name]) for name in ("params", "messages") if name in found}
-    return Imported.model_validate(found | parsed)
+    return OllamaValues.model_validate(found | parsed)

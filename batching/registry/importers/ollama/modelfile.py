@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from batching.errors import ModelError
-from batching.registry.importers.ollama.values import Imported
+from batching.registry.importers.ollama.values import OllamaValues
 from batching.registry.json_file import read_edited
 from batching.settings import explain_all
 
@@ -30,7 +30,7 @@ class _Instruction(NamedTuple):
     where: str  # the file and the line
 
 
-def read_modelfile(path: Path) -> tuple[str, Imported]:
+def read_modelfile(path: Path) -> tuple[str, OllamaValues]:
     """What its first FROM names, and the rest."""
     first_values: dict[str, str] = {}
     values: dict[str, Any] = {}
@@ -50,7 +50,7 @@ def read_modelfile(path: Path) -> tuple[str, Imported]:
         raise ModelError(f"{path} has no FROM line, which every Modelfile needs.")
     if "renderer" in first_values:  # Ollama's own code writes the prompt
         values.pop("template", None)
-    return first_values["from"], Imported.model_validate(values)
+    return first_values["from"], OllamaValues.model_validate(values)
 
 
 def _instructions(path: Path) -> Iterator[_Instruction]:
@@ -72,7 +72,7 @@ def _instructions(path: Path) -> Iterator[_Instruction]:
 def _check(values: dict[str, Any], where: str) -> None:
     """Called after each instruction, so that an error names the line that caused it."""
     try:
-        unsupported = Imported.model_validate(values).unsupported_params
+        unsupported = OllamaValues.model_validate(values).unsupported_params
     except ValidationError as error:
         raise ModelError(f"{where}: {explain_all(error)}") from None
     if unsupported:

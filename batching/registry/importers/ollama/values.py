@@ -29,8 +29,8 @@ class OpeningMessage(Record):
     content: str = ""
 
 
-class Imported(Record):
-    """Imported is what an entry took over from Ollama."""
+class OllamaValues(Record):
+    """OllamaValues is what an entry took over from Ollama."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -48,10 +48,10 @@ class Imported(Record):
             raise ValueError(explain_all(error)) from None
         return params
 
-    def over(self, base: "Imported") -> "Imported":
+    def over(self, base: "OllamaValues") -> "OllamaValues":
         """These values, with those of `base` where there are none."""
         params = base.params | self.params
-        return Imported.layered(Imported(params=params) if params else self, self, base)
+        return OllamaValues.layered(OllamaValues(params=params) if params else self, self, base)
 
     @property
     def settings(self) -> ModelSettings:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from batching.text.chat.history import joined, split_parallel_tool_calls
+from batching.text.chat.history import join_contents, split_parallel_tool_calls
 from batching.text.grammars.builder import GrammarBuilder, one_of
 from batching.text.parsers.scanner import ParseError
 from batching.text.parsers.state import ParserState, ReplyStart
@@ -77,4 +77,4 @@ def _move_text_into_reasoning(message: Message) -> Message:
     """The chat template raises for a tool call that comes with both reasoning and text."""
     if "tool_calls" not in message or "thinking" not in message:
         return message
-    return message | {"content": "", "thinking": joined(message["thinking"], message["content"])}
+    return message | {"content": "", "thinking": join_contents(message["thinking"], message["content"])}

@@ -52,7 +52,7 @@ class QueryGroup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class AttentionMetadata:
     """This is the attention metadata: the view of a ForwardBatch that the kernels of one kind of layer take.
 
     Decodes come first, then prefill chunks, then padding.
@@ -60,8 +60,8 @@ class Batch:
 
     rows: Tensor  # [tokens]: the row of the page table
     positions: Tensor  # [tokens]
-    decodes: Tensor  # [sequences]: 1 where token i is a sequence's only one
-    tiles: Tensor  # [tiles, 2]: first token and count, for prefill; a count of 0 is padding
+    is_decode: Tensor  # [sequences]: 1 where token i is a sequence's only one
+    prefill_tiles: Tensor  # [tiles, 2]: first token and count, for prefill; a count of 0 is padding
     page_table: Tensor  # [rows, pages]
     kv_heads: int
     window: int  # a query sees this many tokens, itself included; pages behind them may be gone
@@ -76,9 +76,9 @@ class Batch:
     @cached_property
     def groups(self) -> list[QueryGroup]:
         positions: list[int] = self.positions.tolist()
-        decode_tiles = list(enumerate(self.decodes.tolist()))
+        decode_tiles = list(enumerate(self.is_decode.tolist()))
         firsts_by_shape = defaultdict(list)
-        for first, count in decode_tiles + self.tiles.tolist():
+        for first, count in decode_tiles + self.prefill_tiles.tolist():
             if count:
                 context = min(positions[first], self.window) + count
                 firsts_by_shape[count, max(64, context).bit_length()].append(first)

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from torch import Tensor
 
-from batching.layers.linear import Adapt, Linear
+from batching.layers.linear import ApplyLoRA, Linear
 from batching.layers.rope import Rotation
 from batching.layers.specs import SILU, Heads
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import DeltaCache
 from batching.ops.reference.moe import Routes
@@ -42,7 +42,7 @@ class ForwardBatch:
     page_tables: Mapping[Heads, Tensor]
     kv_caches: Mapping[str, LayerCache]  # by the name of the block
     recurrent_states: Mapping[str, DeltaCache]  # likewise
-    adapt: Adapt | None  # only if some token has a LoRA adapter
+    adapt: ApplyLoRA | None  # only if some token has a LoRA adapter
 
     # Only for a vision model:
     rope_positions: Tensor | None = None  # if they differ from `positions`: [tokens], or [tokens, pairs]
@@ -58,10 +58,10 @@ class ForwardBatch:
         return not self.has_prefill and self.draft_tokens is None
 
     @cached_property
-    def attention_metadata(self) -> Mapping[Heads, Batch]:
+    def attention_metadata(self) -> Mapping[Heads, AttentionMetadata]:
         """The attention kernels' view of this batch, for each kind of attention layer."""
         return {
-            heads: Batch(
+            heads: AttentionMetadata(
                 self.rows,
                 self.positions,
                 self.is_decode,
@@ -69,7 +69,7 @@ class ForwardBatch:
                 page_table,
                 heads.kv_count,
                 heads.window,
-                self.horizons if heads.two_way else None,
+                self.horizons if heads.bidirectional else None,
             )
             for heads, page_table in self.page_tables.items()
         }

@@ -4,8 +4,8 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from batching.layers.specs import DecoderConfig
-from batching.memory.inventory import Inventory
-from batching.memory.layouts import Layout
+from batching.memory.kernel_layouts import KernelLayout
+from batching.memory.weight_inventory import WeightInventory
 from batching.memory.weights import weight_bytes
 from batching.settings import Loading
 
@@ -25,18 +25,20 @@ class LoadChoices(NamedTuple):
     """LoadChoices are made once for each device that holds some of a model."""
 
     dtype: str
-    families: tuple[str, ...]  # the matmul backends, best first
-    tables_on_host: bool  # the embeddings, unless the LM head multiplies by the same table
+    matmul_backends: tuple[str, ...]  # the matmul backends, best first
+    embeddings_on_host: bool  # the embeddings, unless the LM head multiplies by the same table
 
 
-def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardware: Hardware) -> LoadChoices:
+def make_load_choices(
+    settings: Loading, config: DecoderConfig, inventory: WeightInventory, hardware: Hardware
+) -> LoadChoices:
     suits_float16 = inventory.is_quantized or config.stored_dtype == "float16"
     prefers_float16 = suits_float16 and not config.overflows_float16
     dtype = choose_dtype(settings, hardware.on_gpu, hardware.has_bf16, prefers_float16)
 
     def size_with(backend: str) -> int:
-        layout = Layout(backend, ITEM_BYTES[dtype], hardware.on_gpu)
-        return weight_bytes(config, inventory, layout, tables_on_host=False)
+        layout = KernelLayout(backend, ITEM_BYTES[dtype], hardware.on_gpu)
+        return weight_bytes(config, inventory, layout, embeddings_on_host=False)
 
     families: tuple[str, ...]
     if settings.kernels == "torch":
@@ -50,12 +52,12 @@ def choose(settings: Loading, config: DecoderConfig, inventory: Inventory, hardw
     else:
         families = "dequantized", "torch"
 
-    tables_on_host = hardware.on_gpu and settings.embeddings == "host"
+    embeddings_on_host = hardware.on_gpu and settings.embeddings == "host"
     if hardware.on_gpu and settings.embeddings == "auto":
         # A packed table cannot double as the LM head, so on a GPU it would be a second copy.
         is_copy = inventory.is_quantized and config.tied_head
-        tables_on_host = is_copy or size_with(families[0]) > hardware.room_bytes // 3
-    return LoadChoices(dtype, families, tables_on_host)
+        embeddings_on_host = is_copy or size_with(families[0]) > hardware.room_bytes // 3
+    return LoadChoices(dtype, families, embeddings_on_host)
 
 
 def choose_dtype(settings: Loading, on_gpu: bool, has_bf16: bool, prefers_float16: bool) -> str:
@@ -66,15 +68,15 @@ def choose_dtype(settings: Loading, on_gpu: bool, has_bf16: bool, prefers_float1
     return "bfloat16" if has_bf16 and not prefers_float16 else "float16"
 
 
-def layout_for(families: tuple[str, ...], item_bytes: int, on_gpu: bool) -> Layout:
+def layout_for(families: tuple[str, ...], item_bytes: int, on_gpu: bool) -> KernelLayout:
     """That of the first backend which is installed."""
     backend = families[0]
     if backend == "humming" and not find_spec("humming"):
         backend = "triton"
-    return Layout(backend, item_bytes, on_gpu)
+    return KernelLayout(backend, item_bytes, on_gpu)
 
 
-def _gpu_backends(kernels: str, inventory: Inventory) -> tuple[str, ...]:
+def _gpu_backends(kernels: str, inventory: WeightInventory) -> tuple[str, ...]:
     if kernels == "auto":
         kernels = "humming" if inventory.prefers_humming else "triton"
     return ("triton",) if kernels == "triton" else (kernels, "triton")

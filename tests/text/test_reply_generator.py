@@ -4,7 +4,7 @@ import pytest
 
 from batching.errors import TimedOut
 from batching.settings import Sampling, ServerSettings
-from batching.text.replies import Replies
+from batching.text.reply_generator import ReplyGenerator
 from batching.types.conversation import Finish, Options, RawPrompts
 from batching.types.request import Delta
 from tests.support.direct import describe
@@ -32,6 +32,8 @@ class OneRowEngine:
 
 async def test_the_timeout_counts_from_the_last_token_of_any_choice(monkeypatch):
     engine, asked = OneRowEngine(monkeypatch), RawPrompts(("x",), Options(None, Sampling(), n=2))
-    assert [type(event) async for event in Replies(engine, ServerSettings(timeout=250)).reply(asked)].count(Finish) == 2
+    assert [type(event) async for event in ReplyGenerator(engine, ServerSettings(timeout=250)).reply(asked)].count(
+        Finish
+    ) == 2
     with pytest.raises(TimedOut):
-        await anext(Replies(engine, ServerSettings(timeout=50)).reply(asked))
+        await anext(ReplyGenerator(engine, ServerSettings(timeout=50)).reply(asked))

@@ -23,8 +23,8 @@ _FLOAT32 = float_format(4)
 
 
 @dataclass(frozen=True, slots=True)
-class Inventory:
-    """An Inventory holds the formats of a whole model's matrices, and so serves every part of a split one."""
+class WeightInventory:
+    """An WeightInventory holds the formats of a whole model's matrices, and so serves every part of a split one."""
 
     formats: dict[str, Counter[MatrixFormat]]  # by name; the experts of one projection may differ in theirs
     has_own_head: bool  # a tied model's files may hold an LM head all the same
@@ -45,7 +45,7 @@ class Inventory:
 
 def take_inventory(
     source: Source, config: DecoderConfig, settings: Loading, headers: TensorHeaders | None = None
-) -> Inventory:
+) -> WeightInventory:
     """A caller that has listed a folder's tensors passes them on, since a model may have 100,000."""
     find = _gguf_finder(source) if isinstance(source, GgufSource) else _safetensors_finder(source, headers)
     has_own_head = not config.tied_head or find(LM_HEAD, config.hidden) is not None
@@ -53,7 +53,7 @@ def take_inventory(
     if has_own_head:
         vocabulary_matrices.append(config.lm_head)
     matrices = vocabulary_matrices + config.matrices
-    stored = Inventory({matrix.name: _stored_formats(matrix, find) for matrix in matrices}, has_own_head)
+    stored = WeightInventory({matrix.name: _stored_formats(matrix, find) for matrix in matrices}, has_own_head)
 
     bits = rounding_bits(settings, stored.is_quantized)
     if bits is None:
@@ -64,7 +64,7 @@ def take_inventory(
         if not matrix.is_small and matrix.inputs % 32 == 0:
             format = ROUND_TO_NEAREST_FORMATS[8 if matrix in vocabulary_matrices else bits]
             formats[matrix.name] = Counter({format: matrix.experts or 1})
-    return Inventory(formats, has_own_head)
+    return WeightInventory(formats, has_own_head)
 
 
 def _stored_formats(matrix: WeightMatrix, find: FormatFinder) -> Counter[MatrixFormat]:

@@ -8,23 +8,23 @@ from typing import NamedTuple
 from torch import Tensor
 
 from batching.distributed.pipeline.stage import PipelineStage
-from batching.layers.build import assemble, assemble_layers
+from batching.layers.build import build_layers, build_model
 from batching.layers.decoder import Decoder, Layers
 from batching.layers.weight_buffers import WeightBuffers
 from batching.memory.costs import model_costs
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
-from batching.ops.matmul.base import Target
+from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import MatmulChooser, MatmulFailure
-from batching.ops.reference.embedding import HostTable
+from batching.ops.reference.embedding import HostEmbeddingTable
 from batching.runtime.device import Device
 from batching.runtime.kernel_faults import KernelFaults, matmul_name
+from batching.runtime.kernel_warmup import Warmup
 from batching.runtime.load_plan import LoadPlan
 from batching.runtime.runner import DecoderRunner
-from batching.runtime.warmup import Warmup
 from batching.types.backend import LoadContext
 from batching.types.memory import Capacity
-from batching.vision.tower import Tower
+from batching.vision.tower import VisionTower
 
 log = logging.getLogger(__name__)
 
@@ -84,14 +84,16 @@ class NativeModel:
                 self._decoder, self.kernels, capturable = self.load_decoder(load_plan, context)
                 break
             except MatmulFailure as failure:
-                log.warning("SLOW PATH: %s's quantized matmuls are replaced. %s (see --check)", failure.family, failure)
-                load_plan = load_plan.without(failure.family)
+                log.warning(
+                    "SLOW PATH: %s's quantized matmuls are replaced. %s (see --check)", failure.backend_name, failure
+                )
+                load_plan = load_plan.without(failure.backend_name)
             # Outside the handler, whose traceback refers to the weights.
             self.weight_buffers = WeightBuffers(self.device.torch, 0)
             context.on_device(gc.collect)
             context.on_device(self.device.release_memory)
         log.info("%s computes in %s.", load_plan.model.name, str(load_plan.dtype).removeprefix("torch."))
-        if self.device.tuned:
+        if self.device.is_gpu:
             self.weight_bytes = self.weight_buffers.size_bytes
             if self.has_graphs and not capturable:
                 log.warning("SLOW PATH: steps run without CUDA graphs, since plain torch stands in for a kernel.")
@@ -111,14 +113,14 @@ class NativeModel:
         )
 
     def sleep(self) -> None:
-        if self.device.tuned:  # a CPU's weights are on the host as it is
+        if self.device.is_gpu:  # a CPU's weights are on the host as it is
             self.weight_buffers.sleep(self._copy_to_host)
 
     def wake(self) -> None:
-        if self.device.tuned:
-            start = self.device.mark()
+        if self.device.is_gpu:
+            start = self.device.record_event()
             self.weight_buffers.wake()
-            elapsed_s = self.device.wait_between(start, self.device.mark())
+            elapsed_s = self.device.wait_between(start, self.device.record_event())
             gigabytes = self.weight_bytes / 1e9
             log.info("Copied %.2f GB to the device at %.1f GB/s.", gigabytes, gigabytes / elapsed_s)
 
@@ -136,56 +138,56 @@ class NativeModel:
         settings = load_plan.model.weights.settings
         buffers = self.weight_buffers = WeightBuffers(device.torch, load_plan.weight_bytes)
         precise = settings.dtype == "float32"
-        target = Target(
+        target = MatmulTarget(
             device.torch, load_plan.dtype, device.processors, device.capability, buffers.keep, precise, buffers.allocate
         )
-        matmuls = MatmulChooser(load_plan.families, settings.kernels, target)
+        matmuls = MatmulChooser(load_plan.matmul_backends, settings.kernels, target)
         decoder = self._load_weights(load_plan, target, matmuls, context)
 
         kernels = self._choose_kernels(load_plan)
-        if device.tuned and kernels is not REFERENCE_KERNELS:
+        if device.is_gpu and kernels is not REFERENCE_KERNELS:
             kernels = self._without_faulted_kernels(kernels)
             warmup = Warmup(load_plan.model, decoder, device, self._faults)
             warmup.compile(kernels, matmuls, context)
             warmup.tune(kernels, matmuls, context)
-            kernels = context.on_device(lambda: warmup.examine(kernels, matmuls))
+            kernels = context.on_device(lambda: warmup.verify(kernels, matmuls))
 
         _log_matmuls(matmuls)
         if matmuls.used["exllamav2"]:
             self.sleep_obstacle = "exllamav2's kernels hold the addresses of its weights"
-        kernels_capturable = kernels.capturable if device.tuned else kernels is not REFERENCE_KERNELS
+        kernels_capturable = kernels.capturable if device.is_gpu else kernels is not REFERENCE_KERNELS
         return LoadedDecoder(decoder, kernels, matmuls.capturable and kernels_capturable)
 
     def _load_weights(
-        self, load_plan: LoadPlan, target: Target, matmuls: MatmulChooser, context: LoadContext
+        self, load_plan: LoadPlan, target: MatmulTarget, matmuls: MatmulChooser, context: LoadContext
     ) -> Layers:
-        def place_embeddings(table: Tensor, is_tied: bool) -> Tensor | HostTable:
-            if load_plan.tables_on_host and not is_tied:
+        def place_embeddings(table: Tensor, is_tied: bool) -> Tensor | HostEmbeddingTable:
+            if load_plan.embeddings_on_host and not is_tied:
                 try:
-                    return HostTable(self.device.pin(table))
+                    return HostEmbeddingTable(self.device.pin(table))
                 except RuntimeError as error:  # WSL pins little
                     log.warning("Embeddings stay on the device, as the host could not pin them: %s", error)
             return self.weight_buffers.keep(table)
 
         loader = load_plan.loader(load_plan.checkpoint, load_plan.config, target, matmuls, context)
-        if not load_plan.config.has_ends:
-            return assemble_layers(loader, load_plan.ropes)
-        decoder = assemble(loader, load_plan.ropes, place_embeddings)
+        if not load_plan.config.has_embeddings_and_head:
+            return build_layers(loader, load_plan.ropes)
+        decoder = build_model(loader, load_plan.ropes, place_embeddings)
         if load_plan.tower:
-            return replace(decoder, tower=Tower(load_plan.tower, target, context))
+            return replace(decoder, tower=VisionTower(load_plan.tower, target, context))
         return decoder
 
     def _choose_kernels(self, load_plan: LoadPlan) -> Kernels:
-        if not self.device.tuned:
-            return self._candidate_kernels() if "cpu" in load_plan.families else REFERENCE_KERNELS
+        if not self.device.is_gpu:
+            return self.candidate_kernels() if "cpu" in load_plan.matmul_backends else REFERENCE_KERNELS
         if load_plan.model.weights.settings.kernels == "torch":
             log.warning("SLOW PATH: plain torch replaces every kernel, as --kernels torch asks.")
             return REFERENCE_KERNELS
-        return self._candidate_kernels()
+        return self.candidate_kernels()
 
-    def _candidate_kernels(self) -> Kernels:
+    def candidate_kernels(self) -> Kernels:
         """The device's fast kernels, before any verification."""
-        if not self.device.tuned:
+        if not self.device.is_gpu:
             return cpu_kernels()
         try:
             return triton_kernels(self.device.processors)
@@ -196,7 +198,7 @@ class NativeModel:
     def _without_faulted_matmuls(self, load_plan: LoadPlan) -> LoadPlan:
         if not (load_plan.checkpoint.formats or load_plan.config.has_moe):
             return load_plan
-        for family in load_plan.families:
+        for family in load_plan.matmul_backends:
             if family == "torch":  # it takes whatever is left
                 break
             if matmul_name(family) in self._faults:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from batching.errors import ContextOverflow, InvalidRequest
 from batching.settings import Limits, Sampling
 from batching.text.beam_search import check_beam_search
-from batching.text.chat.prompts import ChatPrompts
+from batching.text.chat.renderer import ChatRenderer
 from batching.text.detokenizer import Detokenizer
 from batching.text.dry_breakers import dry_breakers
-from batching.text.grammars.formats import grammar_of, index_for_grammars
+from batching.text.grammars.formats import compile_format, index_for_grammars
 from batching.text.infill import infill_prompt
 from batching.text.prompt import Prompt
 from batching.text.tokenizer import Tokenizer
@@ -29,7 +29,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # between choices: seed 0's second choice mus
 # Estimates of the host memory that a request holds, for --max-request-memory.
 BYTES_PER_PROMPT_TOKEN = 48
 _BYTES_PER_COPIED_TOKEN = 8
-_BYTES_A_LOGPROB = 512  # as the engine reports it, with its token's text, and in the answer
+BYTES_PER_LOGPROB = 512  # as the engine reports it, with its token's text, and in the answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +66,14 @@ class RequestGroup:
 
 
 def logprob_bytes(token_count: int, alternatives: int) -> int:
-    return token_count * (1 + alternatives) * _BYTES_A_LOGPROB
+    return token_count * (1 + alternatives) * BYTES_PER_LOGPROB
 
 
-def jobs_for(
+def process_inputs(
     inputs: Conversation | RawPrompts,
     model: ModelInfo,
     tokenizer_for: Callable[[ModelKey], Tokenizer],
-    chat: ChatPrompts,
+    chat: ChatRenderer,
     limits: Limits,
 ) -> list[RequestGroup]:
     """A RequestGroup for each prompt. Raises InvalidRequest for inputs that the model cannot take."""
@@ -90,11 +90,11 @@ def jobs_for(
     return [builder.build_group(index, prompt, echoed) for index, (prompt, echoed) in enumerate(prompts)]
 
 
-def check_ids(tokens: Iterable[int], model: ModelInfo, field: str) -> None:
+def check_token_ids(tokens: Iterable[int], model: ModelInfo, field: str) -> None:
     """Raises InvalidRequest for a token id that is not in the model's vocabulary."""
     for token in tokens:
-        if not 0 <= token < model.vocabulary:
-            raise InvalidRequest(f"{field}: Token id {token} is outside 0 to {model.vocabulary - 1}.", field)
+        if not 0 <= token < model.vocab_size:
+            raise InvalidRequest(f"{field}: Token id {token} is outside 0 to {model.vocab_size - 1}.", field)
 
 
 class _RequestBuilder:
@@ -108,10 +108,10 @@ class _RequestBuilder:
 
         if options.sequences_per_prompt < options.n:
             raise InvalidRequest(f"best_of: It must be at least n, {options.n}.", "best_of")
-        check_ids(sampling.logit_bias, model, "logit_bias")
-        check_ids(options.stop_tokens, model, "stop_token_ids")
-        check_ids(options.banned_tokens, model, "custom_token_bans")
-        check_ids(options.allowed_tokens, model, "allowed_token_ids")
+        check_token_ids(sampling.logit_bias, model, "logit_bias")
+        check_token_ids(options.stop_tokens, model, "stop_token_ids")
+        check_token_ids(options.banned_tokens, model, "custom_token_bans")
+        check_token_ids(options.allowed_tokens, model, "allowed_token_ids")
 
         self._model = model
         self._tokenizer = tokenizer
@@ -126,7 +126,7 @@ class _RequestBuilder:
         if not prompt.tokens:
             raise InvalidRequest("prompt: It is empty.", "prompt")
         ContextOverflow.check(len(prompt.tokens), self._model.context_tokens)
-        check_ids(prompt.tokens, self._model, "prompt")
+        check_token_ids(prompt.tokens, self._model, "prompt")
 
         count = options.sequences_per_prompt
         seeds = [self._seed_of(prompt_index * count + index) for index in range(count)]
@@ -166,7 +166,7 @@ class _RequestBuilder:
             shared_tokens=prompt.shared_tokens,
             constraint=self._build_constraint(prompt, end_tokens),
             images=prompt.images,
-            unsplit=prompt.unsplit,
+            bidirectional_spans=prompt.bidirectional_spans,
             dry_breakers=self._dry_breakers,
             priority=options.priority,
             cache_salt=options.cache_salt,
@@ -200,15 +200,15 @@ class _RequestBuilder:
 
 
 def _tokenize_raw_prompts(
-    inputs: RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatPrompts, limits: Limits
+    inputs: RawPrompts, model: ModelInfo, tokenizer: Tokenizer, chat: ChatRenderer, limits: Limits
 ) -> Iterator[tuple[Prompt, RawPrompt | None]]:
     """Each prompt, with what its replies are to echo."""
     if inputs.echo and inputs.suffix:
         raise InvalidRequest("echo: It cannot be used with a suffix.", "echo")
-    if inputs.kept_tokens and inputs.suffix:
+    if inputs.truncate_prompt_tokens and inputs.suffix:
         raise InvalidRequest("truncate_prompt_tokens: It cannot be used with a suffix.", "truncate_prompt_tokens")
-    grammar = grammar_of(inputs.options.format, tokenizer) if inputs.options.format else None
-    kept_tokens = inputs.kept_tokens
+    grammar = compile_format(inputs.options.format, tokenizer) if inputs.options.format else None
+    kept_tokens = inputs.truncate_prompt_tokens
     if kept_tokens < 0:  # as many as leave room for the reply
         kept_tokens = max(1, model.context_tokens - (inputs.options.max_tokens or 1))
 
@@ -225,7 +225,7 @@ def _tokenize_raw_prompts(
             prompt = infill_prompt(raw, inputs.suffix, tokenizer, template)
         elif isinstance(raw, str):
             tokens = tokenizer.encode(raw)
-            prompt = Prompt(tokenizer.opened(tokens) if inputs.adds_bos else tokens)
+            prompt = Prompt(tokenizer.with_bos(tokens) if inputs.adds_bos else tokens)
         else:
             prompt = Prompt(raw)
 

@@ -7,15 +7,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batching.ops.reference.sampling import IN_PROMPT, IN_REPLY, Controls, SamplerState
+from batching.ops.reference.sampling import IN_PROMPT, IN_REPLY, SamplerState, SamplingControls
 from batching.runtime.device import Device
 from batching.settings import Sampling
 from batching.types.memory import Capacity
 from batching.types.step import Admission
 
 
-class Rows:
-    """Rows hold each sequence's sampling state on the device. They never move, so graphs can refer to them."""
+class SequenceStates:
+    """SequenceStates hold each sequence's sampling state on the device. They never move, so graphs can refer to them."""
 
     def __init__(self, capacity: Capacity, vocabulary: int, device: Device) -> None:
         self._device = device
@@ -23,7 +23,7 @@ class Rows:
         with device.torch:
             self.state = SamplerState(
                 tokens=torch.zeros(rows, capacity.context_tokens, dtype=torch.int32),
-                controls=torch.zeros(rows, len(Controls._fields), dtype=torch.float32),
+                controls=torch.zeros(rows, len(SamplingControls._fields), dtype=torch.float32),
                 seeds=torch.zeros(rows, 2, dtype=torch.int32),
                 offsets=torch.zeros(rows, vocabulary, dtype=torch.float32),
                 seen=torch.zeros(rows, vocabulary, dtype=torch.int8),
@@ -63,9 +63,9 @@ class Rows:
         target[: len(values)].copy_(self._device.stage(values), non_blocking=True)
 
 
-def _controls(sampling: Sampling, vocabulary: int, suppresses: bool) -> Controls:
+def _controls(sampling: Sampling, vocabulary: int, suppresses: bool) -> SamplingControls:
     """The kernel leaves out what the logits processors do for this sequence."""
-    controls = Controls(
+    controls = SamplingControls(
         temperature=0 if sampling.is_greedy else sampling.temperature,
         top_k=sampling.top_k if 0 < sampling.top_k < vocabulary else 0,
         top_p=sampling.top_p,

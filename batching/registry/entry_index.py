@@ -14,8 +14,8 @@ from batching.settings import ModelSettings
 from batching.types.model import ModelInfo
 
 
-class Inheritance:
-    """An Inheritance is an index of entries, so that no question about one takes a pass over the others."""
+class EntryIndex:
+    """An EntryIndex is an index of entries, so that no question about one takes a pass over the others."""
 
     def __init__(self, entries: dict[str, Entry], registry: Path) -> None:
         self.entries = entries
@@ -98,7 +98,7 @@ def save_adapter(registry: Path, name: str, adapter: Entry, unregistered_base: E
         if name in entries and entries[name].path(registry) != adapter.path(registry):
             raise RegistryError(f"{name} is registered already, for {entries[name].path(registry)}.")
         entries.setdefault(name, adapter.model_copy(update={"parent": parent, "created": int(time.time())}))
-        describe_entry(name, Inheritance(entries, registry).flattened(name), registry)
+        describe_entry(name, EntryIndex(entries, registry).flattened(name), registry)
 
 
 def _register_base(entries: dict[str, Entry], registry: Path, name: str, base: Entry) -> str:

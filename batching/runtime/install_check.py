@@ -16,19 +16,19 @@ import torch
 
 from batching.errors import DeviceError
 from batching.layers.specs import SILU
-from batching.ops.batch import Batch, LayerCache
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.cpu.layers import cpu_kernels
-from batching.ops.cpu.library import obstacle
+from batching.ops.cpu.library import unavailable_reason
 from batching.ops.kernels import Kernels, triton_kernels
 from batching.ops.matmul import reference
-from batching.ops.matmul.base import Target
+from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import INSTALL_HINTS, MatmulChooser
-from batching.ops.quantized import Quantized, Run
-from batching.ops.reference.embedding import HostTable, pack_rows
+from batching.ops.quantized import QuantizedMatrix, Run
+from batching.ops.reference.embedding import HostEmbeddingTable, pack_rows
 from batching.ops.reference.gated_delta_net import Decay
-from batching.ops.reference.lora import example
-from batching.ops.reference.rope import HeadNorms, Projected
-from batching.ops.reference.sampling import Controls, SamplerState
+from batching.ops.reference.lora import example_arguments
+from batching.ops.reference.rope import QKV, HeadNorms
+from batching.ops.reference.sampling import SamplerState, SamplingControls
 from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.device import Device, open_device
 from batching.runtime.kernel_faults import KernelFault, KernelFaults, matmul_name
@@ -53,7 +53,7 @@ class Finding:
 
 def check(device_name: str | None) -> bool:
     """Print the findings. True if none is a problem; a machine without a GPU has none."""
-    findings = examine_install(wants_gpu=device_name not in (None, "cpu"))
+    findings = check_install(wants_gpu=device_name not in (None, "cpu"))
     try:
         device = open_device(device_name)
     except DeviceError as error:
@@ -62,8 +62,8 @@ def check(device_name: str | None) -> bool:
         findings.append(Finding("device", _first_line(error), _DEVICE_FIX))
     else:
         findings.append(Finding("device", device.name))
-        if device.tuned:
-            findings += examine_compiler() + _check_on_own_thread(device)
+        if device.is_gpu:
+            findings += check_compiler() + _check_on_own_thread(device)
         else:
             findings.append(_check_cpu(device))
     for finding in findings:
@@ -73,7 +73,7 @@ def check(device_name: str | None) -> bool:
     return not any(finding.fix for finding in findings)
 
 
-def examine_install(wants_gpu: bool) -> list[Finding]:
+def check_install(wants_gpu: bool) -> list[Finding]:
     built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
     build = f"{torch.__version__}, built for {built_for}"
     driver_fix = "Install NVIDIA's current driver (under WSL, on Windows), and reboot."
@@ -96,7 +96,7 @@ def examine_install(wants_gpu: bool) -> list[Finding]:
     return [driver, Finding("torch", build)]
 
 
-def examine_compiler() -> list[Finding]:
+def check_compiler() -> list[Finding]:
     """Triton builds its launcher with these."""
     compiler = environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     header = Path(sysconfig.get_path("include"), "Python.h")
@@ -106,7 +106,7 @@ def examine_compiler() -> list[Finding]:
     ]
 
 
-def examine_kernels(device: Device) -> list[Finding]:
+def check_kernels(device: Device) -> list[Finding]:
     """It raises nothing. After a fault the GPU answers no more, so what was still to come goes untried."""
     findings: list[Finding] = []
     try:
@@ -131,7 +131,7 @@ def _check_gpu(device: Device, faults: KernelFaults) -> Iterator[Finding]:
             yield Finding(_subject(name), faults.reason(name), faults.remedy(name))
         elif name in verifier.failures:
             yield Finding(_subject(name), verifier.failures[name], _KERNEL_FIX)
-        elif name in verifier.examined:
+        elif name in verifier.checked:
             yield Finding(_subject(name), "agrees with its reference")
     families = ["triton", "humming"]
     if find_spec("exllamav2"):
@@ -164,7 +164,7 @@ def _check_on_own_thread(device: Device) -> list[Finding]:
             thread.submit(device.enter_thread).result()
         except RuntimeError as error:  # this is where CUDA first needs memory on the GPU
             return [Finding("CUDA", _first_line(error), _DEVICE_FIX)]
-        return thread.submit(examine_kernels, device).result()
+        return thread.submit(check_kernels, device).result()
 
 
 def _check_cpu(device: Device) -> Finding:
@@ -175,7 +175,7 @@ def _check_cpu(device: Device) -> Finding:
             raise DeviceError("; ".join(f"{name}: {reason}" for name, reason in verifier.failures.items()))
         check_matmul("cpu", device)
 
-    if problem := obstacle():
+    if problem := unavailable_reason():
         return Finding("kernels", f"plain torch, which is slow. {problem}")
     return _attempt("the CPU's kernels", compare, "Name another compiler in CC, or run with --kernels torch.")
 
@@ -199,9 +199,9 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         rows = ints([0] + [1] * 7)
         positions = ints([200, *range(7)])
         page_table = torch.arange(32, dtype=torch.int32).view(2, 16)
-        batch = Batch(rows, positions, ints([1, 0]), ints([[1, 7]]), page_table, kv_heads=2, window=1000)
+        batch = AttentionMetadata(rows, positions, ints([1, 0]), ints([[1, 7]]), page_table, kv_heads=2, window=1000)
         cache = LayerCache(noise(32, 2, PAGE_TOKENS, 64), noise(32, 2, PAGE_TOKENS, 64))
-        heads = Projected(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
+        heads = QKV(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
         rotation = kernels.rope_table(positions, torch.rand(32), 1.0)
         queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
         kernels.attend(queries, cache, batch, 0.1, None)
@@ -216,16 +216,16 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         # MoE and LoRA
         routes = kernels.route(noise(8, 16), 2, True, None)
         kernels.combine(noise(16, 64), routes, None, None)
-        kernels.adapt(*example(dtype, 512, 256, 64), 256, 64)
+        kernels.adapt(*example_arguments(dtype, 512, 256, 64), 256, 64)
 
         # Embeddings
-        kernels.look_up(HostTable(device.pin(ints([[1, 2], [3, 4]]))), ints([1, 0]))
+        kernels.look_up(HostEmbeddingTable(device.pin(ints([[1, 2], [3, 4]]))), ints([1, 0]))
         words = torch.randint(1 << 31, (32, 3), dtype=torch.int32)
         kernels.dequantize_rows(*pack_rows(Run(4, 32, words, torch.rand(8, 3).half())), 1.0, dtype)
 
         # The activation, and sampling
         logits = kernels.activate(x[:, :256], x[:, 256:], SILU, None)[:1]
-        controls = torch.tensor([Controls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)])
+        controls = torch.tensor([SamplingControls(1, 20, 0.9, 0, 0, 1, 0, 0, 0)])
         seen = torch.zeros(1, 256, dtype=torch.int8)
         state = SamplerState(ints([[0]]), controls, ints([[1, 2]]), torch.zeros(1, 256), seen)
         kernels.sample(logits, ints([0]), ints([0]), state, ints([0]))
@@ -234,7 +234,7 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
 def check_matmul(family: str, device: Device) -> None:
     with device.torch:
         run = Run(4, 128, torch.randint(1 << 31, (32, 256), dtype=torch.int32), torch.rand(2, 256).half() / 100, None)
-    target = Target(
+    target = MatmulTarget(
         device.torch,
         torch.float16,
         device.processors,
@@ -242,7 +242,7 @@ def check_matmul(family: str, device: Device) -> None:
         lambda tensor: tensor.to(device.torch, copy=True),
     )
     matmuls = MatmulChooser([family], family, target)
-    parts = [Quantized((run,), None)]
+    parts = [QuantizedMatrix((run,), None)]
     matmul = matmuls.build(parts)
     if not matmuls.probes:
         x = torch.randn(3, 256)

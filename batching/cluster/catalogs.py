@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from batching.checkpoint.gguf.files import model_name
-from batching.checkpoint.safetensors.source import check_whole
+from batching.checkpoint.safetensors.source import check_complete
 from batching.checkpoint.source import open_source
 from batching.errors import BatchingError, InvalidRequest, ModelError
 from batching.logs import WarnOnce
@@ -109,7 +109,7 @@ class _ModelFetch:
     tried_once: asyncio.Event
 
 
-class Listing(Catalog):
+class IngressCatalog(Catalog):
     """This is the ingress's catalog: the registry's models, and the configured ones as their files arrive."""
 
     def __init__(self, registry: Path, flags: ModelSettings) -> None:
@@ -117,7 +117,7 @@ class Listing(Catalog):
         self.entries_json = b"{}"  # for `ReplicaCatalog.update`
         self._fetches: dict[str, _ModelFetch] = {}
 
-    def change(self, user_config: Any) -> None:
+    def apply_user_config(self, user_config: Any) -> None:
         """Returns at once. A model whose entry has changed is served as before until its new files are here."""
         entries = _parse_user_config(user_config)
         for name, fetch in list(self._fetches.items()):
@@ -133,7 +133,7 @@ class Listing(Catalog):
                 task = asyncio.create_task(self._fetch_until_served(name, entry, tried_once))
                 self._fetches[name] = _ModelFetch(entry, task, tried_once)
 
-    async def settled(self, name: str | None = None) -> None:
+    async def wait_for_first_try(self, name: str | None = None) -> None:
         """Waits for the first try at fetching that model, or all models."""
         names = [canonical(name)] if name else list(self._fetches)
         for awaited in names:
@@ -172,7 +172,7 @@ class Listing(Catalog):
         model = self.describe_candidate(name, entry)
         source = open_source(model.weights.path)
         check_support(source, model.settings)
-        check_whole(source.path)
+        check_complete(source.path)
         Tokenizer(source)
         return entry
 

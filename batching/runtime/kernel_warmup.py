@@ -20,8 +20,8 @@ from batching.layers.projections import projections
 from batching.layers.specs import Heads
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.matmul.choice import MatmulChooser, Probe
-from batching.ops.reference.lora import example, size_unit
-from batching.ops.triton.launch import Launch, diverted
+from batching.ops.reference.lora import example_arguments, size_unit
+from batching.ops.triton.launch import Launch, intercept_launches
 from batching.ops.triton.tuning import Tuner
 from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.attention_workload import run_attention
@@ -40,10 +40,10 @@ from batching.types.step import ScheduledTokens, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
 
-_CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
+WARMUP_CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
 # Prompt lengths and samplers. The steps are a prefill in two chunks, prefills beside a decode, then decodes alone,
 # and last a single one, for which torch gives views other strides.
-_REQUESTS = (
+WARMUP_REQUESTS = (
     (5, Sampling(temperature=0)),
     (140, Sampling(temperature=1.5, top_k=40, top_p=0.9, repetition_penalty=1.2, presence_penalty=0.5)),
     (2, Sampling(temperature=2, min_p=0.01, top_a=0.1, frequency_penalty=0.5, logit_bias={1: 2})),
@@ -71,7 +71,7 @@ class Warmup:
 
         def dry_run(job: Callable[[], None]) -> None:
             listing = self._tuner.listing() if self._tuner else nullcontext()
-            with listing, diverted(lambda launch: launches.setdefault(launch.variant, launch)):
+            with listing, intercept_launches(lambda launch: launches.setdefault(launch.variant, launch)):
                 job()
 
         # Triton's launches are only noted here. humming compiles in its first call.
@@ -95,7 +95,7 @@ class Warmup:
 
     def tune(self, kernels: Kernels, matmuls: MatmulChooser, context: LoadContext) -> None:
         """Choose the launch shapes that `compile` found no choice for."""
-        if self._tuner is None or not self._tuner.has_open_offers:
+        if self._tuner is None or not self._tuner.needs_timing:
             return
         jobs = [partial(self._probe, probe, compare=False) for probe in matmuls.probes.values()]
         if kernels.attend is not REFERENCE_KERNELS.attend:
@@ -106,7 +106,7 @@ class Warmup:
             context.on_device(self._tuner.timing()(job))
         context.report("Tuning kernels", len(jobs), len(jobs))
 
-    def examine(self, kernels: Kernels, matmuls: MatmulChooser) -> Kernels:
+    def verify(self, kernels: Kernels, matmuls: MatmulChooser) -> Kernels:
         """The kernels to use. A matmul that fails raises instead, since its weights must be packed anew."""
         for probe in matmuls.probes.values():
             self._probe(probe, compare=True)
@@ -115,10 +115,10 @@ class Warmup:
         self._faults.clear_suspects()
         for name, reason in verifier.failures.items():
             log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
-        return verifier.survivors()
+        return verifier.verified_kernels()
 
     def _probe(self, probe: Probe, compare: bool) -> None:
-        with self._faults.guard(matmul_name(probe.family)):
+        with self._faults.guard(matmul_name(probe.backend_name)):
             probe.run(compare)
 
     def _time_attention(self, kernels: Kernels, heads: Heads, has_sinks: bool) -> None:
@@ -135,31 +135,31 @@ class Warmup:
         smallest_of_variant = {size_unit(*size): size for size in sizes}
         with self._device.torch:
             for inputs, *widths in smallest_of_variant.values():
-                kernels.adapt(*example(self._decoder.dtype, inputs, *widths), *widths)
+                kernels.adapt(*example_arguments(self._decoder.dtype, inputs, *widths), *widths)
 
     def _run_steps(self, kernels: Kernels) -> None:
         self._run_lora(kernels)
-        capacity = replace(_CAPACITY, states=_CAPACITY.rows, speculates=True, cache_8bit=self._cache_8bit)
+        capacity = replace(WARMUP_CAPACITY, states=WARMUP_CAPACITY.rows, speculates=True, cache_8bit=self._cache_8bit)
         if isinstance(self._decoder, Decoder):
             kv_cache, run_step = self._start_runner(self._decoder, capacity, kernels)
         else:
             kv_cache, run_step = self._start_pipeline_stage(capacity, kernels)
         kv_cache.zero()
         scheduler = Scheduler(replace(capacity, speculates=False), b"")
-        for seed, (length, sampling) in enumerate(_REQUESTS):
-            prompt = tuple((seed + 37 * position) % self._model.vocabulary for position in range(length))
-            scheduler.add(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
-        while plan := scheduler.plan():
+        for seed, (length, sampling) in enumerate(WARMUP_REQUESTS):
+            prompt = tuple((seed + 37 * position) % self._model.vocab_size for position in range(length))
+            scheduler.add_request(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
+        while plan := scheduler.schedule():
             scheduler.retire(run_step(plan))
         if kv_cache.states:  # only the recurrent layers' kernels treat draft tokens in a way of their own
-            run_step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), stepwise=True))
+            run_step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), verifies_drafts=True))
 
     def _start_runner(self, decoder: Decoder, capacity: Capacity, kernels: Kernels) -> tuple[KVCache, _RunStep]:
         runner = DecoderRunner(decoder, capacity, kernels, self._device, graphs=False)
 
         def run_step(plan: StepPlan) -> StepResult:
             runner.forward(plan)
-            if plan.stepwise:
+            if plan.verifies_drafts:
                 return StepResult((), {}, 0)
             runner.sample(plan)
             return runner.collect()

@@ -12,15 +12,15 @@ _HALF_BYTES = 2
 _BLOCK_ROWS = 256  # that share a block scale
 
 
-class Layout(NamedTuple):
-    """A Layout is what decides a matrix's size, besides its format and shape."""
+class KernelLayout(NamedTuple):
+    """A KernelLayout is what decides a matrix's size, besides its format and shape."""
 
     backend: str  # of matmuls: the first that a load tries
     item_bytes: int  # of activations
     on_gpu: bool
 
 
-def matrix_bytes(format: MatrixFormat, inputs: int, outputs: int, layout: Layout, is_expert: bool = False) -> int:
+def matrix_bytes(format: MatrixFormat, inputs: int, outputs: int, layout: KernelLayout, is_expert: bool = False) -> int:
     backend = layout.backend
     if backend == "cpu":
         if format.stored_bytes:  # ops/cpu/strips.py
@@ -40,7 +40,7 @@ def matrix_bytes(format: MatrixFormat, inputs: int, outputs: int, layout: Layout
     return _round_up(outputs, 16) * output_bytes
 
 
-def embedding_bytes(format: MatrixFormat, inputs: int, tokens: int, layout: Layout) -> int:
+def embedding_bytes(format: MatrixFormat, inputs: int, tokens: int, layout: KernelLayout) -> int:
     """Of a table of embeddings, as layers/embeddings.py holds it."""
     if not format.is_quantized:
         return tokens * inputs * _embedding_item_bytes(format, layout)
@@ -49,19 +49,19 @@ def embedding_bytes(format: MatrixFormat, inputs: int, tokens: int, layout: Layo
     return tokens * _runs_bytes(format, inputs)
 
 
-def head_shares_embeddings(format: MatrixFormat, layout: Layout) -> bool:
+def head_shares_embeddings(format: MatrixFormat, layout: KernelLayout) -> bool:
     """Whether a tied LM head multiplies by the table of embeddings itself, and needs no copy."""
     if layout.backend == "cpu" and format.stored_bytes:
         return True
     return not format.is_quantized and _embedding_item_bytes(format, layout) == layout.item_bytes
 
 
-def _embedding_item_bytes(format: MatrixFormat, layout: Layout) -> int:
+def _embedding_item_bytes(format: MatrixFormat, layout: KernelLayout) -> int:
     """With float32 activations, a table stays as it is stored, and a row is converted when it is looked up."""
     return int(format.stored_bytes) if layout.item_bytes == 4 else layout.item_bytes
 
 
-def _dense_item_bytes(stored_bytes: int, layout: Layout) -> int:
+def _dense_item_bytes(stored_bytes: int, layout: KernelLayout) -> int:
     uses_fbgemm = stored_bytes == _HALF_BYTES and _HAS_FBGEMM and not layout.on_gpu
     return _HALF_BYTES if uses_fbgemm else layout.item_bytes
 

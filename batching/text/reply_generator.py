@@ -12,11 +12,11 @@ from batching.errors import TimedOut
 from batching.metrics.request_log import RequestLog
 from batching.settings import ServerSettings
 from batching.text.admission import ConcurrencyLimit, check_limits
-from batching.text.chat.prompts import ChatPrompts
+from batching.text.chat.renderer import ChatRenderer
 from batching.text.choice_generator import ChoiceGenerator, EventStream
 from batching.text.grammars.formats import index_for_grammars
+from batching.text.input_processor import process_inputs
 from batching.text.merge_streams import merge_streams
-from batching.text.requests import jobs_for
 from batching.text.tokenizer import Tokenizer
 from batching.text.watchdog import Watchdog
 from batching.types.caller import current_caller
@@ -30,8 +30,8 @@ T = TypeVar("T")
 _CACHED_TOKENIZERS = 8
 
 
-class Replies:
-    """A Replies takes each request through admission, input processing, the engine and output processing.
+class ReplyGenerator:
+    """A ReplyGenerator takes each request through admission, input processing, the engine and output processing.
 
     It has the role of vLLM's AsyncLLM. It runs on the event loop, and leaves all that blocks to worker threads.
     """
@@ -45,10 +45,10 @@ class Replies:
     ) -> None:
         self.engine = engine
         self.limits = settings
-        self.requests = RequestLog()
+        self.request_log = RequestLog()
         self.concurrency = ConcurrencyLimit(settings)
-        self.tokenizer: Callable[[ModelKey], Tokenizer] = lru_cache(_CACHED_TOKENIZERS)(_load_tokenizer)
-        self.chat = ChatPrompts(self.tokenizer, settings)
+        self.tokenizer_for: Callable[[ModelKey], Tokenizer] = lru_cache(_CACHED_TOKENIZERS)(_load_tokenizer)
+        self.chat_renderer = ChatRenderer(self.tokenizer_for, settings)
         self._image_loader = ImageLoader(settings, preprocess)
         self._memory = memory or request_memory(settings)
         self._timeout_s = settings.timeout
@@ -56,18 +56,20 @@ class Replies:
     async def reply(self, inputs: Conversation | RawPrompts) -> AsyncGenerator[Event, None]:
         """Each choice's events end with one Finish. Closing the iterator aborts the work."""
         with (
-            self.requests.recording(inputs.options.model) as record,
+            self.request_log.recording(inputs.options.model) as record,
             self.concurrency.admit(inputs),
             self.claim_memory() as memory,
         ):
-            model = await self.in_time(self.engine.describe(inputs.options.model))
+            model = await self.with_timeout(self.engine.describe(inputs.options.model))
             record.model = model.name
             record.known = True
 
             if isinstance(inputs, Conversation) and inputs.has_images:
-                await self.in_time(self._image_loader.load(inputs, model, memory))
-            processing = asyncio.to_thread(jobs_for, inputs, model, self.tokenizer, self.chat, self.limits)
-            groups = await self.in_time(processing)
+                await self.with_timeout(self._image_loader.load(inputs, model, memory))
+            processing = asyncio.to_thread(
+                process_inputs, inputs, model, self.tokenizer_for, self.chat_renderer, self.limits
+            )
+            groups = await self.with_timeout(processing)
             memory.take(sum(group.size_bytes for group in groups))
             record.prompt_tokens = sum(len(group.prompt.tokens) for group in groups)
 
@@ -89,14 +91,16 @@ class Replies:
     async def prompt_tokens(self, conversation: Conversation) -> tuple[int, ...]:
         """The tokens that this conversation's prompt would have. It loads no weights."""
         check_limits(conversation, self.limits)
-        model = await self.in_time(self.engine.describe(conversation.options.model))
+        model = await self.with_timeout(self.engine.describe(conversation.options.model))
         with self.claim_memory() as memory:
             if conversation.has_images:
-                await self.in_time(self._image_loader.load(conversation, model, memory))
-            prompt = await self.in_time(asyncio.to_thread(self.chat.render, conversation, model, only_counted=True))
+                await self.with_timeout(self._image_loader.load(conversation, model, memory))
+            prompt = await self.with_timeout(
+                asyncio.to_thread(self.chat_renderer.render, conversation, model, only_counted=True)
+            )
             return prompt.tokens
 
-    async def prepare_for(self, name: str) -> None:
+    async def preload(self, name: str) -> None:
         """Reads a model's tokenizer and chat template ahead of its first request."""
         model = await self.engine.describe(name)
         await asyncio.to_thread(self._preload, model)
@@ -105,7 +109,7 @@ class Replies:
         """An empty claim on the caller's share of --max-request-memory."""
         return self._memory.claim(current_caller().tenant)
 
-    async def in_time(self, awaited: Awaitable[T]) -> T:
+    async def with_timeout(self, awaited: Awaitable[T]) -> T:
         """Raises TimedOut if the wait lasts longer than --timeout."""
         with self._watchdog() as watchdog:
             return await watchdog.watch(awaited)
@@ -114,10 +118,10 @@ class Replies:
         self._image_loader.close()
 
     def _preload(self, model: ModelInfo) -> None:
-        tokenizer = self.tokenizer(model.weights)
+        tokenizer = self.tokenizer_for(model.weights)
         if not model.pooling:
             index_for_grammars(tokenizer)
-            self.chat.template(model)
+            self.chat_renderer.template(model)
 
     @contextmanager
     def _watchdog(self) -> Iterator[Watchdog]:

@@ -22,7 +22,7 @@ from batching.text.chat.template_traits import detect_traits
 from batching.text.parsers.output_parser import ChatOutputParser
 from batching.text.parsers.state import ParserState, ReplyStart
 from batching.text.prompt import Prompt
-from batching.text.template import ChatTemplate, chosen_template, load_model_template
+from batching.text.template import ChatTemplate, load_model_template, load_template
 from batching.text.tokenizer import Tokenizer
 from batching.types.caller import current_caller
 from batching.types.conversation import Conversation, JsonSchema, Message, Tool
@@ -52,8 +52,8 @@ class _TemplateOutput(NamedTuple):
     reply_start: ReplyStart
 
 
-class ChatPrompts:
-    """A ChatPrompts turns conversations into prompts, for any model. Its methods block, and run on worker threads."""
+class ChatRenderer:
+    """A ChatRenderer turns conversations into prompts, for any model. Its methods block, and run on worker threads."""
 
     def __init__(self, tokenizer_for: Callable[[ModelKey], Tokenizer], limits: Limits) -> None:
         def load_template(weights: ModelKey, with_tools: bool) -> ChatTemplate:
@@ -67,10 +67,10 @@ class ChatPrompts:
 
     def template(self, model: ModelInfo, with_tools: bool = False) -> ChatTemplate:
         if model.settings.template:
-            return chosen_template(model.settings.template)
+            return load_template(model.settings.template)
         return self._model_template(model.weights, with_tools)
 
-    def abilities(self, model: ModelInfo) -> set[str]:
+    def capabilities(self, model: ModelInfo) -> set[str]:
         """Which of Ollama's capabilities `tools` and `thinking` the model's chat template has."""
         traits = detect_traits(self.template(model, with_tools=True), self._tokenizer_for(model.weights))
         supported = {"tools": traits.supports_tools, "thinking": traits.supports_reasoning}
@@ -131,7 +131,7 @@ class ChatPrompts:
             if tokens is not None:
                 return tokens
         tokens = guard.encode(rendered)
-        return tokens if template.is_models_own else guard.tokenizer.opened(tokens)
+        return tokens if template.is_models_own else guard.tokenizer.with_bos(tokens)
 
 
 class _Chat:
@@ -158,7 +158,7 @@ class _Chat:
             log.warning(problem, self._model.name)
         if self._traits.needs_tool_descriptions:
             tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
-        if conversation.continues:
+        if conversation.continue_final_message:
             last = conversation.messages[-1]
             if last["role"] != "assistant" or "tool_calls" in last:
                 problem = "Only an assistant's message without tool calls can be continued."
@@ -203,7 +203,7 @@ class _Chat:
         messages = _add_model_messages(messages, self._model)
         variables = {
             **self._tokenizer.named_tokens,
-            **self._traits.reasoning_variables(self._conversation.effort),
+            **self._traits.reasoning_variables(self._conversation.reasoning_effort),
             **client_inputs.variables,
         }
         if self._template.reads_tools:
@@ -213,11 +213,11 @@ class _Chat:
     def apply_template(self, inputs: _TemplateInputs) -> _TemplateOutput:
         parser = self._traits.reasoning_parser
         messages = list(inputs.messages)
-        continued = messages.pop() if self._conversation.continues else {}
+        continued = messages.pop() if self._conversation.continue_final_message else {}
 
         if content := continued.get("content"):
             # The sentinel keeps the template from trimming the text, and shows where the end of the turn begins.
-            messages.append(continued | {"content": history.joined(content, _CONTINUATION_SENTINEL, "")})
+            messages.append(continued | {"content": history.join_contents(content, _CONTINUATION_SENTINEL, "")})
             whole = self._render(messages, inputs.tools, {**inputs.variables, "add_generation_prompt": False})
             text, sentinel, _ = whole.rpartition(_CONTINUATION_SENTINEL)
             if not sentinel:
@@ -252,7 +252,7 @@ class _Chat:
 
     def reasoning_markers(self, output: _TemplateOutput, has_grammar: bool) -> ReasoningMarkers | None:
         """The engine needs them only to hold back a grammar until the reasoning ends, or to enforce a budget."""
-        budget_tokens = 0 if self._conversation.effort == "none" else self._conversation.thinking_budget
+        budget_tokens = 0 if self._conversation.reasoning_effort == "none" else self._conversation.reasoning_budget
         if budget_tokens is None and not has_grammar:
             return None
         parser = self._traits.reasoning_parser
@@ -274,7 +274,7 @@ class _Chat:
             start,
             self._tool_schemas,
             tool_parser.adapt_tool_call_id,
-            streams_tool_calls=self._conversation.streams_calls,
+            streams_tool_calls=self._conversation.streams_tool_calls,
             parallel_tool_calls=self._conversation.parallel_tool_calls,
         )
         return ChatOutputParser(self._traits.reasoning_parser, tool_parser, state)
