@@ -91,8 +91,8 @@ class EngineFleet:
     async def sleep(self, name: str | None = None) -> None:
         await self._evict_everywhere("sleep", name)
 
-    async def retire(self, name: str | None) -> None:
-        await self._evict_everywhere("retire", name)
+    async def unload_when_idle(self, name: str | None) -> None:
+        await self._evict_everywhere("unload_when_idle", name)
 
     async def unload(self, name: str | None = None) -> None:
         await self._evict_everywhere("unload", name)

@@ -87,7 +87,7 @@ class EngineReplica(_DeviceReplica):
             yield error
 
     async def evict(self, engine_method: str, name: str | None) -> None:
-        """`engine_method` is sleep, retire or unload."""
+        """`engine_method` is sleep, unload_when_idle or unload."""
         with suppress(BatchingError):  # this replica may never have seen the model
             await getattr(self._engine, engine_method)(name)
 

@@ -31,9 +31,9 @@ class EngineCore:
     Prefill, decode and the verification of draft tokens all go through the same step.
     """
 
-    def __init__(self, runner: Runner, cache_root: bytes, context: EngineContext, shrinks: int) -> None:
+    def __init__(self, runner: Runner, cache_root: bytes, context: EngineContext, prefill_halvings: int) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.capacity, cache_root, shrinks)
+        self.scheduler = Scheduler(runner.capacity, cache_root, prefill_halvings)
         self.sequences: dict[OutputCollector, SequenceState] = {}
         self.collectors: dict[SequenceState, OutputCollector] = {}
         self.ready_at = context.clock()
@@ -178,7 +178,7 @@ class EngineCore:
 
     async def _finish_step(self) -> None:
         plan, result = await self._executor.next_output()
-        outputs = self.scheduler.retire(result)
+        outputs = self.scheduler.update_from_output(result)
         self.active_at = self._context.clock()
         self._was_quiet = False
         self._record_stats(plan, result, len(outputs))

@@ -154,7 +154,7 @@ class Engine:
         """Move it to host memory once its running requests have ended."""
         await self.residency.evict(await self._keys_of(name), ModelState.ASLEEP)
 
-    async def retire(self, name: str | None) -> None:
+    async def unload_when_idle(self, name: str | None) -> None:
         """Unload it once its running requests have ended."""
         await self.residency.evict(await self._keys_of(name), ModelState.UNLOADED)
 

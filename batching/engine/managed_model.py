@@ -27,7 +27,7 @@ class ManagedModel:
         self.context_tokens = model.context_tokens  # what it advertises
         self.min_cache_bytes = 0  # for a cache that holds that context
         self.is_shrunk = False  # its KV cache or its steps are smaller than they would be alone
-        self.oom_shrinks = 0  # times that its steps were halved, after they ran out of memory
+        self.prefill_halvings = 0  # times that its steps were halved, after they ran out of memory
         self.may_grow_at = -math.inf  # when those are forgotten
         self.recall_lease: Callable[[bool], Awaitable[None]] | None = None  # while a job trains; True means a swap
 

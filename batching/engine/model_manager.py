@@ -153,7 +153,7 @@ class ModelManager:
 
     async def shrink_after_oom(self, key: ModelKey) -> None:
         managed = self.managed_models[key]
-        managed.oom_shrinks = min(MAX_PREFILL_HALVINGS, managed.oom_shrinks + 1)
+        managed.prefill_halvings = min(MAX_PREFILL_HALVINGS, managed.prefill_halvings + 1)
         managed.may_grow_at = self._context.clock() + _OOM_BACKOFF_S
         log.warning("SLOW PATH: for now, %s has smaller steps and a smaller cache.", managed.model.name)
         await self.resize(key, max(managed.min_cache_bytes, managed.cache_bytes * 7 // 8))
@@ -172,9 +172,9 @@ class ModelManager:
         runner = await self._device.run(partial(managed.handle.start, capacity))
         managed.grants |= footprint(capacity, managed.handle.costs)
         if self._context.clock() >= managed.may_grow_at:
-            managed.oom_shrinks = 0
-        managed.is_shrunk = managed.oom_shrinks > 0 or (self._backend.has_own_memory and shares_device)
-        managed.core = EngineCore(runner, managed.handle.cache_root, self._context, managed.oom_shrinks)
+            managed.prefill_halvings = 0
+        managed.is_shrunk = managed.prefill_halvings > 0 or (self._backend.has_own_memory and shares_device)
+        managed.core = EngineCore(runner, managed.handle.cache_root, self._context, managed.prefill_halvings)
         _promise_context(managed, capacity, spaces)
         self._log_capacity(managed, capacity)
 

@@ -1,4 +1,4 @@
-"""The mixture-of-experts (MoE) layer.
+"""The mixture-of-experts (MoE) layer, which vLLM calls FusedMoE.
 
 A router scores every expert for each token. The token goes through its top-k experts, and their outputs are summed with
 the router's weights. Some families add a shared expert, which every token goes through.

@@ -24,7 +24,7 @@ _FLOAT32 = float_format(4)
 
 @dataclass(frozen=True, slots=True)
 class WeightInventory:
-    """An WeightInventory holds the formats of a whole model's matrices, and so serves every part of a split one."""
+    """A WeightInventory holds the formats of a whole model's matrices, and so serves every part of a split one."""
 
     formats: dict[str, Counter[MatrixFormat]]  # by name; the experts of one projection may differ in theirs
     has_own_head: bool  # a tied model's files may hold an LM head all the same

@@ -53,7 +53,7 @@ class QueryGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """This is the attention metadata: the view of a ForwardBatch that the kernels of one kind of layer take.
+    """AttentionMetadata is the view of a ForwardBatch that the kernels of one kind of layer take.
 
     Decodes come first, then prefill chunks, then padding.
     """

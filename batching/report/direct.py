@@ -82,7 +82,7 @@ class DirectModel:
             scheduler.add_request(Request(self.info, tuple(prompt), Sampling(temperature=0), 0, tokens, frozenset()))
         while plan := scheduler.schedule():
             result = self._step(plan)
-            scheduler.retire(result)
+            scheduler.update_from_output(result)
             yield plan, result
 
     def _step(self, plan: StepPlan) -> StepResult:

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
+from batching.ops.kernel_verifier import KernelVerifier
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
 from batching.ops.triton.launch import Launch, intercept_launches
-from batching.ops.verify import KernelVerifier
 from batching.report.checks import CheckFailed, Checks, Setup
 from batching.report.dtypes import choose_dtypes, require_triton
 from batching.runtime import install_check

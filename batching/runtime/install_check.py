@@ -19,6 +19,7 @@ from batching.layers.specs import SILU
 from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.cpu.library import unavailable_reason
+from batching.ops.kernel_verifier import KernelVerifier, require_agreement
 from batching.ops.kernels import Kernels, triton_kernels
 from batching.ops.matmul import reference
 from batching.ops.matmul.base import MatmulTarget
@@ -29,7 +30,6 @@ from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import example_arguments
 from batching.ops.reference.rope import QKV, HeadNorms
 from batching.ops.reference.sampling import SamplerState, SamplingControls
-from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.device import Device, open_device
 from batching.runtime.kernel_faults import KernelFault, KernelFaults, matmul_name
 from batching.types.step import PAGE_TOKENS

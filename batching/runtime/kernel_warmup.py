@@ -18,12 +18,12 @@ from batching.distributed.pipeline.stage import IntermediateTensors, PipelineSta
 from batching.layers.decoder import Decoder, Layers
 from batching.layers.projections import projections
 from batching.layers.specs import Heads
+from batching.ops.kernel_verifier import KernelVerifier, require_agreement
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.matmul.choice import MatmulChooser, Probe
 from batching.ops.reference.lora import example_arguments, size_unit
 from batching.ops.triton.launch import Launch, intercept_launches
 from batching.ops.triton.tuning import Tuner
-from batching.ops.verify import KernelVerifier, require_agreement
 from batching.runtime.attention_workload import run_attention
 from batching.runtime.batch_size import BatchSize
 from batching.runtime.device import Device
@@ -150,7 +150,7 @@ class Warmup:
             prompt = tuple((seed + 37 * position) % self._model.vocab_size for position in range(length))
             scheduler.add_request(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
         while plan := scheduler.schedule():
-            scheduler.retire(run_step(plan))
+            scheduler.update_from_output(run_step(plan))
         if kv_cache.states:  # only the recurrent layers' kernels treat draft tokens in a way of their own
             run_step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), verifies_drafts=True))
 

@@ -51,9 +51,9 @@ class SampledToken:
 class Scheduler:
     """A Scheduler decides which tokens of which sequences one model computes in each step."""
 
-    def __init__(self, capacity: Capacity, cache_root: bytes, shrinks: int = 0) -> None:
+    def __init__(self, capacity: Capacity, cache_root: bytes, prefill_halvings: int = 0) -> None:
         self.capacity = capacity
-        self.prefill_halvings = shrinks
+        self.prefill_halvings = prefill_halvings
         self.cache = KVCacheManager(capacity)
         self.fairness = FairSharePolicy()
         # Ordered sets, oldest first.
@@ -148,7 +148,7 @@ class Scheduler:
         self._in_flight.append(_InFlightStep(plan, scheduled))
         return plan
 
-    def retire(self, result: StepResult) -> list[SampledToken]:
+    def update_from_output(self, result: StepResult) -> list[SampledToken]:
         """Updates the sequences from the result of the oldest step in flight."""
         plan, scheduled = self._in_flight.popleft()
         self._observe_step_time(plan, result.elapsed_s)

@@ -30,7 +30,7 @@ from batching.types.backend import Backend
 log = logging.getLogger(__name__)
 
 _FAREWELL_S = 2  # after the grace, for the errors to reach their clients
-_LINGER_S = 5  # with a lost device, so that /health can tell of it
+LINGER_S = 5  # with a lost device, so that /health can tell of it
 _WEBSOCKET_BYTES = 4096  # in a message from a client, which has nothing to say
 
 
@@ -171,7 +171,7 @@ class Service:
         if task.cancelled():
             self.stop()
         elif error := task.exception():
-            delay_s = _LINGER_S if isinstance(error, DeviceLost) else 0
+            delay_s = LINGER_S if isinstance(error, DeviceLost) else 0
             task.get_loop().call_later(delay_s, self.stop)
 
     async def _start(self, on_ready: Callable[[], Awaitable[None]] | None) -> None:

@@ -1,4 +1,4 @@
 """All between an API dialect and the engine: chat templates, tokenizing, detokenizing and parsing.
 
-`replies.py` is the entry point.
+`reply_generator.py` is the entry point.
 """

@@ -11,12 +11,12 @@ from batching.checkpoint.source import open_source
 from batching.errors import TimedOut
 from batching.metrics.request_log import RequestLog
 from batching.settings import ServerSettings
-from batching.text.admission import ConcurrencyLimit, check_limits
 from batching.text.chat.renderer import ChatRenderer
 from batching.text.choice_generator import ChoiceGenerator, EventStream
 from batching.text.grammars.formats import index_for_grammars
 from batching.text.input_processor import process_inputs
 from batching.text.merge_streams import merge_streams
+from batching.text.request_limits import ConcurrencyLimit, check_limits
 from batching.text.tokenizer import Tokenizer
 from batching.text.watchdog import Watchdog
 from batching.types.caller import current_caller

@@ -85,19 +85,19 @@ LOSING = """
 import threading, torch
 from batching.server.service import Service
 from batching.runtime.device import Device
-from batching.runtime.sampling.sequence_states import Rows
+from batching.runtime.sampling.sequence_states import SequenceStates
 
 def fail(*given):
     raise RuntimeError("CUDA error: unspecified launch failure")
 
-def admit(rows, admission, admit=Rows.admit):
+def admit(rows, admission, admit=SequenceStates.admit):
     if admission.tokens[0] == 77 and rows.state.seeds.is_cuda:
         rows.state.seeds[torch.tensor([1 << 20], device="cuda")] = 0  # a real assertion in a kernel
     elif admission.tokens[0] == 77:
         Device.record_event = Device.wait_between = Device.release_memory = fail
     admit(rows, admission)
 
-Rows.admit = admit
+SequenceStates.admit = admit
 Service.stop = lambda service, stop=Service.stop: threading.Thread(target=lambda: (input(), stop(service))).start()
 """
 
@@ -107,7 +107,7 @@ def test_a_lost_device_fails_every_request_shows_in_health_and_ends_the_process(
     register(registry := tmp_path / "r.json", "other", Entry(model_dir=TINY.with_name("tiny-gptq")))
     flags = "--model", TINY, "--registry", registry, "--device", device, "--cache-tokens", 4096
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT}
-    prelude = f"{LOSING}\nimport batching.server.service\nbatching.server.service._LINGER_S = 0"
+    prelude = f"{LOSING}\nimport batching.server.service\nbatching.server.service.LINGER_S = 0"
     with server_process(*flags, command=patched(prelude), **pipes) as server:
         answers = [
             server.post("completions", prompt=[77]),

@@ -28,7 +28,7 @@ def lines_a_step(clients=16, pages=200, earlier_steps=100):
             sent += 1
             scheduler.add_request(request([sent] * 40, 20 + sent % 5))
         work = scheduler.schedule().work
-        scheduler.retire(StepResult(tuple((7,) * each.samples for each in work), {}, 0.01))
+        scheduler.update_from_output(StepResult(tuple((7,) * each.samples for each in work), {}, 0.01))
 
     for _ in range(earlier_steps):
         step()

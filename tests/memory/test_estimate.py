@@ -176,7 +176,7 @@ def malloc_bytes():
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="it asks glibc")
 @pytest.mark.parametrize("type_name", ["F32", "Q4_K"])
 def test_a_cpu_without_its_kernels_dequantizes(type_name, tmp_path, monkeypatch):
-    monkeypatch.setattr("batching.runtime.load_plan.obstacle", lambda: "There is no compiler.")
+    monkeypatch.setattr("batching.runtime.load_plan.unavailable_reason", lambda: "There is no compiler.")
     path = gguf_model(tmp_path / "m.gguf", type_name, hidden=2 * HIDDEN)
     opened(path, Device()).load(InlineContext())  # what a first load imports and caches does not count
     handle = opened(path, Device())

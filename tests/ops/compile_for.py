@@ -60,7 +60,7 @@ def main(architecture, folders):
             while plan := scheduler.schedule():
                 runner.forward(plan)
                 runner.sample(plan)
-                scheduler.retire(runner.collect())
+                scheduler.update_from_output(runner.collect())
         print(json.dumps({"kernels": list(kernels.values()), "late": compiled[at_load:], "load_s": load_s}))
 
 

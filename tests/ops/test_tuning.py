@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from batching.ops.kernel_verifier import require_agreement
 from batching.ops.triton import tuning
 from batching.ops.triton.tuning import Tuner, tuned
-from batching.ops.verify import require_agreement
 from batching.runtime import tuning_cache
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ SAMPLE = "Count  to twelve:\none, two,   three. Привет 🦙 there"
 
 def rewrite(source, path, keys=None, tensors=lambda found: found):
     """A copy by the gguf package. A key of None is dropped; `tensors` edits a dict of (array, type) by name."""
-    import gguf  # late, so that write_fixtures.py gets llama.cpp's copy
+    import gguf  # late, so that tests/writers gets llama.cpp's copy
 
     reader = gguf.GGUFReader(source)
     stated = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}

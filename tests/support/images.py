@@ -57,7 +57,7 @@ class Bench:
                 in_flight += 1
             assert in_flight, "nothing can run"
             in_flight -= 1
-            for output in self.scheduler.retire(self.runner.collect()):
+            for output in self.scheduler.update_from_output(self.runner.collect()):
                 sequences[output.sequence].append(dict(output.logprobs.top))
         return [(each, each.tokens[len(each.request.prompt) :], top) for each, top in sequences.items()]
 

@@ -39,7 +39,7 @@ class NumberedGPU(SmallGPU):
         return self._launch(super().capture, body)
 
     def record_event(self):
-        return self._launch(super().mark)
+        return self._launch(super().record_event)
 
     def kernels(self):
         return Kernels(

@@ -74,7 +74,7 @@ class SchedulerHarness:
         for work in plan.work:
             if work.snapshot is not None:
                 self._states[work.snapshot] = self._states[self._rows[work.row]["state"]]
-        for output in self.scheduler.retire(result):
+        for output in self.scheduler.update_from_output(result):
             assert output.sequence not in self.finishes
             self.replies[output.sequence].append(output.token)
             if output.finish:

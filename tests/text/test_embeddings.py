@@ -190,7 +190,7 @@ def test_every_kind_runs_sleeps_and_wakes_on_a_gpu(tmp_path):
 
 def test_registering_shows_the_fit(tmp_path, capsys):
     printed = Command(tmp_path / "r.json", capsys)("small", "--model-dir", FIXTURES / "bert.gguf")
-    # 22,336 weights, widened to float32.
+    # 22,336 weights, dequantized to float32.
     assert "87.2 KiB" in printed and "64 tokens" in printed and "embedding model, with first pooling" in printed
 
 

@@ -33,7 +33,7 @@ def ollama_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
 
     async def unload(body: OllamaLoadingRequest) -> None:
         model = await engine.describe(body.model)
-        await engine.retire(model.name)
+        await engine.unload_when_idle(model.name)
 
     async def load_or_unload(body: OllamaLoadingRequest) -> str:
         """What a request without a prompt does. It returns the `done_reason`."""

@@ -25,7 +25,7 @@ _SOURCE_FOLDER = Path(__file__).parent
 _COMMON_FLAGS = "-O2", "-ftree-vectorize", "-fno-math-errno", "-fPIC", "-mavx2", "-mfma", "-mf16c"
 
 
-class Unavailable(Exception):
+class KernelsUnavailable(Exception):
     """This is raised when the library cannot be built or loaded on this machine."""
 
 
@@ -38,7 +38,7 @@ def instruction_flags() -> tuple[str, ...]:
         return (*flags, "-mavx512vnni") if features.get("avx512_vnni") else flags
     if level == "AVX2":
         return ("-mavxvnni",) if features.get("avx_vnni") else ()
-    raise Unavailable("torch finds no AVX2 in this processor")
+    raise KernelsUnavailable("torch finds no AVX2 in this processor")
 
 
 @cache
@@ -56,9 +56,9 @@ def load_library(flags: tuple[str, ...]) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except subprocess.CalledProcessError as error:
         output = error.stderr.decode(errors="replace").strip()
-        raise Unavailable(f"{command[0]} failed: {output[-400:]}") from None
+        raise KernelsUnavailable(f"{command[0]} failed: {output[-400:]}") from None
     except OSError as error:
-        raise Unavailable(error) from None
+        raise KernelsUnavailable(error) from None
 
 
 def _build(command: list[str], path: Path) -> None:
@@ -83,7 +83,7 @@ def unavailable_reason() -> str | None:
     """Why these kernels cannot run here, if so. The first call builds them."""
     try:
         load_library(instruction_flags())
-    except Unavailable as error:
+    except KernelsUnavailable as error:
         return f"The CPU's kernels are not available: {error}. {_REQUIREMENTS}"
     return None
 

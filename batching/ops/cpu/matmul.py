@@ -74,7 +74,7 @@ class CpuMatmul:
 
 
 class CpuEmbeddingTable:
-    """A CpuEmbeddingTable holds embeddings in a matmul's layout, so that a tied LM head needs no second copy of them."""
+    """A CpuEmbeddingTable holds embeddings in a matmul's layout, so that a tied LM head needs no second copy."""
 
     def __init__(self, matrix: PackedMatrix, precise: bool) -> None:
         self.matmul = CpuMatmul([[matrix]], precise)

@@ -22,7 +22,7 @@ _SCALE_TOLERANCE = 0.004  # bf16's rounding passes
 
 @dataclass(frozen=True, slots=True)
 class MatmulTarget:
-    """A MatmulTarget is the device and dtype that matmuls are built for, with the model's weight buffers on that device."""
+    """A MatmulTarget is the device and dtype that matmuls are built for, with the model's weight buffers there."""
 
     device: torch.device
     dtype: torch.dtype

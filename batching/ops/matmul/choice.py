@@ -14,6 +14,7 @@ from torch import Tensor
 from batching.errors import ModelError
 from batching.logs import WarnOnce
 from batching.ops.cpu.matmul import CpuEmbeddingTable
+from batching.ops.kernel_verifier import require_agreement
 from batching.ops.matmul import reference
 from batching.ops.matmul.base import (
     ExpertMatmul,
@@ -29,7 +30,6 @@ from batching.ops.matmul.dense import dense_matmul
 from batching.ops.matmul.looped import looped_experts
 from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.ops.reference.moe import Routes
-from batching.ops.verify import require_agreement
 
 log = logging.getLogger(__name__)
 

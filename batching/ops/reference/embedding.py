@@ -13,7 +13,7 @@ from batching.ops.quantized import Run
 
 @dataclass(frozen=True, slots=True, eq=False)
 class HostEmbeddingTable:
-    """A HostEmbeddingTable is a table of embeddings that stays in the host's memory, from where a GPU reads single rows."""
+    """A HostEmbeddingTable keeps embeddings in the host's memory, from where a GPU reads single rows."""
 
     words: Tensor  # [rows, n] int32, pinned, so that the kernel can read it over the bus
 

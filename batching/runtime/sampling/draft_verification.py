@@ -1,4 +1,4 @@
-"""Draft verification, the step of speculative decoding that accepts or rejects draft tokens.
+"""Draft verification, the step of speculative decoding that accepts or rejects draft tokens (rejection sampling).
 
 The model samples after every draft token as it would without a draft. A draw depends only on the logits, the seed and
 the position, so accepting the draft tokens that equal those draws leaves the reply as it would have been.

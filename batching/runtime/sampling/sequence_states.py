@@ -15,7 +15,7 @@ from batching.types.step import Admission
 
 
 class SequenceStates:
-    """SequenceStates hold each sequence's sampling state on the device. They never move, so graphs can refer to them."""
+    """SequenceStates hold each sequence's sampling state on the device. They never move, so graphs can use them."""
 
     def __init__(self, capacity: Capacity, vocabulary: int, device: Device) -> None:
         self._device = device

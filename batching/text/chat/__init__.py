@@ -1,1 +1,1 @@
-"""Turns a conversation into a prompt. `prompts.py` is the entry point."""
+"""Turns a conversation into a prompt. `renderer.py` is the entry point."""

@@ -53,7 +53,7 @@ class OverlappingBackend(TorchBackend):
             self.copies.append((late, tensor.clone()))
             return late
 
-        def mark(self):
+        def record_event(self):
             copies, self.copies = self.copies, []
             return copies
 
