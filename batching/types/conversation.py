@@ -64,7 +64,8 @@ class Conversation:
 
     messages: tuple[Message, ...]
     options: Options
-    tools: tuple[Tool, ...] = ()
+    tools: tuple[Tool, ...] = ()  # the prompt shows them all, so that narrowing the choice keeps the prefix cache
+    allowed_tools: frozenset[str] | None = None  # if given, only tools of these names may be called
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # with `required`
     parallel_tool_calls: bool = True
@@ -80,6 +81,15 @@ class Conversation:
     def enabled_tools(self) -> tuple[Tool, ...]:
         """Those that the model is told about."""
         return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        """Those that the reply may call."""
+        if self.tool_choice == "none":
+            return ()
+        if self.allowed_tools is None:
+            return self.tools
+        return tuple(tool for tool in self.tools if tool["function"]["name"] in self.allowed_tools)
 
     @property
     def has_images(self) -> bool:
@@ -99,6 +109,7 @@ class RawPrompts:
     suffix: str = ""  # with one, the model fills in the middle
     echo: bool = False
     adds_bos: bool = True
+    parses_reasoning: bool = False  # the prompt is a rendered chat, so the reply's reasoning is split off
     truncate_prompt_tokens: int = 0  # each prompt's last so many; 0 is all, and -1 as many as leave room for the reply
 
 
