@@ -15,8 +15,8 @@ class OutputParser:
         """The parts that this new piece of text settles."""
         return [Text(text)] if text else []
 
-    def finish(self) -> list[Part]:
-        """The parts that were held back, now that the reply has ended."""
+    def finish(self, *, is_cut_off: bool = False) -> list[Part]:
+        """The parts that were held back, now that the reply has ended. It `is_cut_off` unless the model ended it."""
         return []
 
 
@@ -34,7 +34,8 @@ class ChatOutputParser(OutputParser):
             self._coroutine.send(None)
         return self._state.pop_parts()
 
-    def finish(self) -> list[Part]:
+    def finish(self, *, is_cut_off: bool = False) -> list[Part]:
+        self._state.is_cut_off = is_cut_off
         self._state.has_ended = True
         return self.feed("")
 

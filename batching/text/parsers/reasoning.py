@@ -20,6 +20,8 @@ class ReasoningParser:
     closing: str
     special_tokens: tuple[str, ...]  # those that its markers may consist of
     after_opening: str = ""  # what chat templates write before the reasoning itself
+    before_closing: str = ""  # the whitespace that they write after it
+    before_answer: str = ""  # and the whitespace before the answer
     after_closing: str = ""  # what opens the next turn, if the reasoning is a turn of its own
     history_in_content: bool = False  # its chat templates take earlier reasoning as part of the message's text
 
@@ -27,6 +29,11 @@ class ReasoningParser:
     def signature(self) -> str:
         """The token by which a chat template or a vocabulary is known to use this format."""
         return self.special_tokens[0]
+
+    @property
+    def forced_closing(self) -> str:
+        """The text with which the chat template closes reasoning, up to where the answer begins."""
+        return self.before_closing + self.closing + self.after_closing + self.before_answer
 
     async def parse(self, state: ParserState) -> None:
         """Consumes the reasoning, if the reply starts with any."""
@@ -81,6 +88,8 @@ DEFAULT_REASONING_PARSER = ReasoningParser(
     closing="</think>",
     special_tokens=("<think>", "</think>"),
     after_opening="\n",
+    before_closing="\n",
+    before_answer="\n",
 )
 # A chat template gets the first whose signature it contains.
 REASONING_PARSERS = (_HARMONY, _GEMMA4, _MISTRAL, DEFAULT_REASONING_PARSER)

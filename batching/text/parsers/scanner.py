@@ -51,6 +51,7 @@ class Scanner:
 
     def __init__(self) -> None:
         self.has_ended = False  # no more text will come
+        self.is_cut_off = False  # it has ended, but not by the model's choice
         self.consumed: list[str] = []  # all that has been taken since its owner last cleared this
         self._text = ""
         self._position = 0

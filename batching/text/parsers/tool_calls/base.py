@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from batching.text.grammars.builder import OPTIONAL_WHITESPACE, GrammarBuilder, one_of
 from batching.text.parsers.scanner import ParseError
@@ -55,6 +56,11 @@ class ToolParser(ABC):
         """The grammar of one call to any of the tools."""
         alternatives = [self.tool_call_grammar(builder, name, schema) for name, schema in tools.items()]
         return builder.add_rule(one_of(alternatives))
+
+    def write_tool_call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        """The text of a tool call, for a chat template that leaves earlier ones out."""
+        call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+        return f"<tool_call>\n{call}\n</tool_call>"
 
     def adapt_messages(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The conversation as this format's chat templates need it."""
