@@ -33,6 +33,7 @@ class Options:
     model: str | None
     sampling: Sampling  # only the fields that it sets count
     max_tokens: int | None = None
+    is_unlimited: bool = False  # without `max_tokens`, the model's own default for it does not apply either
     seed: int | None = None
     n: int = 1
     ignore_eos: bool = False
@@ -76,6 +77,7 @@ class Conversation:
     continue_final_message: bool = False  # the last message, an assistant's
     streams_tool_calls: bool = False  # a long tool call may come in pieces
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    context: tuple[int, ...] = ()  # the tokens of earlier turns, which go in front of the rendered prompt
 
     @property
     def enabled_tools(self) -> tuple[Tool, ...]:
@@ -109,7 +111,6 @@ class RawPrompts:
     suffix: str = ""  # with one, the model fills in the middle
     echo: bool = False
     adds_bos: bool = True
-    parses_reasoning: bool = False  # the prompt is a rendered chat, so the reply's reasoning is split off
     truncate_prompt_tokens: int = 0  # each prompt's last so many; 0 is all, and -1 as many as leave room for the reply
 
 
@@ -160,7 +161,7 @@ class ToolCall:
     """A ToolCall is a whole tool call or, with `streams_tool_calls`, a piece of one.
 
     The pieces of one follow each other, and their `arguments` join to a JSON object, unless the model broke it off:
-    then its whole text follows as Text.
+    then its whole text follows as Text, and the choice finishes with `length`.
     """
 
     index: int

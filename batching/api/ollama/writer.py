@@ -93,6 +93,7 @@ class OllamaWriter(BlockWriter):
             "total_duration": now_ns - self.arrival_ns,
             "load_duration": 0,
             "prompt_eval_count": self.usage.prompt_tokens,
+            "prompt_eval_cached_count": self.usage.cached_tokens,
             "prompt_eval_duration": self.first_event_ns - self.arrival_ns,
             "eval_count": self.usage.completion_tokens,
             "eval_duration": now_ns - self.first_event_ns,
