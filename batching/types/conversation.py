@@ -38,6 +38,7 @@ class Options:
     n: int = 1
     ignore_eos: bool = False
     top_logprobs: int | None = None
+    scores_every_token: bool = False  # a chat's logprobs then cover more than its content: every token of the reply
     format: OutputFormat | None = None
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
