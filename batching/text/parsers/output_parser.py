@@ -1,5 +1,6 @@
 """Turns the detokenized text of one reply into parts, as it arrives."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from batching.text.parsers.reasoning import ReasoningParser
@@ -10,6 +11,9 @@ from batching.types.conversation import Part, Text
 
 class OutputParser:
     """An OutputParser finds the parts of one reply in its text. This one, for raw completions, finds only text."""
+
+    # Where the last result's Text parts stand in all the text so far. Only a chat's parser keeps track.
+    text_spans: Sequence[range] = ()
 
     def feed(self, text: str) -> list[Part]:
         """The parts that this new piece of text settles."""
@@ -29,6 +33,7 @@ class ChatOutputParser(OutputParser):
         self._coroutine.send(None)  # runs until it first needs text
 
     def feed(self, text: str) -> list[Part]:
+        self.text_spans = self._state.text_spans = []
         self._state.append(text)
         with suppress(StopIteration):  # which comes only once the text has ended
             self._coroutine.send(None)

@@ -32,8 +32,8 @@ class ReasoningParser:
 
     @property
     def forced_closing(self) -> str:
-        """The text with which the chat template closes reasoning, up to where the answer begins."""
-        return self.before_closing + self.closing + self.after_closing + self.before_answer
+        """The text with which the chat template closes reasoning. `after_closing` follows it."""
+        return self.before_closing + self.closing + self.before_answer
 
     async def parse(self, state: ParserState) -> None:
         """Consumes the reasoning, if the reply starts with any."""

@@ -53,6 +53,7 @@ class Scanner:
         self.has_ended = False  # no more text will come
         self.is_cut_off = False  # it has ended, but not by the model's choice
         self.consumed: list[str] = []  # all that has been taken since its owner last cleared this
+        self.offset = 0  # how many characters have been consumed in all
         self._text = ""
         self._position = 0
 
@@ -64,6 +65,7 @@ class Scanner:
         """Consumes up to `count` characters, without waiting."""
         text = self._text[self._position : self._position + count]
         self._position += len(text)
+        self.offset += len(text)
         self.consumed.append(text)
         return text
 

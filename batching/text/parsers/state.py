@@ -50,6 +50,7 @@ class ParserState(Scanner):
         self.start = start
         self.tools = tools  # the schema of each one's arguments, by its name
         self.tool_call_count = 0  # of those that have been emitted, even in part
+        self.text_spans: list[range] = []  # where in the reply the latest Text parts stand
         self._adapt_tool_call_id = adapt_tool_call_id
         self._streams_tool_calls = streams_tool_calls
         self._parallel_tool_calls = parallel_tool_calls
@@ -57,7 +58,9 @@ class ParserState(Scanner):
         self._parts: list[Part] = []
 
     def emit_text(self, text: str) -> None:
+        """Emits text that ends at the cursor."""
         if text:
+            self.text_spans.append(range(self.offset - len(text), self.offset))
             self._parts.append(Text(text))
 
     def emit_reasoning(self, text: str) -> None:
