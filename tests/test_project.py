@@ -31,7 +31,8 @@ def test_no_test_imports_another():
 
 def test_the_files_that_the_architecture_names_exist():
     named = re.findall(r"`([\w/]+(?:\.py|\.c|/))`", (ROOT / "docs" / "architecture.md").read_text())
-    paths = [path.as_posix() + "/" * path.is_dir() for top in ("batching", "tests") for path in (ROOT / top).rglob("*")]
+    found = [path for top in (ROOT / "batching", ROOT / "tests") for path in (top, *top.rglob("*"))]
+    paths = [path.as_posix() + "/" * path.is_dir() for path in found]
     assert named
     assert [name for name in named if not any(path.endswith(f"/{name}") for path in paths)] == []
 

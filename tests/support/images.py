@@ -45,7 +45,7 @@ class Bench:
         for parts in prompts:
             prompt = render(self.model, message(*parts))
             sampling = Sampling(temperature=0, logit_bias={384: -100})  # transformers would take it for an image
-            extras = {"top_logprobs": 5, "images": prompt.images, "unsplit": prompt.bidirectional_spans}
+            extras = {"top_logprobs": 5, "images": prompt.images, "bidirectional_spans": prompt.bidirectional_spans}
             request = Request(self.model, prompt.tokens, sampling, 0, tokens, frozenset(), **extras)
             sequences[self.scheduler.add_request(request)] = []
         in_flight = 0
