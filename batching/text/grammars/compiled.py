@@ -1,12 +1,16 @@
-"""Compiled grammars. `text` makes them, off the device thread, and the runtime only copies their matchers."""
+"""Compiled grammars, and the indexed vocabulary that they are compiled for."""
 
 import json
-from functools import cache
+import zlib
+from collections.abc import Callable
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _AFTER_ADDED_TOKENS = '],"normalizer":'  # in a serialized tokenizer
+_CACHED_GRAMMARS = 64  # for each tokenizer
+_ARBITRARY_TEXT = "<only free text may go on like this: é, ~ and | too>"
 
 
 class GrammarTokenizer:
@@ -19,9 +23,24 @@ class GrammarTokenizer:
         self.size = size
         self._tokenizer_json = tokenizer_json
         self.backend = LLTokenizer(_add_end_token(tokenizer_json, size), eos_token=size)
+        self.compile: Callable[[str], Grammar] = lru_cache(_CACHED_GRAMMARS)(partial(Grammar, tokenizer=self))
+        self._arbitrary_tokens = self.backend.tokenize_str(_ARBITRARY_TEXT)
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes. A special token is spelled out, and a model's padding has none."""
+        return self.backend.decode_bytes([token]) if token < self.size else b""
+
+    def takes_any_text(self, matcher: LLMatcher) -> bool:
+        """Whether it stands in free text, such as a string without limits."""
+        return matcher.validate_tokens(self._arbitrary_tokens) == len(self._arbitrary_tokens)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_tokenizer, (self._tokenizer_json, self.size)
+        return _unpickle_tokenizer, (self._compressed_json, self.size)
+
+    @cached_property
+    def _compressed_json(self) -> bytes:
+        """Tensor-parallel workers get these megabytes with each request that has tools."""
+        return zlib.compress(self._tokenizer_json.encode(), level=1)
 
 
 def _add_end_token(tokenizer_json: str, token: int) -> str:
@@ -34,8 +53,8 @@ def _add_end_token(tokenizer_json: str, token: int) -> str:
 
 
 @cache  # so that a worker process indexes each tokenizer once
-def _unpickle_tokenizer(tokenizer_json: str, size: int) -> GrammarTokenizer:
-    return GrammarTokenizer(tokenizer_json, size)
+def _unpickle_tokenizer(compressed_json: bytes, size: int) -> GrammarTokenizer:
+    return GrammarTokenizer(zlib.decompress(compressed_json).decode(), size)
 
 
 class Grammar(str):
@@ -52,4 +71,8 @@ class Grammar(str):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Grammar, (str(self), self.tokenizer)
+        return _unpickle_grammar, (str(self), self.tokenizer)
+
+
+def _unpickle_grammar(text: str, tokenizer: GrammarTokenizer) -> Grammar:
+    return tokenizer.compile(text)

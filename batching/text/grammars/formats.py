@@ -2,26 +2,24 @@
 
 import json
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, grammar_from
 
 from batching.errors import InvalidRequest
-from batching.text.grammars.compiled import Grammar, GrammarTokenizer
+from batching.text.grammars.compiled import GrammarTokenizer
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import JsonSchema, OutputFormat
 
 # Room for any indentation, but not for the endless blanks that small models fall into.
 _JSON_WHITESPACE = r"[ \t]|\r?\n[ \t]{0,40}"
-_CACHED_GRAMMARS = 32  # for each tokenizer
 _MAX_ERROR_CHARACTERS = 500
 
-_compilers: WeakKeyDictionary[Tokenizer, Callable[[str], Grammar]] = WeakKeyDictionary()
-_compilers_lock = threading.Lock()
+_indexed: WeakKeyDictionary[Tokenizer, GrammarTokenizer] = WeakKeyDictionary()
+_marker_tokens: WeakKeyDictionary[Tokenizer, dict[str, int]] = WeakKeyDictionary()
+_indexed_lock = threading.Lock()
 
 
 def compile_format(format: OutputFormat, tokenizer: Tokenizer) -> str:
@@ -41,7 +39,7 @@ def compile_format(format: OutputFormat, tokenizer: Tokenizer) -> str:
 def compile_grammar(grammar: str, tokenizer: Tokenizer, field: str) -> str:
     """Compiles a grammar's text, which may be Lark, for a Constraint. Raises InvalidRequest if llguidance refuses."""
     try:
-        compiled = _compiler_for(tokenizer)(grammar)
+        compiled = grammar_tokenizer(tokenizer).compile(grammar)
     except ValueError as error:
         raise _unenforceable(field, str(error)) from None
     if compiled.matcher.is_error():
@@ -52,15 +50,24 @@ def compile_grammar(grammar: str, tokenizer: Tokenizer, field: str) -> str:
 def index_for_grammars(tokenizer: Tokenizer) -> None:
     """llguidance holds the GIL for about a second to index a tokenizer, so do it before the model has any streams."""
     with suppress(ValueError):  # the requests that need a grammar get this error
-        _compiler_for(tokenizer)
+        grammar_tokenizer(tokenizer)
 
 
-def _compiler_for(tokenizer: Tokenizer) -> Callable[[str], Grammar]:
-    with _compilers_lock:
-        if tokenizer not in _compilers:
-            indexed = GrammarTokenizer(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size())
-            _compilers[tokenizer] = lru_cache(_CACHED_GRAMMARS)(partial(Grammar, tokenizer=indexed))
-        return _compilers[tokenizer]
+def grammar_tokenizer(tokenizer: Tokenizer) -> GrammarTokenizer:
+    """Raises ValueError if llguidance cannot read the tokenizer."""
+    with _indexed_lock:
+        if tokenizer not in _indexed:
+            _indexed[tokenizer] = GrammarTokenizer(tokenizer.backend.to_str(), tokenizer.backend.get_vocab_size())
+        return _indexed[tokenizer]
+
+
+def marker_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """The added tokens that llguidance never takes as text, by their spelling."""
+    if tokenizer not in _marker_tokens:
+        is_marker = grammar_tokenizer(tokenizer).backend.is_special_token
+        added = tokenizer.added_tokens.items()
+        _marker_tokens[tokenizer] = {each.content: token for token, each in added if is_marker(token)}
+    return _marker_tokens[tokenizer]
 
 
 def _limit_whitespace(schema: Any) -> JsonSchema:
