@@ -27,7 +27,33 @@ class ReasoningMarkers:
 
     opening: tuple[int, ...]  # empty if the prompt has opened the reasoning
     closing: tuple[int, ...]
-    budget_tokens: int | None = None  # after which `closing` is forced
+    budget_tokens: int | None = None  # after which the reasoning is closed by force
+    forced_closing: tuple[int, ...] = ()  # as the chat template would close it, if that is more than `closing`
+
+
+class LazyMatcher(Protocol):
+    """A LazyMatcher follows one reply, and limits its tokens only while that is inside a tool call."""
+
+    @property
+    def is_in_tool_call(self) -> bool: ...
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether it is in a tool call, or one more token could open one."""
+
+    def advance(self, token: int) -> None: ...
+
+    def allowed_tokens(self) -> int | None:
+        """A bit for each token that may come next, or None for all."""
+
+    def fork(self) -> "LazyMatcher":
+        """A copy that can advance by itself."""
+
+
+class LazyGrammar(Protocol):
+    """A LazyGrammar leaves a reply free, except that the arguments of each tool call must fit their schema."""
+
+    def new_matcher(self) -> LazyMatcher: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +66,7 @@ class Constraint:
     min_tokens: int = 0
     banned: tuple[tuple[int, ...], ...] = ()  # token sequences
     allowed: frozenset[int] = frozenset()  # if any, no other token may come
+    lazy_grammar: LazyGrammar | None = None  # never beside `grammar`
 
 
 def cache_scope(tenant: str, salt: str) -> bytes:
@@ -81,8 +108,10 @@ class Request:
 
     @property
     def supports_speculation(self) -> bool:
-        """Whether speculative decoding applies: each token can be sampled without knowing the one before."""
-        return self.sampling.is_plain and self.constraint is None and self.top_logprobs is None and not self.pooling
+        """Whether speculative decoding applies: the device can sample each token without knowing the one before."""
+        # Each draft token takes a mask, and a client's own grammar can make those slow.
+        has_grammar = self.constraint is not None and self.constraint.grammar is not None
+        return self.sampling.is_plain and not has_grammar and self.top_logprobs is None and not self.pooling
 
 
 @dataclass(frozen=True, slots=True)

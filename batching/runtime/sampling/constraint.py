@@ -1,5 +1,6 @@
 """Constrained decoding of one reply, on the host. A set of tokens is an int, with a bit for each."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import cast
@@ -15,7 +16,8 @@ from batching.types.step import NO_TOKEN
 class ConstraintState:
     """A ConstraintState follows a reply token by token, and says which tokens its Constraint allows next.
 
-    It enforces a grammar, bans, a least length and a reasoning budget. The grammar starts after any reasoning.
+    It enforces a grammar or a lazy one, bans, a least length and a reasoning budget. A grammar starts after any
+    reasoning.
     """
 
     def __init__(self, request: Request, constraint: Constraint) -> None:
@@ -23,6 +25,8 @@ class ConstraintState:
         self._stop_tokens = request.end_tokens
         self._reasoning = constraint.reasoning or ReasoningMarkers((), ())
         self._grammar = cast(Grammar | None, constraint.grammar)
+        self._lazy = constraint.lazy_grammar.new_matcher() if constraint.lazy_grammar else None
+        self._is_only_lazy = constraint == Constraint(lazy_grammar=constraint.lazy_grammar)
 
         self._all = (1 << request.model.vocab_size) - 1
         self._samplable = self._all & ~_bitmask(request.model.suppressed_tokens)  # the sampler drops the others
@@ -44,14 +48,36 @@ class ConstraintState:
         self._may_open_reasoning = bool(self._optional_prefix)
         prompt_opened_reasoning = constraint.reasoning and not self._optional_prefix
         self._reasoning_start = 0 if prompt_opened_reasoning else None  # in the reply, while it is reasoning
+        self._forced: tuple[int, ...] = ()  # what is left of the reasoning's closing, once its budget is spent
+        self._enforce_budget()
+
+    @property
+    def follows_tokens(self) -> bool:
+        """Whether `advance` must get the sampled tokens, though perhaps a step late. Once false, it stays so."""
+        return self.needs_tokens or (self._lazy is not None and not self._ended)
 
     @property
     def needs_tokens(self) -> bool:
-        """Whether `allowed_tokens` depends on what `advance` has been given. Once false, it stays so."""
+        """Whether `allowed_tokens` must wait until `advance` has been given the token that is still in flight."""
         if self._ended:
             return False
+        if self._lazy and self._lazy.needs_tokens:
+            return True
         tracks_reasoning = self._may_open_reasoning or self._reasoning_start is not None
         return bool(self._grammar or self._ban_prefix_lengths or tracks_reasoning)
+
+    @property
+    def is_dormant(self) -> bool:
+        """Whether it is only a lazy grammar, outside any tool call."""
+        return self._is_only_lazy and not self._is_in_tool_call
+
+    def fork(self) -> "ConstraintState":
+        """A copy that can advance through draft tokens."""
+        fork = copy.copy(self)
+        fork._reply = list(self._reply)
+        fork._matcher = self._matcher.deep_copy() if self._matcher else None
+        fork._lazy = self._lazy.fork() if self._lazy else None
+        return fork
 
     def reasoning_only_token(self) -> int | None:
         """The token that may start the reply only because it opens reasoning."""
@@ -66,6 +92,8 @@ class ConstraintState:
             self._ended = True
         if self._ended:
             return
+        if self._lazy:
+            self._lazy.advance(token)
         if self._reasoning_start is not None:
             self._advance_reasoning(self._reasoning_start)
         elif self._optional_prefix:
@@ -74,20 +102,28 @@ class ConstraintState:
             self._matcher.try_consume_tokens([token])
         elif self._matcher:
             self._matcher.consume_token(token)
+        self._enforce_budget()
 
     def allowed_tokens(self, reply_length: int) -> int | None:
         """The tokens that may come next, or None for all. Raises if there are none."""
-        if self._ended:  # this step is discarded
+        if self._ended or self.is_dormant:  # after the end, this step is discarded
             return None
-        forced = self._forced_token()
-        allowed = self._unbanned_tokens(reply_length) if forced is None else 1 << forced
+        allowed = 1 << self._forced[0] if self._forced else self._unbanned_tokens(reply_length)
         useful = allowed & self._samplable
         opener = self.reasoning_only_token()
         if opener is not None:  # reasoning would only put off the lack of a token
             useful &= ~(1 << opener)
         if not useful:
             raise InvalidRequest("The reply cannot go on: its format and its bans leave no token.")
+
+        in_tool_call = self._lazy.allowed_tokens() if self._lazy and not self._forced else None
+        if in_tool_call is not None and in_tool_call & useful:  # a lazy grammar gives way, and never fails a reply
+            allowed &= in_tool_call
         return None if allowed == self._all else allowed
+
+    @property
+    def _is_in_tool_call(self) -> bool:
+        return self._lazy is not None and self._lazy.is_in_tool_call
 
     def _unbanned_tokens(self, reply_length: int) -> int:
         grammatical = self._grammar_tokens()
@@ -116,19 +152,28 @@ class ConstraintState:
             allowed |= mask
         return allowed & self._all
 
-    def _forced_token(self) -> int | None:
-        """The next token of the closing marker, once reasoning has spent its budget."""
+    def _enforce_budget(self) -> None:
+        """Begins to close the reasoning once it has spent its budget, though not in the middle of a tool call."""
         start = self._reasoning_start
         budget = self._reasoning.budget_tokens
         if start is None or budget is None or len(self._reply) - start < budget:
-            return None
+            return
+        if self._forced or self._is_in_tool_call:
+            return
         closing = self._reasoning.closing
-        tail = tuple(self._reasoning_tail(start))
-        written = max((count for count in range(1, len(closing)) if tail[-count:] == closing[:count]), default=0)
-        return closing[written]
+        forced_closing = self._reasoning.forced_closing or closing
+        reasoning = tuple(self._reply[start:])
+        written = _overlap(reasoning, forced_closing)
+        written_bare = _overlap(reasoning, closing)  # one token, such as "<", may as well begin something else
+        self._forced = closing[written_bare:] if written_bare > max(1, written) else forced_closing[written:]
 
     def _advance_reasoning(self, start: int) -> None:
-        if _is_marker(self._reasoning_tail(start), self._reasoning.closing):
+        if self._forced:
+            self._forced = self._forced[1:]
+            is_closed = not self._forced
+        else:
+            is_closed = _is_marker(self._reasoning_tail(start), self._reasoning.closing)
+        if is_closed:
             self._reasoning_start = None
             self._optional_prefix = tuple(self._grammar.tokenizer.backend.tokenize_str("\n\n")) if self._grammar else ()
 
@@ -156,6 +201,11 @@ def _is_marker(tokens: list[int], marker: tuple[int, ...]) -> bool:
     """A marker that is ordinary text takes several tokens, and the last of them merges with the newline after it."""
     compared = len(marker) - 1 if len(marker) > 2 else len(marker)
     return len(tokens) == len(marker) and tuple(tokens[:compared]) == marker[:compared]
+
+
+def _overlap(tokens: tuple[int, ...], marker: tuple[int, ...]) -> int:
+    """How many tokens of an incomplete marker these end with."""
+    return max((count for count in range(1, len(marker)) if tokens[-count:] == marker[:count]), default=0)
 
 
 def _bitmask(tokens: Iterable[int]) -> int:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,6 +34,15 @@ class _SequenceState:
     dry_breakers: Tensor | None = None  # a flag for each token id; set if it has any extra sampler
     failure: BatchingError | None = None
 
+    @property
+    def changes_logits(self) -> bool:
+        is_constrained = self.constraint is not None and not self.constraint.is_dormant
+        return is_constrained or self.dry_breakers is not None or self.failure is not None
+
+    @property
+    def reply_length(self) -> int:
+        return self.length - len(self.request.prompt)
+
     @contextmanager
     def catching_failures(self) -> Iterator[None]:
         """What goes wrong in one request's own code ends that request, and not the step."""
@@ -52,13 +61,15 @@ class _SequenceState:
 
 
 _Sequences = dict[int, _SequenceState]  # by the index in the step's plan, which is also the row of the logits
+_Masks = dict[int, int]  # a bit for each allowed token, by the row of the logits
 
 
 @dataclass(slots=True)
 class ProcessedStep:
     """A ProcessedStep is what the logits processors leave to be done after sampling, by the index in the plan."""
 
-    awaiting_tokens: _Sequences = field(default_factory=dict)  # whose constraints need the sampled token
+    awaiting_tokens: _Sequences = field(default_factory=dict)  # whose constraints need the sampled tokens
+    masked_draft_tokens: dict[int, int] = field(default_factory=dict)  # only so many may be accepted
     failures: dict[int, BatchingError] = field(default_factory=dict)
     raw_logits: dict[int, Tensor] = field(default_factory=dict)
 
@@ -68,12 +79,13 @@ class ProcessedStep:
             index, raw = self.raw_logits.popitem()
             logits[index] = raw
 
-    def advance_constraints(self, sampled: Sequence[int]) -> None:
+    def advance_constraints(self, new_tokens: Sequence[tuple[int, ...]]) -> None:
         while self.awaiting_tokens:
             index, sequence = self.awaiting_tokens.popitem()
             if sequence.constraint:
                 with sequence.catching_failures():
-                    sequence.constraint.advance(sampled[index])
+                    for token in new_tokens[index]:
+                        sequence.constraint.advance(token)
 
 
 class LogitsProcessors:
@@ -94,19 +106,30 @@ class LogitsProcessors:
         if not self._by_row:
             return processed
 
-        sequences: _Sequences = {}
+        sampling: _Sequences = {}
         for index, work in enumerate(plan.work):
             sequence = self._by_row.get(work.row)
             if sequence and work.samples:
                 sequence.length = work.start + work.tokens
+                sampling[index] = sequence
+        if any(sequence.constraint and sequence.constraint.needs_tokens for sequence in sampling.values()):
+            advance_constraints()
+
+        sequences: _Sequences = {}
+        for index, sequence in sampling.items():
+            if sequence.constraint and sequence.constraint.follows_tokens:
+                processed.awaiting_tokens[index] = sequence
+            if sequence.changes_logits:
                 sequences[index] = sequence
-                if work.top_logprobs is not None:
+                if plan.work[index].top_logprobs is not None:
                     processed.raw_logits[index] = self._logits[index].clone()
 
         self._apply_penalties(sequences)
-        if any(sequence.constraint and sequence.constraint.needs_tokens for sequence in sequences.values()):
-            advance_constraints()
-        self._apply_constraints(sequences, processed)
+        masks = self._constrain(sequences)
+        if plan.verifies_drafts:
+            masks |= _constrain_drafts(plan, sampling, processed)
+        if masks:
+            self._apply_masks(masks)
         self._apply_truncation(sequences)
         for index, sequence in sequences.items():
             if sequence.failure:
@@ -143,36 +166,33 @@ class LogitsProcessors:
                 with sequence.catching_failures():
                     apply_penalties(self._logits[index], tokens, sequence.request.sampling, sequence.dry_breakers)
 
-    def _apply_constraints(self, sequences: _Sequences, processed: ProcessedStep) -> None:
-        mask_bytes = -(-self._logits.shape[1] // 8)
-        bitmasks: dict[int, bytes] = {}
+    def _constrain(self, sequences: _Sequences) -> _Masks:
+        masks: _Masks = {}
         for index, sequence in sequences.items():
             constraint = sequence.constraint
             if not constraint:
                 continue
-            if constraint.needs_tokens:
-                processed.awaiting_tokens[index] = sequence
             with sequence.catching_failures():
-                allowed = constraint.allowed_tokens(sequence.length - len(sequence.request.prompt))
+                allowed = constraint.allowed_tokens(sequence.reply_length)
                 if allowed is not None:
-                    bitmasks[index] = allowed.to_bytes(mask_bytes, "little")
+                    masks[index] = allowed
                 opener = constraint.reasoning_only_token()
                 if opener is not None:
                     # Or a model that likes none of the format's first tokens would be pushed into reasoning.
                     self._ban_unless_likeliest(self._logits[index], opener, sequence.request)
-        if bitmasks:
-            self._apply_bitmasks(bitmasks)
+        return masks
 
     def _ban_unless_likeliest(self, logits: Tensor, token: int, request: Request) -> None:
         if suppressed := request.model.suppressed_tokens:
             logits.index_fill_(0, self._device.upload(np.array(list(suppressed))), -math.inf)
         logits[token].masked_fill_(logits[token] < logits.max(), -math.inf)
 
-    def _apply_bitmasks(self, bitmasks: dict[int, bytes]) -> None:
+    def _apply_masks(self, masks: _Masks) -> None:
         """This takes one copy and two launches, however many rows there are."""
-        count = len(bitmasks)
-        mask_bytes = np.frombuffer(b"".join(bitmasks.values()), np.uint8)
-        uploaded = self._device.upload(np.concatenate((list(bitmasks), mask_bytes), dtype=np.int32))
+        count = len(masks)
+        row_bytes = -(-self._logits.shape[1] // 8)
+        mask_bytes = np.frombuffer(b"".join(mask.to_bytes(row_bytes, "little") for mask in masks.values()), np.uint8)
+        uploaded = self._device.upload(np.concatenate((list(masks), mask_bytes), dtype=np.int32))
         biases = self._bias_of_mask_byte.index_select(0, uploaded[count:]).view(count, -1)
         self._logits.index_add_(0, uploaded[:count], biases[:, : self._logits.shape[1]])
 
@@ -195,3 +215,34 @@ class LogitsProcessors:
         logits = self._logits[device_indices]
         removed = truncation_mask(logits + self._state.offsets[device_rows], parameters, has_typical_p)
         self._logits[device_indices] = logits.masked_fill_(removed, -math.inf)
+
+
+def _constrain_drafts(plan: StepPlan, sequences: _Sequences, processed: ProcessedStep) -> _Masks:
+    """The logits after each draft token get the mask that they would have had if that token had been sampled."""
+    masks: _Masks = {}
+    first_row = len(plan.work)  # the draft tokens' logits come after all sequences' own
+    for index, work in enumerate(plan.work):
+        sequence = sequences.get(index)
+        if work.draft and sequence and sequence.constraint:
+            processed.masked_draft_tokens[index] = 0
+            with sequence.catching_failures():
+                draft_masks = _draft_masks(sequence.constraint, work.draft, sequence.reply_length)
+                processed.masked_draft_tokens[index] = len(draft_masks)
+                masks |= {row: mask for row, mask in enumerate(draft_masks, first_row) if mask is not None}
+        first_row += len(work.draft)
+    return masks
+
+
+def _draft_masks(constraint: ConstraintState, draft: tuple[int, ...], reply_length: int) -> list[int | None]:
+    """The mask after each draft token, up to the first token that the constraint forbids."""
+    fork = constraint.fork()
+    masks: list[int | None] = []
+    with suppress(InvalidRequest):  # a dead end counts only if the reply really comes to it
+        allowed = fork.allowed_tokens(reply_length)
+        for length, token in enumerate(draft, reply_length + 1):
+            if allowed is not None and not allowed >> token & 1:
+                break
+            fork.advance(token)
+            allowed = fork.allowed_tokens(length)
+            masks.append(allowed)
+    return masks

@@ -36,6 +36,16 @@ class _InFlightStep:
     start: Any
     end: Any
 
+    def new_tokens(self) -> list[tuple[int, ...]]:
+        """Each sequence's: any draft tokens that it accepts, and the one sampled after them."""
+        sampled = self.tokens.tolist()
+        if not self.plan.verifies_drafts:
+            return [(token,) if work.samples else () for work, token in zip(self.plan.work, sampled, strict=False)]
+        tokens = verify_draft_tokens(self.plan.work, sampled)
+        for index, count in self.processed.masked_draft_tokens.items():
+            tokens[index] = tokens[index][: count + 1]
+        return tokens
+
 
 class Sampler:
     """A Sampler turns a runner's logits into a StepResult, and keeps every running sequence's tokens on the device.
@@ -104,13 +114,8 @@ class Sampler:
         """Wait for the oldest step."""
         step = self._in_flight.popleft()
         elapsed_s = self._device.wait_between(step.start, step.end)
-        sampled = step.tokens.tolist()
-        step.processed.advance_constraints(sampled)
-
-        if step.plan.verifies_drafts:
-            tokens = verify_draft_tokens(step.plan.work, sampled)
-        else:
-            tokens = [(token,) if work.samples else () for work, token in zip(step.plan.work, sampled, strict=False)]
+        tokens = step.new_tokens()
+        step.processed.advance_constraints(tokens)
         for index in step.forward_failures:  # even for a prefill chunk that samples nothing
             tokens[index] = (NO_TOKEN,)
 
@@ -129,4 +134,4 @@ class Sampler:
         for step in self._in_flight:
             if step.processed.awaiting_tokens:
                 self._device.wait_between(step.start, step.end)
-                step.processed.advance_constraints(step.tokens.tolist())
+                step.processed.advance_constraints(step.new_tokens())

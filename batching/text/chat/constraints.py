@@ -1,4 +1,4 @@
-"""What the engine must enforce in a chat reply: a structured output, a required tool call, or a reasoning budget."""
+"""What the engine must enforce in a chat reply: a structured output, valid tool calls, or a reasoning budget."""
 
 from collections.abc import Mapping
 
@@ -43,7 +43,8 @@ def reply_grammar(
     alternatives = []
     if tools:
         parallel = conversation.parallel_tool_calls and not forced_tool
-        alternatives.append(tool_parser.grammar(builder, tools, parallel))
+        schemas = {name: _with_listed_keys_only(schema) for name, schema in tools.items()}
+        alternatives.append(tool_parser.grammar(builder, schemas, parallel))
     if format:
         alternatives.append(f"{builder.literals(*tool_parser.text_opening)} {builder.structured_output(format)}")
     return builder.compile(one_of(alternatives), field)
@@ -57,4 +58,21 @@ def reasoning_markers(
         return None
     opening = tokenizer.encode(parser.opening) if start is ReplyStart.TURN else ()
     closing = tokenizer.encode(parser.closing + parser.after_closing)
-    return ReasoningMarkers(opening, closing, budget_tokens)
+    # Reasoning that is closed at once has not got the line break that follows its opening.
+    lacks_after_opening = budget_tokens == 0 and start is ReplyStart.TURN
+    forced_closing = parser.after_opening + parser.forced_closing if lacks_after_opening else parser.forced_closing
+    return ReasoningMarkers(opening, closing, budget_tokens, _encode_mid_text(forced_closing, tokenizer))
+
+
+def _encode_mid_text(text: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Without the blank that SentencePiece puts before a text."""
+    word = tuple(tokenizer.sample_word)
+    tokens = tokenizer.encode("a" + text)
+    return tokens[len(word) :] if tokens[: len(word)] == word else tokenizer.encode(text)
+
+
+def _with_listed_keys_only(schema: JsonSchema) -> JsonSchema:
+    """A model that is forced into a call would make keys up, so the schema must ask for unlisted ones."""
+    is_whole = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    lists_keys = "properties" in schema or schema.keys() <= {"type"}
+    return {"additionalProperties": False} | schema if is_whole and lists_keys else schema

@@ -5,7 +5,6 @@ import pickle
 import re
 
 import pytest
-import torch
 
 from batching.checkpoint.source import open_source
 from batching.engine.engine import Engine
@@ -14,7 +13,9 @@ from batching.runtime.backend import TorchBackend
 from batching.runtime.device import GPU, Device
 from batching.runtime.sampling.constraint import ConstraintState
 from batching.settings import ModelSettings, Sampling, ServerSettings
-from batching.text.grammars.formats import compile_format, compile_grammar
+from batching.text.grammars.builder import GrammarBuilder
+from batching.text.grammars.formats import compile_format, compile_grammar, grammar_tokenizer
+from batching.text.grammars.lazy import ToolCallGrammars, arguments_source, landmark_pattern
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import OutputFormat
 from batching.types.request import Constraint, ReasoningMarkers, Request
@@ -23,6 +24,8 @@ from tests.support.devices import HarshBackend
 from tests.support.direct import describe, holds_nothing, random_model
 from tests.support.files import TINY
 from tests.support.hf_models import written
+from tests.support.overlapping import OverlappingBackend
+from tests.support.pipeline import CutBackend
 
 TOKENIZER = Tokenizer(open_source(TINY))
 ENDS = frozenset({0, 2})
@@ -40,42 +43,6 @@ EXTRA = Sampling(
 )
 
 
-class OverlappingBackend(TorchBackend):
-    """A CPU that launches a step before the last is collected, and whose copies arrive only when waited for."""
-
-    class Late(Device):
-        def __init__(self):
-            super().__init__()
-            self.copies = []
-
-        def fetch(self, tensor):
-            late = torch.full_like(tensor, 9)
-            self.copies.append((late, tensor.clone()))
-            return late
-
-        def record_event(self):
-            copies, self.copies = self.copies, []
-            return copies
-
-        def wait_between(self, first, last):
-            for late, real in last:
-                late.copy_(real)
-            return 0.001
-
-    def __init__(self):
-        super().__init__(self.Late())
-
-    def open(self, model, room_bytes):
-        def start(capacity):
-            runner = plain_start(capacity)
-            runner.asynchronous = True
-            return runner
-
-        handle = super().open(model, room_bytes)
-        plain_start, handle.start = handle.start, start
-        return handle
-
-
 def regex(pattern):
     return compile_format(OutputFormat("regex", pattern, "regex"), TOKENIZER)
 
@@ -90,10 +57,10 @@ def folder(tmp_path_factory):
     return random_model(tmp_path_factory.mktemp("model"), "qwen3", head_dim=16, num_hidden_layers=1, vocab_size=421)
 
 
-async def run(folder, backend, asked, **settings):
+async def run(folder, backend, asked, speculation="ngram", **settings):
     """`asked` holds a prompt, sampling and constraint for each request."""
     catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
-    engine = Engine(catalog, backend, ServerSettings())
+    engine = Engine(catalog, backend, ServerSettings(speculation=speculation))
 
     async def reply(seed, prompt, sampling, constraint):
         request = Request(
@@ -197,3 +164,31 @@ def test_a_grammar_may_name_one_of_the_end_tokens():
 def test_a_constraint_can_be_pickled():
     constraint = pickle.loads(pickle.dumps(Constraint(regex("[01]"))))
     assert allowed_after(constraint) == ids("0", "1")
+
+
+def digits_after_a_head():
+    """The model may write only x, z and 7. Each "xzz" opens a call, whose arguments are 7777."""
+    source = arguments_source(GrammarBuilder(TOKENIZER), '"7777"')
+    landmarks = landmark_pattern("(?P<name>x)zz", "<think>", "</think>")
+    lazy = ToolCallGrammars(landmarks, {b"x": source}, grammar_tokenizer(TOKENIZER), 0, starts_in_reasoning=False)
+    return Constraint(allowed=frozenset(ids("x", "z", "7")), lazy_grammar=lazy)
+
+
+@pytest.mark.parametrize(
+    "runner", ["overlapping", "crowded", "pipeline", pytest.param("tensor", marks=pytest.mark.slow)]
+)
+async def test_a_lazy_grammar_gives_the_same_reply_with_drafts_on_every_runner(runner, tmp_path, eager_drafts):
+    folder = random_model(tmp_path, "qwen3", head_dim=16, num_hidden_layers=2, vocab_size=384)
+    asked = [(prompt, Sampling(), digits_after_a_head()) for prompt in mixed_prompts(4, 384, 30)]
+    expected, _ = await run(folder, TorchBackend(Device()), asked, "off", cache_tokens=400, max_batch_size=1)
+    texts = " ".join(text_of(reply) + "7777" for reply in expected)
+    assert "xzz7777" in texts and not re.search("xzz(?!7777)", texts)
+
+    backend, settings = {
+        "overlapping": (OverlappingBackend(), {}),
+        "crowded": (HarshBackend(), {"cache_tokens": 160}),
+        "pipeline": (CutBackend([Device(), Device()], [1]), {}),
+        "tensor": (TorchBackend(Device()), {"tensor_parallel": 2}),
+    }[runner]
+    replies, _ = await run(folder, backend, asked, **{"cache_tokens": 400} | settings)
+    assert replies == expected
