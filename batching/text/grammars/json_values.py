@@ -48,7 +48,10 @@ _MAX_DEPTH = 32
 
 
 class JsonValues:
-    """JsonValues build the rules for the values in one schema, `root`. They leave out what cannot be enforced."""
+    """JsonValues build the rules for the values in one schema, `root`. They leave out what cannot be enforced.
+
+    A subclass may spell `enum`, `scalar`, `member` and `other_member` otherwise.
+    """
 
     def __init__(self, rules: LarkRules, root: JsonSchema) -> None:
         self.root = root
@@ -85,7 +88,7 @@ class JsonValues:
 
     def _alternative(self, schema: JsonSchema) -> str:
         if "enum" in schema:
-            return self._enum(schema["enum"])
+            return self.enum(schema["enum"])
         match schema.get("type"):
             case None:
                 return one_of(self._alternative(schema | {"type": name}) for name in JSON_TYPES if name != "integer")
@@ -93,9 +96,9 @@ class JsonValues:
                 return self._object(schema)
             case "array":
                 return self._array(schema)
-        return self._scalar(schema)
+        return self.scalar(schema)
 
-    def _enum(self, values: list[Any]) -> str:
+    def enum(self, values: list[Any]) -> str:
         first = values[0]  # all have one type
         if isinstance(first, dict):
             as_schemas = [_schema_of_object(value) for value in values]
@@ -106,7 +109,7 @@ class JsonValues:
         spellings = [spelling for value in values for spelling in _spellings(value)]
         return self._rules.add_rule(one_of(map(quoted, spellings)), prefix="ENUM")
 
-    def _scalar(self, schema: JsonSchema) -> str:
+    def scalar(self, schema: JsonSchema) -> str:
         plain = {"type": schema["type"]}
         limits = {keyword: schema[keyword] for keyword in _LIMITS.get(schema["type"], ()) if keyword in schema}
         enforceable = _with_enforceable(plain, limits)
@@ -126,7 +129,7 @@ class JsonValues:
             whole = {"type": "object"} | {keyword: schema[keyword] for keyword in keywords if keyword in schema}
             if _is_enforceable(whole):
                 return self._delegate(whole)
-        members = self._members(schema, self._member, _COMMA, self._other_member)
+        members = self._members(schema, self.member, _COMMA, self.other_member)
         return _enclosed("{", members, "}")
 
     def _members(self, schema: JsonSchema, member: Member, separator: str, other_member: OtherMember | None) -> str:
@@ -140,10 +143,10 @@ class JsonValues:
         other = other_member(list(properties), other_values) if other_member and other_values is not False else None
         return self._rules.any_order(required, optional, separator, other)
 
-    def _member(self, key: str, schema: Any) -> str:
+    def member(self, key: str, schema: Any) -> str:
         return f"{one_of(map(quoted, _spellings(key)))} {_COLON} {self.value(schema)}"
 
-    def _other_member(self, listed_keys: Sequence[str], schema: Any) -> str:
+    def other_member(self, listed_keys: Sequence[str], schema: Any) -> str:
         listed = [spelling for key in listed_keys for spelling in _spellings(key)]
         return f"{self._rules.any_but(self._plain_scalar('string'), listed)} {_COLON} {self.value(schema)}"
 
