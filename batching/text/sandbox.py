@@ -1,33 +1,48 @@
 """Jinja's sandbox, with a limit on a template's work, since the thread that renders it cannot be stopped."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
+from inspect import isbuiltin
 from typing import Any
 
 from jinja2 import nodes, pass_context
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment, modifies_known_mutable
 
 
 class OutOfSteps(Exception):
     """OutOfSteps is raised by a template that needs more steps than it was given."""
 
 
-@dataclass(slots=True)
-class _StepBudget:
-    """A _StepBudget is what one rendering has left."""
+@dataclass
+class _Rendering:
+    """A _Rendering is one run of a template."""
 
-    steps: int
+    steps_left: int
+    variables: Mapping[str, Any]
+
+    @cached_property
+    def input_ids(self) -> set[int]:
+        """The identities of the lists and dicts that the template was given, at any depth."""
+        ids = set()
+        pending = list(self.variables.values())
+        while pending:
+            value = pending.pop()
+            if isinstance(value, dict | list | tuple):
+                ids.add(id(value))
+                pending += value.values() if isinstance(value, dict) else value
+        return ids
 
 
-_budget: ContextVar[_StepBudget] = ContextVar("template_step_budget")
+_rendering: ContextVar[_Rendering] = ContextVar("template_rendering")
 
 
 def _spend(steps: int) -> None:
-    budget = _budget.get()
-    budget.steps -= steps
-    if budget.steps < 0:
+    rendering = _rendering.get()
+    rendering.steps_left -= steps
+    if rendering.steps_left < 0:
         raise OutOfSteps
 
 
@@ -38,8 +53,11 @@ def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-class CountingSandbox(ImmutableSandboxedEnvironment):
-    """A CountingSandbox is a Jinja environment in which each iteration, call and subscript costs a step."""
+class CountingSandbox(SandboxedEnvironment):
+    """A CountingSandbox is a Jinja environment in which each iteration, call and subscript costs a step.
+
+    A template may change the lists and dicts that it made itself, but not those that it was given.
+    """
 
     intercepted_binops = frozenset({"*", "**"})
 
@@ -52,13 +70,28 @@ class CountingSandbox(ImmutableSandboxedEnvironment):
         template = self.from_string(tree)
 
         def render(max_steps: int, /, **variables: Any) -> str:
-            _budget.set(_StepBudget(max_steps))
-            return template.render(variables)
+            previous = _rendering.set(_Rendering(max_steps, variables))
+            try:
+                return template.render(variables)
+            finally:
+                _rendering.reset(previous)  # or the thread would keep the conversation in memory
 
         return render
 
+    def is_safe_attribute(self, owner: Any, attribute: str, value: Any) -> bool:
+        if not super().is_safe_attribute(owner, attribute, value):
+            return False
+        if owner is dict:  # as in dict.clear(message)
+            return not modifies_known_mutable({}, attribute)
+        if not modifies_known_mutable(owner, attribute):
+            return True
+        rendering = _rendering.get(None)  # there is none while Jinja folds constants
+        return rendering is not None and id(owner) not in rendering.input_ids
+
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         _spend(1)
+        if isbuiltin(function) and function.__name__ == "extend":  # which can double a list
+            _spend(sum(len(argument) for argument in arguments if isinstance(argument, Sized)))
         return super().call(context, function, *arguments, **keywords)
 
     def getitem(self, container: Any, key: Any) -> Any:

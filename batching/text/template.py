@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 RenderFunction = Callable[..., str]
 
 _DEFAULT_MAX_STEPS = Limits().max_template_steps
+_DEFAULT_VARIABLES = {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}  # a tokenizer may name neither
 _PROBE_MAX_STEPS = 10_000
 _PROBE_TEXT = "(the first words of a user)"
 _STOP_STRINGS_COMMENT = re.compile(r"\s*\{#-?\s*stop:\s*(\[.*?\])\s*-?#\}", re.DOTALL)  # {# stop: ["###"] #}
@@ -46,6 +47,10 @@ _BUILT_IN_BY_TOKEN = {
     "<|start_header_id|>": "llama3",
     "[SYSTEM_PROMPT]": "mistral",
 }
+
+
+class TemplateRefusal(InvalidRequest):
+    """A TemplateRefusal says that a chat template raised an error, which other messages or tools might not cause."""
 
 
 class _Variant(NamedTuple):
@@ -89,10 +94,10 @@ _JINJA.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern
 class ChatTemplate:
     """A ChatTemplate is a compiled template, Jinja or Go, that writes a conversation as a prompt's text."""
 
+    name: str  # for errors
     source: str
     render_function: RenderFunction
     stop_strings: tuple[str, ...]  # those that end the assistant's turn
-    reads_tools: bool
     is_models_own: bool  # then it writes BOS itself where the model wants one
     infill: Callable[[str, str], str] | None = None  # a prompt from the text before a gap and the text after it
 
@@ -103,20 +108,26 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         max_steps: int = _DEFAULT_MAX_STEPS,
     ) -> str:
-        inputs = {"add_generation_prompt": True, **variables, "messages": list(messages), "tools": list(tools) or None}
+        inputs = {**_DEFAULT_VARIABLES, **variables, "messages": list(messages), "tools": list(tools) or None}
         try:
             return self.render_function(max_steps, **inputs)
         except OutOfSteps:
             problem = f"The chat template needs more than {max_steps:,} steps (--max-template-steps)."
             raise InvalidRequest(problem, "messages") from None
         except Exception as error:  # a template can raise anything
-            raise InvalidRequest(f"The chat template refused the messages: {error}", "messages") from None
+            raise TemplateRefusal(f"The chat template refused the messages: {error}", "messages") from None
 
-    def shared_prefix(self, messages: Sequence[Message], tools: Sequence[Any], variables: Mapping[str, Any]) -> str:
+    def shared_prefix(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any],
+        variables: Mapping[str, Any],
+        rewrite: Callable[[Sequence[Message]], list[Message]] = list,
+    ) -> str:
         """How every conversation with this system prompt and these tools starts. Empty if the template refuses."""
         system_messages = takewhile(lambda message: message["role"] == "system", messages)
         try:
-            text = self.render([*system_messages, {"role": "user", "content": _PROBE_TEXT}], tools, variables)
+            text = self.render(rewrite([*system_messages, {"role": "user", "content": _PROBE_TEXT}]), tools, variables)
         except InvalidRequest:
             return ""
         return text.rpartition(_PROBE_TEXT)[0]
@@ -187,10 +198,10 @@ def _compile_go(source: str) -> ChatTemplate:
 
     template = GoTemplate(source)
     return ChatTemplate(
+        "in Go",
         source,
         template.render,
         stop_strings=(),
-        reads_tools=".Tools" in source,
         is_models_own=False,
         infill=template.infill if ".Suffix" in source else None,
     )
@@ -206,7 +217,10 @@ def _compile_jinja(source: str, origin: Path, *, is_models_own: bool) -> ChatTem
         raise ModelError(f"The chat template in {origin} is not valid Jinja, at line {error.lineno}: {error}") from None
     if "messages" not in variables and not is_models_own:
         raise ModelError(f"The chat template in {origin} never reads `messages`, so the model would not see them.")
-    return ChatTemplate(source, _accepting_plain_text(render), stop_strings, "tools" in variables, is_models_own)
+    if "functions" in variables and "tools" not in variables:
+        render = _with_functions(render)
+    render = _accepting_plain_text(_accepting_no_tools(render))
+    return ChatTemplate(origin.name, source, render, stop_strings, is_models_own)
 
 
 def _read_stop_strings(source: str, origin: Path) -> tuple[str, ...]:
@@ -218,6 +232,27 @@ def _read_stop_strings(source: str, origin: Path) -> tuple[str, ...]:
     except ValidationError:
         raise ModelError(f"The stop markers of the chat template in {origin} are no JSON list of strings.") from None
     return tuple(stop for stop in stop_strings if stop)
+
+
+def _with_functions(render: RenderFunction) -> RenderFunction:
+    """Templates from before `tools` was agreed on, such as FireFunction's, read them as JSON, beside the date."""
+
+    def render_with_functions(max_steps: int, tools: Sequence[Any] | None = None, **variables: Any) -> str:
+        functions = _to_json([tool["function"] for tool in tools or ()], indent=4)
+        return render(max_steps, **{"functions": functions, "datetime": f"{datetime.now():%b %d %Y}", **variables})
+
+    return render_with_functions
+
+
+def _accepting_no_tools(render: RenderFunction) -> RenderFunction:
+    """A template that was written only for tools may loop over them unasked. It gets an empty list for none."""
+
+    def render_with_list(max_steps: int, tools: Sequence[Any] | None, **variables: Any) -> str:
+        return render(max_steps, tools=tools or [], **variables)
+
+    if not _shows_plain_text(render) and _shows_plain_text(render_with_list):
+        return render_with_list
+    return render
 
 
 def _accepting_plain_text(render: RenderFunction) -> RenderFunction:
@@ -237,8 +272,9 @@ def _as_parts(content: Any) -> Any:
 
 
 def _shows_plain_text(render: RenderFunction) -> bool:
+    messages = [{"role": "user", "content": _PROBE_TEXT}]
     try:
-        text = render(_PROBE_MAX_STEPS, messages=[{"role": "user", "content": _PROBE_TEXT}], bos_token="")
+        text = render(_PROBE_MAX_STEPS, messages=messages, tools=None, **_DEFAULT_VARIABLES)
     except Exception:  # a template can raise anything
         return False
     return _PROBE_TEXT in text

@@ -52,8 +52,8 @@ def model_with_markers(folder, markers=MARKERS):
 
 
 class Script:
-    def __init__(self, folder, template):
-        self.model = describe(folder, template=str(template))
+    def __init__(self, folder, template, **settings):
+        self.model = describe(folder, template=str(template), **settings)
         self.replies = ReplyGenerator(self, ServerSettings())
         self.tokenizer = self.replies.tokenizer_for(self.model.weights)
 

@@ -65,7 +65,7 @@ class ControlTokenGuard:
     def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
         self.tokenizer = tokenizer
         self._control_tokens = {
-            token.content for token in tokenizer.added_tokens.values() if _is_control_token(token, template_source)
+            token.content for token in tokenizer.added_tokens.values() if is_control_token(token, template_source)
         }
         self._token_pattern = _compile_any_of(self._control_tokens)
         self._first_character_pattern = _compile_any_of(token[0] for token in self._control_tokens)
@@ -180,7 +180,7 @@ def guard_for(template: ChatTemplate, tokenizer: Tokenizer, server_markers: froz
     return ControlTokenGuard(tokenizer, "\n".join([template.source, *sorted(server_markers)]))
 
 
-def _is_control_token(token: tokenizers.AddedToken, template_source: str) -> bool:
+def is_control_token(token: tokenizers.AddedToken, template_source: str) -> bool:
     """Vocabularies also add whitespace and HTML tags, which are ordinary text."""
     if len(token.content) <= 1:  # there is no room for an escape inside
         return False

@@ -4,6 +4,7 @@ A client sends a reply back as text, and tokenizing that need not give the token
 """
 
 import codecs
+import re
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,12 +13,17 @@ from itertools import groupby
 from typing import NamedTuple
 
 from batching.text.chat.control_tokens import ControlTokenGuard, RenderedChat
+from batching.text.parsers.state import ReplyStart
 from batching.text.tokenizer import Tokenizer
+from batching.types.conversation import Part, ToolCall
 from batching.types.model import ModelKey
 
 MAX_REPLIES = 4096
 MAX_TOKENS = 1 << 22  # prompts included
 _CHARACTERS_PER_TOKEN = 8  # a text with more than that counts by its characters
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^\s"]+', re.DOTALL)  # a string, or what stands outside of one
+
+Parse = Callable[[str, ReplyStart], list[Part]]  # reads a whole reply
 
 
 class ReplyScope(NamedTuple):
@@ -33,6 +39,7 @@ class _Turn:
 
     scope: ReplyScope
     chat: RenderedChat  # the prompt's text
+    reply_start: ReplyStart
     prompt_tokens: Sequence[int]
     reply_tokens: Sequence[int]
 
@@ -59,13 +66,13 @@ class ReplyTokenCache:
         self._size_tokens = 0
 
     def recorder(
-        self, scope: ReplyScope, chat: RenderedChat, prompt_tokens: Sequence[int]
+        self, scope: ReplyScope, chat: RenderedChat, reply_start: ReplyStart, prompt_tokens: Sequence[int]
     ) -> Callable[[Sequence[int]], None]:
         """A function to call with the tokens of each reply to this prompt."""
         packed_prompt = array("I", prompt_tokens)
 
         def record(reply_tokens: Sequence[int]) -> None:
-            turn = _Turn(scope, chat, packed_prompt, array("I", reply_tokens))
+            turn = _Turn(scope, chat, reply_start, packed_prompt, array("I", reply_tokens))
             self._turns.appendleft(turn)
             self._size_tokens += turn.size_tokens
             while self._size_tokens > MAX_TOKENS or len(self._turns) > MAX_REPLIES:
@@ -74,14 +81,14 @@ class ReplyTokenCache:
         return record
 
     def encode_follow_up(
-        self, scope: ReplyScope, chat: RenderedChat, guard: ControlTokenGuard
+        self, scope: ReplyScope, chat: RenderedChat, guard: ControlTokenGuard, parse: Parse
     ) -> tuple[int, ...] | None:
         """The chat's tokens if it goes on from a remembered reply, and otherwise None."""
         turns = [turn for turn in self._turns.copy() if chat.starts_with(turn.chat) and turn.scope == scope]
         turns.sort(key=lambda turn: len(turn.chat.text), reverse=True)  # the longest has all earlier turns in it
         for _, same_prompt in groupby(turns, key=lambda turn: turn.chat):
             # Several replies to one prompt may match a little, as when all open with the same marker.
-            matches = [_match_reply(turn, chat, guard.tokenizer) for turn in same_prompt]
+            matches = [_match_reply(turn, chat, guard.tokenizer, parse) for turn in same_prompt]
             best = max(matches, key=lambda match: match.text_end)
             if best.token_count == 0:
                 continue
@@ -92,7 +99,43 @@ class ReplyTokenCache:
         return None
 
 
-def _match_reply(turn: _Turn, chat: RenderedChat, tokenizer: Tokenizer) -> _Match:
+def _match_reply(turn: _Turn, chat: RenderedChat, tokenizer: Tokenizer, parse: Parse) -> _Match:
+    exact = _match_exactly(turn, chat, tokenizer)
+    if exact.token_count >= len(turn.reply_tokens) - 1:
+        return exact
+    return _match_but_for_layout(turn, chat, tokenizer, parse) or exact
+
+
+def _match_but_for_layout(turn: _Turn, chat: RenderedChat, tokenizer: Tokenizer, parse: Parse) -> _Match | None:
+    """A template lays out reasoning and tool calls in its own way, and the model may have put other whitespace."""
+    *body_tokens, end_token = turn.reply_tokens
+    if end_token not in tokenizer.special_tokens:
+        return None
+    end_marker = tokenizer.special_tokens[end_token]
+    start = len(turn.chat.text)
+    end = chat.text.find(end_marker, start)
+    if end < 0 or any(start <= offset <= end for offset in chat.quoted_offsets):
+        return None
+    written = b"".join(map(tokenizer.piece, body_tokens)).decode(errors="replace")
+    rendered = chat.text[start:end]
+    if "".join(written.split()) != "".join(rendered.split()):
+        return None
+    # Whitespace within a text or an argument is no layout: there, the client has edited the reply.
+    if _meaning(parse(written, turn.reply_start)) != _meaning(parse(rendered, turn.reply_start)):
+        return None
+    return _Match(turn, len(turn.reply_tokens), end + len(end_marker))
+
+
+def _meaning(parts: Sequence[Part]) -> list[object]:
+    """What a client gets of these parts, without the ids of tool calls, which are random."""
+    return [(part.name, _without_layout(part.arguments)) if isinstance(part, ToolCall) else part for part in parts]
+
+
+def _without_layout(arguments: str) -> str:
+    return "".join(_JSON_TOKEN.findall(arguments))
+
+
+def _match_exactly(turn: _Turn, chat: RenderedChat, tokenizer: Tokenizer) -> _Match:
     """Follows the reply's tokens through the chat's text. None of them match if the client has edited the reply."""
     text = chat.text
     reply = turn.reply_tokens

@@ -2,52 +2,55 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from batching.errors import InvalidRequest
-from batching.text.parsers.reasoning import (
-    DEFAULT_REASONING_PARSER,
-    EFFORTS,
-    REASONING_PARSERS,
-    ReasoningParser,
-    nearest_effort,
-)
-from batching.text.parsers.tool_calls import DEFAULT_TOOL_PARSER, TOOL_PARSERS
+from batching.text.chat.quirks import PROBE_TOOL, QuirkFinder, Rewriter, plainest_rewriter
+from batching.text.chat.turn_end import find_turn_end
+from batching.text.parsers import UnknownToolSyntax, detect_reasoning_parser, detect_tool_parser
+from batching.text.parsers.reasoning import EFFORTS, ReasoningParser, nearest_effort
+from batching.text.parsers.tool_calls import DEFAULT_TOOL_PARSER
 from batching.text.parsers.tool_calls.base import ToolParser
 from batching.text.template import ChatTemplate
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import Message, Tool
 
-_SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "-"}}, "required": ["key"]}
-_TOOL = {"type": "function", "function": {"name": "probe", "description": "-", "parameters": _SCHEMA}}
-_TOOL_WITHOUT_DESCRIPTION = {"type": "function", "function": {"name": "probe", "parameters": _SCHEMA}}
-_TOOL_CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"key": "-"}}}
 _USER = {"role": "user", "content": "-"}
-_ASSISTANT = {"role": "assistant", "content": "-"}
-_TOOL_ROUND_TRIP: list[Message] = [
-    _USER,
-    {"role": "assistant", "content": "", "tool_calls": [_TOOL_CALL]},
-    {"role": "tool", "content": "-", "name": "probe", "tool_call_id": _TOOL_CALL["id"]},
-]
-_LATE_MESSAGE = "(a late message)"
+_DEFINED_KEY = "defined_key"
+_INDIRECT_SCHEMA = {
+    "type": "object",
+    "properties": {"key": {"$ref": "#/$defs/Key", "type": "object", "description": "-"}},
+    "$defs": {"Key": {"type": "object", "properties": {_DEFINED_KEY: {"type": "string"}}}},
+}
+_INDIRECT_TOOL = PROBE_TOOL | {"function": PROBE_TOOL["function"] | {"parameters": _INDIRECT_SCHEMA}}
 # A model whose template takes any word for the effort has still been trained on these.
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
-    """TemplateTraits say how one chat template writes tool calls and reasoning, and which messages it cannot take."""
+    """TemplateTraits say how one chat template writes tool calls and reasoning, and what it cannot take."""
 
-    tool_parser: ToolParser
-    supports_tools: bool  # otherwise `tool_parser` is only the default
+    tool_parser: ToolParser  # the generic one, if the template writes no tool calls or those are unknown
+    tool_syntax_problem: str | None  # why its tool calls could not be learned
+    shows_tools: bool
+    shows_whole_schemas: bool  # not only the parameters that a schema lists directly
+    knows_tool_syntax: bool  # the model needs no word on how to write a tool call
     reasoning_parser: ReasoningParser
     supports_reasoning: bool  # otherwise the model may still reason, but the template never asks for it
-    assistant_markers: frozenset[str]  # the control tokens that a model writes within its own turn
     efforts: tuple[str, ...]  # the levels of `reasoning_effort` that it takes
-    merged_roles: frozenset[str]  # it refuses or drops a late system message, or a second user's message in a row
-    needs_tool_descriptions: bool
+    assistant_markers: frozenset[str]  # the control tokens that a model writes within its own turn
+    end_tokens: frozenset[int]  # those that end the assistant's turn, after an answer or after tool calls
+    rewriter_with_tools: Rewriter
+    rewriter_without_tools: Rewriter
+    plainest_rewriter: Rewriter
+
+    @property
+    def supports_tools(self) -> bool:
+        """Whether the model was made for tools, and the server can read its calls."""
+        return self.shows_tools and self.tool_syntax_problem is None
 
     def reasoning_variables(self, effort: str | None) -> dict[str, Any]:
         """The template variables that ask for this effort, under each name that templates read."""
@@ -62,25 +65,55 @@ class TemplateTraits:
 
 @lru_cache(maxsize=16)
 def detect_traits(template: ChatTemplate, tokenizer: Tokenizer) -> TemplateTraits:
-    probe = _TemplateProbe(template, tokenizer)
-    detected_tool_parser = probe.tool_parser()
-    tool_parser = detected_tool_parser or DEFAULT_TOOL_PARSER
-    reasoning_parser = probe.reasoning_parser()
+    bare = _TemplateProbe(template, tokenizer)
+    with_tools, without_tools = QuirkFinder(bare.render, [PROBE_TOOL]), QuirkFinder(bare.render, [])
+    fields = with_tools.field_rewriter()
+    probe = replace(bare, rewriter=fields)
+
+    added_tokens = {token.content for token in tokenizer.added_tokens.values()}
+    reasoning_parser = detect_reasoning_parser(probe.render, template.source, added_tokens)
+    supports_reasoning = probe.supports_reasoning(reasoning_parser)
+
+    tools_prompt = probe.render([_USER], [PROBE_TOOL])
+    shows_tools = PROBE_TOOL["function"]["name"] in tools_prompt
+    own_tool_parser = tool_syntax_problem = None
+    try:
+        own_tool_parser = detect_tool_parser(probe.render, reasoning_parser, added_tokens)
+    except UnknownToolSyntax as error:
+        # A template that only prints whole messages has no syntax of its own.
+        if shows_tools or "tool_calls" in template.source:
+            tool_syntax_problem = str(error)
+    tool_parser = own_tool_parser or DEFAULT_TOOL_PARSER
+    describes_syntax = any(opening in tools_prompt for opening in tool_parser.openings)
+
+    def find_rewriter(finder: QuirkFinder) -> Rewriter:
+        rewriter = finder.rewriter(fields, tool_parser)
+        if supports_reasoning or reasoning_parser.history_in_content:
+            return finder.with_reasoning_in_text(rewriter, reasoning_parser)
+        return rewriter
 
     assistant_markers = set(tool_parser.special_tokens)
     # Harmony's reasoning is a turn of its own, so its markers could open any other turn.
     if not reasoning_parser.after_closing:
         assistant_markers.update(reasoning_parser.special_tokens)
 
+    turn_end = find_turn_end(probe.render, template.source, tokenizer, assistant_markers)
+    end_tokens = (turn_end, *map(tokenizer.backend.token_to_id, tool_parser.end_tokens))
+
     return TemplateTraits(
         tool_parser=tool_parser,
-        supports_tools=detected_tool_parser is not None,
+        tool_syntax_problem=tool_syntax_problem,
+        shows_tools=shows_tools,
+        shows_whole_schemas=_DEFINED_KEY in probe.render([_USER], [_INDIRECT_TOOL]),
+        knows_tool_syntax=shows_tools and (own_tool_parser is not None or describes_syntax),
         reasoning_parser=reasoning_parser,
-        supports_reasoning=probe.supports_reasoning(reasoning_parser),
-        assistant_markers=frozenset(assistant_markers),
+        supports_reasoning=supports_reasoning,
         efforts=tuple(filter(probe.takes_effort, EFFORTS)),
-        merged_roles=frozenset(filter(probe.loses_late_message, ("system", "user"))),
-        needs_tool_descriptions=not probe.render([_USER], [_TOOL_WITHOUT_DESCRIPTION]),
+        assistant_markers=frozenset(assistant_markers),
+        end_tokens=frozenset(token for token in end_tokens if token is not None),
+        rewriter_with_tools=find_rewriter(with_tools),
+        rewriter_without_tools=find_rewriter(without_tools),
+        plainest_rewriter=plainest_rewriter(fields, tool_parser),
     )
 
 
@@ -90,29 +123,16 @@ class _TemplateProbe:
 
     template: ChatTemplate
     tokenizer: Tokenizer
+    rewriter: Rewriter | None = None
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **variables: Any) -> str:
         """An empty string if the template refuses."""
+        if self.rewriter:
+            messages = self.rewriter(messages)
         try:
             return self.template.render(messages, tools, self.tokenizer.named_tokens | variables)
         except InvalidRequest:
             return ""
-
-    def tool_parser(self) -> ToolParser | None:
-        if not self.template.reads_tools:
-            return None
-        sample = self.render([_USER, _ASSISTANT, _USER]) + self.render(_TOOL_ROUND_TRIP, [_TOOL])
-        return next((parser for parser in TOOL_PARSERS if re.search(parser.signature, sample)), None)
-
-    def reasoning_parser(self) -> ReasoningParser:
-        for parser in REASONING_PARSERS:
-            if parser.signature in self.template.source:
-                return parser
-        # A template that takes reasoning as part of the text need not mention it, but the vocabulary does.
-        for parser in REASONING_PARSERS:
-            if parser.history_in_content and self._is_token(parser.signature):
-                return parser
-        return DEFAULT_REASONING_PARSER
 
     def supports_reasoning(self, parser: ReasoningParser) -> bool:
         if parser.signature not in self.template.source:
@@ -124,10 +144,6 @@ class _TemplateProbe:
         if level not in _USUAL_EFFORTS and not is_named:
             return False
         return bool(self.render([_USER], reasoning_effort=level))
-
-    def loses_late_message(self, role: str) -> bool:
-        late = {"role": role, "content": _LATE_MESSAGE}
-        return _LATE_MESSAGE not in self.render([_USER, _ASSISTANT, late, _USER])
 
     def _is_token(self, text: str) -> bool:
         return self.tokenizer.backend.token_to_id(text) is not None

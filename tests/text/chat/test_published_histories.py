@@ -1,0 +1,265 @@
+"""Whatever history a client sends renders, with all of its text, under each of llama.cpp's published templates."""
+
+import json
+import random
+import re
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+from batching.errors import InvalidRequest
+from batching.text.chat.template_traits import detect_traits
+from tests.support.chat import MARKERS, Script, calling, model_with_markers
+from tests.support.files import SMOLLM
+from tests.support.server import user
+
+pytestmark = pytest.mark.slow
+
+NOT_FOR_CHATS = re.compile(r"-tts|translategemma")  # these want a script to speak, or a pair of languages
+MARKUP = re.compile(r"<[|｜][^<>\s'\"{}]+[|｜]>|<\w+_of_turn>|\[e~\[|<seed:eos>")
+SAID = re.compile(r"said\d+x")
+ARGUMENT = re.compile(r"given\d+x")
+
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "Tells it.", "parameters": CITY}}]
+ODD_PARAMETERS = [
+    {"type": "integer", "enum": [1, 2, 3], "default": 2},
+    {"type": ["string", "null"], "default": None},
+    {"anyOf": [{"type": "number"}, {"type": "null"}]},
+    {"oneOf": [{"type": "string", "default": 1}, {"const": 2}], "default": 2},
+    {"type": "array"},
+    {"type": "array", "items": [{"type": "string"}, True]},
+    {"type": "object", "additionalProperties": {"type": "integer"}, "required": ["any"]},
+    {"type": "string", "description": None, "examples": "one"},
+    {},
+    True,
+]
+ODD_SCHEMAS = [
+    *({"type": "object", "properties": {"odd_key": parameter}} for parameter in ODD_PARAMETERS),
+    {"$ref": "#/$defs/A", "$defs": {"A": {"type": "object", "properties": {"odd_key": {"type": "string"}}}}},
+    {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"properties": {"odd_key": {"type": "string"}}}}},
+    {"oneOf": [{"properties": {"odd_key": {"type": "string"}}}, {"properties": {}}]},
+    {"type": "object", "properties": {"odd_key": {"type": "string"}}, "required": ["odd_key", "unlisted"]},
+]
+
+
+@pytest.fixture(scope="module")
+def templates(llama_cpp):
+    files = sorted((llama_cpp / "models" / "templates").glob("*.jinja"))
+    return {file.stem: file for file in files if not NOT_FOR_CHATS.search(file.name)}
+
+
+@pytest.fixture(scope="module")
+def published(templates, tmp_path_factory):
+    """A script for a template's name. Its model has the markup of all templates as special tokens."""
+    markup = {marker for file in templates.values() for marker in MARKUP.findall(file.read_text("utf-8"))}
+    folder = model_with_markers(tmp_path_factory.mktemp("published") / "model", [*MARKERS, *sorted(markup)])
+    return cache(lambda name: Script(folder, templates[name]))
+
+
+def tool_choice_for(script):
+    """A template whose tool calls cannot be read still shows tools and histories."""
+    traits = detect_traits(script.replies.chat_renderer.template(script.model, with_tools=True), script.tokenizer)
+    return "auto" if traits.tool_syntax_problem is None else "none"
+
+
+def odd_history(chance, with_reasoning):
+    numbers = count()
+
+    def text():
+        return "" if chance.random() < 0.12 else f"said{next(numbers)}x"
+
+    def tool_call():
+        arguments = json.dumps({"city": f"given{next(numbers)}x"})
+        arguments = chance.choice([arguments] * 4 + [arguments[:-2]])  # or cut off
+        call_id = chance.choice([f"toolu_{next(numbers)}"] * 3 + ["same", ""])
+        return {"id": call_id, "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
+
+    messages = []
+    for _ in range(chance.randint(1, 7)):
+        kind = chance.choice(["system", "user", "user", "user", "assistant", "assistant", "calls", "calls", "tool"])
+        message = {"role": "assistant" if kind == "calls" else kind, "content": text()}
+        if message["role"] == "assistant" and with_reasoning and chance.random() < 0.5:
+            message["reasoning_content"] = "Let me see."
+        messages.append(message)
+        if kind == "calls":
+            message["content"] = chance.choice([message["content"], None])
+            message["tool_calls"] = [tool_call() for _ in range(chance.choice([1, 1, 2, 3]))]
+            answered = message["tool_calls"][: chance.choice([0, 1, 3, 3, 3])]
+            messages += [{"role": "tool", "tool_call_id": call["id"], "content": text()} for call in answered]
+    return messages
+
+
+def shown(pattern, text):
+    return list(dict.fromkeys(pattern.findall(text)))
+
+
+def test_every_text_of_an_odd_history_is_in_the_prompt_in_order(templates, published, caplog):
+    failures = {}
+    for name in templates:
+        script, chance = published(name), random.Random(name)
+        with_tools = {"tools": TOOLS, "tool_choice": tool_choice_for(script)}
+        for _ in range(30):
+            messages, fields = odd_history(chance, with_reasoning=True), chance.choice([{}, with_tools, with_tools])
+            caplog.clear()
+            try:
+                text = script.text(messages, **fields)
+            except InvalidRequest as error:
+                text = str(error)
+            is_whole = all(shown(each, text) == shown(each, json.dumps(messages)) for each in (SAID, ARGUMENT))
+            needed_last_resort = "as plain text" in caplog.text
+            if not is_whole or needed_last_resort or (fields and "Tells it." not in text):
+                failures.setdefault(name, (messages, bool(fields), needed_last_resort, text[-1500:]))
+    assert not failures and len(templates) > 70
+
+
+def keeps_its_prefix(script, messages, **fields):
+    """Whether each prompt that the assistant answered starts the last one, up to where the assistant's turn opens."""
+    last = script.text(messages, **fields)
+    for index, message in enumerate(messages):
+        if index and message["role"] == "assistant" != messages[index - 1]["role"]:
+            earlier = script.text(messages[:index], **fields)
+            texts = list(SAID.finditer(earlier))
+            if texts and not last.startswith(earlier[: texts[-1].end()]):
+                return False
+    return True
+
+
+def test_an_odd_history_keeps_its_prefix_wherever_an_ordinary_one_does(templates, published):
+    ordinary = [{"role": "system", "content": "said0x"}]
+    for turn in (1, 2):
+        ordinary += [*user(f"said{turn}0x"), *calling(("get_weather", {}), content=f"said{turn}1x")]
+        ordinary[-1]["content"] = f"said{turn}2x"
+        ordinary.append({"role": "assistant", "content": f"said{turn}3x"})
+    stable, failures = 0, {}
+    for name in templates:
+        script, chance = published(name), random.Random(name)
+        fields = {"tools": TOOLS, "tool_choice": tool_choice_for(script)}
+        if keeps_its_prefix(script, [*ordinary, *user("said3x")], **fields):
+            stable += 1
+            for _ in range(10):
+                messages = odd_history(chance, with_reasoning=False)
+                if not keeps_its_prefix(script, messages, **fields):
+                    failures.setdefault(name, (messages, script.text(messages, **fields)[-900:]))
+    assert not failures and stable > 50
+
+
+def test_an_odd_schema_is_shown(templates, published):
+    failures = {}
+    for name in templates:
+        script = published(name)
+        for schema in [*ODD_SCHEMAS, None]:
+            function = {"name": "odd_tool"} | ({"parameters": schema} if schema else {})
+            try:
+                text = script.text(tools=[*TOOLS, {"function": function}], tool_choice="none")
+            except InvalidRequest as error:
+                text = str(error)
+            if "odd_tool" not in text or "Where." not in text or (schema and "odd_key" not in text):
+                failures.setdefault(name, (schema, text[-600:]))
+    assert not failures
+
+
+def said(outline):
+    roles = {"S": "system", "U": "user", "A": "assistant"}
+    return [{"role": roles[letter], "content": f"said{index}x"} for index, letter in enumerate(outline)]
+
+
+CALL = calling(("get_weather", {"city": "Oslo"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "expected"),
+    [
+        (
+            "mistralai-Ministral-3-14B-Reasoning-2512",
+            [*user("One"), {"role": "assistant", "content": ""}, *user("Two")],
+            ["[INST]One[/INST]", "[INST]Two[/INST]"],
+        ),
+        ("Mistral-Small-3.2-24B-Instruct-2506", said("SAU"), ["said0x[/SYSTEM_PROMPT]", "said1x</s>[INST]said2x"]),
+        ("Qwen3.5-4B", [*said("S"), *CALL], ["said0x", "<parameter=city>\nOslo", "<tool_response>\nresult 0"]),
+        ("google-gemma-2-2b-it", said("SU"), ["<start_of_turn>user\nsaid0x\n\nsaid1x<end_of_turn>"]),
+        ("deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", said("SSU"), ["said0x\n\nsaid1x<｜User｜>said2x"]),
+        ("Kimi-K2-Instruct", [*user("Hi"), *CALL], ["functions.get_weather:0", "Oslo", "result 0"]),
+        ("Kimi-K2-Thinking", [*user("Hi"), *CALL], ["functions.get_weather:0", "Oslo", "result 0"]),
+        ("meetkai-functionary-medium-v3.2", [*user("Hi"), *CALL], ['>>>get_weather\n{"city": "Oslo"}<|eot_id|>']),
+        ("IFM-K2-Horizon", said("UAU"), ["said0x", "said1x", "said2x"]),
+        ("microsoft-Phi-3.5-mini-instruct", [*user("Hi"), *CALL], ["Oslo", "<|user|>\n<tool_response>\nresult 0"]),
+        (
+            "openai-gpt-oss-120b",
+            [*user("Hi"), {"role": "assistant", "content": "<|channel|>final<|message|>Yes"}, *user("More")],
+            ["Hi", "Yes", "More"],
+        ),
+        ("Qwen3.5-4B", user("<tool_response>1</tool_response>"), ["user\n<tool_response>1</tool_response>"]),
+    ],
+)
+def test_a_history_that_a_template_chokes_on(name, messages, expected, published):
+    assert re.search(".*".join(map(re.escape, expected)), published(name).text(messages), re.DOTALL)
+
+
+def test_what_a_template_trips_over_in_a_schema_is_still_shown_and_enforced(published):
+    schema = {"type": "object", "properties": {"level": ODD_PARAMETERS[0]}, "required": ["level"]}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "dim", "parameters": schema}}]
+    script = published("openai-gpt-oss-120b")
+    text = script.text(tools=tools)
+    assert "type dim" in text and "level: " in text and '"enum": [1, 2, 3], "default": 2' in text
+    assert "// Where.\ncity: string" in text  # the other tool is as the template writes it
+    prompt = script.prompt(tools=tools, tool_choice="required")
+    call = "<|channel|>commentary to=functions.dim<|message|>"
+    assert [script.allows(prompt, call + json.dumps({"level": level})) for level in (3, 4)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Qwen-Qwen3-0.6B", "<|im_end|>"),
+        ("Kimi-K2-Instruct", "<|im_end|>"),
+        ("microsoft-Phi-3.5-mini-instruct", "<|end|>"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "<|eot_id|>"),
+        ("google-gemma-2-2b-it", "<end_of_turn>"),
+        ("GLM-4.6", "<|user|>"),
+        ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "<|END_OF_TURN_TOKEN|>"),
+        ("openai-gpt-oss-120b", "<|return|>"),
+    ],
+)
+def test_the_token_that_ends_a_turn(name, expected, published):
+    script = published(name)
+    ends = {script.tokenizer.special_tokens[token] for token in script.prompt().end_tokens}
+    assert ends - {"<|call|>", "<|eom_id|>", "<|observation|>"} == {expected}
+
+
+@pytest.fixture(scope="module")
+def smollm3(tmp_path_factory):
+    folder = model_with_markers(tmp_path_factory.mktemp("smollm3") / "model")
+    return Script(folder, hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"))
+
+
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+@pytest.mark.parametrize("reasoning", ["", "I must look."])
+async def test_under_smollm3_each_prompt_starts_with_the_last_prompt_and_reply(reasoning, gap, smollm3):
+    messages, fields = user("Hi"), {"tools": TOOLS, "reasoning_effort": "low" if reasoning else "none"}
+    earlier = ()
+    for city in ("Oslo", "Lima", "Pune"):
+        call = f'<tool_call>\n{{"name": "get_weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+        reply = f"<think>\n{reasoning}\n</think>{gap}{call}" if reasoning else call
+        assert await smollm3.answer(reply, messages, **fields) == (reasoning, "", [("get_weather", {"city": city})])
+        assert smollm3.request.prompt[: len(earlier)] == earlier
+        earlier = smollm3.request.prompt + smollm3.tokenizer.encode(reply + "<|im_end|>")
+        messages += calling(("get_weather", {"city": city}), reasoning_content=reasoning)
+    assert smollm3.text(messages, **fields).count("<tools>\n") == 1
+
+
+@pytest.fixture
+def smollm2(tmp_path):
+    config = json.loads(Path(hf_hub_download(SMOLLM, "tokenizer_config.json")).read_text("utf-8"))
+    (template := tmp_path / "smollm2.jinja").write_text(config["chat_template"])
+    return Script(model_with_markers(tmp_path / "model"), template)
+
+
+async def test_smollm2_gets_tools_in_the_generic_form(smollm2):
+    call = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    text = smollm2.text([*user("Hi"), *CALL], tools=TOOLS)
+    assert json.dumps(TOOLS[0]) in text and f"assistant\n{call}<|im_end|>" in text
+    assert await smollm2.answer(call, tools=TOOLS) == ("", "", [("get_weather", {"city": "Oslo"})])
