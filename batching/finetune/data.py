@@ -1,4 +1,4 @@
-"""Reads a training file of conversations: OpenAI's or ShareGPT's, as JSON Lines or as a JSON array."""
+"""Reads a training file of conversations, as JSON Lines or as a JSON array."""
 
 import codecs
 import json
@@ -8,31 +8,15 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from batching.errors import InvalidRequest
+from batching.finetune.chat_records import to_chat_body
 
 CHUNK_BYTES = 1 << 20
 
-_SHAREGPT_FIELDS = {"from": "role", "value": "content"}
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_TEMPLATE_FIELDS = "tools", "chat_template_kwargs", "reasoning_effort"
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
 _REST_OF_LINE = re.compile(".*")
 _END_OF_FILE = ""
 _LONGEST_LITERAL = 16  # json reports a literal or an escape that is cut short at its start
 _TOO_LARGE = object()
-
-# Fields of other trainers' data that would change what is learnt, each with what to do instead.
-_MEDIA = dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), "Only text is trained.")
-_RECORD_REFUSALS = {
-    **_MEDIA,
-    **dict.fromkeys(("chosen", "rejected", "kto_tag"), "Only supervised training is supported."),
-    **dict.fromkeys(("weight", "loss_mask"), "Give each assistant's message a `weight` of 0 or 1."),
-    "functions": "This older form is not supported. Use `tools`.",
-}
-_MESSAGE_REFUSALS = {
-    **_MEDIA,
-    **dict.fromkeys(("train", "training", "train_detail", "loss", "loss_mask", "mask"), "Use a `weight` of 0 or 1."),
-    "function_call": "This older form is not supported. Use `tool_calls`.",
-}
 
 
 def bad_record(line: int, cause: object) -> InvalidRequest:
@@ -44,7 +28,7 @@ def read_chats(file: BinaryIO, max_characters: int) -> Iterator[tuple[int, dict[
     buffer = _TextBuffer(_decode(file), max_characters)
     for line, record in _parse_records(buffer):
         try:
-            body = None if record is _TOO_LARGE else _to_chat_body(record)
+            body = None if record is _TOO_LARGE else to_chat_body(record)
         except InvalidRequest as error:
             raise bad_record(line, error) from None
         yield line, body
@@ -56,44 +40,6 @@ def _decode(file: BinaryIO) -> Iterator[str]:
     file.seek(0)
     chunks = iter(partial(file.read, CHUNK_BYTES), b"")
     return codecs.iterdecode(chunks, encoding)
-
-
-def _to_chat_body(record: Any) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise InvalidRequest("A record must be a JSON object.")
-    turns = record.get("messages") or record.get("conversations")
-    if not (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)):
-        raise InvalidRequest("A record needs `messages` or `conversations`, as a list of objects.")
-    _refuse_fields(record, _RECORD_REFUSALS, "")
-    messages = [_to_message(turn) for turn in turns]
-    for index, message in enumerate(messages):
-        _refuse_fields(message, _MESSAGE_REFUSALS, f"messages.{index}.")
-        # A chat would take it as empty, and the job learn from that.
-        if message.get("content") is None and message["role"] != "assistant":
-            raise InvalidRequest(f"messages.{index}: The message has no `content` or `value`.")
-    if record.get("system"):
-        system_prompts = [message["content"] for message in messages if message["role"] == "system"]
-        if not system_prompts:
-            messages.insert(0, {"role": "system", "content": record["system"]})
-        elif record["system"] not in system_prompts:
-            raise InvalidRequest("system: The messages have another system prompt. Keep one of the two.")
-    template_fields = {name: record[name] for name in _TEMPLATE_FIELDS if record.get(name)}
-    if record.get("tool_choice") == "none":  # the only choice that changes the prompt
-        template_fields.pop("tools", None)
-    return {"messages": messages, **template_fields}
-
-
-def _refuse_fields(fields: dict[str, Any], refusals: dict[str, str], prefix: str) -> None:
-    for name, value in fields.items():
-        if name in refusals and value not in (None, "", []):
-            raise InvalidRequest(f"{prefix}{name}: {refusals[name]}")
-
-
-def _to_message(turn: dict[str, Any]) -> dict[str, Any]:
-    message = {_SHAREGPT_FIELDS.get(name, name): value for name, value in turn.items()}
-    role = str(message.get("role")).strip().lower()
-    message["role"] = _ROLES.get(role, role)
-    return message
 
 
 class _TextBuffer:
