@@ -7,6 +7,7 @@ import { showJobs } from "./jobs.js";
 import { $, enable, isEnabled, post, showRows, write } from "./page.js";
 
 const [SILENCE_MS, RETRY_MS] = [8000, 1000];
+const SHOWN_MISSES = 4;
 const ACTIONS = { load: ["asleep", "unloaded"], sleep: ["loaded"], unload: ["loaded", "loading", "asleep"] };
 const CHARTS = {
   rates: { top: 10 },
@@ -21,6 +22,8 @@ const number = (value, digits = 0) => value?.toLocaleString("en", { maximumFract
 const percent = (share) => (Number.isFinite(share) ? `${number(100 * share)}%` : "–");
 const seconds = (s) => (s == null ? "–" : s < 1 ? `${number(1000 * s)} ms` : `${number(s, s < 10 ? 2 : 1)} s`);
 const bytes = (n) => (n < 2 ** 30 ? `${number(n / 2 ** 20, n < 1e7 ? 1 : 0)} MiB` : `${number(n / 2 ** 30, 1)} GiB`);
+const endTime = (request) => new Date(1000 * (request.arrived + request.total_s)).toTimeString().slice(0, 8);
+const requestKey = (request) => `${request.number} ${request.arrived}`;
 
 function showState(element, state, more = "") {
   element.dataset.state = state;
@@ -80,12 +83,32 @@ function showMemory({ devices, asleep_bytes, prompt_cache_bytes }) {
   write($("#host"), `On the host: ${bytes(asleep_bytes)} asleep, ${bytes(prompt_cache_bytes)} of prompt cache`);
 }
 
+function describeMiss({ divergence, prompt_tokens }) {
+  return `Parted from an earlier prompt at token ${number(divergence.position)} of ${number(prompt_tokens)}`;
+}
+
+function showMisses(requests) {
+  const missed = requests.filter((each) => each.divergence).slice(0, SHOWN_MISSES);
+  showRows($("#misses ul"), missed, requestKey, (row, each) => {
+    const { words, earlier_request } = each.divergence;
+    const details = [endTime(each), each.model, each.tenant, `request ${each.number} after ${earlier_request}`];
+    write($(".name", row), describeMiss(each));
+    write($(".detail", row), details.filter(Boolean).join(" · "));
+    $("dl", row).hidden = !words; // an admin gets none of another tenant's
+    if (!words) return;
+    const showBreaks = (text) => text.replace(/\r?\n/g, "↵");
+    for (const shared of row.querySelectorAll("dd span")) write(shared, showBreaks(words.before));
+    write($("del", row), showBreaks(words.earlier));
+    write($("ins", row), showBreaks(words.current));
+  });
+}
+
 function showRequests(requests) {
-  showRows($("#requests tbody"), requests, (each) => `${each.number} ${each.arrived}`, (row, each) => {
+  showRows($("#requests tbody"), requests, requestKey, (row, each) => {
     const cells = [
-      new Date(1000 * (each.arrived + each.total_s)).toTimeString().slice(0, 8),
+      endTime(each),
       each.model || "–",
-      each.outcome.replaceAll("_", " "),
+      each.outcome.replaceAll("_", " ") + (each.cause ? ` (${each.cause})` : ""),
       ...[each.prompt_tokens, each.cached_tokens, each.completion_tokens].map((tokens) => number(tokens)),
       ...[each.queued_s, each.first_token_s, each.total_s].map(seconds),
       number(each.tokens_per_s, each.tokens_per_s < 10 ? 1 : 0),
@@ -94,6 +117,8 @@ function showRequests(requests) {
     cells.forEach((text, place) => write(row.cells[place], text));
     row.cells[1].title = each.model;
     row.cells[2].dataset.state = each.outcome;
+    row.cells[4].classList.toggle("missed", Boolean(each.divergence));
+    row.cells[4].title = each.divergence ? describeMiss(each) : "";
   });
 }
 
@@ -104,6 +129,7 @@ function show(message) {
   offerModels(message.models.map((model) => model.name));
   showMemory(message);
   showJobs(message.jobs);
+  showMisses(message.requests);
   showRequests(message.requests);
   for (const [name, draw] of charts) draw(message[name]);
 }

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Literal
 
 from batching.errors import BatchingError
 from batching.types.caller import current_caller
@@ -17,7 +18,26 @@ log = logging.getLogger(__name__)
 
 RECENT_REQUESTS = 50
 _MAX_NAME_CHARACTERS = 100
+SAME_PLACE_TOKENS = 32  # prompts part from each other at different digits of one timestamp
 _FINISH_PRECEDENCE = "canceled", "length", "stop"  # for a request whose choices ended differently
+
+
+@dataclass(frozen=True, slots=True)
+class DivergentWords:
+    """DivergentWords quote two prompts where they part. They are for their tenant alone, and not for admins or logs."""
+
+    before: str  # in both
+    earlier: str
+    current: str
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    """A Divergence is where a prompt parts from a recent one that it otherwise repeats, and so loses the cache."""
+
+    position: int  # the tokens that both start with
+    earlier_request: int  # its number
+    words: DivergentWords = field(repr=False)
 
 
 @dataclass(slots=True)
@@ -31,6 +51,8 @@ class RequestRecord:
     choices: int = 0
     finishes: list[FinishReason] = field(default_factory=list)
     outcome: str = ""
+    cause: Literal["repetition"] | None = None  # for which the server itself ended a choice
+    divergence: Divergence | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -44,6 +66,8 @@ class RequestRecord:
     def begin_prompt(self, first: Delta) -> None:
         """Called with the first delta of each of the request's prompts."""
         self.cached_tokens += first.cached_tokens
+        if self.divergence and self.cached_tokens > self.divergence.position + SAME_PLACE_TOKENS:
+            self.divergence = None  # the cache has kept a prompt that is no longer among the recent ones
         if self.first_token_s is None and first.tokens:
             self.queued_s = first.queued_s
             self.first_token_s = time.monotonic() - self._began
@@ -103,6 +127,10 @@ def _write_line(record: RequestRecord) -> None:
     figures += [f"{name}={value:.3f}s" for name, value in seconds.items() if value is not None]
     if record.tokens_per_s:
         figures.append(f"tok/s={record.tokens_per_s:.1f}")
+    if record.cause:
+        figures.append(f"cause={record.cause}")
+    if record.divergence:
+        figures.append(f"diverged_at={record.divergence.position} diverged_from={record.divergence.earlier_request}")
     if record.tenant:
         figures.append(f"tenant={record.tenant}")
     log.info("Request %d: model=%r outcome=%s %s", record.number, record.model, record.outcome, " ".join(figures))

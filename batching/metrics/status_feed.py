@@ -27,6 +27,7 @@ _RECORD_FIELDS = (
     "tenant",
     "model",
     "outcome",
+    "cause",
     "queued_s",
     "first_token_s",
     "total_s",
@@ -159,7 +160,7 @@ class StatusFeed:
             "status": health(status, self._ready),
             "jobs": self._jobs(),
             "totals": {name: self._since_start[name] for name in ("requests", *_TOKEN_FIELDS)},
-            "requests": [{name: getattr(record, name) for name in _RECORD_FIELDS} for record in records],
+            "requests": [_record_fields(record, caller) for record in records],
         }
         return json.dumps(message, separators=(",", ":"))
 
@@ -169,6 +170,13 @@ class StatusFeed:
             line = {"name": series.name, "x": [x for x, _ in points], "y": [y for _, y in points]}
             charts[series.chart].append(line)
         return charts
+
+
+def _record_fields(record: RequestRecord, caller: Caller) -> dict[str, Any]:
+    divergence = asdict(record.divergence) if record.divergence else None
+    if divergence and caller.tenant != record.tenant:  # an admin sees every tenant's records, but no prompt of theirs
+        divergence["words"] = None
+    return {name: getattr(record, name) for name in _RECORD_FIELDS} | {"divergence": divergence}
 
 
 def _ratio(amount: float, per: float) -> float | None:

@@ -56,9 +56,12 @@ async def beam_search(
     request: Request,
     width: int,
     length_penalty: float,
-    hits_stop_string: Callable[[tuple[int, ...]], bool],
+    ends_early: Callable[[tuple[int, ...]], bool],
 ) -> AsyncGenerator[list[Delta], None]:
-    """Yields an empty list after each step, and at last a delta for each of the best replies, the best first."""
+    """Yields an empty list after each step, and at last a delta for each of the best replies, the best first.
+
+    `ends_early` says whether a beam's last token ends it although it is no end token, as by completing a stop string.
+    """
     room_tokens = request.model.context_tokens - len(request.prompt)
     max_tokens = min(request.max_tokens or room_tokens, room_tokens)
     # Enough that `width` of them go on, even if every beam could end.
@@ -72,7 +75,7 @@ async def beam_search(
         return float(beam.cumulative_logprob / len(beam.tokens) ** length_penalty)
 
     def has_ended(beam: _Beam) -> bool:
-        return beam.tokens[-1] in request.end_tokens or len(beam.tokens) >= max_tokens or hits_stop_string(beam.tokens)
+        return beam.tokens[-1] in request.end_tokens or len(beam.tokens) >= max_tokens or ends_early(beam.tokens)
 
     running = [_Beam()]  # both lists have their best first
     ended: list[_Beam] = []

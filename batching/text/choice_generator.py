@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from batching.budget import Claim
 from batching.errors import Unloaded
@@ -14,6 +15,7 @@ from batching.text.echo import Echo, build_echo
 from batching.text.input_processor import RequestGroup, logprob_bytes
 from batching.text.merge_streams import merge_streams
 from batching.text.output_processor import OutputProcessor, current_usage
+from batching.text.reply_decoder import ReplyDecoder
 from batching.types.conversation import Event
 from batching.types.request import Delta, EngineClient
 
@@ -102,17 +104,9 @@ class ChoiceGenerator:
 
     async def _beam_search(self, processors: list[OutputProcessor]) -> EventStream:
         group = self._group
-        # A token holds at least a byte.
-        max_stop_tokens = max((len(stop.encode(errors="replace")) for stop in group.stop_strings), default=0)
-
-        def hits_stop_string(tokens: tuple[int, ...]) -> bool:
-            tail = tokens[max(0, len(tokens) - max_stop_tokens) :]
-            detokenizer = group.new_detokenizer()
-            detokenizer.feed(Delta(tail, (), 0, None))
-            return detokenizer.finish is not None
-
         width = len(group.requests)
-        steps = beam_search(self._engine, group.requests[0], width, group.options.length_penalty, hits_stop_string)
+        ends_early = partial(_beam_ends_early, group)
+        steps = beam_search(self._engine, group.requests[0], width, group.options.length_penalty, ends_early)
         async with aclosing(steps):
             async for replies in steps:  # empty until the search has ended
                 if replies:
@@ -122,3 +116,23 @@ class ChoiceGenerator:
                     events.append(processor.process(reply, self._echo))
                     events.append(processor.finish())
                 yield events
+
+
+def _beam_ends_early(group: RequestGroup, tokens: tuple[int, ...]) -> bool:
+    """Whether the last token completes a loop or a stop string."""
+    if group.find_loop_end(tokens, len(tokens) - 1):
+        return True
+    stop_strings = group.stop_strings + group.content_stop_strings
+    # A token holds at least a byte.
+    max_stop_tokens = max((len(stop.encode(errors="replace")) for stop in stop_strings), default=0)
+    tail = tokens[max(0, len(tokens) - max_stop_tokens) :]
+    detokenizer = replace(group, stop_strings=stop_strings).new_detokenizer()
+    detokenizer.feed(Delta(tail, (), 0, None))
+    if not detokenizer.finish:
+        return False
+    if detokenizer.stop_string in group.stop_strings:
+        return True
+    # Only the whole reply tells whether its tail is content.
+    decoder = ReplyDecoder(group)
+    decoder.feed_at_once(Delta(tokens, (), 0, None))
+    return decoder.finish is not None

@@ -28,6 +28,7 @@ class Detokenizer:
         """A reply that goes on `mid_text` keeps the leading space that some decoders drop from a text's start."""
         self.finish: FinishReason | None = None
         self.token_count = 0  # up to and including the one that completed a stop string
+        self.decoded_characters = 0  # those that are held back included
         self._tokenizer = tokenizer
         self._kept_special_tokens = kept_special_tokens
         self._min_tokens = min_tokens
@@ -37,7 +38,6 @@ class Detokenizer:
         # The filter must see the special tokens in stop strings, although replies leave them out. Each gets as its
         # placeholder one character that no text has, so that it is never cut in two.
         self._placeholders: dict[str, str] = {}
-        self._decoded_characters = 0
         self._sent_characters = 0
         self._unsent_logprobs: list[ScoredToken] = []
         self._restart_stream(mid_text)
@@ -72,7 +72,8 @@ class Detokenizer:
         for index, token in enumerate(delta.tokens):
             self.token_count += 1
             if delta.logprobs:
-                self._unsent_logprobs.append(self._score(token, delta.logprobs[index]))
+                scored = score_token(self._tokenizer, token, delta.logprobs[index], self.decoded_characters)
+                self._unsent_logprobs.append(scored)
             if index < text_token_count:
                 piece = self._decode_token(token)
                 text += self._stop_filter.feed(piece) if self.token_count > self._min_tokens else piece
@@ -83,7 +84,7 @@ class Detokenizer:
     def _decode_token(self, token: int) -> str:
         special_token = self._tokenizer.special_tokens.get(token)
         if special_token and special_token in self._kept_special_tokens:
-            self._decoded_characters += len(special_token)
+            self.decoded_characters += len(special_token)
             return special_token
         if special_token and self._stop_filter.mentions(special_token):
             if special_token not in self._placeholders:
@@ -104,26 +105,22 @@ class Detokenizer:
         if text is None:
             return ""
         self._undecoded.clear()
-        self._decoded_characters += len(text)
+        self.decoded_characters += len(text)
         return text
 
     def _flush(self) -> str:
         """The whole characters in tokens that end with part of one."""
         if not self._undecoded:
             return ""
-        return str(self._tokenizer.backend.decode(self._undecoded)).rstrip(_REPLACEMENT_CHARACTER)
+        text = str(self._tokenizer.backend.decode(self._undecoded)).rstrip(_REPLACEMENT_CHARACTER)
+        self.decoded_characters += len(text)
+        return text
 
     def _restart_stream(self, mid_text: bool) -> None:
         self._stream = DecodeStream(skip_special_tokens=True)
         self._undecoded: list[int] = []
         if mid_text:
             self._stream.step(self._tokenizer.backend, self._tokenizer.sample_word)
-
-    def _score(self, token: int, logprobs: Logprobs) -> ScoredToken:
-        piece = self._tokenizer.piece
-        chosen = TokenLogprob(token, piece(token), logprobs.chosen)
-        top = tuple(TokenLogprob(other, piece(other), logprob) for other, logprob in logprobs.top)
-        return ScoredToken(chosen, top, self._decoded_characters, logprobs.rank)
 
     def _pop_sent_logprobs(self) -> tuple[ScoredToken, ...]:
         """Those of tokens whose text has been sent. The others could give away a stop string."""
@@ -133,3 +130,9 @@ class Detokenizer:
             sent = tuple(token for token in self._unsent_logprobs if token.offset < self._sent_characters)
         del self._unsent_logprobs[: len(sent)]
         return sent
+
+
+def score_token(tokenizer: Tokenizer, token: int, logprobs: Logprobs, offset: int) -> ScoredToken:
+    chosen = TokenLogprob(token, tokenizer.piece(token), logprobs.chosen)
+    top = tuple(TokenLogprob(other, tokenizer.piece(other), logprob) for other, logprob in logprobs.top)
+    return ScoredToken(chosen, top, offset, logprobs.rank)

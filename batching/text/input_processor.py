@@ -5,7 +5,7 @@ Its functions block, so they run on a worker thread.
 
 import logging
 import random
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from batching.errors import ContextOverflow, InvalidRequest
@@ -17,6 +17,7 @@ from batching.text.dry_breakers import dry_breakers
 from batching.text.grammars.formats import compile_format, index_for_grammars
 from batching.text.infill import infill_prompt
 from batching.text.prompt import Prompt
+from batching.text.repetition import find_loop_end
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import Conversation, Options, RawPrompt, RawPrompts
 from batching.types.model import ModelInfo, ModelKey
@@ -40,10 +41,17 @@ class RequestGroup:
     options: Options
     requests: tuple[Request, ...]  # one for each reply to be sampled, or for each beam
     tokenizer: Tokenizer
-    stop_strings: tuple[str, ...]
+    stop_strings: tuple[str, ...]  # these end a reply wherever they come
+    content_stop_strings: tuple[str, ...]  # and these only in a chat's content
     kept_special_tokens: Container[str]  # the detokenizer drops the others
     is_raw: bool  # its replies continue the prompt's text
     echoed: RawPrompt | None  # what each reply is to begin with
+    ends_loops: bool  # a reply that falls into an exact cycle is ended
+
+    @property
+    def scores_only_content(self) -> bool:
+        """Whether the client gets logprobs, and only those of the tokens that spell a chat's content."""
+        return self.options.top_logprobs is not None and not self.is_raw and not self.options.scores_every_token
 
     @property
     def size_bytes(self) -> int:
@@ -63,6 +71,12 @@ class RequestGroup:
             kept_special_tokens=self.kept_special_tokens,
             min_tokens=self.options.min_tokens,
         )
+
+    def find_loop_end(self, reply_tokens: Sequence[int], checked_count: int) -> int | None:
+        """The length at which to end this reply, if it loops and may be ended for that."""
+        if not self.ends_loops:
+            return None
+        return find_loop_end(reply_tokens, max(checked_count, self.options.min_tokens))
 
 
 def logprob_bytes(token_count: int, alternatives: int) -> int:
@@ -85,7 +99,8 @@ def process_inputs(
     builder = _RequestBuilder(inputs, model, tokenizer)
 
     if isinstance(inputs, Conversation):
-        return [builder.build_group(0, chat.render(inputs, model), echoed=None)]
+        prompt = _after_context(inputs.context, chat.render(inputs, model), tokenizer)
+        return [builder.build_group(0, prompt, echoed=None)]
     prompts = _tokenize_raw_prompts(inputs, model, tokenizer, chat, limits)
     return [builder.build_group(index, prompt, echoed) for index, (prompt, echoed) in enumerate(prompts)]
 
@@ -102,7 +117,8 @@ class _RequestBuilder:
 
     def __init__(self, inputs: Conversation | RawPrompts, model: ModelInfo, tokenizer: Tokenizer) -> None:
         options = inputs.options
-        max_tokens = model.settings.max_tokens if options.max_tokens is None else options.max_tokens
+        default_max_tokens = None if options.is_unlimited else model.settings.max_tokens
+        max_tokens = default_max_tokens if options.max_tokens is None else options.max_tokens
         seed = model.settings.seed if options.seed is None else options.seed
         sampling = Sampling.layered(options.sampling, model.settings)
 
@@ -118,6 +134,9 @@ class _RequestBuilder:
         self._is_raw = isinstance(inputs, RawPrompts)
         self._options = replace(options, max_tokens=max_tokens, seed=seed)
         self._sampling = sampling
+        # Whoever limits a reply, or says how it is to go on, gets what they asked for.
+        client_sets_end = options.max_tokens is not None or options.ignore_eos or options.ban_end_tokens
+        self._ends_loops = not client_sets_end and options.format is None
         self._seed = random.getrandbits(64) if seed is None else seed
         self._dry_breakers = dry_breakers(sampling, tokenizer) if sampling.dry_multiplier else frozenset()
 
@@ -136,15 +155,34 @@ class _RequestBuilder:
         others = [replace(first, seed=seed) for seed in seeds[1:]]
         first = self._with_prompt_logprobs(first, has_echo=echoed is not None)
 
-        stop_strings = self._sampling.stop
+        content_stop_strings = self._content_stop_strings(prompt)
+        stop_strings = tuple(stop for stop in self._sampling.stop if stop not in content_stop_strings)
         if not options.ignore_eos:
             stop_strings += prompt.stop_strings
         kept_special_tokens = prompt.parsed_special_tokens
         if not options.skip_special_tokens:
             kept_special_tokens = frozenset(self._tokenizer.special_tokens.values())
         return RequestGroup(
-            prompt, options, (first, *others), self._tokenizer, stop_strings, kept_special_tokens, self._is_raw, echoed
+            prompt,
+            options,
+            (first, *others),
+            self._tokenizer,
+            stop_strings=stop_strings,
+            content_stop_strings=content_stop_strings,
+            kept_special_tokens=kept_special_tokens,
+            is_raw=self._is_raw,
+            echoed=echoed,
+            ends_loops=self._ends_loops,
         )
+
+    def _content_stop_strings(self, prompt: Prompt) -> tuple[str, ...]:
+        """All of a chat's, but for those with a special token or a parser's marker, which content does not hold."""
+        if self._is_raw or not self._sampling.stop:
+            return ()
+        markers = {*self._tokenizer.special_tokens.values(), *prompt.parsed_special_tokens}
+        all_stops = "".join(self._sampling.stop)
+        named_markers = [marker for marker in markers if marker in all_stops]  # a vocabulary may have thousands
+        return tuple(stop for stop in self._sampling.stop if not any(marker in stop for marker in named_markers))
 
     def _seed_of(self, sequence_index: int) -> int:
         return (self._seed + sequence_index * _SEED_STRIDE) % (1 << 64)
@@ -197,6 +235,15 @@ class _RequestBuilder:
             return None
         banned = tuple(sorted(run for run in banned_runs if run))
         return Constraint(prompt.grammar, prompt.reasoning, options.min_tokens, banned, options.allowed_tokens)
+
+
+def _after_context(context: tuple[int, ...], prompt: Prompt, tokenizer: Tokenizer) -> Prompt:
+    """The prompt after the tokens of earlier turns. Its text does not tell of those, so no follow-up can find it."""
+    if not context:
+        return prompt
+    bos = tokenizer.with_bos(())
+    new_turn = tokenizer.with_bos(prompt.tokens)[len(bos) :]
+    return replace(prompt, tokens=context + new_turn, shared_tokens=0, record_reply=None)
 
 
 def _tokenize_raw_prompts(

@@ -1,28 +1,31 @@
 """The output processor: turns the engine's tokens for one choice into the events that a dialect sends."""
 
+import json
+from collections import defaultdict
 from dataclasses import replace
+from typing import Literal
 
 from batching.metrics.request_log import RequestRecord
 from batching.text.echo import Echo
 from batching.text.input_processor import RequestGroup
+from batching.text.reply_decoder import ReplyDecoder
 from batching.types.conversation import ChoiceDelta, Finish, Text, ToolCall, Usage
-from batching.types.request import Delta
+from batching.types.request import Delta, FinishReason
 
 
 class OutputProcessor:
-    """An OutputProcessor runs one choice's deltas through its detokenizer and its parser, and counts its tokens."""
+    """An OutputProcessor runs one choice's deltas through a ReplyDecoder, counts its tokens, and ends a loop."""
 
     def __init__(self, group: RequestGroup, choice_index: int, record: RequestRecord) -> None:
         self.choice_index = choice_index
         self.has_ended = False
         self._group = group
         self._record = record
-        self._detokenizer = group.new_detokenizer()
-        self._parser = group.prompt.new_parser()
+        self._decoder = ReplyDecoder(group)
         self._tokens: list[int] = []
         self._cumulative_logprob = 0.0
         self._has_begun = False
-        self._has_tool_call = False
+        self._tool_arguments: dict[int, list[str]] = defaultdict(list)  # the pieces of each tool call, by its index
 
     @property
     def score(self) -> float:
@@ -32,19 +35,27 @@ class OutputProcessor:
         return float(self._cumulative_logprob / len(self._tokens) ** self._group.options.length_penalty)
 
     def process(self, delta: Delta, echo: Echo) -> ChoiceDelta:
-        text, logprobs = self._detokenizer.feed(delta)
-        new_tokens = delta.tokens[: self._detokenizer.token_count - len(self._tokens)]  # none past a stop string
-        self._tokens += new_tokens
+        earlier_count = len(self._tokens)
+        self._tokens += delta.tokens
+        loop_end = None if delta.finish == "stop" else self._group.find_loop_end(self._tokens, earlier_count)
+        if loop_end:
+            kept = slice(loop_end - earlier_count)
+            delta = replace(delta, tokens=delta.tokens[kept], logprobs=delta.logprobs[kept], finish="length")
+
+        parts, logprobs = self._decoder.feed(delta)
+        new_tokens = delta.tokens[: self._decoder.token_count - earlier_count]  # none past a stop string
         self._record.completion_tokens += len(new_tokens)
 
-        parts = self._parser.feed(text)
-        if self._detokenizer.finish:
+        if finish := self._decoder.finish:
             self.has_ended = True
+            del self._tokens[self._decoder.token_count :]
+            if loop_end and finish == "length":
+                self._record.cause = "repetition"
             if record_reply := self._group.prompt.record_reply:
                 record_reply(self._tokens)
-            parts += self._parser.finish()
-        if ToolCall in map(type, parts):
-            self._has_tool_call = True
+        for part in parts:
+            if type(part) is ToolCall:
+                self._tool_arguments[part.index].append(part.arguments)
 
         if delta.logprobs:
             self._cumulative_logprob += sum(each.chosen for each in delta.logprobs[: len(new_tokens)])
@@ -59,17 +70,24 @@ class OutputProcessor:
 
     def finish(self) -> Finish:
         """The choice's last event."""
-        reason = self._detokenizer.finish or "canceled"
+        reason = self._decoder.finish or "canceled"
         self._record.finishes.append(reason)
-        stop_string = self._detokenizer.stop_string
+        stop_string = self._decoder.stop_string
         is_clients_stop_string = stop_string in self._group.options.sampling.stop
         return Finish(
             self.choice_index,
-            "tool_calls" if self._has_tool_call and reason == "stop" else reason,
+            self._reason_for_client(reason),
             current_usage(self._record),
             self._group.prompt.tokens,
             stop_string if is_clients_stop_string else None,
         )
+
+    def _reason_for_client(self, reason: FinishReason) -> FinishReason | Literal["tool_calls"]:
+        if reason != "stop" or not self._tool_arguments:
+            return reason
+        # Under `tool_calls`, some clients would repair a streamed call that the model broke off, and run it.
+        are_whole = all(_is_json("".join(pieces)) for pieces in self._tool_arguments.values())
+        return "tool_calls" if are_whole else "length"
 
     def _add_prompt(self, first_event: ChoiceDelta, echo: Echo) -> None:
         first_event.prompt = self._group.prompt.tokens
@@ -77,6 +95,14 @@ class OutputProcessor:
         first_event.logprobs = echo.logprobs + first_event.logprobs
         if echo.text:
             first_event.parts = (Text(echo.text), *first_event.parts)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def current_usage(record: RequestRecord) -> Usage:

@@ -9,13 +9,14 @@ from typing import TypeVar
 from batching.budget import Budget, Claim, request_memory
 from batching.checkpoint.source import open_source
 from batching.errors import TimedOut
-from batching.metrics.request_log import RequestLog
+from batching.metrics.request_log import RequestLog, RequestRecord
 from batching.settings import ServerSettings
 from batching.text.chat.renderer import ChatRenderer
 from batching.text.choice_generator import ChoiceGenerator, EventStream
 from batching.text.grammars.formats import index_for_grammars
-from batching.text.input_processor import process_inputs
+from batching.text.input_processor import RequestGroup, process_inputs
 from batching.text.merge_streams import merge_streams
+from batching.text.prompt_divergence import PromptScope, RecentPrompts
 from batching.text.request_limits import ConcurrencyLimit, check_limits
 from batching.text.tokenizer import Tokenizer
 from batching.text.watchdog import Watchdog
@@ -50,6 +51,7 @@ class ReplyGenerator:
         self.tokenizer_for: Callable[[ModelKey], Tokenizer] = lru_cache(_CACHED_TOKENIZERS)(_load_tokenizer)
         self.chat_renderer = ChatRenderer(self.tokenizer_for, settings)
         self._image_loader = ImageLoader(settings, preprocess)
+        self._recent_prompts = RecentPrompts()
         self._memory = memory or request_memory(settings)
         self._timeout_s = settings.timeout
 
@@ -66,10 +68,7 @@ class ReplyGenerator:
 
             if isinstance(inputs, Conversation) and inputs.has_images:
                 await self.with_timeout(self._image_loader.load(inputs, model, memory))
-            processing = asyncio.to_thread(
-                process_inputs, inputs, model, self.tokenizer_for, self.chat_renderer, self.limits
-            )
-            groups = await self.with_timeout(processing)
+            groups = await self.with_timeout(asyncio.to_thread(self._process_inputs, inputs, model, record))
             memory.take(sum(group.size_bytes for group in groups))
             record.prompt_tokens = sum(len(group.prompt.tokens) for group in groups)
 
@@ -116,6 +115,18 @@ class ReplyGenerator:
 
     def close(self) -> None:
         self._image_loader.close()
+
+    def _process_inputs(
+        self, inputs: Conversation | RawPrompts, model: ModelInfo, record: RequestRecord
+    ) -> list[RequestGroup]:
+        groups = process_inputs(inputs, model, self.tokenizer_for, self.chat_renderer, self.limits)
+        # A batch has no one position to report, and an infill's prompt parts from the last at the cursor by design.
+        is_infill = isinstance(inputs, RawPrompts) and bool(inputs.suffix)
+        if len(groups) == 1 and not is_infill:
+            [group] = groups
+            scope = PromptScope(model.name, group.requests[0].cache_scope)
+            record.divergence = self._recent_prompts.add(scope, record.number, group.prompt, group.tokenizer)
+        return groups
 
     def _preload(self, model: ModelInfo) -> None:
         tokenizer = self.tokenizer_for(model.weights)

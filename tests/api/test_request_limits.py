@@ -266,6 +266,7 @@ def test_a_full_queue_is_a_429_for_that_tenant_alone(tmp_path):
 
 
 STALLING = CHAT | {"max_tokens": 150, "ignore_eos": True, "stream": True, "logprobs": True, "top_logprobs": 20}
+STALLING |= {"return_token_ids": True}  # so that special tokens have their logprobs too
 
 
 @pytest.fixture

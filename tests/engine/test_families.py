@@ -62,8 +62,9 @@ def test_a_new_conversation_does_not_compute_the_system_prompt_and_tools_again(c
     with serve(tmp_path, backend=HarshBackend(), dtype="float32", prompt_cache_memory=0) as server:
 
         def ask(question):
+            scored = {"logprobs": True, "top_logprobs": 5, "extra_body": {"return_token_ids": True}}
             messages = [{"role": "system", "content": "Be brief. " * 10}, {"role": "user", "content": question}]
-            answer = server.chat(messages, tools=TOOLS, max_tokens=1, logprobs=True, top_logprobs=5)
+            answer = server.chat(messages, tools=TOOLS, max_tokens=1, **scored)
             logprobs = [each.logprob for each in answer.choices[0].logprobs.content[0].top_logprobs]
             return logprobs, answer.usage.prompt_tokens, computed_tokens(server)
 

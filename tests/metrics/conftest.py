@@ -30,3 +30,10 @@ def start(backend, threads):
         yield lambda *model, **settings: servers.enter_context(serve(*model, backend=backend, **settings))
         backend.steps.allow(None)
         backend.loads.allow(None)
+
+
+@pytest.fixture
+def short_loops(monkeypatch):
+    """A reply that loops is ended at 96 tokens."""
+    monkeypatch.setattr("batching.text.repetition.WINDOWS", (96,))
+    monkeypatch.setattr("batching.text.repetition.CHECK_INTERVAL", 16)

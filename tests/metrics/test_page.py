@@ -11,7 +11,7 @@ from batching.server import service
 from tests.support.browser import visit
 from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import PATIENCE_S, serve, wait_until
-from tests.support.status import NAME, message_where, registry_of
+from tests.support.status import LOOPING, NAME, message_where, registry_of, timestamped
 from tests.support.tenants import ADMIN_KEY, add_tenant
 
 pytestmark = pytest.mark.slow
@@ -134,6 +134,23 @@ def test_names_errors_and_output_are_text(page, start, backend, tmp_path, monkey
         expect(page.locator(shown)).to_contain_text("<img src=z>")
     expect(page.locator(".user").last).to_have_text(MARKUP)
     assert page.locator("main img, tool_call").count() == 0
+
+
+def test_it_says_why_the_cache_missed_and_why_a_reply_was_ended(page, start, short_loops):
+    server = start(TINY)
+    visit(page, server.url)
+    server.chat(timestamped("</del><img src=y>"), max_tokens=1)
+    expect(page.locator("#requests td.state")).to_have_text(["length"])
+    expect(page.locator("#misses")).to_be_hidden()
+    server.chat(timestamped(MARKUP), **LOOPING)
+    expect(page.locator("#requests td.state")).to_have_text(["length (repetition)", "length"])
+    expect(page.locator("#misses .name")).to_have_text(re.compile(r"Parted from an earlier prompt at token \d+ of"))
+    expect(page.locator("#misses del")).to_contain_text("</del><img src=y>")
+    expect(page.locator("#misses ins")).to_contain_text(MARKUP)
+    expect(page.locator("#misses dd span").first).to_have_text("<|im_start|>system↵It is ")
+    assert page.locator("main img, #misses dd b").count() == 0
+    page.set_viewport_size({"width": 320, "height": 640})
+    wait_until(lambda: page.evaluate("document.documentElement.scrollWidth <= innerWidth"))
 
 
 def test_it_says_when_the_server_is_gone_and_finds_the_next(page, monkeypatch):

@@ -46,3 +46,12 @@ def metrics(server):
         for family in text_string_to_metric_families(server.http.get("/metrics").text)
         for sample in family.samples
     }
+
+
+LOOPING = {"logit_bias": {70: 100}}
+
+
+def timestamped(time):
+    """A chat whose long system prompt starts with this time."""
+    rules = " ".join(f"Rule {number} is to count to {number * 7}." for number in range(20))
+    return [{"role": "system", "content": f"It is {time} now. {rules}"}, {"role": "user", "content": "Hi"}]

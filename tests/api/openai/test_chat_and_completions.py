@@ -172,7 +172,7 @@ def test_completion_logprobs_are_the_models_own(tiny_server):
 def test_chat_logprobs_carry_the_bytes_of_each_token(tiny_server):
     asked = {"logprobs": True, "top_logprobs": 3}
     whole = tiny_server.chat("Greet the world.", **asked).choices[0].logprobs.content
-    assert b"".join(bytes(entry.bytes) for entry in whole).decode() == ANSWERS["Greet the world."] + "<|im_end|>"
+    assert b"".join(bytes(entry.bytes) for entry in whole).decode() == ANSWERS["Greet the world."]
     assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in whole)
     assert all(math.exp(entry.logprob) > 0.5 for entry in whole)
     chunks = tiny_server.chat("Greet the world.", stream=True, **asked)
