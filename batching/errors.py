@@ -37,6 +37,10 @@ class ContextOverflow(InvalidRequest):
             raise cls(prompt_tokens, context_tokens, ", and the reply needs at least one")
 
 
+class UnknownPreviousResponse(InvalidRequest):
+    """The request goes on from a response that is not stored for its caller."""
+
+
 class Forbidden(BatchingError):
     """The caller's key does not allow this."""
 
@@ -46,7 +50,7 @@ class QueueFull(BatchingError):
 
 
 class NotFound(BatchingError):
-    """No file or job has that id."""
+    """No file, job or stored response has that id."""
 
 
 class UnknownModel(BatchingError):

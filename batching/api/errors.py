@@ -16,6 +16,7 @@ from batching.errors import (
     TimedOut,
     Unavailable,
     UnknownModel,
+    UnknownPreviousResponse,
     Unloaded,
 )
 from batching.settings import explain
@@ -23,6 +24,7 @@ from batching.settings import explain
 # The first match counts.
 _STATUS_AND_CODE: dict[type[BatchingError], tuple[int, str | None]] = {
     ContextOverflow: (400, "context_length_exceeded"),
+    UnknownPreviousResponse: (400, "previous_response_not_found"),
     InvalidRequest: (400, None),
     Forbidden: (403, "forbidden"),
     NotFound: (404, "not_found"),

@@ -1,31 +1,28 @@
 """The body of /v1/messages, and how it becomes a Conversation."""
 
-import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import AliasChoices, Field
 
+from batching.api.common.billing_line import strip_billing_line, without_billing_lines
 from batching.api.common.message_parts import (
     STRING_AS_PARTS,
     TextOrImage,
-    function_tool,
     image_part,
     message_content,
     placeholder_for,
-    tool_call,
 )
-from batching.api.common.request_fields import GenerationFields, TemplateFields
+from batching.api.common.request_fields import UNLIMITED, GenerationFields, TemplateFields
 from batching.api.common.tagged_record import TaggedRecord
+from batching.api.common.text_files import read_text_file
+from batching.api.common.tools import function_tool, tool_call
 from batching.api.common.unknown_fields import log_ignored
 from batching.api.json_io import Json
 from batching.errors import InvalidRequest
 from batching.settings import Record, Texts
 from batching.text.chat.history import join_contents, to_json_text
 from batching.types.conversation import Conversation, Message, OutputFormat, Tool
-
-# Claude Code's first line changes with every request, and would keep the prefix cache from ever hitting.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class AnthropicSource(TaggedRecord):
@@ -37,6 +34,10 @@ class AnthropicSource(TaggedRecord):
     data: str = ""
     url: str = ""
     content: Annotated[list["AnthropicBlock"], STRING_AS_PARTS] = []
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
 
 
 class AnthropicBlock(TaggedRecord):
@@ -68,11 +69,15 @@ class AnthropicBlock(TaggedRecord):
             case "text", _:
                 return [self.text]
             case "image", AnthropicSource(type="base64") as source:
-                return [image_part(f"data:{source.media_type};base64,{source.data}")]
+                return [image_part(source.data_url)]
             case "image", AnthropicSource(type="url") as source:
                 return [image_part(source.url)]
             case "document", AnthropicSource(type="text") as source:
                 return [self.title, self.context, source.data]
+            case "document", AnthropicSource(type="base64") as source:
+                text = read_text_file(source.data_url)
+                if text is not None:
+                    return [self.title, self.context, text]
             case "document", AnthropicSource(type="content") as source:
                 return [self.title, self.context, *_texts_and_images(source.content, refuse_in)]
             case "search_result", str(address):
@@ -117,9 +122,9 @@ class AnthropicMessage(Record):
         for block in self.content:
             if block.type in ("text", "image", "document", "search_result"):
                 content = message_content(block.texts_and_images())
-                message["content"] = join_contents(message["content"], content, "")
+                message["content"] = join_contents(message["content"], content, "\n")
             elif block.type == "thinking":
-                message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
+                message["reasoning_content"] = join_contents(message.get("reasoning_content"), block.thinking, "\n")
             elif block.type == "tool_use":
                 message.setdefault("tool_calls", []).append(tool_call(block.id, block.name, block.input))
             else:
@@ -136,6 +141,7 @@ class AnthropicTool(TaggedRecord):
     name: str = ""
     description: str = ""
     input_schema: Json = {}
+    eager_input_streaming: bool = True
 
 
 class AnthropicToolChoice(TaggedRecord):
@@ -180,6 +186,8 @@ class AnthropicRequest(GenerationFields, TemplateFields):
 
     messages: list[AnthropicMessage] = Field(min_length=1)
     system: Annotated[list[AnthropicBlock], STRING_AS_PARTS] = []
+    max_tokens: int | None = Field(None, ge=UNLIMITED)
+    """0 only fills the prefix cache."""
     stream: bool = False
     stop: Texts = Field((), validation_alias=AliasChoices("stop_sequences", "stop"))
     tools: list[AnthropicTool] = []
@@ -195,7 +203,7 @@ class AnthropicRequest(GenerationFields, TemplateFields):
         last = messages[-1]
         budget = self.thinking.budget_tokens
         return Conversation(
-            tuple(messages),
+            without_billing_lines(messages),
             self._common_options(self._dialect_format()),
             tools=tuple(self._function_tools()),
             tool_choice=self.tool_choice.mode,
@@ -204,7 +212,7 @@ class AnthropicRequest(GenerationFields, TemplateFields):
             reasoning_effort=self._requested_effort(),
             reasoning_budget=self._thinking_budget if budget is None else budget,
             continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
-            streams_tool_calls=self.stream,
+            streams_tool_calls=self.stream and all(tool.eager_input_streaming for tool in self.tools),
             template_variables=self.chat_template_kwargs,
         )
 
@@ -221,7 +229,7 @@ class AnthropicRequest(GenerationFields, TemplateFields):
         for block in self.system:
             if block.type != "text":
                 raise InvalidRequest(f"system: It takes only text. Put the {block.type} in a message.", "system")
-        return message_content(_BILLING_LINE.sub("", block.text) for block in self.system)
+        return message_content(strip_billing_line(block.text) for block in self.system)
 
     def _dialect_format(self) -> OutputFormat | None:
         if requested := self.output_config.format or self.output_format:

@@ -56,6 +56,8 @@ class AnthropicWriter(BlockWriter):
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": delta_type, field: delta}}
 
     def on_block_end(self, block: OutputBlock) -> Iterator[Json]:
+        if block.is_broken_tool_call:
+            return  # clients run a block once it is closed, and Anthropic's own would repair its JSON first
         if isinstance(block.first_part, Reasoning):
             delta = {"type": "signature_delta", "signature": block.id}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}

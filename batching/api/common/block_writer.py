@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fastapi import Response
 
 from batching.api.errors import ErrorInfo, describe_error
-from batching.api.json_io import Json, to_json
+from batching.api.json_io import Json, parse_json_object, to_json
 from batching.api.streaming import SSE, DeferredJSONResponse, EventStreamResponse
 from batching.types.conversation import Event, Finish, Part, Reasoning, ScoredToken, ToolCall, Usage
 
@@ -27,6 +27,11 @@ class OutputBlock:
     @property
     def text(self) -> str:
         return "".join(self.deltas)
+
+    @property
+    def is_broken_tool_call(self) -> bool:
+        """Of a block that has ended: whether the model broke off its arguments after some had been streamed."""
+        return isinstance(self.first_part, ToolCall) and parse_json_object(self.text) is None
 
     def is_continued_by(self, part: Part) -> bool:
         if isinstance(part, ToolCall):

@@ -1,14 +1,14 @@
-"""Builds a message's content, tools and tool calls as chat templates take them, whichever dialect sent them."""
+"""Builds a message's content as chat templates take it, whichever dialect sent it."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any
 
 from pydantic import BeforeValidator
 
 from batching.api.common.unknown_fields import log_ignored
-from batching.api.json_io import Json, parse_json_object
+from batching.api.json_io import Json
 from batching.errors import InvalidRequest
-from batching.types.conversation import Tool
 
 TextOrImage = str | Json  # a text, or an `image_part`
 
@@ -42,39 +42,26 @@ def placeholder_for(content_type: str, refuse_in: str | None) -> str:
     names the request's field.
     """
     if refuse_in:
-        problem = f"Content of the type {content_type} is not supported. Send text or images."
+        problem = f"Content of the type {content_type} is not supported. Send text, images, or text files as data."
         raise InvalidRequest(f"{refuse_in}: {problem}", refuse_in)
     log_ignored("content type", content_type)
     return f"[{content_type} left out]"
 
 
-def message_content(items: Iterable[TextOrImage]) -> str | list[Json]:
-    """One string, unless there are images."""
+def message_content(items: Iterable[TextOrImage], separator: str = "\n\n") -> str | list[Json]:
+    """One string, unless there are images. Templates put nothing between parts, so neighbouring texts become one."""
     kept = [item for item in items if item]
     texts = [item for item in kept if isinstance(item, str)]
     if len(texts) == len(kept):
-        return "\n\n".join(texts)
-    return as_parts(kept)
+        return separator.join(texts)
+    parts: list[Json] = []
+    for is_text, run in groupby(kept, key=lambda item: isinstance(item, str)):
+        if is_text:
+            parts.append(text_part(separator.join(map(str, run))))
+        else:
+            parts += (image for image in run if isinstance(image, dict))
+    return parts
 
 
 def as_parts(items: Iterable[TextOrImage]) -> list[Json]:
     return [text_part(item) if isinstance(item, str) else item for item in items]
-
-
-def function_tool(name: str, description: str, parameters: Json | None) -> Tool:
-    function = {
-        "name": name,
-        "description": description,
-        "parameters": parameters or {"type": "object", "properties": {}},
-    }
-    return {"type": "function", "function": function}
-
-
-def tool_call(call_id: str | None, name: str, arguments: Any) -> Json:
-    """Arguments that a model once wrote as broken JSON go back to it as they were."""
-    if isinstance(arguments, str):
-        parsed = parse_json_object(arguments or "{}")
-        if parsed is not None:
-            arguments = parsed
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"id": call_id, **call} if call_id else call

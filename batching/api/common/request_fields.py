@@ -4,7 +4,7 @@ import hashlib
 import random
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, StrictInt, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, field_validator, model_validator
 
 from batching.api.common.structured_output import StructuredOutputFields
 from batching.api.common.unknown_fields import LenientRecord
@@ -28,6 +28,17 @@ _ALIASES = {
     "custom_token_bans": ("banned_tokens",),
     "allowed_token_ids": ("allowed_tokens",),
 }
+
+UNLIMITED = -1  # as llama.cpp's clients and Ollama's send it
+
+
+def _refuse_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("It must be greater than 0, or -1 for no limit")
+    return count
+
+
+TokenLimit = Annotated[int, Field(ge=UNLIMITED), AfterValidator(_refuse_zero)]
 
 
 class SchedulingFields(Record):
@@ -69,8 +80,9 @@ class GenerationFields(LenientRecord, Sampling, StructuredOutputFields, Scheduli
 
     model: str | None = None
     """By default, the one that --model names."""
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: TokenLimit | None = None
+    """-1 is no limit but the context."""
+    max_completion_tokens: TokenLimit | None = None
     """Takes precedence over max_tokens."""
     min_tokens: int = Field(0, ge=0)
     seed: int | None = None
@@ -94,16 +106,20 @@ class GenerationFields(LenientRecord, Sampling, StructuredOutputFields, Scheduli
             values = [merged.pop(key, None) for key in (name, *aliases)]
             if present := [value for value in values if value is not None]:
                 merged[name] = present[0]
-        if merged.get("max_tokens") in (-1, -2) and "max_tokens" not in fields:  # llama.cpp's "no limit"
-            del merged["max_tokens"]
+        if merged.get("max_tokens") == -2 and "max_tokens" not in fields:  # `n_predict` for "fill the context"
+            merged["max_tokens"] = UNLIMITED
         return merged
 
-    def _common_options(self, dialect_format: OutputFormat | None = None) -> Options:
-        """`dialect_format` is what the dialect's own field for structured output asks for."""
+    def _common_options(
+        self, dialect_format: OutputFormat | None = None, dialect_max_tokens: int | None = None
+    ) -> Options:
+        """The arguments are what the dialect's own fields ask for."""
+        max_tokens = dialect_max_tokens or self.max_completion_tokens or self.max_tokens
         return Options(
             self.model,
             Sampling.layered(self),
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=None if max_tokens == UNLIMITED else max_tokens,
+            is_unlimited=max_tokens == UNLIMITED,
             seed=random.getrandbits(64) if self.seed == -1 else self.seed,
             ignore_eos=self.ignore_eos,
             format=self._output_format(dialect_format),

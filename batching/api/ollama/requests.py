@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 
-from batching.api.common.message_parts import function_tool, inline_image_part, message_content, tool_call
-from batching.api.common.request_fields import GenerationFields, SchedulingFields, TemplateFields, to_effort
+from batching.api.common.billing_line import without_billing_lines
+from batching.api.common.message_parts import inline_image_part, message_content
+from batching.api.common.request_fields import UNLIMITED, GenerationFields, SchedulingFields, TemplateFields, to_effort
 from batching.api.common.structured_output import ANY_OBJECT
+from batching.api.common.tools import function_tool, tool_call
 from batching.api.common.unknown_fields import LenientRecord, check_unknown_fields, log_ignored
 from batching.api.json_io import Json
 from batching.errors import InvalidRequest
@@ -23,7 +25,18 @@ _Duration = Annotated[str, Field(pattern=r"^[-+]?([0-9.]+(ns|us|µs|ms|s|m|h)?)+
 class OllamaModelRequest(LenientRecord):
     """An OllamaModelRequest names a model."""
 
-    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_name(cls, fields: Any) -> Any:
+        """Ollama's command line sends `name` beside an empty `model`."""
+        if not isinstance(fields, dict):
+            return fields
+        merged = dict(fields)
+        if name := merged.pop("name", None):
+            merged["model"] = merged.get("model") or name
+        return merged
 
 
 class OllamaLoadingRequest(OllamaModelRequest, SchedulingFields):
@@ -49,13 +62,14 @@ class OllamaLoadingRequest(OllamaModelRequest, SchedulingFields):
 
 
 def _check_options(options: Json) -> Json:
-    without_nulls = {name: value for name, value in options.items() if value is not None}
+    params = {name: value for name, value in options.items() if value is not None}
+    if params.pop("num_ctx", None) is not None:  # a request never reloads a model
+        log_ignored("option", "num_ctx")
     try:
-        imported = OllamaValues(params=without_nulls)
+        imported = OllamaValues(params=params)
     except ValidationError as error:
         raise ValueError(explain_all(error).removeprefix("params: ")) from None
-    unused_names = {"num_ctx", *imported.unused_params}  # a request never reloads a model
-    unused = {name: value for name, value in imported.params.items() if name in unused_names}
+    unused = {name: imported.params[name] for name in imported.unused_params}
     check_unknown_fields(unused, noun="option")
     return imported.params
 
@@ -76,19 +90,19 @@ class OllamaGenerationFields(OllamaLoadingRequest, GenerationFields, TemplateFie
         overrides = OllamaValues(params=self.options).settings
         schema = ANY_OBJECT if self.format == "json" else self.format
         dialect_format = OutputFormat("json_schema", schema, "format") if schema else None
-        common = self._common_options(dialect_format)
+        is_unlimited = self.options.get("num_predict") in (-1, -2)
+        common = self._common_options(dialect_format, UNLIMITED if is_unlimited else overrides.max_tokens)
         wants_logprobs = self.logprobs or self.top_logprobs > 0
         return replace(
             common,
             sampling=Sampling.layered(overrides, self),
-            max_tokens=overrides.max_tokens or common.max_tokens,
             seed=common.seed if overrides.seed is None else overrides.seed,
             top_logprobs=self.top_logprobs if wants_logprobs else None,
         )
 
     def _conversation(self, messages: list[Message]) -> Conversation:
         return Conversation(
-            tuple(messages),
+            without_billing_lines(messages),
             self._options(),
             reasoning_effort=to_effort(self.think) or self._effort,
             reasoning_budget=self._thinking_budget,
@@ -141,6 +155,7 @@ class OllamaChatRequest(OllamaGenerationFields):
     messages: list[OllamaMessage] = []
     """None at all loads the model."""
     tools: list[OllamaTool] = []
+    tool_choice: Literal["auto", "none"] = "auto"
 
     def translate(self) -> Conversation:
         conversation = self._conversation([message.for_template() for message in self.messages])
@@ -148,7 +163,10 @@ class OllamaChatRequest(OllamaGenerationFields):
         tools = [function_tool(function.name, function.description, function.parameters) for function in functions]
         last = self.messages[-1]
         return replace(
-            conversation, tools=tuple(tools), continue_final_message=last.role == "assistant" and not last.tool_calls
+            conversation,
+            tools=tuple(tools),
+            tool_choice=self.tool_choice,
+            continue_final_message=last.role == "assistant" and not last.tool_calls,
         )
 
 
@@ -181,7 +199,7 @@ class OllamaGenerateRequest(OllamaGenerationFields):
         if self.system:
             messages.append({"role": "system", "content": self.system})
         messages.append(OllamaMessage(role="user", content=self.prompt, images=self.images).for_template())
-        return self._conversation(messages)
+        return replace(self._conversation(messages), context=tuple(self.context))
 
 
 def _string_as_list(value: Any) -> Any:

@@ -72,12 +72,7 @@ def ollama_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
     async def generate(body: OllamaGenerateRequest) -> Response:
         if not (body.prompt or body.suffix or body.images):
             return respond_without_prompt(OllamaGenerateWriter, body)
-        prompt = body.translate()
-        if body.context and isinstance(prompt, Conversation):
-            new_tokens = await replies.prompt_tokens(prompt)
-            tokens = (*body.context, *new_tokens)
-            prompt = RawPrompts((tokens,), prompt.options)
-        return respond(OllamaGenerateWriter, body, prompt)
+        return respond(OllamaGenerateWriter, body, body.translate())
 
     async def embed_inputs(body: OllamaEmbedRequest, normalize: bool) -> Json:
         model = body.model or engine.first_model

@@ -1,37 +1,28 @@
 """/v1/chat/completions: the request, and the route that turns it into a Conversation."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Response
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
+from batching.api.common.billing_line import without_billing_lines
 from batching.api.common.message_parts import string_as_user_message
 from batching.api.common.request_fields import TemplateFields, to_effort
 from batching.api.engine_protocol import ServingEngine
 from batching.api.json_io import Json
 from batching.api.openai.chat_messages import ChatMessage
+from batching.api.openai.chat_tools import as_function, check_tool, is_custom, parse_tool_choice
 from batching.api.openai.chat_writer import ChatCompletionWriter
 from batching.api.openai.request_fields import OpenAIFields
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.text.parsers.reasoning import Effort
 from batching.text.reply_generator import ReplyGenerator
-from batching.types.conversation import Conversation, Tool
+from batching.types.conversation import Conversation
 
 _Messages = Annotated[
     list[ChatMessage], BeforeValidator(string_as_user_message, json_schema_input_type=str | list[ChatMessage])
 ]
-
-
-def _check_tool(tool: Json) -> Tool:
-    """It keeps the client's order of fields, since templates print it."""
-    function: Any = tool.get("function")
-    name = function.get("name") if isinstance(function, dict) else None
-    has_name = isinstance(name, str) and name != ""
-    if not has_name or not isinstance(function.get("parameters") or {}, dict):
-        raise ValueError("A tool must have a `function` with a `name`, and with an object for any `parameters`")
-    without_nulls = {key: value for key, value in function.items() if value is not None}
-    return tool | {"function": without_nulls}
 
 
 class ChatReasoning(Record):
@@ -62,9 +53,9 @@ class ChatCompletionRequest(OpenAIFields, TemplateFields):
 
     messages: _Messages = Field(min_length=1)
     """A string is one message from the user."""
-    tools: list[Annotated[Json, AfterValidator(_check_tool)]] = []
+    tools: list[Annotated[Json, AfterValidator(check_tool)]] = []
     tool_choice: str | Json = "auto"
-    """none, auto, required, or {"type": "function", "function": {"name"}}."""
+    """none, auto, required, one tool by its name, or `allowed_tools`."""
     parallel_tool_calls: bool = True
     reasoning: ChatReasoning = Field(ChatReasoning(), validation_alias=AliasChoices("reasoning", "thinking", "think"))
     continue_final_message: bool = False
@@ -78,8 +69,13 @@ class ChatCompletionRequest(OpenAIFields, TemplateFields):
             raise InvalidRequest("functions: This older form is not supported. Send `tools`.", "functions")
         return self
 
+    @property
+    def custom_tool_names(self) -> frozenset[str]:
+        return frozenset(tool["custom"]["name"] for tool in self.tools if is_custom(tool))
+
     def translate(self) -> Conversation:
-        tool_choice, forced_tool = self._parse_tool_choice()
+        tools = tuple(map(as_function, self.tools))
+        choice = parse_tool_choice(self.tool_choice, tools)
         wants_logprobs = self.logprobs or self.top_logprobs > 0
         options = self._options(default_max_tokens=None, top_logprobs=self.top_logprobs if wants_logprobs else None)
         thinking_budget = self.reasoning.budget_tokens if self.thinking_token_budget is None else self._thinking_budget
@@ -87,29 +83,18 @@ class ChatCompletionRequest(OpenAIFields, TemplateFields):
         if not self.add_generation_prompt and not self.continue_final_message:
             template_variables = {"add_generation_prompt": False} | template_variables
         return Conversation(
-            tuple(message.for_template() for message in self.messages),
+            without_billing_lines(message.for_template() for message in self.messages),
             options,
-            tools=tuple(self.tools),
-            tool_choice=tool_choice,
-            forced_tool=forced_tool,
+            tools=tools,
+            allowed_tools=choice.allowed_tools,
+            tool_choice=choice.mode,
+            forced_tool=choice.forced_tool,
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self._effort or self.reasoning.requested_effort,
             reasoning_budget=thinking_budget,
             continue_final_message=self.continue_final_message,
-            streams_tool_calls=self.stream,
+            streams_tool_calls=self.stream and not self.custom_tool_names,  # a part of free text would look whole
             template_variables=template_variables,
-        )
-
-    def _parse_tool_choice(self) -> tuple[Literal["auto", "none", "required"], str | None]:
-        """The mode, and the name of the tool if one is forced."""
-        match self.tool_choice:
-            case "auto" | "none" | "required" as mode:
-                return mode, None
-            case {"function": {"name": str(name)}} if name:
-                return "required", name
-        raise InvalidRequest(
-            'tool_choice: It must be none, auto, required, or {"type": "function", "function": {"name": …}}.',
-            "tool_choice",
         )
 
 
@@ -121,6 +106,6 @@ def chat_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRouter:
         conversation = body.translate()
         events = replies.reply(conversation)
         model = body.model or engine.first_model
-        return ChatCompletionWriter(body, model, conversation.options, events).response()
+        return ChatCompletionWriter(body, model, conversation.options, events, body.custom_tool_names).response()
 
     return router

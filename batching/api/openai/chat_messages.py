@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
-from batching.api.common.message_parts import as_parts, inline_image_part
-from batching.api.json_io import Json, parse_json_object
-from batching.api.openai.content_parts import read_content_part
+from batching.api.common.message_parts import TextOrImage, as_parts, inline_image_part, message_content
+from batching.api.common.tools import tool_call
+from batching.api.json_io import Json
+from batching.api.openai.content_parts import read_content_part, read_file_part
 from batching.settings import Record
 from batching.text.chat.history import join_contents
 from batching.types.conversation import Message
@@ -15,12 +16,14 @@ _MEDIA_TYPES = {"image_url", "input_image", "image", "input_audio", "audio", "au
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 
-def _parse_part(part: Any) -> list[Json]:
+def _parse_part(part: Any) -> list[TextOrImage]:
     """Some clients write every field of every type, so the type decides. Without one, all that is there counts."""
     if isinstance(part, str):
-        return as_parts([part])
+        return [part]
     fields = part if isinstance(part, dict) else {}
     part_type = str(fields.get("type") or "")
+    if part_type == "file":
+        return _parse_file(fields.get("file"))
     may_have_image = not part_type or "image" in part_type
     image_url = _image_url_of(fields) if may_have_image else None
     items = read_content_part(part_type, _text_of(fields), image_url, _MEDIA_TYPES)
@@ -28,7 +31,15 @@ def _parse_part(part: Any) -> list[Json]:
         raise ValueError(
             f"A part must have `text` or `image_url`, and this one of the type {part_type[:80]!r} cannot be read"
         )
-    return as_parts(items)
+    return items
+
+
+def _parse_file(file: Any) -> list[TextOrImage]:
+    fields = file if isinstance(file, dict) else {}
+    items = read_file_part(str(fields.get("filename") or ""), str(fields.get("file_data")))
+    if items is None:
+        raise ValueError("A part of the type 'file' must have a text file in `file_data`, as a data URL")
+    return items
 
 
 def _text_of(part: Json) -> str | None:
@@ -46,10 +57,7 @@ def _parse_content(content: Any) -> Any:
     """One string, unless it has images."""
     if not isinstance(content, list):
         return content
-    parts = [part for raw_part in content for part in _parse_part(raw_part)]
-    if any(part["type"] == "image" for part in parts):
-        return parts
-    return "".join(part["text"] for part in parts)
+    return message_content((item for part in content for item in _parse_part(part)), separator="\n")
 
 
 def _parse_images(images: Any) -> Any:
@@ -60,7 +68,7 @@ def _parse_images(images: Any) -> Any:
         if isinstance(image, str):
             parts.append(inline_image_part(image))
         else:
-            parts += _parse_part(image)
+            parts += as_parts(_parse_part(image))
     return parts
 
 
@@ -68,22 +76,34 @@ class ChatFunctionCall(Record):
     """A ChatFunctionCall is the name and the arguments of a tool call in the history."""
 
     name: str
-    arguments: Any = Field("", validate_default=True)
+    arguments: Any = ""
 
-    @field_validator("arguments")
-    @classmethod
-    def _as_object(cls, arguments: Any) -> Any:
-        """Templates expect an object, so what a model once wrote as broken JSON goes back to it inside one."""
-        parsed = parse_json_object(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-        return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+
+class ChatCustomCall(Record):
+    """A ChatCustomCall is the name and the free text of a call to a custom tool."""
+
+    name: str
+    input: str = ""
 
 
 class ChatToolCall(Record):
     """A ChatToolCall is a tool call that the assistant made earlier."""
 
     id: str | None = None
-    type: str = "function"
-    function: ChatFunctionCall
+    function: ChatFunctionCall | None = None
+    custom: ChatCustomCall | None = None
+
+    @model_validator(mode="after")
+    def _require_a_call(self) -> Self:
+        if not (self.function or self.custom):
+            raise ValueError("A tool call must have `function` or `custom`")
+        return self
+
+    def for_template(self) -> Json:
+        if self.custom:
+            return tool_call(self.id, self.custom.name, {"input": self.custom.input})
+        assert self.function
+        return tool_call(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Record):
@@ -113,7 +133,8 @@ class ChatMessage(Record):
         return self
 
     def for_template(self) -> Message:
-        message = self.model_dump(exclude_none=True, exclude={"reasoning", "refusal", "images", "function_call"})
+        rewritten = {"reasoning", "refusal", "images", "tool_calls", "function_call"}
+        message = self.model_dump(exclude_none=True, exclude=rewritten)
         message["role"] = _TEMPLATE_ROLES.get(self.role, self.role)
         content = join_contents(message["content"], self.refusal)
         message["content"] = join_contents(self.images, content, "") or ""
@@ -121,7 +142,9 @@ class ChatMessage(Record):
         if not reasoning and isinstance(message.get("thinking"), str):  # Ollama's name
             reasoning = message["thinking"]
         message["reasoning_content"] = reasoning
-        if self.function_call and not self.tool_calls:
-            message["tool_calls"] = [ChatToolCall(function=self.function_call).model_dump(exclude_none=True)]
+        tool_calls = self.tool_calls
+        if self.function_call and not tool_calls:
+            tool_calls = [ChatToolCall(function=self.function_call)]
+        message["tool_calls"] = [call.for_template() for call in tool_calls]
         # Templates test whether a field is there at all.
         return {name: value for name, value in message.items() if value or name == "content"}

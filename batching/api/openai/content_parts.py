@@ -3,8 +3,15 @@
 from collections.abc import Container
 
 from batching.api.common.message_parts import TextOrImage, image_part
+from batching.api.common.text_files import read_text_file
 
 _TEXT_TYPES = {"", "text", "input_text", "output_text", "refusal"}
+
+
+def read_file_part(filename: str, data_url: str) -> list[TextOrImage] | None:
+    """The file's name and text, or None if it is no text file."""
+    text = read_text_file(data_url)
+    return None if text is None else [filename, text]
 
 
 def read_content_part(

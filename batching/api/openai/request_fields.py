@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
-from batching.api.common.request_fields import GenerationFields
+from batching.api.common.request_fields import UNLIMITED, GenerationFields
 from batching.errors import InvalidRequest
 from batching.settings import Record
 from batching.types.conversation import Options
@@ -38,8 +38,8 @@ class OpenAIFields(GenerationFields):
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=0)
-    """0 needs `echo`."""
+    max_tokens: int | None = Field(None, ge=UNLIMITED)
+    """-1 is no limit but the context, and 0 needs `echo`."""
     n: int = Field(1, ge=1)
     best_of: int | None = Field(None, ge=1)
     use_beam_search: bool = False
@@ -56,11 +56,13 @@ class OpenAIFields(GenerationFields):
 
     def _options(self, default_max_tokens: int | None, top_logprobs: int | None) -> Options:
         options = self._common_options()
+        has_chosen = options.max_tokens is not None or options.is_unlimited
         return replace(
             options,
-            max_tokens=default_max_tokens if options.max_tokens is None else options.max_tokens,
+            max_tokens=options.max_tokens if has_chosen else default_max_tokens,
             n=self.n,
             top_logprobs=top_logprobs,
+            scores_every_token=self.return_token_ids or self.return_tokens_as_token_ids,  # a trainer needs them all
             prompt_logprobs=self.prompt_logprobs,
             best_of=self.best_of,
             beam_search=self.use_beam_search,

@@ -4,14 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from pydantic import ConfigDict
 
-from batching.api.common.message_parts import function_tool
 from batching.api.common.tagged_record import TaggedRecord
+from batching.api.common.tools import custom_tool, function_tool
 from batching.api.common.unknown_fields import log_ignored
 from batching.api.json_io import Json
 from batching.types.conversation import Tool
-
-# A custom tool takes free text, which the model writes as a function's one argument.
-_FREE_TEXT_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class ResponsesTool(TaggedRecord):
@@ -34,10 +31,16 @@ class ResponsesTool(TaggedRecord):
     def as_function(self) -> Tool:
         if self.type == "function":
             return function_tool(self.qualified_name, self.description, self.parameters)
-        description = self.description
-        if grammar := self.format.get("definition"):
-            description += f"\n\n`input` must fit this {self.format.get('syntax')} grammar:\n{grammar}"
-        return function_tool(self.qualified_name, description, _FREE_TEXT_PARAMETERS)
+        return custom_tool(self.qualified_name, self.description, self.format)
+
+    def echo(self) -> Json:
+        """As a response repeats it, with the fields that a request may leave out and a response may not."""
+        given = self.model_dump(exclude_unset=True, exclude={"tools"})
+        if self.type == "function":
+            return {"parameters": None, "strict": False} | given
+        if self.type == "namespace":
+            return given | {"description": self.description, "tools": [tool.echo() for tool in self.tools]}
+        return self.model_dump(exclude_unset=True)
 
 
 def qualify_name(namespace: str | None, name: str) -> str:
@@ -50,6 +53,6 @@ def flatten_namespaces(tools: Iterable[ResponsesTool], namespace: str | None = N
         if tool.type == "namespace":
             yield from flatten_namespaces(tool.tools, tool.name)
         elif tool.type in ("function", "custom"):
-            yield tool.model_copy(update={"namespace": namespace})
+            yield tool.model_copy(update={"namespace": namespace or tool.namespace})
         else:
             log_ignored("hosted tool", tool.type)

@@ -1,18 +1,21 @@
 """Writes a reply's events in the shapes of /v1/responses."""
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from itertools import count
 from typing import NamedTuple
 
 from batching.api.common.block_writer import BlockWriter, OutputBlock
+from batching.api.common.tools import custom_tool_input
 from batching.api.errors import ErrorInfo
-from batching.api.json_io import Json, parse_json_object
+from batching.api.json_io import Json
+from batching.api.openai_responses.ids import item_id, response_id
 from batching.api.openai_responses.requests import ResponsesRequest
+from batching.api.openai_responses.tools import ResponsesTool
 from batching.types.conversation import Event, Reasoning, Text, ToolCall
 
 _STATUSES = {"stop": "completed", "tool_calls": "completed", "length": "incomplete", "canceled": "cancelled"}
-_ECHOED_FIELDS = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls"}
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # by status; OpenAI's types allow only a few
 
 
 class _ItemKind(NamedTuple):
@@ -33,9 +36,19 @@ _CUSTOM_TOOL_CALL = _ItemKind("custom_tool_call", "ctc", "custom_tool_call_input
 class ResponsesWriter(BlockWriter):
     """A ResponsesWriter writes a reply as a response with an output item for each block."""
 
-    def __init__(self, model: str | None, events: AsyncGenerator[Event, None], request: ResponsesRequest) -> None:
+    def __init__(
+        self,
+        model: str | None,
+        events: AsyncGenerator[Event, None],
+        request: ResponsesRequest,
+        tools_by_name: Mapping[str, ResponsesTool],
+        save: Callable[[Json], bool] | None,
+    ) -> None:
+        """`save` gets the finished response before the client does, and returns whether it was stored."""
         super().__init__(model, events)
-        self._request = request
+        self._echoed_fields = request.echo()
+        self._tools_by_name = tools_by_name
+        self._save = save
         self._created_at = int(time.time())
         self._sequence_numbers = count()
         self._has_sent_created = False
@@ -70,7 +83,8 @@ class ResponsesWriter(BlockWriter):
         if kind is _CUSTOM_TOOL_CALL:
             text = item["input"]
             yield self._text_frame(block, "delta", {"delta": text})
-        yield self._text_frame(block, "done", {kind.text_field: text})
+        if not block.is_broken_tool_call:  # some clients run a tool call on this event
+            yield self._text_frame(block, "done", {kind.text_field: text})
         if not isinstance(block.first_part, ToolCall):
             yield {"type": "content_part.done", **self._location(block), "part": _content_part(block)}
         yield {"type": "output_item.done", "output_index": block.index, "item": item}
@@ -81,13 +95,21 @@ class ResponsesWriter(BlockWriter):
 
     def on_error(self, error: ErrorInfo) -> Iterator[Json]:
         response = self._empty_response("failed")
-        response["error"] = {"code": error.code or "server_error", "message": error.message}
+        response["error"] = {"code": _error_code(error), "message": error.message}
         yield {"type": "failed", "response": response}
 
     def full_body(self) -> Json:
+        body = self._finished_response()
+        if self._save:
+            body["store"] = self._save(body)
+        return body
+
+    def _finished_response(self) -> Json:
         assert self.finish
         usage = self.usage
-        return self._empty_response(_STATUSES[self.finish.reason]) | {
+        status = _STATUSES[self.finish.reason]
+        return self._empty_response(status) | {
+            "completed_at": int(time.time()) if status == "completed" else None,
             "output": [self._item(block) for block in self.blocks],
             "incomplete_details": {"reason": "max_output_tokens"} if self.finish.reason == "length" else None,
             "usage": {
@@ -100,9 +122,8 @@ class ResponsesWriter(BlockWriter):
         }
 
     def _empty_response(self, status: str) -> Json:
-        choice = self._request.tool_choice
         return {
-            "id": f"resp_{self.id}",
+            "id": response_id(self.id),
             "object": "response",
             "created_at": self._created_at,
             "status": status,
@@ -111,16 +132,14 @@ class ResponsesWriter(BlockWriter):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            **self._request.model_dump(include=_ECHOED_FIELDS),
-            "tools": [tool.model_dump(exclude_unset=True) for tool in self._request.tools],
-            "tool_choice": choice.mode if choice.type == "mode" else choice.model_dump(exclude_unset=True),
-            "store": False,
+            **self._echoed_fields,
+            "store": self._save is not None,
         }
 
     def _kind_of(self, block: OutputBlock) -> _ItemKind:
         part = block.first_part
         if isinstance(part, ToolCall):
-            tool = self._request.tools_by_name.get(part.name)
+            tool = self._tools_by_name.get(part.name)
             return _CUSTOM_TOOL_CALL if tool and tool.type == "custom" else _FUNCTION_CALL
         return _REASONING if isinstance(part, Reasoning) else _MESSAGE
 
@@ -135,16 +154,16 @@ class ResponsesWriter(BlockWriter):
                 item["summary"] = []
             item["content"] = [_content_part(block)] if block.deltas else []
             return item
-        tool = self._request.tools_by_name.get(part.name)
+        tool = self._tools_by_name.get(part.name)
         item["call_id"] = part.id
         item["name"] = tool.name if tool else part.name
         if tool and tool.namespace:
             item["namespace"] = tool.namespace
-        item[kind.text_field] = block.text if kind is _FUNCTION_CALL else _custom_tool_input(block.text)
+        item[kind.text_field] = block.text if kind is _FUNCTION_CALL else custom_tool_input(block.text)
         return item
 
     def _item_id(self, block: OutputBlock) -> str:
-        return f"{self._kind_of(block).id_prefix}_{block.id}"
+        return item_id(self._kind_of(block).id_prefix, self.id, block.index)
 
     def _item_status(self, block: OutputBlock) -> str:
         if not block.deltas:
@@ -153,7 +172,7 @@ class ResponsesWriter(BlockWriter):
 
     def _is_cut_short(self, block: OutputBlock) -> bool:
         if isinstance(block.first_part, ToolCall):
-            return parse_json_object(block.text) is None
+            return block.is_broken_tool_call
         if self.finish is None or block is not self.blocks[-1]:
             return False
         return _STATUSES[self.finish.reason] != "completed"
@@ -178,8 +197,7 @@ def _content_part(block: OutputBlock) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def _custom_tool_input(arguments: str) -> str:
-    """The free text in the function's one argument, or else all that the model wrote."""
-    parsed = parse_json_object(arguments) or {}
-    text = parsed.get("input")
-    return text if isinstance(text, str) else arguments
+def _error_code(error: ErrorInfo) -> str:
+    if error.code == "context_length_exceeded":  # OpenAI's types lack it, but Codex compacts on it
+        return error.code
+    return _ERROR_CODES.get(error.status, "server_error")

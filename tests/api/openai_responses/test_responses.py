@@ -113,10 +113,10 @@ def test_a_named_tool_is_enforced(respond):
     assert output[0].name == "pick"
 
 
-def test_allowed_tools_are_the_only_ones_shown(respond, asked):
+def test_allowed_tools_are_the_only_callable_ones(respond, asked):
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "get_weather"}]}
     respond(WEATHER, tools=[{"type": "function", "name": "other"}, *TOOLS], tool_choice=choice)
-    assert asked[0].tools == ({"type": "function", "function": FUNCTION},)
+    assert asked[0].callable_tools == ({"type": "function", "function": FUNCTION},)
 
 
 def test_namespaces_are_flattened_and_restored_and_hosted_tools_skipped(respond, script, asked, warnings):
@@ -161,9 +161,9 @@ def test_a_request_as_codex_sends_it(respond, asked, warnings):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "stores nothing"),
+        ({"previous_response_id": "resp_1"}, "not found"),
         ({"background": True}, "stores nothing"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "No stored response"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "needs call_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "1"}]}]}, "input_file"),
         ({"text": {"format": {"type": "json_schema"}}}, "needs schema"),
