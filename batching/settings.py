@@ -210,7 +210,7 @@ class ModelSettings(Sampling, Loading):
     allow_untrained_context: bool = False
     """Let --max-seq-len pass the context that the model was trained for, instead of cutting it to that."""
     system_prompt: str | None = None
-    """Used for conversations that have no system message."""
+    """Used for conversations that do not start with a system message."""
     max_tokens: int | None = Field(None, ge=1)
     """Most tokens in the reply of a chat that sets no limit."""
     seed: int | None = None
