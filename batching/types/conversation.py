@@ -81,11 +81,6 @@ class Conversation:
     context: tuple[int, ...] = ()  # the tokens of earlier turns, which go in front of the rendered prompt
 
     @property
-    def enabled_tools(self) -> tuple[Tool, ...]:
-        """Those that the model is told about."""
-        return () if self.tool_choice == "none" else self.tools
-
-    @property
     def callable_tools(self) -> tuple[Tool, ...]:
         """Those that the reply may call."""
         if self.tool_choice == "none":
