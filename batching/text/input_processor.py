@@ -193,12 +193,14 @@ class _RequestBuilder:
         top_logprobs = options.top_logprobs
         if top_logprobs is None and options.sequences_per_prompt > options.n:
             top_logprobs = 0  # `best_of` ranks the replies by their logprobs
+        # A chat asks for no tokens to fill the prefix cache, but the engine prefills only on the way to a token.
+        only_prefills = options.max_tokens == 0 and not self._is_raw
         return Request(
             model=self._model,
             prompt=prompt.tokens,
             sampling=self._sampling,
             seed=seed,
-            max_tokens=options.max_tokens,
+            max_tokens=1 if only_prefills else options.max_tokens,
             end_tokens=options.stop_tokens if options.ignore_eos else options.stop_tokens | end_tokens,
             top_logprobs=top_logprobs,
             shared_tokens=prompt.shared_tokens,
