@@ -55,7 +55,8 @@ class PromptWriter:
         self._traits = detect_traits(template, tokenizer)
         self.rewriter = self._traits.rewriter_with_tools if conversation.tools else self._traits.rewriter_without_tools
 
-        server_markers = {*self._traits.assistant_markers, *generic_tools.MARKERS}
+        server_markers = {*self._traits.tool_parser.special_tokens, *self._traits.reasoning_parser.special_tokens}
+        server_markers.update(generic_tools.MARKERS)
         if conversation.has_images:
             server_markers.add(image_markers(model))
         self.guard = guard_for(template, tokenizer, frozenset(server_markers))

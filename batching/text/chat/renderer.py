@@ -130,7 +130,7 @@ class _Chat:
         return reasoning_markers(parser, output.reply_start, output.text, budget_tokens, self._tokenizer)
 
     def parsed_special_tokens(self) -> frozenset[str]:
-        special_tokens = self._traits.reasoning_parser.special_tokens
+        special_tokens = self._traits.reasoning_parser.special_tokens + self._traits.tool_parser.text_markers
         if self._conversation.tools:
             special_tokens += self._traits.tool_parser.special_tokens
         return frozenset(special_tokens)
@@ -140,7 +140,7 @@ class _Chat:
         state = ParserState(
             start,
             self._tool_schemas,
-            tool_parser.adapt_tool_call_id,
+            tool_parser.new_tool_call_id,
             streams_tool_calls=self._conversation.streams_tool_calls,
             parallel_tool_calls=self._conversation.parallel_tool_calls,
         )

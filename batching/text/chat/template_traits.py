@@ -9,7 +9,7 @@ from typing import Any
 from batching.errors import InvalidRequest
 from batching.text.chat.quirks import PROBE_TOOL, QuirkFinder, Rewriter, plainest_rewriter
 from batching.text.chat.turn_end import find_turn_end
-from batching.text.parsers import UnknownToolSyntax, detect_reasoning_parser, detect_tool_parser
+from batching.text.parsers import UnknownToolSyntax, detect_reasoning_parser, detect_tool_parser, detect_turn_markers
 from batching.text.parsers.reasoning import EFFORTS, ReasoningParser, nearest_effort
 from batching.text.parsers.tool_calls import DEFAULT_TOOL_PARSER
 from batching.text.parsers.tool_calls.base import ToolParser
@@ -109,7 +109,7 @@ def detect_traits(template: ChatTemplate, tokenizer: Tokenizer) -> TemplateTrait
         reasoning_parser=reasoning_parser,
         supports_reasoning=supports_reasoning,
         efforts=tuple(filter(probe.takes_effort, EFFORTS)),
-        assistant_markers=frozenset(assistant_markers),
+        assistant_markers=frozenset(assistant_markers) - detect_turn_markers(probe.render, added_tokens),
         end_tokens=frozenset(token for token in end_tokens if token is not None),
         rewriter_with_tools=find_rewriter(with_tools),
         rewriter_without_tools=find_rewriter(without_tools),
@@ -135,9 +135,9 @@ class _TemplateProbe:
             return ""
 
     def supports_reasoning(self, parser: ReasoningParser) -> bool:
-        if parser.signature not in self.template.source:
+        if not parser.is_in_template:
             return False
-        return self.template.is_models_own or self._is_token(parser.signature)
+        return self.template.is_models_own or self._is_token(parser.special_tokens[0])
 
     def takes_effort(self, level: str) -> bool:
         is_named = re.search(f"['\"]{level}['\"]", self.template.source)

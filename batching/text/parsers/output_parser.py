@@ -15,6 +15,11 @@ class OutputParser:
     # Where the last result's Text parts stand in all the text so far. Only a chat's parser keeps track.
     text_spans: Sequence[range] = ()
 
+    @property
+    def has_broken_tool_call(self) -> bool:
+        """Whether the start of a tool call was streamed, and the model then broke it off."""
+        return False
+
     def feed(self, text: str) -> list[Part]:
         """The parts that this new piece of text settles."""
         return [Text(text)] if text else []
@@ -32,6 +37,10 @@ class ChatOutputParser(OutputParser):
         self._coroutine = _parse_reply(reasoning_parser, tool_parser, state)
         self._coroutine.send(None)  # runs until it first needs text
 
+    @property
+    def has_broken_tool_call(self) -> bool:
+        return self._state.has_broken_tool_call
+
     def feed(self, text: str) -> list[Part]:
         self.text_spans = self._state.text_spans = []
         self._state.append(text)
@@ -46,5 +55,5 @@ class ChatOutputParser(OutputParser):
 
 
 async def _parse_reply(reasoning_parser: ReasoningParser, tool_parser: ToolParser, state: ParserState) -> None:
-    await reasoning_parser.parse(state)
+    await reasoning_parser.parse(state, tool_parser)
     await tool_parser.parse(state)

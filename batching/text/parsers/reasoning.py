@@ -1,12 +1,11 @@
-"""The reasoning parsers, one for each way in which models delimit their reasoning, and the levels of effort."""
+"""The reasoning parser, the markers that chat templates do not always show, and the levels of effort."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from batching.text.chat.history import join_contents
 from batching.text.parsers.state import ParserState, ReplyStart
-from batching.types.conversation import Message
+from batching.text.parsers.tool_calls.base import ToolParser
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
@@ -24,19 +23,15 @@ class ReasoningParser:
     before_answer: str = ""  # and the whitespace before the answer
     after_closing: str = ""  # what opens the next turn, if the reasoning is a turn of its own
     history_in_content: bool = False  # its chat templates take earlier reasoning as part of the message's text
-
-    @property
-    def signature(self) -> str:
-        """The token by which a chat template or a vocabulary is known to use this format."""
-        return self.special_tokens[0]
+    is_in_template: bool = False  # the chat template writes or mentions its markers
 
     @property
     def forced_closing(self) -> str:
-        """The text with which the chat template closes reasoning. `after_closing` follows it."""
-        return self.before_closing + self.closing + self.before_answer
+        """The text with which the chat template closes reasoning, up to where the answer begins."""
+        return self.before_closing + self.closing + self.after_closing + self.before_answer
 
-    async def parse(self, state: ParserState) -> None:
-        """Consumes the reasoning, if the reply starts with any."""
+    async def parse(self, state: ParserState, tool_parser: ToolParser) -> None:
+        """Consumes the reasoning, if the reply starts with any. Tool calls that end the reply end the reasoning too."""
         if state.start is ReplyStart.IN_TEXT:
             return
         if state.start is ReplyStart.TURN and not await state.is_next(self.opening):
@@ -44,40 +39,48 @@ class ReasoningParser:
         if state.start is not ReplyStart.IN_REASONING:
             await state.accept(self.opening)
             await state.read_whitespace()
-        await state.stream_until(state.emit_reasoning, self.closing, leave_whitespace=True)
-        await state.accept(self.closing)
+        await self._stream_reasoning(state, tool_parser)
+        state.end_reasoning()
+        if await state.accept(self.closing):
+            await state.accept(self.after_closing, skip_whitespace=False)
         await state.read_whitespace()
+
+    async def _stream_reasoning(self, state: ParserState, tool_parser: ToolParser) -> None:
+        openings = tool_parser.opening_starts if state.tools else ()
+        while True:
+            await state.stream_until(state.emit_reasoning, self.closing, *openings, leave_whitespace=True)
+            if await state.is_next(self.closing) or not await state.is_next(*openings):
+                return
+            is_quoted = await state.is_in_code()
+            with state.lookahead():
+                whitespace = await state.read_whitespace()
+                is_final = not is_quoted and await _ends_with_tool_calls(state, tool_parser)
+                drafted, closing, _ = "".join(state.consumed).partition(self.closing)
+            if is_final and not closing:
+                return
+            # A tool call that the model only drafts is reasoning.
+            state.emit_reasoning(state.take(max(len(drafted.rstrip()), len(whitespace) + 1)))
 
     def ends_in_reasoning(self, text: str) -> bool:
         return text.rfind(self.opening) > text.rfind(self.closing)
 
-    def adapt_messages(self, messages: Sequence[Message]) -> list[Message]:
-        """The conversation with its earlier reasoning wherever this format's chat templates look for it."""
-        return [self._adapt_message(message) for message in messages]
 
-    def _adapt_message(self, message: Message) -> Message:
-        reasoning = message.get("reasoning_content")
-        if not reasoning:
-            return message
-        if self.history_in_content:
-            content = join_contents(self.opening + reasoning + self.closing, message["content"], "")
-            return message | {"content": content, "reasoning_content": ""}
-        return message | {"reasoning": reasoning, "thinking": reasoning}
+async def _ends_with_tool_calls(state: ParserState, tool_parser: ToolParser) -> bool:
+    """Consumes tool calls, and says whether the model ended its reply with them."""
+    while await state.rehearse(tool_parser.parse_tool_calls):
+        await state.read_whitespace()
+        if not await state.peek():
+            return not state.is_cut_off
+    return False
 
 
-_HARMONY = ReasoningParser(
+HARMONY_REASONING_PARSER = ReasoningParser(
     opening="<|channel|>analysis<|message|>",
     closing="<|end|>",
     special_tokens=("<|channel|>", "<|message|>", "<|end|>", "<|start|>"),
     after_closing="<|start|>assistant",
 )
-_GEMMA4 = ReasoningParser(
-    opening="<|channel>thought",
-    closing="<channel|>",
-    special_tokens=("<|channel>", "<channel|>"),
-    after_opening="\n",
-)
-_MISTRAL = ReasoningParser(
+MISTRAL_REASONING_PARSER = ReasoningParser(
     opening="[THINK]",
     closing="[/THINK]",
     special_tokens=("[THINK]", "[/THINK]"),
@@ -91,8 +94,19 @@ DEFAULT_REASONING_PARSER = ReasoningParser(
     before_closing="\n",
     before_answer="\n",
 )
-# A chat template gets the first whose signature it contains.
-REASONING_PARSERS = (_HARMONY, _GEMMA4, _MISTRAL, DEFAULT_REASONING_PARSER)
+_GEMMA4 = ReasoningParser(
+    opening="<|channel>thought",
+    closing="<channel|>",
+    special_tokens=("<|channel>", "<channel|>"),
+    after_opening="\n",
+)
+_APERTUS = ReasoningParser(
+    opening="<|inner_prefix|>",
+    closing="<|inner_suffix|>",
+    special_tokens=("<|inner_prefix|>", "<|inner_suffix|>"),
+)
+# A chat template that writes no earlier reasoning gets the first whose first token it mentions.
+KNOWN_REASONING_PARSERS = (_GEMMA4, MISTRAL_REASONING_PARSER, DEFAULT_REASONING_PARSER, _APERTUS)
 
 
 def nearest_effort(effort: str, supported: Sequence[str]) -> str | None:

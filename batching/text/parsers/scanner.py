@@ -9,8 +9,13 @@ A marker is a fixed string of a model's output format, such as `<tool_call>`.
 import json
 import re
 import types
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
+
+import regex
+
+from batching.text.parsers.markers import solid_pieces
 
 Sink = Callable[[str], object]
 
@@ -30,15 +35,22 @@ def json_escape(text: str) -> str:
 
 
 def parse_json(text: str) -> Any:
-    """Raises ParseError for all that a client's JSON parser would refuse, such as NaN."""
+    """Raises ParseError for all that a client's JSON parser would refuse, such as NaN, and for a repeated key."""
     try:
-        return json.loads(text, parse_constant=_refuse_constant)
+        return json.loads(text, parse_constant=_refuse_constant, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
         raise ParseError from None
 
 
 def _refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
+
+
+def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    by_key = dict(members)
+    if len(by_key) < len(members):
+        raise ValueError("a key comes twice")
+    return by_key
 
 
 @types.coroutine
@@ -56,10 +68,25 @@ class Scanner:
         self.offset = 0  # how many characters have been consumed in all
         self._text = ""
         self._position = 0
+        self._lookaheads = 0
 
     def append(self, text: str) -> None:
-        self._text = self._text[self._position :] + text
-        self._position = 0
+        if not self._lookaheads:
+            self._text = self._text[self._position :]
+            self._position = 0
+        self._text += text
+
+    @contextmanager
+    def lookahead(self) -> Iterator[None]:
+        """What is consumed within it is put back at its end."""
+        before = self._position, self.offset, self.consumed
+        self.consumed = []
+        self._lookaheads += 1
+        try:
+            yield
+        finally:
+            self._lookaheads -= 1
+            self._position, self.offset, self.consumed = before
 
     def take(self, count: int) -> str:
         """Consumes up to `count` characters, without waiting."""
@@ -89,6 +116,34 @@ class Scanner:
         """Consumes one of the markers, which must come next after any whitespace."""
         if not await self.accept(*markers):
             raise ParseError
+
+    async def accept_longest_start(self, texts: Sequence[str]) -> None:
+        """Consumes as many pieces of one of the texts as come next, with any whitespace between them."""
+        candidates = [solid_pieces(text) for text in texts]
+        while candidates := [pieces for pieces in candidates if pieces and await self.is_next(pieces[0])]:
+            piece = candidates[0][0]
+            await self.accept(piece)
+            candidates = [pieces[1:] for pieces in candidates if pieces[0] == piece]
+
+    async def peek_match(self, pattern: regex.Pattern[str]) -> regex.Match[str] | None:
+        """The pattern's match at the cursor. The pattern must end in something that more text cannot prolong."""
+        while True:
+            match = pattern.match(self._text, self._position, partial=not self.has_ended)
+            if match is None or not match.partial:
+                return match
+            await _wait_for_text()
+
+    def take_through(self, match: regex.Match[str], group: int | str = 0) -> str:
+        """Consumes what `peek_match` has just found, up to the end of a group."""
+        return self.take(match.end(group) - match.start())
+
+    async def expect_match(self, pattern: regex.Pattern[str]) -> regex.Match[str]:
+        """Consumes the pattern's match, which must come next."""
+        match = await self.peek_match(pattern)
+        if not match:
+            raise ParseError
+        self.take_through(match)
+        return match
 
     async def read_whitespace(self) -> str:
         pieces = []

@@ -1,8 +1,8 @@
-"""Reads a tool's JSON schema, for the tool parsers whose formats are not JSON. A schema may be malformed in any way."""
+"""Reads a tool's JSON schema, for the syntaxes in which a value's text does not show its type."""
 
 from typing import Any
 
-from batching.settings import listed
+from batching.text.grammars.flatten import flatten, properties_of
 from batching.types.conversation import JsonSchema
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
@@ -12,50 +12,18 @@ def json_type(value: Any) -> str:
     return _JSON_TYPES.get(type(value), "null")
 
 
-def properties_of(schema: JsonSchema) -> dict[str, Any]:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
+class Parameters:
+    """Parameters are those of one tool, over all the alternatives that its schema has at its root."""
 
+    def __init__(self, schema: JsonSchema) -> None:
+        self._root = schema
+        self._objects = flatten(schema, schema)
+        self.keys = {key for each in self._objects for key in properties_of(each)}
 
-def is_required(name: str, schema: JsonSchema) -> bool:
-    required = schema.get("required")
-    return isinstance(required, list) and name in required
-
-
-def variants_of(schema: Any, root: JsonSchema, followed_references: tuple[str, ...] = ()) -> list[JsonSchema]:
-    """The schema's alternatives, each with one `type` and perhaps one `const`. An empty one allows anything."""
-    if not isinstance(schema, dict):
-        return [{}]
-
-    reference = schema.get("$ref")
-    if isinstance(reference, str):
-        if reference in followed_references:
-            return [{}]
-        return variants_of(_resolve(reference, root), root, (*followed_references, reference))
-
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if values and isinstance(values, list):
-        return [{"type": json_type(value), "const": value} for value in values]
-
-    subschemas = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    if subschemas and isinstance(subschemas, list) and "type" not in schema:
-        return [variant for subschema in subschemas for variant in variants_of(subschema, root, followed_references)]
-
-    types = listed(schema.get("type"))
-    if types and isinstance(types, list):
-        return [schema | {"type": str(name)} for name in types]
-    return [{}]
-
-
-def with_definitions(schema: JsonSchema, root: JsonSchema) -> JsonSchema:
-    """A part of `root` as a schema of its own, with the definitions that it may refer to."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return definitions | schema
-
-
-def _resolve(reference: str, root: JsonSchema) -> Any:
-    """What a reference such as `#/$defs/line` points to, or None."""
-    target: Any = root
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target
+    def alternatives(self, key: str) -> list[JsonSchema]:
+        """The schemas that this argument may fit, each with at most one `type`."""
+        if key in self.keys:
+            schemas = [properties_of(each)[key] for each in self._objects if key in properties_of(each)]
+        else:
+            schemas = [each.get("additionalProperties") for each in self._objects]
+        return flatten({"anyOf": schemas}, self._root)

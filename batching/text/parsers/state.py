@@ -1,10 +1,11 @@
 """What the reasoning parser and the tool parser share while they parse one reply: its text, and what they emit."""
 
-import secrets
+import copy
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from batching.text.parsers.markdown import CodeTracker
 from batching.text.parsers.scanner import ParseError, Scanner, parse_json
 from batching.types.conversation import JsonSchema, Part, Reasoning, Text, ToolCall
 
@@ -41,17 +42,20 @@ class ParserState(Scanner):
         self,
         start: ReplyStart,
         tools: Mapping[str, JsonSchema],
-        adapt_tool_call_id: Callable[[str], str],
+        new_tool_call_id: Callable[[], str],
         *,
         streams_tool_calls: bool,
         parallel_tool_calls: bool,
     ) -> None:
         super().__init__()
         self.start = start
-        self.tools = tools  # the schema of each one's arguments, by its name
+        self.tools = tools  # those that may be called: the schema of each one's arguments, by its name
         self.tool_call_count = 0  # of those that have been emitted, even in part
+        self.has_broken_tool_call = False  # one of those was never completed
         self.text_spans: list[range] = []  # where in the reply the latest Text parts stand
-        self._adapt_tool_call_id = adapt_tool_call_id
+        self._new_tool_call_id = new_tool_call_id
+        self._code = CodeTracker()
+        self._is_rehearsing = False
         self._streams_tool_calls = streams_tool_calls
         self._parallel_tool_calls = parallel_tool_calls
         self._pending = _PendingToolCall()
@@ -63,8 +67,41 @@ class ParserState(Scanner):
             self.text_spans.append(range(self.offset - len(text), self.offset))
             self._parts.append(Text(text))
 
+    def emit_prose(self, text: str) -> None:
+        """Emits text that is no broken tool call, so that its Markdown counts."""
+        self._follow_code(text)
+        self.emit_text(text)
+
     def emit_reasoning(self, text: str) -> None:
-        self._parts.append(Reasoning(text))
+        if text:
+            self._follow_code(text)
+            self._parts.append(Reasoning(text))
+
+    def end_reasoning(self) -> None:
+        self._code = CodeTracker()
+
+    async def is_in_code(self) -> bool:
+        """Whether what comes next, after any whitespace, stands in Markdown's code."""
+        code = copy.copy(self._code)
+        with self.lookahead():
+            code.feed(await self.read_whitespace())
+        return code.is_in_code
+
+    def _follow_code(self, text: str) -> None:
+        if self.tools:
+            self._code.feed(text)
+
+    async def rehearse(self, parse: Callable[["ParserState"], Awaitable[None]]) -> bool:
+        """Whether `parse` succeeds. It consumes the text, but its tool calls are not emitted."""
+        self._is_rehearsing = True
+        try:
+            await parse(self)
+        except ParseError:
+            return False
+        finally:
+            self._is_rehearsing = False
+            self._pending = _PendingToolCall()
+        return True
 
     async def parse_or_emit_as_text(self, parse: Callable[["ParserState"], Awaitable[None]]) -> None:
         """Runs `parse`. If it fails, what it consumed after its last complete tool call is emitted as text."""
@@ -72,6 +109,7 @@ class ParserState(Scanner):
         try:
             await parse(self)
         except ParseError:
+            self.has_broken_tool_call |= bool(self._pending.id)
             self._start_next_tool_call()
             self.emit_text("".join(self.consumed))
 
@@ -85,22 +123,23 @@ class ParserState(Scanner):
         """Adds a piece of the JSON object that holds the tool call's arguments."""
         pending = self._pending
         pending.buffered_arguments += piece
-        if not self._streams_tool_calls or not pending.name:
+        if not self._streams_tool_calls or pending.name not in self.tools:
             return
         if pending.id or len(pending.buffered_arguments) > _BUFFERED_ARGUMENT_CHARACTERS:
             # Without its last brace, no client can run a tool call that turns out to be malformed.
             self._emit_arguments(len(pending.buffered_arguments) - 1)
 
     def end_tool_call(self) -> None:
-        """Emits the rest of the tool call, if it has a name and its arguments are a JSON object."""
+        """Emits the rest of the tool call, if it names a tool and its arguments are a JSON object."""
         pending = self._pending
         pending.buffered_arguments = pending.buffered_arguments or "{}"
         arguments = "".join(pending.emitted_arguments) + pending.buffered_arguments
-        if not pending.name or not isinstance(parse_json(arguments), dict):
+        if pending.name not in self.tools or not isinstance(parse_json(arguments), dict):
             raise ParseError
         self._emit_arguments(len(pending.buffered_arguments))
         self._start_next_tool_call()
-        self.consumed.clear()
+        if not self._is_rehearsing:
+            self.consumed.clear()
 
     def pop_parts(self) -> list[Part]:
         """The parts emitted since the last time, with neighbours of one kind joined."""
@@ -119,11 +158,11 @@ class ParserState(Scanner):
     def _emit_arguments(self, count: int) -> None:
         """Emits that many of the buffered characters. Without parallel tool calls, all but the first are dropped."""
         is_dropped = self.tool_call_count > 0 and not self._parallel_tool_calls
-        if count <= 0 or is_dropped:
+        if count <= 0 or is_dropped or self._is_rehearsing:
             return
         pending = self._pending
         if not pending.id:
-            pending.id = self._adapt_tool_call_id(f"call_{secrets.token_hex(12)}")
+            pending.id = self._new_tool_call_id()
         piece = pending.buffered_arguments[:count]
         pending.buffered_arguments = pending.buffered_arguments[count:]
         pending.emitted_arguments.append(piece)

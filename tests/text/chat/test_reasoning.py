@@ -35,7 +35,7 @@ def test_reasoning_that_the_template_opens_or_closes(scripts):
     assert read(script.prompt(), "So.\n</think>\n\nYes.") == ("So.", "Yes.", [])
     assert read(script.prompt(**off), "Yes.") == ("", "Yes.", [])
     assert script.prompt(thinking_token_budget=5).reasoning == ReasoningMarkers(
-        (), script.tokenizer.encode("</think>"), 5, script.tokenizer.encode("\n</think>\n")
+        (), script.tokenizer.encode("</think>"), 5, script.tokenizer.encode("\n</think>\n\n")
     )
     assert script.prompt().reasoning is script.prompt(response_format=ANY_JSON, **off).reasoning is None
 

@@ -206,8 +206,8 @@ ARGUMENTS = json.dumps(ONE[0][1])
         ("qwen3.5", "So.</think>A<function=write><parameter=text>a\nb</parameter></function>", ("So.", "A", ONE)),
         (
             "qwen3.5",
-            "</think><function=x><parameter=a>[1]</parameter><parameter=b>c</parameter></function>",
-            ("", "", [("x", {"a": [1], "b": "c"})]),
+            "</think><function=wait><parameter=a>[1]</parameter><parameter=b>c</parameter></function>",
+            ("", "", [("wait", {"a": [1], "b": "c"})]),
         ),
         (
             "llama3",

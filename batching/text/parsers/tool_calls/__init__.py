@@ -1,23 +1,10 @@
-"""The tool parsers, a file for each format in which models write tool calls.
+"""The tool parsers.
 
-To add a format, subclass `base.ToolParser` and list it here. `hermes.py` is the shortest example.
+`learning.py` derives a `ToolSyntax` (`syntax.py`) from a chat template, and `learned.py` parses, enforces and writes
+any such syntax. A new way to write arguments is a file in `arguments/`. Only Harmony has a parser of its own.
 """
 
-from batching.text.parsers.tool_calls.gemma4 import Gemma4ToolParser
-from batching.text.parsers.tool_calls.harmony import HarmonyToolParser
-from batching.text.parsers.tool_calls.hermes import HermesToolParser
-from batching.text.parsers.tool_calls.llama3 import Llama3ToolParser
-from batching.text.parsers.tool_calls.mistral import MistralListToolParser, MistralToolParser
-from batching.text.parsers.tool_calls.qwen_xml import QwenXmlToolParser
+from batching.text.parsers.tool_calls.learned import LearnedToolParser
+from batching.text.parsers.tool_calls.syntax import HERMES
 
-DEFAULT_TOOL_PARSER = HermesToolParser()
-# A chat template gets the first whose signature matches what it writes.
-TOOL_PARSERS = (
-    HarmonyToolParser(),
-    Gemma4ToolParser(),
-    QwenXmlToolParser(),
-    DEFAULT_TOOL_PARSER,
-    MistralToolParser(),
-    MistralListToolParser(),
-    Llama3ToolParser(),
-)
+DEFAULT_TOOL_PARSER = LearnedToolParser(HERMES)
