@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from batching.metrics.request_log import RequestRecord
+from batching.text import repetition
 from batching.text.echo import Echo
 from batching.text.input_processor import RequestGroup
 from batching.text.reply_decoder import ReplyDecoder
@@ -37,22 +38,25 @@ class OutputProcessor:
     def process(self, delta: Delta, echo: Echo) -> ChoiceDelta:
         earlier_count = len(self._tokens)
         self._tokens += delta.tokens
-        loop_end = None if delta.finish == "stop" else self._group.find_loop_end(self._tokens, earlier_count)
+        loop_end = None
+        is_check_due = len(self._tokens) // repetition.CHECK_INTERVAL > earlier_count // repetition.CHECK_INTERVAL
+        if is_check_due and delta.finish != "stop":
+            loop_end = self._group.find_loop_end(self._tokens, earlier_count)
         if loop_end:
             kept = slice(loop_end - earlier_count)
             delta = replace(delta, tokens=delta.tokens[kept], logprobs=delta.logprobs[kept], finish="length")
 
         parts, logprobs = self._decoder.feed(delta)
-        new_tokens = delta.tokens[: self._decoder.token_count - earlier_count]  # none past a stop string
-        self._record.completion_tokens += len(new_tokens)
-
+        new_tokens = delta.tokens
         if finish := self._decoder.finish:
             self.has_ended = True
-            del self._tokens[self._decoder.token_count :]
+            del self._tokens[self._decoder.token_count :]  # those past a stop string or a loop's end
+            new_tokens = tuple(self._tokens[earlier_count:])
             if loop_end and finish == "length":
                 self._record.cause = "repetition"
             if record_reply := self._group.prompt.record_reply:
                 record_reply(self._tokens)
+        self._record.completion_tokens += len(new_tokens)
         for part in parts:
             if type(part) is ToolCall:
                 self._tool_arguments[part.index].append(part.arguments)

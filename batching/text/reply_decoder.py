@@ -19,15 +19,12 @@ class ReplyDecoder:
     """
 
     def __init__(self, group: RequestGroup) -> None:
+        self.finish: FinishReason | None = None
         self._group = group
         self._detokenizer = group.new_detokenizer()
         self._parser = group.prompt.new_parser()
         self._content_filter = StopFilter(group.content_stop_strings)
         self._content_logprobs = ContentLogprobs() if group.scores_only_content else None
-
-    @property
-    def finish(self) -> FinishReason | None:
-        return "stop" if self._content_filter.matched else self._detokenizer.finish
 
     @property
     def stop_string(self) -> str | None:
@@ -43,6 +40,8 @@ class ReplyDecoder:
         """The parts that these tokens settle, and their logprobs. The result is the same for any split."""
         if not self._group.content_stop_strings and self._content_logprobs is None:
             return self.feed_at_once(delta)
+        if len(delta.tokens) <= 1:
+            return self._feed_token(delta)
         parts: list[Part] = []
         logprobs: list[ScoredToken] = []
         for single in _one_token_each(delta):
@@ -56,8 +55,11 @@ class ReplyDecoder:
     def feed_at_once(self, delta: Delta) -> tuple[list[Part], tuple[ScoredToken, ...]]:
         """Faster than `feed`, but it cannot tell at which token the content ends, or which tokens spell it."""
         text, logprobs = self._detokenizer.feed(delta)
-        parts = self._parse(text)
-        if self._detokenizer.finish:
+        parts = self._parser.feed(text)
+        if self._content_logprobs is not None:
+            self._content_logprobs.add_content_spans(self._parser.text_spans)
+        self.finish = self._detokenizer.finish
+        if self.finish:
             parts += self._finish_parsing()
         if self._group.content_stop_strings:
             parts = self._cut_at_stop_string(parts)
@@ -78,12 +80,6 @@ class ReplyDecoder:
         self._content_logprobs.add_tokens(scored, span)
         content = "".join(part.text for part in parts if isinstance(part, Text))
         return parts, self._content_logprobs.spell(content, has_ended=self.finish is not None)
-
-    def _parse(self, text: str) -> list[Part]:
-        parts = self._parser.feed(text)
-        if self._content_logprobs is not None:
-            self._content_logprobs.add_content_spans(self._parser.text_spans)
-        return parts
 
     def _finish_parsing(self) -> list[Part]:
         # A stop string of the chat template's is one of the ways in which a model ends its turn.
@@ -107,8 +103,9 @@ class ReplyDecoder:
                 kept += _as_parts(content_filter.release())
                 kept.append(part)
             if content_filter.matched:
+                self.finish = "stop"
                 return kept
-        if self._detokenizer.finish:
+        if self.finish:
             kept += _as_parts(content_filter.release())
         return kept
 
@@ -118,8 +115,8 @@ def _as_parts(text: str) -> list[Part]:
 
 
 def _one_token_each(delta: Delta) -> Iterator[Delta]:
-    """The last has the finish, and has no token if the whole delta has none."""
-    last = max(0, len(delta.tokens) - 1)
+    """The last has the finish."""
+    last = len(delta.tokens) - 1
     for index in range(last):
         yield Delta(delta.tokens[index : index + 1], delta.logprobs[index : index + 1], 0, None)
     yield Delta(delta.tokens[last:], delta.logprobs[last:], 0, delta.finish)

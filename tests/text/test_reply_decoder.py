@@ -173,3 +173,14 @@ def test_stray_bytes_are_spelled_as_the_content_shows_them(scripts, tokens):
     (_, content, _), scored, _ = decode(scripts("chatml"), tokens)
     text = b"".join(piece for piece, _ in scored).decode(errors="replace")
     assert text.replace("\ufffd", "") == content.replace("\ufffd", "")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollama_s_second_reply_has_its_reasoning_apart(server, stream):
+    client = ollama_client(server)
+    first = client.generate(server.model, THINK)
+    answer = client.generate(server.model, THINK, context=first.context, stream=stream, options={"num_predict": 60})
+    lines = list(answer) if stream else [answer]
+    assert lines[-1].context[: len(first.context)] == first.context
+    assert "".join(line.thinking or "" for line in lines) == first.thinking == REASONING
+    assert "think>" not in "".join(line.response for line in lines)
