@@ -131,6 +131,18 @@ def test_a_store_of_no_size_says_that_it_keeps_nothing():
     assert events[0].response.store is events[-1].response.store is False
 
 
+def test_a_stored_conversation_counts_as_request_memory_until_it_is_answered():
+    with serve(TINY, max_request_memory=1) as server:
+
+        def go_on_from(padding, times):
+            fields = {"input": "x", "max_output_tokens": 1}
+            first = server.post("responses", **fields, metadata={"padding": "x" * padding}).json()
+            return [server.post("responses", **fields, previous_response_id=first["id"]) for _ in range(times)]
+
+        assert all(answer.status_code == 200 for answer in go_on_from(50_000, times=5))
+        assert "--max-request-memory" in go_on_from(100_000, times=1)[0].json()["error"]["message"]
+
+
 def test_reading_a_response_keeps_it_from_eviction():
     response = StoredResponse("", "")
     store = ResponseStore(4 * response.size_bytes)
