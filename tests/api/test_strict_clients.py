@@ -40,13 +40,13 @@ KINDS_OF_REPLY = pytest.mark.parametrize(
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def strict_openai(tiny_server):
     with openai.OpenAI(base_url=f"{tiny_server.url}/v1", api_key="none", _strict_response_validation=True) as client:
         yield client
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def strict_anthropic(tiny_server):
     with anthropic.Anthropic(base_url=tiny_server.url, api_key="none", _strict_response_validation=True) as client:
         yield client

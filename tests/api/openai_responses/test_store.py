@@ -109,9 +109,10 @@ def test_to_any_other_tenant_the_id_is_unknown(other, keyed_server):
     assert [status for status, _ in answers(keyed_server.by["ann"], key)] == [200] * 6
 
 
-def test_the_flag_bounds_the_store_and_an_image_carries_over(tmp_path):
+@pytest.mark.slow
+def test_an_image_carries_over(tmp_path):
     vision_model(tmp_path)
-    with serve(tmp_path, max_response_store=0.25) as server:
+    with serve(tmp_path) as server:
 
         def respond(input, **fields):
             return server.post("responses", input=input, max_output_tokens=1, **fields).json()
@@ -119,6 +120,13 @@ def test_the_flag_bounds_the_store_and_an_image_carries_over(tmp_path):
         first = respond(user([{"type": "input_image", "image_url": data_url(picture().resize((32, 32)))}]))
         second = respond("x", previous_response_id=first["id"])
         assert second["usage"]["input_tokens"] > first["usage"]["input_tokens"]
+
+
+def test_the_flag_bounds_the_store():
+    with serve(TINY, max_response_store=0.25) as server:
+
+        def respond(input, **fields):
+            return server.post("responses", input=input, max_output_tokens=1, **fields).json()
 
         assert respond("x", metadata={"padding": "x" * 70_000})["store"] is False
         made = [respond("x", metadata={"padding": "x" * 60_000}) for _ in range(5)]
