@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache
@@ -76,6 +76,8 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    if isinstance(value, Iterator):  # as Jinja's `map` gives
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

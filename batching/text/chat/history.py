@@ -7,8 +7,8 @@ conversation's prompt stays a prefix of its next.
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Container, Sequence
+from itertools import chain, takewhile
 from typing import Any
 
 from batching.types.conversation import Message
@@ -60,33 +60,34 @@ def without(message: Message, *fields: str) -> Message:
 
 
 def link_tool_results(messages: Sequence[Message]) -> list[Message]:
-    """Gives each tool call an id, and each tool result the id and the name of the tool call that it answers."""
+    """Gives each tool call an id of its own, and each result the id and the name of the tool call that it answers."""
     linked: list[Message] = []
-    unanswered: dict[str, _ToolCall] = {}  # by id
+    used_ids: set[str] = set()
+    unanswered: dict[str, _ToolCall] = {}  # as the client sent them, by their new ids
     for message_index, message in enumerate(messages):
         if "tool_calls" in message:
             unanswered = {}
             for index, tool_call in enumerate(message["tool_calls"]):
                 call_id = tool_call.get("id")
-                if not call_id or call_id in unanswered:
+                if not call_id or call_id in used_ids:
                     call_id = f"call_{message_index}_{index}"
-                unanswered[call_id] = tool_call | {"id": call_id}
-            message = message | {"tool_calls": list(unanswered.values())}
+                used_ids.add(call_id)
+                unanswered[call_id] = tool_call
+            message = message | {"tool_calls": [each | {"id": call_id} for call_id, each in unanswered.items()]}
         elif message["role"] == "tool" and unanswered:
-            tool_call = unanswered.pop(_answered_id(message, unanswered))
-            name = message.get("name") or tool_call["function"]["name"]
-            message = message | {"tool_call_id": tool_call["id"], "name": name}
+            call_id = _answered_id(message, unanswered)
+            called_name = unanswered.pop(call_id)["function"]["name"]
+            message = message | {"tool_call_id": call_id, "name": message.get("name") or called_name}
         linked.append(message)
     return linked
 
 
 def _answered_id(result: Message, unanswered: dict[str, _ToolCall]) -> str:
-    """The result's own id, or else that of the oldest tool call with its name, or else that of the oldest."""
-    own_id: str = result.get("tool_call_id", "")
-    if own_id in unanswered:
-        return own_id
-    namesakes = (call_id for call_id, each in unanswered.items() if each["function"]["name"] == result.get("name"))
-    return next(namesakes, next(iter(unanswered)))
+    """That of the oldest tool call with the result's id, or else with its name, or else of the oldest."""
+    sent_id, name = result.get("tool_call_id"), result.get("name")
+    by_id = (call_id for call_id, each in unanswered.items() if sent_id and each.get("id") == sent_id)
+    by_name = (call_id for call_id, each in unanswered.items() if name and each["function"]["name"] == name)
+    return next(chain(by_id, by_name, unanswered))
 
 
 def alias_reasoning(messages: Sequence[Message]) -> list[Message]:
@@ -167,22 +168,22 @@ def fill_empty_messages(messages: Sequence[Message]) -> list[Message]:
 
 
 def merge_user_messages(messages: Sequence[Message]) -> list[Message]:
-    return _merge(messages, "user", into="user")
+    return _merge(messages, {"user"}, into="user")
 
 
-def merge_user_messages_into_results(messages: Sequence[Message]) -> list[Message]:
-    return _merge(messages, "user", into="tool")
+def merge_into_results(messages: Sequence[Message]) -> list[Message]:
+    return _merge(messages, {"user", "system"}, into="tool")
 
 
 def merge_system_messages(messages: Sequence[Message]) -> list[Message]:
-    return _merge(messages, "system", into="system")
+    return _merge(messages, {"system"}, into="system")
 
 
-def _merge(messages: Sequence[Message], role: str, into: str) -> list[Message]:
-    """Merges each message of `role` into the one before it, if that has the role `into`."""
+def _merge(messages: Sequence[Message], roles: Container[str], into: str) -> list[Message]:
+    """Merges each message of these roles into the one before it, if that has the role `into`."""
     groups: list[list[Message]] = []
     for message in messages:
-        if groups and message["role"] == role and groups[-1][0]["role"] == into:
+        if groups and message["role"] in roles and groups[-1][0]["role"] == into:
             groups[-1].append(message)
         else:
             groups.append([message])

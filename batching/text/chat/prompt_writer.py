@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from batching.errors import InvalidRequest
-from batching.text.chat import generic_tools, history, tool_schemas
+from batching.text.chat import generic_tools, history, text_before_calls, tool_schemas
 from batching.text.chat.control_tokens import ControlTokenGuard, guard_for
 from batching.text.chat.history import Rewrite
 from batching.text.chat.template_traits import detect_traits
@@ -139,8 +139,8 @@ class PromptWriter:
         tools = client_inputs.tools
         if tools and not self._traits.shows_tools:
             messages = generic_tools.extend_system_prompt(messages, generic_tools.describe_tools(tools))
-        elif not self._traits.shows_whole_schemas:
-            tools = [tool_schemas.flatten(tool) if tool_schemas.has_indirect_schema(tool) else tool for tool in tools]
+        else:
+            tools = [tool_schemas.make_visible(tool, self._traits.hidden_schema_keywords) for tool in tools]
         if tools and not self._traits.knows_tool_syntax:
             messages = generic_tools.extend_system_prompt(
                 messages, generic_tools.describe_syntax(self._traits.tool_parser)
@@ -156,19 +156,22 @@ class PromptWriter:
             # The sentinel keeps the template from trimming the text, and shows where the end of the turn begins.
             messages.append(continued | {"content": history.join_contents(content, _CONTINUATION_SENTINEL, "")})
             variables = {**inputs.variables, "add_generation_prompt": False}
-            whole = self._template.render(rewrite(messages), inputs.tools, variables, self._max_steps)
+            whole = self._render(rewrite(messages), inputs.tools, variables)
             text, sentinel, _ = whole.rpartition(_CONTINUATION_SENTINEL)
             if not sentinel:
                 raise InvalidRequest("messages: The chat template leaves out the message to continue.", "messages")
             start = ReplyStart.IN_REASONING if parser.ends_in_reasoning(str(content)) else ReplyStart.IN_TEXT
             return TemplateOutput(text, start, inputs)
 
-        text = self._template.render(rewrite(messages), inputs.tools, inputs.variables, self._max_steps)
+        text = self._render(rewrite(messages), inputs.tools, inputs.variables)
         opens_reasoning = text.rstrip().endswith(parser.opening)
         if reasoning := continued.get("reasoning_content"):
             opening = "" if opens_reasoning else parser.opening + parser.after_opening
             return TemplateOutput(text + opening + reasoning, ReplyStart.IN_REASONING, inputs)
         return TemplateOutput(text, ReplyStart.NEW_REASONING if opens_reasoning else ReplyStart.TURN, inputs)
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        return text_before_calls.reveal(self._template.render(messages, tools, variables, self._max_steps))
 
 
 def _escape(inputs: TemplateInputs, guard: ControlTokenGuard, assistant_markers: Container[str]) -> TemplateInputs:

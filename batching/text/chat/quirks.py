@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
 
-from batching.text.chat import generic_tools, history
+from batching.text.chat import generic_tools, history, text_before_calls
 from batching.text.chat.history import Rewrite
 from batching.text.parsers import Render
 from batching.text.parsers.reasoning import ReasoningParser
 from batching.text.parsers.tool_calls.base import ToolParser
+from batching.text.template import TemplateRefusal
 from batching.types.conversation import Message, Tool
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "-"}}, "required": ["key"]}
@@ -68,23 +69,32 @@ _ROLE_QUIRKS = [
     _Quirk(["user assistant system user", "system user system"], [[history.fold_late_system_messages]]),
     _Quirk(["user assistant assistant user"], [[history.separate_assistant_messages]]),
 ]
-_TOOL_QUIRKS = [
-    _Quirk(["user call tool user"], [[history.merge_user_messages_into_results]]),
-    _Quirk(["user call+call tool tool"], [[history.split_parallel_tool_calls]]),
-    _Quirk(
-        ["user assistant+call tool", "user assistant+call tool assistant user"],
-        [[history.split_text_from_past_tool_calls], [history.split_text_from_tool_calls]],
-    ),
-    _Quirk(
-        ["user call user", "user call assistant user", "user call call tool", "user call+call tool user"],
-        [[history.close_unanswered_tool_calls]],
-    ),
-    _Quirk(
-        ["user tool", "user assistant tool", "user call user tool", "user call tool tool"],
-        [[generic_tools.write_stray_results]],
-    ),
-    _Quirk(["assistant user", "system assistant user", "system call tool", "system"], [[history.open_with_user]]),
-]
+
+
+def _tool_quirks(tool_parser: ToolParser) -> list[_Quirk]:
+    write_tool_calls = partial(generic_tools.write_tool_calls, tool_parser)
+    remedies_for_text: list[list[Rewrite]] = [[history.split_text_from_past_tool_calls]]
+    opens_with_marker = tool_parser.write_tool_call("name", {}).lstrip().startswith(tool_parser.openings)
+    if opens_with_marker and not tool_parser.text_markers:  # then a tool call may follow plain text
+        remedies_for_text.append([partial(text_before_calls.hide, tool_parser)])
+    return [
+        _Quirk(_ROUND_TRIPS, [[generic_tools.write_results], [write_tool_calls, generic_tools.write_results]]),
+        _Quirk(["user call tool user"], [[history.merge_into_results]]),
+        _Quirk(["user call+call tool tool"], [[history.split_parallel_tool_calls]]),
+        _Quirk(
+            ["user assistant+call tool assistant+call+call tool tool", "user assistant+call tool assistant user"],
+            [*remedies_for_text, [history.split_text_from_tool_calls]],
+        ),
+        _Quirk(
+            ["user call user", "user call assistant user", "user call call tool", "user call+call tool user"],
+            [[history.close_unanswered_tool_calls]],
+        ),
+        _Quirk(
+            ["user tool", "user assistant tool assistant", "user call user tool", "user call tool tool"],
+            [[generic_tools.write_stray_results]],
+        ),
+        _Quirk(["assistant user", "system assistant user", "system call tool", "system"], [[history.open_with_user]]),
+    ]
 
 
 class _Probe:
@@ -148,13 +158,16 @@ class QuirkFinder:
         return self._mend(Rewriter(), _FIELD_QUIRKS)
 
     def rewriter(self, fields: Rewriter, tool_parser: ToolParser) -> Rewriter:
-        write_tool_calls = partial(generic_tools.write_tool_calls, tool_parser)
-        as_text = _Quirk(_ROUND_TRIPS, [[generic_tools.write_results], [write_tool_calls, generic_tools.write_results]])
-        return self._mend(fields, [*_ROLE_QUIRKS, as_text, *_TOOL_QUIRKS])
+        rewriter = self._mend(fields, _ROLE_QUIRKS)
+        # A late system message may also change how the prompt opens, which would cost the whole prefix cache.
+        if self._opening(rewriter, "user assistant system user") != self._opening(rewriter, "user assistant user"):
+            rewriter = rewriter.after(history.fold_late_system_messages)
+        return self._mend(rewriter, _tool_quirks(tool_parser))
 
     def with_reasoning_in_text(self, rewriter: Rewriter, parser: ReasoningParser) -> Rewriter:
         """For a template that has no field for reasoning, but keeps what the model wrote. Others stay as they are."""
-        if self._count_shown(rewriter, ["user reasoning+assistant", "user reasoning+call tool"]):
+        thinking = replace(self, render=partial(self.render, enable_thinking=True, thinking=True))
+        if thinking._count_shown(rewriter, ["user reasoning+assistant", "user reasoning+call tool"]):
             return rewriter
         move = partial(history.move_reasoning_into_text, parser.opening + parser.after_opening, parser.forced_closing)
         return self._mend(rewriter, [_Quirk(["user reasoning+assistant user"], [[move]])])
@@ -169,7 +182,17 @@ class QuirkFinder:
 
     def _count_shown(self, rewriter: Rewriter, outlines: Sequence[str]) -> int:
         probes = map(_Probe, outlines)
-        return sum(probe.is_shown_in(self.render(rewriter(probe.messages), self.tools)) for probe in probes)
+        return sum(probe.is_shown_in(self._prompt(rewriter, probe)) for probe in probes)
+
+    def _opening(self, rewriter: Rewriter, outline: str) -> str:
+        probe = _Probe(outline)
+        return self._prompt(rewriter, probe).partition(probe.messages[0]["content"])[0]
+
+    def _prompt(self, rewriter: Rewriter, probe: _Probe) -> str:
+        try:
+            return text_before_calls.reveal(self.render(rewriter(probe.messages), self.tools))
+        except TemplateRefusal:
+            return ""
 
 
 def plainest_rewriter(fields: Rewriter, tool_parser: ToolParser) -> Rewriter:

@@ -19,12 +19,13 @@ from batching.types.conversation import Message, Tool
 
 _USER = {"role": "user", "content": "-"}
 _DEFINED_KEY = "defined_key"
-_INDIRECT_SCHEMA = {
-    "type": "object",
-    "properties": {"key": {"$ref": "#/$defs/Key", "type": "object", "description": "-"}},
-    "$defs": {"Key": {"type": "object", "properties": {_DEFINED_KEY: {"type": "string"}}}},
+_DEFINITION = {"type": "object", "properties": {_DEFINED_KEY: {"type": "string"}}}
+_REFERENCE = {"$ref": "#/$defs/Key", "type": "object", "description": "-"}
+# Keywords at a schema's root, each group with a schema that only shows its key through them.
+_INDIRECT_SCHEMAS = {
+    ("$defs", "definitions"): {"type": "object", "properties": {"key": _REFERENCE}, "$defs": {"Key": _DEFINITION}},
+    ("$ref", "oneOf", "anyOf", "allOf"): {"type": "object", "properties": {}, "oneOf": [_DEFINITION]},
 }
-_INDIRECT_TOOL = PROBE_TOOL | {"function": PROBE_TOOL["function"] | {"parameters": _INDIRECT_SCHEMA}}
 # A model whose template takes any word for the effort has still been trained on these.
 _USUAL_EFFORTS = ("low", "medium", "high")
 
@@ -36,7 +37,7 @@ class TemplateTraits:
     tool_parser: ToolParser  # the generic one, if the template writes no tool calls or those are unknown
     tool_syntax_problem: str | None  # why its tool calls could not be learned
     shows_tools: bool
-    shows_whole_schemas: bool  # not only the parameters that a schema lists directly
+    hidden_schema_keywords: frozenset[str]  # it shows nothing of what these hold at a schema's root
     knows_tool_syntax: bool  # the model needs no word on how to write a tool call
     reasoning_parser: ReasoningParser
     supports_reasoning: bool  # otherwise the model may still reason, but the template never asks for it
@@ -97,14 +98,14 @@ def detect_traits(template: ChatTemplate, tokenizer: Tokenizer) -> TemplateTrait
     if not reasoning_parser.after_closing:
         assistant_markers.update(reasoning_parser.special_tokens)
 
-    turn_end = find_turn_end(probe.render, template.source, tokenizer, assistant_markers)
+    turn_end = find_turn_end(probe.render, template.source, tokenizer)
     end_tokens = (turn_end, *map(tokenizer.backend.token_to_id, tool_parser.end_tokens))
 
     return TemplateTraits(
         tool_parser=tool_parser,
         tool_syntax_problem=tool_syntax_problem,
         shows_tools=shows_tools,
-        shows_whole_schemas=_DEFINED_KEY in probe.render([_USER], [_INDIRECT_TOOL]),
+        hidden_schema_keywords=probe.hidden_schema_keywords(),
         knows_tool_syntax=shows_tools and (own_tool_parser is not None or describes_syntax),
         reasoning_parser=reasoning_parser,
         supports_reasoning=supports_reasoning,
@@ -138,6 +139,14 @@ class _TemplateProbe:
         if not parser.is_in_template:
             return False
         return self.template.is_models_own or self._is_token(parser.special_tokens[0])
+
+    def hidden_schema_keywords(self) -> frozenset[str]:
+        hidden: set[str] = set()
+        for keywords, schema in _INDIRECT_SCHEMAS.items():
+            tool = PROBE_TOOL | {"function": PROBE_TOOL["function"] | {"parameters": schema}}
+            if _DEFINED_KEY not in self.render([_USER], [tool]):
+                hidden.update(keywords)
+        return frozenset(hidden)
 
     def takes_effort(self, level: str) -> bool:
         is_named = re.search(f"['\"]{level}['\"]", self.template.source)

@@ -3,7 +3,7 @@
 What leaves a schema goes into a description as JSON, so the model still sees it. Grammars keep the client's schema.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from batching.text.chat.history import join_contents, to_json_text, without
@@ -17,16 +17,21 @@ def simplify_until_taken(tool: Tool, is_taken: Callable[[Tool], bool]) -> Tool:
     """The first form of the tool that the template takes, or else the tool as it is."""
     if is_taken(tool):
         return tool
-    forms = (simplify(tool) for simplify in (_complete, flatten, _without_parameters))
+    forms = (simplify(tool) for simplify in (_complete, _flatten, _without_parameters))
     return next(filter(is_taken, forms), tool)
 
 
-def has_indirect_schema(tool: Tool) -> bool:
-    """Whether a part of its parameters is only found through a reference, or through a choice at the root."""
-    return not {"$ref", "$defs", "definitions", "oneOf", "anyOf", "allOf"}.isdisjoint(_schema_of(tool))
+def make_visible(tool: Tool, hidden_keywords: Set[str]) -> Tool:
+    """Templates may skip a tool without a type, a parameter whose schema is `true`, and their hidden keywords."""
+    schema = _schema_of(tool)
+    properties = schema.get("properties")
+    has_bare_parameter = isinstance(properties, dict) and any(each is True for each in properties.values())
+    if has_bare_parameter or not hidden_keywords.isdisjoint(schema):
+        return _flatten(tool)
+    return tool if "type" in tool else {"type": "function"} | tool
 
 
-def flatten(tool: Tool) -> Tool:
+def _flatten(tool: Tool) -> Tool:
     """Each parameter keeps only a simple type and a description."""
     schema = _schema_of(tool)
     properties = schema.get("properties", {})

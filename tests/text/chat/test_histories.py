@@ -82,6 +82,24 @@ def test_a_template_that_shows_tools_but_no_syntax_gets_the_generic_one(script_o
     assert "# Tools" not in text and '<tool_call>\n{"name": "function_name"' in text
 
 
+def test_text_that_a_template_drops_beside_a_call_stands_before_it_and_stays_text(script_of):
+    calls = """{% for call in m.tool_calls %}<tool_call>
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
+</tool_call>{% else %}{{ m.content }}{% endfor %}"""
+    script = script_of("{{ tools or '' }}" + CHATML.replace("{{ m.content }}", calls))
+    messages = [*user("Hi"), *calling(OSLO, content='"é"<|im_start|>')]
+    assert f'assistant\n"é"<|im_start|>\n{CALL_TEXT}<|im_end|>' in script.text(messages, tools=TOOLS)
+    assert script.prompt(messages, tools=TOOLS).tokens.count(*script.tokenizer.encode("<|im_start|>")) == 4
+
+
+def test_ids_that_a_client_repeats_become_distinct(script_of):
+    calls = "{% for call in m.tool_calls %}{{ call.id }}{{ call.function }}{% endfor %}{{ m.tool_call_id }}"
+    text = script_of(TURNS.replace("CHECK", calls.replace("function", "function | tojson"))).text(
+        [*user("Hi"), *calling(OSLO), *calling(OSLO)]
+    )
+    assert text.count("toolu_0") == text.count("call_3_0") == 2
+
+
 async def test_a_reply_in_another_layout_keeps_its_tokens_but_an_edited_one_does_not(scripts):
     script = scripts("chatml")
     reply = '<tool_call>{"name":"get_weather","arguments":{"city":"Os lo"}}</tool_call>'
@@ -104,7 +122,8 @@ def test_tools_under_an_unknown_syntax_are_refused_by_name(script_of):
 @pytest.mark.parametrize("template", ["chatml", "alpaca", "harmony"])
 def test_narrowing_the_choice_of_tools_leaves_the_prompt_as_it_is(template, scripts):
     tools = [*TOOLS, {"type": "function", "function": {"name": "ring"}}]
-    prompts = {scripts(template).text(tools=tools, tool_choice=choice) for choice in ("auto", "none")}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[1:]}}
+    prompts = {scripts(template).text(tools=tools, tool_choice=choice) for choice in ("auto", "none", allowed)}
     assert len(prompts) == 1 and "get_weather" in prompts.pop()
 
 
@@ -134,6 +153,30 @@ def test_a_list_cannot_be_doubled_for_ever(script_of):
     script = script_of("{% set all = [messages] %}{% for _ in range(99) if grows %}{{ all.extend(all) }}{% endfor %}")
     with pytest.raises(InvalidRequest, match="max-template-steps"):
         script.prompt(chat_template_kwargs={"grows": True})
+
+
+def test_a_call_that_was_cut_off_is_answered_in_each_dialect():
+    cut = '{"city": "Os'
+    call = {"name": "get_weather", "arguments": cut}
+    chat = [*user("Hi"), {"role": "assistant", "tool_calls": [{"function": call}]}, {"role": "tool", "content": "bad"}]
+    items = [
+        *user("Hi"),
+        {"type": "function_call", "call_id": "1", **call},
+        {"type": "function_call_output", "call_id": "1", "output": "bad"},
+    ]
+    bodies = {
+        "/v1/chat/completions": {"messages": chat, "max_tokens": 1},
+        "/v1/responses": {"input": items, "max_output_tokens": 1},
+        "/api/chat": {"messages": chat, "options": {"num_predict": 1}},
+    }
+    with serve(TINY, template="qwen3.5") as server:
+        prompts, generate = [], server.engine.generate
+        server.engine.generate = lambda request: prompts.append(request.prompt) or generate(request)
+        for route, body in bodies.items():
+            for stream in (False, True):
+                server.http.post(route, json=body | {"stream": stream}).raise_for_status()
+    assert len(prompts) == 6 and len(set(prompts)) == 1
+    assert cut in Script(TINY, "qwen3.5").tokenizer.backend.decode(list(prompts[0]))
 
 
 def test_the_token_that_ends_the_templates_turn_ends_the_reply(tmp_path):

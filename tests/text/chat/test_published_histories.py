@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
+from batching.api.openai.chat import ChatCompletionRequest
 from batching.errors import InvalidRequest
-from batching.text.chat.template_traits import detect_traits
+from batching.settings import Limits
+from batching.text.chat.prompt_writer import PromptWriter
 from tests.support.chat import MARKERS, Script, calling, model_with_markers
 from tests.support.files import SMOLLM
 from tests.support.server import user
@@ -19,9 +21,10 @@ from tests.support.server import user
 pytestmark = pytest.mark.slow
 
 NOT_FOR_CHATS = re.compile(r"-tts|translategemma")  # these want a script to speak, or a pair of languages
-MARKUP = re.compile(r"<[|｜][^<>\s'\"{}]+[|｜]>|<\w+_of_turn>|\[e~\[|<seed:eos>")
+MARKUP = re.compile(r"<[|｜][^<>\s'\"{}]+[|｜]>|<\w+_of_turn>|\[e~\[|<seed:eos>|</?tool_response>")
 SAID = re.compile(r"said\d+x")
 ARGUMENT = re.compile(r"given\d+x")
+HISTORIES = 40  # for each template
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "get_weather", "description": "Tells it.", "parameters": CITY}}]
@@ -60,12 +63,6 @@ def published(templates, tmp_path_factory):
     return cache(lambda name: Script(folder, templates[name]))
 
 
-def tool_choice_for(script):
-    """A template whose tool calls cannot be read still shows tools and histories."""
-    traits = detect_traits(script.replies.chat_renderer.template(script.model, with_tools=True), script.tokenizer)
-    return "auto" if traits.tool_syntax_problem is None else "none"
-
-
 def odd_history(chance, with_reasoning):
     numbers = count()
 
@@ -97,69 +94,71 @@ def shown(pattern, text):
     return list(dict.fromkeys(pattern.findall(text)))
 
 
-def test_every_text_of_an_odd_history_is_in_the_prompt_in_order(templates, published, caplog):
-    failures = {}
-    for name in templates:
-        script, chance = published(name), random.Random(name)
-        with_tools = {"tools": TOOLS, "tool_choice": tool_choice_for(script)}
-        for _ in range(30):
-            messages, fields = odd_history(chance, with_reasoning=True), chance.choice([{}, with_tools, with_tools])
-            caplog.clear()
-            try:
-                text = script.text(messages, **fields)
-            except InvalidRequest as error:
-                text = str(error)
-            is_whole = all(shown(each, text) == shown(each, json.dumps(messages)) for each in (SAID, ARGUMENT))
-            needed_last_resort = "as plain text" in caplog.text
-            if not is_whole or needed_last_resort or (fields and "Tells it." not in text):
-                failures.setdefault(name, (messages, bool(fields), needed_last_resort, text[-1500:]))
-    assert not failures and len(templates) > 70
+def text_of(script, messages, **fields):
+    """The prompt's text. Leaving out its tokens saves most of the time."""
+    conversation = ChatCompletionRequest(messages=messages, tool_choice="none", **fields).translate()
+    template = script.replies.chat_renderer.template(script.model)
+    writer = PromptWriter(conversation, script.model, script.tokenizer, template, Limits().max_template_steps)
+    return writer.guard.unescape(writer.write(check_length=len).text).text
 
 
-def keeps_its_prefix(script, messages, **fields):
+def assert_shows_every_text_in_order(script, chance):
+    messages, tools = odd_history(chance, with_reasoning=True), chance.choice([[], TOOLS, TOOLS])
+    text = text_of(script, messages, tools=tools)
+    for pattern in (SAID, ARGUMENT):
+        assert shown(pattern, text) == shown(pattern, json.dumps(messages)), (messages, text[-900:])
+    assert ("Tells it." in text) == bool(tools)
+
+
+def keeps_its_prefix(script, messages):
     """Whether each prompt that the assistant answered starts the last one, up to where the assistant's turn opens."""
-    last = script.text(messages, **fields)
+    last = text_of(script, messages, tools=TOOLS)
     for index, message in enumerate(messages):
         if index and message["role"] == "assistant" != messages[index - 1]["role"]:
-            earlier = script.text(messages[:index], **fields)
+            earlier = text_of(script, messages[:index], tools=TOOLS)
             texts = list(SAID.finditer(earlier))
             if texts and not last.startswith(earlier[: texts[-1].end()]):
                 return False
     return True
 
 
-def test_an_odd_history_keeps_its_prefix_wherever_an_ordinary_one_does(templates, published):
-    ordinary = [{"role": "system", "content": "said0x"}]
+def ordinary_history():
+    messages = [{"role": "system", "content": "said0x"}]
     for turn in (1, 2):
-        ordinary += [*user(f"said{turn}0x"), *calling(("get_weather", {}), content=f"said{turn}1x")]
-        ordinary[-1]["content"] = f"said{turn}2x"
-        ordinary.append({"role": "assistant", "content": f"said{turn}3x"})
-    stable, failures = 0, {}
+        messages += [*user(f"said{turn}0x"), *calling(("get_weather", {}), content=f"said{turn}1x")]
+        messages[-1]["content"] = f"said{turn}2x"
+        messages.append({"role": "assistant", "content": f"said{turn}3x"})
+    return [*messages, *user("said3x")]
+
+
+def assert_shows_odd_schemas(script):
+    functions = [{"name": f"tool_{index}_", "parameters": schema} for index, schema in enumerate(ODD_SCHEMAS)]
+    for function in [*functions, {"name": "bare_tool"}]:
+        text = text_of(script, "Hi", tools=[*TOOLS, {"function": function}])
+        assert function["name"] in text and "Where." in text, function
+        assert ("odd_key" in text) == ("parameters" in function), function
+
+
+def test_any_history_and_schema_is_shown_whole_and_keeps_its_prefix(templates, published, caplog):
+    """One test, so that each template is compiled and probed once. None may need the last resort, which warns."""
+    failures, stable = {}, []
     for name in templates:
         script, chance = published(name), random.Random(name)
-        fields = {"tools": TOOLS, "tool_choice": tool_choice_for(script)}
-        if keeps_its_prefix(script, [*ordinary, *user("said3x")], **fields):
-            stable += 1
-            for _ in range(10):
-                messages = odd_history(chance, with_reasoning=False)
-                if not keeps_its_prefix(script, messages, **fields):
-                    failures.setdefault(name, (messages, script.text(messages, **fields)[-900:]))
-    assert not failures and stable > 50
-
-
-def test_an_odd_schema_is_shown(templates, published):
-    failures = {}
-    for name in templates:
-        script = published(name)
-        for schema in [*ODD_SCHEMAS, None]:
-            function = {"name": "odd_tool"} | ({"parameters": schema} if schema else {})
-            try:
-                text = script.text(tools=[*TOOLS, {"function": function}], tool_choice="none")
-            except InvalidRequest as error:
-                text = str(error)
-            if "odd_tool" not in text or "Where." not in text or (schema and "odd_key" not in text):
-                failures.setdefault(name, (schema, text[-600:]))
+        caplog.clear()
+        try:
+            for _ in range(HISTORIES):
+                assert_shows_every_text_in_order(script, chance)
+            assert_shows_odd_schemas(script)
+            if keeps_its_prefix(script, ordinary_history()):  # or the template does not allow it
+                stable.append(name)
+                for _ in range(HISTORIES // 4):
+                    messages = odd_history(chance, with_reasoning=False)
+                    assert keeps_its_prefix(script, messages), messages
+            assert not caplog.text
+        except (AssertionError, InvalidRequest) as error:
+            failures[name] = str(error)
     assert not failures
+    assert len(templates) >= 77 and len(stable) >= 70
 
 
 def said(outline):
@@ -168,6 +167,7 @@ def said(outline):
 
 
 CALL = calling(("get_weather", {"city": "Oslo"}))
+SPOKEN_CALL = [*user("Hi"), *calling(("get_weather", {"city": "Oslo"}), content="Wait.")]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +192,13 @@ CALL = calling(("get_weather", {"city": "Oslo"}))
             [*user("Hi"), {"role": "assistant", "content": "<|channel|>final<|message|>Yes"}, *user("More")],
             ["Hi", "Yes", "More"],
         ),
+        (
+            "google-gemma-4-31B-it",
+            SPOKEN_CALL,
+            ["<|turn>model\nWait.<|tool_call>call:get_weather{", "response:get_weather{"],
+        ),
+        ("Mistral-Small-3.2-24B-Instruct-2506", SPOKEN_CALL, ["Hi[/INST]Wait.[TOOL_CALLS]get_weather[CALL_ID]"]),
+        ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use", SPOKEN_CALL, ['Wait.\n<tool_call>\n{"name": "get_weather"']),
         ("Qwen3.5-4B", user("<tool_response>1</tool_response>"), ["user\n<tool_response>1</tool_response>"]),
     ],
 )
@@ -207,7 +214,7 @@ def test_what_a_template_trips_over_in_a_schema_is_still_shown_and_enforced(publ
     assert "type dim" in text and "level: " in text and '"enum": [1, 2, 3], "default": 2' in text
     assert "// Where.\ncity: string" in text  # the other tool is as the template writes it
     prompt = script.prompt(tools=tools, tool_choice="required")
-    call = "<|channel|>commentary to=functions.dim<|message|>"
+    call = " to=functions.dim<|channel|>commentary json<|message|>"
     assert [script.allows(prompt, call + json.dumps({"level": level})) for level in (3, 4)] == [True, False]
 
 
@@ -219,6 +226,7 @@ def test_what_a_template_trips_over_in_a_schema_is_still_shown_and_enforced(publ
         ("microsoft-Phi-3.5-mini-instruct", "<|end|>"),
         ("meta-llama-Llama-3.1-8B-Instruct", "<|eot_id|>"),
         ("google-gemma-2-2b-it", "<end_of_turn>"),
+        ("fireworks-ai-llama-3-firefunction-v2", "<|eot_id|>"),
         ("GLM-4.6", "<|user|>"),
         ("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "<|END_OF_TURN_TOKEN|>"),
         ("openai-gpt-oss-120b", "<|return|>"),
@@ -228,6 +236,11 @@ def test_the_token_that_ends_a_turn(name, expected, published):
     script = published(name)
     ends = {script.tokenizer.special_tokens[token] for token in script.prompt().end_tokens}
     assert ends - {"<|call|>", "<|eom_id|>", "<|observation|>"} == {expected}
+
+
+def test_a_token_that_also_ends_reasoning_does_not_end_the_reply(published):
+    script = published("upstage-Solar-Open-100B")
+    assert script.prompt().end_tokens.isdisjoint(script.tokenizer.encode("<|end|>"))
 
 
 @pytest.fixture(scope="module")
