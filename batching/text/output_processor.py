@@ -1,7 +1,5 @@
 """The output processor: turns the engine's tokens for one choice into the events that a dialect sends."""
 
-import json
-from collections import defaultdict
 from dataclasses import replace
 from typing import Literal
 
@@ -26,7 +24,7 @@ class OutputProcessor:
         self._tokens: list[int] = []
         self._cumulative_logprob = 0.0
         self._has_begun = False
-        self._tool_arguments: dict[int, list[str]] = defaultdict(list)  # the pieces of each tool call, by its index
+        self._has_tool_call = False
 
     @property
     def score(self) -> float:
@@ -57,9 +55,8 @@ class OutputProcessor:
             if record_reply := self._group.prompt.record_reply:
                 record_reply(self._tokens)
         self._record.completion_tokens += len(new_tokens)
-        for part in parts:
-            if type(part) is ToolCall:
-                self._tool_arguments[part.index].append(part.arguments)
+        if ToolCall in map(type, parts):
+            self._has_tool_call = True
 
         if delta.logprobs:
             self._cumulative_logprob += sum(each.chosen for each in delta.logprobs[: len(new_tokens)])
@@ -87,11 +84,10 @@ class OutputProcessor:
         )
 
     def _reason_for_client(self, reason: FinishReason) -> FinishReason | Literal["tool_calls"]:
-        if reason != "stop" or not self._tool_arguments:
+        if reason != "stop" or not self._has_tool_call:
             return reason
         # Under `tool_calls`, some clients would repair a streamed call that the model broke off, and run it.
-        are_whole = all(_is_json("".join(pieces)) for pieces in self._tool_arguments.values())
-        return "tool_calls" if are_whole else "length"
+        return "length" if self._decoder.has_broken_tool_call else "tool_calls"
 
     def _add_prompt(self, first_event: ChoiceDelta, echo: Echo) -> None:
         first_event.prompt = self._group.prompt.tokens
@@ -99,14 +95,6 @@ class OutputProcessor:
         first_event.logprobs = echo.logprobs + first_event.logprobs
         if echo.text:
             first_event.parts = (Text(echo.text), *first_event.parts)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def current_usage(record: RequestRecord) -> Usage:

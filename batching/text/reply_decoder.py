@@ -36,6 +36,10 @@ class ReplyDecoder:
         """Up to and including the token that completed a stop string."""
         return self._detokenizer.token_count
 
+    @property
+    def has_broken_tool_call(self) -> bool:
+        return self._parser.has_broken_tool_call
+
     def feed(self, delta: Delta) -> tuple[list[Part], tuple[ScoredToken, ...]]:
         """The parts that these tokens settle, and their logprobs. The result is the same for any split."""
         if not self._group.content_stop_strings and self._content_logprobs is None:

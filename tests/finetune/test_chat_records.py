@@ -9,7 +9,7 @@ from batching.api.openai.chat import ChatCompletionRequest
 from batching.errors import InvalidRequest
 from batching.finetune.data import read_chats
 from batching.finetune.examples import reply_examples
-from tests.support.chat import Script, model_with_markers
+from tests.support.chat import Script, model_with_markers, read
 from tests.support.dialects import FUNCTION
 from tests.support.finetune import lines
 
@@ -72,6 +72,15 @@ def test_sharegpt_s_turns_are_tool_calls_and_results(trained):
     assert trained(sharegpt(("function_call", json.dumps([OSLO, LIMA])), seen, seen)) == expected
     assert trained(sharegpt(oslo, lima, seen, seen)) == expected
     assert trained(sharegpt(("gpt", "I will look."), oslo, seen)) == trained(openai_form(OSLO, content="I will look."))
+
+
+def test_a_template_without_tools_trains_the_call_as_it_is_served(tmp_path):
+    script = Script(model_with_markers(tmp_path / "model"), "alpaca")
+    chat = ChatCompletionRequest(**openai_form(OSLO)).translate()
+    example = next(reply_examples(chat, [None] * len(chat.messages), script.model, script.replies))
+    [span] = example.loss_spans
+    reply = script.tokenizer.backend.decode(example.tokens[span.start : -1].tolist(), skip_special_tokens=False)
+    assert read(script.prompt("Weather?", tools=TOOLS), [reply])[2] == [("get_weather", {"city": "Oslo"})]
 
 
 def test_reasoning_may_come_before_the_tool_call():

@@ -184,7 +184,6 @@ CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments":
         ({}, {"train": False}, "messages.2.train: Use a `weight`"),
         ({}, {"function_call": CALL["function"]}, "messages.2.function_call"),
         ({}, {"role": "user", "weight": 1}, "messages.2.weight: Only the assistant's"),
-        ({}, {"tool_calls": [CALL]}, "messages.2.tool_calls: The chat template leaves it out"),
         ({}, {"reasoning_content": "Hm."}, "messages.2.reasoning_content: The chat template leaves it out"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
