@@ -20,7 +20,7 @@ from tests.support.tenants import ADMIN_KEY, add_tenant, bearer
 
 SECRET = "zebra"
 PROMPT = f"The {SECRET} merger closes on Friday, and nobody else may know of that."
-NAMING_FIELDS = "model", "name", "training_file", "validation_file", "after"
+NAMING_FIELDS = "model", "name", "training_file", "validation_file", "after", "previous_response_id"
 
 
 @dataclass
@@ -48,7 +48,7 @@ def routes_of(app):
 
 
 def belongings(server, key):
-    """Files, a finished job with its models, a paused job, and a cached prompt. It gives their names."""
+    """Files, a finished job with its models, a paused job, a response and a cached prompt. It gives their names."""
     with acting_with(server, key):
         fields, data = {"suffix": SECRET, "metadata": {"note": SECRET}}, lines(chat(PROMPT, "Yes."))
         done = ended(server, begin(server, data, model="base", fields=fields, n_epochs=2, **SMALL))
@@ -58,7 +58,16 @@ def belongings(server, key):
         for model in ("base", done.fine_tuned_model):
             server.chat(PROMPT, model=model, max_tokens=1)
             server.complete(PROMPT, model=model, max_tokens=1)
-    names = [done.id, paused.id, done.training_file, paused.training_file, *done.result_files, done.fine_tuned_model]
+        response = server.openai.responses.create(model="base", input=PROMPT, max_output_tokens=1)
+    names = [
+        response.id,
+        done.id,
+        paused.id,
+        done.training_file,
+        paused.training_file,
+        *done.result_files,
+        done.fine_tuned_model,
+    ]
     return names + [name for each in checkpoints for name in (each.id, each.fine_tuned_model_checkpoint)]
 
 
@@ -93,7 +102,7 @@ def ask(server, tenant, route, name, place):
         "messages": user("x"),
         "prompt": "x",
         "input": "x",
-        "text": {} if route.path == "/v1/responses" else "x",
+        "text": {} if route.path.startswith("/v1/responses") else "x",
         "tokens": [5],
         "prompts": [{"model": model, "prompt": "x"}],
         "max_tokens": 1,
@@ -102,7 +111,7 @@ def ask(server, tenant, route, name, place):
     body = {
         field: value for field, value in known.items() if field in route.fields and (field, place) != ("model", "name")
     }
-    if route.path == "/v1/responses":
+    if "previous_response_id" in route.fields:
         del body["prompt"]
     body |= {} if place in ("path", None) or place in route.queries else {place: name}
     query = {place: name} if place in route.queries else {}
