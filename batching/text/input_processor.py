@@ -226,17 +226,20 @@ class _RequestBuilder:
         """None if there is nothing to enforce."""
         options = self._options
         banned_tokens = options.banned_tokens | end_tokens if options.ban_end_tokens else options.banned_tokens
-        banned_runs: set[tuple[int, ...]] = {(token,) for token in banned_tokens}
+        banned_runs: set[tuple[int, ...]] = {(token,) for token in banned_tokens | prompt.banned_tokens}
         for text in options.banned_strings:
             if text:
                 banned_runs.add(self._tokenizer.encode(text))
                 banned_runs.add(self._tokenizer.encode(" " + text.lstrip()))  # a word has other tokens after a space
 
         has_budget = prompt.reasoning is not None and prompt.reasoning.budget_tokens is not None
-        if not (prompt.grammar or has_budget or options.min_tokens or banned_runs or options.allowed_tokens):
+        has_grammar = prompt.grammar or prompt.lazy_grammar
+        if not (has_grammar or has_budget or options.min_tokens or banned_runs or options.allowed_tokens):
             return None
         banned = tuple(sorted(run for run in banned_runs if run))
-        return Constraint(prompt.grammar, prompt.reasoning, options.min_tokens, banned, options.allowed_tokens)
+        return Constraint(
+            prompt.grammar, prompt.reasoning, options.min_tokens, banned, options.allowed_tokens, prompt.lazy_grammar
+        )
 
 
 def _after_context(context: tuple[int, ...], prompt: Prompt, tokenizer: Tokenizer) -> Prompt:

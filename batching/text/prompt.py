@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from batching.text.parsers.output_parser import OutputParser
-from batching.types.request import Image, ReasoningMarkers
+from batching.types.request import Image, LazyGrammar, ReasoningMarkers
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,8 @@ class Prompt:
     stop_strings: tuple[str, ...] = ()  # those that end the assistant's turn
     end_tokens: frozenset[int] = frozenset()  # besides the model's own
     grammar: str | None = None
+    lazy_grammar: LazyGrammar | None = None
+    banned_tokens: frozenset[int] = frozenset()  # besides the client's
     reasoning: ReasoningMarkers | None = None
     parsed_special_tokens: frozenset[str] = frozenset()  # the detokenizer keeps these, for the parser
     new_parser: Callable[[], OutputParser] = OutputParser  # each reply has its own

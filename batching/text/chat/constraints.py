@@ -1,16 +1,25 @@
 """What the engine must enforce in a chat reply: a structured output, valid tool calls, or a reasoning budget."""
 
+import json
+import logging
 from collections.abc import Mapping
+from functools import lru_cache
 
 from batching.errors import InvalidRequest
 from batching.text.grammars.builder import GrammarBuilder, one_of
-from batching.text.grammars.formats import compile_format
+from batching.text.grammars.formats import compile_format, grammar_tokenizer, marker_tokens
+from batching.text.grammars.lazy import ToolCallGrammars, arguments_source, landmark_pattern
 from batching.text.parsers.reasoning import ReasoningParser
 from batching.text.parsers.state import ReplyStart
 from batching.text.parsers.tool_calls.base import ToolParser
 from batching.text.tokenizer import Tokenizer
 from batching.types.conversation import Conversation, JsonSchema
-from batching.types.request import ReasoningMarkers
+from batching.types.request import LazyGrammar, ReasoningMarkers
+
+log = logging.getLogger(__name__)
+
+_CACHED_TOOLS = 512  # for each model
+_MAX_CACHED_SCHEMA_CHARACTERS = 1 << 14
 
 
 def reply_grammar(
@@ -50,6 +59,34 @@ def reply_grammar(
     return builder.compile(one_of(alternatives), field)
 
 
+def lazy_grammar(
+    conversation: Conversation,
+    tools: Mapping[str, JsonSchema],
+    tool_parser: ToolParser,
+    reasoning_parser: ReasoningParser,
+    start: ReplyStart,
+    tokenizer: Tokenizer,
+) -> LazyGrammar | None:
+    """What holds the arguments to their schema where the model is free to call `tools` or not."""
+    options = conversation.options
+    if not tools or conversation.tool_choice != "auto" or options.format or options.beam_search:
+        return None
+    try:
+        factory = _lazy_grammar_factory(tool_parser, reasoning_parser, tokenizer)
+    except ValueError as error:
+        log.warning("Tool calls are not held to their schemas, as llguidance cannot read the tokenizer: %s", error)
+        return None
+    return factory.grammar(tools, start)
+
+
+def banned_tokens(conversation: Conversation, tool_parser: ToolParser, tokenizer: Tokenizer) -> frozenset[int]:
+    """A model that sees tools but may call none is kept from opening a call, where a token of its own does that."""
+    if not conversation.tools or conversation.callable_tools or conversation.options.beam_search:
+        return frozenset()
+    tokens = (tokenizer.backend.token_to_id(opening) for opening in tool_parser.openings)
+    return frozenset(token for token in tokens if token in tokenizer.added_tokens)
+
+
 def reasoning_markers(
     parser: ReasoningParser, start: ReplyStart, prompt_text: str, budget_tokens: int | None, tokenizer: Tokenizer
 ) -> ReasoningMarkers | None:
@@ -76,3 +113,44 @@ def _with_listed_keys_only(schema: JsonSchema) -> JsonSchema:
     is_whole = not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
     lists_keys = "properties" in schema or schema.keys() <= {"type"}
     return {"additionalProperties": False} | schema if is_whole and lists_keys else schema
+
+
+class _LazyGrammarFactory:
+    """A _LazyGrammarFactory makes one model's lazy grammars. Agents repeat their tools, so it remembers the latest."""
+
+    def __init__(self, tool_parser: ToolParser, reasoning_parser: ReasoningParser, tokenizer: Tokenizer) -> None:
+        self._tool_parser = tool_parser
+        self._tokenizer = tokenizer
+        self._indexed = grammar_tokenizer(tokenizer)
+        self._landmarks = landmark_pattern(
+            tool_parser.tool_call_head, reasoning_parser.opening, reasoning_parser.closing
+        )
+        self._text_tokens = sum(
+            1 << token
+            for text, token in marker_tokens(tokenizer).items()
+            if token not in tokenizer.special_tokens and text not in tool_parser.special_tokens
+        )
+        self._cached_source = lru_cache(_CACHED_TOOLS)(self._source)
+
+    def grammar(self, tools: Mapping[str, JsonSchema], start: ReplyStart) -> ToolCallGrammars:
+        sources = {}
+        for name, schema in tools.items():
+            schema_json = json.dumps(schema)
+            is_small = len(name) + len(schema_json) <= _MAX_CACHED_SCHEMA_CHARACTERS
+            source = self._cached_source(name, schema_json) if is_small else self._source(name, schema_json)
+            if source is not None:
+                sources[name.encode(errors="replace")] = source
+        starts_in_reasoning = start in (ReplyStart.NEW_REASONING, ReplyStart.IN_REASONING)
+        return ToolCallGrammars(self._landmarks, sources, self._indexed, self._text_tokens, starts_in_reasoning)
+
+    def _source(self, name: str, schema_json: str) -> str | None:
+        builder = GrammarBuilder(self._tokenizer)
+        try:
+            arguments = self._tool_parser.arguments_grammar(builder, name, json.loads(schema_json))
+            return arguments_source(builder, arguments)
+        except (InvalidRequest, RecursionError):
+            log.warning("The schema of the tool %r is too complex, so its arguments are not held to it.", name[:64])
+            return None
+
+
+_lazy_grammar_factory = lru_cache(16)(_LazyGrammarFactory)

@@ -13,7 +13,7 @@ from batching.checkpoint.source import open_source
 from batching.errors import InvalidRequest
 from batching.settings import Limits
 from batching.text.chat import history
-from batching.text.chat.constraints import reasoning_markers, reply_grammar
+from batching.text.chat.constraints import banned_tokens, lazy_grammar, reasoning_markers, reply_grammar
 from batching.text.chat.history import Rewrite
 from batching.text.chat.prompt_writer import PromptWriter, TemplateInputs, TemplateOutput
 from batching.text.chat.reply_cache import ReplyScope, ReplyTokenCache
@@ -26,7 +26,7 @@ from batching.text.tokenizer import Tokenizer
 from batching.types.caller import current_caller
 from batching.types.conversation import Conversation, JsonSchema, Part
 from batching.types.model import ModelInfo, ModelKey
-from batching.types.request import ReasoningMarkers, cache_scope
+from batching.types.request import LazyGrammar, ReasoningMarkers, cache_scope
 from batching.vision.prompt import expand_image_tokens
 
 log = logging.getLogger(__name__)
@@ -94,6 +94,8 @@ class ChatRenderer:
             stop_strings=template.stop_strings,
             end_tokens=traits.end_tokens,
             grammar=grammar,
+            lazy_grammar=None if only_counted else chat.lazy_grammar(output.reply_start),
+            banned_tokens=banned_tokens(conversation, traits.tool_parser, tokenizer),
             reasoning=chat.reasoning_markers(output, has_grammar=bool(grammar)),
             parsed_special_tokens=chat.parsed_special_tokens(),
             new_parser=partial(chat.new_parser, output.reply_start),
@@ -120,6 +122,10 @@ class _Chat:
         if not conversation.options.format and conversation.tool_choice != "required":
             return None
         return reply_grammar(conversation, self._tool_schemas, self._traits.tool_parser, start, self._tokenizer)
+
+    def lazy_grammar(self, start: ReplyStart) -> LazyGrammar | None:
+        parsers = self._traits.tool_parser, self._traits.reasoning_parser
+        return lazy_grammar(self._conversation, self._tool_schemas, *parsers, start, self._tokenizer)
 
     def reasoning_markers(self, output: TemplateOutput, has_grammar: bool) -> ReasoningMarkers | None:
         """The engine needs them only to hold back a grammar until the reasoning ends, or to enforce a budget."""

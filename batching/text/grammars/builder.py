@@ -80,9 +80,9 @@ class GrammarBuilder(LarkRules):
         """An object's members in any order, for a syntax that is not JSON. `other_member` is for an unlisted key."""
         return self._values_in(root).members(schema, member, separator, other_member)
 
-    def compile(self, start: str, field: str) -> str:
+    def compile(self, start: str, field: str, options: str = "") -> str:
         """The whole grammar. If it cannot be enforced, the error names the request's `field`."""
-        return compile_grammar(self.source(start), self._tokenizer, field)
+        return compile_grammar(self.source(start, options), self._tokenizer, field)
 
     def source(self, start: str, options: str = "") -> str:
         """The whole grammar's text, not yet compiled."""

@@ -45,6 +45,7 @@ _MAX_COUNTED_ITEMS = 10_000
 # Past these, any value is allowed. They bound the time that a grammar takes to compile.
 _MAX_VALUES = 2000
 _MAX_DEPTH = 32
+_MAX_KEYS = 500  # of one object
 
 
 class JsonValues:
@@ -136,6 +137,9 @@ class JsonValues:
         other_values = {} if "patternProperties" in schema else schema.get("additionalProperties", {})
         required_keys = dict.fromkeys(required_of(schema))
         properties = dict.fromkeys(required_keys, other_values) | properties_of(schema)
+        if len(properties) > _MAX_KEYS:
+            return self._members({}, member, separator, other_member)
+        self._value_count += len(properties)
         required = [member(key, properties[key]) for key in required_keys]
         optional = [
             member(key, value) for key, value in properties.items() if key not in required_keys and value is not False

@@ -1,7 +1,8 @@
 """The lazy grammar of `tool_choice: "auto"`, which takes over for the arguments of each tool call.
 
 A tool call's head is its text up to where the arguments begin. Outside a tool call the reply is only searched for one,
-so it gets no mask, and the search may lag a step behind. A tool's grammar is compiled when it is first called.
+so it gets no mask, and the search may lag a step behind.
+A small grammar is compiled when its tool is first called.
 """
 
 import copy
@@ -13,19 +14,25 @@ import regex
 from llguidance import LLMatcher
 
 from batching.text.grammars.builder import GrammarBuilder
-from batching.text.grammars.compiled import GrammarTokenizer
+from batching.text.grammars.compiled import Grammar, GrammarTokenizer
 from batching.text.parsers.markdown import CodeTracker
 
 log = logging.getLogger(__name__)
 
 _MAX_HEAD_BYTES = 512
+_MAX_DEFERRED_CHARACTERS = 1 << 15  # a longer grammar would hold up the device thread while it is compiled
 # Where a grammar has only one text to offer, llguidance would also choose the tokens that spell it.
 _KEEP_MODELS_TOKENS = '%llguidance {"no_forcing": true}\n'
 
 
 def arguments_source(builder: GrammarBuilder, arguments: str) -> str:
-    """The text of the grammar that follows a head. Its last token may reach past the arguments."""
-    return builder.source(f"{builder.add_rule(arguments)} /(?s:.+)/?", _KEEP_MODELS_TOKENS)
+    """The text of the grammar that follows a head. Its last token may reach past the arguments.
+
+    A long one is compiled at once, and raises InvalidRequest if that fails.
+    """
+    start = f"{builder.add_rule(arguments)} /(?s:.+)/?"
+    source = builder.source(start, _KEEP_MODELS_TOKENS)
+    return source if len(source) <= _MAX_DEFERRED_CHARACTERS else builder.compile(start, "tools", _KEEP_MODELS_TOKENS)
 
 
 def landmark_pattern(head: str, reasoning_opening: str, reasoning_closing: str) -> "regex.Pattern[bytes]":
@@ -67,8 +74,9 @@ class ToolCallMatcher:
 
     @property
     def needs_tokens(self) -> bool:
-        """A lone "<" is common in text, and no vocabulary has the whole rest of a head as one token."""
-        return self.is_in_tool_call or len(self._pending) > 1
+        """Text is full of "<" and "</", and no vocabulary has the whole rest of a head as one token."""
+        harmless_bytes = 2 if self._previous else 1  # a head that needs no opening can be as short as ", f("
+        return self.is_in_tool_call or len(self._pending) > harmless_bytes
 
     def fork(self) -> "ToolCallMatcher":
         fork = copy.copy(self)
@@ -137,7 +145,8 @@ class ToolCallMatcher:
         is_musing = self._is_reasoning and self._previous not in (b"", b"\n")
         if source is None or self._code.is_in_code or is_musing:
             return None
-        matcher = self._tokenizer.compile(source).matcher
+        grammar = source if isinstance(source, Grammar) else self._tokenizer.compile(source)
+        matcher = grammar.matcher
         if matcher.is_error():
             _log_failure(matcher)
             return None

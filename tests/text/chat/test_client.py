@@ -194,7 +194,6 @@ def test_a_follow_up_holds_the_tokens_that_were_generated(tiny_server):
     [
         ("tools.0", {"tools": [{"type": "function"}]}),
         ("tools.0", {"tools": [{"function": {"name": "f", "parameters": "none"}}]}),
-        ("tools", {"tools": [tool("f", a={"type": "array", "uniqueItems": True})], "tool_choice": "required"}),
         ("tool_choice", {"tool_choice": "required"}),
         ("tool_choice", {"tool_choice": "always", "tools": [WEATHER]}),
         ("tool_choice", {"tool_choice": {"type": "function", "function": {"name": "other"}}, "tools": [WEATHER]}),
