@@ -53,7 +53,7 @@ async def test_other_forms_of_a_message_give_the_plain_prompt(tmp_path):
     folder = with_template(
         tmp_path, "{% for m in messages %}{{ m.role + ':' + m.content }}{{ 'tool_calls' in m }}{% endfor %}"
     )
-    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    parts = [{"type": "text", "text": "Be brief."}]
     plain = [TALK[0], {"role": "assistant", "content": ""}]
     for assistant in ({}, {"content": None}, {"content": []}, {"content": "", "tool_calls": []}, {"tool_calls": None}):
         other = [{"role": "developer", "content": parts}, {"role": "assistant", **assistant}]

@@ -29,10 +29,10 @@ def bodies(text):
     call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": json.dumps({"a": text})}
     used = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {text: 1}}]}
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": text}]}
-    halves = [{"type": "text", "text": half} for half in (text[:6], text[6:])]
+    parts = [{"type": "text", "text": part} for part in (text, text[:6], text[6:])]
     return [
         ("/v1/chat/completions", {"messages": user(text)}),
-        ("/v1/chat/completions", {"messages": user(halves)}),
+        ("/v1/chat/completions", {"messages": user(parts)}),
         ("/v1/chat/completions", {"messages": [{"role": "system", "content": text}, message]}),
         ("/v1/chat/completions", {"messages": [message, {"role": "assistant", "content": text}, message]}),
         ("/v1/chat/completions", {"messages": [message], "tools": [{"function": function | {"name": text}}]}),
