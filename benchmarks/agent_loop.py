@@ -34,7 +34,7 @@ class Task:
     def __init__(self, seed: str) -> None:
         *numbers, code = random.Random(seed).sample(range(100_000, 1_000_000), 4)
         first, second, third = (f"{number}.txt" for number in numbers)
-        self.question = f"Find the door code. Start with the file {first}, and keep reading files until you have it."
+        self.question = f"Read files, starting with {first}, until you find the door code. Then tell me the code."
         self.answer = str(code)
         self._files = {
             first: f"The code is not here. Read {second} next.",
