@@ -110,7 +110,7 @@ class Trial:
         end_tokens = {*prompt.end_tokens, *self.tokenizer.end_tokens}
         shared = len(list(takewhile(bool, map(operator.eq, start, turn))))
         # Command R+ has a turn of instructions before the assistant's, and no end token after tool calls.
-        if shared < len(start) and turn[shared] == start[-1]:
+        if shared < len(start) and turn[shared] == start[-1] and start[-1] in self.tokenizer.special_tokens:
             end_tokens.add(turn[shared - 1])
             shared += 1
         return self._text(list(takewhile(lambda token: token not in end_tokens, turn[shared:])))
@@ -164,12 +164,13 @@ def check(path: Path) -> Result:
     if special.traits.tool_parser is DEFAULT_TOOL_PARSER:
         return Result(Outcome.GENERIC)
 
-    replies = [(calls, special.reply(calls)) for calls in _TURNS]
+    turns = [calls for calls in _TURNS if len(calls) == 1 or special.traits.tool_parser.has_parallel_tool_calls]
+    replies = [(calls, special.reply(calls)) for calls in turns]
     for trial in (special, plain):
         free = trial.prompt(tools=TOOLS)
         required = trial.prompt(tools=TOOLS, tool_choice="required")
         for calls, reply in replies:
-            calls = calls[: reply.count(calls[0][0]) or None]  # some templates have a turn for each
+            calls = calls[: reply.count(calls[0][0]) or None]  # gpt-oss has a turn for each
             text = trial.without_dropped_tokens(free, reply)
             if not trial.read(free, [text]) == trial.read(free, text) == ("", calls):
                 return Result(Outcome.BROKEN, f"{reply!r} is read as {trial.read(free, text)}")

@@ -25,6 +25,7 @@ class ToolParser(ABC):
     text_markers: tuple[str, ...] = ()  # those of them that a reply without tools has too
     end_tokens: tuple[str, ...] = ()  # after which the model waits for the tools' results
     text_opening: tuple[str, ...] = ()  # the markers that come before text for the user
+    has_parallel_tool_calls = True  # otherwise the grammar allows one tool call in a turn
 
     @abstractmethod
     async def parse(self, state: ParserState) -> None:

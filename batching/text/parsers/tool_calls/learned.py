@@ -49,6 +49,7 @@ class LearnedToolParser(ToolParser):
         self.openings = tuple(start for start in self.opening_starts if is_marker(start) and start not in other_uses)
         self.special_tokens = special_tokens_in([*around_text, *around_calls, *syntax.arguments.texts], added_tokens)
         self.text_markers = special_tokens_in(around_text, added_tokens)
+        self.has_parallel_tool_calls = syntax.separator is not None
         self.end_tokens = syntax.end_tokens
         self.text_opening = (syntax.text_opening,) if syntax.text_opening else ()
         self._text_ends = tuple(dict.fromkeys(solid_pieces(text)[0] for text in syntax.text_closings))
@@ -69,7 +70,8 @@ class LearnedToolParser(ToolParser):
         self._head = _compile(self._head_pattern())
         self._opening = _compile(f"(?P<opening>{opening}){GAP}{start}")
         self._separator = _compile(f"(?P<separator>{separator}){GAP}{start}")
-        self._closing = _compile(pattern_of(syntax.closing))
+        whole_closing = syntax.closing + syntax.optional_closing
+        self._closing = _compile(pattern_of(whole_closing)) if syntax.closing.strip() else None
 
     def _separator_patterns(self) -> list[str]:
         syntax = self.syntax
@@ -130,15 +132,16 @@ class LearnedToolParser(ToolParser):
         is_list = isinstance(self.syntax.arguments, JsonArguments) and await state.accept("[")
         closing = "]" * is_list + self.syntax.closing
         needs_closing = not (opening.startswith("<") and ">" not in opening)  # as after a lone <function=f>
+        end_token = "".join(self.end_tokens[:1])  # which is text if the vocabulary lacks it
         while True:
             await self._parse_tool_call(state, is_marked=bool(opening))
             if needs_closing:
                 await self._expect_boundary(state, closing)
             state.end_tool_call()
-            is_closed = bool(closing.strip()) and await state.peek_match(self._closing)
+            is_closed = self._closing is not None and await state.peek_match(self._closing)
             separator = None if is_closed else await state.peek_match(self._separator)
             if not separator:
-                await state.accept_longest_start([closing + "".join(self.end_tokens[:1])])
+                await state.accept_longest_start([closing + self.syntax.optional_closing, closing + end_token])
                 return
             state.take_through(separator, "separator")
 
@@ -194,7 +197,10 @@ class LearnedToolParser(ToolParser):
         others = ""
         if parallel and syntax.separator is not None:
             others = f"({text_grammar(builder, syntax.separator)} {tool_call})*"
-        return f"{opening} {tool_call} {others} {text_grammar(builder, syntax.closing)}"
+        closing = text_grammar(builder, syntax.closing)
+        if syntax.optional_closing:
+            closing += f" ({text_grammar(builder, syntax.optional_closing)})?"
+        return f"{opening} {tool_call} {others} {closing}"
 
     def _empty_text_grammar(self, builder: GrammarBuilder) -> str:
         """What some templates write first: a message without text, and the opening that follows text."""

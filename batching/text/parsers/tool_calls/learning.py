@@ -104,7 +104,10 @@ class SyntaxLearner:
         if len(around) != 3 or not around[1].endswith(syntax.head):
             return syntax
         separator = around[1].removesuffix(syntax.head).removeprefix(syntax.tail)
-        syntax = replace(syntax, separator=separator, closing=around[2].removeprefix(syntax.tail))
+        syntax = replace(syntax, separator=separator)
+        closing = around[2].removeprefix(syntax.tail)
+        if closing != syntax.closing and closing.startswith(syntax.closing):  # R1 closes only a list of several
+            return replace(syntax, optional_closing=closing.removeprefix(syntax.closing))
         if separator.strip().startswith(syntax.closing.strip()):  # each tool call is closed, and the next opened anew
             return _with_opening(syntax, separator.strip().removeprefix(syntax.closing.strip()))
         return syntax
@@ -134,7 +137,11 @@ class SyntaxLearner:
     def _with_end_tokens(self, syntax: ToolSyntax) -> ToolSyntax:
         turn = self._turn(SAMPLE)
         reply, end_token = self._split_end(turn)
-        if reply.rstrip() == turn.rstrip():  # the model then stops with the marker that opens the result
+        ending = solid_pieces(turn.removeprefix(reply))
+        is_before_end_token = len(ending) == 2 and all(map(is_marker, ending))  # as in <|end|></s>
+        if not end_token and ending and (is_before_end_token or syntax.text_closings):
+            syntax = replace(syntax, optional_closing=f"\n{ending[0]}")
+        if not ending:  # the model then stops with the marker that opens the result
             end_token = "".join(filter(is_marker, solid_pieces(self._probe.after_tool_call(SAMPLE))[:1]))
         return replace(syntax, end_tokens=(end_token,)) if end_token else syntax
 

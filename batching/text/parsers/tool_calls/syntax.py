@@ -35,6 +35,7 @@ class ToolSyntax:
     tail: str
     separator: str | None  # None if a turn has only one tool call
     closing: str
+    optional_closing: str = ""  # what may follow that, before the turn ends
     other_openings: tuple[str, ...] = ()  # such as the one that follows text
     other_heads: tuple[str, ...] = ()
     has_short_ids: bool = False  # clients must get ids of nine letters or digits
