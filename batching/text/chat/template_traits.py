@@ -98,6 +98,7 @@ def detect_traits(template: ChatTemplate, tokenizer: Tokenizer) -> TemplateTrait
     if not reasoning_parser.after_closing:
         assistant_markers.update(reasoning_parser.special_tokens)
 
+    turn_markers = detect_turn_markers(probe.render, reasoning_parser, added_tokens)
     turn_end = find_turn_end(probe.render, template.source, tokenizer)
     end_tokens = (turn_end, *map(tokenizer.backend.token_to_id, tool_parser.end_tokens))
 
@@ -110,7 +111,7 @@ def detect_traits(template: ChatTemplate, tokenizer: Tokenizer) -> TemplateTrait
         reasoning_parser=reasoning_parser,
         supports_reasoning=supports_reasoning,
         efforts=tuple(filter(probe.takes_effort, EFFORTS)),
-        assistant_markers=frozenset(assistant_markers) - detect_turn_markers(probe.render, added_tokens),
+        assistant_markers=frozenset(assistant_markers) - turn_markers,
         end_tokens=frozenset(token for token in end_tokens if token is not None),
         rewriter_with_tools=find_rewriter(with_tools),
         rewriter_without_tools=find_rewriter(without_tools),

@@ -64,11 +64,14 @@ def detect_tool_parser(
     return parser
 
 
-def detect_turn_markers(render: Render, added_tokens: Collection[str]) -> frozenset[str]:
+def detect_turn_markers(
+    render: Render, reasoning_parser: ReasoningParser, added_tokens: Collection[str]
+) -> frozenset[str]:
     """The markers between one turn and the next. Some syntaxes use them within a reply too, but no client may."""
-    probe = Probe(render)
-    between_turns = probe.earlier_answer.partition(ANSWER)[2]
-    return frozenset(special_tokens_in([between_turns], added_tokens))
+    before_answer, _, after_answer = Probe(render).earlier_answer.partition(ANSWER)
+    for marker in (reasoning_parser.opening, reasoning_parser.closing):  # of the empty reasoning that some write
+        before_answer = before_answer.replace(marker, "")
+    return frozenset(special_tokens_in([before_answer, after_answer], added_tokens))
 
 
 def _is_harmony(probe: Probe) -> bool:

@@ -11,7 +11,7 @@ NAME = "‹name›"
 ID = "‹id›"  # or the tool call's index
 
 # Every repetition is bounded, since a pattern is tried anew whenever more text comes.
-GAP = r"\s{0,64}"
+GAP = r"\s{0,64}+"
 NAME_PATTERN = r"""[^\s<>\[\]{}()"']{1,256}?"""
 ID_PATTERN = r"[A-Za-z0-9_-]{1,64}"
 

@@ -113,6 +113,13 @@ class ParserState(Scanner):
             self._start_next_tool_call()
             self.emit_text("".join(self.consumed))
 
+    def distrust_rest(self) -> None:
+        """After arguments that broke midway, what looks like another tool call may be a part of their strings."""
+        pending = self._pending
+        has_begun = pending.id or len(pending.buffered_arguments) > len("{")
+        if has_begun and not self._is_rehearsing:
+            self.tools = {}
+
     def set_tool_name(self, name: str) -> None:
         """A tool call has one name, of one word."""
         if self._pending.name or len(name.split()) != 1:

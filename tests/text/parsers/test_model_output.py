@@ -176,6 +176,12 @@ def test_a_string_may_quote_tags(model):
 
 
 @tagged_syntaxes
+def test_a_broken_tool_calls_strings_are_not_searched_for_others(model):
+    example = model.write(*WRITE)
+    assert model.read(model.write("write_file", {"content": f"{example}\n{example}", "path": "doc"}))[2] == []
+
+
+@tagged_syntaxes
 @pytest.mark.parametrize(
     ("key", "text", "value"),
     [

@@ -1,92 +1,43 @@
 """The one parser, writer and grammar of every learned syntax."""
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-import regex
-
 from batching.text.grammars.builder import OPTIONAL_WHITESPACE, GrammarBuilder, one_of
-from batching.text.parsers.markers import GAP, ID, NAME, any_of, is_marker, pattern_of, solid_pieces, special_tokens_in
+from batching.text.parsers.markers import ID, NAME, is_marker, solid_pieces, special_tokens_in
 from batching.text.parsers.scanner import ParseError
 from batching.text.parsers.state import ParserState, ReplyStart
-from batching.text.parsers.tool_calls.arguments.json_object import JsonArguments
 from batching.text.parsers.tool_calls.base import ToolParser
 from batching.text.parsers.tool_calls.fixed_text import text_grammar
-from batching.text.parsers.tool_calls.json_call import json_head_pattern, parse_json_call
+from batching.text.parsers.tool_calls.json_call import parse_json_call
+from batching.text.parsers.tool_calls.patterns import CallPatterns
 from batching.text.parsers.tool_calls.syntax import JsonKeys, ToolSyntax
 from batching.types.conversation import JsonSchema
 
-_AFTER_NAME = r"(?=[\s<{(])"
-_LIST_OPENING = rf"(?:\[{GAP})?"
-
-
-def _compile(pattern: str) -> regex.Pattern[str]:
-    return regex.compile(rf"\s*{pattern}")
-
 
 class LearnedToolParser(ToolParser):
-    """A LearnedToolParser reads, writes and enforces the tool calls that a ToolSyntax describes.
-
-    Where arguments are JSON, it also reads tool calls as JSON objects and as lists of those, since models fall back on
-    these forms whatever their template writes.
-    """
+    """A LearnedToolParser reads, writes and enforces the tool calls that a ToolSyntax describes."""
 
     def __init__(self, syntax: ToolSyntax, added_tokens: Collection[str] = ()) -> None:
         self.syntax = syntax
-        openings = [text for text in (syntax.opening, *syntax.other_openings) if text.strip()]
-        around_text = [syntax.text_opening, *syntax.text_closings]
-        around_calls = [
-            *openings,
-            syntax.head,
-            *syntax.other_heads,
-            syntax.tail,
-            syntax.separator or "",
-            syntax.closing,
-        ]
-        self.opening_starts = tuple(dict.fromkeys(solid_pieces(text)[0] for text in openings))
-        other_uses = "".join([*around_text, syntax.turn_end])
-        self.openings = tuple(start for start in self.opening_starts if is_marker(start) and start not in other_uses)
-        self.special_tokens = special_tokens_in([*around_text, *around_calls, *syntax.arguments.texts], added_tokens)
-        self.text_markers = special_tokens_in(around_text, added_tokens)
+        self._patterns = CallPatterns(syntax)
+        self._text_ends = _first_pieces(syntax.text_closings)
+        self.tool_call_head = self._patterns.through_head
         self.has_parallel_tool_calls = syntax.separator is not None
         self.end_tokens = syntax.end_tokens
         self.text_opening = (syntax.text_opening,) if syntax.text_opening else ()
-        self._text_ends = tuple(dict.fromkeys(solid_pieces(text)[0] for text in syntax.text_closings))
-        self._json_keys = syntax.json_keys or JsonKeys()
 
-        opening = any_of(map(pattern_of, openings))
-        separator = any_of(self._separator_patterns())
-        head = self._head_pattern()
-        start = head
-        if isinstance(syntax.arguments, JsonArguments):
-            object_head = json_head_pattern(self._json_keys)
-            head = any_of([_LIST_OPENING + object_head] + ([] if syntax.json_keys else [head]))
-            start = any_of([_LIST_OPENING + r"\{"] + ([] if syntax.json_keys else [start]))
-        unmarked = [] if syntax.opening.strip() else [r"\A"]
-        self.tool_call_head = any_of([opening, rf"\A{GAP}{separator}", *unmarked]) + GAP + head
+        around_text = [syntax.text_opening, *syntax.text_closings]
+        around_arguments = [*syntax.openings, syntax.head, *syntax.other_heads, syntax.tail]
+        after_tool_call = [syntax.separator or "", syntax.closing]
+        texts = [*around_text, *around_arguments, *syntax.arguments.texts, *after_tool_call]
+        self.special_tokens = special_tokens_in(texts, added_tokens)
+        self.text_markers = special_tokens_in(around_text, added_tokens)
 
-        self._start = _compile(start)
-        self._head = _compile(self._head_pattern())
-        self._opening = _compile(f"(?P<opening>{opening}){GAP}{start}")
-        self._separator = _compile(f"(?P<separator>{separator}){GAP}{start}")
-        whole_closing = syntax.closing + syntax.optional_closing
-        self._closing = _compile(pattern_of(whole_closing)) if syntax.closing.strip() else None
-
-    def _separator_patterns(self) -> list[str]:
-        syntax = self.syntax
-        patterns = [] if syntax.separator is None else [pattern_of(syntax.separator)]
-        if syntax.json_keys:
-            return [*patterns, "[,;]?"]
-        # A tag such as <function=f> may follow another within one opening.
-        tags = [text for text in syntax.other_openings if text.startswith("<") and ">" not in text]
-        return [*patterns, *map(pattern_of, tags), r",(?=\s?\{)"]
-
-    def _head_pattern(self) -> str:
-        head = self.syntax.head.strip()
-        patterns = [pattern_of(head) + (_AFTER_NAME if head.endswith(NAME) else "")]
-        patterns += [pattern_of(head) + (r"(?=\{)" if head == NAME else "") for head in self.syntax.other_heads]
-        return any_of(patterns)
+        self.opening_starts = _first_pieces(syntax.openings)
+        other_uses = "".join([*around_text, syntax.turn_end])
+        self.openings = tuple(start for start in self.opening_starts if is_marker(start) and start not in other_uses)
 
     async def parse(self, state: ParserState) -> None:
         if state.start is not ReplyStart.IN_TEXT:
@@ -94,7 +45,7 @@ class LearnedToolParser(ToolParser):
         markers = self._text_ends + (self.opening_starts if state.tools else ())
         while await state.peek():
             await state.stream_until(state.emit_prose, *markers, leave_whitespace=bool(markers))
-            if state.tools and await state.peek_match(self._opening) and not await state.is_in_code():
+            if state.tools and await state.peek_match(self._patterns.opening) and not await state.is_in_code():
                 await state.parse_or_emit_as_text(self.parse_tool_calls)
             elif await state.is_next(*self._text_ends):
                 await state.accept_longest_start(self.syntax.text_closings)
@@ -113,7 +64,7 @@ class LearnedToolParser(ToolParser):
             return
         if not state.tools or syntax.opening.strip():
             return
-        start = await state.peek_match(self._start)
+        start = await state.peek_match(self._patterns.start)
         if start and start.groupdict().get("name") in (None, *state.tools):
             await state.parse_or_emit_as_text(self._parse_unmarked_tool_calls)
 
@@ -121,7 +72,7 @@ class LearnedToolParser(ToolParser):
         await self._parse_run(state, opening="")
 
     async def parse_tool_calls(self, state: ParserState) -> None:
-        match = await state.peek_match(self._opening)
+        match = await state.peek_match(self._patterns.opening)
         if not match:
             raise ParseError
         state.take_through(match, "opening")
@@ -129,17 +80,17 @@ class LearnedToolParser(ToolParser):
 
     async def _parse_run(self, state: ParserState, opening: str) -> None:
         """Consumes tool calls from the first one's head through the closing."""
-        is_list = isinstance(self.syntax.arguments, JsonArguments) and await state.accept("[")
+        is_list = self.syntax.has_json_arguments and await state.accept("[")
         closing = "]" * is_list + self.syntax.closing
-        needs_closing = not (opening.startswith("<") and ">" not in opening)  # as after a lone <function=f>
+        needs_closing = not opening or opening != self.syntax.name_tag
         end_token = "".join(self.end_tokens[:1])  # which is text if the vocabulary lacks it
         while True:
             await self._parse_tool_call(state, is_marked=bool(opening))
             if needs_closing:
                 await self._expect_boundary(state, closing)
             state.end_tool_call()
-            is_closed = self._closing is not None and await state.peek_match(self._closing)
-            separator = None if is_closed else await state.peek_match(self._separator)
+            is_closed = await state.peek_match(self._patterns.closing)
+            separator = None if is_closed else await state.peek_match(self._patterns.separator)
             if not separator:
                 await state.accept_longest_start([closing + self.syntax.optional_closing, closing + end_token])
                 return
@@ -148,7 +99,11 @@ class LearnedToolParser(ToolParser):
     async def _expect_boundary(self, state: ParserState, closing: str) -> None:
         """Checks that the closing or another tool call comes next. A model may end its reply in place of those."""
         closing_pieces = solid_pieces(closing)
-        if not closing_pieces or await state.is_next(closing_pieces[0]) or await state.peek_match(self._separator):
+        if (
+            not closing_pieces
+            or await state.is_next(closing_pieces[0])
+            or await state.peek_match(self._patterns.separator)
+        ):
             return
         await state.read_whitespace()
         if await state.peek() or state.is_cut_off:
@@ -156,15 +111,19 @@ class LearnedToolParser(ToolParser):
 
     async def _parse_tool_call(self, state: ParserState, is_marked: bool) -> None:
         syntax = self.syntax
-        if isinstance(syntax.arguments, JsonArguments) and await state.is_next("{"):
-            await parse_json_call(state, self._json_keys, is_marked=is_marked)
+        if syntax.has_json_arguments and await state.is_next("{"):
+            await parse_json_call(state, syntax.json_keys or JsonKeys(), is_marked=is_marked)
             return
-        head = await state.peek_match(self._head)
+        head = await state.peek_match(self._patterns.head)
         if not head or len(set(head.captures("name"))) != 1:
             raise ParseError
         state.take_through(head)
         state.set_tool_name(head["name"])
-        await syntax.arguments.parse(state, state.tools.get(head["name"], {}))
+        try:
+            await syntax.arguments.parse(state, state.tools.get(head["name"], {}))
+        except ParseError:
+            state.distrust_rest()
+            raise
 
     def new_tool_call_id(self) -> str:
         return secrets.token_hex(5)[:9] if self.syntax.has_short_ids else super().new_tool_call_id()
@@ -207,8 +166,11 @@ class LearnedToolParser(ToolParser):
         syntax = self.syntax
         if not syntax.text_opening:
             return ""
-        openings = [syntax.opening, *syntax.other_openings]
-        after_text = [text for text in openings if text.startswith(self._text_ends)]
+        after_text = [text for text in syntax.openings if text.startswith(self._text_ends)]
         if not after_text:
             return ""
         return text_grammar(builder, syntax.text_opening + after_text[0])
+
+
+def _first_pieces(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(solid_pieces(text)[0] for text in texts))

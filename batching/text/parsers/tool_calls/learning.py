@@ -157,9 +157,8 @@ def _cut_one_call(before: str, form: ArgumentForm, after: str) -> ToolSyntax:
 
     opening = _SLOT.split(before)[0]
     syntax = ToolSyntax(opening, before.removeprefix(opening), form, "", None, after)
-    # Models leave out the marker around a tag such as <function=f>.
-    name_tag = re.search(r"<[^<>]+$", opening)
-    return _with_opening(syntax, name_tag[0]) if name_tag else syntax
+    name_tag = re.search(r"<[^<>]+$", opening.lstrip()[1:])  # unless it is the whole opening
+    return replace(syntax, name_tag=name_tag[0]) if name_tag else syntax
 
 
 def _json_keys(text: str) -> JsonKeys | None:
@@ -175,7 +174,7 @@ def _json_keys(text: str) -> JsonKeys | None:
 
 
 def _with_opening(syntax: ToolSyntax, opening: str) -> ToolSyntax:
-    known = [each.strip() for each in ("", syntax.opening, *syntax.other_openings)]
+    known = [each.strip() for each in ("", *syntax.openings)]
     if opening.strip() in known:
         return syntax
     return replace(syntax, other_openings=(*syntax.other_openings, opening.lstrip()))

@@ -37,6 +37,7 @@ class ToolSyntax:
     closing: str
     optional_closing: str = ""  # what may follow that, before the turn ends
     other_openings: tuple[str, ...] = ()  # such as the one that follows text
+    name_tag: str = ""  # such as <function=, which models also write without the rest of the opening
     other_heads: tuple[str, ...] = ()
     has_short_ids: bool = False  # clients must get ids of nine letters or digits
     json_keys: JsonKeys | None = None  # if the head, the arguments and the tail are one JSON object
@@ -44,6 +45,15 @@ class ToolSyntax:
     text_closings: tuple[str, ...] = ()  # each ends that text, and may open another message
     turn_end: str = ""  # what follows the last text
     end_tokens: tuple[str, ...] = ()  # after which the model waits for the tools' results
+
+    @property
+    def openings(self) -> list[str]:
+        """All texts that open tool calls."""
+        return [text for text in (self.opening, *self.other_openings, self.name_tag) if text.strip()]
+
+    @property
+    def has_json_arguments(self) -> bool:
+        return isinstance(self.arguments, JsonArguments)
 
 
 HERMES = ToolSyntax(

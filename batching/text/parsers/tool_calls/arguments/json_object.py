@@ -1,10 +1,11 @@
 """Arguments as a JSON object."""
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import regex
 
 from batching.text.grammars.builder import GrammarBuilder
 from batching.text.parsers.markers import pattern_of
@@ -19,7 +20,7 @@ class JsonArguments(ArgumentForm):
 
     @classmethod
     def learn(cls, write_reply: WriteReply) -> LearnedArguments | None:
-        match = re.search(pattern_of(json.dumps(SAMPLE)), write_reply(SAMPLE))
+        match = regex.search(pattern_of(json.dumps(SAMPLE)), write_reply(SAMPLE))
         return LearnedArguments(cls(), match[0]) if match else None
 
     async def parse(self, state: ParserState, schema: JsonSchema) -> None:

@@ -49,14 +49,14 @@ class TaggedArguments(ArgumentForm):
         string_opening = f"(?P<string>{pattern_of(tags.value_opening('string'))})"
         value_opening = any_of([string_opening, *(pattern_of(text) for _, text in tags.value_openings)])
         key = rf"(?P<key>[^<>\n]{{1,256}}?){GAP}"
-        return regex.compile(rf"\s*{pattern_of(tags.key_opening)}{key}{value_opening}")
+        return regex.compile(rf"\s*+{pattern_of(tags.key_opening)}{key}{value_opening}")
 
     @cached_property
     def _value_end(self) -> regex.Pattern[str]:
         """Matches a closing tag that the next argument or the end of the arguments follows."""
         tags = self.tags
         follower = any_of([pattern_of(tags.key_opening), pattern_of(tags.end)])
-        return regex.compile(rf"\s*{regex.escape(tags.value_closing.strip())}(?=\s*{follower})")
+        return regex.compile(rf"\s*+{regex.escape(tags.value_closing.strip())}(?=\s*+{follower})")
 
     async def parse(self, state: ParserState, schema: JsonSchema) -> None:
         parameters = Parameters(schema)
