@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Container, Sequence
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from batching.types.conversation import Message
@@ -17,6 +17,7 @@ Rewrite = Callable[[Sequence[Message]], list[Message]]
 _ToolCall = dict[str, Any]  # an item of a message's `tool_calls`
 
 _SHORT_ID_LENGTH = 9
+_MAX_SEARCHED_TOOL_CALLS = 128  # for each result, or a huge turn would take quadratic time
 _NO_RESULT = "(no result)"
 
 
@@ -84,9 +85,13 @@ def link_tool_results(messages: Sequence[Message]) -> list[Message]:
 
 def _answered_id(result: Message, unanswered: dict[str, _ToolCall]) -> str:
     """That of the oldest tool call with the result's id, or else with its name, or else of the oldest."""
-    sent_id, name = result.get("tool_call_id"), result.get("name")
-    by_id = (call_id for call_id, each in unanswered.items() if sent_id and each.get("id") == sent_id)
-    by_name = (call_id for call_id, each in unanswered.items() if name and each["function"]["name"] == name)
+    sent_id: str = result.get("tool_call_id", "")
+    if sent_id in unanswered:
+        return sent_id
+    name = result.get("name")
+    oldest = list(islice(unanswered.items(), _MAX_SEARCHED_TOOL_CALLS))
+    by_id = (call_id for call_id, each in oldest if sent_id and each.get("id") == sent_id)
+    by_name = (call_id for call_id, each in oldest if name and each["function"]["name"] == name)
     return next(chain(by_id, by_name, unanswered))
 
 
