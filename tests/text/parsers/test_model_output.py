@@ -4,7 +4,6 @@ import json
 from functools import cache
 
 import pytest
-import regex
 
 from batching.registry.paths import TEMPLATES
 from batching.text.parsers.markdown import CodeTracker
@@ -63,7 +62,20 @@ class Model:
         return results[0]
 
     def allows(self, reply, schema=SCHEMA):
-        return self.trial.fits_grammar(self.trial.prompt(tools=tools(schema), tool_choice="required"), reply)
+        required = self.trial.prompt(tools=tools(schema), tool_choice="required")
+        return self.trial.fits_grammar(required, reply) and self.lazily_allows(reply, schema)
+
+    def lazily_allows(self, answer, schema=SCHEMA):
+        """Whether the grammar of `auto` takes over, and leaves the model every token of this answer."""
+        matcher = self.trial.prompt(tools=tools(schema)).lazy_grammar.new_matcher()
+        took_over = False
+        for token in self.trial.tokenizer.encode(self.reasoning.opening + self.reasoning.forced_closing + answer):
+            allowed = matcher.allowed_tokens()
+            if allowed is not None and not allowed >> token & 1:
+                return False
+            took_over |= allowed is not None
+            matcher.advance(token)
+        return took_over
 
     def with_raw_value(self, key, text):
         """A tool call in which the model wrote this text for an array or an object."""
@@ -86,7 +98,6 @@ def test_a_written_tool_call_parses_back_and_opens_the_grammar(model):
     reply = model.write(*call)
     assert model.read(reply) == ("", "", [call])
     assert model.allows(reply)
-    assert regex.search(model.parser.tool_call_head.encode(), reply.encode())["name"] == b"write_file"
 
 
 @templates(["chatml", "qwen3.5", "gemma4", "mistral"], PUBLISHED)
@@ -207,6 +218,7 @@ def test_python_is_never_evaluated(model):
 def test_quotes_around_a_name_and_a_key_are_dropped(model, quote):
     reply = model.write(f"{quote}write_file{quote}", {f"{quote}path{quote}": "12"})
     assert model.read(reply) == ("", "", [("write_file", {"path": "12"})])
+    assert model.lazily_allows(reply)
 
 
 ADDRESS = {"type": "object", "properties": {"zip": {"type": "string"}, "floor": {"type": "integer"}}}

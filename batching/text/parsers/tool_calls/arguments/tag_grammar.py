@@ -38,8 +38,8 @@ class TagGrammar:
         return self._argument(self._builder.any_but(_ANY_KEY, listed_keys), schema)
 
     def _argument(self, key: str, schema: Any) -> str:
-        if self._tags.key_opening.endswith("="):
-            key = one_of([key, f'"\\"" {key} "\\""'])
+        if not self._tags.key_opening.endswith('"'):  # models add quotes, which the parser drops
+            key = one_of([key, *(f"{quoted(quote)} {key} {quoted(quote)}" for quote in "\"'")])
         opening = text_grammar(self._builder, self._tags.key_opening.lstrip())
         return f"{opening} {key} {self._value(schema)} {OPTIONAL_WHITESPACE}"
 
