@@ -307,6 +307,12 @@ def close_unanswered_tool_calls(messages: Sequence[Message]) -> list[Message]:
     return closed
 
 
+def close_final_tool_calls(messages: Sequence[Message]) -> list[Message]:
+    """The same for a last message, which some templates would take for the start of the reply, without its calls."""
+    final_tool_calls = messages[-1].get("tool_calls", ()) if messages else ()
+    return [*messages, *map(_missing_result, final_tool_calls)]
+
+
 def _missing_result(tool_call: _ToolCall) -> Message:
     name = tool_call["function"]["name"]
     return {"role": "tool", "content": _NO_RESULT, "tool_call_id": tool_call["id"], "name": name}

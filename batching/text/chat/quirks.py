@@ -89,6 +89,7 @@ def _tool_quirks(tool_parser: ToolParser) -> list[_Quirk]:
             ["user call user", "user call assistant user", "user call call tool", "user call+call tool user"],
             [[history.close_unanswered_tool_calls]],
         ),
+        _Quirk(["user call"], [[history.close_final_tool_calls]]),
         _Quirk(
             ["user tool", "user assistant tool assistant", "user call user tool", "user call tool tool"],
             [[generic_tools.write_stray_results]],

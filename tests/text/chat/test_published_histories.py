@@ -185,6 +185,7 @@ SPOKEN_CALL = [*user("Hi"), *calling(("get_weather", {"city": "Oslo"}), content=
         ("Kimi-K2-Instruct", [*user("Hi"), *CALL], ["functions.get_weather:0", "Oslo", "result 0"]),
         ("Kimi-K2-Thinking", [*user("Hi"), *CALL], ["functions.get_weather:0", "Oslo", "result 0"]),
         ("meetkai-functionary-medium-v3.2", [*user("Hi"), *CALL], ['>>>get_weather\n{"city": "Oslo"}<|eot_id|>']),
+        ("NVIDIA-Nemotron-Nano-v2", [*user("Hi"), CALL[0]], ["Oslo", "(no result)"]),
         ("IFM-K2-Horizon", said("UAU"), ["said0x", "said1x", "said2x"]),
         ("microsoft-Phi-3.5-mini-instruct", [*user("Hi"), *CALL], ["Oslo", "<|user|>\n<tool_response>\nresult 0"]),
         (
