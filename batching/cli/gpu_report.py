@@ -43,7 +43,7 @@ def run(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, settings: ServerSettings, flags: ModelSettings
 ) -> int:
     """Returns the exit status."""
-    from batching.report.supervisor import Options, write_report
+    from batching.report.supervisor import ReportOptions, write_report
 
     other_flags = (settings.model_fields_set | flags.model_fields_set) - {"device"}
     if arguments.check:
@@ -55,7 +55,7 @@ def run(
     if arguments.report_peer and "gptq-speed" not in (arguments.report_parts or PART_NAMES):
         parser.error("--report-peer needs the part gptq-speed")
     minutes = arguments.report_minutes or DEFAULT_MINUTES
-    options = Options(
+    options = ReportOptions(
         arguments.gpu_report, settings.device, arguments.report_peer, minutes, arguments.report_parts or ()
     )
     status = write_report(options)

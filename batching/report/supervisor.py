@@ -26,7 +26,7 @@ _NO_TIME = "Compiled kernels are kept, so a second report gets further. See also
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class ReportOptions:
     """These are the user's choices for one report."""
 
     file: Path
@@ -36,7 +36,7 @@ class Options:
     parts: Sequence[str] = ()  # none means all
 
 
-def write_report(options: Options, stages: Sequence[Stage] = STAGES, machine: Stage = MACHINE) -> int:
+def write_report(options: ReportOptions, stages: Sequence[Stage] = STAGES, machine: Stage = MACHINE) -> int:
     """Returns the exit status."""
     try:
         file = options.file.open("w", encoding="utf-8")
@@ -69,7 +69,7 @@ def most_concurrent_workers(facts: Facts) -> int:
 class Supervisor:
     """A Supervisor holds one report's clock, and starts the worker processes of each part."""
 
-    def __init__(self, options: Options, document: Document, scratch: Path) -> None:
+    def __init__(self, options: ReportOptions, document: Document, scratch: Path) -> None:
         self._options = options
         self._document = document
         self._scratch = scratch

@@ -20,7 +20,7 @@ from batching.layers.projections import projections
 from batching.layers.specs import Heads
 from batching.ops.kernel_verifier import KernelVerifier, require_agreement
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
-from batching.ops.matmul.choice import MatmulChooser, Probe
+from batching.ops.matmul.choice import MatmulChooser, MatmulProbe
 from batching.ops.reference.lora import example_arguments, size_unit
 from batching.ops.triton.launch import Launch, intercept_launches
 from batching.ops.triton.tuning import Tuner
@@ -117,7 +117,7 @@ class Warmup:
             log.warning("SLOW PATH: the %s kernel is replaced by plain torch. %s (see --check)", name, reason)
         return verifier.verified_kernels()
 
-    def _probe(self, probe: Probe, compare: bool) -> None:
+    def _probe(self, probe: MatmulProbe, compare: bool) -> None:
         with self._faults.guard(matmul_name(probe.backend_name)):
             probe.run(compare)
 

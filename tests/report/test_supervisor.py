@@ -10,7 +10,7 @@ import pytest
 
 from batching.report import supervisor
 from batching.report.parts import DEFAULT_MINUTES, MACHINE, STAGES, Part, Stage
-from batching.report.supervisor import Options, write_report
+from batching.report.supervisor import ReportOptions, write_report
 from tests.support.files import ROOT
 from tests.support.server import PATIENCE_S, wait_until
 
@@ -23,7 +23,7 @@ def part(name, budget_s=PATIENCE_S, check_s=PATIENCE_S, **more):
 def report(tmp_path):
     def run(*parts, ends_s=PATIENCE_S, concurrent=False, **options):
         file, machine = tmp_path / "report.txt", Stage(PATIENCE_S, (part("machine"),))
-        status = write_report(Options(file, **options), [Stage(ends_s, parts, concurrent)], machine)
+        status = write_report(ReportOptions(file, **options), [Stage(ends_s, parts, concurrent)], machine)
         text = file.read_text()
         lines = re.findall(r"^ *\d+ s  (ok|FAILED|not run) +(.+?: .+?): (.*)", text, re.MULTILINE)
         assert len({name for _, name, _ in lines}) == len(lines), "a check ran twice"

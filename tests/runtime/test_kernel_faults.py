@@ -12,7 +12,7 @@ import torch
 from batching.engine.device_thread import DeviceThread
 from batching.errors import DeviceLost
 from batching.ops.kernels import REFERENCE_KERNELS
-from batching.ops.matmul.choice import Probe
+from batching.ops.matmul.choice import MatmulProbe
 from batching.ops.triton.launch import launch
 from batching.runtime import install_check, kernel_warmup
 from batching.runtime.kernel_faults import KernelFault, KernelFaults
@@ -72,7 +72,7 @@ def test_the_error_names_the_kernel_and_the_next_start_replaces_it_until_the_dri
 
 def test_a_family_of_matmuls_that_faults_is_left_out(triton, tmp_path, monkeypatch, caplog):
     gpu = FragileGPU(tmp_path)
-    monkeypatch.setattr(Probe, "run", lambda probe, compare=True: setattr(gpu, "has_faulted", True))
+    monkeypatch.setattr(MatmulProbe, "run", lambda probe, compare=True: setattr(gpu, "has_faulted", True))
     with pytest.raises(KernelFault, match="triton_matmul"):
         load(MODELS / "tiny-gptq", HarshBackend(gpu), kernels="triton")
     gpu = FragileGPU(tmp_path)

@@ -75,8 +75,8 @@ def _as_matmul_failure(backend_name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True, slots=True)
-class Probe:
-    """A Probe lets the warm-up compare one matmul with its reference, for all matrices of that shape and layout."""
+class MatmulProbe:
+    """A MatmulProbe lets the warm-up compare one matmul with its reference, for all matrices of that shape and layout."""
 
     backend_name: str  # the backend's name
     multiply: Callable[[Tensor], Tensor]  # takes indices of a few sample tokens, repeated to fill a batch
@@ -100,7 +100,7 @@ class MatmulChooser:
 
     def __init__(self, backend_names: Sequence[str], required: str, target: MatmulTarget) -> None:
         self.used: Counter[str] = Counter()  # quantized matrices, by backend
-        self.probes: dict[Hashable, Probe] = {}
+        self.probes: dict[Hashable, MatmulProbe] = {}
         self.capturable = True  # whether a graph can hold every matmul built so far: none reads a tensor on the host
         self._backend_names = backend_names
         self._required = required
@@ -196,7 +196,7 @@ class MatmulChooser:
             return
         x = self._sample_tokens(parts[0].inputs)
         expected = reference.multiply(x.float(), parts)
-        self.probes[key] = Probe(name, lambda rows: matmul(x[rows]), expected, PROBED_TOKENS)
+        self.probes[key] = MatmulProbe(name, lambda rows: matmul(x[rows]), expected, PROBED_TOKENS)
 
     def _add_experts_probe(self, name: str, matmul: ExpertMatmul, experts: ExpertWeights) -> None:
         key = name, experts.layout
@@ -213,7 +213,7 @@ class MatmulChooser:
             return matmul(x[rows], Routes(chosen[rows], weights[rows]))
 
         batch_sizes = [per_expert * experts.count // _PROBED_TOP_K for per_expert in PROBED_SLOTS]
-        self.probes[key] = Probe(name, multiply, expected.view(_SAMPLE_TOKENS, -1), (1, *batch_sizes))
+        self.probes[key] = MatmulProbe(name, multiply, expected.view(_SAMPLE_TOKENS, -1), (1, *batch_sizes))
 
     def _sample_tokens(self, inputs: int) -> Tensor:
         x = torch.randn(_SAMPLE_TOKENS, inputs, generator=torch.Generator().manual_seed(0), device="cpu")
