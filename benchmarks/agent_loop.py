@@ -66,7 +66,9 @@ def run_agent(name: str, client: AgentClient, task: Task) -> list[Turn]:
 
 def find_faults(turns: list[Turn], answer: str) -> list[str]:
     faults = []
-    if turns[-1].tool_calls or answer not in turns[-1].text:
+    last = turns[-1]
+    is_call = last.tool_calls or "<tool_call>" in last.text  # a call to a made-up tool comes back as text
+    if is_call or answer not in last.text:
         faults.append(f"the last turn does not answer {answer}")
     for number, (earlier, turn) in enumerate(pairwise(turns), 2):
         expected = earlier.prompt_tokens // PAGE_TOKENS * PAGE_TOKENS  # only full pages are cached
