@@ -67,7 +67,7 @@ def run_agent(name: str, client: AgentClient, task: Task) -> list[Turn]:
 def find_faults(turns: list[Turn], answer: str) -> list[str]:
     faults = []
     last = turns[-1]
-    is_call = last.tool_calls or "<tool_call>" in last.text  # a call to a made-up tool comes back as text
+    is_call = last.tool_calls or "<tool_call>" in last.text  # after text, a call to a made-up tool stays text
     if is_call or answer not in last.text:
         faults.append(f"the last turn does not answer {answer}")
     for number, (earlier, turn) in enumerate(pairwise(turns), 2):

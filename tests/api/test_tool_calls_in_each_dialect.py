@@ -79,6 +79,10 @@ def server():
         pytest.param(ANSWER + xml(content=INNER_TAG), [[{"content": INNER_TAG}]], id="an inner closing tag"),
         pytest.param(f"{ANSWER}Like so:\n```\n{xml('example_function', a=1)}\n```", [[]], id="an example"),
         pytest.param(f"{ANSWER}Like so:\n```\n{xml(path='a')}\n```", [[]], id="a quoted call"),
+        pytest.param(f"{ANSWER}Like so:\n{xml('example_function', path='a')}", [[]], id="an unquoted example"),
+        pytest.param(
+            ANSWER + xml("made_up", path="a"), [[{"path": "a"}]], id="a made-up tool, for the client to refuse"
+        ),
         pytest.param(ANSWER + xml(folders=["src", "docs"]), [[{"folders": ["src", "docs"]}]], id="Python literals"),
         pytest.param(ANSWER + xml('"write_file"', **{'"path"': "a"}), [[{"path": "a"}]], id="quoted names"),
         pytest.param(ANSWER + xml(path=10115), [[{"path": "10115"}]], id="a string of digits"),

@@ -76,7 +76,7 @@ def _as_matmul_failure(backend_name: str) -> Iterator[None]:
 
 @dataclass(frozen=True, slots=True)
 class MatmulProbe:
-    """A MatmulProbe lets the warm-up compare one matmul with its reference, for all matrices of that shape and layout."""
+    """A MatmulProbe lets the warm-up compare one matmul with its reference, for all matrices of its kind."""
 
     backend_name: str  # the backend's name
     multiply: Callable[[Tensor], Tensor]  # takes indices of a few sample tokens, repeated to fill a batch

@@ -149,6 +149,7 @@ class _Chat:
             tool_parser.new_tool_call_id,
             streams_tool_calls=self._conversation.streams_tool_calls,
             parallel_tool_calls=self._conversation.parallel_tool_calls,
+            passes_unknown_tools=self._conversation.allowed_tools is None,
         )
         return ChatOutputParser(self._traits.reasoning_parser, tool_parser, state)
 

@@ -46,12 +46,16 @@ class ParserState(Scanner):
         *,
         streams_tool_calls: bool,
         parallel_tool_calls: bool,
+        passes_unknown_tools: bool = False,
     ) -> None:
         super().__init__()
         self.start = start
         self.tools = tools  # those that may be called: the schema of each one's arguments, by its name
         self.tool_call_count = 0  # of those that have been emitted, even in part
         self.has_broken_tool_call = False  # one of those was never completed
+        # A model that makes up a tool can recover only if the client gets the call, and says that there is none such.
+        # After any text, such a call is more likely an example.
+        self.passes_unknown_tools = passes_unknown_tools
         self.text_spans: list[range] = []  # where in the reply the latest Text parts stand
         self._new_tool_call_id = new_tool_call_id
         self._code = CodeTracker()
@@ -66,6 +70,8 @@ class ParserState(Scanner):
         if text:
             self.text_spans.append(range(self.offset - len(text), self.offset))
             self._parts.append(Text(text))
+            if self.passes_unknown_tools and not text.isspace():
+                self.passes_unknown_tools = False
 
     def emit_prose(self, text: str) -> None:
         """Emits text that is no broken tool call, so that its Markdown counts."""
@@ -141,7 +147,7 @@ class ParserState(Scanner):
         pending = self._pending
         pending.buffered_arguments = pending.buffered_arguments or "{}"
         arguments = "".join(pending.emitted_arguments) + pending.buffered_arguments
-        if pending.name not in self.tools or not isinstance(parse_json(arguments), dict):
+        if not self._may_be_called(pending.name) or not isinstance(parse_json(arguments), dict):
             raise ParseError
         self._emit_arguments(len(pending.buffered_arguments))
         self._start_next_tool_call()
@@ -161,6 +167,11 @@ class ParserState(Scanner):
                 parts.append(part)
         self._parts.clear()
         return parts
+
+    def _may_be_called(self, name: str) -> bool:
+        if name in self.tools:
+            return True
+        return self.passes_unknown_tools and bool(name and self.tools) and not self._is_rehearsing
 
     def _emit_arguments(self, count: int) -> None:
         """Emits that many of the buffered characters. Without parallel tool calls, all but the first are dropped."""

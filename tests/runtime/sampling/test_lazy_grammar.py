@@ -81,16 +81,21 @@ def test_a_call_cannot_end_without_a_required_argument(server, prefer):
     assert calls_of(ask(server)) == [("weather", CELSIUS)]
 
 
+@pytest.mark.parametrize("name", ["weather_2", "weathe"])
+def test_an_undeclared_name_is_not_steered(server, prefer, name):
+    prefer(call(KELVIN, name), call(CELSIUS, name), call(CELSIUS))
+    assert calls_of(ask(server)) == [(name, KELVIN)]
+
+
 @pytest.mark.parametrize(
     "quote",
     [
-        call(KELVIN, "weather_2"),
-        call(KELVIN, "weathe"),
+        "Such as " + call(KELVIN, "weather_2"),
         f"So:\n```xml\n{call(KELVIN)}\n```\nSee?",
         "Write `" + call(KELVIN).replace("\n", "") + "` for it.",
     ],
 )
-def test_an_undeclared_name_and_quoted_syntax_are_not_steered(server, prefer, quote):
+def test_quoted_syntax_is_not_steered(server, prefer, quote):
     prefer(quote, quote.replace("kelvin", "celsius"), call(CELSIUS))
     choice = ask(server)
     assert (choice.message.content, calls_of(choice)) == (quote, [])

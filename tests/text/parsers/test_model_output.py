@@ -134,10 +134,21 @@ def test_a_tool_call_after_code_counts(model):
 @every_syntax
 def test_a_tool_that_may_not_be_called_is_never_called(model):
     long = {"path": "word" * 40}
-    _, text, calls = model.read(model.write("example_function", long))
+    _, text, calls = model.read(model.write("example_function", long), allowed_tools=frozenset({"write_file"}))
     assert not calls and long["path"] in text
     _, text, calls = model.read(model.write("write_file", long), tool_choice="none")
     assert not calls and long["path"] in text
+
+
+@templates(["chatml", "qwen3.5", "gemma4", "mistral", "harmony"], [])
+def test_a_call_to_a_made_up_tool_reaches_the_client(model):
+    assert model.read(model.write("made_up", {"path": "a"})) == ("", "", [("made_up", {"path": "a"})])
+
+
+@templates(["llama3"], [])
+def test_unmarked_json_is_a_call_only_to_a_declared_tool(model):
+    answer = model.write("Alice", {"path": "a"})
+    assert model.read(answer) == ("", answer, [])
 
 
 @every_syntax

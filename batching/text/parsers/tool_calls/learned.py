@@ -69,6 +69,7 @@ class LearnedToolParser(ToolParser):
             await state.parse_or_emit_as_text(self._parse_unmarked_tool_calls)
 
     async def _parse_unmarked_tool_calls(self, state: ParserState) -> None:
+        state.passes_unknown_tools = False  # with no marker, only a tool's name tells a call from an answer in JSON
         await self._parse_run(state, opening="")
 
     async def parse_tool_calls(self, state: ParserState) -> None:
