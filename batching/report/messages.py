@@ -5,6 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+# A worker writes this into its own output before each check. The supervisor may be behind, and cannot tell the place.
+CHECK_BEGINS = "--- a check begins ---\n"
+
 
 class Verdict(StrEnum):
     """A verdict says how one check ended."""

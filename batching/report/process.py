@@ -13,7 +13,7 @@ from typing import IO
 
 import psutil
 
-from batching.report.messages import WorkerTask
+from batching.report.messages import CHECK_BEGINS, WorkerTask
 from batching.report.parts import ROOT
 
 _SECRET_NAMES = re.compile(r"KEY|TOKEN(?!IZER)|SECRET|PASSWORD|CREDENTIAL|_PROXY", re.IGNORECASE)
@@ -32,7 +32,6 @@ class WorkerProcess:
     def __init__(self, process: asyncio.subprocess.Process, output: IO[bytes]) -> None:
         self._process = process
         self._output = output
-        self._output_offset = 0  # where its output stood at its last message
 
     async def receive(self, deadline: float) -> bytes:
         """The next message. Raises TimeoutError at the deadline."""
@@ -43,19 +42,19 @@ class WorkerProcess:
                 status = await self._process.wait()
                 how = f"was ended by {signal.strsignal(-status)!r}" if status < 0 else f"exited with status {status}"
                 raise WorkerExited(f"its process {how}\n{self._recent_output()}")
-        self._output_offset = os.fstat(self._output.fileno()).st_size
         return line
 
     async def interrupt(self) -> str:
-        """Returns its output since the last message, which ends with its threads' stack traces."""
+        """Returns the output of its last check, which ends with its threads' stack traces."""
         with suppress(ProcessLookupError, TimeoutError):
             self._process.terminate()
             await asyncio.wait_for(self._process.wait(), EXIT_GRACE_S)
         return self._recent_output()
 
     def _recent_output(self) -> str:
-        self._output.seek(self._output_offset)
-        lines = self._output.read().decode(errors="replace").splitlines()
+        self._output.seek(0)
+        output = self._output.read().decode(errors="replace")
+        lines = output.rpartition(CHECK_BEGINS)[2].splitlines()
         # Python's dump of a crash lists the innermost call first, and a traceback lists it last.
         lines = [line for line in lines if line and not line.startswith("Extension modules:")]
         if len(lines) > _SHOWN_LINES:

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 
 from batching.report.checks import CheckFailed, Checks, CheckSkipped, Setup
-from batching.report.messages import Outcome, Plan, Verdict, WorkerTask
+from batching.report.messages import CHECK_BEGINS, Outcome, Plan, Verdict, WorkerTask
 
 _TRACEBACK_FRAMES = 8
 
@@ -70,6 +70,7 @@ def main() -> None:
     names = list(checks)[task.first :: task.step]
     print(Plan(checks=names).model_dump_json(), file=messages)
     for name in names:
+        print(CHECK_BEGINS, end="", file=sys.stderr, flush=True)
         verdict, detail = _run_check(checks[name])
         fault = _cuda_fault()
         if fault:
