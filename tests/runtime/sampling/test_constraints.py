@@ -167,9 +167,9 @@ def test_a_constraint_can_be_pickled():
 
 
 def digits_after_a_head():
-    """The model may write only x, z and 7. Each "xzz" opens a call, whose arguments are 7777."""
+    """The model may write only x, z and 7. Each "xzxz" opens a call, whose arguments are 7777."""
     source = arguments_source(GrammarBuilder(TOKENIZER), '"7777"')
-    landmarks = landmark_pattern("(?P<name>x)zz", "<think>", "</think>")
+    landmarks = landmark_pattern("(?P<name>x)zxz", "<think>", "</think>")
     lazy = ToolCallGrammars(landmarks, {b"x": source}, grammar_tokenizer(TOKENIZER), 0, starts_in_reasoning=False)
     return Constraint(allowed=frozenset(ids("x", "z", "7")), lazy_grammar=lazy)
 
@@ -182,7 +182,7 @@ async def test_a_lazy_grammar_gives_the_same_reply_with_drafts_on_every_runner(r
     asked = [(prompt, Sampling(), digits_after_a_head()) for prompt in mixed_prompts(4, 384, 30)]
     expected, _ = await run(folder, TorchBackend(Device()), asked, "off", cache_tokens=400, max_batch_size=1)
     texts = " ".join(text_of(reply) + "7777" for reply in expected)
-    assert "xzz7777" in texts and not re.search("xzz(?!7777)", texts)
+    assert "xzxz7777" in texts and not re.search("xzxz(?!7777)", texts)
 
     backend, settings = {
         "overlapping": (OverlappingBackend(), {}),
