@@ -72,6 +72,8 @@ def link_tool_results(messages: Sequence[Message]) -> list[Message]:
                 call_id = tool_call.get("id")
                 if not call_id or call_id in used_ids:
                     call_id = f"call_{message_index}_{index}"
+                while call_id in used_ids:  # the client's own ids may look like these
+                    call_id += "_"
                 used_ids.add(call_id)
                 unanswered[call_id] = tool_call
             message = message | {"tool_calls": [each | {"id": call_id} for call_id, each in unanswered.items()]}

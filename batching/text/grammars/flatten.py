@@ -15,6 +15,7 @@ _COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
 _MAX_STEPS = 2000  # combinations multiply
+_ITEMS_PER_STEP = 64  # a large schema that is referred to many times is copied as often
 _MAX_DEPTH = 32
 
 
@@ -64,7 +65,10 @@ class _Flattener:
 
         alternatives = _split_by_type({key: value for key, value in schema.items() if key not in _COMBINING_KEYWORDS})
         for group in groups:
-            self._spend(len(alternatives) * len(group))
+            items = len(group) * sum(map(_count_items, alternatives)) + len(alternatives) * sum(
+                map(_count_items, group)
+            )
+            self._spend(len(alternatives) * len(group) + items // _ITEMS_PER_STEP)
             pairs = (_intersect(first, second) for first in alternatives for second in group)
             alternatives = [pair for pair in pairs if pair is not None]
         if schema.get("nullable") is True:  # OpenAPI's way to say so
@@ -86,6 +90,10 @@ class _Flattener:
         self._steps += steps
         if self._steps > _MAX_STEPS:
             raise _TooComplex
+
+
+def _count_items(schema: JsonSchema) -> int:
+    return len(schema) + sum(len(value) for value in schema.values() if isinstance(value, list | dict))
 
 
 def _split_by_type(schema: JsonSchema) -> list[JsonSchema]:
@@ -126,7 +134,7 @@ def _intersect(first: JsonSchema, second: JsonSchema) -> JsonSchema | None:
         elif keyword in _UPPER_BOUNDS and are_numbers:
             both[keyword] = min(values)
         elif keyword == "required":
-            both[keyword] = required_of(first) + required_of(second)
+            both[keyword] = list(dict.fromkeys(required_of(first) + required_of(second)))
         elif keyword == "properties":
             both[keyword] = _intersect_properties(properties_of(first), properties_of(second))
     return both

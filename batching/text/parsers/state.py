@@ -119,11 +119,13 @@ class ParserState(Scanner):
             self._start_next_tool_call()
             self.emit_text("".join(self.consumed))
 
+    @property
+    def has_begun_arguments(self) -> bool:
+        return bool(self._pending.id) or len(self._pending.buffered_arguments) > len("{")
+
     def distrust_rest(self) -> None:
-        """After arguments that broke midway, what looks like another tool call may be a part of their strings."""
-        pending = self._pending
-        has_begun = pending.id or len(pending.buffered_arguments) > len("{")
-        if has_begun and not self._is_rehearsing:
+        """After a tool call that broke midway, what looks like another may be a part of its strings."""
+        if not self._is_rehearsing:
             self.tools = {}
 
     def set_tool_name(self, name: str) -> None:

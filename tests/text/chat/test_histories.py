@@ -5,6 +5,7 @@ import json
 import pytest
 
 from batching.errors import InvalidRequest
+from batching.text.chat.history import link_tool_results
 from tests.support.chat import Script, calling, model_with_markers
 from tests.support.dialects import FUNCTION
 from tests.support.files import ANSWERS, COUNT, TINY, variant
@@ -198,3 +199,9 @@ def test_a_marker_within_the_turn_does_not_end_it(tmp_path):
         (path := tmp_path / f"{index}.jinja").write_text(turns + opening)
         script = Script(folder, path)
         assert script.prompt().end_tokens == set(script.tokenizer.encode("<|turn_end|>"))
+
+
+def test_a_new_id_never_takes_the_place_of_a_clients():
+    calls = [{"id": call_id, "function": {"name": name}} for call_id, name in [("call_0_1", "a"), ("", "b")]]
+    [message] = link_tool_results([{"role": "assistant", "tool_calls": calls}])
+    assert [call["function"]["name"] for call in message["tool_calls"]] == ["a", "b"]

@@ -220,7 +220,7 @@ def test_pythons_literals_are_values(model, key, text, value):
 
 @tagged_syntaxes
 def test_python_is_never_evaluated(model):
-    for text in ("[open('a')]", "['a'] + ['b']", "['\\0']", "['a'"):
+    for text in ("[open('a')]", "['a'] + ['b']", "['\\0']", "['a'", "[1 2 3]"):
         assert model.read(model.with_raw_value("folders", text))[2] == []
 
 
@@ -268,6 +268,26 @@ def test_a_list_of_tool_calls_in_one_tag(model):
     assert model.read(f"<tool_call>{json.dumps(call)}\n{json.dumps(call)}</tool_call>") == ("", "", [WRITE, WRITE])
     misplaced_brace = f'<tool_call>{json.dumps(call)}, "folders": []}}</tool_call>'
     assert model.read(misplaced_brace) == ("", misplaced_brace, [])
+
+
+@templates(["chatml"], [])
+@pytest.mark.parametrize("head", ['"name": "write_file", "text": ', '"name": "write_file", "arguments": {"path": '])
+def test_a_tool_call_that_a_broken_json_one_quotes_is_text(model, head):
+    reply = f'<tool_call>{{{head}"Example: {model.write(*WRITE)}"}}</tool_call>'
+    assert model.read(reply) == ("", reply, [])
+
+
+@templates(["chatml"], [])
+def test_arguments_that_are_encoded_twice_stream_only_if_they_are_json(model):
+    arguments = json.dumps({"path": "a" * 200}) + "}"
+    reply = f"<tool_call>{json.dumps({'name': 'write_file', 'arguments': arguments})}</tool_call>"
+    assert model.read(reply) == ("", reply, [])
+
+
+@tagged_syntaxes
+def test_a_string_that_is_cut_off_after_it_quoted_a_calls_end_is_not_runnable(model):
+    assert model.read(model.write(*WRITE) + "\nand then the file goes o", is_cut_off=True)[2] == []
+    assert model.read(model.write(*WRITE), is_cut_off=True)[2] == [WRITE]
 
 
 def test_code_is_tracked_alike_for_any_split():

@@ -3,7 +3,7 @@
 import re
 
 from batching.text.parsers.markers import GAP, NAME_PATTERN, any_of
-from batching.text.parsers.scanner import ParseError
+from batching.text.parsers.scanner import ParseError, parse_json
 from batching.text.parsers.state import ParserState
 from batching.text.parsers.tool_calls.syntax import JsonKeys
 
@@ -19,10 +19,21 @@ async def parse_json_call(state: ParserState, keys: JsonKeys, *, is_marked: bool
     JSON that no marker comes before may well be an answer, so it is given up at the first sign of that.
     """
     await state.expect("{")
+    first_key = await state.read_json_string()
+    await state.expect(":")
+    may_hold_strings = await state.is_next('"', "{", "[")  # which a placeholder in prose does not
+    try:
+        await _parse_members(state, keys, first_key, is_marked)
+    except ParseError:
+        if is_marked and may_hold_strings:
+            state.distrust_rest()
+        raise
+
+
+async def _parse_members(state: ParserState, keys: JsonKeys, key: str, is_marked: bool) -> None:
+    """Consumes all from the first key's value on."""
     has_arguments = False
     while True:
-        key = await state.read_json_string()
-        await state.expect(":")
         if key in (keys.name, *_NAME_KEYS):
             name = await state.read_json_string()
             if not is_marked and name not in state.tools:
@@ -37,13 +48,17 @@ async def parse_json_call(state: ParserState, keys: JsonKeys, *, is_marked: bool
             raise ParseError
         if not await state.accept(","):
             break
+        key = await state.read_json_string()
+        await state.expect(":")
     await state.expect("}")
 
 
 async def _parse_arguments(state: ParserState) -> None:
     if await state.is_next('"'):  # the model encoded them twice
-        arguments = await state.read_json_string()
-        state.add_arguments(arguments.strip())
+        arguments = (await state.read_json_string()).strip()
+        if arguments:
+            parse_json(arguments)  # or a stream could get whole arguments, and then what spoils them
+        state.add_arguments(arguments)
     else:
         await state.stream_json(state.add_arguments)
 

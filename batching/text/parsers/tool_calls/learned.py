@@ -123,7 +123,8 @@ class LearnedToolParser(ToolParser):
         try:
             await syntax.arguments.parse(state, state.tools.get(head["name"], {}))
         except ParseError:
-            state.distrust_rest()
+            if state.has_begun_arguments:
+                state.distrust_rest()
             raise
 
     def new_tool_call_id(self) -> str:

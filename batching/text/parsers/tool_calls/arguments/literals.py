@@ -54,7 +54,8 @@ class LiteralReader:
                 character = ":"
             else:
                 word = (await scanner.read_until(*" \t\r\n,:)]}<")).strip()
-                if not _WORD.fullmatch(word):
+                follows_value = previous not in ("", "{", "[", ",", ":")  # [1 2] must not become [12]
+                if follows_value or not _WORD.fullmatch(word):
                     raise ParseError
                 sink(PYTHON_CONSTANTS.get(word, word))
             if not closers:

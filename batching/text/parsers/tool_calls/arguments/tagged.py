@@ -20,6 +20,7 @@ from batching.text.parsers.tool_calls.arguments.tags import CDATA_CLOSING, CDATA
 from batching.types.conversation import JsonSchema
 
 _READER = LiteralReader()
+_TAG = regex.compile("<[^>]*>?")
 
 
 @dataclass(frozen=True)
@@ -127,10 +128,15 @@ class TaggedArguments(ArgumentForm):
                 sink(state.take(1))
 
     async def _has_stray_closing(self, state: ParserState) -> bool:
-        """Whether a closing tag comes before any further argument. Then the last string only quoted the call's end."""
+        """Whether a closing tag comes before any further argument. Then the last string only quoted the call's end.
+
+        One may still have been to come, if the reply is cut off in the text that follows.
+        """
         closing = self.tags.value_closing.strip()
         with state.lookahead():
-            await state.read_until(closing, self.tags.key_opening.strip())
+            following = await state.read_until(closing, self.tags.key_opening.strip())
+            if not await state.peek():
+                return state.is_cut_off and bool(_TAG.sub("", following).strip())
             return await state.is_next(closing)
 
     def write(self, arguments: Mapping[str, Any]) -> str:
