@@ -287,6 +287,10 @@ def test_arguments_that_are_encoded_twice_stream_only_if_they_are_json(model):
 @tagged_syntaxes
 def test_a_string_that_is_cut_off_after_it_quoted_a_calls_end_is_not_runnable(model):
     assert model.read(model.write(*WRITE) + "\nand then the file goes o", is_cut_off=True)[2] == []
+
+
+@templates(["qwen3.5"], ["Qwen3-Coder", "MiniMax-M2"])
+def test_a_whole_call_stands_if_only_tags_follow_it_before_the_cut(model):
     assert model.read(model.write(*WRITE), is_cut_off=True)[2] == [WRITE]
 
 
