@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Annotated
 
 from fastapi import APIRouter, Depends, Response
 
@@ -26,11 +25,14 @@ def responses_routes(engine: ServingEngine, replies: ReplyGenerator) -> APIRoute
         with replies.claim_memory() as memory:
             yield memory
 
+    # Not in `Annotated`, whose cache would keep the engine alive after an embedded server has stopped.
+    claimed_memory = Depends(claim_until_answered)
+
     def save(history_json: str, body: Json) -> bool:
         return store.put(body["id"], StoredResponse(to_json(body), history_json))
 
     @router.post("")
-    async def create(body: ResponsesRequest, memory: Annotated[Claim, Depends(claim_until_answered)]) -> Response:
+    async def create(body: ResponsesRequest, memory: Claim = claimed_memory) -> Response:
         history = await load_history(body.previous_response_id, body.input, store, memory)
         save_response = None
         if body.store and store.capacity_bytes:
