@@ -61,10 +61,6 @@ class GrammarBuilder(LarkRules):
         self._subgrammars += [main | {"name": name}, *others]
         return f"@{name}"
 
-    def json_value(self, schema: Any, root: JsonSchema | None = None) -> str:
-        """JSON that fits a part of a tool's schema, `root`, as far as that can be enforced."""
-        return self._values_in(schema if root is None else root).value(schema)
-
     def tool_arguments(self, schema: JsonSchema) -> str:
         """A JSON object that fits a tool's schema, with its keys in any order."""
         return self._values_in(schema).object(schema)

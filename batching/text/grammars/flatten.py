@@ -32,6 +32,10 @@ def flatten(schema: Any, root: JsonSchema) -> list[JsonSchema]:
     return alternatives or [{}]  # a grammar that allows nothing would leave the reply no token
 
 
+def json_type(value: Any) -> str:
+    return _TYPE_OF_VALUE.get(type(value), "null")
+
+
 def properties_of(schema: JsonSchema) -> dict[str, Any]:
     properties = schema.get("properties")
     return properties if isinstance(properties, dict) else {}
@@ -105,7 +109,7 @@ def _split_by_type(schema: JsonSchema) -> list[JsonSchema]:
     if values:
         by_type: dict[str, list[Any]] = {}
         for value in values:
-            by_type.setdefault(_TYPE_OF_VALUE.get(type(value), "null"), []).append(value)
+            by_type.setdefault(json_type(value), []).append(value)
         fitting = [name for name in by_type if any(_common_type(name, allowed) for allowed in types)]
         return [untyped | {"type": name, "enum": by_type[name]} for name in fitting or by_type]
     if all(name in JSON_TYPES for name in types):

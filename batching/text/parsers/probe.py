@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+from batching.text.grammars.flatten import json_type
 from batching.text.parsers.markers import common_prefix, markers_in
-from batching.text.parsers.schemas import json_type
 from batching.types.conversation import JsonSchema, Message, Tool
 
 # Each is one word that no template has.

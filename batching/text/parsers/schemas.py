@@ -1,15 +1,7 @@
 """Reads a tool's JSON schema, for the syntaxes in which a value's text does not show its type."""
 
-from typing import Any
-
 from batching.text.grammars.flatten import flatten, properties_of
 from batching.types.conversation import JsonSchema
-
-_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-
-
-def json_type(value: Any) -> str:
-    return _JSON_TYPES.get(type(value), "null")
 
 
 class Parameters:

@@ -9,9 +9,10 @@ from typing import Any
 import regex
 
 from batching.text.grammars.builder import GrammarBuilder
+from batching.text.grammars.flatten import json_type
 from batching.text.parsers.markers import GAP, any_of, pattern_of
 from batching.text.parsers.scanner import ParseError, Sink, json_escape
-from batching.text.parsers.schemas import Parameters, json_type
+from batching.text.parsers.schemas import Parameters
 from batching.text.parsers.state import ParserState
 from batching.text.parsers.tool_calls.arguments.base import ArgumentForm, LearnedArguments, WriteReply
 from batching.text.parsers.tool_calls.arguments.literals import LiteralReader

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from batching.text.grammars.flatten import json_type
 from batching.text.parsers.markers import (
     common_prefix,
     is_marker,
@@ -10,7 +11,6 @@ from batching.text.parsers.markers import (
     solid_pieces,
     trailing_whitespace,
 )
-from batching.text.parsers.schemas import json_type
 from batching.text.parsers.tool_calls.arguments.base import KEYS, SAMPLE, VALUES, WriteReply
 
 CDATA_OPENING = "<![CDATA["
