@@ -14,8 +14,6 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from batching.checkpoint.gguf.files import model_name
-from batching.checkpoint.safetensors.source import check_complete
-from batching.checkpoint.source import open_source
 from batching.errors import BatchingError, InvalidRequest, ModelError
 from batching.logs import WarnOnce
 from batching.registry import hub, s3
@@ -24,10 +22,10 @@ from batching.registry.catalog import Catalog
 from batching.registry.downloads import Downloads
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, canonical, checked_name
-from batching.registry.support import check_config, check_support
+from batching.registry.support import check_config
 from batching.server.additions import located
+from batching.server.preflight import check_files
 from batching.settings import ModelSettings, explain_all
-from batching.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -169,11 +167,7 @@ class IngressCatalog(Catalog):
     def _check_entry(self, name: str, entry: Entry) -> Entry:
         """The entry as it will be served. It raises unless its weights and tokenizer can be, and it blocks."""
         entry = entry.model_copy(update={"created": int(time.time()), "settings": located(entry.settings)})
-        model = self.describe_candidate(name, entry)
-        source = open_source(model.weights.path)
-        check_support(source, model.settings)
-        check_complete(source.path)
-        Tokenizer(source)
+        check_files(self.describe_candidate(name, entry))
         return entry
 
     def _publish(self, name: str, entry: Entry | None) -> None:

@@ -20,10 +20,15 @@ def flatten_candidate(name: str, entry: Entry, registry: Path) -> Entry:
 def check_servable(name: str, flat: Entry, registry: Path) -> ModelInfo:
     """Raises for a model that no machine could serve. It reads no weight."""
     model = describe_entry(name, flat, registry)
+    check_files(model)
+    if model.settings.template:
+        load_template(model.settings.template)
+    return model
+
+
+def check_files(model: ModelInfo) -> None:
+    """Raises unless its weights are whole and supported, and its tokenizer can be read."""
     source = open_source(model.weights.path)
     check_support(source, model.settings)
     check_complete(source.path)
     Tokenizer(source)
-    if model.settings.template:
-        load_template(model.settings.template)
-    return model
