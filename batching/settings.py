@@ -186,6 +186,8 @@ class Loading(Record):
     """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the GPU."""
     cache_8bit: bool = False
     """Keep the KV cache in 8 bits, which nearly doubles the context that fits."""
+    deterministic: bool = False
+    """Give a greedy or seeded request the same bits whatever else runs, or refuse the model; a CPU does so anyway."""
     load_in_4bit: bool = False
     """Quantize a 16-bit model to 4 bits while loading it."""
     load_in_8bit: bool = False

@@ -57,8 +57,8 @@ REFERENCE_KERNELS = Kernels(
 )
 
 
-def triton_kernels(processors: int) -> Kernels:
-    """For a GPU with that many multiprocessors."""
+def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
+    """For a GPU with that many multiprocessors. If `deterministic`, no token's result depends on the batch."""
     # Imported late: torch's CPU build comes without Triton.
     from batching.ops.triton import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
 

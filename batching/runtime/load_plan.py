@@ -74,6 +74,7 @@ class LoadPlan:
             self.dtype,
             may_round_activations,
             settings.cache_8bit,
+            settings.deterministic and self.on_gpu,  # which then sums in another order
             (settings.load_in_4bit, settings.load_in_8bit),
             self.config.sliding_window(self.model.context_tokens),
             ropes,
