@@ -203,6 +203,11 @@ class Loading(Record):
     tensor_parallel: int = Field(1, ge=1, le=64)
     """Share every layer among this many GPUs, each driven by a process of its own."""
 
+    @property
+    def cache_bits(self) -> int | None:
+        """The width of a quantized KV cache. None keeps the type of the activations."""
+        return 8 if self.cache_8bit else None
+
 
 class ModelSettings(Sampling, Loading):
     """ModelSettings holds all that a flag or a registry entry can set for one model."""

@@ -78,9 +78,9 @@ class Heads:
     window: int = NO_WINDOW
     bidirectional: bool = False  # the tokens of an image all see each other, as far back as the window goes
 
-    def kv_token_bytes(self, item_bytes: int, cache_8bit: bool) -> int:
+    def kv_token_bytes(self, item_bytes: int, cache_bits: int | None) -> int:
         """Of one token's keys and values, in one layer's KV cache. In 8 bits, each head also has a scale."""
-        head_bytes = self.dim + FLOAT32_BYTES if cache_8bit else self.dim * item_bytes
+        head_bytes = self.dim + FLOAT32_BYTES if cache_bits else self.dim * item_bytes
         return 2 * self.kv_count * head_bytes
 
 

@@ -32,20 +32,22 @@ def row_workspace_bytes(vocabulary: int, item_bytes: int) -> int:
 def model_costs(
     config: DecoderConfig, model: ModelInfo, item_bytes: int, image_bytes: int, device_bytes: int
 ) -> MemoryCosts:
-    costs = decoder_costs(config, item_bytes, model.context_tokens, model.weights.settings.cache_8bit)
+    costs = decoder_costs(config, item_bytes, model.context_tokens, model.weights.settings.cache_bits)
     slot_bytes = _lora_slot_bytes(config, item_bytes)
     slots = _lora_slot_count(model, slot_bytes, device_bytes)
     return replace(costs, image=image_bytes, adapter_slot=slot_bytes, adapter_slots=slots)
 
 
-def decoder_costs(config: DecoderConfig, item_bytes: int, context_tokens: int, cache_8bit: bool = False) -> MemoryCosts:
+def decoder_costs(
+    config: DecoderConfig, item_bytes: int, context_tokens: int, cache_bits: int | None = None
+) -> MemoryCosts:
     window = config.sliding_window(context_tokens)
     full_token_bytes = 0
     window_token_bytes = 0  # in the layers that free the pages behind their window
     state_bytes = 0
     for block in config.blocks:
         if heads := block.kv_cache_heads:
-            token_bytes = heads.kv_token_bytes(item_bytes, cache_8bit)
+            token_bytes = heads.kv_token_bytes(item_bytes, cache_bits)
             if heads.window == window:
                 window_token_bytes += token_bytes
             else:

@@ -182,7 +182,7 @@ def size_cache(
         window_pages=pools.window_pages,
         states=pools.states,
         reuses_prefixes=costs.reuses_prefixes,
-        cache_8bit=settings.cache_8bit,
+        cache_bits=settings.cache_bits,
         adapter_slots=costs.adapter_slots,
     )
 

@@ -13,13 +13,13 @@ _CONTEXT_TOKENS = 1024
 MOST_SEQUENCES = 64
 
 
-def run_attention(kernels: Kernels, heads: Heads, has_sinks: bool, dtype: torch.dtype, cache_8bit: bool) -> None:
+def run_attention(kernels: Kernels, heads: Heads, has_sinks: bool, dtype: torch.dtype, cache_bits: int | None) -> None:
     """A decode step, then a prefill, on the default device. Each sequence has pages of its own."""
     context_bytes = 2 * _CONTEXT_TOKENS * heads.kv_count * heads.dim * dtype.itemsize
     sequences = max(1, min(MOST_SEQUENCES, _CACHE_BYTES // context_bytes))
     table = torch.randperm(sequences * _CONTEXT_TOKENS // PAGE_TOKENS, dtype=torch.int32).view(sequences, -1)
     slots = table.numel(), heads.kv_count, PAGE_TOKENS
-    if cache_8bit:
+    if cache_bits:
         keys, values = torch.randint(-PEAK_CODE, PEAK_CODE, (2, *slots, heads.dim), dtype=torch.int8)
         cache = LayerCache(keys, values, torch.ones(*slots, 1), torch.ones(*slots, 1))
     else:

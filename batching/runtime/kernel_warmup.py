@@ -60,7 +60,7 @@ class Warmup:
         self._decoder = decoder
         self._device = device
         self._faults = faults
-        self._cache_8bit = model.weights.settings.cache_8bit
+        self._cache_bits = model.weights.settings.cache_bits
         self._tuner: Tuner | None = None
         if device.cache_folder:
             self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
@@ -124,7 +124,7 @@ class Warmup:
     def _time_attention(self, kernels: Kernels, heads: Heads, has_sinks: bool) -> None:
         with self._faults.guard("attend"), self._device.torch:
             try:
-                run_attention(kernels, heads, has_sinks, self._decoder.dtype, self._cache_8bit)
+                run_attention(kernels, heads, has_sinks, self._decoder.dtype, self._cache_bits)
             except Exception as error:  # `examine` decides whether the kernel can stay
                 log.warning("Attention keeps its default launch shapes, as they could not be timed: %s", error)
 
@@ -139,7 +139,7 @@ class Warmup:
 
     def _run_steps(self, kernels: Kernels) -> None:
         self._run_lora(kernels)
-        capacity = replace(WARMUP_CAPACITY, states=WARMUP_CAPACITY.rows, speculates=True, cache_8bit=self._cache_8bit)
+        capacity = replace(WARMUP_CAPACITY, states=WARMUP_CAPACITY.rows, speculates=True, cache_bits=self._cache_bits)
         if isinstance(self._decoder, Decoder):
             kv_cache, run_step = self._start_runner(self._decoder, capacity, kernels)
         else:

@@ -55,8 +55,8 @@ class KVCache:
         for heads, names in block_names.items():
             table = int(heads.window == capacity.window)
             shape = len(names), 2, capacity.table_pages[table] + 1, heads.kv_count, PAGE_TOKENS
-            pools = [torch.empty(*shape, heads.dim, dtype=torch.int8 if capacity.cache_8bit else dtype)]
-            if capacity.cache_8bit:
+            pools = [torch.empty(*shape, heads.dim, dtype=torch.int8 if capacity.cache_bits else dtype)]
+            if capacity.cache_bits:
                 pools.append(torch.empty(*shape, 1, dtype=torch.float32))
             ask_for_huge_pages(pools[0])
             self.table_of[heads] = table

@@ -73,7 +73,7 @@ class LoadPlan:
             fingerprint(weights.path),
             self.dtype,
             may_round_activations,
-            settings.cache_8bit,
+            settings.cache_bits,
             settings.deterministic and self.on_gpu,  # which then sums in another order
             (settings.load_in_4bit, settings.load_in_8bit),
             self.config.sliding_window(self.model.context_tokens),

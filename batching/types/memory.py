@@ -18,7 +18,7 @@ class Capacity:
     window_pages: int = 0
     states: int = 0  # of recurrent layers, snapshots included
     reuses_prefixes: bool = True  # prefix caching
-    cache_8bit: bool = False
+    cache_bits: int | None = None  # of a quantized KV cache
     speculates: bool = False  # speculative decoding
     adapter_slots: int = 0  # for LoRA
 

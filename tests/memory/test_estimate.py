@@ -234,15 +234,13 @@ def test_the_formats_of_files_from_real_quantizers_are_those_that_are_decoded(na
         assert found == expected, matrix.name
 
 
-@pytest.mark.parametrize(
-    ("case", "cache_8bit"), [("mistral", False), ("mistral", True), (HYBRID, False), (SHARING, False)]
-)
-def test_what_a_start_allocates(case, cache_8bit, device, plain):
+@pytest.mark.parametrize(("case", "cache_bits"), [("mistral", None), ("mistral", 8), (HYBRID, None), (SHARING, None)])
+def test_what_a_start_allocates(case, cache_bits, device, plain):
     """Each pool is grown by itself, so that a large one cannot hide the error of a small one."""
-    handle = opened(plain(case), device, cache_8bit=cache_8bit)
+    handle = opened(plain(case), device, cache_8bit=cache_bits == 8)
     item_bytes, costs = handle.load_plan.dtype.itemsize, handle.costs
     handle.load(InlineContext())
-    least = Capacity(320, 64, 4, 20, costs.window, 8 * bool(costs.window), 4 * bool(costs.state), cache_8bit=cache_8bit)
+    least = Capacity(320, 64, 4, 20, costs.window, 8 * bool(costs.window), 4 * bool(costs.state), cache_bits=cache_bits)
 
     def allocated(capacity):
         before, runner = alive_bytes(), handle.start(capacity)
