@@ -21,10 +21,9 @@ class DraftInputs(NamedTuple):
 class DraftModel(Protocol):
     """A DraftModel is an MTP head, an assistant or a small model. From the token at a position it guesses the next.
 
-    Its methods run inside graphs, so they read no tensor on the host. The batch has no LoRA adapters. Its `kv_caches`
-    and `page_tables` are the draft model's own if it has any, and otherwise the target's, by the target's names and
-    Heads. Without a cache of its own, every pass of a draft gets the position of the newest real token, whose keys and
-    values the target has not stored yet.
+    Its methods run inside graphs, so they read no tensor on the host. The batch has the target's KV cache, which holds
+    any pages of the draft model's own. Without such pages, every pass of a draft gets the position of the newest real
+    token, whose keys and values the target has not stored yet. It ignores the batch's LoRA adapters.
     """
 
     @property
