@@ -200,6 +200,8 @@ class Loading(Record):
     """Stretch RoPE by dividing positions."""
     lora_ranks: int | None = Field(None, ge=0, le=4096)
     """Room for the adapters of one batch, as the sum of their ranks; by default 16 to 256, in 1/64 of the device."""
+    draft_model: str | None = None
+    """Small model or head that drafts tokens: a folder, a GGUF file or a Hugging Face id; none leaves out its own."""
     tensor_parallel: int = Field(1, ge=1, le=64)
     """Share every layer among this many GPUs, each driven by a process of its own."""
 
@@ -229,7 +231,10 @@ class ModelSettings(Sampling, Loading):
 
 
 # As server flags, these apply to --model alone.
-SINGLE_MODEL_SETTINGS = frozenset({"template", "lora", "rope_alpha", "rope_scale", "load_in_4bit", "load_in_8bit"})
+SINGLE_MODEL_SETTINGS = frozenset(
+    {"template", "lora", "rope_alpha", "rope_scale", "load_in_4bit", "load_in_8bit", "draft_model"}
+)
+NO_DRAFT = "none"  # as --draft-model
 
 
 class Limits(Record):

@@ -24,9 +24,12 @@ from batching.ops.reference.embedding import HostEmbeddingTable
 PlaceTable = Callable[[Tensor, bool], Tensor | HostEmbeddingTable]
 
 
-def build_model(loader: WeightLoader, ropes: Mapping[Heads, Rope], place_table: PlaceTable) -> Decoder:
+def build_model(
+    loader: WeightLoader, ropes: Mapping[Heads, Rope], place_table: PlaceTable, head: Linear | None = None
+) -> Decoder:
+    """A draft model brings a `head` in place of its LM head."""
     # The largest matrices come first, while there is room to decode them.
-    embeddings, head = _load_embeddings_and_head(loader, place_table)
+    embeddings, head = _load_embeddings_and_head(loader, place_table, head)
     layer_inputs = _load_layer_inputs(loader, place_table)
     layers = build_layers(loader, ropes)
     return Decoder(
@@ -54,7 +57,9 @@ def build_layers(loader: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers:
     return Layers(loader.config, loader.target.dtype, device_ropes, tuple(blocks), loader.linears)
 
 
-def _load_embeddings_and_head(loader: WeightLoader, place_table: PlaceTable) -> tuple[Embeddings, Linear]:
+def _load_embeddings_and_head(
+    loader: WeightLoader, place_table: PlaceTable, head: Linear | None
+) -> tuple[Embeddings, Linear]:
     config = loader.config
     dtype = loader.target.dtype
     decode = loader.checkpoint.matrix(config.embeddings.name, config.hidden, config.vocab_size)
@@ -67,6 +72,8 @@ def _load_embeddings_and_head(loader: WeightLoader, place_table: PlaceTable) -> 
     build = partial(_build_embeddings, matrix, config.embedding_gain, can_share, loader, place_table)
     embeddings = loader.context.on_device(build)
 
+    if head:
+        return embeddings, head
     if not is_tied:
         head = loader.linear(Projections(config.hidden, {LM_HEAD: config.vocab_size}))
     elif isinstance(embeddings.table, CpuEmbeddingTable):

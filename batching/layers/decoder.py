@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from batching.layers.draft_model import DraftModel
 from batching.layers.embeddings import Embeddings
 from batching.layers.forward_batch import Block, ForwardBatch, ForwardContext
 from batching.layers.linear import ApplyLoRA, Linear
@@ -48,7 +49,10 @@ class Layers:
     ) -> tuple[Tensor, Tensor]:
         """From [tokens, hidden] to the last block's output, and the residual that does not hold it yet."""
         positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        rotations = {heads: self.ropes[heads].rotation(positions, kernels) for heads in batch.page_tables}
+        # The batch also has the page tables of a draft, and a pipeline stage also has the RoPE of other stages.
+        rotations = {
+            heads: rope.rotation(positions, kernels) for heads, rope in self.ropes.items() if heads in batch.page_tables
+        }
         step = ForwardContext(kernels, batch, rotations, torch.zeros_like(x), layer_inputs, self.config.eps)
         for block in self.blocks:
             x = block(x, step)
@@ -57,13 +61,14 @@ class Layers:
 
 @dataclass(frozen=True, slots=True)
 class Decoder(Layers):
-    """A Decoder adds to its layers the embeddings, the final norm, the LM head and any vision tower."""
+    """A Decoder adds to its layers the embeddings, the final norm, the LM head, and any vision tower and draft."""
 
     embeddings: Embeddings
     layer_inputs: LayerInputs | None
     norm: Tensor
     head: Linear
     tower: VisionTower | None = None
+    draft: DraftModel | None = None
 
     def per_layer_inputs(self, tokens: Tensor, x: Tensor, batch: ForwardBatch, kernels: Kernels) -> Tensor | None:
         if self.layer_inputs is None:

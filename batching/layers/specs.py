@@ -7,10 +7,13 @@ a spec here and a torch class, which blocks.py pairs. Every `name` is transforme
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from batching.layers.sharding import ShardPlan
 from batching.types.step import NO_WINDOW
+
+if TYPE_CHECKING:
+    from batching.layers.draft_specs import DraftSpec, MTPLayer
 
 EMBEDDINGS = "model.embed_tokens"
 LAYER_EMBEDDINGS = "model.embed_tokens_per_layer"
@@ -417,6 +420,8 @@ class DecoderConfig:
     layer_input_width: int = 0  # of a token's per-layer embedding, in each layer
     overflows_float16: bool = False
     stage_layers: range | None = None  # the layers of one pipeline stage; None is all
+    mtp_layer: "MTPLayer | None" = None  # of the MTP head that its files may hold
+    draft: "DraftSpec | None" = None  # that is loaded with it, for speculative decoding
 
     @property
     def has_embeddings_and_head(self) -> bool:
@@ -433,6 +438,11 @@ class DecoderConfig:
     def blocks(self) -> list[BlockSpec]:
         """Of the layers that it holds."""
         return [block for layer in self.local_layers for block in layer]
+
+    @property
+    def cached_blocks(self) -> list[BlockSpec]:
+        """All that may have a place in its KV cache: its own blocks, and those of its draft."""
+        return self.blocks + (self.draft.cached_blocks if self.draft else [])
 
     @property
     def attention_blocks(self) -> list[AttentionSpec]:

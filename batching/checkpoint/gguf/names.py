@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-# Vision and audio towers, their projectors, and draft layers. The RoPE divisors go into the config.
-_NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs)\.")
+# Vision and audio towers, their projectors, draft layers, and an assistant's clusters of tokens. The RoPE divisors go
+# into the config.
+_NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs)\.|masked_embd_")
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 
 NameTable = Mapping[str, str]
