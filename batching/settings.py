@@ -355,8 +355,8 @@ class ServerSettings(Limits):
     """Most GiB in --cache-dir."""
     eager: bool = False
     """Run without CUDA graphs, or a CPU's recordings."""
-    speculation: Literal["ngram", "off"] = "ngram"
-    """Speculative decoding, with draft tokens from the text's own repeats."""
+    speculation: Literal["auto", "ngram", "off"] = "auto"
+    """Where draft tokens come from: `auto` also uses a draft head or model, and `ngram` only the text's repeats."""
     stream_interval: float = Field(0.03, ge=0)
     """Least seconds between a stream's deltas; 0 sends every token."""
     timeout: float = Field(600, gt=0)

@@ -14,6 +14,7 @@ const CHARTS = {
   queues: { top: 2 },
   first_tokens: { dots: true, top: 100, label: (ms) => seconds(ms / 1000), margin: 48 },
   cache_hits: { dots: true, top: 100, label: (y) => `${y}%`, margin: 40 },
+  drafts: { dots: true, top: 100, label: (y) => `${y}%`, margin: 40 },
   mems: { top: 0.1, least: 0.01, label: (y) => `${y} GiB`, margin: 54 },
 };
 const charts = Object.entries(CHARTS).map(([name, options]) => [name, chart($(`#${name} figure`), options)]);
@@ -30,13 +31,15 @@ function showState(element, state, more = "") {
   write(element, state + more);
 }
 
-function showTiles({ rates, queues, requests, totals, generated_tokens }) {
+function showTiles({ rates, queues, requests, totals, generated_tokens, guesses }) {
+  const drafted = guesses.accepted + guesses.rejected || 0;
   const waits = requests.map((each) => each.first_token_s).filter((s) => s !== null).sort((a, b) => a - b);
   const tiles = {
     rates: [number(rates[0].y.at(-1)), `${number(generated_tokens)} in all`],
     queues: [number(queues[0].y.at(-1)), `${number(queues[1].y.at(-1))} waiting`],
     first_tokens: [seconds(waits[waits.length >> 1]), `median of ${waits.length}`],
     cache_hits: [percent(totals.cached_tokens / totals.prompt_tokens), `of ${number(totals.prompt_tokens)} tokens`],
+    drafts: [percent(guesses.accepted / drafted), `of ${number(drafted)} tokens`],
   };
   for (const name in tiles) tiles[name].forEach((text, place) => write($(`#${name} p`).children[place], text));
 }

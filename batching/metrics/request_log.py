@@ -56,6 +56,8 @@ class RequestRecord:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
     queued_s: float | None = None
     first_token_s: float | None = None
     total_s: float = 0.0

@@ -77,6 +77,7 @@ class StatusFeed:
         self._since_sample = Counter[str]()
         self._sampled_at = time.monotonic()
         self._generated_tokens = 0  # at the last sample
+        self._draft_tokens = Counter[str]()  # likewise
         self._message_for: Callable[[Caller], str] | None = None  # serializes only on demand, and once for a caller
         self._next_message = asyncio.Event()
         requests.readers.append(self._count_request)
@@ -130,12 +131,14 @@ class StatusFeed:
         now = time.monotonic()
         ended = self._since_sample
         new_tokens = status.generated_tokens - self._generated_tokens
+        new_drafts = Counter(status.draft_tokens) - self._draft_tokens
         values = {
             _Series("queues", "run"): sum(model.running for model in status.models),
             _Series("queues", "wait"): sum(model.waiting for model in status.models),
             _Series("rates", "tok/s"): _ratio(new_tokens, now - self._sampled_at) or 0,
             _Series("first_tokens", "ms"): _ratio(ended["first_token_ms"], ended["requests"]),
             _Series("cache_hits", "%"): _ratio(100 * ended["cached_tokens"], ended["prompt_tokens"]),
+            _Series("drafts", "%"): _ratio(100 * new_drafts["accepted"], new_drafts.total()),
         }
         for device in status.devices:
             used_bytes = device.weight_bytes + device.cache_bytes + device.workspace_bytes
@@ -145,6 +148,7 @@ class StatusFeed:
             self._history[series].append((unix_s, value))
         self._sampled_at = now
         self._generated_tokens = status.generated_tokens
+        self._draft_tokens = Counter(status.draft_tokens)
         self._since_sample = Counter()
 
     def _serialize(self, status: Status, recent: list[RequestRecord], caller: Caller) -> str:

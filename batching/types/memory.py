@@ -1,7 +1,7 @@
 """What a model costs on a device, and what it is given there."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _SPECULATIVE_LOGIT_ROWS = 16
 
@@ -20,6 +20,8 @@ class Capacity:
     reuses_prefixes: bool = True  # prefix caching
     cache_bits: int | None = None  # of a quantized KV cache
     speculates: bool = False  # speculative decoding
+    # A runner sets this if it has one. A head reads the model's hidden states, and a model only its tokens.
+    draft_model: Literal["head", "model"] | None = None
     adapter_slots: int = 0  # for LoRA
 
     @property
