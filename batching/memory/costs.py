@@ -10,6 +10,7 @@ from batching.types.model import SLOT_RANKS, ModelInfo
 from batching.types.step import PAGE_TOKENS
 
 _MIN_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
+_DRAFT_STATES = 8
 # By default, LoRA slots get this fraction of the device, and there are at most this many.
 _LORA_MEMORY_DIVISOR = 64
 _MAX_DEFAULT_LORA_SLOTS = 16
@@ -45,7 +46,7 @@ def decoder_costs(
     full_token_bytes = 0
     window_token_bytes = 0  # in the layers that free the pages behind their window
     state_bytes = 0
-    for block in config.blocks:
+    for block in config.cached_blocks:
         if heads := block.kv_cache_heads:
             token_bytes = heads.kv_token_bytes(item_bytes, cache_bits)
             if heads.window == window:
@@ -56,11 +57,12 @@ def decoder_costs(
             state_bytes += state.size_bytes(item_bytes)
 
     vocabulary = config.vocab_size if config.has_embeddings_and_head else 0
+    draft_bytes = _draft_row_bytes(config, item_bytes)
     return MemoryCosts(
         cached_token=max(_MIN_TOKEN_BYTES, full_token_bytes),
         # The eager allocator and the graphs' pool each hold a step's activations, and neither packs them perfectly.
         step_token=3 * _activation_width(config) * item_bytes,
-        row=row_bytes(context_tokens, vocabulary, item_bytes, page_tables=2 if window else 1),
+        row=row_bytes(context_tokens, vocabulary, item_bytes, page_tables=2 if window else 1) + draft_bytes,
         window_token=window_token_bytes,
         state=state_bytes,
         window=window,
@@ -70,7 +72,17 @@ def decoder_costs(
 def _activation_width(config: DecoderConfig) -> int:
     """The most activations that are alive at once for each token."""
     widest_block = max(block.activation_width(config.hidden) for block in config.blocks)
-    return widest_block + 4 * config.hidden + 4 * config.layer_embeddings.inputs
+    width = widest_block + 4 * config.hidden + 4 * config.layer_embeddings.inputs
+    if config.draft:  # it runs after the target, whose embeddings and states it holds on to
+        return max(width, _activation_width(config.draft.decoder)) + 2 * config.hidden
+    return width
+
+
+def _draft_row_bytes(config: DecoderConfig, item_bytes: int) -> int:
+    """The target's states that a row keeps for its draft, and the draft's logits."""
+    if config.draft is None:
+        return 0
+    return _DRAFT_STATES * config.hidden * item_bytes + row_workspace_bytes(config.draft.scored_tokens, item_bytes)
 
 
 def _lora_slot_bytes(config: DecoderConfig, item_bytes: int) -> int:

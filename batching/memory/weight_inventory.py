@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from batching.checkpoint.gguf.source import GgufSource
@@ -65,6 +65,14 @@ def take_inventory(
             format = ROUND_TO_NEAREST_FORMATS[8 if matrix in vocabulary_matrices else bits]
             formats[matrix.name] = Counter({format: matrix.experts or 1})
     return WeightInventory(formats, has_own_head)
+
+
+def stored_formats(
+    source: Source, matrices: Iterable[WeightMatrix], headers: TensorHeaders | None = None
+) -> dict[str, Counter[MatrixFormat]]:
+    """For the matrices of a draft."""
+    find = _gguf_finder(source) if isinstance(source, GgufSource) else _safetensors_finder(source, headers)
+    return {matrix.name: _stored_formats(matrix, find) for matrix in matrices}
 
 
 def _stored_formats(matrix: WeightMatrix, find: FormatFinder) -> Counter[MatrixFormat]:
