@@ -23,10 +23,10 @@ class GatedMLP:
 
 
 class MLP:
-    """An MLP block is a norm, followed by a gated MLP."""
+    """An MLP block is a gated MLP, in most families after a norm."""
 
     def __init__(self, spec: MLPSpec, loader: WeightLoader) -> None:
-        self._norm = loader.norm(spec.norm)
+        self._norm = loader.norm(spec.norm) if spec.norm else None
         self.mlp = GatedMLP(spec.mlp, spec.activation, loader)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:

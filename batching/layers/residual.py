@@ -1,9 +1,10 @@
-"""Gemma's small blocks, which shape what enters the residual."""
+"""The small blocks that shape what enters the residual."""
 
+import torch
 from torch import Tensor
 
 from batching.layers.forward_batch import ForwardContext
-from batching.layers.specs import LayerInputSpec, OutputNormSpec, RescaleSpec
+from batching.layers.specs import DeepStackSpec, GainSpec, LayerInputSpec, OutputNormSpec, RescaleSpec
 from batching.layers.weight_loader import WeightLoader
 
 
@@ -11,10 +12,32 @@ class OutputNorm:
     """An OutputNorm block norms the output of the block before, which the residual does not hold yet."""
 
     def __init__(self, spec: OutputNormSpec, loader: WeightLoader) -> None:
-        self._weight = loader.norm(spec.name)
+        self._eps = loader.config.eps if spec.eps is None else spec.eps
+        self._weight = loader.norm(spec.name) if spec.has_weight else loader.keep(torch.ones(loader.config.hidden))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        return step.norm(x, self._weight)
+        return step.kernels.add_norm(x, None, self._weight, self._eps, None)
+
+
+class Gain:
+    """A Gain block multiplies the output of the block before by a constant."""
+
+    def __init__(self, spec: GainSpec, loader: WeightLoader) -> None:
+        self._gain = spec.gain
+
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
+        return x.mul_(self._gain)
+
+
+class DeepStack:
+    """A DeepStack block adds one of the vision tower's inner features to an image's tokens."""
+
+    def __init__(self, spec: DeepStackSpec, loader: WeightLoader) -> None:
+        self._index = spec.index
+
+    def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
+        features = step.batch.deepstack
+        return x if features is None else x.add_(features[:, self._index])
 
 
 class Rescale:
