@@ -14,6 +14,8 @@ BLOCK_CLASSES: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]]
     specs.MoESpec: moe.MoE,
     specs.ParallelMoESpec: moe.ParallelMoE,
     specs.OutputNormSpec: residual.OutputNorm,
+    specs.GainSpec: residual.Gain,
+    specs.DeepStackSpec: residual.DeepStack,
     specs.RescaleSpec: residual.Rescale,
     specs.LayerInputSpec: residual.LayerInput,
 }

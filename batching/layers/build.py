@@ -40,7 +40,7 @@ def build_model(
         linears=layers.linears,
         embeddings=embeddings,
         layer_inputs=layer_inputs,
-        norm=loader.norm("model.norm"),
+        norm=_load_final_norm(loader),
         head=head,
     )
 
@@ -84,6 +84,12 @@ def _load_embeddings_and_head(
     else:
         head = loader.build_linear([lambda device: matrix], config.hidden, [config.vocab_size], None)
     return embeddings, head
+
+
+def _load_final_norm(loader: WeightLoader) -> Tensor:
+    if loader.config.final_norm_has_offset:
+        return loader.norm("model.norm")
+    return loader.vector("model.norm.weight", loader.config.hidden)
 
 
 def _load_layer_inputs(loader: WeightLoader, place_table: PlaceTable) -> LayerInputs | None:

@@ -84,6 +84,8 @@ class Decoder(Layers):
 
     def logits(self, states: Tensor) -> Tensor:
         logits = self.head(self.head.arrange(states))
+        if self.config.logit_gain != 1:
+            logits = logits.float().mul_(self.config.logit_gain)
         if cap := self.config.logit_cap:
             return logits.float().div_(cap).tanh_().mul_(cap)
         return logits

@@ -47,6 +47,7 @@ class ForwardBatch:
     # Only for a vision model:
     rope_positions: Tensor | None = None  # if they differ from `positions`: [tokens], or [tokens, pairs]
     horizons: Tensor | None = None  # the last position that each token sees, in layers that look both ways
+    deepstack: Tensor | None = None  # [tokens, layers, hidden], which is added to the outputs of the first layers
 
     @property
     def has_prefill(self) -> bool:
@@ -86,11 +87,14 @@ class ForwardContext:
     layer_inputs: Tensor | None  # [tokens, layers, width]
     eps: float
 
-    def add_norm(self, x: Tensor, weight: Tensor, order: Tensor | None = None) -> Tensor:
-        """Add the last block's output to the residual, and return the sum's norm."""
+    def add_norm(self, x: Tensor, weight: Tensor | None, order: Tensor | None = None) -> Tensor:
+        """Add the last block's output to the residual, and return the sum's norm. With no weight there is no norm."""
+        if weight is None:
+            self.residual.add_(x)
+            return self.residual if order is None else self.residual.index_select(1, order)
         return self.kernels.add_norm(x, self.residual, weight, self.eps, order)
 
-    def add_norm_linear(self, x: Tensor, norm_weight: Tensor, linear: Linear) -> Tensor:
+    def add_norm_linear(self, x: Tensor, norm_weight: Tensor | None, linear: Linear) -> Tensor:
         return self.linear(linear, self.add_norm(x, norm_weight, linear.order))
 
     def linear(self, linear: Linear, ordered: Tensor) -> Tensor:

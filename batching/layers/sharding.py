@@ -49,6 +49,16 @@ class ShardPlan:
     def keep_outputs(self, module: str, total: int, kept: range) -> None:
         self.column_parallel[module] = OutputShard(total, list(kept))
 
+    def fuse_outputs(self, module: str, *parts: str) -> None:
+        """For a module whose outputs are those of `parts` side by side, each of which is already split."""
+        kept: list[int] = []
+        offset = 0
+        for part in parts:
+            shard = self.column_parallel[part]
+            kept += [offset + output for output in shard.kept]
+            offset += shard.total
+        self.column_parallel[module] = OutputShard(offset, kept)
+
     def split_inputs(self, module: str, *, all_reduce: bool) -> None:
         self.row_parallel[module] = all_reduce
 

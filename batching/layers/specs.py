@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from batching.errors import ModelError
 from batching.layers.sharding import ShardPlan
 from batching.types.step import NO_WINDOW
 
@@ -19,6 +20,7 @@ EMBEDDINGS = "model.embed_tokens"
 LAYER_EMBEDDINGS = "model.embed_tokens_per_layer"
 LM_HEAD = "lm_head"
 FLOAT32_BYTES = 4
+NO_NORM = ""  # as the `norm` of a block that reads the residual as it is
 
 
 class Activation(NamedTuple):
@@ -142,8 +144,12 @@ class AttentionSpec(BlockSpec):
     norm: str
     heads: Heads
     head_norm: bool = False  # on queries and keys
+    weightless_head_norm: bool = False  # likewise
+    projection_norm: bool = False  # on the queries of all heads at once, and on the keys
     value_norm: bool = False
     gated: bool = False  # q_proj also makes a gate for each head's output
+    gate_proj: bool = False  # a projection of its own makes that gate
+    fused_qkv: bool = False  # the files have one qkv_proj
     sinks: bool = False
     keys_as_values: bool = False
     kv_shared_with: str | None = None  # an earlier block, whose KV cache it reads in place of its own
@@ -154,14 +160,22 @@ class AttentionSpec(BlockSpec):
         width = self.heads.count * self.heads.dim
         return 2 * width if self.gated else width
 
-    def qkv_proj(self, hidden: int) -> Projections:
+    @property
+    def qkv_widths(self) -> dict[str, int]:
+        """Of the projections that read its input, in the order of their outputs."""
         kv_width = self.heads.kv_count * self.heads.dim
-        outputs = {f"{self.name}.q_proj": self.query_width}
+        widths = {"q_proj": self.query_width}
         if not self.kv_shared_with:
-            outputs[f"{self.name}.k_proj"] = kv_width
+            widths["k_proj"] = kv_width
             if not self.keys_as_values:
-                outputs[f"{self.name}.v_proj"] = kv_width
-        return Projections(hidden, outputs)
+                widths["v_proj"] = kv_width
+        if self.gate_proj:
+            widths["gate_proj"] = self.query_width
+        return widths
+
+    def qkv_proj(self, hidden: int) -> Projections:
+        widths = {"qkv_proj": sum(self.qkv_widths.values())} if self.fused_qkv else self.qkv_widths
+        return Projections(hidden, {f"{self.name}.{module}": width for module, width in widths.items()})
 
     def o_proj(self, hidden: int) -> Projections:
         return Projections(self.heads.count * self.heads.dim, {f"{self.name}.o_proj": hidden})
@@ -178,6 +192,8 @@ class AttentionSpec(BlockSpec):
         return None if self.kv_shared_with else self.heads
 
     def shard(self, plan: ShardPlan) -> "AttentionSpec":
+        if self.projection_norm:
+            raise ModelError("--tensor-parallel cannot divide its attention heads, as one norm spans them all.")
         heads = self.heads
         count = plan.divide(heads.count, "attention heads")
         # Where there are fewer KV heads than ranks, neighbouring ranks each hold a copy of one.
@@ -189,6 +205,8 @@ class AttentionSpec(BlockSpec):
         plan.split_outputs(f"{self.name}.q_proj", self.query_width)
         plan.keep_outputs(f"{self.name}.k_proj", heads.kv_count * heads.dim, kv_outputs)
         plan.keep_outputs(f"{self.name}.v_proj", heads.kv_count * heads.dim, kv_outputs)
+        plan.fuse_outputs(f"{self.name}.qkv_proj", *(f"{self.name}.{part}_proj" for part in "qkv"))
+        plan.split_outputs(f"{self.name}.gate_proj", self.query_width)
         plan.split_outputs(f"{self.name}.sinks", heads.count)
         plan.split_inputs(f"{self.name}.o_proj", all_reduce=True)
         rank_heads = plan.shared(heads, replace(heads, count=count, kv_count=kv_count))
@@ -205,6 +223,9 @@ class GatedDeltaNetSpec(BlockSpec):
     value_heads: int
     value_dim: int
     conv_width: int
+    # Qwen3-Next stores one in_proj_qkvz and one in_proj_ba, with all outputs of a key head side by side.
+    fused_qkvz: bool = False
+    fused_ba: bool = False
 
     @property
     def values(self) -> int:
@@ -216,12 +237,38 @@ class GatedDeltaNetSpec(BlockSpec):
         """Of the convolution, which runs over queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.values
 
+    @property
+    def qkvz_order(self) -> list[int] | None:
+        """Which of the stored outputs are the queries, keys, values and gates, if they are not in that order."""
+        keys = self.key_heads * self.key_dim
+        return self._ungrouped(keys, keys, self.values, self.values) if self.fused_qkvz else None
+
+    @property
+    def ba_order(self) -> list[int] | None:
+        return self._ungrouped(self.value_heads, self.value_heads) if self.fused_ba else None
+
+    def _ungrouped(self, *widths: int) -> list[int]:
+        """The places of parts of these widths, where each key head's shares of all parts lie side by side."""
+        group_width = sum(widths) // self.key_heads
+        places: list[int] = []
+        offset = 0
+        for width in widths:
+            share = width // self.key_heads
+            for start in range(offset, sum(widths), group_width):
+                places += range(start, start + share)
+            offset += share
+        return places
+
     def in_proj_qkvz(self, hidden: int) -> Projections:
+        if self.fused_qkvz:
+            return Projections(hidden, {f"{self.name}.in_proj_qkvz": self.channels + self.values})
         return Projections(hidden, {f"{self.name}.in_proj_qkv": self.channels, f"{self.name}.in_proj_z": self.values})
 
     def in_proj_ba(self, hidden: int) -> Projections:
         """For each head, the strength of its update and of its decay."""
         heads = self.value_heads
+        if self.fused_ba:
+            return Projections(hidden, {f"{self.name}.in_proj_ba": 2 * heads})
         return Projections(hidden, {f"{self.name}.in_proj_b": heads, f"{self.name}.in_proj_a": heads})
 
     def out_proj(self, hidden: int) -> Projections:
@@ -237,7 +284,8 @@ class GatedDeltaNetSpec(BlockSpec):
         return hidden + self.conv_width * self.channels
 
     def activation_width(self, hidden: int) -> int:
-        return 2 * self.channels + 4 * self.values
+        reordered = self.channels + self.values if self.fused_qkvz else 0
+        return 2 * self.channels + 4 * self.values + reordered
 
     @property
     def recurrent_state(self) -> RecurrentState:
@@ -255,6 +303,8 @@ class GatedDeltaNetSpec(BlockSpec):
         for module in ("in_proj_b", "in_proj_a", "A_log", "dt_bias"):
             plan.split_outputs(f"{self.name}.{module}", self.value_heads)
         plan.split_outputs(f"{self.name}.in_proj_z", self.values)
+        plan.split_outputs(f"{self.name}.in_proj_qkvz", self.channels + self.values)
+        plan.split_outputs(f"{self.name}.in_proj_ba", 2 * self.value_heads)
         plan.split_inputs(f"{self.name}.out_proj", all_reduce=True)
         return replace(self, key_heads=key_heads, value_heads=value_heads)
 
@@ -264,8 +314,11 @@ class GatedMLPShape(NamedTuple):
 
     name: str
     width: int
+    fused_gate_up: bool = False  # the files have one gate_up_proj
 
     def gate_up_proj(self, hidden: int) -> Projections:
+        if self.fused_gate_up:
+            return Projections(hidden, {f"{self.name}.gate_up_proj": 2 * self.width})
         return Projections(hidden, {f"{self.name}.gate_proj": self.width, f"{self.name}.up_proj": self.width})
 
     def down_proj(self, hidden: int) -> Projections:
@@ -278,6 +331,7 @@ class GatedMLPShape(NamedTuple):
         """Records in `plan` how it is split, and returns one rank's width."""
         plan.split_outputs(f"{self.name}.gate_proj", self.width)
         plan.split_outputs(f"{self.name}.up_proj", self.width)
+        plan.split_outputs(f"{self.name}.gate_up_proj", self.width, self.width)
         plan.split_inputs(f"{self.name}.down_proj", all_reduce=all_reduce)
         return plan.divide(self.width, "feed-forward columns")
 
@@ -289,10 +343,11 @@ class MLPSpec(BlockSpec):
     norm: str
     width: int
     activation: Activation
+    fused: bool = False  # the files have one gate_up_proj
 
     @property
     def mlp(self) -> GatedMLPShape:
-        return GatedMLPShape(self.name, self.width)
+        return GatedMLPShape(self.name, self.width, self.fused)
 
     def linears(self, hidden: int) -> list[Projections]:
         return self.mlp.linears(hidden)
@@ -316,6 +371,13 @@ class MoESpec(BlockSpec):
     top_k: int
     renormalize: bool = True  # the routing weights of a token's top-k experts add up to one
     shared_width: int = 0  # of the shared expert, which every token visits; 0 if there is none
+    shared_name: str = "shared_expert"
+    shared_gated: bool = True
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    choice_bias: str = ""  # the name of a vector that is added to the scores for the choice, but not for the weights
+    groups: int = 1  # of neighbouring experts
+    top_groups: int = 1  # a token's experts are in its best so many groups
+    routed_gain: float = 1.0  # on the routing weights
 
     @property
     def routed_experts(self) -> GatedMLPShape:
@@ -323,7 +385,7 @@ class MoESpec(BlockSpec):
 
     @property
     def shared_expert(self) -> GatedMLPShape | None:
-        return GatedMLPShape(f"{self.name}.shared_expert", self.shared_width) if self.shared_width else None
+        return GatedMLPShape(f"{self.name}.{self.shared_name}", self.shared_width) if self.shared_width else None
 
     def router_proj(self, hidden: int) -> Projections:
         return Projections(hidden, {self.router: self.count})
@@ -341,7 +403,7 @@ class MoESpec(BlockSpec):
         return self.shared_expert.linears(hidden) if self.shared_expert else []
 
     def small_linears(self, hidden: int) -> list[Projections]:
-        return [self.shared_expert_gate(hidden)] if self.shared_expert else []
+        return [self.shared_expert_gate(hidden)] if self.shared_expert and self.shared_gated else []
 
     def other_matrices(self, hidden: int) -> list[WeightMatrix]:
         return self.expert_matrices(hidden) + self.router_proj(hidden).matrices(is_small=True)
@@ -377,7 +439,30 @@ class ParallelMoESpec(MoESpec):
 
 @dataclass(frozen=True, slots=True)
 class OutputNormSpec(BlockSpec):
-    """An OutputNormSpec describes a norm on the output of the block before."""
+    """An OutputNormSpec describes a norm on the output of the block before, or on the embeddings."""
+
+    eps: float | None = None  # if not the decoder's
+    has_weight: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class GainSpec(BlockSpec):
+    """A GainSpec describes a constant that multiplies the output of the block before, or the embeddings."""
+
+    gain: float
+
+    def vector_parameters(self, hidden: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True, slots=True)
+class DeepStackSpec(BlockSpec):
+    """A DeepStackSpec describes the block that adds features from inside the vision tower to an image's tokens."""
+
+    index: int  # which of those features
+
+    def vector_parameters(self, hidden: int) -> int:
+        return 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -415,7 +500,9 @@ class DecoderConfig:
     native_context: int
     stored_dtype: str | None
     norm_offset: float = 0.0  # added to the stored weights of norms
+    final_norm_has_offset: bool = True
     embedding_gain: float = 1.0
+    logit_gain: float = 1.0  # before the cap
     logit_cap: float | None = None
     layer_input_width: int = 0  # of a token's per-layer embedding, in each layer
     overflows_float16: bool = False
@@ -447,6 +534,10 @@ class DecoderConfig:
     @property
     def attention_blocks(self) -> list[AttentionSpec]:
         return [block for block in self.blocks if isinstance(block, AttentionSpec)]
+
+    @property
+    def deepstack_layers(self) -> int:
+        return sum(isinstance(block, DeepStackSpec) for block in self.blocks)
 
     @property
     def has_moe(self) -> bool:

@@ -52,11 +52,11 @@ class GgufMetadata:
     def in_features(self, name: str, layer: int = 0) -> int:
         return self.tensors[f"blk.{layer}.{name}.weight"].shape[-1]
 
-    def rope_divisors(self) -> list[float]:
+    def rope_divisors(self, name: str = _ROPE_DIVISORS) -> list[float]:
         """What each of RoPE's frequencies is divided by."""
-        stored = self.tensors[_ROPE_DIVISORS]
+        stored = self.tensors[name]
         if stored.type_name != "F32":
-            raise ValueError(f"{_ROPE_DIVISORS} is {stored.type_name}")
+            raise ValueError(f"{name} is {stored.type_name}")
         return list(memoryview(stored.read()).cast("f"))
 
 
@@ -106,11 +106,13 @@ def sliding_window_config(gguf: GgufMetadata, period: int) -> Json:
 
 
 def rope_parameters(gguf: GgufMetadata, default_theta: float = 1e4) -> Json:
-    if gguf.get("rope.scaling.attn_factor", 1) != 1:  # llama.cpp applies this one, which comes with LongRoPE
-        raise ModelError(
-            f"Its RoPE has a gain (rope.scaling.attn_factor), which is not read from GGUF files. {USE_THE_ORIGINAL}"
-        )
     rope = {"rope_type": "default", "rope_theta": gguf.get("rope.freq_base") or default_theta}
+    if "rope_factors_long.weight" in gguf.tensors:
+        return rope | _longrope_parameters(gguf)
+    if gguf.get("rope.scaling.attn_factor", 1) != 1:  # llama.cpp applies this one
+        raise ModelError(
+            f"Its RoPE has a gain (rope.scaling.attn_factor), which is read only with LongRoPE. {USE_THE_ORIGINAL}"
+        )
     scaling = gguf.get("rope.scaling.type") or "linear"
     factor = gguf.get("rope.scaling.factor") or gguf.get("rope.scale_linear") or 1
     has_divisors = _ROPE_DIVISORS in gguf.tensors
@@ -126,6 +128,16 @@ def rope_parameters(gguf: GgufMetadata, default_theta: float = 1e4) -> Json:
     if scaling == "yarn":
         rope |= _yarn_parameters(gguf)
     return rope
+
+
+def _longrope_parameters(gguf: GgufMetadata) -> Json:
+    return {
+        "rope_type": "longrope",
+        "long_factor": gguf.rope_divisors("rope_factors_long.weight"),
+        "short_factor": gguf.rope_divisors("rope_factors_short.weight"),
+        "attention_factor": gguf.get("rope.scaling.attn_factor", 1.0),
+        "original_max_position_embeddings": gguf["rope.scaling.original_context_length"],
+    }
 
 
 def _yarn_parameters(gguf: GgufMetadata) -> Json:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 # Vision and audio towers, their projectors, draft layers, and an assistant's clusters of tokens. The RoPE divisors go
 # into the config.
-_NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs)\.|masked_embd_")
+_NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs|rope_factors_\w+)\.|masked_embd_")
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 
 NameTable = Mapping[str, str]

@@ -228,6 +228,8 @@ class LoraTrainer:
     def _chunk_loss_and_accuracy(self, hidden_states: Tensor, labels: Tensor, label_count: int) -> Tensor:
         """Returns the chunk's share of both means. In training it backpropagates through the LM head."""
         logits = self._frozen_layers.linear(self._decoder.head, hidden_states).float()
+        if self._decoder.config.logit_gain != 1:
+            logits = logits * self._decoder.config.logit_gain
         if cap := self._decoder.config.logit_cap:
             logits = (logits / cap).tanh() * cap
         loss = F.cross_entropy(logits, labels, reduction="sum") / label_count
