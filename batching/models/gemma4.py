@@ -30,20 +30,15 @@ _SHARED_DEFAULTS = gemma3.SHARED_DEFAULTS | {
         FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
     },
 }
-_DEFAULTS = _SHARED_DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256}
-_UNIFIED_DEFAULTS = _SHARED_DEFAULTS | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+DEFAULTS = _SHARED_DEFAULTS | {"sliding_window": 512, "hidden_size_per_layer_input": 256}
+UNIFIED_DEFAULTS = _SHARED_DEFAULTS | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
 _TRAINED_IMAGE_TOKENS = 70, 140, 280, 560, 1120
 
 
 def build_decoder(config: Json) -> DecoderConfig:
     names = common.layer_names(config)
-    layer_types = [*common.layer_types(config, SLIDING, period=6)[:-1], FULL]
-    heads = {
-        SLIDING: gemma3.sliding_heads(
-            config, scale=1.0, bidirectional=config.get("use_bidirectional_attention") == "vision"
-        ),
-        FULL: gemma3.full_heads(config | _full_layer_overrides(config), scale=1.0),
-    }
+    layer_types = read_layer_types(config)
+    heads = heads_by_layer_type(config)
     # The last layers have no KV cache. Each reads that of the last layer of its type that has one.
     first_sharing = len(names) - config.get("num_kv_shared_layers", 0)
     kv_sources = {
@@ -53,8 +48,20 @@ def build_decoder(config: Json) -> DecoderConfig:
     for index, layer in enumerate(names):
         layer_type = layer_types[index]
         kv_source = kv_sources[layer_type] if index >= first_sharing else None
-        layers.append(_layer_blocks(config, layer, index, layer_type, heads[layer_type], kv_source))
+        layers.append(layer_blocks(config, layer, index, layer_type, heads[layer_type], kv_source))
     return gemma3.decoder(config, layers, layer_input_width=int(config["hidden_size_per_layer_input"]))
+
+
+def read_layer_types(config: Json) -> list[str]:
+    return [*common.layer_types(config, SLIDING, period=6)[:-1], FULL]
+
+
+def heads_by_layer_type(config: Json) -> dict[str, Heads]:
+    bidirectional = config.get("use_bidirectional_attention") == "vision"
+    return {
+        SLIDING: gemma3.sliding_heads(config, scale=1.0, bidirectional=bidirectional),
+        FULL: gemma3.full_heads(config | _full_layer_overrides(config), scale=1.0),
+    }
 
 
 def _full_layer_overrides(config: Json) -> Json:
@@ -67,7 +74,7 @@ def _full_layer_overrides(config: Json) -> Json:
     return overrides
 
 
-def _layer_blocks(
+def layer_blocks(
     config: Json, layer: str, index: int, layer_type: str, heads: Heads, kv_source: str | None
 ) -> list[BlockSpec]:
     keys_as_values = layer_type == FULL and config.get("attention_k_eq_v", False)
@@ -147,14 +154,14 @@ def _split_qkv(outputs: range, config: Json, layer: int) -> dict[str, range]:
     return split_qkv(outputs, config, layer)
 
 
-def _fix_metadata(metadata: Json) -> None:
+def fix_metadata(metadata: Json) -> None:
     """Ollama's files name the tokenizer under another key, and do not say that it adds no space."""
     metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
     if metadata.get("tokenizer.ggml.pre") == "gemma4":
         metadata["tokenizer.ggml.model"] = "gemma4"
 
 
-_GGUF_NAMES = gemma3.GGUF_NAMES.extended(
+GGUF_NAMES = gemma3.GGUF_NAMES.extended(
     model={
         "per_layer_token_embd": "model.embed_tokens_per_layer",
         "per_layer_model_proj": "model.per_layer_model_projection",
@@ -263,16 +270,16 @@ _GGUF_TOWER = GgufTower(
 )
 
 FAMILY = [
-    LanguageModel("gemma4_text", build_decoder, _DEFAULTS),
+    LanguageModel("gemma4_text", build_decoder, DEFAULTS),
     VisionLanguageModel("gemma4", "gemma4_text", tied_head=True, build_tower=build_tower, gguf=_GGUF_TOWER),
-    LanguageModel("gemma4_unified_text", build_decoder, _UNIFIED_DEFAULTS),
+    LanguageModel("gemma4_unified_text", build_decoder, UNIFIED_DEFAULTS),
     VisionLanguageModel("gemma4_unified", "gemma4_unified_text", tied_head=True),
     GgufArchitecture(
         "gemma4",
         model_type="gemma4_text",
         config=gguf_config,
-        tensor_names=_GGUF_NAMES,
+        tensor_names=GGUF_NAMES,
         splits={"q+k+v": _split_qkv},
-        fix_metadata=_fix_metadata,
+        fix_metadata=fix_metadata,
     ),
 ]

@@ -11,6 +11,7 @@ from batching.checkpoint.gguf.layout import Permutation, TensorView, split_in_ha
 from batching.checkpoint.gguf.metadata import GgufMetadata, mlp_config, rope_parameters
 from batching.checkpoint.gguf.names import STANDARD_NAMES, TensorNames
 from batching.errors import ModelError
+from batching.layers.draft_specs import MTPLayer
 from batching.layers.specs import BlockSpec, DecoderConfig, GatedDeltaNetSpec
 from batching.models import common, qwen3_moe
 from batching.models.base import Json, LanguageModel, VisionLanguageModel
@@ -20,6 +21,7 @@ from batching.vision.checkpoint.stored import Conversion
 from batching.vision.spec import MAX_ASPECT_RATIO, ImageLayout, TowerSpec
 
 _LINEAR = "linear_attention"
+_MTP = "mtp.layers.0"
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
 
 
@@ -42,7 +44,8 @@ def _decoder(config: Json, feed_forward: Callable[[Json, str], BlockSpec]) -> De
         else:
             mixer = _gated_delta_net(config, layer)
         layers.append((mixer, feed_forward(config, layer)))
-    return common.decoder(config, layers, norm_offset=1.0, overflows_float16=True)
+    mtp_blocks = common.attention(_MTP, heads, head_norm=True, gated=True), feed_forward(config, _MTP)
+    return common.decoder(config, layers, norm_offset=1.0, overflows_float16=True, mtp_layer=MTPLayer(_MTP, mtp_blocks))
 
 
 def _gated_delta_net(config: Json, layer: str) -> GatedDeltaNetSpec:
