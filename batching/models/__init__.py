@@ -11,14 +11,16 @@ from typing import TypeVar
 
 from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.errors import ModelError
+from batching.layers.draft_specs import DraftSpec
 from batching.layers.specs import DecoderConfig
-from batching.models.base import Json, LanguageModel, VisionLanguageModel
+from batching.models.base import Assistant, Json, LanguageModel, VisionLanguageModel
 from batching.models.common import longest_context, native_context
 
 T = TypeVar("T")
 
 LANGUAGE_MODELS: dict[str, LanguageModel] = {}  # by `model_type`
 VISION_LANGUAGE_MODELS: dict[str, VisionLanguageModel] = {}  # by `model_type`
+ASSISTANTS: dict[str, Assistant] = {}  # by `model_type`
 GGUF_ARCHITECTURES: dict[str, GgufArchitecture] = {}  # by `general.architecture`
 
 
@@ -30,6 +32,8 @@ def register(module: str) -> None:
                 _add(LANGUAGE_MODELS, entry.model_type, entry)
             case VisionLanguageModel():
                 _add(VISION_LANGUAGE_MODELS, entry.model_type, entry)
+            case Assistant():
+                _add(ASSISTANTS, entry.model_type, entry)
             case GgufArchitecture():
                 _add(GGUF_ARCHITECTURES, entry.name, entry)
             case _:
@@ -55,6 +59,16 @@ def read_decoder_config(config: Json) -> DecoderConfig | None:
     with _as_model_error():
         model, text_config = _language_model(config)
         return model.build_decoder(text_config) if model else None
+
+
+def read_assistant_spec(config: Json, target: DecoderConfig) -> DraftSpec | None:
+    """None if the config.json is not an assistant's. Raises if it is one for another model than `target`."""
+    assistant = ASSISTANTS.get(config.get("model_type", ""))
+    if assistant is None:
+        return None
+    with _as_model_error():
+        stated = config | (config.get("text_config") or {})
+        return assistant.build_spec(assistant.defaults | {k: v for k, v in stated.items() if v is not None}, target)
 
 
 def vocabulary_size(config: Json) -> int:
@@ -90,6 +104,8 @@ def has_interleaved_experts(config: Json) -> bool:
 def _language_model(config: Json) -> tuple[LanguageModel | None, Json]:
     """The registered language model in a config.json, if any, and its part of the config with defaults filled in."""
     model_type = config.get("model_type", "")
+    if model_type in ASSISTANTS:
+        raise ModelError("It only drafts tokens for another model. Name that as the model, and this as --draft-model.")
     text_config = config.get("text_config") or config
     if wrapper := VISION_LANGUAGE_MODELS.get(model_type):
         model_type = wrapper.text_model_type
@@ -125,6 +141,7 @@ register("batching.models.qwen3_moe")
 register("batching.models.qwen3_5")
 register("batching.models.gemma3")
 register("batching.models.gemma4")
+register("batching.models.gemma4_assistant")
 register("batching.models.gpt_oss")
 register("batching.models.bert")
 register("batching.models.nomic_bert")

@@ -1,9 +1,10 @@
-"""The records that a family's `FAMILY` lists. The third, GgufArchitecture, is in `checkpoint/gguf/architecture.py`."""
+"""The records that a family's `FAMILY` lists. The last, GgufArchitecture, is in `checkpoint/gguf/architecture.py`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from batching.layers.draft_specs import DraftSpec
 from batching.layers.specs import DecoderConfig
 from batching.vision.checkpoint.gguf_spec import GgufTower
 from batching.vision.spec import TowerSpec
@@ -33,3 +34,12 @@ class VisionLanguageModel:
     # From config.json, the image processor's config and --max-image-tokens. Without it the model takes only text.
     build_tower: Callable[[Json, Json, int], TowerSpec] | None = None
     gguf: GgufTower | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Assistant:
+    """An Assistant is a `model_type` that cannot write text alone, and only drafts tokens for another model."""
+
+    model_type: str
+    build_spec: Callable[[Json, DecoderConfig], DraftSpec]  # from config.json, and the model that it drafts for
+    defaults: Json = field(default_factory=dict)
