@@ -42,13 +42,13 @@ def _decoder(config: Json, feed_forward: Callable[[Json, str], BlockSpec]) -> De
         if layer_type == FULL:
             mixer: BlockSpec = common.attention(layer, heads, head_norm=True, gated=True)
         else:
-            mixer = _gated_delta_net(config, layer)
+            mixer = gated_delta_net(config, layer)
         layers.append((mixer, feed_forward(config, layer)))
     mtp_blocks = common.attention(_MTP, heads, head_norm=True, gated=True), feed_forward(config, _MTP)
     return common.decoder(config, layers, norm_offset=1.0, overflows_float16=True, mtp_layer=MTPLayer(_MTP, mtp_blocks))
 
 
-def _gated_delta_net(config: Json, layer: str) -> GatedDeltaNetSpec:
+def gated_delta_net(config: Json, layer: str) -> GatedDeltaNetSpec:
     return GatedDeltaNetSpec(
         f"{layer}.linear_attn",
         norm=f"{layer}.input_layernorm",
@@ -129,7 +129,7 @@ def _restore_delta_net(module: str, view: TensorView, config: Json) -> TensorVie
             return view.with_outputs_permuted(by_head)
 
 
-_DELTA_NET_NAMES = {
+DELTA_NET_NAMES = {
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
     "attn_qkv_gate": "linear_attn.qkv+z",
@@ -143,7 +143,7 @@ _DELTA_NET_NAMES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
-_SHARED_EXPERT_NAMES = {
+SHARED_EXPERT_NAMES = {
     "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
     "ffn_up_shexp": "mlp.shared_expert.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj",
@@ -153,7 +153,7 @@ _GGUF = GgufArchitecture(
     "qwen35",
     model_type="qwen3_5_text",
     config=gguf_config,
-    tensor_names=replace(STANDARD_NAMES, by_layer_type={_LINEAR: _DELTA_NET_NAMES}),
+    tensor_names=replace(STANDARD_NAMES, by_layer_type={_LINEAR: DELTA_NET_NAMES}),
     splits={"qkv+z": _split_qkv_and_z, "b+a": split_in_half("in_proj_b", "in_proj_a")},
     restore=_restore,
 )
@@ -162,7 +162,7 @@ _GGUF_MOE = replace(
     name="qwen35moe",
     model_type="qwen3_5_moe_text",
     config=gguf_moe_config,
-    tensor_names=_GGUF.tensor_names.extended(_SHARED_EXPERT_NAMES),
+    tensor_names=_GGUF.tensor_names.extended(SHARED_EXPERT_NAMES),
 )
 
 
@@ -242,18 +242,18 @@ _TOWER_NAMES = TensorNames(
         "mlp.linear_fc2": "mlp.linear_fc2",
     },
 )
-_GGUF_TOWER = GgufTower(
+GGUF_TOWER = GgufTower(
     projector_type="qwen3vl_merger",
     text_model_types=("qwen3_5_text",),
     config=gguf_tower_config,
     tensor_names=_TOWER_NAMES,
     llama_cpp_conversions={"patch_embed.proj.weight": Conversion(stack_axis=2)},  # a tensor for each frame
 )
-_GGUF_MOE_TOWER = replace(_GGUF_TOWER, text_model_types=("qwen3_5_moe_text",))
+_GGUF_MOE_TOWER = replace(GGUF_TOWER, text_model_types=("qwen3_5_moe_text",))
 
 FAMILY = [
     LanguageModel("qwen3_5_text", build_decoder, _DEFAULTS),
-    VisionLanguageModel("qwen3_5", "qwen3_5_text", tied_head=False, build_tower=build_tower, gguf=_GGUF_TOWER),
+    VisionLanguageModel("qwen3_5", "qwen3_5_text", tied_head=False, build_tower=build_tower, gguf=GGUF_TOWER),
     _GGUF,
     LanguageModel("qwen3_5_moe_text", build_moe_decoder, _DEFAULTS),
     VisionLanguageModel(
