@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from batching import __version__
 from batching.registry.adapters import locate_adapter
+from batching.registry.draft_models import locate_draft_model
 from batching.registry.paths import default_registry, expand
 from batching.settings import ModelSettings, Record, explain
 from batching.text.template import resolve_template_choice
@@ -82,6 +83,8 @@ def read_model_flags(parser: argparse.ArgumentParser, arguments: argparse.Namesp
         arguments.template = resolve_template_choice(arguments.template)
     if arguments.lora:
         arguments.lora = locate_adapter(arguments.lora)
+    if arguments.draft_model:
+        arguments.draft_model = locate_draft_model(arguments.draft_model)
     return read_flags(parser, arguments, ModelSettings)
 
 

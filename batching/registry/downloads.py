@@ -6,12 +6,12 @@ import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from filelock import FileLock
 
-from batching.checkpoint.gguf.files import by_tag, choose_tag, part_names, projectors_among
+from batching.checkpoint.gguf.files import by_tag, choose_tag, heads_among, part_names, projectors_among
 from batching.checkpoint.safetensors.source import read_folder_config, read_json
 from batching.errors import ModelError, UnknownModel
 
@@ -31,7 +31,9 @@ def choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], li
         if not first:
             choice = f"Its tags are {', '.join(tags)}" if tags else "It has no GGUF model, so name it without a tag"
             raise UnknownModel(f"{origin} has no tag {tag}. {choice}.")
-        return [], part_names(first) + projectors_among(inside)[:1]
+        # A head is looked for only beside the model, or one folder up.
+        heads = [name for name in heads_among(inside) if PurePosixPath(name).parent in PurePosixPath(first).parents]
+        return [], part_names(first) + projectors_among(inside)[:1] + heads[:1]
     wanted = [name for name in names if _TOP_LEVEL.fullmatch(name)]
     weights = [name for name in wanted if name.endswith(".safetensors")]
     if not weights and tags:

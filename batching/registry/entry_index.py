@@ -7,6 +7,7 @@ from pathlib import Path
 from batching.errors import ModelError, RegistryError
 from batching.registry.adapters import check_base
 from batching.registry.describe import describe_model
+from batching.registry.draft_models import with_draft_model_from
 from batching.registry.ownership import ADMINS, EVERYONE, job_folder, narrowest, owner_of_files
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, editing, entry_names
@@ -84,7 +85,8 @@ class EntryIndex:
 def describe_entry(name: str, flat: Entry, registry: Path, *flags: ModelSettings) -> ModelInfo:
     if flat.parent and not flat.settings.lora:
         raise ModelError(f"The parent of {name}, {flat.parent}, is not in {registry}, or is an adapter itself.")
-    model = describe_model(name, flat.path(registry), flat.created, *flags, flat.settings, imported=flat.ollama)
+    settings = with_draft_model_from(registry.parent, flat.settings)
+    model = describe_model(name, flat.path(registry), flat.created, *flags, settings, imported=flat.ollama)
     if model.adapter:
         check_base(name, model.adapter.path.parent, model.weights.path, flat.base_fingerprint)
     return model

@@ -10,7 +10,7 @@ from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
 from batching.models import read_decoder_config
-from batching.settings import Loading
+from batching.settings import NO_DRAFT, Loading
 
 _NATIVE_ONLY_SETTINGS = (
     "cache_8bit",
@@ -68,6 +68,8 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
     limit = f"{subject} can only run through transformers"
     if is_quantized:
         raise ModelError(f"{limit}, which is given no quantized weights. Download its 16-bit original instead.")
+    if settings.draft_model not in (None, NO_DRAFT):
+        raise ModelError(f"{limit}, where --draft-model does not work.")
     for name in _NATIVE_ONLY_SETTINGS:
         if getattr(settings, name) != Loading.model_fields[name].default:
             raise ModelError(f"{limit}, where --{name.replace('_', '-')} does not work.")

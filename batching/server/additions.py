@@ -11,6 +11,7 @@ from batching.memory.fit import estimate_fit
 from batching.registry import hub
 from batching.registry.adapters import locate_adapter
 from batching.registry.catalog import Catalog
+from batching.registry.draft_models import locate_draft_model
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, checked_name, editing
 from batching.server.preflight import check_servable, flatten_candidate
@@ -19,12 +20,14 @@ from batching.text.template import resolve_template_choice
 
 
 def located(settings: ModelSettings) -> ModelSettings:
-    """With the template and the adapter named so that they are found from any folder."""
+    """With the template, the adapter and the draft model named so that they are found from any folder."""
     changes = {}
     if settings.template:
         changes["template"] = resolve_template_choice(settings.template)
     if settings.lora:
         changes["lora"] = locate_adapter(settings.lora)
+    if settings.draft_model:
+        changes["draft_model"] = locate_draft_model(settings.draft_model)
     return settings.model_copy(update=changes)
 
 

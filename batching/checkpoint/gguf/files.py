@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from batching.files import list_folder
@@ -51,15 +51,29 @@ def projectors_among(names: Iterable[str]) -> list[str]:
     return sorted(projectors, key=lambda name: ("f16" not in name.lower(), name))
 
 
+def heads_among(names: Iterable[str]) -> list[str]:
+    """The files that hold an MTP head or an assistant, with the outermost first, and then those in 8 bits."""
+    heads = [name for name in names if re.fullmatch(r"mtp-.*\.gguf", PurePosixPath(name).name, re.IGNORECASE)]
+    return sorted(heads, key=lambda name: (name.count("/"), "q8_0" not in name.lower(), name))
+
+
 def projectors_beside(path: Path) -> list[Path]:
-    """Publishers put a model of several parts into a folder named by its tag, and leave the tower outside."""
+    return _beside(path, "*[Mm][Mm][Pp][Rr][Oo][Jj]*", projectors_among)
+
+
+def heads_beside(path: Path) -> list[Path]:
+    return _beside(path, "[Mm][Tt][Pp]-*", heads_among)
+
+
+def _beside(path: Path, pattern: str, among: Callable[[list[str]], list[str]]) -> list[Path]:
+    """Publishers put a model of several parts into a folder named by its tag, and leave its companions outside."""
     levels = 2 if _TAG.fullmatch(path.parent.name) else 1
-    projectors = []
+    found = []
     for folder in path.parents[:levels]:
         # With the pattern, a request costs no more in a folder of many models.
-        names = [file.name for file in list_folder(folder, "*[Mm][Mm][Pp][Rr][Oo][Jj]*")]
-        projectors += [folder / name for name in projectors_among(names)]
-    return projectors
+        names = [file.name for file in list_folder(folder, pattern)]
+        found += [folder / name for name in among(names)]
+    return found
 
 
 def models_among(names: Iterable[str]) -> list[str]:

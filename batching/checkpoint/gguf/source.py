@@ -63,7 +63,7 @@ class GgufSource:
 
     @property
     def stamp(self) -> int:
-        return files_stamp([*self._parts, *files.projectors_beside(self.path)])
+        return files_stamp([*self._parts, *files.projectors_beside(self.path), *files.heads_beside(self.path)])
 
     @property  # Python 3.11's cached_property would make all models wait for one lock
     def _contents(self) -> _Contents:
