@@ -1,5 +1,6 @@
 """The Gated DeltaNet: linear attention, which keeps a recurrent state of fixed size in place of a KV cache."""
 
+import torch
 from torch import Tensor
 
 from batching.layers.forward_batch import ForwardContext
@@ -20,6 +21,8 @@ class GatedDeltaNet:
         self._norm = loader.norm(spec.norm)
         self._in_proj_qkvz = loader.linear(spec.in_proj_qkvz(hidden))
         self._in_proj_ba = loader.small_linear(spec.in_proj_ba(hidden), self._in_proj_qkvz.order)
+        self._qkvz_order = _load_order(spec.qkvz_order, loader)
+        self._ba_order = _load_order(spec.ba_order, loader)
         conv_weight = read(f"{name}.conv1d.weight", spec.channels, 1, spec.conv_width)
         self._conv_weight = loader.keep(conv_weight[:, 0].T)
         decay_rates = -read(f"{name}.A_log", spec.value_heads).float().exp()
@@ -31,9 +34,20 @@ class GatedDeltaNet:
         spans = step.batch.recurrent_spans
         conv_state, recurrent_state = step.batch.recurrent_states[self._name]
         x = step.add_norm(x, self._norm, self._in_proj_qkvz.order)
-        qkv, gate = step.linear(self._in_proj_qkvz, x).tensor_split([self._channels], dim=1)
+        qkvz = _in_order(step.linear(self._in_proj_qkvz, x), self._qkvz_order)
+        qkv, gate = qkvz.tensor_split([self._channels], dim=1)
         qkv = step.kernels.convolve(qkv, self._conv_weight, conv_state, spans)
-        ba = step.linear(self._in_proj_ba, x)
+        ba = _in_order(step.linear(self._in_proj_ba, x), self._ba_order)
         output = step.kernels.delta_rule(qkv, ba, self._decay, recurrent_state, spans, step.batch.has_prefill)
         output = step.gated_norm(output, gate, self._head_norm, self._out_proj.order)
         return step.linear(self._out_proj, output)
+
+
+def _load_order(order: list[int] | None, loader: WeightLoader) -> Tensor | None:
+    if order is None:
+        return None
+    return loader.context.on_device(lambda: loader.target.keep(torch.tensor(order, dtype=torch.int32)))
+
+
+def _in_order(outputs: Tensor, order: Tensor | None) -> Tensor:
+    return outputs if order is None else outputs.index_select(1, order)
