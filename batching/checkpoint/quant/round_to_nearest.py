@@ -92,7 +92,8 @@ class RoundedCheckpoint:
         return lambda device: [self._quantize(name, piece, device) for piece in decode(device)]
 
     def _quantize(self, name: str, weight: Matrix, device: torch.device) -> Matrix:
-        assert isinstance(weight, Tensor)
+        if not isinstance(weight, Tensor):  # a draft's files may mix both
+            return weight
         inputs = weight.shape[1]
         if inputs % _GROUP_SIZE:
             message = f"Matrices of {inputs} inputs, such as {name}, are not quantized: groups hold {_GROUP_SIZE}."

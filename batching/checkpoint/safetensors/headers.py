@@ -24,6 +24,12 @@ _RENAMES = [
         # An embedding model is saved without an LM head, and so without the prefix.
         r"^(?=embed_tokens\.|norm\.|layers\.\d+\.(self_attn|mlp|\w+_layernorm)\.)": "model.",
         r"^model\.lm_head\.": "lm_head.",
+        # Qwen's MTP head gets the names that DeepSeek's and GLM's have.
+        r"^model\.mtp\.": "mtp.",
+        r"^mtp\.fc\.": "mtp.layers.0.eh_proj.",
+        r"^mtp\.pre_fc_norm_embedding\.": "mtp.layers.0.enorm.",
+        r"^mtp\.pre_fc_norm_hidden\.": "mtp.layers.0.hnorm.",
+        r"^mtp\.norm\.": "mtp.layers.0.shared_head.norm.",
         r"\.block_sparse_moe\.": ".mlp.",
         r"\.w1\.": ".gate_proj.",
         r"\.w2\.": ".down_proj.",
@@ -35,8 +41,8 @@ _RENAMES = [
         _STACK + "_scales?(_inv)?$": r"\1.weight_scale\2",
     }.items()
 ]
-# Not the vision or audio towers, the multi-token prediction layers, or Mistral's second copy of the weights.
-_LANGUAGE_MODEL = re.compile(r"model\.(layers\.|norm\.|embed_tokens|per_layer_)|lm_head\.")
+# With an MTP head and an assistant's projections. Not the vision or audio towers, or Mistral's second copy.
+_LANGUAGE_MODEL = re.compile(r"model\.(layers\.|norm\.|embed_tokens|per_layer_)|(lm_head|mtp|(pre|post)_projection)\.")
 
 
 def _renamed(name: str) -> str:
