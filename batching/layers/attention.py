@@ -29,6 +29,24 @@ class Attention:
         heads = self._spec.heads
         kernels = step.kernels
         kv_cache = step.batch.kv_caches[self._kv_cache_name]
+        queries, gates = self._project_and_store(x, step)
+        output = kernels.attend(queries, kv_cache, step.batch.attention_metadata[heads], heads.scale, self._sinks)
+
+        if self._spec.gated:
+            output = kernels.activate(gates, output, _SIGMOID, self.o_proj.order)
+        else:
+            output = self.o_proj.arrange(output)
+        return step.linear(self.o_proj, output)
+
+    def write_cache(self, x: Tensor, step: ForwardContext) -> Tensor:
+        """In place of the block, where only later tokens need it. Its output is its input."""
+        self._project_and_store(x, step)
+        return x
+
+    def _project_and_store(self, x: Tensor, step: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Returns the rotated queries, and any gates."""
+        heads = self._spec.heads
+        kv_cache = step.batch.kv_caches[self._kv_cache_name]
         metadata = step.batch.attention_metadata[heads]
 
         qkv = step.add_norm_linear(x, self._norm, self.qkv_proj)
@@ -41,16 +59,10 @@ class Attention:
 
         cos_sin, query_gain = step.rotations[heads]
         projected = QKV(q[:, :, : heads.dim], keys, values)
-        queries = kernels.rope_store(projected, cos_sin, self._head_norms, kv_cache, metadata)
+        queries = step.kernels.rope_store(projected, cos_sin, self._head_norms, kv_cache, metadata)
         if query_gain is not None:
             queries *= query_gain
-        output = kernels.attend(queries, kv_cache, metadata, heads.scale, self._sinks)
-
-        if self._spec.gated:
-            output = kernels.activate(q[:, :, heads.dim :], output, _SIGMOID, self.o_proj.order)
-        else:
-            output = self.o_proj.arrange(output)
-        return step.linear(self.o_proj, output)
+        return queries, q[:, :, heads.dim :]
 
 
 def _load_head_norms(spec: AttentionSpec, loader: WeightLoader) -> HeadNorms:

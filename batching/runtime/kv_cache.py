@@ -49,7 +49,7 @@ class KVCache:
 
     def _allocate_pages(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
         block_names: dict[Heads, list[str]] = defaultdict(list)
-        for block in config.blocks:
+        for block in config.cached_blocks:
             if heads := block.kv_cache_heads:
                 block_names[heads].append(block.name)
         for heads, names in block_names.items():
