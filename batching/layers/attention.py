@@ -18,12 +18,13 @@ class Attention:
         hidden = loader.config.hidden
         self._spec = spec
         self._kv_cache_name = spec.kv_shared_with or spec.name
-        self._qkv_widths = list(spec.qkv_proj(hidden).outputs.values())
-        self._norm = loader.norm(spec.norm)
+        self._qkv_widths = list(spec.qkv_widths.values())
+        self._norm = loader.norm(spec.norm) if spec.norm else None
         self.qkv_proj = loader.linear(spec.qkv_proj(hidden))
         self.o_proj = loader.linear(spec.o_proj(hidden))
         self._sinks = loader.vector(f"{spec.name}.sinks", spec.heads.count) if spec.sinks else None
         self._head_norms = _load_head_norms(spec, loader)
+        self._projection_norms = _load_projection_norms(spec, loader)
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         heads = self._spec.heads
@@ -32,7 +33,7 @@ class Attention:
         queries, gates = self._project_and_store(x, step)
         output = kernels.attend(queries, kv_cache, step.batch.attention_metadata[heads], heads.scale, self._sinks)
 
-        if self._spec.gated:
+        if self._spec.gated or self._spec.gate_proj:
             output = kernels.activate(gates, output, _SIGMOID, self.o_proj.order)
         else:
             output = self.o_proj.arrange(output)
@@ -51,6 +52,8 @@ class Attention:
 
         qkv = step.add_norm_linear(x, self._norm, self.qkv_proj)
         q, *kv = qkv.split(self._qkv_widths, dim=1)
+        for projection, weight in zip((q, *kv), self._projection_norms, strict=False):
+            projection.copy_(step.norm(projection.contiguous(), weight))
         q = q.unflatten(1, (heads.count, -1))  # in gated attention, each head's gate follows its query
         keys = values = None  # a layer that shares another's KV cache has neither
         if kv:
@@ -62,12 +65,20 @@ class Attention:
         queries = step.kernels.rope_store(projected, cos_sin, self._head_norms, kv_cache, metadata)
         if query_gain is not None:
             queries *= query_gain
-        return queries, q[:, :, heads.dim :]
+        return queries, kv[-1] if self._spec.gate_proj else q[:, :, heads.dim :]
 
 
 def _load_head_norms(spec: AttentionSpec, loader: WeightLoader) -> HeadNorms:
     dim = spec.heads.dim
     q_norm = loader.norm(f"{spec.name}.q_norm", dim) if spec.head_norm else None
     k_norm = loader.norm(f"{spec.name}.k_norm", dim) if spec.head_norm and not spec.kv_shared_with else None
+    if spec.weightless_head_norm:
+        q_norm = k_norm = loader.keep(torch.ones(dim))
     v_norm = loader.keep(torch.ones(dim)) if spec.value_norm else None  # it has no weights of its own
     return HeadNorms(q_norm, k_norm, v_norm, loader.config.eps)
+
+
+def _load_projection_norms(spec: AttentionSpec, loader: WeightLoader) -> list[Tensor]:
+    if not spec.projection_norm:
+        return []
+    return [loader.norm(f"{spec.name}.{part}_norm", spec.qkv_widths[f"{part}_proj"]) for part in "qk"]
