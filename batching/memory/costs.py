@@ -72,7 +72,7 @@ def decoder_costs(
 def _activation_width(config: DecoderConfig) -> int:
     """The most activations that are alive at once for each token."""
     widest_block = max(block.activation_width(config.hidden) for block in config.blocks)
-    width = widest_block + 4 * config.hidden + 4 * config.layer_embeddings.inputs
+    width = widest_block + (4 + config.deepstack_layers) * config.hidden + 4 * config.layer_embeddings.inputs
     if config.draft:  # it runs after the target, whose embeddings and states it holds on to
         return max(width, _activation_width(config.draft.decoder)) + 2 * config.hidden
     return width

@@ -91,9 +91,12 @@ def _fits(model: ModelInfo, weight_bytes: int, costs: MemoryCosts, space: Device
 
 
 def _stage_boundaries(config: DecoderConfig) -> list[int]:
-    """Where a device's layers may end: a layer that shares another's KV cache stays with it."""
+    """Where a device's layers may end: a layer that shares another's KV cache stays with it.
+
+    The layers that take the vision tower's inner features stay with the tower.
+    """
     layer_of = {block.name: index for index, layer in enumerate(config.layers) for block in layer}
-    boundaries = set(range(1, len(config.layers) + 1))
+    boundaries = set(range(max(1, config.deepstack_layers), len(config.layers) + 1))
     for block in config.attention_blocks:
         if block.kv_shared_with:
             boundaries -= set(range(layer_of[block.kv_shared_with] + 1, layer_of[block.name] + 1))

@@ -98,7 +98,7 @@ def test_a_model_that_fits_leaves_the_other_devices_alone(big):
 
 
 def test_what_fits_nowhere_is_refused_with_the_numbers(big, tmp_path):
-    other = random_model(tmp_path / "other", "olmo2", hidden_size=384, intermediate_size=512)
+    other = random_model(tmp_path / "other", "stablelm", hidden_size=384, intermediate_size=512)
     for name, folder in ("big", big), ("other", other):
         register(tmp_path / "r.json", name, Entry(model_dir=folder))
     with serve(registry=tmp_path / "r.json", backend=TorchBackend(*gpus(4, 4)), **SETTINGS) as server:
