@@ -1,4 +1,4 @@
-"""Write a GGUF file with random weights: Llama 3 8B or Qwen3.5 27B at Q4_K_M, or Qwen3.5 35B-A3B at IQ4_XS."""
+"""Write a GGUF of random weights: Llama 3 8B or Qwen3.5 27B (with its MTP head) at Q4_K_M, or 35B-A3B at IQ4_XS."""
 
 import argparse
 import math
@@ -14,6 +14,7 @@ from tokenizers import pre_tokenizers
 KEY_HEADS, STATE_DIM = 16, 128
 # Where a block has its 16-bit scales, and values for them that give weights of about 0.02.
 SCALES = {"Q4_K": (0, [1e-4, 7.5e-4]), "Q5_K": (0, [5e-5, 7.7e-4]), "Q6_K": (208, [1.5e-5]), "IQ4_XS": (0, [1.5e-5])}
+SCALES["Q8_0"] = 0, [2.7e-4]
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,12 @@ class Shape:
     usual_type: str
     vocabulary: int = 248320
     head_dim: int = 256
+    mtp_layers: int = 0
 
 
 SHAPES = {
     "8b": Shape(32, 4096, 14336, 32, 8, 0, 0, "Q4_K", 128256, 128),
-    "27b": Shape(64, 5120, 17408, 24, 4, 48, 0, "Q4_K"),
+    "27b": Shape(64, 5120, 17408, 24, 4, 48, 0, "Q4_K", mtp_layers=1),
     "35b-a3b": Shape(40, 2048, 512, 16, 2, 32, 256, "IQ4_XS"),
 }
 
@@ -46,13 +48,17 @@ def tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], str | float]]:
     yield "token_embd.weight", (shape.vocabulary, hidden), usual
     yield "output.weight", (shape.vocabulary, hidden), "Q6_K"
     yield "output_norm.weight", (hidden,), 1.0
-    for index in range(shape.layers):
+    for index in range(shape.layers + shape.mtp_layers):
         favoured = not edge <= index < shape.layers - edge or (index - edge) % 3 == 2
         value_type = down_type = "Q6_K" if favoured else usual
         if usual == "IQ4_XS":
             value_type, down_type = "Q5_K", "Q5_K" if index < edge else usual
         own = {"attn_norm": ((hidden,), 1.0), "post_attention_norm" if values else "ffn_norm": ((hidden,), 1.0)}
-        if index % 4 == 3 or not values:
+        is_mtp = index == shape.layers
+        if is_mtp:
+            own |= {f"nextn.{norm}": ((hidden,), 1.0) for norm in ("enorm", "hnorm", "shared_head_norm")}
+            own |= {"nextn.eh_proj": ((hidden, 2 * hidden), "Q8_0")}
+        if index % 4 == 3 or is_mtp or not values:
             queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
             gated = 2 * queries if values else queries
             own |= {"attn_q": ((gated, hidden), usual), "attn_output": ((hidden, queries), usual)}
@@ -86,7 +92,7 @@ def contents(dimensions: tuple[int, ...], kind: str | float, size_bytes: int, di
 
 def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     numbers = {
-        "block_count": shape.layers,
+        "block_count": shape.layers + shape.mtp_layers,
         "context_length": 262144,
         "embedding_length": shape.hidden,
         "feed_forward_length": shape.feed_forward,
@@ -107,6 +113,8 @@ def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     if shape.value_heads:
         numbers |= of_hybrids
         writer.add_rope_dimension_sections([11, 11, 10, 0])
+    if shape.mtp_layers:
+        numbers["nextn_predict_layers"] = shape.mtp_layers
     if shape.experts:
         numbers |= {"expert_count": shape.experts, "expert_used_count": 8}
         numbers |= {f"expert_{kind}feed_forward_length": shape.feed_forward for kind in ("", "shared_")}

@@ -67,11 +67,9 @@ def take_inventory(
     return WeightInventory(formats, has_own_head)
 
 
-def stored_formats(
-    source: Source, matrices: Iterable[WeightMatrix], headers: TensorHeaders | None = None
-) -> dict[str, Counter[MatrixFormat]]:
+def stored_formats(source: Source, matrices: Iterable[WeightMatrix]) -> dict[str, Counter[MatrixFormat]]:
     """For the matrices of a draft."""
-    find = _gguf_finder(source) if isinstance(source, GgufSource) else _safetensors_finder(source, headers)
+    find = _gguf_finder(source) if isinstance(source, GgufSource) else _safetensors_finder(source, None)
     return {matrix.name: _stored_formats(matrix, find) for matrix in matrices}
 
 
