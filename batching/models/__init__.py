@@ -56,6 +56,7 @@ def find_gguf_architecture(name: object) -> GgufArchitecture | None:
 
 def read_decoder_config(config: Json) -> DecoderConfig | None:
     """Describes the native decoder for a config.json. None for an architecture that only transformers runs."""
+    _refuse_assistant(config)
     with _as_model_error():
         model, text_config = _language_model(config)
         return model.build_decoder(text_config) if model else None
@@ -73,6 +74,7 @@ def read_assistant_spec(config: Json, target: DecoderConfig) -> DraftSpec | None
 
 def vocabulary_size(config: Json) -> int:
     """Of any language model, registered or not."""
+    _refuse_assistant(config)
     with _as_model_error():
         _, text_config = _language_model(config)
         return int(text_config["vocab_size"])
@@ -101,11 +103,14 @@ def has_interleaved_experts(config: Json) -> bool:
         return model is not None and model.interleaved_experts
 
 
+def _refuse_assistant(config: Json) -> None:
+    if str(config.get("model_type")) in ASSISTANTS:
+        raise ModelError("It only drafts tokens for another model. Name that as the model, and this as --draft-model.")
+
+
 def _language_model(config: Json) -> tuple[LanguageModel | None, Json]:
     """The registered language model in a config.json, if any, and its part of the config with defaults filled in."""
     model_type = config.get("model_type", "")
-    if model_type in ASSISTANTS:
-        raise ModelError("It only drafts tokens for another model. Name that as the model, and this as --draft-model.")
     text_config = config.get("text_config") or config
     if wrapper := VISION_LANGUAGE_MODELS.get(model_type):
         model_type = wrapper.text_model_type
