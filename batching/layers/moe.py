@@ -4,13 +4,15 @@ A router scores every expert for each token. The token goes through its top-k ex
 the router's weights. Some families add a shared expert, which every token goes through.
 """
 
+import torch
 from torch import Tensor
 
 from batching.layers.forward_batch import ForwardContext
+from batching.layers.linear import Linear
 from batching.layers.mlp import GatedMLP
 from batching.layers.specs import MoESpec, ParallelMoESpec
 from batching.layers.weight_loader import WeightLoader
-from batching.ops.reference.moe import Routes
+from batching.ops.reference.moe import Routes, Scoring
 
 
 class RoutedExperts:
@@ -38,22 +40,27 @@ class MoE:
         self._renormalize = spec.renormalize
         self._norm = loader.norm(spec.norm)
         self._router = loader.small_linear(spec.router_proj(hidden))
+        bias = loader.vector(spec.choice_bias, spec.count) if spec.choice_bias else None
+        self._scoring = Scoring(spec.scoring == "sigmoid", bias, spec.groups, spec.top_groups)
+        self._gains = None if spec.routed_gain == 1 else loader.keep(torch.full((spec.count,), spec.routed_gain))
         self.experts = RoutedExperts(spec, loader)
         self._shared_expert: GatedMLP | None = None
+        self._shared_expert_gate: Linear | None = None
         if spec.shared_expert:
             self._shared_expert = GatedMLP(spec.shared_expert, spec.activation, loader)
+        if spec.shared_expert and spec.shared_gated:
             self._shared_expert_gate = loader.small_linear(spec.shared_expert_gate(hidden))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         x = step.add_norm(x, self._norm)
         router_logits = self._router(x)
-        routes = step.route(router_logits, self._top_k, self._renormalize, None)
+        routes = step.route(router_logits, self._top_k, self._renormalize, self._gains, self._scoring)
         expert_outputs = self.experts(x, routes, step)
         if self._shared_expert is None:
             return step.kernels.combine(expert_outputs, routes, None, None)
 
         shared_output = self._shared_expert(self._shared_expert.gate_up_proj.arrange(x), step)
-        shared_gate = step.linear(self._shared_expert_gate, x)
+        shared_gate = step.linear(self._shared_expert_gate, x) if self._shared_expert_gate else None
         return step.kernels.combine(expert_outputs, routes, shared_output, shared_gate)
 
 

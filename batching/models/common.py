@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+from batching.checkpoint.gguf import metadata
+from batching.checkpoint.gguf.metadata import GgufMetadata
 from batching.errors import ModelError
 from batching.layers.specs import SILU, Activation, AttentionSpec, BlockSpec, DecoderConfig, Heads, MLPSpec, MoESpec
 from batching.models.base import Json
@@ -13,6 +15,15 @@ from batching.types.step import NO_WINDOW
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 
+# What `deepseek_moe` adds to the standard names of a GGUF file's layers.
+DEEPSEEK_MOE_NAMES = {
+    "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
+    "ffn_gate_shexp": "mlp.shared_experts.gate_proj",
+    "ffn_up_shexp": "mlp.shared_experts.up_proj",
+    "ffn_down_shexp": "mlp.shared_experts.down_proj",
+}
+
+_TOPK_METHODS = "noaux_tc", "group_limited_greedy", "greedy"
 _ACTIVATIONS = {"silu": SILU, "gelu_pytorch_tanh": Activation("gelu")}
 _CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length"
 
@@ -89,6 +100,71 @@ def moe(config: Json, layer: str, **changes: Any) -> MoESpec:
         top_k=int(config["num_experts_per_tok"]),
     )
     return dataclasses.replace(standard, **changes)
+
+
+def deepseek_moe(config: Json, layer: str, **changes: Any) -> MoESpec:
+    """The MoE of DeepSeek and of the families that took it over, whose shared expert has no gate."""
+    count = int(config["n_routed_experts"])
+    scoring = config.get("scoring_func", "sigmoid")
+    if scoring not in ("sigmoid", "softmax"):
+        raise ModelError(f"Its router's scoring_func is {scoring!r}, and not sigmoid or softmax.")
+    method = config.get("topk_method", "noaux_tc")
+    if method not in _TOPK_METHODS:
+        raise ModelError(f"Its router's topk_method is {method!r}, and not one of {', '.join(_TOPK_METHODS)}.")
+    groups = 1 if method == "greedy" else int(config.get("n_group") or 1)
+    spec = moe(
+        config | {"num_local_experts": count},
+        layer,
+        renormalize=config.get("norm_topk_prob", True),
+        shared_width=int(config.get("n_shared_experts", 0)) * int(config["moe_intermediate_size"]),
+        shared_name="shared_experts",
+        shared_gated=False,
+        scoring=scoring,
+        choice_bias=f"{layer}.mlp.gate.e_score_correction_bias" if method == "noaux_tc" else "",
+        groups=groups,
+        top_groups=min(groups, int(config.get("topk_group") or groups)),
+        routed_gain=float(config.get("routed_scaling_factor", 1)),
+    )
+    group_size = count // groups
+    if groups < 1 or count % groups or group_size < 2 or spec.top_groups * group_size < spec.top_k:
+        raise ModelError(
+            f"Its router cannot choose {spec.top_k} of {count} experts in {spec.top_groups} of {groups} groups."
+        )
+    return dataclasses.replace(spec, **changes)
+
+
+def deepseek_moe_gguf_config(gguf: GgufMetadata, default_scoring: str = "sigmoid") -> Json:
+    """For a model whose first layers may be dense. The last layer shows the sizes of the experts."""
+    last = gguf.num_layers - 1
+    width = gguf.in_features("ffn_down_exps", last)
+    has_shared_expert = gguf.has_tensor("ffn_down_shexp.weight", last)
+    has_bias = gguf.has_tensor("exp_probs_b.bias", last)
+    gating = gguf.get("expert_gating_func", 0)
+    return {
+        "n_routed_experts": gguf["expert_count"],
+        "num_experts_per_tok": gguf["expert_used_count"],
+        "moe_intermediate_size": width,
+        "n_shared_experts": gguf.in_features("ffn_down_shexp", last) // width if has_shared_expert else 0,
+        "first_k_dense_replace": gguf.get("leading_dense_block_count", 0),
+        "intermediate_size": gguf.in_features("ffn_down") if gguf.has_tensor("ffn_down.weight") else width,
+        "scoring_func": {0: default_scoring, 1: "softmax", 2: "sigmoid"}.get(gating, gating),
+        "topk_method": "noaux_tc" if has_bias else "group_limited_greedy",
+        "n_group": gguf.get("expert_group_count") or 1,
+        "topk_group": gguf.get("expert_group_used_count") or 1,
+        "norm_topk_prob": gguf.get("expert_weights_norm", False),
+        "routed_scaling_factor": gguf.get("expert_weights_scale") or 1.0,
+    }
+
+
+def partial_rope_gguf_config(gguf: GgufMetadata) -> Json:
+    """For a model whose RoPE may rotate only a part of each head."""
+    share = gguf.get("rope.dimension_count", gguf.head_dim) / gguf.head_dim
+    return {"rope_parameters": metadata.rope_parameters(gguf) | {"partial_rotary_factor": share}}
+
+
+def without_causal_lm(config: Json) -> str:
+    """The `training_obstacle` of a language model that transformers has only inside its vision model."""
+    return "transformers has no text-only model of its family"
 
 
 def activation(name: str) -> Activation:

@@ -1,5 +1,7 @@
 """Qwen3-MoE: a Qwen3 in which some or all MLPs are mixtures of experts."""
 
+from typing import Any
+
 from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.checkpoint.gguf.metadata import GgufMetadata, moe_config
 from batching.layers.specs import BlockSpec, DecoderConfig
@@ -12,16 +14,16 @@ def build_decoder(config: Json) -> DecoderConfig:
     window = common.sliding_window(config) if config.get("use_sliding_window") else NO_WINDOW
     heads = common.heads(config, window=window)
     layers = [
-        (common.attention(layer, heads, head_norm=True), _feed_forward(config, layer, index))
+        (common.attention(layer, heads, head_norm=True), feed_forward(config, layer, index))
         for index, layer in enumerate(common.layer_names(config))
     ]
     return common.decoder(config, layers)
 
 
-def _feed_forward(config: Json, layer: str, index: int) -> BlockSpec:
+def feed_forward(config: Json, layer: str, index: int, **moe_changes: Any) -> BlockSpec:
     is_sparse = (index + 1) % config.get("decoder_sparse_step", 1) == 0
     if is_sparse and index not in config.get("mlp_only_layers", ()):
-        return common.moe(config, layer, renormalize=config.get("norm_topk_prob", False))
+        return common.moe(config, layer, renormalize=config.get("norm_topk_prob", False), **moe_changes)
     return common.mlp(config, layer)
 
 

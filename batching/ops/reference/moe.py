@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+SUM_EPS = 1e-20  # sigmoids can all be 0
+
 
 class Routes(NamedTuple):
     """Routes are the router's choices. A slot is a token paired with one expert: token t's start at t * top_k."""
@@ -13,19 +15,40 @@ class Routes(NamedTuple):
     weights: Tensor  # [tokens, top_k] float32
 
 
+class Scoring(NamedTuple):
+    """A Scoring says how a router's logits become scores, and which experts the scores choose."""
+
+    sigmoid: bool = False  # in place of a softmax
+    bias: Tensor | None = None  # [experts], added to the scores for the choice, but not for the weights
+    groups: int = 1  # of neighbouring experts
+    top_groups: int = 1  # only experts of so many best groups are chosen
+
+    @property
+    def ranks_by_logits(self) -> bool:
+        """Logits are then in the order of the scores, and have no ties that come of rounding."""
+        return self.bias is None and self.top_groups == self.groups
+
+
+SOFTMAX = Scoring()
+
+
 def route(
-    logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None, real_tokens: Tensor | None = None
+    logits: Tensor,
+    top_k: int,
+    renormalize: bool,
+    expert_scales: Tensor | None,
+    scoring: Scoring = SOFTMAX,
+    real_tokens: Tensor | None = None,
 ) -> Routes:
-    """The likeliest experts under a softmax of `logits`, [tokens, experts]. `expert_scales` multiply their weights.
+    """The best experts by the scores of `logits`, [tokens, experts]. `expert_scales` multiply their weights.
 
     Tokens from `real_tokens`, [1], on are padding. They get no expert, so that no weights are read for them.
     """
-    # Of equal logits the first wins. A row of padding may hold NaN, which counts as the lowest.
-    comparable = logits.masked_fill(logits.isnan(), -torch.inf)
-    experts = comparable.argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
-    weights = logits.softmax(dim=1, dtype=torch.float32).gather(1, experts)
+    scores = logits.float().sigmoid() if scoring.sigmoid else logits.softmax(dim=1, dtype=torch.float32)
+    experts = _best(_nan_lowest(logits) if scoring.ranks_by_logits else _merits(scores, scoring), top_k)
+    weights = scores.gather(1, experts)
     if renormalize:
-        weights /= weights.sum(dim=1, keepdim=True)
+        weights /= weights.sum(dim=1, keepdim=True) + SUM_EPS
     if expert_scales is not None:
         weights = weights * expert_scales[experts]
     if real_tokens is not None:
@@ -35,10 +58,33 @@ def route(
     return Routes(experts.int(), weights)
 
 
+def _merits(scores: Tensor, scoring: Scoring) -> Tensor:
+    """The biased scores, and the lowest outside the best groups."""
+    merits = _nan_lowest(scores if scoring.bias is None else scores + scoring.bias)
+    if scoring.top_groups == scoring.groups:
+        return merits
+    grouped = merits.unflatten(1, (scoring.groups, -1))
+    # DeepSeek V3 judges a group by its best two, and V2 by its best.
+    group_merits = grouped.topk(2 if scoring.sigmoid else 1, dim=2).values.sum(dim=2)
+    is_left_out = torch.ones_like(group_merits, dtype=torch.bool)
+    is_left_out.scatter_(1, _best(group_merits, scoring.top_groups), False)
+    return grouped.masked_fill(is_left_out[:, :, None], -torch.inf).flatten(1)
+
+
+def _nan_lowest(values: Tensor) -> Tensor:
+    """A row of padding may hold NaN."""
+    return values.masked_fill(values.isnan(), -torch.inf)
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    """The indices of each row's highest values. Of equal ones the first wins."""
+    return values.argsort(dim=1, descending=True, stable=True)[:, :count].contiguous()
+
+
 def combine(slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
-    """[slots, hidden] to [tokens, hidden], plus a shared expert's output times the sigmoid of its [tokens, 1] gate."""
+    """[slots, hidden] to [tokens, hidden], plus a shared expert's output times the sigmoid of any [tokens, 1] gate."""
     total = (slots.view(*routes.weights.shape, -1) * routes.weights[:, :, None]).sum(dim=1)
     total.masked_fill_(routes.experts[:, :1] < 0, 0)  # a token has all its experts or none, and then undefined slots
-    if shared is not None and shared_gate is not None:
-        total += shared * shared_gate.float().sigmoid()
+    if shared is not None:
+        total += shared if shared_gate is None else shared * shared_gate.float().sigmoid()
     return total.to(slots.dtype)
