@@ -12,7 +12,7 @@ from batching.layers.specs import SILU, Heads
 from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import DeltaCache
-from batching.ops.reference.moe import Routes
+from batching.ops.reference.moe import SOFTMAX, Routes, Scoring
 
 
 @dataclass(frozen=True)
@@ -111,11 +111,13 @@ class ForwardContext:
         normed = self.norm(x.view(-1, len(weight)), weight).view(len(x), -1)
         return self.kernels.activate(gate, normed, SILU, order)
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None) -> Routes:
+    def route(
+        self, logits: Tensor, top_k: int, renormalize: bool, gains: Tensor | None, scoring: Scoring = SOFTMAX
+    ) -> Routes:
         """Choose each token's experts in a MoE layer."""
         if self.batch.unpadded_tokens is None:
-            return self.kernels.route(logits, top_k, renormalize, gains)
-        return self.kernels.route(logits, top_k, renormalize, gains, self.batch.unpadded_tokens)
+            return self.kernels.route(logits, top_k, renormalize, gains, scoring)
+        return self.kernels.route(logits, top_k, renormalize, gains, scoring, self.batch.unpadded_tokens)
 
 
 # From the last block's output to its own, neither of which the residual holds yet.

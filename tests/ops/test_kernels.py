@@ -75,7 +75,7 @@ def test_padding_gets_no_expert_and_its_slots_are_not_read(noise, dtype):
     whole = REFERENCE_KERNELS.route(logits, 2, True, None)
     expected = REFERENCE_KERNELS.combine(slots, whole, *shared)[:2]
     for kernels in (REFERENCE_KERNELS, triton_kernels(8)):
-        routes = kernels.route(logits, 2, True, None, torch.tensor([2], dtype=torch.int32))
+        routes = kernels.route(logits, 2, True, None, real_tokens=torch.tensor([2], dtype=torch.int32))
         assert routes.experts.tolist() == [*whole.experts[:2].tolist(), [-1, -1], [-1, -1]]
         found = kernels.combine(slots, routes, *shared)
         assert relative_error(found[:2], expected) < roundings(1, dtype) and found.isfinite().all()

@@ -16,7 +16,7 @@ from batching.ops.cpu.calls import address, bind_kernel, new_output
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import Decay
 from batching.ops.reference.lora import LoRAMapping, LoRAWeights
-from batching.ops.reference.moe import Routes
+from batching.ops.reference.moe import SOFTMAX, Routes, Scoring
 from batching.ops.reference.rope import QKV, HeadNorms
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class _CKernels:
         self._adapt = bind_kernel("adapt", integers=15)
         self._convolve = bind_kernel("convolve", integers=10)
         self._delta_rule = bind_kernel("delta_rule", integers=13)
-        self._route = bind_kernel("route", integers=9)
+        self._route = bind_kernel("route", integers=13)
         self._combine = bind_kernel("combine", integers=9)
         self._warn_once = WarnOnce(log)
 
@@ -152,14 +152,17 @@ class _CKernels:
         self._delta_rule(*addresses, len(spans), len(qkv), key_heads, key_dim, heads, value_dim)
         return out
 
-    def route(self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None) -> Routes:
+    def route(
+        self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None, scoring: Scoring = SOFTMAX
+    ) -> Routes:
         if logits.dtype is not torch.float32:
-            return REFERENCE_KERNELS.route(logits, top_k, renormalize, expert_scales)
+            return REFERENCE_KERNELS.route(logits, top_k, renormalize, expert_scales, scoring)
         tokens, expert_count = logits.shape
         experts = new_output(tokens, top_k).view(torch.int32)
         weights = new_output(tokens, top_k)
-        addresses = map(address, (logits, expert_scales, experts, weights))
-        self._route(*addresses, tokens, expert_count, logits.stride(0), top_k, renormalize)
+        addresses = map(address, (logits, expert_scales, scoring.bias, experts, weights))
+        rule = top_k, renormalize, scoring.sigmoid, scoring.groups, scoring.top_groups
+        self._route(*addresses, tokens, expert_count, logits.stride(0), *rule)
         return Routes(experts, weights)
 
     def combine(self, slots: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
@@ -168,8 +171,6 @@ class _CKernels:
         tokens, top_k = routes.weights.shape
         width = slots.shape[1]
         out = new_output(tokens, width)
-        if shared_gate is None:
-            shared = None
         gate_stride = 0 if shared_gate is None else shared_gate.stride(0)
         addresses = map(address, (slots, routes.weights, shared, shared_gate, out))
         self._combine(*addresses, tokens, top_k, width, gate_stride)
