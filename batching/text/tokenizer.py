@@ -8,14 +8,10 @@ from typing import Any
 
 import tokenizers
 
+from batching.checkpoint.byte_level import BYTE_OF_CHARACTER
 from batching.checkpoint.source import Source
 from batching.errors import ContextOverflow, InvalidRequest
 
-# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from 256 up.
-_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_OTHER_BYTES = sorted(set(range(256)) - set(_PRINTABLE_BYTES))
-_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _PRINTABLE_BYTES}
-_BYTE_OF_CHARACTER |= {chr(256 + index): byte for index, byte in enumerate(_OTHER_BYTES)}
 _UNKNOWN_BYTE = ord("?")
 
 _SLICE_CHARACTERS = 1 << 16
@@ -90,7 +86,7 @@ class Tokenizer:
         if token in self.added_tokens:
             return text.encode()
         if self.is_byte_level:
-            return bytes(_BYTE_OF_CHARACTER.get(character, _UNKNOWN_BYTE) for character in text)
+            return bytes(BYTE_OF_CHARACTER.get(character, _UNKNOWN_BYTE) for character in text)
         if byte_fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", text):
             return bytes.fromhex(byte_fallback[1])
         return text.replace("▁", " ").encode()

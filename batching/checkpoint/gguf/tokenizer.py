@@ -1,12 +1,13 @@
 """The tokenizer that a GGUF file carries, rebuilt with the tokenizers library."""
 
+import base64
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from batching.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from batching.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -30,50 +31,6 @@ _ENDS_IF_CONTROL = (
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
 )
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _word_pattern(letters: str, number: str) -> str:
-    return rf"{_CONTRACTIONS}|{_WORD_PREFIX}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-def _cased_word_pattern(ending: str, number: str) -> str:
-    words = f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+{ending}|{_WORD_PREFIX}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-@dataclass(frozen=True, slots=True)
-class _PreTokenizer:
-    """A _PreTokenizer says how a byte-level BPE splits a text into words. A file holds only its name."""
-
-    patterns: tuple[str, ...]  # applied one after the other
-    nfc: bool = False
-    ignore_merges: bool = False  # a word in the vocabulary is one token, whatever the merges would make of it
-    adds_bos: bool = False  # where the file does not say
-
-
-_LLAMA3 = _word_pattern(r"\p{L}", r"\p{N}{1,3}")
-_QWEN2 = _word_pattern(r"\p{L}", r"\p{N}")
-_QWEN35 = _word_pattern(r"\p{L}\p{M}", r"\p{N}")
-_TEKKEN = _cased_word_pattern("", r"\p{N}")
-_GPT4O = _cased_word_pattern(f"{_CONTRACTIONS}?", r"\p{N}{1,3}")
-# By tokenizer.ggml.pre. Models of any architecture may use any of them.
-_PRE_TOKENIZERS = {
-    **dict.fromkeys(("default", "gpt-2", "phi-2", "olmo"), _PreTokenizer((_GPT2,))),
-    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), _PreTokenizer((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _PreTokenizer((_LLAMA3,), ignore_merges=True, adds_bos=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), _PreTokenizer((_LLAMA3,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez"), _PreTokenizer((_QWEN2,), nfc=True)),
-    "qwen35": _PreTokenizer((_QWEN35,), nfc=True),
-    **dict.fromkeys(("tekken", "pixtral"), _PreTokenizer((_TEKKEN,), ignore_merges=True, adds_bos=True)),
-    **dict.fromkeys(("gpt-4o", "llama4"), _PreTokenizer((_GPT4O,), ignore_merges=True)),
-}
-
 
 class GgufVocabulary:
     """A GgufVocabulary holds a file's tokens, knows which are special, and builds the tokenizer on demand."""
@@ -85,7 +42,7 @@ class GgufVocabulary:
         self._types = list(self._keys.get("token_type") or [_NORMAL] * len(self._tokens))
         self._model = self._keys["model"]
         self._pre = self._keys.get("pre", "default")
-        if self._model not in _MODELS or (self._model == "gpt2" and self._pre not in _PRE_TOKENIZERS):
+        if self._model not in _MODELS or (self._model == "gpt2" and self._pre not in PRE_TOKENIZERS):
             name = self._pre if self._model == "gpt2" else self._model
             raise ModelError(f"Its tokenizer, {name!r}, is not supported. Download the safetensors original instead.")
         self._ids = {token: token_id for token_id, token in enumerate(self._tokens)}
@@ -128,7 +85,7 @@ class GgufVocabulary:
     def _adds_bos(self) -> bool:
         if self._model == "gemma4":  # early files wrongly say no
             return True
-        default = _PRE_TOKENIZERS[self._pre].adds_bos if self._model == "gpt2" else True
+        default = PRE_TOKENIZERS[self._pre].adds_bos if self._model == "gpt2" else True
         return bool(self._keys.get("add_bos_token", default))
 
     def _enclosing_ids(self) -> dict[str, list[int]]:
@@ -199,7 +156,7 @@ class GgufVocabulary:
                 "Download a file that llama.cpp converted recently.",
                 path,
             )
-        pre = _PRE_TOKENIZERS[self._pre]
+        pre = PRE_TOKENIZERS[self._pre]
         tokenizer = Tokenizer(models.BPE(self._ids, self._listed_merges(), ignore_merges=pre.ignore_merges))
         if self._keys.get("normalizer.nfc", pre.nfc):
             tokenizer.normalizer = normalizers.NFC()
@@ -229,7 +186,7 @@ class GgufVocabulary:
         scored = list(zip(self._tokens, self._keys["scores"], strict=False))
         tokenizer = Tokenizer(models.Unigram(scored, self._types.index(_UNKNOWN)))
         if charsmap := self._keys.get("precompiled_charsmap"):
-            tokenizer.normalizer = normalizers.Precompiled(bytes(byte & 255 for byte in charsmap))
+            tokenizer.normalizer = normalizers.Precompiled(_charsmap_bytes(charsmap))
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
         )
@@ -248,3 +205,10 @@ class GgufVocabulary:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme, split=False)
         tokenizer.decoder = decoders.Sequence(decoding_steps)
         return tokenizer
+
+
+def _charsmap_bytes(charsmap: Any) -> bytes:
+    """llama.cpp writes bytes, signed or not. Ollama wrote base64, with a string for each character."""
+    if isinstance(charsmap[0], str):
+        return base64.b64decode("".join(charsmap), validate=True)
+    return bytes(byte & 255 for byte in charsmap)

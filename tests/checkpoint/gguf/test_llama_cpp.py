@@ -11,6 +11,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.checkpoint.source import open_source
 from batching.registry.hub import download
@@ -36,11 +37,17 @@ def rebuilt(llama_cpp, name, **keys):
     return GgufVocabulary(stated).tokenizer(path)
 
 
-@pytest.mark.parametrize("name", ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "starcoder"])
+VOCABULARIES = (
+    *("bert-bge", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gemma-4", "gpt-2", "llama-bpe"),
+    *("llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"),
+)
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
 def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
     tokenizer = rebuilt(llama_cpp, name, **{"normalizer.nfc": False})  # which llama.cpp leaves out
     # Like transformers, we put no second space before a text that starts with one.
-    texts = [f" {text}" if text and name == "llama-spm" else text for text in texts_of(llama_cpp, name)]
+    texts = [f" {text}" if text and name in ("llama-spm", "phi-3") else text for text in texts_of(llama_cpp, name)]
     lines = (llama_cpp / "models" / f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
     assert len(lines) > 40
     found = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
@@ -58,6 +65,21 @@ def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
 def test_end_tokens_are_those_that_llama_server_lists(name, expected, llama_cpp):
     stated = read_header([llama_cpp / "models" / f"ggml-vocab-{name}.gguf"]).metadata
     assert {stated["tokenizer.ggml.tokens"][token] for token in GgufVocabulary(stated).end_tokens} == expected
+
+
+def test_every_byte_level_name_of_llama_cpp_is_known(llama_cpp):
+    code = (llama_cpp / "src" / "llama-vocab.cpp").read_text("utf-8")
+    unknown = set(re.findall(r'tokenizer_pre == "([^"]+)"', code)) - PRE_TOKENIZERS.keys()
+    not_byte_level = {
+        "gemma4",
+        "granite-embed-multi-311m",
+        "mmbert",
+        "sarvam-moe",
+        "domyn-small",
+        "soprano",
+        "whitespace",
+    }
+    assert unknown <= not_byte_level
 
 
 def test_qwen_composes_accents_as_its_original_does(llama_cpp):

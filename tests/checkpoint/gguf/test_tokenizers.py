@@ -1,12 +1,15 @@
 """The tokenizer and template in a file, against those that it was made from."""
 
+import base64
+
 import pytest
 
 from batching.checkpoint.gguf.header import read_header
+from batching.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.checkpoint.source import open_source
 from batching.text.tokenizer import Tokenizer
-from tests.support.files import TINY, recorded
+from tests.support.files import MODELS, TINY, recorded
 from tests.support.gguf import FIXTURES, RECITER, SAMPLE, rewrite
 from tests.support.prompts import request_for
 from tests.support.server import serve, user
@@ -125,3 +128,19 @@ def test_which_tokens_end_a_reply(ends, others):
     keys |= {"eos_token_id": 0, "eot_token_id": 1, "eom_token_id": 2}
     vocabulary = GgufVocabulary({f"tokenizer.ggml.{name}": value for name, value in keys.items()})
     assert vocabulary.end_tokens == list(range(4 + len(ends)))
+
+
+def test_every_pre_tokenizer_compiles_and_loses_no_text():
+    stated = read_header([FIXTURES / "llama.gguf"]).metadata
+    for name in PRE_TOKENIZERS:
+        tokenizer = GgufVocabulary(stated | {"tokenizer.ggml.pre": name}).tokenizer(FIXTURES)
+        assert tokenizer.decode(tokenizer.encode(SAMPLE, add_special_tokens=False).ids) == SAMPLE, name
+
+
+def test_a_charsmap_that_ollama_wrote_in_base64_is_applied(tmp_path):
+    original = MODELS / "embeddings" / "xlm-roberta.gguf"
+    key = "tokenizer.ggml.precompiled_charsmap"
+    table = bytes(byte & 255 for byte in read_header([original]).metadata[key])
+    tokenizer = tokenizer_of(rewrite(original, tmp_path / "blob", {key: list(base64.b64encode(table).decode())}))
+    wide = "\uff4f\uff4e\uff45"
+    assert tokenizer.encode(wide) == tokenizer.encode("one") == tokenizer_of(original).encode(wide)
