@@ -17,13 +17,16 @@ class Embedder(TypedDict):
     pooling: Pooling
     dense: list[tuple[str, bool]]  # each layer's file in the model's folder, and whether tanh follows
     normalizes: bool
+    dimensions: int | None  # that its vectors are cut to, after all of its modules
     max_tokens: int | None  # where it was trained on fewer than its network takes
     prefix: str
     lowercases: bool
 
 
 def plain_embedder(pooling: Pooling) -> Embedder:
-    return Embedder(pooling=pooling, dense=[], normalizes=True, max_tokens=None, prefix="", lowercases=False)
+    return Embedder(
+        pooling=pooling, dense=[], normalizes=True, dimensions=None, max_tokens=None, prefix="", lowercases=False
+    )
 
 
 def read_modules(folder: Path) -> Embedder | None:
@@ -62,9 +65,9 @@ def _read_modules(folder: Path) -> Embedder:
 
     pooling_config = read(f"{modules[1]['path']}/config.json")
     text_config = read_optional("sentence_bert_config.json")
-    prompts_config = read_optional("config_sentence_transformers.json")
-    prompt_name = prompts_config.get("default_prompt_name")
-    prefix = prompts_config["prompts"][prompt_name] if prompt_name else ""
+    model_config = read_optional("config_sentence_transformers.json")
+    prompt_name = model_config.get("default_prompt_name")
+    prefix = model_config["prompts"][prompt_name] if prompt_name else ""
     if prefix and not pooling_config.get("include_prompt", True):
         raise ModelError("It leaves its default prompt out of the pooling, which is not supported.")
     if "message" in text_config.get("modality_config", ()):
@@ -73,10 +76,18 @@ def _read_modules(folder: Path) -> Embedder:
         pooling=_pooling(pooling_config),
         dense=dense,
         normalizes=normalizes,
+        dimensions=_truncate_dim(model_config),
         max_tokens=text_config.get("max_seq_length") or read_optional("tokenizer_config.json").get("model_max_length"),
         prefix=prefix,
         lowercases=bool(text_config.get("do_lower_case")),
     )
+
+
+def _truncate_dim(model_config: dict[str, Any]) -> int | None:
+    stated = model_config.get("truncate_dim")
+    if stated is None or (isinstance(stated, int) and stated > 0):
+        return stated
+    raise ModelError(f"The truncate_dim in its config_sentence_transformers.json, {stated!r}, is no positive integer.")
 
 
 def _pooling(config: dict[str, Any]) -> Pooling:

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors import SafetensorError, deserialize
 
 from batching.checkpoint.embedder import Embedder
 from batching.checkpoint.encoder import is_encoder
@@ -31,6 +30,7 @@ Vectors = NDArray[np.float32]
 
 _GREEDY = Sampling(temperature=0)
 _MIN_NORM = np.float32(1e-12)
+_FLOAT_TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _LANGCHAIN_HINT = "LangChain's OpenAIEmbeddings sends OpenAI's own ids unless it has check_embedding_ctx_length=False."
 
 
@@ -182,10 +182,16 @@ def _postprocess(model: ModelInfo, pooled: list[bytes], dimensions: int | None, 
     if dimensions and dimensions > vectors.shape[1]:
         raise InvalidRequest(f"dimensions: The vectors of {model.name} have only {vectors.shape[1]}.", "dimensions")
     vectors = vectors[:, :dimensions]
-    if normalize or embedder["normalizes"]:
-        norms = np.linalg.norm(vectors, axis=1, keepdims=True)
-        vectors = vectors / np.maximum(norms, _MIN_NORM)
-    return vectors
+    if embedder["normalizes"]:
+        vectors = _normalized(vectors)
+    if not dimensions:  # sentence-transformers cuts after its last module, and does not normalize again
+        vectors = vectors[:, : embedder["dimensions"]]
+    return _normalized(vectors) if normalize else vectors
+
+
+def _normalized(vectors: Vectors) -> Vectors:
+    norms: Vectors = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return vectors / np.maximum(norms, _MIN_NORM)
 
 
 @lru_cache(maxsize=16)
@@ -197,7 +203,15 @@ def _read_config(weights: ModelKey) -> dict[str, Any]:
 def _read_dense_layer(path: Path, stamp: int) -> tuple[Vectors, Vectors]:
     """Its weight and its bias. `stamp` only keeps the cache from serving a file that has changed."""
     try:
-        tensors = {name: tensor.astype(np.float32) for name, tensor in load_file(path).items()}
+        tensors = {name: _as_float32(tensor) for name, tensor in deserialize(path.read_bytes())}
         return tensors["linear.weight"], tensors.get("linear.bias", np.zeros(1, np.float32))
-    except (OSError, SafetensorError, KeyError, TypeError) as error:
-        raise ModelError(f"Cannot read a dense layer of float16 or float32 from {path}: {error}") from None
+    except (OSError, SafetensorError, KeyError) as error:
+        raise ModelError(f"Cannot read a dense layer of floats from {path}: {error}") from None
+
+
+def _as_float32(tensor: dict[str, Any]) -> Vectors:
+    if tensor["dtype"] == "BF16":  # which numpy lacks: it is the upper half of a float32
+        values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
+    else:
+        values = np.frombuffer(tensor["data"], _FLOAT_TYPES[tensor["dtype"]]).astype(np.float32)
+    return values.reshape(tensor["shape"])

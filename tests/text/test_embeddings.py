@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -162,6 +163,24 @@ def test_a_default_prompt_and_a_trained_length_apply(server, tmp_path):
     assert {model.id: model.max_model_len for model in server.openai.models.list()}["prompted"] == 10
 
 
+def test_a_truncate_dim_and_a_dense_layer_in_bfloat16_act_as_in_sentence_transformers(server, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    def to_bfloat16(tensors):
+        tensors.update({name: tensor.to(torch.bfloat16) for name, tensor in tensors.items()})
+
+    folder = variant(tmp_path / "m", BERT, config_sentence_transformers={"truncate_dim": 10})
+    edit_weights(folder / "2_Dense", to_bfloat16)
+    register(server.registry, "cut", Entry(model_dir=folder))
+    reference = SentenceTransformer(str(folder), device="cpu")
+    assert reference.encode(TEXTS).shape == (len(TEXTS), 10)
+    np.testing.assert_allclose(embed(server, "cut", TEXTS), reference.encode(TEXTS), atol=2e-5)
+    unit = reference.encode(TEXTS, normalize_embeddings=True)
+    np.testing.assert_allclose(embed(server, "cut", TEXTS, extra_body={"normalize": True}), unit, atol=2e-5)
+    longer = reference.encode(TEXTS, truncate_dim=16, normalize_embeddings=True)
+    np.testing.assert_allclose(embed(server, "cut", TEXTS, dimensions=16), longer, atol=2e-5)
+
+
 def test_a_missing_tensor_is_not_made_up(server, tmp_path):
     name = "encoder.layer.1.output.dense.weight"
     folder = edit_weights(variant(tmp_path / "m", BERT), lambda tensors: tensors.pop(name))
@@ -203,6 +222,7 @@ def test_registering_shows_the_fit(tmp_path, capsys):
         ("2_Dense/config.json", {"activation_function": "torch.nn.ReLU"}, "ReLU"),
         ("2_Dense/model.safetensors", None, "model.safetensors is missing"),
         ("modules.json", [{"type": "sentence_transformers.models.Transformer"}], "Its modules are Transformer\\."),
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim"),
         ("modules.json", {"a": 1}, "Cannot read"),
         ("modules.json", None, "nor an encoder with the modules.json"),
         ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "chat template"),

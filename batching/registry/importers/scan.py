@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from batching.checkpoint.gguf.files import by_tag
-from batching.checkpoint.safetensors.source import read_json, weight_files
+from batching.checkpoint.safetensors.source import read_json, read_text, weight_files
 from batching.errors import ModelError
-from batching.registry.importers.ollama.manifests import from_store
+from batching.registry.importers.ollama.manifests import MANIFEST_FOLDERS, from_store
 from batching.registry.paths import expand
 from batching.registry.store import Entry, canonical
 
@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 Found = Iterator[tuple[str, Callable[[], Entry]]]  # the call raises for a model that cannot be registered
 
 SYSTEM_OLLAMA = "/usr/share/ollama/.ollama/models"
+# What a name leaves out of host/namespace/model.
+_OLLAMA_DEFAULTS = re.compile(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?")
 
 
 def scan() -> Found:
@@ -29,25 +31,55 @@ def scan() -> Found:
 
 def _ollama() -> Found:
     for store in _distinct(os.environ.get("OLLAMA_MODELS"), "~/.ollama/models", SYSTEM_OLLAMA):
-        for manifest in _files(store / "manifests"):
-            repository, _, tag = manifest.rpartition("/")
-            if repository.count("/") == 2 and not tag.startswith("."):  # host/namespace/model
-                model = repository.removeprefix("registry.ollama.ai/").removeprefix("library/")
-                yield canonical(f"{model}:{tag}"), partial(_ollama_entry, store, manifest)
+        for name, manifest in _ollama_manifests(store).items():
+            yield name, partial(_ollama_entry, store, manifest)
 
 
-def _ollama_entry(store: Path, manifest: str) -> Entry:
-    blob, imported = from_store(store, store / "manifests" / manifest)
+def _ollama_manifests(store: Path) -> dict[str, Path]:
+    """By the model's name. An older Ollama deletes the blobs that a newer one's links lead to."""
+    manifests: dict[str, Path] = {}
+    for folder in MANIFEST_FOLDERS:
+        for file in _files(store / folder):
+            repository, _, tag = file.rpartition("/")
+            path = store / folder / file
+            if repository.count("/") == 2 and not tag.startswith(".") and os.path.exists(path):  # noqa: PTH110
+                manifests.setdefault(canonical(f"{_OLLAMA_DEFAULTS.sub('', repository)}:{tag}"), path)
+    return manifests
+
+
+def _ollama_entry(store: Path, manifest: Path) -> Entry:
+    blob, imported = from_store(store, manifest)
     return Entry(model_dir=blob, source="Ollama", ollama=imported)
 
 
-def _lm_studio() -> Found:
+def _lm_studio_stores() -> list[Path]:
+    homes = [os.environ.get("LMSTUDIO_HOME"), _lm_studio_pointer(), "~/.lmstudio", "~/.cache/lm-studio"]
+    stores = []
+    for home in _distinct(*homes):
+        try:
+            stores.append(read_json(home / "settings.json").get("downloadsFolder"))
+        except ModelError as error:
+            log.warning("Only LM Studio's usual folders are searched. %s", error)
+        stores.append(str(home / "models"))
+    return _distinct(*stores)
+
+
+def _lm_studio_pointer() -> str | None:
+    """The home that LM Studio has been moved to."""
+    pointer = expand("~/.lmstudio-home-pointer")
     try:
-        chosen = read_json(expand("~/.lmstudio/settings.json")).get("downloadsFolder")
+        home = read_text(pointer).strip() if pointer.exists() else None
     except ModelError as error:
         log.warning("Only LM Studio's usual folders are searched. %s", error)
-        chosen = None
-    for store in _distinct(chosen, "~/.lmstudio/models", "~/.cache/lm-studio/models"):
+        return None
+    if home and not os.path.isdir(expand(home)):  # noqa: PTH112 - it never raises
+        log.warning("%s names %r, which is no folder.", pointer, home)
+        return None
+    return home
+
+
+def _lm_studio() -> Found:
+    for store in _lm_studio_stores():
         repositories = ["/".join(file.split("/")[:2]) for file in _files(store) if file.count("/") > 1]
         for name in dict.fromkeys(repositories):
             yield from _repository(name, "", store / name, "LM Studio")

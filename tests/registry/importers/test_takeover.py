@@ -1,13 +1,16 @@
 """--scan and --import."""
 
+import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
 
 from batching.registry import paths
 from batching.registry.importers import scan
+from batching.registry.importers.ollama.manifests import projectors_in_store
 from tests.support.files import ANSWERS, COUNT, TINY, variant
 from tests.support.gguf import FIXTURES, RECITER
 from tests.support.registry import GO_CHATML, ollama_model
@@ -18,6 +21,7 @@ from tests.support.server import serve
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "moved"))
+    monkeypatch.delenv("LMSTUDIO_HOME", raising=False)
     monkeypatch.setattr(scan, "SYSTEM_OLLAMA", str(tmp_path / "system"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     return tmp_path
@@ -98,6 +102,71 @@ def test_scanning_registers_in_place_says_why_it_skips_and_can_be_repeated(creat
     for name in create.stored:
         create("--remove", name)
     assert set(home.rglob("*")) == files
+
+
+def as_blob(store, data):
+    digest = hashlib.sha256(data).hexdigest()
+    write(store / "blobs" / f"sha256-{digest}", data)
+    return f"sha256:{digest}"
+
+
+def child(store, runner, **layers):
+    """An item of a manifest list, and its manifest."""
+    manifest, blobs = ollama_model(**layers)
+    for data in blobs.values():
+        as_blob(store, data)
+    return {"digest": as_blob(store, manifest), "runner": runner}, json.loads(manifest)
+
+
+def link(store, name, digest):
+    path = store / "manifests-v2" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(f"../../../../blobs/{digest.replace(':', '-')}")
+
+
+def test_the_links_and_manifest_lists_of_ollama_0_40(create, home):
+    def link_list(name, *children):
+        listing = {"mediaType": "application/vnd.ollama.manifest.list.v2+json", "manifests": children}
+        link(store, f"ollama.com/library/{name}/latest", as_blob(store, json.dumps(listing).encode()))
+
+    store, weights = home / "moved", RECITER.read_bytes()
+    new, manifest = child(store, "llamacpp", model=weights, system="New.", projector=b"tower")
+    old, _ = child(store, "ggml", model=weights, system="Old.")
+    mlx, _ = child(store, "mlx", tensor=b"safetensors")
+    absent = {"digest": f"sha256:{'0' * 64}", "runner": "llamacpp"}
+    link(store, "ollama.com/library/plain/8b", new["digest"])
+    link(store, "ollama.com/me/own/latest", new["digest"])
+    link(store, "hf.co/owner/repo/Q4_K_M", new["digest"])
+    link(store, "ollama.com/library/downgraded/latest", absent["digest"])
+    link_list("both", mlx, old, new)
+    link_list("partly", absent, mlx, old)
+    link_list("inline", manifest | {"runner": "llamacpp"})
+    link_list("apple", absent, mlx)
+    link_list("stray", {"digest": "sha256:../../outside", "runner": "llamacpp"})
+    for name in "plain/8b", "downgraded/latest":
+        pull(store, f"registry.ollama.ai/library/{name}", system="Old.")
+
+    said = create("--scan")
+    assert {name: entry["ollama"]["system"] for name, entry in create.stored.items()} == {
+        **dict.fromkeys(["plain:8b", "me/own", "hf.co/owner/repo:Q4_K_M", "both", "inline"], "New."),
+        **dict.fromkeys(["partly", "downgraded"], "Old."),
+    }
+    assert "Skipped apple: It has no GGUF weights" in said and "not named by a sha256" in said and "2 skipped" in said
+    assert {path.read_bytes() for path in projectors_in_store(Path(create.stored["both"]["model_dir"]))} == {b"tower"}
+
+
+@pytest.mark.parametrize("text", ["{}", "\ufeff{}\r\n", None])
+def test_lm_studio_s_home_on_another_disk(text, create, home, monkeypatch):
+    moved = home / "other disk"
+    if text:
+        write(home / ".lmstudio-home-pointer", text.format(moved).encode())
+    else:
+        monkeypatch.setenv("LMSTUDIO_HOME", str(moved))
+    write(moved / "settings.json", json.dumps({"downloadsFolder": str(home / "chosen")}).encode())
+    write(moved / "models/a/b/x-Q4_K_M.gguf", RECITER.read_bytes())
+    write(home / "chosen/c/d/x-Q8_0.gguf", RECITER.read_bytes())
+    create("--scan")
+    assert set(create.stored) == {"a/b:Q4_K_M", "c/d:Q8_0"}
 
 
 def test_an_entry_follows_ollama_to_a_newer_blob_and_keeps_its_settings(create, home):

@@ -15,6 +15,8 @@ from batching.errors import ModelError
 from batching.registry.importers.ollama.values import OllamaValues
 
 REGISTRY = "https://registry.ollama.ai"
+MANIFEST_FOLDERS = "manifests-v2", "manifests"  # Ollama 0.40 writes both, and goes by the first
+_RUNNERS = "llamacpp", "ggml", "ollama"  # those that take GGUF, in its order of preference
 _TIMEOUT_S = 3
 _MOST_BYTES = 1 << 22
 _FIELD_OF = {
@@ -47,18 +49,14 @@ def from_registry(url: str, name: str) -> OllamaValues:
 
 def from_store(store: Path, manifest_path: Path) -> tuple[Path, OllamaValues]:
     """The GGUF blob, and what goes with it."""
-
-    def blob(digest: str) -> Path:
-        return store / "blobs" / _blob_name(digest)
-
     try:
-        manifest = json.loads(manifest_path.read_bytes())
-        layers = _layers(manifest)
-        if "model" not in layers:
+        pulled = _pulled_gguf_manifests(store, manifest_path)
+        if not pulled:
             raise ModelError("It has no GGUF weights here, as with Ollama's cloud and MLX models.")
+        layers = _layers(pulled[0])
         if "adapter" in layers:
             raise ModelError("It needs a LoRA adapter in GGUF, and only those that PEFT saves are supported.")
-        return blob(layers["model"]), _imported(manifest, lambda digest: blob(digest).read_bytes())
+        return _blob(store, layers["model"]), _imported(pulled[0], lambda digest: _blob(store, digest).read_bytes())
     except _READ_ERRORS as error:
         raise ModelError(f"Cannot read {manifest_path} and its layers: {error}") from None
 
@@ -67,26 +65,54 @@ def projectors_in_store(blob: Path) -> list[Path]:
     """Those that a manifest lists together with this model."""
     if blob.parent.name != "blobs":
         return []
+    store = blob.parent.parent
     found = []
-    for path in sorted(blob.parent.parent.glob("manifests/*/*/*/*")):
-        with suppress(*_READ_ERRORS):  # it is another model's that is damaged
-            layers = _layers(json.loads(path.read_bytes()))
-            if _blob_name(layers["model"]) == blob.name:
-                found.append(blob.with_name(_blob_name(layers["projector"])))
+    for folder in MANIFEST_FOLDERS:
+        for path in sorted(store.glob(f"{folder}/*/*/*/*")):
+            with suppress(*_READ_ERRORS):  # it is another model's that is damaged
+                for layers in map(_layers, _pulled_gguf_manifests(store, path)):
+                    if _blob(store, layers["model"]) == blob:
+                        found.append(_blob(store, layers["projector"]))
     return found
 
 
-def _blob_name(digest: str) -> str:
-    return digest.replace(":", "-")
+def _pulled_gguf_manifests(store: Path, path: Path) -> list[Any]:
+    """The best first. A manifest list has a child for each runner, in place or as a digest, and few are pulled."""
+    manifest = json.loads(path.read_bytes())
+    if "manifests" not in manifest:
+        return [manifest] if "model" in _layers(manifest) else []
+    pulled = []
+    for child in sorted(manifest["manifests"], key=_runner_rank):
+        with suppress(FileNotFoundError):
+            if not child.get("layers"):
+                child = json.loads(_blob(store, child["digest"]).read_bytes())
+            weights = _layers(child).get("model")
+            if weights and _blob(store, weights).exists():
+                pulled.append(child)
+    return pulled
+
+
+def _runner_rank(child: Any) -> int:
+    runner = child.get("runner", "").lower()
+    return _RUNNERS.index(runner) if runner in _RUNNERS else len(_RUNNERS)
+
+
+def _blob(store: Path, digest: str) -> Path:
+    return store / "blobs" / _checked(digest).replace(":", "-")
+
+
+def _checked(digest: str) -> str:
+    """A digest becomes part of a path or of a URL."""
+    if not re.fullmatch("sha256:[0-9a-f]{64}", digest):
+        raise ValueError("a layer is not named by a sha256")
+    return digest
 
 
 def _layers(manifest: Any) -> dict[str, str]:
     """Digests, by the last word of the media type."""
     layers = {layer["mediaType"].rpartition(".")[2]: layer["digest"] for layer in manifest["layers"] or []}
     layers["config"] = manifest["config"]["digest"]
-    if not all(re.fullmatch("sha256:[0-9a-f]{64}", digest) for digest in layers.values()):
-        raise ValueError("a layer is not named by a sha256")
-    return layers
+    return {kind: _checked(digest) for kind, digest in layers.items()}
 
 
 def _imported(manifest: Any, read: Callable[[str], bytes]) -> OllamaValues:
