@@ -67,9 +67,10 @@ class GgufVocabulary:
                 tokenizer = self._unigram()
             case _:
                 tokenizer = self._sentence_piece_bpe()
+        rstrip_tokens = self._keys.get("rstrip_tokens", ())  # no file says so, but a family may
         tokenizer.add_tokens(
             [
-                AddedToken(token, special=token_type != _USER_DEFINED, normalized=False)
+                AddedToken(token, special=token_type != _USER_DEFINED, normalized=False, rstrip=token in rstrip_tokens)
                 for token, token_type in zip(self._tokens, self._types, strict=False)
                 if token and token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
