@@ -139,7 +139,7 @@ class Registrar:
         if model.pooling:
             lines.append(f"It is an embedding model, with {model.pooling} pooling.")
         elif not is_native:
-            lines.append("It is of no native family. It will run, slowly, if transformers has its architecture.")
+            lines.append("It is of no native family, so transformers runs it, more slowly.")
         if entry.ollama.hints:
             lines.append(f"Not needed here: {', '.join(entry.ollama.hints)}.")
         if unused := ", ".join(entry.ollama.unsupported_params):

@@ -59,9 +59,15 @@ class _PeftConfig(Record):
 
 def locate_adapter(given: str) -> str:
     """Its folder, after a download if it is named by a Hugging Face id."""
-    path = hub.download(given) if hub.is_remote(given) else expand(given)
+    path = hub.download(given, choose=_choose_files) if hub.is_remote(given) else expand(given)
     folder = path.parent if path.name in (CONFIG, TENSORS) else path
     return str(folder.resolve())
+
+
+def _choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], list[str]]:
+    if tag or not {CONFIG, TENSORS} <= set(names):
+        raise ModelError(f"{origin} is not a PEFT adapter, which has {CONFIG} and {TENSORS}, and takes no tag.")
+    return [name for name in (CONFIG, BASE_RECORD) if name in names], [TENSORS]
 
 
 def adapter_stamp(folder: Path) -> int:

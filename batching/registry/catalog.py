@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from batching.registry.ownership import narrowest, owner_of_files
 from batching.registry.paths import expand, resolve
 from batching.registry.startup_download import StartupDownload
 from batching.registry.store import Entry, canonical, editing, entry_names, read_registry
+from batching.registry.support import check_config
 from batching.settings import SINGLE_MODEL_SETTINGS, ModelSettings
 from batching.types.caller import current_caller
 from batching.types.model import ModelInfo
@@ -88,7 +89,7 @@ class Catalog:
         wanted = canonical(name) if name else self.first_name
         if wanted is None:
             raise InvalidRequest("model: Field required, as the server was started without --model", "model")
-        if self._download and wanted == self.first_name:
+        if self._download and self._aliases.get(wanted, wanted) == self.first_name:
             await self._download.wait()
         return await asyncio.to_thread(self.find_blocking, wanted, is_default=not name)
 
@@ -207,9 +208,20 @@ class Catalog:
             name = model_name(last_part)
             self._add_first_from(name, path)
         elif hub.is_hub_id(given):
-            self._download = StartupDownload(name, lambda folder: self._add_first_from(name, folder))
+            name = self._add_first_from_hub(name)
         else:
             raise self._unknown(given, "is not a registered name, a folder, a GGUF file or a Hugging Face id")
+        return name
+
+    def _add_first_from_hub(self, given: str) -> str:
+        """An id with `hf.co/` in front is served without it, and answers to both."""
+        name = hub.without_host(given)
+        registered_name = entry_names(self._registered).get(name)
+        if name != given:
+            self._aliases[given] = registered_name or name
+        if registered_name is None:
+            check = partial(check_config, settings=self._flags)
+            self._download = StartupDownload(given, check, partial(self._add_first_from, name))
         return name
 
     def _add_first_from(self, name: str, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 import shutil
 from collections.abc import Callable
@@ -12,10 +13,15 @@ from typing import Any
 from filelock import FileLock
 
 from batching.checkpoint.gguf.files import by_tag, choose_tag, heads_among, part_names, projectors_among
+from batching.checkpoint.gguf.remote import OpenFile, read_remote_config
 from batching.checkpoint.safetensors.source import read_folder_config, read_json
-from batching.errors import ModelError, UnknownModel
+from batching.checkpoint.tekken import TEKKEN_FILE
+from batching.errors import BatchingError, ModelError, UnknownModel
+
+log = logging.getLogger(__name__)
 
 Check = Callable[[dict[str, Any]], object]  # given config.json, raises if the weights are not worth fetching
+Choose = Callable[[str, list[str], str], tuple[list[str], list[str]]]  # as `choose_files`
 
 _FILE_LIST = ".downloaded"
 _TOP_LEVEL = re.compile(r"(?!consolidated|\.)[^/\\:]+\.(json|jinja|safetensors)")  # Mistral publishes a second copy
@@ -38,7 +44,8 @@ def choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], li
     weights = [name for name in wanted if name.endswith(".safetensors")]
     if not weights and tags:
         raise UnknownModel(f"{origin} holds GGUF files. Choose one as {origin}:TAG, from {', '.join(tags)}.")
-    if not weights or not {"config.json", "tokenizer.json"} <= set(wanted):
+    has_tokenizer = "tokenizer.json" in wanted or TEKKEN_FILE in wanted
+    if not (weights and has_tokenizer and "config.json" in wanted):
         raise ModelError(
             f"{origin} lacks config.json, tokenizer.json or .safetensors files; pickles such as .bin are never "
             "fetched. If its widths are branches, as with EXL2, name one with @REVISION."
@@ -48,6 +55,18 @@ def choose_files(origin: str, names: list[str], tag: str) -> tuple[list[str], li
     return small + modules, weights
 
 
+def check_remote_gguf(first_part: str, open_file: OpenFile, check: Check) -> None:
+    """A GGUF model has no small files, so its header is fetched and checked."""
+    try:
+        config = read_remote_config(first_part, open_file)
+    except BatchingError:
+        raise
+    except Exception as error:  # those of the clients share no base class
+        log.warning("%s is checked after its download, as its header could not be fetched: %s", first_part, error)
+        return
+    check(config)
+
+
 class Downloads:
     """Downloads is the folder beside a registry that holds the models which create_model.py fetched."""
 
@@ -55,7 +74,14 @@ class Downloads:
         self.folder = registry.resolve().with_suffix(".downloads").resolve()
 
     def fetch(
-        self, origin: str, version: str, small: list[str], weights: list[str], get: Callable[..., object], check: Check
+        self,
+        origin: str,
+        version: str,
+        small: list[str],
+        weights: list[str],
+        get: Callable[..., object],
+        open_file: OpenFile,
+        check: Check,
     ) -> Path:
         """`get(names, folder)` is called again after an interruption, and may keep the files that it had finished."""
         digest = hashlib.sha256(repr((origin, version, weights)).encode()).hexdigest()[:12]
@@ -73,6 +99,8 @@ class Downloads:
                     except ModelError:
                         _delete(partial, small)
                         raise
+                elif weights[0].lower().endswith(".gguf"):
+                    check_remote_gguf(weights[0], open_file, check)
                 get(weights, partial)
                 (partial / _FILE_LIST).write_text(json.dumps({"files": small + weights}))
                 partial.rename(whole)

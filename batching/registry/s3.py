@@ -1,13 +1,13 @@
 """Models under an s3:// prefix."""
 
-from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO, cast
 
 from batching.checkpoint.gguf.files import by_tag, part_names
 from batching.errors import BatchingError, ModelError
-from batching.registry.downloads import Check, Downloads, choose_files
+from batching.registry.downloads import Check, Choose, Downloads, choose_files
 
-Choose = Callable[[str, list[str], str], tuple[list[str], list[str]]]
+_RANGE_BYTES = 1 << 22
 
 
 def fetch(url: str, downloads: Downloads, check: Check, choose: Choose = choose_files) -> Path:
@@ -34,6 +34,9 @@ def fetch(url: str, downloads: Downloads, check: Check, choose: Choose = choose_
                 raise ModelError(f"{name} in {url} changed while it was downloading. Try again.")
             partial.replace(path)
 
+    def open_file(name: str) -> BinaryIO:
+        return cast(BinaryIO, bucket.open(f"{prefix}/{name}", block_size=_RANGE_BYTES))
+
     try:
         objects = {key.removeprefix(f"{prefix}/"): each for key, each in bucket.find(prefix, detail=True).items()}
         names = [name for name in objects if not gguf_name or name in part_names(gguf_name)]
@@ -45,7 +48,7 @@ def fetch(url: str, downloads: Downloads, check: Check, choose: Choose = choose_
             [tag] = tags
         small, weights = choose(f"s3://{prefix}", names, tag)
         version = repr([(objects[name].get("ETag"), objects[name]["size"]) for name in small + weights])
-        return downloads.fetch(prefix, version, small, weights, get, check)
+        return downloads.fetch(prefix, version, small, weights, get, open_file, check)
     except BatchingError:
         raise
     except KeyError as part:

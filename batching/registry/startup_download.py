@@ -6,13 +6,15 @@ from pathlib import Path
 
 from batching.errors import Unloaded
 from batching.registry import hub
+from batching.registry.downloads import Check
 
 
 class StartupDownload:
     """A StartupDownload fetches one model, once, for all the requests that wait for it."""
 
-    def __init__(self, name: str, on_done: Callable[[Path], None]) -> None:
+    def __init__(self, name: str, check: Check, on_done: Callable[[Path], None]) -> None:
         self._name = name
+        self._check = check
         self._on_done = on_done
         self._task: asyncio.Task[None] | None = None
         self._waits_aborted: asyncio.Future[None] | None = None
@@ -34,4 +36,4 @@ class StartupDownload:
             self._waits_aborted = None
 
     async def _download(self) -> None:
-        self._on_done(await asyncio.to_thread(hub.download, self._name))
+        self._on_done(await asyncio.to_thread(hub.download, self._name, self._check))

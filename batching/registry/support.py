@@ -10,6 +10,7 @@ from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
 from batching.models import read_decoder_config
+from batching.registry.transformers_types import ENCODERS, LANGUAGE_MODELS, listed_model_types
 from batching.settings import NO_DRAFT, Loading
 
 _NATIVE_ONLY_SETTINGS = (
@@ -63,7 +64,14 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
     is_causal_lm = re.search("CausalLM|LMHead|ConditionalGeneration", classes)
     if config.get("is_encoder_decoder") or not (is_encoder(config) or is_causal_lm):
         raise ModelError(
-            f"{subject} is no causal language model, nor an encoder with the modules.json of sentence-transformers."
+            f"{subject} is no causal language model, nor an encoder with the modules.json of sentence-transformers. "
+            "Download a text-generation or a sentence-transformers model instead."
+        )
+    known_types = listed_model_types(ENCODERS if is_encoder(config) else LANGUAGE_MODELS)
+    if known_types and config.get("model_type") not in known_types:
+        raise ModelError(
+            f"{subject} is no language model of a native family or of the installed transformers, and no repository's "
+            "own code is run. Upgrade transformers, or download a model of another family, such as Qwen or Gemma."
         )
     limit = f"{subject} can only run through transformers"
     if is_quantized:

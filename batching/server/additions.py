@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from batching.errors import RegistryError
@@ -14,6 +15,7 @@ from batching.registry.catalog import Catalog
 from batching.registry.draft_models import locate_draft_model
 from batching.registry.paths import expand, resolve
 from batching.registry.store import Entry, checked_name, editing
+from batching.registry.support import check_config
 from batching.server.preflight import check_servable, flatten_candidate
 from batching.settings import ModelSettings, ServerSettings, listed
 from batching.text.template import resolve_template_choice
@@ -42,7 +44,8 @@ class Additions:
     def add_model(self, name: str, source: str, aliases: Sequence[str], settings: ModelSettings, save: bool) -> None:
         name = checked_name(name)
         aliases = tuple(map(checked_name, listed(aliases)))
-        path = resolve(hub.download(source) if hub.is_remote(source) else expand(source))
+        check = partial(check_config, settings=settings)
+        path = resolve(hub.download(source, check) if hub.is_remote(source) else expand(source))
         entry = Entry(model_dir=path, created=int(time.time()), aliases=aliases, settings=located(settings))
         flat = flatten_candidate(name, entry, self.registry)
         estimate_fit(check_servable(name, flat, self.registry), probe_devices(self.machine))  # raises if it cannot fit

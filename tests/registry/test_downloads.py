@@ -7,8 +7,16 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
+from batching.checkpoint.gguf.remote import read_remote_config
+from batching.checkpoint.source import open_source
+from batching.errors import BatchingError, ModelError
+from batching.registry.catalog import Catalog
 from batching.registry.downloads import choose_files
+from batching.registry.hub import download
+from batching.registry.transformers_types import ENCODERS, LANGUAGE_MODELS, listed_model_types
+from batching.settings import ModelSettings
 from tests.support.files import ANSWERS, COUNT, ROOT, SMOLLM, TINY
+from tests.support.gguf import FIXTURES
 from tests.support.hub import BRANCHES, contents
 from tests.support.server import serve, wait_until
 
@@ -42,14 +50,79 @@ def test_what_the_user_had_in_the_cache_is_used_there_and_stays(create, hub):
     assert contents(had) == contents(TINY)
 
 
-@pytest.mark.parametrize(
-    ("revision", "message"),
-    [("exl3", "exl3, is not supported"), ("gguf", "Choose one"), ("nope", "Revision Not Found")],
-)
-def test_a_refusal_comes_before_the_weights(revision, message, create, hub):
+REFUSALS = {
+    "@aqlm": "aqlm, is not supported. Download a GGUF",
+    "@custom": "'house_blend', is no language model .* download a model of another family",
+    ":Q4_K_M@gguf-unknown": "'llamb', is not one of .* Download the safetensors original",
+    "@gguf": "Choose one",
+    "@nope": "Revision Not Found",
+}
+
+
+@pytest.mark.parametrize(("ending", "message"), REFUSALS.items())
+async def test_both_commands_refuse_before_the_weights(ending, message, create, hub):
     with pytest.raises(SystemExit, match=f"(?i){message}"):
-        create("--model-dir", f"owner/repo@{revision}", "m")
+        create("--model-dir", f"owner/repo{ending}", "m")
+    with pytest.raises(BatchingError, match=f"(?i){message}"):
+        await Catalog(create.registry, ModelSettings(), f"owner/repo{ending}").find(None)
     assert all(name.endswith(".json") for name in hub.fetched) and not downloaded(create) and not create.stored
+
+
+async def test_settings_that_a_gguf_file_cannot_meet_are_refused_before_its_weights(create, hub):
+    with pytest.raises(ModelError, match="attention heads"):
+        await Catalog(create.registry, ModelSettings(tensor_parallel=7), "owner/repo:F16@gguf").find(None)
+    assert not hub.fetched
+
+
+def test_a_mirror_without_ranges_still_gives_a_gguf_file(create, hub, caplog):
+    hub.serves_ranges = False
+    create("--model-dir", "owner/repo:Q4_K_M@gguf", "m")
+    assert "tiny-Q4_K_M.gguf" in downloaded(create) and "is checked after its download" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama.gguf", "qwen3-00001-of-00003.gguf"])
+def test_a_remote_header_gives_the_config_of_the_file(name):
+    """Llama 3's config is partly in a tensor."""
+    assert read_remote_config(name, lambda part: (FIXTURES / part).open("rb")) == open_source(FIXTURES / name).config
+
+
+def test_the_model_types_that_are_read_without_transformers_are_its_own():
+    from transformers.models.auto import modeling_auto
+
+    for tables in ENCODERS, LANGUAGE_MODELS:
+        assert listed_model_types(tables) == {name for table in tables for name in getattr(modeling_auto, table)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "owner/repo:Q4_K_M",
+        "hf.co/owner/repo:q4_k_m",
+        "huggingface.co/owner/repo:tiny-Q4_K_M.gguf",
+        "hf.co/owner/repo:latest",
+        "https://huggingface.co/owner/repo/",
+    ],
+)
+def test_each_spelling_of_an_id_names_the_model_and_no_draft_file(name, create, hub):
+    create("--model-dir", name, "--revision", "gguf-drafts", "m")
+    assert hub.fetched == ["tiny-Q4_K_M.gguf"]
+
+
+def test_an_id_with_a_host_is_served_under_both_spellings(hub):
+    with serve("hf.co/owner/repo:Q4_K_M@gguf") as server:
+        assert server.model == "owner/repo:Q4_K_M@gguf"
+        assert server.say(COUNT, model="hf.co/owner/repo:Q4_K_M@gguf") == server.say(COUNT) == ANSWERS[COUNT]
+
+
+@pytest.mark.parametrize("name", ["owner/repo", "owner/repo:Q4_K_M@gguf"])
+def test_without_a_network_what_the_cache_has_is_registered(name, create, hub):
+    had = download(name)
+    hub.shutdown()
+    hub.server_close()
+    create("--model-dir", name, "m")
+    assert create.stored["m"]["model_dir"] == str(had)
+    with pytest.raises(SystemExit, match="download from Hugging Face failed"):
+        create("--model-dir", "owner/repo:F16@gguf", "absent")
 
 
 def test_a_killed_download_does_not_count_and_is_taken_up_again(create, hub):
@@ -84,7 +157,7 @@ def test_a_real_id(create):
 def test_s3(create, s3, monkeypatch):
     from fsspec.callbacks import TqdmCallback
 
-    for prefix, branch in {"tiny": "main", "tiny-exl3": "exl3", "gguf": "gguf"}.items():
+    for prefix, branch in {"tiny": "main", "tiny-aqlm": "aqlm", "gguf": "gguf"}.items():
         s3.pipe({f"models/{prefix}/{name}": data for name, data in BRANCHES[branch].items()})
 
     def interrupt(progress, size):
@@ -105,7 +178,7 @@ def test_s3(create, s3, monkeypatch):
     s3.pipe("models/tiny/generation_config.json", b'{"top_k": 3}')
     assert "Deleted" in create("--update", "m", "--model-dir", "s3://models/tiny")
     assert "generation_config.json" in downloaded(create)
-    for prefix, message in {"tiny-exl3": "not supported", "tin": "nothing at", "gguf": "Choose one"}.items():
+    for prefix, message in {"tiny-aqlm": "not supported", "tin": "nothing at", "gguf": "Choose one"}.items():
         with pytest.raises(SystemExit, match=message):
             create("--model-dir", f"s3://models/{prefix}", "refused")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")

@@ -85,7 +85,7 @@ def test_without_a_known_tag_the_error_lists_them(hub):
     assert f"Choose one as owner/repo:TAG, from {TAGS}" in untagged
     assert f"no tag Q4. Its tags are {TAGS}" in unknown
     assert "no such model" in missing
-    assert hub.fetched == {"config.json"}
+    assert not hub.fetched
 
 
 def test_tags_of_names_as_publishers_write_them():
@@ -97,6 +97,7 @@ def test_tags_of_names_as_publishers_write_them():
         "Q6_K": "Model-BF16-Q6_K/Model-BF16-Q6_K-00001-of-00002.gguf",
         "fp16": "qwen2.5-7b-instruct-fp16-00001-of-00004.gguf",
         "Q5_K_S": "Model-Q5_K_S-imatrix.gguf",
+        "Q3_K_M": "Qwen3.6-27B-MTP-Q3_K_M.gguf",
         "model": "model.gguf",
         "a-Q8_0": "a-Q8_0.gguf",
         "b-Q8_0": "b-Q8_0.gguf",

@@ -104,28 +104,23 @@ async def test_precedence_is_request_flags_registry_and_the_models_own_files(tmp
     assert (await request_for(TINY, {"prompt": "x"})).sampling.temperature == 0.8
 
 
-def test_an_id_is_served_under_that_id_and_not_written_to_the_registry(tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda name, revision, **options: asked.append(options) or TINY
-    )
-    with serve("owner/tiny", registry=tmp_path / "r.json") as server:
-        assert [model.id for model in server.openai.models.list()] == ["owner/tiny"]
-        assert server.say(COUNT, model="owner/tiny") == ANSWERS[COUNT]
-    assert not list(tmp_path.iterdir())
-    files = ["config.json", "model.safetensors", "pytorch_model.bin", "modeling.py", "onnx/config.json"]
-    assert list(huggingface_hub.utils.filter_repo_objects(files, **asked[0])) == files[:2]
+def test_an_id_is_served_under_that_id_and_not_written_to_the_registry(tmp_path, hub):
+    with serve("owner/repo", registry=tmp_path / "r.json") as server:
+        assert [model.id for model in server.openai.models.list()] == ["owner/repo"]
+        assert server.say(COUNT, model="owner/repo") == ANSWERS[COUNT]
+    assert not (tmp_path / "r.json").exists()
+    assert sorted(hub.fetched) == sorted(path.name for path in TINY.iterdir())
 
 
 @pytest.mark.parametrize(
     ("raised", "expected", "message"),
     [(GatedRepoError, ModelError, "hf auth login"), (RepositoryNotFoundError, UnknownModel, "create_model.py")],
 )
-async def test_a_download_that_is_refused_says_what_to_do(raised, expected, message, tmp_path, monkeypatch):
+async def test_a_download_that_is_refused_says_what_to_do(raised, expected, message, tmp_path, monkeypatch, hub):
     def refuse(name, **options):
         raise raised.__new__(raised)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", refuse)
     with pytest.raises(expected, match=message):
         await Catalog(tmp_path / "r.json", ModelSettings(), "owner/tiny").find(None)
 

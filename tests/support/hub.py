@@ -29,12 +29,17 @@ def contents(folder):
 
 
 EXTRAS = dict.fromkeys(["pytorch_model.bin", "modeling.py", "onnx/config.json", "consolidated.safetensors"], b"no")
-EXL3 = json.dumps(json.loads(contents(TINY)["config.json"]) | {"quantization_config": {"quant_method": "exl3"}})
+AQLM = json.dumps(json.loads(contents(TINY)["config.json"]) | {"quantization_config": {"quant_method": "aqlm"}})
+CUSTOM = json.dumps(json.loads(contents(TINY)["config.json"]) | {"model_type": "house_blend"})
+DRAFTS = "dflash-tiny-Q4_K_M.gguf", "eagle3-tiny-Q4_K_M.gguf", "dspark-tiny-Q4_K_M.gguf", "tiny-DFlash-Q4_K_M.gguf"
 BRANCHES = {
     "main": contents(TINY) | EXTRAS,
     "4.0bpw": contents(MODELS / "tiny-exl2-high"),
-    "exl3": contents(TINY) | {"config.json": EXL3.encode()},
+    "aqlm": contents(TINY) | {"config.json": AQLM.encode()},
+    "custom": contents(TINY) | {"config.json": CUSTOM.encode()},
     "gguf": {name: path.read_bytes() for name, path in (PARTS | {"tiny-Q4_K_M.gguf": RECITER}).items()},
+    "gguf-drafts": dict.fromkeys(DRAFTS, b"no") | {"tiny-Q4_K_M.gguf": RECITER.read_bytes()},
+    "gguf-unknown": {"tiny-Q4_K_M.gguf": RECITER.read_bytes().replace(b"llama", b"llamb")},
 }
 COMMITS = {branch: hashlib.sha1(branch.encode()).hexdigest() for branch in BRANCHES}
 TREES = {COMMITS[branch]: files for branch, files in BRANCHES.items()}
@@ -54,6 +59,9 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(listed).encode())
         elif route != "resolve":
             self.answer(200, json.dumps({"id": "owner/repo", "sha": commit}).encode())
+        elif self.headers["Range"] and self.server.serves_ranges:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            self.answer(206, TREES[commit][name][first : last + 1])
         elif self.command == "GET" and name == self.server.stalls_on:
             self.answer(200, TREES[commit][name][:999], {"Content-Length": len(TREES[commit][name])})
             self.server.stalled.set()
@@ -80,6 +88,7 @@ class Hub(BaseHTTPRequestHandler):
 def stand_in_hub(tmp_path, monkeypatch):
     with on_loopback(Hub) as server:
         server.fetched, server.stalls_on, server.stalled = [], None, threading.Event()
+        server.serves_ranges = True
         for name, value in {
             "HF_ENDPOINT": server.url,
             "HF_HOME": tmp_path / "hf",

@@ -1,15 +1,17 @@
 """What the names of GGUF files say: which are models, which belong together, and how each is quantized."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from batching.files import list_folder
 
 _ENDING = re.compile(r"(?:-\d{5}-of-(?P<parts>\d{5}))?(?P<extension>\.gguf)$", re.IGNORECASE)
-# Hidden files, vision towers, calibration data and draft layers, which lie beside models.
-_NOT_A_MODEL = re.compile(r"^\.|mmproj|^imatrix|\.imatrix\.gguf$|^mtp-", re.IGNORECASE)
+_DRAFT_KINDS = "(?:mtp|dflash|eagle3|dspark)"
+# Hidden files, vision towers, calibration data and draft models, which lie beside models.
+_NOT_A_MODEL = re.compile(rf"^\.|mmproj|^imatrix|\.imatrix\.gguf$|^{_DRAFT_KINDS}-", re.IGNORECASE)
+# Elsewhere in a name, such a word may also mark a whole model that has its draft head inside.
+_MAY_BE_A_DRAFT = re.compile(rf"(?<![a-z\d]){_DRAFT_KINDS}(?![a-z\d])", re.IGNORECASE)
 _PROJECTOR = re.compile(r"(?!\.).*mmproj.*\.gguf", re.IGNORECASE)
 # A tag names a quantization, such as Q4_K_M, UD-IQ2_XXS or BF16.
 _TAG = re.compile(r"(?<![a-z\d])(?:UD-)?(?:[IT]?Q\d|B?FP?(?:16|32)|(?:MX|NV)FP4)\w*", re.IGNORECASE)
@@ -85,17 +87,19 @@ def models_among(names: Iterable[str]) -> list[str]:
 def by_tag(names: Iterable[str]) -> dict[str, str]:
     """Each model's first file, under its quantization, or under its whole name where that would be ambiguous."""
     tags = {name: _tag_of(name) for name in models_among(names)}
-    uses = Counter(tag.upper() for tag in tags.values())
     first_files = {}
     for name, tag in tags.items():
-        key = tag if uses[tag.upper()] == 1 else name[: -len(".gguf")]
-        first_files[key] = name
+        rivals = [other for other in tags if other != name and tags[other].upper() == tag.upper()]
+        if not _MAY_BE_A_DRAFT.search(name):
+            rivals = [other for other in rivals if not _MAY_BE_A_DRAFT.search(other)]
+        first_files[name[: -len(".gguf")] if rivals else tag] = name
     return first_files
 
 
 def choose_tag(first_files: dict[str, str], tag: str) -> str | None:
-    """Looks a tag up in the result of `by_tag`, in any case, and also as Unsloth's dynamic variant."""
-    by_upper_case = {key.upper(): name for key, name in first_files.items()}
+    """Looks a tag up in the result of `by_tag`: in any case, as Unsloth's dynamic variant, or as a file's name."""
+    by_upper_case = {name.upper(): name for name in first_files.values()}
+    by_upper_case |= {key.upper(): name for key, name in first_files.items()}
     return by_upper_case.get(tag.upper()) or by_upper_case.get(f"UD-{tag.upper()}")
 
 

@@ -1,0 +1,43 @@
+"""Reads a GGUF model's config from the headers of files that have not been downloaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from batching.checkpoint.gguf.files import part_names
+from batching.checkpoint.gguf.header import GgufTensor, Header, parse_header
+from batching.checkpoint.gguf.metadata import Json
+from batching.checkpoint.gguf.source import interpret_header
+
+OpenFile = Callable[[str], BinaryIO]  # by its name in a repository or under a prefix
+
+
+@dataclass(frozen=True, slots=True)
+class _RemoteTensor(GgufTensor):
+    """A _RemoteTensor is fetched if it is read, as the few small ones are that a config is made from."""
+
+    open_file: Callable[[], BinaryIO] = field(kw_only=True)
+
+    def read_into(self, data: memoryview) -> None:
+        with self.open_file() as file:
+            file.seek(self.offset)
+            data[:] = file.read(len(data))
+
+
+def read_remote_config(first_part: str, open_file: OpenFile) -> Json:
+    """Raises what opening the downloaded model would."""
+    headers = [_read_part(name, open_file) for name in part_names(first_part)]
+    tensors = {name: stored for header in headers for name, stored in header.tensors.items()}
+    return interpret_header(Header(headers[0].metadata, tensors), Path(first_part)).config
+
+
+def _read_part(name: str, open_file: OpenFile) -> Header:
+    with open_file(name) as file:
+        header = parse_header(Path(name), file)
+    tensors: dict[str, GgufTensor] = {}
+    for tensor_name, stored in header.tensors.items():
+        location = {each.name: getattr(stored, each.name) for each in fields(stored)}
+        tensors[tensor_name] = _RemoteTensor(**location, open_file=partial(open_file, name))
+    return Header(header.metadata, tensors)
