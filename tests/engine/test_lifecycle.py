@@ -179,7 +179,7 @@ def test_unload_keeps_the_text_of_a_request_whose_other_choice_waits(backend, th
 def test_a_download_holds_up_neither_other_models_nor_unload(registry, monkeypatch, threads):
     download = Gate()
     download.allow(0)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: download.enter() or TINY)
+    monkeypatch.setattr("batching.registry.hub.download", lambda name, check: download.enter() or TINY)
     with serve("owner/tiny", registry=registry, wait=False) as server:
         assert server.complete("x", model="a", max_tokens=1).choices[0].text == "a"
         assert server.http.get("/health").status_code == 503

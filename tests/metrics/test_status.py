@@ -130,7 +130,7 @@ def test_health_follows_each_model_and_a_later_load_is_not_a_503(start, backend,
 def test_health_answers_during_a_download(start, monkeypatch):
     download = Gate()
     download.allow(0)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **options: download.enter() or TINY)
+    monkeypatch.setattr("batching.registry.hub.download", lambda name, check: download.enter() or TINY)
     server = start("owner/tiny", wait=False)
     wait_until(lambda: download.held)
     during = health(server)

@@ -50,9 +50,10 @@ class _Reader:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self.file_bytes = file.seek(0, os.SEEK_END)
+        file.seek(0)
         self._data = bytearray(file.read(4))
         self.is_gguf = self._data == b"GGUF"
-        self.file_bytes = os.fstat(file.fileno()).st_size
         self.position = 4
 
     def _read_up_to(self, position: int) -> int:
@@ -135,12 +136,18 @@ def unknown_type(name: str, path: Path, type_number: int) -> ModelError:
 def _read_file(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            reader = _Reader(file)
-            if not reader.is_gguf:
-                raise ModelError(f"{path} is not a GGUF file. Name one, or a model's folder.")
-            header = _parse(path, reader)
+            return parse_header(path, file)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
+
+
+def parse_header(path: Path, file: BinaryIO) -> Header:
+    """Of one open file, which may be a remote one."""
+    reader = _Reader(file)
+    if not reader.is_gguf:
+        raise ModelError(f"{path} is not a GGUF file. Name one, or a model's folder.")
+    try:
+        header = _parse(path, reader)
     except (struct.error, ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
         raise ModelError(f"{path} is damaged or incomplete: its header cannot be read. {_DOWNLOAD_AGAIN}") from None
     needed_bytes = max((stored.offset + stored.size_bytes for stored in header.tensors.values()), default=0)

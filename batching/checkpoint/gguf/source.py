@@ -140,7 +140,11 @@ def forget_headers() -> None:
 
 @lru_cache(maxsize=2)  # a load opens its source several times, and a large vocabulary takes 100 MB
 def _read(parts: tuple[Path, ...], stamp: int) -> _Contents:
-    stored_header = read_header(parts)
+    return interpret_header(read_header(parts), parts[0])
+
+
+def interpret_header(stored_header: Header, path: Path) -> _Contents:
+    """Raises for a model that is not supported. `path` names it in the error."""
     try:
         header = standardize(stored_header)
         architecture = _supported_architecture(header.metadata)
@@ -149,11 +153,11 @@ def _read(parts: tuple[Path, ...], stamp: int) -> _Contents:
         tensors = _language_model_tensors(header, architecture, config)
         return _Contents(header, architecture, config, tensors, vocabulary)
     except ModelError as error:
-        raise ModelError(f"{parts[0]}: {error}") from None
+        raise ModelError(f"{path}: {error}") from None
     except KeyError as missing:
-        raise ModelError(f"{parts[0]} is not a whole model: it has no {missing}. Download another file.") from None
+        raise ModelError(f"{path} is not a whole model: it has no {missing}. Download another file.") from None
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
-        raise ModelError(f"{parts[0]} is damaged: its header makes no sense ({error}). Download it again.") from None
+        raise ModelError(f"{path} is damaged: its header makes no sense ({error}). Download it again.") from None
 
 
 def _supported_architecture(metadata: Json) -> GgufArchitecture:
