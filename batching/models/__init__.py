@@ -18,6 +18,9 @@ from batching.models.common import longest_context, native_context
 
 T = TypeVar("T")
 
+# In other keys, null stands for the default.
+_NULL_IS_OFF = "sliding_window", "attn_logit_softcapping", "final_logit_softcapping"
+
 LANGUAGE_MODELS: dict[str, LanguageModel] = {}  # by `model_type`
 VISION_LANGUAGE_MODELS: dict[str, VisionLanguageModel] = {}  # by `model_type`
 ASSISTANTS: dict[str, Assistant] = {}  # by `model_type`
@@ -108,6 +111,13 @@ def _refuse_assistant(config: Json) -> None:
         raise ModelError("It only drafts tokens for another model. Name that as the model, and this as --draft-model.")
 
 
+def training_obstacle(config: Json) -> str | None:
+    """See `LanguageModel.training_obstacle`."""
+    with _as_model_error():
+        model, text_config = _language_model(config)
+        return model.training_obstacle(text_config) if model else None
+
+
 def _language_model(config: Json) -> tuple[LanguageModel | None, Json]:
     """The registered language model in a config.json, if any, and its part of the config with defaults filled in."""
     model_type = config.get("model_type", "")
@@ -118,10 +128,10 @@ def _language_model(config: Json) -> tuple[LanguageModel | None, Json]:
             model_type = text_config.get("model_type", model_type)
         is_tied = config.get("tie_word_embeddings", wrapper.tied_head) or text_config.get("tie_word_embeddings", False)
         dtype = config.get("dtype") or config.get("torch_dtype")
-        text_config = {"dtype": dtype} | text_config | {"tie_word_embeddings": is_tied}
+        inherited = {"dtype": dtype, "vision_config": config.get("vision_config")}
+        text_config = inherited | text_config | {"tie_word_embeddings": is_tied}
     model = LANGUAGE_MODELS.get(model_type)
-    # Null means not set, except that a null window is no window.
-    stated = {key: value for key, value in text_config.items() if value is not None or key == "sliding_window"}
+    stated = {key: value for key, value in text_config.items() if value is not None or key in _NULL_IS_OFF}
     return model, (model.defaults | stated) if model else stated
 
 

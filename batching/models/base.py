@@ -22,6 +22,8 @@ class LanguageModel:
     context_includes_rope_factor: bool = False  # max_position_embeddings is not to be multiplied by it
     # In safetensors its experts are [experts, inputs, outputs], and gate and up alternate in gate_up_proj.
     interleaved_experts: bool = False
+    # From config.json, why transformers' model cannot train on top of the served layers, if it cannot.
+    training_obstacle: Callable[[Json], str | None] = lambda config: None
 
 
 @dataclass(frozen=True, slots=True)
