@@ -98,6 +98,8 @@ def meta_tower_of(stored: StoredTower) -> MetaTower:
 def preprocess(stored: StoredTower, picture: Picture) -> Mapping[str, Any]:
     """Runs the model's image processor. It blocks."""
     picture = _limit_aspect_ratio(picture, max(1, stored.spec.max_aspect_ratio))
+    if stored.spec.resize:
+        picture = stored.spec.resize(picture)
     try:
         processed = meta_tower_of(stored).processor(images=[picture], return_tensors="np")
     except ValueError as error:

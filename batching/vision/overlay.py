@@ -33,6 +33,7 @@ class Overlaid(NamedTuple):
     x: Tensor  # the embeddings
     horizons: Tensor | None = None  # the last position that each token attends to, in bidirectional layers
     rope_positions: Tensor | None = None  # only with M-RoPE: [tokens], or [tokens, pairs]
+    deepstack: Tensor | None = None  # [tokens, layers, hidden], with zeros for text
 
 
 class StagedImages(NamedTuple):
@@ -70,7 +71,9 @@ class ImageOverlay:
         sections = heads.rope.get("mrope_section")
         self.rope_pairs = len(rope.frequencies) if sections else 0  # that can each have a position of their own
         with device.torch:
-            self._embeddings = torch.zeros(capacity.step_tokens, decoder.config.hidden, dtype=decoder.embeddings.dtype)
+            # A token's embedding, and then its DeepStack features.
+            shape = capacity.step_tokens, 1 + decoder.config.deepstack_layers, decoder.config.hidden
+            self._embeddings = torch.zeros(shape, dtype=decoder.embeddings.dtype)
             self._metadata = torch.zeros(capacity.step_tokens, _NUM_COLUMNS, dtype=torch.int32)
             self._mrope_offsets = torch.zeros(capacity.rows + 1, dtype=torch.int32)
             self._mrope_axes = torch.tensor(_mrope_axes(sections, self.rope_pairs)) if sections else None
@@ -85,6 +88,7 @@ class ImageOverlay:
             return StagedImages(has_images=False, failures={})
 
         metadata = np.zeros(self._metadata.shape, np.int32)
+        self._embeddings[:, 1:].zero_()
         failures: dict[int, BatchingError] = {}
         batch_offset = 0
         for index, work in enumerate(plan.work):
@@ -111,9 +115,10 @@ class ImageOverlay:
         is_image = metadata[:, _IS_IMAGE] > 0
         return Overlaid(
             tokens=tokens.masked_fill(is_image, self._tower.stored.pad_token),
-            x=torch.where(is_image[:, None], self._embeddings[: len(x)], x),
+            x=torch.where(is_image[:, None], self._embeddings[: len(x), 0], x),
             horizons=positions + metadata[:, _TOKENS_AHEAD],
             rope_positions=rope_positions,
+            deepstack=self._embeddings[: len(x), 1:],
         )
 
     def _mrope_positions(self, rows: Tensor, positions: Tensor, metadata: Tensor | None) -> Tensor | None:
@@ -176,7 +181,8 @@ class ImageOverlay:
             overlap = range(max(span.start, chunk.start), min(span.stop, chunk.stop))
             if overlap:
                 source = self._encode(image).narrow(0, image_offset + overlap.start - span.start, len(overlap))
-                self._embeddings.narrow(0, batch_offset + overlap.start - chunk.start, len(overlap)).copy_(source)
+                target = self._embeddings.narrow(0, batch_offset + overlap.start - chunk.start, len(overlap))
+                target.flatten(1).copy_(source)
             image_offset += len(span)
 
     def _encode(self, image: Image) -> Tensor:

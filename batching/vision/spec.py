@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from PIL.Image import Image as Picture
     from torch import Tensor
 
 Json = dict[str, Any]
@@ -23,6 +24,7 @@ class TowerSpec:
     modules: tuple[str, ...]  # the children of that model that make up the tower
     processor_class: str  # its class is <processor_class>ImageProcessorPil, which needs no torchvision
     preprocessing: Json  # the processor's arguments
+    resize: Callable[["Picture"], "Picture"] | None = None  # before the processor
     inputs: tuple[str, ...]  # what the tower takes of the processor's results, besides the pixels
     layout: Callable[[Mapping[str, Any]], ImageLayout]  # from those results, what takes the marker's place
     image_token: str  # the token that a template writes for an image
@@ -33,4 +35,5 @@ class TowerSpec:
     max_aspect_ratio: int = MAX_ASPECT_RATIO  # of an image that the processor takes
     extra_workspace: int = 0  # activations for each patch, beyond those of a plain vision transformer
     grid_columns: Callable[[Mapping[str, Any]], int] | None = None  # for M-RoPE: from the inputs, embeddings per row
+    deepstack_layers: int = 0  # each embedding is followed by so many features of its size, for the first layers
     embed: Embed | None = None  # in place of the model's `get_image_features`

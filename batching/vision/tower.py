@@ -32,14 +32,14 @@ class VisionTower:
         self._mean, self._std = to_device(255 * torch.tensor(statistics, dtype=torch.float32)[:, :, None])
 
     def __call__(self, image: Image) -> Tensor:
-        """[tokens, hidden]. It waits for the device, as transformers reads sizes from it."""
+        """[tokens, output_width]. It waits for the device, as transformers reads sizes from it."""
         meta_tower = meta_tower_of(self.stored)
         tensors = {name: self._weights[canonical_name(name)].view(shape) for name, shape in meta_tower.shapes.items()}
         tensors |= {name: buffer.to(self._device) for name, buffer in meta_tower.computed_buffers.items()}
         inputs = {name: torch.from_numpy(array).to(self._device) for name, array in image.inputs.items()}
         inputs["pixel_values"] = self._normalize(inputs["pixel_values"])
         outputs = torch.func.functional_call(meta_tower, tensors, kwargs=inputs)
-        embeddings = torch.cat([output.reshape(-1, self.stored.hidden) for output in outputs])
+        embeddings = torch.cat([output.reshape(-1, self.stored.output_width) for output in outputs])
         expected = sum(len(span) for span in image.spans)
         if len(embeddings) != expected:
             raise ModelError(f"it gave {len(embeddings)} embeddings for {expected} tokens")

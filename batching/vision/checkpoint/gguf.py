@@ -64,6 +64,8 @@ def _read_tower(header: Header, model_type: str, tower: GgufTower, text_config: 
         "num_hidden_layers": keys["block_count"],
     }
     names = _tensor_names(tower, header, vision_config["hidden_size"])
+    if tower.further_names:
+        names = names.extended({}, tower.further_names(keys))
     conversions = tower.conversions if by_ollama else {**tower.conversions, **tower.llama_cpp_conversions}
     tensors = _tower_tensors(header, names, conversions)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from batching.checkpoint.gguf.names import TensorNames
+from batching.checkpoint.gguf.names import NameTable, TensorNames
 from batching.vision.checkpoint.stored import Conversion, TowerTensor
 from batching.vision.spec import Json
 
@@ -42,6 +42,7 @@ class GgufTower:
     fits_any_decoder: bool = False  # its projector needs nothing of a decoder but the hidden size
     config: Callable[[TowerMetadata], Json]  # its keys of config.json and `vision_config`, on top of the usual ones
     tensor_names: TensorNames  # its layers are `v.blk.N.`, and a key without a suffix stands for any suffix
+    further_names: Callable[[Json], NameTable] | None = None  # outside the layers, from the keys under `vision.`
     # Both by the ending of transformers' name. Only llama.cpp makes the latter.
     conversions: Mapping[str, Conversion] = field(default_factory=dict)
     llama_cpp_conversions: Mapping[str, Conversion] = field(default_factory=dict)

@@ -70,8 +70,16 @@ class StoredTower:
         for name, tensor in tensors.items():
             if not files.is_gguf and tensor.stored[0].type_name not in _FLOAT_TYPES:
                 raise ModelError(f"its vision tower is quantized ({name})")
+        if spec.deepstack_layers != decoder.deepstack_layers:
+            counts = f"{spec.deepstack_layers} layers, but its decoder takes them in {decoder.deepstack_layers}"
+            raise ModelError(f"its vision tower has features for {counts}")
         bidirectional = any(block.heads.bidirectional for block in decoder.attention_blocks)
         return cls(spec, files.config, decoder.hidden, bidirectional, tensors)
+
+    @property
+    def output_width(self) -> int:
+        """Of an embedding with its DeepStack features."""
+        return self.hidden * (1 + self.spec.deepstack_layers)
 
     @property
     def pad_token(self) -> int:
@@ -92,7 +100,7 @@ class StoredTower:
         # The share of the hidden size is large because norms and RoPE work in float32.
         per_patch: int = 3 * vision.get("intermediate_size", 4304) + 16 * vision.get("hidden_size", 1152)
         activations = patches * (per_patch + self.spec.extra_workspace)
-        embeddings = (self.encoder_cache_tokens + self.spec.max_image_tokens) * self.hidden
+        embeddings = (self.encoder_cache_tokens + self.spec.max_image_tokens) * self.output_width
         return item_bytes * (activations + embeddings)
 
 
