@@ -102,7 +102,7 @@ def test_tensors_at_odd_offsets_are_aligned(tmp_path):
 
 @pytest.mark.parametrize("kind", ["native", "transformers"])
 def test_a_loaded_model_no_longer_depends_on_its_file(kind, tmp_path):
-    folder = variant(tmp_path / "m", TINY) if kind == "native" else written(tmp_path, "gemma2")
+    folder = variant(tmp_path / "m", TINY) if kind == "native" else written(tmp_path, "vaultgemma")
     runner, file = load(folder), folder / "model.safetensors"
     expected = logits_at(runner, TOKENS, ENDS)
     with os.fdopen(os.open(file, os.O_WRONLY | os.O_NONBLOCK), "wb") as opened:  # no lease is left either

@@ -83,6 +83,6 @@ def test_how_far_a_context_may_go(config, settings, expected, tmp_path):
 
 def test_a_model_that_transformers_runs_gets_what_its_own_scaling_gives(tmp_path):
     rope = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}
-    folder = variant(tmp_path / "m", written(tmp_path / "plain", "gemma2"), config=rope)
+    folder = variant(tmp_path / "m", written(tmp_path / "plain", "vaultgemma"), config=rope)
     with serve(folder, max_seq_len=8192, allow_untrained_context=None) as server:
         assert server.complete([70] * 250, max_tokens=50, extra_body={"ignore_eos": True}).usage.total_tokens == 256

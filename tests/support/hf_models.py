@@ -8,7 +8,7 @@ SIZES = {"vocab_size": 384, "hidden_size": 32, "num_hidden_layers": 2, "initiali
 HEADS = {"num_attention_heads": 2, "max_position_embeddings": 128}
 CASES = {
     "gpt2": HEADS,
-    "gemma2": HEADS | {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 48, "sliding_window": 12},
+    "vaultgemma": HEADS | {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 48, "sliding_window": 12},
     "mamba": {"state_size": 4},
     "openai-gpt": HEADS,  # has no cache
 }

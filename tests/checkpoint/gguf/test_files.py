@@ -109,7 +109,7 @@ def test_the_header_is_what_the_gguf_package_reads(path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "phi3"}, "architecture, 'phi3', is not one of llama.*safetensors original"),
+        ({"general.architecture": "rwkv7"}, "architecture, 'rwkv7', is not one of llama.*safetensors original"),
         ({"general.architecture": "clip", "general.type": None}, r"\(mmproj\). Name the model's own file"),
         ({"general.type": "adapter"}, "LoRA adapter. Download"),
         ({"llama.pooling_type": 4}, "ranking model"),
