@@ -75,7 +75,9 @@ INLINE void accumulate(const shorts *words, int bits, const Group *g, int half, 
         sums[t][v] = add_products(sums[t][v], field(words, bits, 8 * half + i, v), x[t].pairs[8 * half + i]);
     UNROLLED(t, tokens) UNROLLED(v, WIDE) {
         floats offset = g->offsets[v] * x[t].sums[pairs == PAIRS ? 2 : half];
-        totals[t][v] += (V(cvtepi32_ps)((raw)sums[t][v]) * g->scales[v] - offset) * x[t].scale;
+        // Fused by name, or the compiler might fuse other products for a lone token than for a tile.
+        floats unscaled = V(fmsub_ps)(V(cvtepi32_ps)((raw)sums[t][v]), g->scales[v], offset);
+        totals[t][v] = V(fmadd_ps)(unscaled, V(set1_ps)(x[t].scale), totals[t][v]);
     }
 }
 

@@ -31,7 +31,7 @@ class MatmulTarget:
     keep: Callable[[Tensor], Tensor]  # copies a tensor into the weight buffers
     precise: bool = False  # activations may not be rounded to 8 bits
     allocator: Callable[[int], Tensor] | None = None  # gives bytes in those buffers without writing to them
-    batch_invariant: bool = False  # on a GPU: a token's sums must have one order in every batch
+    batch_invariant: bool = False  # a token's sums must have one order in every batch
 
     def empty_bytes(self, size_bytes: int) -> Tensor:
         """Memory in the weight buffers, for a caller that writes every byte of it."""

@@ -99,7 +99,8 @@ def expand_kernel(
             written = tl.where(split < splits, owners, 0) == rank_owners
             shrunk += tl.load(hidden + split * listed * RANKS + ranks[None, :], written, 0.0)
         rounded = shrunk.to(up.dtype.element_ty)
-        for step in range(tl.program_id(1), tl.cdiv(end - begin, OUTPUTS), tl.num_programs(1)):
+        steps = tl.cdiv(end - begin, OUTPUTS) * tl.max(used.to(tl.int32))  # none, if no token here uses these slots
+        for step in range(tl.program_id(1), steps, tl.num_programs(1)):
             columns = begin + step * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
             live = (owners > 0) & (columns < end)
             before = tl.load(out + columns, live, 0.0).to(tl.float32)
@@ -108,7 +109,10 @@ def expand_kernel(
         tl.debug_barrier()  # the next slots add to what other threads have stored
 
 
-def adapt(x: Tensor, out: Tensor, lora: LoRAWeights, mapping: LoRAMapping, *widths: int) -> None:
+def adapt(
+    x: Tensor, out: Tensor, lora: LoRAWeights, mapping: LoRAMapping, *widths: int, batch_invariant: bool = False
+) -> None:
+    """Which slots are added at once depends on the step's other adapters, so `batch_invariant` adds them singly."""
     tokens, inputs = x.shape
     projections = len(widths)
     listed = len(mapping.slots)
@@ -151,7 +155,7 @@ def adapt(x: Tensor, out: Tensor, lora: LoRAWeights, mapping: LoRAMapping, *widt
         UNIT=unit,
         TOKENS=_TOKENS,
         RANKS=ranks,
-        SLOTS=_SLOTS_AT_ONCE,
+        SLOTS=1 if batch_invariant else _SLOTS_AT_ONCE,
         OUTPUTS=_OUTPUTS,
         MOST_SPLITS=MOST_INPUT_SPLITS,
     )

@@ -1,6 +1,6 @@
 """Our own quantized matmul: one launch for matrices that share an input, whatever their formats.
 
-Weights are dequantized in registers. A small batch is split along the inputs (split-K) to fill the GPU.
+Weights are dequantized in registers. A small batch is split along the inputs, as split_k.py describes.
 ops/matmul/repack.py describes the table that the kernel reads, and planes.py there defines units and steps.
 """
 
@@ -21,7 +21,6 @@ from batching.ops.quantized import QuantizedMatrix
 from batching.ops.reference.moe import Routes
 from batching.ops.triton import dequantize_grids, dequantize_planes
 from batching.ops.triton.grouped_matmul import (
-    MOST_PROGRAMS,
     Tile,
     Tiler,
     candidates,
@@ -33,10 +32,10 @@ from batching.ops.triton.grouped_matmul import (
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.ops.triton.packed_words import INTERPRETED
+from batching.ops.triton.split_k import Splitter, add_partials, arrives_last, own_parts
 from batching.ops.triton.tuning import tuned
 
 _TABLE_WIDTH = tl.constexpr(repack.TABLE_WIDTH)
-_MAX_SPLITS = 8
 _AFFORDABLE_KERNELS = 8
 
 
@@ -93,6 +92,46 @@ def _accumulate(
 
 
 @jit
+def _sum_part(
+    operands: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    KINDS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+) -> tl.tensor:
+    """The sum of the steps from `begin` to `end`, through all the runs that they are in."""
+    x, live_slots, weights, run, units, grid_words = operands
+    total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+    first_32 = 0
+    while end > 0:
+        tag = tl.load(run)
+        group_shift = tl.load(run + 1)
+        run_inputs = tl.load(run + 2) // 32 * 32  # this changes nothing, but proves the alignment that wide loads need
+        for index in tl.static_range(len(KINDS)):
+            if tag == KINDS[index][0]:
+                total = _accumulate(
+                    total,
+                    x + first_32 * 32,
+                    live_slots,
+                    run_inputs,
+                    weights + (tl.load(run + 3) + units * tl.load(run + 4)).to(tl.int64) * 8,
+                    group_shift,
+                    begin,
+                    end,
+                    grid_words,
+                    KINDS[index][1],
+                    _kind(KINDS, index),
+                )
+        run_steps = tl.cdiv(run_inputs, 128)
+        run = run + 5
+        first_32 = first_32 + run_inputs // 32
+        begin = begin - run_steps
+        end = end - run_steps
+    return total
+
+
+@jit
 def matmul_kernel(
     x: tl.tensor,
     weights: tl.tensor,
@@ -104,6 +143,7 @@ def matmul_kernel(
     slot_count: int,
     input_32s: int,
     output_count: int,
+    parts: int,
     bias: tl.tensor,
     experts: tl.tensor,
     tiles: tl.tensor,
@@ -112,8 +152,9 @@ def matmul_kernel(
     KINDS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
 ) -> None:
-    """TOKENS slots, OUTPUTS outputs of one block, and one split of the inputs. Without experts, a slot is a token."""
+    """TOKENS slots, OUTPUTS outputs of one block, and its parts of the inputs. Without experts, a slot is a token."""
     if experts is None:
         expert = 0
         slots = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -132,59 +173,33 @@ def matmul_kernel(
     steps = tl.load(table + 2)
     if first_output >= block_outputs:
         return
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
-    begin = split * steps // splits
-    end = (split + 1) * steps // splits
     # Warps past the block's end repeat its last unit.
     units = tl.minimum(first_output // 16 + tl.arange(0, 2 * OUTPUTS) // 32, (block_outputs - 1) // 16)
 
-    total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-    run = table + 4
-    first_32 = 0
-    while end > 0:
-        tag = tl.load(run)
-        group_shift = tl.load(run + 1)
-        run_inputs = tl.load(run + 2) // 32 * 32  # this changes nothing, but proves the alignment that wide loads need
-        for index in tl.static_range(len(KINDS)):
-            if tag == KINDS[index][0]:
-                total = _accumulate(
-                    total,
-                    x + (rows.to(tl.int64) * input_32s + first_32) * 32,
-                    live_slots,
-                    run_inputs,
-                    weights + (tl.load(run + 3) + units * tl.load(run + 4)).to(tl.int64) * 8,
-                    group_shift,
-                    begin,
-                    end,
-                    grid_words,
-                    KINDS[index][1],
-                    _kind(KINDS, index),
-                )
-        run_steps = tl.cdiv(run_inputs, 128)
-        run = run + 5
-        first_32 = first_32 + run_inputs // 32
-        begin = begin - run_steps
-        end = end - run_steps
+    operands = x + rows.to(tl.int64) * input_32s * 32, live_slots, weights, table + 4, units, grid_words
+    if BATCH_INVARIANT:
+        total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
+        first_part, end_part = own_parts(parts)
+        for part in range(first_part, end_part):
+            total += _sum_part(operands, part * steps // parts, (part + 1) * steps // parts, KINDS, TOKENS, OUTPUTS)
+    else:
+        part = tl.program_id(2)
+        total = _sum_part(operands, part * steps // parts, (part + 1) * steps // parts, KINDS, TOKENS, OUTPUTS)
 
     outputs = first_output + tl.arange(0, OUTPUTS)[:, None]
     live = (outputs < block_outputs) & live_slots[None, :]
     columns = tl.load(table) + outputs
     at = slots.to(tl.int64)[None, :] * output_count + columns
-    if splits > 1:
-        # The last split to arrive adds them all, in a fixed order, so results do not vary from launch to launch.
-        arrivals += tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-        tl.store(partials + split * slot_count * output_count + at, total, live)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals, 1, sem="acq_rel") != splits - 1:
+    if tl.num_programs(2) > 1:
+        if not arrives_last(total, partials + at, slot_count * output_count, live, arrivals):
             return
-        tl.store(arrivals, 0)
-        total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
-        for part in range(splits):
-            total += tl.load(partials + part * slot_count * output_count + at, live, 0.0, cache_modifier=".cg")
-    total *= tl.load(table + 3).to(tl.float32, bitcast=True)
-    if bias is not None:
-        total += tl.load(bias + expert * output_count + columns, outputs < block_outputs, 0.0)
+        total = add_partials(partials + at, slot_count * output_count, live)
+    gain = tl.load(table + 3).to(tl.float32, bitcast=True)
+    if bias is None:
+        total *= gain
+    else:
+        own_bias = tl.load(bias + expert * output_count + columns, outputs < block_outputs, 0.0)
+        total = tl.fma(total, gain, own_bias.to(tl.float32))
     tl.store(out + at, total, live)
 
 
@@ -224,8 +239,7 @@ class TritonMatmulBackend:
 
     def __init__(self, target: MatmulTarget) -> None:
         self._target = target
-        # One counter for each tile of a launch that is split, which has at least two programs for each.
-        self._arrivals = target.keep(torch.zeros(MOST_PROGRAMS * target.processors // 2, dtype=torch.int32))
+        self._splitter = Splitter(target)
         self._tiler = Tiler()
         self._grid_words: Tensor | None = None  # only for a model that has a grid type
         self._linear_variants = _KernelVariants()
@@ -295,48 +309,50 @@ class TritonMatmulBackend:
         inputs = projections[0][0].inputs
         outputs = sum(piece.outputs for pieces in projections for piece in pieces) // expert_count
         padded_outputs = table.shape[1] * repack.BLOCK
-        tuning_key = "quantized matmul", tuple(sorted(map(repack.tag, kinds))), inputs, outputs, expert_count
+        name = "batch-invariant quantized matmul" if target.batch_invariant else "quantized matmul"
+        tuning_key = name, tuple(sorted(map(repack.tag, kinds))), inputs, outputs, expert_count
 
         def multiply(x: Tensor, routes: Routes | None = None) -> Tensor:
             routing_args: tuple[Tensor | int | None, ...]  # the kernel's experts, tiles, tiled and slots_per_row
             if routes:
                 slot_count = routes.experts.numel()
+                slots_per_token = routes.experts.shape[1]
                 default_tile, slot_tiles, sorted_slots = self._tiler(x, routes, expert_count)
                 if orders is not None:
                     x = permute_inputs(x, routes, orders)
                 routing_args = routes.experts, sorted_slots, len(sorted_slots), slot_count // len(x)
             else:
                 slot_count = len(x)
+                slots_per_token = 1
                 default_tile = tile_for(slot_count)
                 slot_tiles = triton.cdiv(slot_count, default_tile.tokens)
                 routing_args = None, None, 0, 1
 
             def run(tile: Tile) -> Tensor:
-                output_tiles = padded_outputs // tile.outputs
-                wanted_splits = tile.programs * target.processors // (slot_tiles * output_tiles)
-                splits = max(1, min(_MAX_SPLITS, inputs // planes.STEP, wanted_splits))
+                split = self._splitter.split(tile, slot_tiles, padded_outputs, inputs // planes.STEP, slots_per_token)
                 out = x.new_empty(slot_count, outputs)
-                partials = x.new_empty(splits * out.numel() if splits > 1 else 1, dtype=torch.float32)
                 # float32 inputs take twice the shared memory.
                 stages = tile.stages - 1 if x.dtype == torch.float32 else tile.stages
                 launch(
                     matmul_kernel,
-                    (slot_tiles, output_tiles, splits),
+                    (slot_tiles, padded_outputs // tile.outputs, split.programs),
                     x,
                     words,
                     table,
                     self._grid_words,
                     out,
-                    partials,
-                    self._arrivals,
+                    split.new_partials(out),
+                    self._splitter.arrivals,
                     slot_count,
                     inputs // 32,
                     outputs,
+                    split.parts,
                     bias,
                     *routing_args,
                     KINDS=variants.argument_for(kinds),
                     TOKENS=tile.tokens,
                     OUTPUTS=tile.outputs,
+                    BATCH_INVARIANT=target.batch_invariant,
                     maxnreg=tile.registers,
                     num_warps=tile.outputs // planes.UNIT,
                     num_stages=stages,
