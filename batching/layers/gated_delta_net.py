@@ -32,13 +32,13 @@ class GatedDeltaNet:
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
         spans = step.batch.recurrent_spans
-        conv_state, recurrent_state = step.batch.recurrent_states[self._name]
+        conv_state, recurrent_state, journal = step.batch.recurrent_states[self._name]
         x = step.add_norm(x, self._norm, self._in_proj_qkvz.order)
         qkvz = _in_order(step.linear(self._in_proj_qkvz, x), self._qkvz_order)
         qkv, gate = qkvz.tensor_split([self._channels], dim=1)
-        qkv = step.kernels.convolve(qkv, self._conv_weight, conv_state, spans)
+        qkv = step.kernels.convolve(qkv, self._conv_weight, conv_state, spans, journal)
         ba = _in_order(step.linear(self._in_proj_ba, x), self._ba_order)
-        output = step.kernels.delta_rule(qkv, ba, self._decay, recurrent_state, spans, step.batch.has_prefill)
+        output = step.kernels.delta_rule(qkv, ba, self._decay, recurrent_state, spans, step.batch.has_prefill, journal)
         output = step.gated_norm(output, gate, self._head_norm, self._out_proj.order)
         return step.linear(self._out_proj, output)
 

@@ -4,6 +4,9 @@
 // One sequence's part of a step. Its draft tokens follow the others, and leave its slot as it is.
 typedef struct { int32_t first, count, slot, position, draft_count; } Span;
 
+// What draft tokens would do to their slots, by their index in the step. Without a journal these are null.
+typedef struct { float *inputs, *keys, *updates, *decays; } Journal;
+
 enum { CHANNELS = 256 };  // for one task
 
 typedef struct {
@@ -11,6 +14,7 @@ typedef struct {
     const float *x, *weight;
     float *recent, *out;
     const Span *spans;
+    Journal journal;
     long span_count, tokens, stride, channels, kept;
 } Convolution;
 
@@ -27,6 +31,8 @@ static void convolve_channels(const void *job, long item) {
         EACH(tap, c.kept + 1) total += AT(INPUT(token + tap - c.kept) + i) * AT(c.weight + tap * c.channels + begin + i);
         AT(c.out + (span.first + token) * c.channels + begin + i) = total / (1 + exponential(-total));
     }
+    if (c.journal.inputs) for (long token = span.count; token < span.count + span.draft_count; token++)
+        memcpy(c.journal.inputs + (span.first + token) * c.channels + begin, INPUT(token), width * sizeof *recent);
     EACH(row, c.kept) memcpy(recent + row * c.channels, INPUT(span.count + row - c.kept), width * sizeof *recent);
 }
 
@@ -43,11 +49,12 @@ typedef struct {
     const float *qkv, *gates, *rates, *biases;
     float *states, *out;
     const Span *spans;
+    Journal journal;
     long span_count, tokens, key_heads, key_dim, heads, value_dim;
 } DeltaRule;
 
-// What one token does to one head. The scales make its query and key unit vectors.
-typedef struct { const float *q, *k, *v; float q_scale, k_scale, q_dot_k, beta, decay; } Factors;
+// What one token does to one head. The scales make its query and key unit vectors. A draft token notes its update.
+typedef struct { const float *q, *k, *v; float q_scale, k_scale, q_dot_k, beta, decay, *noted_update; } Factors;
 
 INLINE float dot(const float *a, const float *b, long count) {
     floats sums = {0};
@@ -72,6 +79,13 @@ INLINE Factors factors_of(const DeltaRule *d, long token, long head) {
     return f;
 }
 
+static void note_draft(const DeltaRule *d, long token, long head, Factors *f) {
+    long group = d->heads / d->key_heads;
+    if (head % group == 0) memcpy(d->journal.keys + (token * d->key_heads + head / group) * d->key_dim, f->k, d->key_dim * sizeof *f->k);
+    d->journal.decays[token * d->heads + head] = f->decay;
+    f->noted_update = d->journal.updates + (token * d->heads + head) * d->value_dim;
+}
+
 // One token's step on `vectors` of the columns. `from` may be `to`. The query reads the state before the update, in
 // the same pass as the key, and the update's share is added afterwards.
 INLINE void advance(const Factors *f, long key_dim, long column, int vectors, const float *from, long from_stride, float *to, long to_stride, float *out) {
@@ -85,6 +99,7 @@ INLINE void advance(const Factors *f, long key_dim, long column, int vectors, co
     UNROLLED(v, vectors) {
         update[v] = (AT(f->v + column + v * LANES) - by_key[v] * (decay * f->k_scale)) * (f->beta * f->k_scale);
         AT(out + v * LANES) = V(fmadd_ps)(by_query[v], V(set1_ps)(decay), update[v] * f->q_dot_k) * f->q_scale;
+        if (f->noted_update) AT(f->noted_update + column + v * LANES) = update[v];
     }
     EACH(row, key_dim) {
         floats key = V(set1_ps)(f->k[row]);
@@ -119,6 +134,7 @@ static void advance_head(const void *job, long item) {
         long committed = MIN(BATCH, span.count - done), count = committed + (done + committed == span.count ? span.draft_count : 0);
         Factors factors[count];
         EACH(t, count) factors[t] = factors_of(d, span.first + done + t, head);
+        if (d->journal.keys) for (long t = committed; t < count; t++) note_draft(d, span.first + done + t, head, factors + t);
         float *out = d->out + ((span.first + done) * d->heads + head) * d->value_dim;
         for (long column = 0, vectors; column < d->value_dim; column += vectors * LANES) {
             vectors = column + COLUMNS <= d->value_dim ? WIDE : 1;
@@ -130,4 +146,52 @@ static void advance_head(const void *job, long item) {
 int delta_rule(const DeltaRule *d) {
     long cycles = d->tokens * d->heads * d->key_dim * d->value_dim / 4;
     return parallel_for(advance_head, d, d->span_count * d->heads, d->threads, cycles), 0;
+}
+
+// Here the states and the journal are those of all layers.
+typedef struct {
+    long threads;
+    float *recent, *states;
+    const Span *spans;
+    const int32_t *accepted;
+    Journal journal;
+    long span_count, layers, slots, journal_tokens, channels, kept, key_heads, key_dim, heads, value_dim;
+} Acceptance;
+
+static void accept_inputs(const Acceptance *a, long slot, long first, long count) {
+    float *recent = a->recent + slot * a->kept * a->channels;
+    EACH(row, a->kept) {
+        long token = count + row - a->kept;
+        const float *from = token < 0 ? recent + (count + row) * a->channels : a->journal.inputs + (first + token) * a->channels;
+        memcpy(recent + row * a->channels, from, a->channels * sizeof *recent);
+    }
+}
+
+// It rounds as `advance` does.
+static void accept_steps(const Acceptance a, long slot, long head, long first, long count) {
+    float *matrix = a.states + (slot * a.heads + head) * a.key_dim * a.value_dim;
+    long key_head = head / (a.heads / a.key_heads);
+    EACH(row, a.key_dim) for (long token = first; token < first + count; token++) {
+        floats key = V(set1_ps)(a.journal.keys[(token * a.key_heads + key_head) * a.key_dim + row]);
+        float decay = a.journal.decays[token * a.heads + head], *state = matrix + row * a.value_dim;
+        const float *update = a.journal.updates + (token * a.heads + head) * a.value_dim;
+        for (long i = 0; i < a.value_dim; i += LANES) AT(state + i) = V(fmadd_ps)(AT(update + i), key, AT(state + i) * decay);
+    }
+}
+
+// A layer of a sequence has a task for each head, and one for the convolution.
+static void accept_part(const void *job, long item) {
+    const Acceptance *a = job;
+    long part = item / a->span_count % (a->heads + 1), layer = item / a->span_count / (a->heads + 1);
+    const Span span = a->spans[item % a->span_count];
+    long count = MIN(a->accepted[item % a->span_count], span.draft_count);
+    if (count <= 0) return;
+    long slot = layer * a->slots + span.slot, first = layer * a->journal_tokens + span.first + span.count;
+    if (part == a->heads) accept_inputs(a, slot, first, count);
+    else accept_steps(*a, slot, part, first, count);
+}
+
+int accept_drafts(const Acceptance *a) {
+    long cycles = a->layers * a->heads * a->key_dim * a->value_dim / 4;
+    return parallel_for(accept_part, a, a->span_count * a->layers * (a->heads + 1), a->threads, cycles), 0;
 }

@@ -1,0 +1,42 @@
+"""Lets recurrent states take in accepted draft tokens, without a second forward pass."""
+
+import torch
+from torch import Tensor
+
+from batching.ops.kernels import Kernels
+from batching.ops.reference.gated_delta_net import DeltaCache, DraftJournal
+from batching.runtime.kv_cache import KVCache
+from batching.types.memory import Capacity
+from batching.types.step import MAX_VERIFICATION_TOKENS
+
+
+class RecurrentDrafts:
+    """RecurrentDrafts hold the journal in which recurrent layers note a step's draft tokens.
+
+    They are made on the default device. Sequences with drafts must lie within a step's first MAX_VERIFICATION_TOKENS.
+    """
+
+    def __init__(self, caches: KVCache, capacity: Capacity) -> None:
+        self.states: dict[str, DeltaCache] = {}  # those of `caches`, each with its layer's journal
+        self._pools = caches.state_pools
+        if not self._pools:
+            return
+        conv_states, matrices = self._pools
+        layers, _, heads, key_dim, value_dim = matrices.shape
+        channels = conv_states.shape[3]
+        key_heads = (channels - heads * value_dim) // (2 * key_dim)  # the convolution has queries, keys and values
+        tokens = MAX_VERIFICATION_TOKENS if capacity.speculates else 0
+        self._journal = DraftJournal(
+            inputs=torch.zeros(layers, tokens, channels, dtype=conv_states.dtype),
+            keys=torch.zeros(layers, tokens, key_heads, key_dim, dtype=torch.float32),
+            updates=torch.zeros(layers, tokens, heads, value_dim, dtype=torch.float32),
+            decays=torch.zeros(layers, tokens, heads, dtype=torch.float32),
+        )
+        for layer, (name, cache) in enumerate(caches.states.items()):
+            self.states[name] = cache._replace(journal=DraftJournal(*(part[layer] for part in self._journal)))
+
+    def accept(self, kernels: Kernels, spans: Tensor, accepted: Tensor) -> None:
+        """`accepted` counts, in int32, the draft tokens that stand of each span of the latest forward pass."""
+        if self._pools:
+            conv_states, matrices = self._pools
+            kernels.accept_drafts(conv_states, matrices, self._journal, spans, accepted)
