@@ -61,6 +61,13 @@ class ModelError(BatchingError):
     """A model cannot be read, loaded or run."""
 
 
+class NotDeterministic(ModelError):
+    """A model was to be loaded with --deterministic, and its replies would depend on what else runs."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"--deterministic cannot be met, as {cause}.")
+
+
 class DeviceError(BatchingError):
     """A device is missing, or cannot be used as asked."""
 

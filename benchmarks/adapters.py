@@ -28,16 +28,16 @@ ADAPTERS, RANK = 4, 16
 TARGETS = {"attention": ".self_attn.", "all": "."}  # what the names of their projections have in them
 
 
-def write_adapter(folder: Path, config: DecoderConfig, part_of_name: str) -> None:
+def write_adapter(folder: Path, config: DecoderConfig, part_of_name: str, rank: int = RANK) -> None:
     tensors, noise = {}, np.random.default_rng(list(folder.name.encode()))
     for inputs, outputs in projections(config):
         for name, count in outputs.items():
-            for factor, shape in {"A": (RANK, inputs), "B": (count, RANK)}.items() if part_of_name in name else ():
+            for factor, shape in {"A": (rank, inputs), "B": (count, rank)}.items() if part_of_name in name else ():
                 values = (noise.random(shape, np.float32) - 0.5) / 50
                 tensors[f"base_model.model.{name}.lora_{factor}.weight"] = values
     folder.mkdir()
     save_file(tensors, folder / TENSORS)
-    (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK}))
+    (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
 
 
 async def measure(url: str, vocabulary: int, arguments: argparse.Namespace) -> None:

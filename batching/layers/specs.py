@@ -70,6 +70,14 @@ class RecurrentState(NamedTuple):
     def size_bytes(self, item_bytes: int) -> int:
         return item_bytes * math.prod(self.conv_shape) + FLOAT32_BYTES * math.prod(self.matrices_shape)
 
+    def journal_bytes(self, item_bytes: int) -> int:
+        """For one draft token: the convolution's input, and the matrices' keys, updates and decays."""
+        _, channels = self.conv_shape
+        heads, _, value_dim = self.matrices_shape
+        values = heads * value_dim
+        keys = (channels - values) // 2
+        return item_bytes * channels + FLOAT32_BYTES * (keys + values + heads)
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Heads:

@@ -18,6 +18,11 @@ class Disagreement(Exception):
     """A Disagreement is raised when a kernel's result is not that of its reference."""
 
 
+def require_equality(found: Tensor, expected: Tensor) -> None:
+    if not torch.equal(found, expected):
+        raise Disagreement("it changes the result")
+
+
 def require_agreement(found: Tensor, expected: Tensor) -> None:
     """Integers must be equal, and floats close."""
     is_rounded = expected.is_floating_point() or expected.dtype == torch.int8  # as in an 8-bit KV cache

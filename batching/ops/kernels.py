@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.reference import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
 
 # The references that read tensors on the host, which a CUDA graph cannot do.
-_READ_ON_HOST = "attend", "convolve", "delta_rule", "look_up", "sample"
+_READ_ON_HOST = "attend", "convolve", "delta_rule", "accept_drafts", "look_up", "sample"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +23,9 @@ class Kernels:
     rope_store: Callable[[rope.QKV, Tensor, rope.HeadNorms, LayerCache, AttentionMetadata], Tensor]
     attend: Callable[[Tensor, LayerCache, AttentionMetadata, float, Tensor | None], Tensor]
     activate: Callable[[Tensor, Tensor, Activation, Tensor | None], Tensor]
-    convolve: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-    delta_rule: Callable[[Tensor, Tensor, gated_delta_net.Decay, Tensor, Tensor, bool], Tensor]
+    convolve: Callable[..., Tensor]
+    delta_rule: Callable[..., Tensor]
+    accept_drafts: Callable[[Tensor, Tensor, gated_delta_net.DraftJournal, Tensor, Tensor], None]
     route: Callable[..., moe.Routes]
     combine: Callable[[Tensor, moe.Routes, Tensor | None, Tensor | None], Tensor]
     look_up: Callable[[embedding.HostEmbeddingTable, Tensor], Tensor]
@@ -46,6 +48,7 @@ REFERENCE_KERNELS = Kernels(
     activate=activation.activate,
     convolve=gated_delta_net.convolve,
     delta_rule=gated_delta_net.delta_rule,
+    accept_drafts=gated_delta_net.accept_drafts,
     route=moe.route,
     combine=moe.combine,
     look_up=embedding.look_up,
@@ -68,12 +71,13 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
         attend=attention.PagedAttention(processors),
         activate=activation.activate,
         convolve=gated_delta_net.convolve,
-        delta_rule=gated_delta_net.delta_rule,
+        delta_rule=partial(gated_delta_net.delta_rule, batch_invariant=deterministic),
+        accept_drafts=gated_delta_net.accept_drafts,
         route=moe.route,
         combine=moe.combine,
         look_up=embedding.look_up,
         sample=sampling.sample,
-        adapt=lora.adapt,
+        adapt=partial(lora.adapt, batch_invariant=deterministic),
         gated_norm=norm.gated_norm,
         rope_table=rope.rope_table,
         dequantize_rows=embedding.dequantize_rows,

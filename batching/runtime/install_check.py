@@ -26,7 +26,7 @@ from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import INSTALL_HINTS, MatmulChooser
 from batching.ops.quantized import QuantizedMatrix, Run
 from batching.ops.reference.embedding import HostEmbeddingTable, pack_rows
-from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.reference.gated_delta_net import Decay, DraftJournal
 from batching.ops.reference.lora import example_arguments
 from batching.ops.reference.rope import QKV, HeadNorms
 from batching.ops.reference.sampling import SamplerState, SamplingControls
@@ -207,11 +207,15 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         kernels.attend(queries, cache, batch, 0.1, None)
 
         # Gated DeltaNet
-        spans = ints([[0, 1, 0, 9, 0], [1, 7, 1, 0, 0]])
+        spans = ints([[0, 1, 0, 9, 2], [3, 5, 1, 0, 0]])  # here the decode has two draft tokens
         kernels.gated_norm(x, noise(8, 512), torch.randn(128), 1e-6, None)
-        mixed = kernels.convolve(x[:, :96], torch.randn(4, 96), noise(2, 3, 96), spans)
+        recent, states = noise(2, 3, 96), torch.randn(2, 1, 32, 32)
+        journal = DraftJournal(noise(3, 96), torch.randn(3, 1, 32), torch.randn(3, 1, 32), torch.rand(3, 1))
+        mixed = kernels.convolve(x[:, :96], torch.randn(4, 96), recent, spans, journal)
         decay = Decay(-torch.rand(1), torch.rand(1))
-        kernels.delta_rule(mixed, noise(8, 2), decay, torch.randn(2, 1, 32, 32), spans, True)
+        kernels.delta_rule(mixed, noise(8, 2), decay, states, spans, True, journal)
+        one_layer = DraftJournal(*(part[None] for part in journal))
+        kernels.accept_drafts(recent[None], states[None], one_layer, spans, ints([1, 0]))
 
         # MoE and LoRA
         routes = kernels.route(noise(8, 16), 2, True, None)

@@ -18,7 +18,7 @@ from batching.distributed.pipeline.stage import IntermediateTensors, PipelineSta
 from batching.layers.decoder import Decoder, Layers
 from batching.layers.projections import projections
 from batching.layers.specs import Heads
-from batching.ops.kernel_verifier import KernelVerifier, require_agreement
+from batching.ops.kernel_verifier import KernelVerifier, require_agreement, require_equality
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.matmul.choice import MatmulChooser, MatmulProbe
 from batching.ops.reference.lora import example_arguments, size_unit
@@ -62,7 +62,9 @@ class Warmup:
         self._faults = faults
         self._cache_bits = model.weights.settings.cache_bits
         self._tuner: Tuner | None = None
-        if device.cache_folder:
+        if device.cache_folder and model.weights.settings.deterministic:  # a launch shape may then change no bit
+            self._tuner = Tuner(device.torch, device.cache_folder / "exact-tuning.json", device.time, require_equality)
+        elif device.cache_folder:
             self._tuner = Tuner(device.torch, device.cache_folder / "tuning.json", device.time, require_agreement)
 
     def compile(self, kernels: Kernels, matmuls: MatmulChooser, context: LoadContext) -> None:

@@ -17,6 +17,7 @@ from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
 from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import MatmulChooser, MatmulFailure
 from batching.ops.reference.embedding import HostEmbeddingTable
+from batching.runtime.determinism import require_determinism
 from batching.runtime.device import Device
 from batching.runtime.kernel_faults import KernelFaults, matmul_name
 from batching.runtime.kernel_warmup import Warmup
@@ -61,6 +62,7 @@ class NativeModel:
         image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
         device_bytes = min(device.total_bytes, device.limit_bytes)
         self.costs = model_costs(load_plan.config, load_plan.model, item_bytes, image_bytes, device_bytes)
+        self._deterministic = load_plan.model.weights.settings.deterministic
         self._can_pin = True
         self._has_started = False
 
@@ -137,9 +139,15 @@ class NativeModel:
         device = self.device
         settings = load_plan.model.weights.settings
         buffers = self.weight_buffers = WeightBuffers(device.torch, load_plan.weight_bytes)
-        precise = settings.dtype == "float32"
         target = MatmulTarget(
-            device.torch, load_plan.dtype, device.processors, device.capability, buffers.keep, precise, buffers.allocate
+            device.torch,
+            load_plan.dtype,
+            device.processors,
+            device.capability,
+            buffers.keep,
+            precise=settings.dtype == "float32",
+            allocator=buffers.allocate,
+            batch_invariant=settings.deterministic,
         )
         matmuls = MatmulChooser(load_plan.matmul_backends, settings.kernels, target)
         decoder = self._load_weights(load_plan, target, matmuls, context)
@@ -151,6 +159,8 @@ class NativeModel:
             warmup.compile(kernels, matmuls, context)
             warmup.tune(kernels, matmuls, context)
             kernels = context.on_device(lambda: warmup.verify(kernels, matmuls))
+        if settings.deterministic:
+            context.on_device(lambda: require_determinism(load_plan.model, decoder, kernels, device))
 
         _log_matmuls(matmuls)
         if matmuls.used["exllamav2"]:
@@ -188,9 +198,9 @@ class NativeModel:
     def candidate_kernels(self) -> Kernels:
         """The device's fast kernels, before any verification."""
         if not self.device.is_gpu:
-            return cpu_kernels()
+            return cpu_kernels(self._deterministic)
         try:
-            return triton_kernels(self.device.processors)
+            return triton_kernels(self.device.processors, self._deterministic)
         except ImportError as error:
             log.warning("SLOW PATH: plain torch replaces every kernel, as Triton is missing: %s (see --check)", error)
             return REFERENCE_KERNELS

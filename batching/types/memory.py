@@ -51,6 +51,7 @@ class MemoryCosts:
     adapter_slot: int = 0
     adapter_slots: int = 0  # how many of those it gets
     image: int = 0  # while the vision tower runs
+    draft_journal: int = 0  # where recurrent layers note a step's draft tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -106,7 +106,7 @@ def test_check_tries_a_kernel_of_each_kind(tuned_device, short_warmup):
     tuned_device.enter_thread()
     findings = {finding.subject: finding for finding in check_kernels(tuned_device)}
     optional = [findings.pop(subject) for subject in list(findings) if subject.startswith(("humming", "exllamav2"))]
-    assert len(findings) == 16 and [each for each in findings.values() if each.fix] == []
+    assert len(findings) == 17 and [each for each in findings.values() if each.fix] == []
     assert all(each.state == "works" or "pip install" in each.fix for each in optional)
 
 
@@ -152,7 +152,7 @@ def test_a_matmul_that_disagrees_is_replaced_and_the_weights_are_packed_anew(
 
 
 def test_without_triton_everything_runs_on_the_references_and_says_so(monkeypatch, caplog):
-    def missing(processors):
+    def missing(*arguments):
         raise ImportError("No module named 'triton'")
 
     monkeypatch.setattr("batching.runtime.native_model.triton_kernels", missing)

@@ -9,12 +9,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from batching.errors import NotDeterministic
 from batching.layers.specs import Activation
 from batching.logs import WarnOnce
 from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.cpu.calls import address, bind_kernel, new_output
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
-from batching.ops.reference.gated_delta_net import Decay
+from batching.ops.reference.gated_delta_net import Decay, DraftJournal
 from batching.ops.reference.lora import LoRAMapping, LoRAWeights
 from batching.ops.reference.moe import SOFTMAX, Routes, Scoring
 from batching.ops.reference.rope import QKV, HeadNorms
@@ -22,10 +23,12 @@ from batching.ops.reference.rope import QKV, HeadNorms
 log = logging.getLogger(__name__)
 
 ACTIVATION_CODES = {"silu": 0, "gelu": 1, "sigmoid": 2, "clamped": 3}  # as in layers.c
+_NO_JOURNAL = None, None, None, None
 
 
-def cpu_kernels() -> Kernels:
-    kernels = _CKernels()
+def cpu_kernels(deterministic: bool = False) -> Kernels:
+    """They are batch-invariant. If `deterministic`, they raise where they would leave a call to plain torch."""
+    kernels = _CKernels(deterministic)
     return replace(
         REFERENCE_KERNELS,
         add_norm=kernels.add_norm,
@@ -35,6 +38,7 @@ def cpu_kernels() -> Kernels:
         adapt=kernels.adapt,
         convolve=kernels.convolve,
         delta_rule=kernels.delta_rule,
+        accept_drafts=kernels.accept_drafts,
         route=kernels.route,
         combine=kernels.combine,
     )
@@ -43,14 +47,16 @@ def cpu_kernels() -> Kernels:
 class _CKernels:
     """_CKernels hold the bound C functions, and pass tensors to them as addresses and sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, deterministic: bool) -> None:
+        self._deterministic = deterministic
         self._add_norm = bind_kernel("add_norm", integers=6, floats=1)
         self._activate = bind_kernel("activate", integers=11, floats=2)
         self._rope_store = bind_kernel("rope_store", integers=27, floats=1)
         self._attend = bind_kernel("attend", integers=17, floats=1)
         self._adapt = bind_kernel("adapt", integers=15)
-        self._convolve = bind_kernel("convolve", integers=10)
-        self._delta_rule = bind_kernel("delta_rule", integers=13)
+        self._convolve = bind_kernel("convolve", integers=14)
+        self._delta_rule = bind_kernel("delta_rule", integers=17)
+        self._accept_drafts = bind_kernel("accept_drafts", integers=18)
         self._route = bind_kernel("route", integers=13)
         self._combine = bind_kernel("combine", integers=9)
         self._warn_once = WarnOnce(log)
@@ -59,6 +65,8 @@ class _CKernels:
         if x.dtype is torch.float32 and x.shape[-1] % 16 == 0:
             return x.stride(-1) == 1 and not x.requires_grad
         rows = f"rows of {x.shape[-1]} in {x.dtype}"
+        if self._deterministic:
+            raise NotDeterministic(f"the CPU's kernels leave {rows} to plain torch")
         self._warn_once(f"SLOW PATH: plain torch takes {rows}. The CPU's kernels take float32 in multiples of 16.")
         return False
 
@@ -131,26 +139,48 @@ class _CKernels:
             strides = x.stride(0), down.stride(0), up.stride(1), own_out.stride(0)
             self._adapt(*addresses, *sizes, *strides)
 
-    def convolve(self, x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor) -> Tensor:
+    def convolve(
+        self, x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor, journal: DraftJournal | None = None
+    ) -> Tensor:
         if not self._supports(x):
-            return REFERENCE_KERNELS.convolve(x, weight, recent, spans)
+            return REFERENCE_KERNELS.convolve(x, weight, recent, spans, journal)
         tokens, channels = x.shape
         out = new_output(tokens, channels)
-        addresses = map(address, (x, weight, recent, out, spans))
+        addresses = map(address, (x, weight, recent, out, spans, *(journal or _NO_JOURNAL)))
         self._convolve(*addresses, len(spans), tokens, x.stride(0), channels, recent.shape[1])
         return out
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, decay: Decay, states: Tensor, spans: Tensor, has_prefill: bool
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        decay: Decay,
+        states: Tensor,
+        spans: Tensor,
+        has_prefill: bool,
+        journal: DraftJournal | None = None,
     ) -> Tensor:
         _, heads, key_dim, value_dim = states.shape
         if not (self._supports(qkv[:, -value_dim:]) and qkv.is_contiguous() and gates.is_contiguous()):
-            return REFERENCE_KERNELS.delta_rule(qkv, gates, decay, states, spans, has_prefill)
+            return REFERENCE_KERNELS.delta_rule(qkv, gates, decay, states, spans, has_prefill, journal)
         out = new_output(len(qkv), heads * value_dim)
         key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-        addresses = map(address, (qkv, gates, *decay, states, out, spans))
+        addresses = map(address, (qkv, gates, *decay, states, out, spans, *(journal or _NO_JOURNAL)))
         self._delta_rule(*addresses, len(spans), len(qkv), key_heads, key_dim, heads, value_dim)
         return out
+
+    def accept_drafts(
+        self, recent: Tensor, states: Tensor, journal: DraftJournal, spans: Tensor, accepted: Tensor
+    ) -> None:
+        if not (self._supports(recent) and self._supports(states)):
+            REFERENCE_KERNELS.accept_drafts(recent, states, journal, spans, accepted)
+            return
+        layers, slots, kept, channels = recent.shape
+        _, journal_tokens, key_heads, key_dim = journal.keys.shape
+        _, _, heads, value_dim = journal.updates.shape
+        addresses = map(address, (recent, states, spans, accepted, *journal))
+        shape = key_heads, key_dim, heads, value_dim
+        self._accept_drafts(*addresses, len(spans), layers, slots, journal_tokens, channels, kept, *shape)
 
     def route(
         self, logits: Tensor, top_k: int, renormalize: bool, expert_scales: Tensor | None, scoring: Scoring = SOFTMAX
