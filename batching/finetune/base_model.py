@@ -8,7 +8,7 @@ from batching.errors import InvalidRequest, ModelError
 from batching.finetune.records import JobRecord
 from batching.layers.projections import lora_target_shapes
 from batching.layers.specs import DecoderConfig
-from batching.models import read_decoder_config
+from batching.models import read_decoder_config, training_obstacle
 from batching.registry.adapters import describe_adapter, record_base
 from batching.registry.fingerprint import fingerprint
 from batching.registry.support import tensor_parallel_obstacle
@@ -27,6 +27,8 @@ def trainable_config(model: ModelInfo, hyperparameters: Hyperparameters) -> Deco
     config = None if model.pooling else read_decoder_config(open_source(model.weights.path).config)
     if not config:
         raise refusal("it is not a chat model of a native family")
+    if obstacle := training_obstacle(open_source(model.weights.path).config):
+        raise refusal(obstacle)
     settings = model.weights.settings
     if obstacle := tensor_parallel_obstacle(settings, "training"):
         raise refusal(obstacle)
