@@ -9,7 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batching.ops.expert_records import LINE_BYTES, CachedExperts
 from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, MatmulTarget
+from batching.ops.matmul.records import add_dense_section
 from batching.ops.reference.moe import Routes
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
@@ -43,6 +45,7 @@ TILES = {
     Tile(64, 128, 3): (Tile(64, 128, 3, 1),),
 }
 _PERMUTE_BLOCK = tl.constexpr(1024)
+_LINE_BITS = tl.constexpr(8 * LINE_BYTES)
 MOST_PROGRAMS = max(tile.programs for default, others in TILES.items() for tile in (default, *others))
 
 
@@ -134,6 +137,15 @@ def find_tile(experts: tl.tensor, tiles: tl.tensor, tiled: tl.tensor, TOKENS: tl
 
 
 @jit
+def find_record(weights: tl.tensor, record_starts: tl.tensor, expert: tl.tensor) -> tl.tensor:
+    """Where the expert's weights are counted from. With `record_starts`, `weights` is the pool of an expert cache."""
+    if record_starts is not None:
+        line = tl.load(record_starts + expert).to(tl.int64)
+        weights += line * (_LINE_BITS // weights.dtype.element_ty.primitive_bitwidth)
+    return weights
+
+
+@jit
 def permute_inputs_kernel(
     x: tl.tensor, experts: tl.tensor, orders: tl.tensor, out: tl.tensor, slots_per_row: int, inputs: int
 ) -> None:
@@ -167,6 +179,7 @@ def matmul_16_kernel(
     tiles: tl.tensor,
     tiled: int,
     slots_per_row: int,
+    record_starts: tl.tensor,
     SHAPE: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -179,7 +192,8 @@ def matmul_16_kernel(
     outputs = piece * OUTPUTS + tl.arange(0, OUTPUTS)
     rows = expert.to(tl.int64) * SHAPE[0] + tl.minimum(outputs, SHAPE[0] - 1)
     x = x + (slots // slots_per_row)[:, None] * SHAPE[1]
-    weights = weights + rows[:, None] * SHAPE[1]
+    own_rows = rows if record_starts is None else rows - expert * SHAPE[0]
+    weights = find_record(weights, record_starts, expert) + own_rows[:, None] * SHAPE[1]
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     for first in range(0, SHAPE[1], STEP):
         inputs = first + tl.arange(0, STEP)[None, :]
@@ -190,6 +204,17 @@ def matmul_16_kernel(
     tl.store(out + slots[None, :] * SHAPE[0] + outputs[:, None], total, (outputs < SHAPE[0])[:, None] & (slots >= 0))
 
 
+def _stack(projections: list[list[Tensor]], experts: ExpertWeights, target: MatmulTarget) -> Tensor:
+    """[experts, outputs, inputs], in the weight buffers."""
+    widths = experts.widths
+    weights = target.zeros(target.dtype, experts.count, sum(widths), projections[0][0].shape[1])
+    for pieces, stack, width in zip(projections, weights.split(widths, dim=1), widths, strict=True):
+        destinations = stack.split([len(piece) // width for piece in pieces])
+        for piece, destination in zip(pieces, destinations, strict=True):
+            destination.copy_(piece.unflatten(0, (-1, width)))
+    return weights
+
+
 def matmul_16(
     projections: list[list[Tensor]], experts: ExpertWeights, target: MatmulTarget, tiler: Tiler
 ) -> ExpertMatmul:
@@ -197,16 +222,15 @@ def matmul_16(
     # The closure must not keep `experts` alive, which holds the checkpoint's matrices.
     expert_count = experts.count
     bias = experts.bias
-    widths = experts.widths
-    outputs = sum(widths)
+    outputs = sum(experts.widths)
     inputs = projections[0][0].shape[1]
-    weights = target.zeros(target.dtype, expert_count, outputs, inputs)
-    for pieces, stack, width in zip(projections, weights.split(widths, dim=1), widths, strict=True):
-        destinations = stack.split([len(piece) // width for piece in pieces])
-        for piece, destination in zip(pieces, destinations, strict=True):
-            destination.copy_(piece.unflatten(0, (-1, width)))
+    section = add_dense_section(experts, target.dtype) if experts.records else None
+    resident = None if section else _stack(projections, experts, target)
 
-    def multiply(x: Tensor, routes: Routes) -> Tensor:
+    def multiply(x: Tensor, routes: Routes, cached: CachedExperts | None = None) -> Tensor:
+        weights, record_starts = resident, None
+        if section and cached:
+            weights, record_starts = section.view(cached.pool), cached.starts
         tiling = tiler(x, routes, expert_count)
         slot_count = routes.experts.numel()
 
@@ -223,6 +247,7 @@ def matmul_16(
                 tiling.slots,
                 len(tiling.slots),
                 slot_count // len(x),
+                record_starts,
                 SHAPE=(outputs, inputs),
                 TOKENS=tile.tokens,
                 OUTPUTS=tile.outputs,
