@@ -7,15 +7,16 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from batching.ops.expert_records import RecordWriter
 from batching.ops.ggml import GRID_TYPES
 from batching.ops.quantized import GgmlBlocks, Matrix, QuantizedMatrix
-from batching.ops.reference.moe import Routes
 
 # [tokens, inputs], with inputs in the weights' stored order, to a contiguous [tokens, outputs].
 Matmul = Callable[[Tensor], Tensor]
 # [tokens, inputs] or [slots, inputs], with inputs in their natural order, to [slots, outputs].
 # A slot is a token paired with one of its experts. One whose expert is -1 is skipped, and its outputs are undefined.
-ExpertMatmul = Callable[[Tensor, Routes], Tensor]
+# Its arguments are the input and the Routes, and for experts in host memory also the CachedExperts.
+ExpertMatmul = Callable[..., Tensor]
 
 _SCALE_TOLERANCE = 0.004  # bf16's rounding passes
 
@@ -62,6 +63,7 @@ class ExpertWeights:
     projections: Sequence[Sequence[Matrix]]
     count: int  # of experts
     bias: Tensor | None  # [count, outputs], on the device
+    records: RecordWriter | None = None  # takes the weights in place of the device, if they stay in host memory
 
     @property
     def widths(self) -> list[int]:
@@ -72,7 +74,7 @@ class ExpertWeights:
     def layout(self) -> Hashable:
         """Equal for experts that the same kernels serve."""
         layouts = [frozenset(map(_piece_layout, pieces)) for pieces in self.projections]
-        return *layouts, *self.widths, self.count, self.bias is None
+        return *layouts, *self.widths, self.count, self.bias is None, self.records is None
 
     def by_expert(self) -> list[tuple[Matrix, ...]]:
         """Views of each expert's matrices, one for each projection."""

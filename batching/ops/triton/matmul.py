@@ -15,8 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from batching.ops.expert_records import CachedExperts, RecordWriter
 from batching.ops.matmul import grids, planes, repack
 from batching.ops.matmul.base import ExpertMatmul, ExpertWeights, Matmul, MatmulTarget, grid_blocks, same_order
+from batching.ops.matmul.records import add_repacked_section
 from batching.ops.quantized import QuantizedMatrix
 from batching.ops.reference.moe import Routes
 from batching.ops.triton import dequantize_grids, dequantize_planes
@@ -24,6 +26,7 @@ from batching.ops.triton.grouped_matmul import (
     Tile,
     Tiler,
     candidates,
+    find_record,
     find_tile,
     matmul_16,
     permute_inputs,
@@ -149,6 +152,7 @@ def matmul_kernel(
     tiles: tl.tensor,
     tiled: int,
     slots_per_row: int,
+    record_starts: tl.tensor,
     KINDS: tl.constexpr,
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -167,6 +171,7 @@ def matmul_kernel(
             return
         rows = slots // slots_per_row
         live_slots = slots >= 0
+        weights = find_record(weights, record_starts, expert)
     table += (expert * tl.num_programs(1) + piece) * OUTPUTS // 128 * _TABLE_WIDTH
     first_output = piece * OUTPUTS % 128
     block_outputs = tl.load(table + 1)
@@ -280,17 +285,17 @@ class TritonMatmulBackend:
             return self._build_unfused(experts)
         if orders is not None:
             orders = self._target.keep(orders)
-        return self._build_quantized(quantized, experts.count, experts.bias, orders)
+        return self._build_quantized(quantized, experts.count, experts.bias, orders, experts.records)
 
     def _build_unfused(self, experts: ExpertWeights) -> ExpertMatmul:
         """A launch for each projection, as only some are quantized, or as their orders of inputs differ."""
         widths = experts.widths
         biases = [None] * len(widths) if experts.bias is None else map(self._target.keep, experts.bias.split(widths, 1))
         matmuls = [
-            self.build_experts(ExpertWeights([pieces], experts.count, bias))
+            self.build_experts(ExpertWeights([pieces], experts.count, bias, experts.records))
             for pieces, bias in zip(experts.projections, biases, strict=True)
         ]
-        return lambda x, routes: torch.cat([matmul(x, routes) for matmul in matmuls], dim=1)
+        return lambda *arguments: torch.cat([matmul(*arguments) for matmul in matmuls], dim=1)
 
     def _build_quantized(
         self,
@@ -298,9 +303,15 @@ class TritonMatmulBackend:
         expert_count: int,
         bias: Tensor | None,
         orders: Tensor | None,
+        records: RecordWriter | None = None,
     ) -> Callable[..., Tensor]:
         target = self._target
-        words, table, kinds = repack.repack(projections, expert_count, target.dtype, partial(target.zeros, torch.int32))
+        temporary = partial(torch.zeros, dtype=torch.int32, device=target.device)
+        allocate = temporary if records else partial(target.zeros, torch.int32)
+        words, table, kinds = repack.repack(projections, expert_count, target.dtype, allocate)
+        if records:
+            table = add_repacked_section(records, words, table, kinds)
+        resident = None if records else words
         table = target.keep(table)
         variants = self._expert_variants if expert_count > 1 else self._linear_variants
         variants.add(kinds)
@@ -312,7 +323,8 @@ class TritonMatmulBackend:
         name = "batch-invariant quantized matmul" if target.batch_invariant else "quantized matmul"
         tuning_key = name, tuple(sorted(map(repack.tag, kinds))), inputs, outputs, expert_count
 
-        def multiply(x: Tensor, routes: Routes | None = None) -> Tensor:
+        def multiply(x: Tensor, routes: Routes | None = None, cached: CachedExperts | None = None) -> Tensor:
+            weights, record_starts = cached or (resident, None)
             routing_args: tuple[Tensor | int | None, ...]  # the kernel's experts, tiles, tiled and slots_per_row
             if routes:
                 slot_count = routes.experts.numel()
@@ -337,7 +349,7 @@ class TritonMatmulBackend:
                     matmul_kernel,
                     (slot_tiles, padded_outputs // tile.outputs, split.programs),
                     x,
-                    words,
+                    weights,
                     table,
                     self._grid_words,
                     out,
@@ -349,6 +361,7 @@ class TritonMatmulBackend:
                     split.parts,
                     bias,
                     *routing_args,
+                    record_starts,
                     KINDS=variants.argument_for(kinds),
                     TOKENS=tile.tokens,
                     OUTPUTS=tile.outputs,
