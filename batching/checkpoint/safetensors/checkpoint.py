@@ -52,15 +52,20 @@ _FLOAT_DTYPES = "F16", "BF16", "F32", "F64"
 class SafetensorsCheckpoint:
     """A SafetensorsCheckpoint is the `Checkpoint` of a folder of safetensors files, in any mix of formats."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, keeps_all: bool = False) -> None:
         check_quantization(source.config)
         self._quantization = quantization_of(source.config)
         self._must_note_activations = quantizes_activations(self._quantization)
         self._has_interleaved_experts = has_interleaved_experts(source.config)
-        self._tensors = TensorReader(source.path)
+        self._tensors = TensorReader(source.path, keeps_all)
         self._module_formats = self._detect_formats()  # of the quantized modules
         self.headers = self._tensors
         self.formats = frozenset(format.name for format in self._module_formats.values())
+
+    @property
+    def quantized_weights(self) -> list[str]:
+        """For each quantized module, the name of the tensor that holds its weights."""
+        return [f"{module}.{format.weights_part}" for module, format in self._module_formats.items()]
 
     def __contains__(self, name: str) -> bool:
         module, _, part = name.rpartition(".")

@@ -97,7 +97,8 @@ def read_header(path: Path) -> list[TensorHeader]:
 class TensorHeaders(dict[str, TensorHeader]):
     """TensorHeaders list the language model's tensors in a folder, under the names of transformers' text-only model."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keeps_all: bool = False) -> None:
+        """`keeps_all` is for an architecture that transformers runs, whose language model may have any names."""
         self._folder = folder
         # EXL2 folders often keep the index of the model that they were made from, so it only settles ties.
         self._index: dict[str, str] = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
@@ -108,7 +109,7 @@ class TensorHeaders(dict[str, TensorHeader]):
             for tensor in read_header(path):
                 self._file_bytes[path] = tensor.offset + tensor.size_bytes
                 name = _renamed(tensor.name)
-                if _LANGUAGE_MODEL.match(name):
+                if keeps_all or _LANGUAGE_MODEL.match(name):
                     self[name] = tensor
 
     def __missing__(self, name: str) -> TensorHeader:

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from batching.checkpoint.embedder import read_modules
+from batching.checkpoint.tekken import NAMED_TOKENS, TEKKEN_FILE, tekken_tokenizer
 from batching.errors import ModelError
 from batching.files import files_stamp, list_folder
 
@@ -109,7 +110,14 @@ class SafetensorsSource:
 
     @property
     def tokenizer_config(self) -> dict[str, Any]:
-        return read_json(self.path / "special_tokens_map.json") | read_json(self.path / "tokenizer_config.json")
+        stated = read_json(self.path / "special_tokens_map.json") | read_json(self.path / "tokenizer_config.json")
+        return NAMED_TOKENS | stated if self._tokenizer_file.name == TEKKEN_FILE else stated
+
+    @property
+    def _tokenizer_file(self) -> Path:
+        usual = self.path / "tokenizer.json"
+        tekken = self.path / TEKKEN_FILE
+        return tekken if not usual.is_file() and tekken.is_file() else usual
 
     @property
     def chat_templates(self) -> dict[str, str]:
@@ -124,10 +132,12 @@ class SafetensorsSource:
         return {entry["name"]: entry["template"] for entry in stated}
 
     def tokenizer(self) -> Tokenizer:
-        path = self.path / "tokenizer.json"
+        path = self._tokenizer_file
         if not path.is_file():
             raise ModelError(f"{self.path} has no tokenizer.json. Copy it from the model that this one was made from.")
         try:
+            if path.name == TEKKEN_FILE:
+                return tekken_tokenizer(json.loads(path.read_bytes()))
             return Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # tokenizers raises nothing narrower
             raise ModelError(f"Cannot read {path}: {error}") from None
