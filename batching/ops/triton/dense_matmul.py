@@ -11,7 +11,8 @@ from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.ops.triton.split_k import Splitter, add_partials, arrives_last, own_parts
 
-_TILES = Tile(16, 64, 4), Tile(64, 64, 4), Tile(128, 128, 3, programs=1)  # by the most tokens that each suits
+# By the most tokens that each suits. The largest is never split, as it has no registers to spare for that.
+_TILES = Tile(16, 64, 4), Tile(64, 64, 4), Tile(128, 128, 3, programs=0)
 _STEP_BYTES = 128  # of each row, in one turn of the loop
 _LEAST_PART_STEPS = 4
 
@@ -52,7 +53,7 @@ def matmul_dense_kernel(
 
     live = (outputs < output_count)[:, None] & (tokens < token_count)[None, :]
     at = tokens[None, :] * output_count + outputs[:, None]
-    if tl.num_programs(2) > 1:
+    if partials is not None and tl.num_programs(2) > 1:
         if not arrives_last(total, partials + at, token_count * output_count, live, arrivals):
             return
         total = add_partials(partials + at, token_count * output_count, live)
@@ -78,7 +79,7 @@ def invariant_matmul(weight: Tensor, target: MatmulTarget) -> Matmul:
             x.contiguous(),
             weight,
             out,
-            split.new_partials(out),
+            split.new_partials(out) if tile.programs else None,
             splitter.arrivals,
             tokens,
             inputs // unit,
