@@ -7,7 +7,7 @@ from batching.checkpoint.encoder import is_encoder
 from batching.checkpoint.quant.config import check_quantization, quantization_of, rounding_bits
 from batching.checkpoint.source import Source
 from batching.distributed.tensor.shard import Shard
-from batching.errors import ModelError
+from batching.errors import ModelError, NotDeterministic
 from batching.layers.specs import DecoderConfig
 from batching.models import read_decoder_config
 from batching.registry.transformers_types import ENCODERS, LANGUAGE_MODELS, listed_model_types
@@ -15,6 +15,7 @@ from batching.settings import NO_DRAFT, Loading
 
 _NATIVE_ONLY_SETTINGS = (
     "cache_8bit",
+    "deterministic",
     "embeddings",
     "kernels",
     "load_in_4bit",
@@ -55,6 +56,8 @@ def check_config(config: dict[str, Any], settings: Loading) -> DecoderConfig | N
         _check_transformers_fallback(config, settings, is_quantized)
     elif settings.tensor_parallel > 1:
         _check_tensor_parallel(decoder, settings)
+    if settings.deterministic and settings.kernels in ("humming", "exllamav2", "torch"):
+        raise NotDeterministic(f"the sums of --kernels {settings.kernels} follow the batch")
     return decoder
 
 
@@ -84,6 +87,8 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
 
 
 def _check_tensor_parallel(decoder: DecoderConfig, settings: Loading) -> None:
+    if settings.deterministic:
+        raise NotDeterministic("the all-reduce of --tensor-parallel orders its sums by the batch's size")
     if settings.lora_ranks:
         raise ModelError(f"{tensor_parallel_obstacle(settings, 'adapters')}, and so --lora-ranks.")
     if settings.kernels == "exllamav2":
