@@ -1,8 +1,9 @@
 """A GGUF file's perplexity through this server, from eight clients at once, beside llama.cpp's on the same tokens.
 
-    python -m benchmarks.perplexity ~/llama.cpp MODEL.gguf
+    python -m benchmarks.perplexity ~/llama.cpp MODEL.gguf [--cache-4bit]
 
 The text is Python's language reference. As llama-perplexity does, it scores the second half of each window.
+With --cache-4bit it reports what that flag adds, beside what llama.cpp's q4_0 cache adds.
 """
 
 import argparse
@@ -25,9 +26,10 @@ WINDOWS, WINDOW_TOKENS = 8, 256
 TEXT = "\n".join(topics.values())[: 10 * WINDOWS * WINDOW_TOKENS]
 
 
-async def ours(file: Path) -> tuple[float, int]:
-    """With the count of fallbacks."""
-    command = sys.executable, Path(__file__).parents[1] / "server.py", "--max-seq-len", 4096, "--model", file
+async def ours(file: Path, *flags: str) -> tuple[list[float], int]:
+    """The logprobs of the scored tokens, and the count of fallbacks."""
+    server = Path(__file__).parents[1] / "server.py"
+    command = sys.executable, server, "--max-seq-len", 4096, "--model", file, *flags
     async with connect() as session, cpu.serving(session, dict(os.environ), *command) as served:
         url = served.workload.url
         added = (await post(session, f"{url}/tokenize", prompt=""))["tokens"]  # BOS, which starts every window
@@ -39,24 +41,65 @@ async def ours(file: Path) -> tuple[float, int]:
             return answer["choices"][0]["logprobs"]["token_logprobs"][WINDOW_TOKENS // 2 + 1 :]
 
         windows = await asyncio.gather(*map(scored, range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS)))
-        mean = statistics.mean(logprob for window in windows for logprob in window)
-        return math.exp(-mean), served.log.read_text().count("SLOW PATH")
+        return [logprob for window in windows for logprob in window], served.log.read_text().count("SLOW PATH")
 
 
-def theirs(llama_cpp: Path, file: Path) -> float:
+def theirs(llama_cpp: Path, file: Path, *flags: object) -> str:
+    """llama-perplexity's output."""
     with tempfile.NamedTemporaryFile("w") as text:
         print(TEXT, file=text, flush=True)
         command = llama_cpp / "build/bin/llama-perplexity", "-m", file, "-f", text.name, "--no-escape"
         sizes = "-c", WINDOW_TOKENS, "--chunks", WINDOWS, "-t", cpu.THREADS
-        output = subprocess.check_output([*command, *map(str, sizes)], stderr=subprocess.STDOUT, text=True)
-    return float(re.search(r"Final estimate: PPL = (\S+)", output)[1])
+        return subprocess.check_output([*map(str, (*command, *sizes, *flags))], stderr=subprocess.STDOUT, text=True)
+
+
+def perplexity(logprobs: list[float]) -> float:
+    return math.exp(-statistics.mean(logprobs))
+
+
+def compare(llama_cpp: Path, file: Path) -> None:
+    logprobs, fallbacks = asyncio.run(ours(file))
+    own = perplexity(logprobs)
+    peer = float(re.search(r"Final estimate: PPL = (\S+)", theirs(llama_cpp, file))[1])
+    print("| File | Perplexity | llama.cpp's | Difference | Fallbacks |\n|---|---|---|---|---|")
+    print(f"| {file.stem} | {own:.3f} | {peer:.3f} | {own / peer - 1:+.2%} | {fallbacks} |")
+
+
+def our_cache_row(wide: list[float], packed: list[float]) -> str:
+    """The figures that llama-perplexity gives with --kl-divergence."""
+    losses = [before - after for before, after in zip(wide, packed, strict=True)]
+    ratio = math.exp(statistics.mean(losses))
+    error = ratio * statistics.stdev(losses) / math.sqrt(len(losses))
+    squares = [(math.exp(before) - math.exp(after)) ** 2 for before, after in zip(wide, packed, strict=True)]
+    return cache_row("--cache-4bit", perplexity(wide), ratio, error, math.sqrt(statistics.mean(squares)))
+
+
+def their_cache_row(output: str) -> str:
+    def figure(label: str) -> tuple[float, float]:
+        found = re.search(re.escape(label) + r" *: *(\S+) ± *(\S+)", output)
+        return float(found[1]), float(found[2])
+
+    wide, change = figure("Mean PPL(base)")[0], figure("RMS Δp")[0] / 100
+    return cache_row("llama.cpp's q4_0", wide, *figure("Mean PPL(Q)/PPL(base)"), change)
+
+
+def cache_row(cache: str, wide: float, ratio: float, error: float, change: float) -> str:
+    return f"| {cache} | {wide:.3f} | {ratio - 1:+.1%} ± {error:.1%} | {change:.1%} |"
+
+
+def compare_caches(llama_cpp: Path, file: Path) -> None:
+    print("| Cache | Perplexity without it | Added | RMS change of a token's probability |\n|---|---|---|---|")
+    print(our_cache_row(asyncio.run(ours(file))[0], asyncio.run(ours(file, "--cache-4bit"))[0]))
+    with tempfile.NamedTemporaryFile() as logits:
+        shared = "--flash-attn", "on", "--kl-divergence-base", logits.name
+        theirs(llama_cpp, file, *shared)
+        print(their_cache_row(theirs(llama_cpp, file, *shared, "--kl-divergence", "-ctk", "q4_0", "-ctv", "q4_0")))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, with llama-perplexity in build/bin")
     parser.add_argument("file", type=Path)
+    parser.add_argument("--cache-4bit", action="store_true")
     arguments = parser.parse_args()
-    (own, fallbacks), peer = asyncio.run(ours(arguments.file)), theirs(arguments.llama_cpp, arguments.file)
-    print("| File | Perplexity | llama.cpp's | Difference | Fallbacks |\n|---|---|---|---|---|")
-    print(f"| {arguments.file.stem} | {own:.3f} | {peer:.3f} | {own / peer - 1:+.2%} | {fallbacks} |")
+    (compare_caches if arguments.cache_4bit else compare)(arguments.llama_cpp, arguments.file)

@@ -4,43 +4,73 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from batching.ops.reference import cache_4bit
 from batching.types.step import PAGE_TOKENS
 
 TILE_TOKENS = 128  # queries in one tile of the prefill kernel
 PEAK_CODE = 127  # in an 8-bit KV cache, the code of a vector's largest magnitude
 _GATHER_TOKENS = 16384  # the reference copies out about this much context at a time
 
+_Part = tuple[Tensor, Tensor | None, Tensor | None]  # of keys or of values: floats or codes, peaks, and top bits
+
 
 class LayerCache(NamedTuple):
-    """A LayerCache is one attention layer's paged KV cache."""
+    """A LayerCache is one attention layer's paged KV cache: floats, int8 codes, or the words of a 4-bit cache."""
 
-    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim]
+    keys: Tensor  # [pages, kv_heads, PAGE_TOKENS, head_dim or its words]
     values: Tensor
-    # If those are int8: the magnitude that PEAK_CODE stands for, [pages, kv_heads, PAGE_TOKENS, 1] in float32.
+    # If those hold codes, each vector's scale: [pages, kv_heads, PAGE_TOKENS, 1]. In 8 bits, PEAK_CODE stands for it.
     key_peaks: Tensor | None = None
     value_peaks: Tensor | None = None
+    key_top_bits: Tensor | None = None  # only in a 4-bit cache, and shaped as its keys
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is a 4-bit cache. Its keys and values are rotated, and so must the queries be."""
+        return self.key_top_bits is not None
+
+    # The rest serves the references. `rows` index the tensors viewed as [-1, width].
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Takes heads into the basis that the cache holds them in, or back."""
+        return cache_4bit.hadamard(x) if self.is_packed else x
 
     def read(self, rows: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Keys, then values. This and `write` serve the references."""
-        for part, peaks in ((self.keys, self.key_peaks), (self.values, self.value_peaks)):
-            x = part.flatten(0, 2).index_select(0, rows)
-            if peaks is not None:
-                scales = peaks.view(-1, 1).index_select(0, rows) / PEAK_CODE
-                x = (x * scales).to(dtype)
-            yield x
+        """Keys, then values."""
+        for part in self._parts():
+            x, peaks, top_bits = (
+                None if tensor is None else tensor.flatten(0, 2).index_select(0, rows) for tensor in part
+            )
+            assert x is not None
+            if peaks is None:
+                yield x
+            elif self.is_packed:
+                yield cache_4bit.unpack(cache_4bit.Packed(x, peaks, top_bits)).to(dtype)
+            else:
+                yield (x * (peaks / PEAK_CODE)).to(dtype)
 
     def write(self, rows: Tensor, keys: Tensor, values: Tensor) -> None:
-        for part, peaks, x in ((self.keys, self.key_peaks, keys), (self.values, self.value_peaks, values)):
-            if peaks is not None:
-                peak = x.abs().amax(dim=1, keepdim=True).float()
-                peaks.view(-1, 1).index_copy_(0, rows, peak)
-                x = (x * (PEAK_CODE / peak.clamp(min=1e-30))).round_()
-            part.flatten(0, 2).index_copy_(0, rows, x.to(part.dtype))
+        encoded = self._encode(keys, cache_4bit.KEY_ZERO), self._encode(values, cache_4bit.VALUE_ZERO)
+        for tensor, new in zip(chain(*self._parts()), chain(*encoded), strict=True):
+            if tensor is not None and new is not None:
+                tensor.flatten(0, 2).index_copy_(0, rows, new.to(tensor.dtype))
+
+    def _parts(self) -> tuple[_Part, _Part]:
+        return (self.keys, self.key_peaks, self.key_top_bits), (self.values, self.value_peaks, None)
+
+    def _encode(self, x: Tensor, zero_code: int) -> _Part:
+        if self.is_packed:
+            return cache_4bit.pack(x, zero_code)
+        if self.key_peaks is None:
+            return x, None, None
+        peaks = x.abs().amax(dim=1, keepdim=True).float()
+        return (x * (PEAK_CODE / peaks.clamp(min=1e-30))).round_(), peaks, None
 
 
 class QueryGroup(NamedTuple):
@@ -66,6 +96,12 @@ class AttentionMetadata:
     kv_heads: int
     window: int  # a query sees this many tokens, itself included; pages behind them may be gone
     horizons: Tensor | None = None  # [tokens]: the last position that each sees, if not its own; it is in this step
+    score_cap: float = 0.0  # if not 0, a score becomes score_cap * tanh(score / score_cap)
+
+    @property
+    def last_seen(self) -> Tensor:
+        """The horizons, or else the positions, so that one kernel serves both kinds of layer."""
+        return self.positions if self.horizons is None else self.horizons
 
     # The rest serves the references. It is computed once a step, and shared by all layers.
 
@@ -92,7 +128,7 @@ class AttentionMetadata:
 
     def _group(self, tokens: Tensor) -> QueryGroup:
         queries = self.positions[tokens]
-        horizons = queries if self.horizons is None else self.horizons[tokens]
+        horizons = self.last_seen[tokens]
         oldest = (queries[:, :1] + 1 - self.window).clamp_(min=0)
         keys = oldest + torch.arange(int((horizons - oldest).max()) + 1, device=tokens.device)
         # Slots past a sequence's end may hold NaN, which survives a mask. Read its last slot again instead.

@@ -10,9 +10,12 @@ from torch import Tensor
 from batching.layers.specs import DecoderConfig, Heads
 from batching.ops.attention_metadata import LayerCache
 from batching.ops.cpu.pages import ask_for_huge_pages
+from batching.ops.reference.cache_4bit import PEAK_DTYPE, WORD_CODES
 from batching.ops.reference.gated_delta_net import DeltaCache
 from batching.types.memory import Capacity
 from batching.types.step import PAGE_TOKENS
+
+_NOISE_ROWS = 1 << 14  # written at once, since rounding them takes many times their bytes
 
 
 class KVCache:
@@ -23,7 +26,7 @@ class KVCache:
 
     def __init__(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
         self.table_of: dict[Heads, int] = {}  # 0 is the page table of full attention, and 1 of sliding windows
-        self.pools: dict[Heads, list[Tensor]] = {}  # keys and values, then any 8-bit scales: [layers, 2, pages, ...]
+        self.pools: dict[Heads, list[Tensor]] = {}  # from `allocate_pools`
         self.pages: dict[str, LayerCache] = {}  # views of those, by the name of the block
         self._allocate_pages(config, capacity, dtype)
 
@@ -54,15 +57,12 @@ class KVCache:
                 block_names[heads].append(block.name)
         for heads, names in block_names.items():
             table = int(heads.window == capacity.window)
-            shape = len(names), 2, capacity.table_pages[table] + 1, heads.kv_count, PAGE_TOKENS
-            pools = [torch.empty(*shape, heads.dim, dtype=torch.int8 if capacity.cache_bits else dtype)]
-            if capacity.cache_bits:
-                pools.append(torch.empty(*shape, 1, dtype=torch.float32))
+            pools = allocate_pools(heads, len(names), capacity.table_pages[table] + 1, dtype, capacity.cache_bits)
             ask_for_huge_pages(pools[0])
             self.table_of[heads] = table
             self.pools[heads] = pools
             for layer, name in enumerate(names):
-                self.pages[name] = LayerCache(*chain.from_iterable(pool[layer] for pool in pools))
+                self.pages[name] = layer_cache(pools, layer)
 
     def _allocate_states(self, config: DecoderConfig, capacity: Capacity, dtype: torch.dtype) -> None:
         recurrent = {block.name: block.recurrent_state for block in config.blocks if block.recurrent_state}
@@ -75,6 +75,35 @@ class KVCache:
         self.state_pools = conv_states, delta_states
         for layer, name in enumerate(recurrent):
             self.states[name] = DeltaCache(conv_states[layer], delta_states[layer])
+
+
+def allocate_pools(heads: Heads, layers: int, pages: int, dtype: torch.dtype, cache_bits: int | None) -> list[Tensor]:
+    """Keys and values, [layers, 2, pages, ...]; in 4 bits the keys' top bits, [layers, 1, ...]; and last any peaks."""
+    slots = pages, heads.kv_count, PAGE_TOKENS
+
+    def pool(width: int, dtype: torch.dtype, parts: int = 2) -> Tensor:
+        return torch.empty(layers, parts, *slots, width, dtype=dtype)
+
+    if cache_bits == 4:
+        words = heads.dim // WORD_CODES
+        return [pool(words, torch.int32), pool(words, torch.uint8, parts=1), pool(1, PEAK_DTYPE)]
+    if cache_bits == 8:
+        return [pool(heads.dim, torch.int8), pool(1, torch.float32)]
+    return [pool(heads.dim, dtype)]
+
+
+def layer_cache(pools: Sequence[Tensor], layer: int) -> LayerCache:
+    """One layer's views of what `allocate_pools` made."""
+    vectors, *top_bits_and_peaks = (pool[layer] for pool in pools)
+    return LayerCache(*chain(vectors, *reversed(top_bits_and_peaks)))
+
+
+def noise_cache(heads: Heads, pages: int, dtype: torch.dtype, cache_bits: int | None) -> LayerCache:
+    """One layer's cache, full of noise, for checks and timings."""
+    cache = layer_cache(allocate_pools(heads, 1, pages, dtype, cache_bits), 0)
+    for rows in torch.arange(pages * heads.kv_count * PAGE_TOKENS).split(_NOISE_ROWS):
+        cache.write(rows, *torch.randn(2, len(rows), heads.dim))
+    return cache
 
 
 # These take one of `KVCache.kinds`. Its tensors may be on several devices.

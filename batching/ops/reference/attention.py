@@ -10,7 +10,10 @@ from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 
 
 def attend(queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None) -> Tensor:
-    """[tokens, heads, head_dim] to [tokens, heads * head_dim]. A sink is a head's score for attending to nothing."""
+    """[tokens, heads, head_dim] to [tokens, heads * head_dim]. A sink is a head's score for attending to nothing.
+
+    The queries are in the cache's basis, as `rope_store` leaves them. The result is in the model's.
+    """
     out = torch.zeros_like(queries)
     head_dim = queries.shape[2]
     for group in batch.groups:
@@ -20,19 +23,32 @@ def attend(queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: 
         result_shape = q.shape
         if q.shape[2] == 1:  # the heads that share keys stand in as tokens, so that the keys are read once
             q = q.reshape(by_kv_head)
-        mask = group.visible
-        if sinks is not None:  # as one more key and value, both zero
-            keys = F.pad(keys, (0, 0, 0, 1))
-            values = F.pad(values, (0, 0, 0, 1))
-            mask = _mask_with_sinks(mask, sinks, q)
-        result = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=True)
+        if batch.score_cap:
+            result = _attend_with_cap(q, keys, values, group.visible, scale, sinks, batch.score_cap)
+        else:
+            mask = group.visible
+            if sinks is not None:  # as one more key and value, both zero
+                keys = F.pad(keys, (0, 0, 0, 1))
+                values = F.pad(values, (0, 0, 0, 1))
+                mask = _with_sinks(torch.where(mask, 0, -math.inf), sinks, q).to(q.dtype)
+            result = F.scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=True)
         out[group.tokens] = result.reshape(result_shape).transpose(1, 2)
-    return out.flatten(1)
+    return cache.rotate(out).to(out.dtype).flatten(1)
 
 
-def _mask_with_sinks(visible: Tensor, sinks: Tensor, q: Tensor) -> Tensor:
-    """An additive mask whose last column is each query's sink."""
+def _attend_with_cap(
+    q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float, sinks: Tensor | None, cap: float
+) -> Tensor:
+    """Written out, as SDPA has no way to change its scores."""
+    keys, values = (part.float().repeat_interleave(q.shape[1] // part.shape[1], dim=1) for part in (keys, values))
+    scores = torch.tanh(q.float() @ keys.mT * (scale / cap)) * cap
+    scores = torch.where(visible, scores, -math.inf)
+    weights = scores.softmax(3) if sinks is None else _with_sinks(scores, sinks, q).softmax(3)[..., :-1]
+    return (weights @ values).to(q.dtype)
+
+
+def _with_sinks(key_scores: Tensor, sinks: Tensor, q: Tensor) -> Tensor:
+    """Adds a last column with each query's sink."""
     sequences, heads, tokens, _ = q.shape
-    key_scores = torch.where(visible, 0, -math.inf).expand(sequences, heads, tokens, -1)
     sink_scores = sinks.view(heads, -1, 1).expand(sequences, heads, tokens, 1)
-    return torch.cat((key_scores, sink_scores), dim=3).to(q.dtype)
+    return torch.cat((key_scores.expand(sequences, heads, tokens, -1), sink_scores), dim=3)

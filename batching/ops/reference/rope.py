@@ -39,6 +39,7 @@ def rope_store(heads: QKV, rotation: Tensor, norms: HeadNorms, cache: LayerCache
     """Stores the rotated keys and the values, and returns the rotated queries.
 
     `rotation` is [tokens, 2, pairs]: cosines, then sines. It rotates the first 2 * pairs numbers of each head.
+    For a 4-bit cache, all three are then taken into its basis.
     """
     cos, sin = rotation.chunk(2, dim=1)
     pairs = rotation.shape[2]
@@ -51,7 +52,7 @@ def rope_store(heads: QKV, rotation: Tensor, norms: HeadNorms, cache: LayerCache
         return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=2)
 
     if heads.keys is not None and heads.values is not None:
-        keys = rotated(normed(heads.keys, norms.keys))
-        values = normed(heads.values, norms.values)
+        keys = cache.rotate(rotated(normed(heads.keys, norms.keys)))
+        values = cache.rotate(normed(heads.values, norms.values))
         cache.write(batch.write_rows, keys.flatten(0, 1), values.flatten(0, 1))
-    return rotated(normed(heads.queries, norms.queries)).to(heads.queries.dtype)
+    return cache.rotate(rotated(normed(heads.queries, norms.queries))).to(heads.queries.dtype)

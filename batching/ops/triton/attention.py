@@ -1,6 +1,7 @@
 """Paged attention in Triton: one kernel for decode, and one for the tiles of prefill.
 
 Decode is split along the KV cache, as in Flash-Decoding: a long context is cut into *splits*, one to a program.
+Under `--deterministic`, the kernel of attention_invariant.py takes the place of both.
 """
 
 import math
@@ -11,20 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batching.ops.attention_metadata import PEAK_CODE, TILE_TOKENS, AttentionMetadata, LayerCache
+from batching.ops.attention_metadata import TILE_TOKENS, AttentionMetadata, LayerCache
+from batching.ops.triton import attention_invariant
+from batching.ops.triton.attention_softmax import online_softmax, sink_scores
+from batching.ops.triton.attention_splits import find_work, is_last_to_end, merge_stored
+from batching.ops.triton.cache_4bit import rotate_in_place
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.ops.triton.tuning import tuned
-from batching.types.step import PAGE_TOKENS
 
-_PAGE = tl.constexpr(PAGE_TOKENS)
-_PEAK_CODE = tl.constexpr(PEAK_CODE)
-_NO_SINK = tl.constexpr(-1e30)
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_MAX_SPLITS = tl.constexpr(64)
-_LEAST_SPLIT_KEYS = tl.constexpr(64)  # a shorter split saves less than its merge costs
-_ROWS_AT_ONCE = tl.constexpr(128)
 _MOST_WAVES = 4
+_LOG2_E = math.log2(math.e)  # the kernels use exp2
 
 
 class DecodeShape(NamedTuple):
@@ -61,146 +59,13 @@ _PREFILL_SHAPES = {
 
 
 @jit
-def _online_softmax(
-    q: tl.tensor,
-    q_positions: tl.tensor,
-    horizons: tl.tensor,
-    cache: tl.tuple,
-    pages: tl.tensor,
-    kv_head: tl.tensor,
-    oldest: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    window: tl.tensor,
-    scale: tl.tensor,
-    sinks: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Online softmax over positions `begin` to `end`: the values' weighted mean, and the log2 of the total weight.
-
-    Positions before `oldest` are not read. `sinks` has each query's score for nothing, or _NO_SINK.
-    """
-    keys = cache[0]
-    values = cache[1]
-    dims = tl.arange(0, q.shape[1])[None, :]
-    max_score = sinks
-    total = (sinks > _NO_SINK).to(tl.float32)
-    acc = tl.zeros(q.shape, tl.float32)
-    for start in range(begin, end, KEYS):
-        positions = start + tl.arange(0, KEYS)
-        in_context = (positions >= oldest) & (positions < end)  # any other slot may hold NaN
-        page = tl.load(pages + positions // _PAGE, in_context, 0).to(tl.int64)
-        slots = (page * KV_HEADS + kv_head) * _PAGE + positions % _PAGE
-        at = (slots * DIM)[:, None] + dims
-        written = in_context[:, None] & (dims < DIM)
-        visible = (positions[None, :] <= horizons[:, None]) & (q_positions[:, None] - positions[None, :] < window)
-        scores = tl.dot(q, tl.trans(tl.load(keys + at, written, 0.0).to(q.dtype))) * scale
-        if cache[2] is not None:
-            scores *= (tl.load(cache[2] + slots, in_context, 0.0) * (1 / _PEAK_CODE))[None, :]
-        scores = tl.where(visible, scores, -float("inf"))
-        new_max = tl.maximum(max_score, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_max[:, None])
-        rescale = tl.exp2(max_score - new_max)
-        max_score = new_max
-        total = total * rescale + tl.sum(weights, 1)
-        if cache[3] is not None:
-            weights *= tl.load(cache[3] + slots, in_context, 0.0)[None, :]
-        acc = tl.dot(weights.to(q.dtype), tl.load(values + at, written, 0.0).to(q.dtype), acc * rescale[:, None])
-    if cache[3] is not None:  # only now, or small weights would vanish in 16 bits
-        acc *= 1 / _PEAK_CODE
-    total = tl.maximum(total, 1e-30)
-    return acc / total[:, None], max_score + tl.log2(total)
-
-
-@jit
-def _context_lengths(sequences: tl.tuple, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """How many keys each of these tokens sees, or 0 if it does not decode."""
-    decodes, positions, count, window = sequences
-    live &= tokens < count
-    return tl.load(decodes + tokens, live, 0) * tl.minimum(tl.load(positions + tokens, live, 0) + 1, window)
-
-
-@jit
-def _split_count(lengths: tl.tensor, slots_per_key: tl.tensor) -> tl.tensor:
-    """A context's share of the slots, or 0 if it stays whole."""
-    fair = (lengths.to(tl.float32) * slots_per_key).to(tl.int32)
-    splits = tl.minimum(tl.minimum(fair, lengths // _LEAST_SPLIT_KEYS), _MAX_SPLITS)
-    return tl.where(splits > 1, splits, 0)
-
-
-@jit
-def _find_work(sequences: tl.tuple, slot: tl.tensor, split_slots: tl.tensor) -> tl.tuple:
-    """This slot's token, which split of its context it takes, and of how many. 0 splits means no work.
-
-    A CUDA graph fixes the grid, so every program derives the same plan from the lengths. The first `split_slots` slots
-    go to the long contexts, in proportion to their lengths. Each later one has a context that stays whole.
-    """
-    count = sequences[2]
-    members = tl.arange(0, _ROWS_AT_ONCE)
-    totals = tl.zeros((_ROWS_AT_ONCE,), tl.int32)
-    for first in range(0, count, _ROWS_AT_ONCE):
-        totals += _context_lengths(sequences, first + members, members >= 0)
-    # The half keeps a whole share from being rounded down, and cannot make the shares add up to one more.
-    slots_per_key = (split_slots + 0.5) / tl.maximum(tl.sum(totals), 1)
-
-    token = slot - split_slots
-    length = _context_lengths(sequences, token, token >= 0)
-    split = 0
-    splits = ((length > 0) & (_split_count(length, slots_per_key) == 0)).to(tl.int32)
-    if slot < split_slots:
-        taken = 0
-        found = 0
-        for first in range(0, count, _ROWS_AT_ONCE):
-            shares = _split_count(_context_lengths(sequences, first + members, members >= 0), slots_per_key)
-            places = slot - taken - tl.cumsum(shares) + shares
-            packed = (first + members) << 16 | places << 8 | shares  # so that one reduction finds all three
-            found += tl.sum(tl.where((places >= 0) & (places < shares), packed, 0))
-            taken += tl.sum(shares)
-        token = found >> 16
-        split = found >> 8 & 255
-        splits = found & 255
-    return token, split, splits
-
-
-@jit
-def _merge_splits(
-    partials: tl.tensor, weights: tl.tensor, splits: tl.tensor, out: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr
-) -> None:
-    """Averages the splits' results, [splits, GROUP, DIM], by the log2 of their weights. The order is fixed."""
-    MEMBERS: tl.constexpr = triton.next_power_of_2(GROUP)
-    DIMS: tl.constexpr = triton.next_power_of_2(DIM)
-    AT_ONCE: tl.constexpr = max(1, min(8, 4096 // (MEMBERS * DIMS)))
-    members = tl.arange(0, MEMBERS)[:, None]
-    dims = tl.arange(0, DIMS)[None, :]
-    live = (members < GROUP) & (dims < DIM)
-    max_score = tl.full((MEMBERS, 1), _NO_SINK, tl.float32)
-    total = tl.zeros((MEMBERS, 1), tl.float32)
-    acc = tl.zeros((MEMBERS, DIMS), tl.float32)
-    for first in range(0, splits, AT_ONCE):
-        for offset in tl.static_range(AT_ONCE):  # unrolled, so that their loads overlap
-            at = (first + offset) * GROUP + members
-            exists = (at < splits * GROUP) & (members < GROUP)
-            # Other multiprocessors wrote these, so the loads bypass this one's cache.
-            weight = tl.load(weights + at, exists, -float("inf"), cache_modifier=".cg")
-            part = tl.load(partials + at * DIM + dims, exists & (dims < DIM), 0.0, cache_modifier=".cg")
-            new_max = tl.maximum(max_score, weight)
-            share = tl.exp2(weight - new_max)
-            rescale = tl.exp2(max_score - new_max)
-            max_score = new_max
-            total = total * rescale + share
-            acc = acc * rescale + part * share
-    tl.store(out + members * DIM + dims, acc / tl.maximum(total, 1e-30), live)
-
-
-@jit
 def decode_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     key_peaks: tl.tensor,
     value_peaks: tl.tensor,
+    key_top_bits: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
@@ -208,6 +73,7 @@ def decode_kernel(
     table_width: int,
     window: int,
     scale: tl.tensor,
+    score_cap: tl.tensor,
     sinks: tl.tensor,
     decodes: tl.tensor,
     partials: tl.tensor,  # [KV_HEADS, split_slots, GROUP, DIM]
@@ -223,7 +89,7 @@ def decode_kernel(
     kv_head = tl.program_id(0)
     slot = tl.program_id(1)
     sequences = decodes, positions, tl.num_programs(1) - split_slots, window
-    token, split, splits = _find_work(sequences, slot, split_slots)
+    token, split, splits = find_work(sequences, slot, split_slots)
     if splits == 0:
         return
     members = tl.arange(0, triton.next_power_of_2(max(GROUP, 16)))
@@ -240,26 +106,18 @@ def decode_kernel(
     end = tl.minimum(origin + tiles * (split + 1) // splits * KEYS, position + 1)
     pages = page_table + tl.load(rows + token) * table_width
     at = tl.zeros_like(members) + position
-    sink_scores = tl.full(members.shape, _NO_SINK, tl.float32)
-    if sinks is not None:
-        own = members < tl.where(split == 0, GROUP, 0)
-        sink_scores = tl.where(own, tl.load(sinks + kv_head * GROUP + members, own, 0.0) * _LOG2_E, sink_scores)
-    acc, weight = _online_softmax(
-        q,
-        at,
-        at,
-        (keys, values, key_peaks, value_peaks),
+    acc, weight = online_softmax(
+        (q, at, at),
+        (keys, values, key_peaks, value_peaks, key_top_bits),
         pages,
         kv_head,
-        oldest,
-        begin,
-        end,
-        window,
-        scale,
-        sink_scores,
+        (oldest, begin, end),
+        (window, scale, score_cap),
+        sink_scores(sinks, kv_head * GROUP + members, members < tl.where(split == 0, GROUP, 0)),
         KV_HEADS,
         DIM,
         KEYS,
+        STRIDE=1,
     )
     out += first_head * DIM
     if splits == 1:
@@ -270,10 +128,8 @@ def decode_kernel(
     partial_weights = partial_weights + first_partial * GROUP
     tl.store(partials + (split * GROUP + members)[:, None] * DIM + dims, acc, live)
     tl.store(partial_weights + split * GROUP + members, weight, members < GROUP)
-    tl.debug_barrier()  # every warp's stores come before the arrival
-    if tl.atomic_add(arrivals + first_partial, 1, sem="acq_rel") == splits - 1:
-        tl.store(arrivals + first_partial, 0)
-        _merge_splits(partials, partial_weights, splits, out, GROUP, DIM)
+    if is_last_to_end(arrivals + first_partial, splits):
+        merge_stored(partials, partial_weights, splits, None, 0, out, GROUP, DIM)
 
 
 @jit
@@ -283,6 +139,7 @@ def prefill_kernel(
     values: tl.tensor,
     key_peaks: tl.tensor,
     value_peaks: tl.tensor,
+    key_top_bits: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
@@ -290,6 +147,7 @@ def prefill_kernel(
     table_width: int,
     window: int,
     scale: tl.tensor,
+    score_cap: tl.tensor,
     sinks: tl.tensor,
     tiles: tl.tensor,
     horizons: tl.tensor,
@@ -320,24 +178,19 @@ def prefill_kernel(
     begin = oldest // KEYS * KEYS
     end = tl.load(horizons + first + count - 1) + 1
     kv_head = head // GROUP
-    sink_scores = tl.zeros((TILE,), tl.float32) + (_NO_SINK if sinks is None else tl.load(sinks + head) * _LOG2_E)
     pages = page_table + tl.load(rows + first) * table_width
-    acc, _ = _online_softmax(
-        q,
-        position + members,
-        last_seen,
-        (keys, values, key_peaks, value_peaks),
+    acc, _ = online_softmax(
+        (q, position + members, last_seen),
+        (keys, values, key_peaks, value_peaks, key_top_bits),
         pages,
         kv_head,
-        oldest,
-        begin,
-        end,
-        window,
-        scale,
-        sink_scores,
+        (oldest, begin, end),
+        (window, scale, score_cap),
+        sink_scores(sinks, tl.zeros_like(members) + head, members < count),
         KV_HEADS,
         DIM,
         KEYS,
+        STRIDE=1,
     )
     tl.store(out + at, acc, live)
 
@@ -348,15 +201,14 @@ class PagedAttention:
     It owns the counters through which the splits of a context find out which of them is the last to end.
     """
 
-    def __init__(self, processors: int) -> None:
+    def __init__(self, processors: int, deterministic: bool = False) -> None:
         self._processors = processors
+        self._deterministic = deterministic
         self._arrivals: Tensor | None = None
 
     def __call__(
         self, queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None
     ) -> Tensor:
-        _, heads, head_dim = queries.shape
-        kv_heads = batch.kv_heads
         out = torch.empty_like(queries)
         shared_args = (
             queries,
@@ -367,16 +219,30 @@ class PagedAttention:
             out,
             batch.page_table.shape[1],
             batch.window,
-            scale * math.log2(math.e),  # the kernels use exp2
+            scale * _LOG2_E,
+            batch.score_cap * _LOG2_E or None,
             sinks,
         )
-        sizes: dict[str, Any] = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim}
         if self._arrivals is None:  # in the load's first call, and so outside any CUDA graph
             self._arrivals = batch.rows.new_zeros(_MOST_WAVES * self._processors)
+        if self._deterministic:
+            attention_invariant.attend(shared_args, out, batch, self._arrivals, self._processors)
+        else:
+            self._attend_tuned(shared_args, out, batch, cache.keys.dtype, has_sinks=sinks is not None)
+        if cache.is_packed:
+            rotate_in_place(out)
+        return out.flatten(1)
+
+    def _attend_tuned(
+        self, shared_args: tuple[Any, ...], out: Tensor, batch: AttentionMetadata, stored: torch.dtype, has_sinks: bool
+    ) -> None:
+        _, heads, head_dim = out.shape
+        kv_heads = batch.kv_heads
+        sizes: dict[str, Any] = {"GROUP": heads // kv_heads, "KV_HEADS": kv_heads, "DIM": head_dim}
 
         def decode(shape: DecodeShape) -> Tensor:
             split_slots = shape.waves * self._processors // kv_heads
-            partials = queries.new_empty(max(1, split_slots * heads), head_dim, dtype=torch.float32)
+            partials = out.new_empty(max(1, split_slots * heads), head_dim, dtype=torch.float32)
             partial_weights = partials.new_empty(len(partials))
             launch(
                 decode_kernel,
@@ -394,13 +260,12 @@ class PagedAttention:
             return out
 
         def prefill(shape: PrefillShape) -> Tensor:
-            horizons = batch.positions if batch.horizons is None else batch.horizons  # one compiled kernel serves both
             launch(
                 prefill_kernel,
                 (heads, len(batch.prefill_tiles), TILE_TOKENS // shape.queries),
                 *shared_args,
                 batch.prefill_tiles,
-                horizons,
+                batch.last_seen,
                 **sizes,
                 KEYS=shape.keys,
                 TILE=shape.queries,
@@ -409,9 +274,8 @@ class PagedAttention:
             )
             return out
 
-        head_bytes = max(256, triton.next_power_of_2(head_dim) * queries.element_size())
-        key = heads, kv_heads, head_dim, queries.dtype, cache.keys.dtype, sinks is not None
-        tuned(queries.device, ("decode", *key), _DECODE_SHAPES[head_bytes], decode)
+        head_bytes = max(256, triton.next_power_of_2(head_dim) * out.element_size())
+        key = heads, kv_heads, head_dim, out.dtype, stored, has_sinks
+        tuned(out.device, ("decode", *key), _DECODE_SHAPES[head_bytes], decode)
         if len(batch.prefill_tiles):
-            tuned(queries.device, ("prefill", *key), _PREFILL_SHAPES[head_bytes], prefill)
-        return out.flatten(1)
+            tuned(out.device, ("prefill", *key), _PREFILL_SHAPES[head_bytes], prefill)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from batching.ops.attention_metadata import PEAK_CODE, AttentionMetadata, LayerCache
 from batching.ops.reference.rope import QKV, HeadNorms
+from batching.ops.triton.cache_4bit import hadamard, store_packed
 from batching.ops.triton.jit import jit
 from batching.ops.triton.launch import launch
 from batching.types.step import PAGE_TOKENS
@@ -46,10 +47,22 @@ def rope_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
 
 
 @jit
+def _in_order(first: tl.tensor, second: tl.tensor, DIM: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
+    """Whole heads, padded with zeros, from the pairs that `_rotate_and_store` takes them apart into."""
+    interleaved = tl.interleave(first, second)
+    dims = tl.arange(0, interleaved.shape[1])[None, :]
+    rotated = tl.where(dims < PAIRS, 2 * dims, 2 * (dims - PAIRS) + 1)
+    unrotated = tl.where(dims < DIM // 2 + PAIRS, 2 * (dims - PAIRS), 2 * (dims - DIM // 2) + 1)
+    sources = tl.where(dims < 2 * PAIRS, rotated, tl.where(dims < DIM, unrotated, dims))
+    return tl.gather(interleaved, tl.broadcast_to(sources, interleaved.shape), 1)
+
+
+@jit
 def _rotate_and_store(
     source: tl.tensor,
     target: tl.tensor,
     peaks: tl.tensor,
+    top_bits: tl.tensor,
     slot: tl.tensor,
     rotation: tl.tensor,
     norm: tl.tensor,
@@ -58,6 +71,7 @@ def _rotate_and_store(
     STRIDE: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
+    PACKED: tl.constexpr,
 ) -> None:
     """Norms and rotates HEADS heads, into `target` from `slot` on. Only the first 2 * PAIRS numbers are rotated."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
@@ -79,14 +93,22 @@ def _rotate_and_store(
         cos = tl.load(rotation + pairs, pairs < PAIRS, 1.0)
         sin = tl.load(rotation + PAIRS + pairs, pairs < PAIRS, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
-    if peaks is not None:
-        peak = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None]
-        tl.store(peaks + slot + heads, peak, heads < HEADS)
-        to_code = _PEAK_CODE / tl.maximum(peak, 1e-30)
-        first = tl.floor(first * to_code + 0.5)
-        second = tl.floor(second * to_code + 0.5)
-    tl.store(target + (slot + heads) * DIM + low, first, live)
-    tl.store(target + (slot + heads) * DIM + high, second, live)
+    if PACKED:
+        x = hadamard(_in_order(first, second, DIM, PAIRS), DIM)
+        if peaks is None:  # queries
+            dims = tl.arange(0, x.shape[1])[None, :]
+            tl.store(target + (slot + heads) * DIM + dims, x, (heads < HEADS) & (dims < DIM))
+        else:
+            store_packed(x, target, peaks, top_bits, slot, DIM)
+    else:
+        if peaks is not None:
+            peak = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1)[:, None]
+            tl.store(peaks + slot + heads, peak, heads < HEADS)
+            to_code = _PEAK_CODE / tl.maximum(peak, 1e-30)
+            first = tl.floor(first * to_code + 0.5)
+            second = tl.floor(second * to_code + 0.5)
+        tl.store(target + (slot + heads) * DIM + low, first, live)
+        tl.store(target + (slot + heads) * DIM + high, second, live)
 
 
 @jit
@@ -104,6 +126,7 @@ def rope_store_kernel(
     value_cache: tl.tensor,
     key_peaks: tl.tensor,
     value_peaks: tl.tensor,
+    key_top_bits: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
@@ -119,17 +142,24 @@ def rope_store_kernel(
     """One token, one KV head, and the GROUP query heads that share it."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
+    PACKED: tl.constexpr = key_top_bits is not None
     rotation += token * 2 * PAIRS
     source = token * TOKEN_STRIDE + head * GROUP * QUERY_STRIDE
     target = (token * KV_HEADS + head) * GROUP
-    _rotate_and_store(queries + source, out, None, target, rotation, query_norm, eps, GROUP, QUERY_STRIDE, DIM, PAIRS)
+    _rotate_and_store(
+        queries + source, out, None, None, target, rotation, query_norm, eps, GROUP, QUERY_STRIDE, DIM, PAIRS, PACKED
+    )
     if keys is not None:
         position = tl.load(positions + token)
         page = tl.load(page_table + tl.load(rows + token) * table_width + position // PAGE).to(tl.int64)
         at = token * TOKEN_STRIDE + head * DIM
         slot = (page * KV_HEADS + head) * PAGE + position % PAGE
-        _rotate_and_store(keys + at, key_cache, key_peaks, slot, rotation, key_norm, eps, 1, DIM, DIM, PAIRS)
-        _rotate_and_store(values + at, value_cache, value_peaks, slot, rotation, value_norm, eps, 1, DIM, DIM, 0)
+        _rotate_and_store(
+            keys + at, key_cache, key_peaks, key_top_bits, slot, rotation, key_norm, eps, 1, DIM, DIM, PAIRS, PACKED
+        )
+        _rotate_and_store(
+            values + at, value_cache, value_peaks, None, slot, rotation, value_norm, eps, 1, DIM, DIM, 0, PACKED
+        )
 
 
 def rope_store(heads: QKV, rotation: Tensor, norms: HeadNorms, cache: LayerCache, batch: AttentionMetadata) -> Tensor:

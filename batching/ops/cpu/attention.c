@@ -1,0 +1,74 @@
+// Paged attention in float32, as ops/reference/attention.py has it.
+// A query takes its keys in blocks that start at multiples of LANES, so its bits never depend on the rest of the batch.
+#include "kv_cache.h"
+
+enum { TOGETHER = 8 };
+
+typedef struct { long threads; Pages pages; float *queries, *sinks, *out; int32_t *horizons; long tokens, heads, window; double scale, cap; } Attention;
+// So far, the sums of e^(score - top). Of the latest LANES slots, their weights and what the earlier ones keep.
+typedef struct { floats totals, weights, kept; float top; } Softmax;
+
+// These two take one query over the slots `from` to `to` of LANES. The others may hold NaN.
+INLINE void update_softmax(const float *query, const float *keys, long dim, int from, int to, float scale, float cap, Softmax *s) {
+    floats dots[LANES] = {0};
+    for (long i = 0; i < dim; i += LANES) UNROLLED(key, LANES) dots[key] += AT(query + i) * AT(keys + key * dim + i);
+    UNROLLED(i, LANES - 1) dots[i] = fold(dots[2 * i % LANES], dots[(2 * i + 1) % LANES]);
+    floats scores = dots[LANES - 2] * scale, kept = V(set1_ps)(1);
+    if (cap) scores = cap - 2 * cap / (exponential(scores * (2 / cap)) + 1);  // cap * tanh(scores / cap)
+    ints seen = (*(const ints *)COUNTING >= from) & (*(const ints *)COUNTING < to);
+    if (ANY(seen & (scores > s->top))) {
+        float before = s->top;
+        for (int key = from; key < to; key++) s->top = MAX(s->top, scores[key]);
+        kept = exponential(V(set1_ps)(before - s->top));
+    }
+    s->weights = (floats)((ints)exponential(scores - s->top) & seen);
+    s->totals = s->totals * kept + s->weights, s->kept = kept;
+}
+
+INLINE void add_values(const float *values, long dim, int from, int to, const Softmax s, float *out) {
+    for (long i = 0; i < dim; i += LANES) {
+        floats sums[2] = {AT(out + i) * s.kept};
+        UNROLLED(key, LANES) if (from <= key && key < to) sums[key % 2] += s.weights[key] * AT(values + key * dim + i);
+        AT(out + i) = sums[0] + sums[1];
+    }
+}
+
+// Up to TOGETHER adjacent tokens of a sequence share one reading of a KV head. The first of them does the work.
+static void attend_tokens(const void *job, long item) {
+    const Attention a = *(const Attention *)job;
+    const Pages *p = &a.pages;
+    long first = item % a.tokens, kv_head = item / a.tokens, group = a.heads / p->kv_heads, dim = p->dim;
+    if (first % TOGETHER && p->rows[first] == p->rows[first - 1]) return;
+    long count = 0, oldest = INT32_MAX, newest = 0, bytes = vector_bytes(p), lines = (LANES * bytes / 64 - 1) / group + 1;
+    Softmax states[TOGETHER][group];
+    float scratch[2][LANES * dim];
+#define HEAD(tensor, t, h) (tensor + ((first + t) * a.heads + kv_head * group + h) * dim)
+    do {
+        oldest = MIN(oldest, MAX(0, p->positions[first + count] + 1 - a.window)), newest = MAX(newest, a.horizons[first + count]);
+        EACH(h, group) states[count][h] = a.sinks ? (Softmax){{1}, .top = a.sinks[kv_head * group + h]} : (Softmax){.top = -1e30f};
+        memset(HEAD(a.out, count, 0), 0, group * dim * sizeof(float));
+    } while ((first + ++count) % TOGETHER && first + count < a.tokens && p->rows[first + count] == p->rows[first]);
+    for (long start = oldest / LANES * LANES; start <= newest; start += LANES) {
+        long slot = slot_at(p, first, kv_head, start), next = slot_at(p, first, kv_head, MIN(start + LANES, newest));
+        if (p->key_top_bits) for (long i = 0; i < LANES * dim / WORD_CODES; i += 64) __builtin_prefetch(p->key_top_bits + next * dim / WORD_CODES + i, 0, 2);
+        const float *keys = load(p, KEYS, slot, scratch[KEYS]), *values = load(p, VALUES, slot, scratch[VALUES]);
+        // All queries get their softmax weights before any reads the values, so that none waits for its exponential.
+        UNROLLED(part, 2) EACH(t, count) {
+            long from = MAX(0, p->positions[first + t] + 1 - a.window - start), to = MIN(LANES, a.horizons[first + t] + 1 - start);
+            EACH(h, group) {
+                // The processor cannot predict the next page. Asking for all of it at once would stall, so each head asks for a share.
+                if (!t) EACH(i, lines) __builtin_prefetch((char *)p->parts[part] + next * bytes + 64 * (h * lines + i), 0, 2);
+                UNROLLED(whole, 2) if (from < to && whole == (to - from == LANES)) {
+                    if (part) add_values(values, dim, whole ? 0 : from, whole ? LANES : to, states[t][h], HEAD(a.out, t, h));
+                    else update_softmax(HEAD(a.queries, t, h), keys, dim, whole ? 0 : from, whole ? LANES : to, a.scale, a.cap, &states[t][h]);
+                }
+            }
+        }
+    }
+    EACH(t, count) EACH(h, group) {
+        for (long i = 0; i < dim; i += LANES) AT(HEAD(a.out, t, h) + i) /= sum_of(states[t][h].totals);
+        if (p->key_top_bits) hadamard(HEAD(a.out, t, h), dim);
+    }
+}
+
+int attend(const Attention *a) { return parallel_for(attend_tokens, a, a->tokens * a->pages.kv_heads, a->threads, INT32_MAX), 0; }
