@@ -186,6 +186,8 @@ class Loading(Record):
     """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the GPU."""
     cache_8bit: bool = False
     """Keep the KV cache in 8 bits, which nearly doubles the context that fits."""
+    cache_4bit: bool = False
+    """Keep the KV cache in under 30% of its 16-bit size, at some cost in accuracy."""
     deterministic: bool = False
     """Give a greedy or seeded request the same bits whatever else runs, or refuse the model; a CPU does so anyway."""
     load_in_4bit: bool = False
@@ -208,6 +210,8 @@ class Loading(Record):
     @property
     def cache_bits(self) -> int | None:
         """The width of a quantized KV cache. None keeps the type of the activations."""
+        if self.cache_4bit:
+            return 4
         return 8 if self.cache_8bit else None
 
 

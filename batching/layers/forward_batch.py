@@ -71,6 +71,7 @@ class ForwardBatch:
                 heads.kv_count,
                 heads.window,
                 self.horizons if heads.bidirectional else None,
+                heads.score_cap,
             )
             for heads, page_table in self.page_tables.items()
         }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batching.ops.attention_metadata import AttentionMetadata
+from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 
 _TOLERANCE = 0.03  # far above bf16's rounding, far below any mistake in indexing
@@ -25,8 +25,7 @@ def require_equality(found: Tensor, expected: Tensor) -> None:
 
 def require_agreement(found: Tensor, expected: Tensor) -> None:
     """Integers must be equal, and floats close."""
-    is_rounded = expected.is_floating_point() or expected.dtype == torch.int8  # as in an 8-bit KV cache
-    if not is_rounded:
+    if not expected.is_floating_point():
         if not torch.equal(found, expected):
             raise Disagreement("it disagrees with its reference")
         return
@@ -89,7 +88,7 @@ class KernelVerifier:
 
 def _signature(value: Any) -> Hashable:
     if isinstance(value, AttentionMetadata):
-        return _signature((value.is_decode, value.prefill_tiles, value.window))
+        return _signature((value.is_decode, value.prefill_tiles, value.window, value.score_cap))
     if isinstance(value, tuple):
         return tuple(map(_signature, value))
     return value.shape if isinstance(value, Tensor) else value
@@ -104,6 +103,9 @@ def _copy(value: Any) -> Any:
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, LayerCache):  # by the numbers that it stands for, since a code may round either way
+        rows = torch.arange(value.keys.shape[:3].numel(), device=value.keys.device)
+        return list(value.read(rows, torch.float32))
     if isinstance(value, tuple):
         return [tensor for part in value for tensor in _tensors_in(part)]
     return [value] if isinstance(value, Tensor) else []

@@ -68,7 +68,7 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
     return Kernels(
         add_norm=norm.add_norm,
         rope_store=rope.rope_store,
-        attend=attention.PagedAttention(processors),
+        attend=attention.PagedAttention(processors, deterministic),
         activate=activation.activate,
         convolve=gated_delta_net.convolve,
         delta_rule=partial(gated_delta_net.delta_rule, batch_invariant=deterministic),

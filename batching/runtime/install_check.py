@@ -6,7 +6,7 @@ import subprocess
 import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from importlib.util import find_spec
 from os import environ
@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from batching.errors import DeviceError
-from batching.layers.specs import SILU
-from batching.ops.attention_metadata import AttentionMetadata, LayerCache
+from batching.layers.specs import SILU, Heads
+from batching.ops.attention_metadata import AttentionMetadata
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.cpu.library import unavailable_reason
 from batching.ops.kernel_verifier import KernelVerifier, require_agreement
@@ -32,7 +32,7 @@ from batching.ops.reference.rope import QKV, HeadNorms
 from batching.ops.reference.sampling import SamplerState, SamplingControls
 from batching.runtime.device import Device, open_device
 from batching.runtime.kernel_faults import KernelFault, KernelFaults, matmul_name
-from batching.types.step import PAGE_TOKENS
+from batching.runtime.kv_cache import noise_cache
 
 _TORCH_FIX = "Reinstall torch with the command that https://pytorch.org/get-started/locally gives for your CUDA."
 _DEVICE_FIX = "See whether `nvidia-smi` shows an error or a full GPU. Otherwise update the driver."
@@ -200,11 +200,12 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         positions = ints([200, *range(7)])
         page_table = torch.arange(32, dtype=torch.int32).view(2, 16)
         batch = AttentionMetadata(rows, positions, ints([1, 0]), ints([[1, 7]]), page_table, kv_heads=2, window=1000)
-        cache = LayerCache(noise(32, 2, PAGE_TOKENS, 64), noise(32, 2, PAGE_TOKENS, 64))
         heads = QKV(*x.view(8, 8, 64).split([4, 2, 2], dim=1))
         rotation = kernels.rope_table(positions, torch.rand(32), 1.0)
-        queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
-        kernels.attend(queries, cache, batch, 0.1, None)
+        for cache_bits, score_cap in ((None, 0.0), (4, 2.0)):
+            cache = noise_cache(Heads(4, 2, 64, 0.1, rope={}), 32, dtype, cache_bits)
+            queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
+            kernels.attend(queries, cache, replace(batch, score_cap=score_cap), 0.1, None)
 
         # Gated DeltaNet
         spans = ints([[0, 1, 0, 9, 2], [3, 5, 1, 0, 0]])  # here the decode has two draft tokens

@@ -51,8 +51,8 @@ class _CKernels:
         self._deterministic = deterministic
         self._add_norm = bind_kernel("add_norm", integers=6, floats=1)
         self._activate = bind_kernel("activate", integers=11, floats=2)
-        self._rope_store = bind_kernel("rope_store", integers=27, floats=1)
-        self._attend = bind_kernel("attend", integers=17, floats=1)
+        self._rope_store = bind_kernel("rope_store", integers=28, floats=1)
+        self._attend = bind_kernel("attend", integers=18, floats=2)
         self._adapt = bind_kernel("adapt", integers=15)
         self._convolve = bind_kernel("convolve", integers=14)
         self._delta_rule = bind_kernel("delta_rule", integers=17)
@@ -100,9 +100,9 @@ class _CKernels:
             return REFERENCE_KERNELS.rope_store(heads, rotation, norms, cache, batch)
         out = new_output(*heads.queries.shape)
         rotation = rotation.contiguous()
-        tokens, query_heads, _ = out.shape
+        tokens, query_heads, head_dim = out.shape
         self._rope_store(
-            *_pages_struct(cache, batch),
+            *_pages_struct(cache, batch, head_dim),
             *_heads_struct(heads.queries, norms.queries),
             *_heads_struct(heads.keys, norms.keys),
             *_heads_struct(heads.values, norms.values),
@@ -123,9 +123,9 @@ class _CKernels:
         queries = queries.contiguous()
         tokens, heads, head_dim = queries.shape
         out = new_output(tokens, heads * head_dim)
-        horizons = batch.positions if batch.horizons is None else batch.horizons
-        addresses = queries.data_ptr(), address(sinks), out.data_ptr(), horizons.data_ptr()
-        self._attend(*_pages_struct(cache, batch), *addresses, tokens, heads, batch.window, scale)
+        addresses = queries.data_ptr(), address(sinks), out.data_ptr(), batch.last_seen.data_ptr()
+        pages = _pages_struct(cache, batch, head_dim)
+        self._attend(*pages, *addresses, tokens, heads, batch.window, scale, batch.score_cap)
         return out
 
     def adapt(self, x: Tensor, out: Tensor, lora: LoRAWeights, mapping: LoRAMapping, *widths: int) -> None:
@@ -207,10 +207,10 @@ class _CKernels:
         return out
 
 
-def _pages_struct(cache: LayerCache, batch: AttentionMetadata) -> tuple[int, ...]:
-    """`Pages` in layers.c."""
+def _pages_struct(cache: LayerCache, batch: AttentionMetadata, head_dim: int) -> tuple[int, ...]:
+    """`Pages` in kv_cache.h."""
     addresses = map(address, (*cache, batch.rows, batch.positions, batch.page_table))
-    return *addresses, batch.page_table.stride(0), batch.kv_heads, cache.keys.shape[3]
+    return *addresses, batch.page_table.stride(0), batch.kv_heads, head_dim
 
 
 def _heads_struct(heads: Tensor | None, norm_weight: Tensor | None) -> tuple[int, ...]:
