@@ -1,0 +1,1 @@
+"""The files of the networks that draft tokens for speculative decoding."""

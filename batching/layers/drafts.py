@@ -1,0 +1,146 @@
+"""The three kinds of DraftModel: an MTP head, Gemma 4's assistant, and a small model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from batching.layers.attention import Attention
+from batching.layers.build import build_layers, build_model
+from batching.layers.draft_model import DraftInputs, DraftModel
+from batching.layers.draft_specs import AssistantSpec, DraftModelSpec, DraftSpec, MTPSpec
+from batching.layers.forward_batch import ForwardBatch
+from batching.layers.linear import Linear
+from batching.layers.rope import Rope
+from batching.layers.specs import DecoderConfig, Heads
+from batching.layers.weight_loader import WeightLoader
+from batching.ops.kernels import Kernels
+
+
+class OutputHead(NamedTuple):
+    """An OutputHead is a draft's LM head, which scores only the likely part of the vocabulary."""
+
+    linear: Linear
+    token_ids: Tensor | None  # of its outputs; None if they are the vocabulary's first
+
+
+class _Draft:
+    """A _Draft has what all kinds share: the output head, and a view of the target's batch."""
+
+    def __init__(self, spec: DraftSpec, head: OutputHead) -> None:
+        self.config: DecoderConfig = spec.decoder
+        self.token_ids = head.token_ids
+        self._head = head.linear
+        self._table_heads = spec.table_heads
+        own_names = [block.name for block in spec.decoder.blocks if block.kv_cache_heads]
+        shared_names = [block.kv_shared_with for block in spec.decoder.attention_blocks if block.kv_shared_with]
+        self._kv_cache_names = {name: spec.kv_cache_name(name) for name in own_names + shared_names}
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self._head(states)
+        if cap := self.config.logit_cap:
+            return logits.float().div_(cap).tanh_().mul_(cap)
+        return logits
+
+    def write_cache(self, inputs: DraftInputs, batch: ForwardBatch, kernels: Kernels) -> None:
+        raise TypeError("Only a draft that reads its target's states and has a cache follows every step.")
+
+    def _own_batch(self, batch: ForwardBatch, **changes: Any) -> ForwardBatch:
+        """With its pages under the names and Heads that its blocks know."""
+        return replace(
+            batch,
+            page_tables={own: batch.page_tables[known] for own, known in self._table_heads},
+            kv_caches={own: batch.kv_caches[known] for own, known in self._kv_cache_names.items()},
+            adapt=None,
+            horizons=None,
+            **changes,
+        )
+
+
+class MTPHead(_Draft):
+    """An MTPHead computes norm(layer(eh_proj(enorm(embedding), hnorm(previous state))))."""
+
+    reads_target_states = True
+
+    def __init__(self, spec: MTPSpec, loader: WeightLoader, ropes: Mapping[Heads, Rope], head: OutputHead) -> None:
+        super().__init__(spec, head)
+        self._embedding_norm = loader.norm(f"{spec.name}.enorm")
+        self._state_norm = loader.norm(f"{spec.name}.hnorm")
+        self._eh_proj = loader.linear(spec.eh_proj)
+        self._layers = build_layers(loader, ropes)
+        self._norm = loader.norm(f"{spec.name}.shared_head.norm")
+
+    def forward(self, inputs: DraftInputs, batch: ForwardBatch, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        x, residual = self._layers.run(self._mix(inputs, kernels), None, self._own_batch(batch), kernels)
+        states = kernels.add_norm(x, residual, self._norm, self.config.eps, None)
+        return states, states
+
+    def write_cache(self, inputs: DraftInputs, batch: ForwardBatch, kernels: Kernels) -> None:
+        attention = self._layers.blocks[0]
+        if isinstance(attention, Attention):
+            attention = attention.write_cache
+        only_attention = replace(self._layers, blocks=(attention,))
+        only_attention.run(self._mix(inputs, kernels), None, self._own_batch(batch), kernels)
+
+    def _mix(self, inputs: DraftInputs, kernels: Kernels) -> Tensor:
+        assert inputs.embeddings is not None and inputs.previous_states is not None
+        eps = self.config.eps
+        embeddings = kernels.add_norm(inputs.embeddings, None, self._embedding_norm, eps, None)
+        states = kernels.add_norm(inputs.previous_states, None, self._state_norm, eps, None)
+        return self._eh_proj(self._eh_proj.arrange(torch.cat([embeddings, states], dim=1)))
+
+
+class Assistant(_Draft):
+    """An Assistant attends to the target's keys and values, and stores none."""
+
+    reads_target_states = True
+
+    def __init__(
+        self, spec: AssistantSpec, loader: WeightLoader, ropes: Mapping[Heads, Rope], head: OutputHead
+    ) -> None:
+        super().__init__(spec, head)
+        self._pre_projection = loader.linear(spec.pre_projection)
+        self._layers = build_layers(loader, ropes)
+        self._norm = loader.norm("model.norm")
+        self._post_projection = loader.linear(spec.post_projection)
+
+    def forward(self, inputs: DraftInputs, batch: ForwardBatch, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        assert inputs.embeddings is not None and inputs.previous_states is not None
+        # Its queries are rotated for the newest token, and see up to the one before, where the target's cache ends.
+        batch = self._own_batch(batch, positions=(batch.positions - 1).clamp_(min=0), rope_positions=batch.positions)
+        mixed = torch.cat([inputs.embeddings, inputs.previous_states], dim=1)
+        x = self._pre_projection(self._pre_projection.arrange(mixed))
+        x, residual = self._layers.run(x, None, batch, kernels)
+        states = kernels.add_norm(x, residual, self._norm, self.config.eps, None)
+        return states, self._post_projection(self._post_projection.arrange(states))
+
+
+class SmallModel(_Draft):
+    """A SmallModel is a whole decoder that reads only tokens. To it an image is a run of placeholders."""
+
+    reads_target_states = False
+
+    def __init__(
+        self, spec: DraftModelSpec, loader: WeightLoader, ropes: Mapping[Heads, Rope], head: OutputHead
+    ) -> None:
+        super().__init__(spec, head)
+        self._decoder = build_model(loader, ropes, lambda table, is_tied: loader.target.keep(table), head.linear)
+        self._lacks_tokens = spec.decoder.vocab_size < spec.target_vocab_size
+
+    def forward(self, inputs: DraftInputs, batch: ForwardBatch, kernels: Kernels) -> tuple[Tensor, Tensor]:
+        decoder = self._decoder
+        batch = self._own_batch(batch, rope_positions=None)
+        tokens = inputs.tokens.clamp(max=self.config.vocab_size - 1) if self._lacks_tokens else inputs.tokens
+        x = decoder.embeddings(tokens, kernels)
+        x, residual = decoder.run(x, decoder.per_layer_inputs(tokens, x, batch, kernels), batch, kernels)
+        states = decoder.final_states(x, residual, None, kernels)
+        return states, states
+
+
+DRAFT_CLASSES: dict[type[DraftSpec], Callable[[Any, WeightLoader, Mapping[Heads, Rope], OutputHead], DraftModel]] = {
+    MTPSpec: MTPHead,
+    AssistantSpec: Assistant,
+    DraftModelSpec: SmallModel,
+}
