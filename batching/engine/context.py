@@ -30,6 +30,6 @@ class EngineContext:
     on_idle: Callable[[], None]  # called when a core has run out of work, or has failed
     requeue: Callable[[Waiter], None]  # puts a request back into the swap queue
     owns_process: bool  # and so its garbage collector and its terminal
-    speculates: bool
+    speculation: str  # as --speculation
     clock: Callable[[], float] = time.monotonic
     stats: EngineStats = field(default_factory=EngineStats)

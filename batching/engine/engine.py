@@ -59,7 +59,7 @@ class Engine:
             on_idle=wake.set,
             requeue=self._enqueue,
             owns_process=owns_process,
-            speculates=settings.speculation != "off",
+            speculation=settings.speculation,
         )
         self.model_manager = ModelManager(backend, self.context, _sleep_budget_bytes(settings))
         self.queue = SwapQueue(settings.swap_timeout, wake.set)

@@ -18,6 +18,7 @@ from batching.engine.load_progress import LoadProgress
 from batching.engine.managed_model import ManagedModel
 from batching.engine.model_state import ModelState
 from batching.errors import BatchingError, ModelError, Unloaded
+from batching.memory.drafts import for_speculation
 from batching.memory.eviction import EvictionPlan
 from batching.memory.ledger import GIB, Ledger, footprint, min_cache_bytes, size_shares, with_common_defaults
 from batching.scheduling.scheduler import MAX_PREFILL_HALVINGS
@@ -59,7 +60,8 @@ class ModelManager:
         first_space = await self._space_if_alone(0, managed)
         why_not_split = ""
         if not managed:
-            handle = await asyncio.to_thread(self._backend.open, model, first_space.free_bytes)
+            to_load = for_speculation(model, self._context.speculation)
+            handle = await asyncio.to_thread(self._backend.open, to_load, first_space.free_bytes)
             if self._backend.others and not fits_whole(model, handle.weight_bytes, handle.costs, first_space):
                 all_spaces = [await self._space_if_alone(device) for device in range(len(self.backends))]
                 try:
@@ -167,7 +169,7 @@ class ModelManager:
         keeps_context = (shares_device or managed.is_shrunk) and spaces[0].free_bytes >= managed.min_cache_bytes
         promised = managed.context_tokens if keeps_context else None
         capacity = size_shares(managed.model, managed.shares, spaces, promised)
-        capacity = replace(capacity, speculates=self._context.speculates)
+        capacity = replace(capacity, speculates=self._context.speculation != "off")
 
         runner = await self._device.run(partial(managed.handle.start, capacity))
         managed.grants |= footprint(capacity, managed.handle.costs)

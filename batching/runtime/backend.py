@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from batching.checkpoint.encoder import is_encoder
-from batching.checkpoint.source import open_source
+from batching.checkpoint.source import Source, open_source
 from batching.distributed.pipeline.model import PipelineParallelModel
-from batching.distributed.pipeline.partition import plan_split
+from batching.distributed.pipeline.partition import fits_whole, plan_split
 from batching.distributed.tensor.model import TensorParallelModel
+from batching.memory.drafts import SPLIT_OBSTACLE, DraftPlan, NoDraft, choose_draft
 from batching.registry.describe import unmet_settings
 from batching.registry.support import check_support, pipeline_parallel_error
 from batching.runtime.device import Device
@@ -62,6 +63,7 @@ class TorchBackend:
             log.warning("%s", sentence)
         if config := check_support(source, model.weights.settings):
             load_plan = make_load_plan(model, source, config, device, room_bytes)
+            load_plan = self._with_draft(load_plan, source, room_bytes)
             if model.weights.settings.tensor_parallel > 1:
                 return TensorParallelModel(load_plan, self._all_devices, self._eager, room_bytes)
             return NativeModel(load_plan, device, self._eager)
@@ -73,12 +75,25 @@ class TorchBackend:
             return EncoderModel(model, source, device)
         return TransformersModel(model, source, device)
 
+    def _with_draft(self, load_plan: LoadPlan, source: Source, room_bytes: int) -> LoadPlan:
+        def estimate(draft: DraftPlan) -> tuple[int, MemoryCosts]:
+            whole = NativeModel(load_plan.with_draft(draft), self._device, self._eager)
+            return whole.weight_bytes, whole.costs
+
+        space = DeviceSpace(self.name, self.has_own_memory, self.defaults, room_bytes)
+        draft = choose_draft(load_plan.model, source, load_plan.config, space, estimate)
+        if isinstance(draft, NoDraft):
+            log.warning("%s", draft.sentence)
+            return load_plan
+        return load_plan.with_draft(draft)
+
     def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace]) -> Model:
         if isinstance(whole, TensorParallelModel):
             return whole
         if not isinstance(whole, NativeModel):
             raise pipeline_parallel_error("transformers")
         devices = self._all_devices
+        draft = whole.load_plan.draft
 
         @cache  # the CPU's kernels are compiled only if it is needed
         def load_plan_for(device: int) -> LoadPlan:
@@ -91,7 +106,11 @@ class TorchBackend:
             part = stage_model(device, layers)
             return part.weight_bytes, part.costs
 
+        if draft and fits_whole(model, *estimate(0, range(len(whole.load_plan.config.layers))), sites[0]):
+            return whole  # a draft is no reason for a split, which would leave it out
         shares = plan_split(model, whole.load_plan.config, sites, estimate)
         if len(shares) <= 1:
             return whole
+        if draft:
+            log.warning("%s", draft.left_out(model, SPLIT_OBSTACLE).sentence)
         return PipelineParallelModel(model.name, [stage_model(share.device, share.layers) for share in shares], shares)

@@ -20,6 +20,7 @@ from batching.layers.rope import Rope, make_ropes
 from batching.layers.specs import DecoderConfig, Heads
 from batching.layers.weight_loader import WeightLoader
 from batching.memory import load_choices
+from batching.memory.drafts import DraftPlan
 from batching.memory.kernel_layouts import KernelLayout
 from batching.memory.ledger import GIB
 from batching.memory.weight_inventory import WeightInventory, take_inventory
@@ -49,12 +50,17 @@ class LoadPlan:
     inventory: WeightInventory
     on_gpu: bool
     loader: Callable[..., WeightLoader] = WeightLoader
+    draft: DraftPlan | None = None
+
+    @property
+    def layout(self) -> KernelLayout:
+        return load_choices.layout_for(self.matmul_backends, self.dtype.itemsize, self.on_gpu)
 
     @property
     def weight_bytes(self) -> int:
         """An estimate, for the device."""
-        layout = load_choices.layout_for(self.matmul_backends, self.dtype.itemsize, self.on_gpu)
-        return weight_bytes(self.config, self.inventory, layout, self.embeddings_on_host, self.tower)
+        draft_bytes = self.draft.weight_bytes(self.layout) if self.draft else 0
+        return weight_bytes(self.config, self.inventory, self.layout, self.embeddings_on_host, self.tower) + draft_bytes
 
     @property
     def cache_root(self) -> bytes:
@@ -79,14 +85,17 @@ class LoadPlan:
             self.config.sliding_window(self.model.context_tokens),
             ropes,
             *(self.config.stage_layers or ()),
+            *([self.draft.identity(self.layout)] if self.draft else []),
         )
         return hashlib.sha256(repr(inputs).encode()).digest()
 
+    def with_draft(self, draft: DraftPlan | None) -> "LoadPlan":
+        return replace(self, config=replace(self.config, draft=draft.stored.spec if draft else None), draft=draft)
+
     def for_layers(self, layers: range) -> "LoadPlan":
-        """For one stage of a pipeline."""
-        return replace(
-            self, config=replace(self.config, stage_layers=layers), tower=self.tower if 0 in layers else None
-        )
+        """For one stage of a pipeline, which has no draft."""
+        config = replace(self.config, stage_layers=layers, draft=None)
+        return replace(self, config=config, tower=self.tower if 0 in layers else None, draft=None)
 
     def for_device(self, device: Device, room_bytes: int) -> "LoadPlan":
         """For a further device. A choice of kernels is one for the GPUs."""
@@ -100,12 +109,16 @@ class LoadPlan:
         return replace(self, matmul_backends=tuple(each for each in self.matmul_backends if each != family))
 
 
+def open_checkpoint(source: Source) -> Checkpoint:
+    return GgufCheckpoint(source) if isinstance(source, GgufSource) else SafetensorsCheckpoint(source)
+
+
 def make_load_plan(
     model: ModelInfo, source: Source, config: DecoderConfig, device: Device, room_bytes: int
 ) -> LoadPlan:
     settings = model.weights.settings
     ropes = make_ropes(config, settings, model.context_tokens)
-    checkpoint: Checkpoint = GgufCheckpoint(source) if isinstance(source, GgufSource) else SafetensorsCheckpoint(source)
+    checkpoint = open_checkpoint(source)
     headers = checkpoint.headers if isinstance(checkpoint, SafetensorsCheckpoint) else None
     inventory = take_inventory(source, config, settings, headers)
     if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):

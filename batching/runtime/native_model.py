@@ -19,6 +19,7 @@ from batching.ops.matmul.choice import MatmulChooser, MatmulFailure
 from batching.ops.reference.embedding import HostEmbeddingTable
 from batching.runtime.determinism import require_determinism
 from batching.runtime.device import Device
+from batching.runtime.draft_loading import DraftFailure, load_draft
 from batching.runtime.kernel_faults import KernelFaults, matmul_name
 from batching.runtime.kernel_warmup import Warmup
 from batching.runtime.load_plan import LoadPlan
@@ -53,18 +54,20 @@ class NativeModel:
         self.load_plan = load_plan  # until the load
         self.device = device
         self.has_graphs = not eager
-        self.weight_bytes = load_plan.weight_bytes
         self.weight_buffers = WeightBuffers(device.torch, 0)
-        self.cache_root = load_plan.cache_root
         self.sleep_obstacle: str | None = None
-
-        item_bytes = load_plan.dtype.itemsize
-        image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
-        device_bytes = min(device.total_bytes, device.limit_bytes)
-        self.costs = model_costs(load_plan.config, load_plan.model, item_bytes, image_bytes, device_bytes)
         self._deterministic = load_plan.model.weights.settings.deterministic
         self._can_pin = True
         self._has_started = False
+        self._estimate(load_plan)
+
+    def _estimate(self, load_plan: LoadPlan) -> None:
+        self.weight_bytes = load_plan.weight_bytes
+        self.cache_root = load_plan.cache_root
+        item_bytes = load_plan.dtype.itemsize
+        image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
+        device_bytes = min(self.device.total_bytes, self.device.limit_bytes)
+        self.costs = model_costs(load_plan.config, load_plan.model, item_bytes, image_bytes, device_bytes)
 
     @property
     def has_host_copy(self) -> bool:
@@ -90,11 +93,17 @@ class NativeModel:
                     "SLOW PATH: %s's quantized matmuls are replaced. %s (see --check)", failure.backend_name, failure
                 )
                 load_plan = load_plan.without(failure.backend_name)
+            except DraftFailure as failure:
+                log.warning("%s", failure.draft.left_out(load_plan.model, str(failure)).sentence)
+                load_plan = load_plan.with_draft(None)
+                self._estimate(load_plan)
             # Outside the handler, whose traceback refers to the weights.
             self.weight_buffers = WeightBuffers(self.device.torch, 0)
             context.on_device(gc.collect)
             context.on_device(self.device.release_memory)
         log.info("%s computes in %s.", load_plan.model.name, str(load_plan.dtype).removeprefix("torch."))
+        if load_plan.draft:
+            log.info("%s drafts with %s.", load_plan.model.name, load_plan.draft.description)
         if self.device.is_gpu:
             self.weight_bytes = self.weight_buffers.size_bytes
             if self.has_graphs and not capturable:
@@ -183,6 +192,8 @@ class NativeModel:
         if not load_plan.config.has_embeddings_and_head:
             return build_layers(loader, load_plan.ropes)
         decoder = build_model(loader, load_plan.ropes, place_embeddings)
+        if load_plan.draft:
+            decoder = replace(decoder, draft=load_draft(load_plan, load_plan.draft, target, matmuls, context))
         if load_plan.tower:
             return replace(decoder, tower=VisionTower(load_plan.tower, target, context))
         return decoder
@@ -206,7 +217,7 @@ class NativeModel:
             return REFERENCE_KERNELS
 
     def _without_faulted_matmuls(self, load_plan: LoadPlan) -> LoadPlan:
-        if not (load_plan.checkpoint.formats or load_plan.config.has_moe):
+        if not (load_plan.checkpoint.formats or load_plan.config.has_moe or load_plan.draft):
             return load_plan
         for family in load_plan.matmul_backends:
             if family == "torch":  # it takes whatever is left
