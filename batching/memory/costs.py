@@ -7,7 +7,7 @@ from batching.layers.projections import projections
 from batching.layers.specs import DecoderConfig
 from batching.types.memory import MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
-from batching.types.step import PAGE_TOKENS
+from batching.types.step import MAX_VERIFICATION_TOKENS, PAGE_TOKENS
 
 _MIN_TOKEN_BYTES = 64  # pages are counted even where no layer fills them
 _DRAFT_STATES = 8
@@ -46,6 +46,7 @@ def decoder_costs(
     full_token_bytes = 0
     window_token_bytes = 0  # in the layers that free the pages behind their window
     state_bytes = 0
+    journal_bytes = 0
     for block in config.cached_blocks:
         if heads := block.kv_cache_heads:
             token_bytes = heads.kv_token_bytes(item_bytes, cache_bits)
@@ -55,6 +56,7 @@ def decoder_costs(
                 full_token_bytes += token_bytes
         if state := block.recurrent_state:
             state_bytes += state.size_bytes(item_bytes)
+            journal_bytes += state.journal_bytes(item_bytes)
 
     vocabulary = config.vocab_size if config.has_embeddings_and_head else 0
     draft_bytes = _draft_row_bytes(config, item_bytes)
@@ -66,6 +68,7 @@ def decoder_costs(
         window_token=window_token_bytes,
         state=state_bytes,
         window=window,
+        draft_journal=MAX_VERIFICATION_TOKENS * journal_bytes,
     )
 
 

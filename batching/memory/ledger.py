@@ -101,7 +101,7 @@ def size_shares(
 def footprint(capacity: Capacity, costs: MemoryCosts) -> dict[str, int]:
     """The bytes that a runner of that capacity takes, by purpose."""
     sizes = {
-        "workspace": capacity.step_tokens * costs.step_token + costs.image,
+        "workspace": capacity.step_tokens * costs.step_token + costs.image + costs.draft_journal,
         "adapters": capacity.adapter_slots * costs.adapter_slot,
         "states": capacity.states * costs.state,
         "windows": (capacity.window_pages + 1) * PAGE_TOKENS * costs.window_token,
@@ -139,7 +139,7 @@ def size_cache(
 
     step_tokens = settings.max_input_len or defaults.step_tokens
     advice = "Lower --max-input-len or --max-image-tokens." if costs.image else "Lower --max-input-len."
-    ledger.grant("workspace", step_tokens * costs.step_token + costs.image, advice)
+    ledger.grant("workspace", step_tokens * costs.step_token + costs.image + costs.draft_journal, advice)
     if costs.adapter_slots:
         ledger.grant("adapters", costs.adapter_slots * costs.adapter_slot, "Lower --lora-ranks.")
 

@@ -44,7 +44,7 @@ def make_load_choices(
     if settings.kernels == "torch":
         families = ("torch",)
     elif hardware.on_gpu:
-        families = *_gpu_backends(settings.kernels, inventory), "torch"
+        families = *_gpu_backends(settings, inventory), "torch"
     elif hardware.has_c_kernels:
         families = "cpu", "dequantized", "torch"
     elif inventory.is_quantized and size_with("torch") < hardware.room_bytes < size_with("dequantized"):
@@ -76,7 +76,8 @@ def layout_for(families: tuple[str, ...], item_bytes: int, on_gpu: bool) -> Kern
     return KernelLayout(backend, item_bytes, on_gpu)
 
 
-def _gpu_backends(kernels: str, inventory: WeightInventory) -> tuple[str, ...]:
+def _gpu_backends(settings: Loading, inventory: WeightInventory) -> tuple[str, ...]:
+    kernels = settings.kernels
     if kernels == "auto":
-        kernels = "humming" if inventory.prefers_humming else "triton"
+        kernels = "humming" if inventory.prefers_humming and not settings.deterministic else "triton"
     return ("triton",) if kernels == "triton" else (kernels, "triton")
