@@ -1,4 +1,4 @@
-"""--cache-8bit through the real server."""
+"""--cache-8bit and --cache-4bit through the real server."""
 
 import random
 
@@ -13,10 +13,12 @@ from tests.support.batches import assert_nothing_stood_in
 from tests.support.devices import HarshBackend
 from tests.support.direct import load, logits_at, reference_logits, relative_error
 from tests.support.families import VOCABULARY, family_model
-from tests.support.files import TINY
+from tests.support.files import ANSWERS, COUNT, TINY
 from tests.support.server import serve
 
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=100)
+SHARING = "gemma4 with layer inputs and shared caches"
+ONLY_TRANSFORMERS = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
 
 
 def ask(server):
@@ -24,8 +26,13 @@ def ask(server):
     return list(answer.choices[0].logprobs.top_logprobs[0].values()), answer.usage.prompt_tokens_details.cached_tokens
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "gemma4 with layer inputs and shared caches"])
-def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_page_with_a_wide_cache(case, tmp_path):
+@pytest.mark.parametrize(
+    ("case", "flag", "tolerance"),
+    [("qwen3_5", "cache_8bit", 0.1), (SHARING, "cache_8bit", 0.1), (SHARING, "cache_4bit", 1.0)],
+)
+def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_page_with_a_wide_cache(
+    case, flag, tolerance, tmp_path
+):
     folder = tmp_path / "model"
     reference = family_model(folder, case)
     expected = reference_logits(reference, PROMPT)[-1].log_softmax(0).topk(5).values.tolist()
@@ -33,9 +40,13 @@ def test_it_stays_near_transformers_takes_what_was_granted_and_shares_no_stored_
     with serve(folder, backend=HarshBackend(), **options) as server:
         ask(server)
         wide_bytes = server.core.runner.slot_bytes[0]
-    with serve(folder, backend=HarshBackend(), cache_8bit=True, **options) as server:
+    with serve(folder, backend=HarshBackend(), **{flag: True}, **options) as server:
         found, cached = ask(server)
-        assert not cached and found == pytest.approx(expected, abs=0.1) and found != pytest.approx(expected, abs=1e-4)
+        assert (
+            not cached
+            and found == pytest.approx(expected, abs=tolerance)
+            and found != pytest.approx(expected, abs=1e-4)
+        )
         (loaded_model,) = server.engine.model_manager.managed_models.values()
         assert server.core.runner.slot_bytes[0] == 16 * loaded_model.handle.costs.cached_token < wide_bytes / 3
         server.http.post("/unload")
@@ -51,7 +62,22 @@ def test_it_runs_through_kernels_and_graphs(tuned_device, short_warmup, caplog):
     assert_nothing_stood_in(runner, caplog)
 
 
-def test_a_model_that_transformers_runs_refuses_it():
-    config = {**open_source(TINY).config, "model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
-    with pytest.raises(ModelError, match="--cache-8bit does not work"):
-        check_config(config, Loading(cache_8bit=True))
+def test_a_trained_model_answers_from_a_4_bit_cache_on_the_c_kernels(caplog):
+    with serve(TINY, cache_4bit=True, load_in_8bit=True) as server:
+        assert server.say(COUNT) == ANSWERS[COUNT]
+        assert all(cache.is_packed for cache in server.core.runner.caches.pages.values())
+    assert "SLOW PATH" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        (ONLY_TRANSFORMERS, ["cache_8bit"], "--cache-8bit does not work"),
+        (ONLY_TRANSFORMERS, ["cache_4bit"], "--cache-4bit does not work"),
+        ({}, ["cache_4bit", "cache_8bit"], "both set"),
+        ({"head_dim": 40}, ["cache_4bit"], "a multiple of 16, not 40"),
+    ],
+)
+def test_what_cannot_have_it_is_refused(changes, flags, message):
+    with pytest.raises(ModelError, match=message):
+        check_config(open_source(TINY).config | changes, Loading(**dict.fromkeys(flags, True)))
