@@ -1,5 +1,6 @@
 """What differs between a CPU and a GPU. Everything above this file is the same code on both."""
 
+import ctypes
 import gc
 import logging
 import mmap
@@ -8,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from torch import Tensor
 
 from batching.memory.devices import choose_devices
 from batching.memory.ledger import CPU_DEFAULTS, GIB, GPU_DEFAULTS, gpu_budget, headroom
-from batching.ops.cpu.calls import record
+from batching.ops.cpu.calls import NativeCall, record
 from batching.runtime.tuning_cache import gpu_cache_folder
 from batching.settings import ServerSettings
 
@@ -90,6 +92,22 @@ class Device:
         """A copy in host memory that kernels can read and that copies quickly. Raises if there is no such memory."""
         return tensor.clone()
 
+    def empty_words(self, *shape: int) -> Tensor:
+        """A large int32 tensor on the device."""
+        return torch.empty(shape, dtype=torch.int32, device=self.torch)
+
+    def in_background(self, job: Callable[[], None]) -> Callable[[], None]:
+        """What `job` launches runs after all earlier launches, and beside the later ones.
+
+        The result makes further launches wait for it. It must be called within the same step.
+        """
+        job()
+        return lambda: None
+
+    def call_on_host(self, call: NativeCall) -> None:
+        """Has the CPU make this call in its turn among the launches, in a graph too."""
+        call.function(call.argument)
+
     def fetch(self, tensor: Tensor) -> Tensor:
         """A copy on the host, which may be read once a later event has been waited for."""
         return tensor.clone()
@@ -128,7 +146,7 @@ class Device:
 
 
 class GPU(Device):
-    """A GPU is an NVIDIA device, with one CUDA stream for all launches and one memory pool for all graphs."""
+    """A GPU is an NVIDIA device, with one CUDA stream for its steps and one memory pool for all graphs."""
 
     is_gpu = captures_ahead = True
     defaults = GPU_DEFAULTS
@@ -146,6 +164,7 @@ class GPU(Device):
         self.cache_folder = gpu_cache_folder(properties.name)
         self._l2_bytes: int = properties.L2_cache_size
         self.stream: Any = None
+        self._background_stream: Any = None
         self._graph_pool: Any = None
         # Only `drop_graphs` may destroy one, however its owner ends: it takes along what the other graphs use.
         self._living_graphs: list[Any] = []
@@ -205,6 +224,22 @@ class GPU(Device):
             raise RuntimeError(f"CUDA error {status}")
         weakref.finalize(array, _unpin, array.ctypes.data, pages).atexit = False
         return torch.from_numpy(array).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+    def in_background(self, job: Callable[[], None]) -> Callable[[], None]:
+        # Of a high priority, or its kernels would wait behind the blocks of a large matmul.
+        background = self._background_stream = self._background_stream or torch.cuda.Stream(self.torch, priority=-1)
+        background.wait_stream(self.stream)
+        torch.cuda.set_stream(background)
+        try:
+            job()
+        finally:
+            torch.cuda.set_stream(self.stream)
+        return lambda: self.stream.wait_stream(background)
+
+    def call_on_host(self, call: NativeCall) -> None:
+        stream = ctypes.c_void_p(torch.cuda.current_stream(self.torch).cuda_stream)
+        if status := _cuda_driver().cuLaunchHostFunc(stream, call.function, call.argument):
+            raise RuntimeError(f"CUDA error {status} from cuLaunchHostFunc")
 
     def fetch(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)
@@ -273,6 +308,12 @@ def _gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@cache
+def _cuda_driver() -> ctypes.CDLL:
+    """torch has no binding for host functions."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _unpin(address: int, pages: mmap.mmap) -> None:

@@ -36,6 +36,15 @@ def nothing():
     pass
 
 
+def test_a_background_job_runs_on_a_second_stream_between_two_waits(cuda, gpu):
+    streams = []
+    join = gpu.in_background(lambda: streams.append(cuda.streams[0]))
+    [background] = streams
+    assert cuda.streams[0] is gpu.stream is not background and cuda.calls == [(background, "waits for", gpu.stream)]
+    join()
+    assert cuda.calls[1:] == [(gpu.stream, "waits for", background)]
+
+
 def test_each_gpu_is_described_and_gets_one_stream_of_its_own(cuda):
     first, second = open_devices(ServerSettings())[:2]
     assert (first.name, second.label) == ("cuda:0 (NVIDIA GeForce RTX 3090, 24 GiB)", "gpu1")

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 TOTAL_BYTES = 24 << 30
 _FUNCTIONS = (
     *("is_available", "device_count", "get_device_properties", "set_device", "device", "set_stream", "synchronize"),
-    *("empty_cache", "mem_get_info", "memory_reserved", "graph_pool_handle", "cudart", "_sleep"),
+    *("empty_cache", "mem_get_info", "memory_reserved", "graph_pool_handle", "cudart", "_sleep", "current_stream"),
 )
 
 
@@ -83,6 +83,9 @@ class StandInCuda(TorchFunctionMode):
     def set_stream(self, stream):
         self.current, self.streams[stream.index] = stream.index, stream
 
+    def current_stream(self, device):
+        return self.streams[device.index]
+
     def synchronize(self, device):
         self.forbidden_in_capture(f"synchronize {device.index}")
 
@@ -119,8 +122,11 @@ class StandInCuda(TorchFunctionMode):
 
 
 class Stream:
-    def __init__(self, cuda, device):
-        self.index = device.index
+    def __init__(self, cuda, device, priority=0):
+        self._cuda, self.index, self.priority, self.cuda_stream = cuda, device.index, priority, id(self)
+
+    def wait_stream(self, stream):
+        self._cuda.calls.append((self, "waits for", stream))
 
 
 class Event:

@@ -31,6 +31,19 @@ class PaddingGPU(Device):
         return body
 
 
+class LateCopies:
+    """Mixed into a GPU: background jobs run only once they are waited for, and fresh memory reads as NaN."""
+
+    background_jobs = 0
+
+    def in_background(self, job):
+        self.background_jobs += 1
+        return job
+
+    def empty_words(self, *shape):
+        return super().empty_words(*shape).fill_(-1)
+
+
 class SmallGPU(PaddingGPU):
     """Its cache takes all that is free, as a GPU's does. `taken_bytes` stands for another program."""
 
@@ -77,11 +90,22 @@ class InterpretedGPU(PaddingGPU):
 
     defaults = DeviceDefaults(step_tokens=16, rows=4, cache_bytes=1 << 20)
 
+    _captured = None
+
     def capture(self, body):
-        steps = []
-        with _Recorder(steps), intercept_launches(lambda launch: steps.append(launch.run)):
-            body()
+        steps = self._captured = []
+        try:
+            with _Recorder(steps), intercept_launches(lambda launch: steps.append(launch.run)):
+                body()
+        finally:
+            self._captured = None
         return lambda: [step() for step in steps]
+
+    def call_on_host(self, call):
+        if self._captured is None:
+            super().call_on_host(call)
+        else:
+            self._captured.append(partial(super().call_on_host, call))
 
 
 class LateRunner:
