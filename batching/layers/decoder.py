@@ -1,7 +1,7 @@
 """The decoder: blocks around a residual stream."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from batching.layers.draft_model import DraftModel
 from batching.layers.embeddings import Embeddings
 from batching.layers.forward_batch import Block, ForwardBatch, ForwardContext
+from batching.layers.host_experts import HostExperts
 from batching.layers.linear import ApplyLoRA, Linear
 from batching.layers.rope import Rope
 from batching.layers.specs import DecoderConfig, Heads
@@ -43,6 +44,7 @@ class Layers:
     ropes: Mapping[Heads, Rope]
     blocks: tuple[Block, ...]
     linears: Mapping[tuple[str, ...], Linear]  # by their names
+    host_experts: HostExperts | None = field(default=None, kw_only=True)  # if routed experts stay in host memory
 
     def run(
         self, x: Tensor, layer_inputs: Tensor | None, batch: ForwardBatch, kernels: Kernels

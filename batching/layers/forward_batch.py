@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from batching.layers.host_experts import RunHostExperts
 from batching.layers.linear import ApplyLoRA, Linear
 from batching.layers.rope import Rotation
 from batching.layers.specs import SILU, Heads
@@ -43,6 +44,7 @@ class ForwardBatch:
     kv_caches: Mapping[str, LayerCache]  # by the name of the block
     recurrent_states: Mapping[str, DeltaCache]  # likewise
     adapt: ApplyLoRA | None  # only if some token has a LoRA adapter
+    run_host_experts: RunHostExperts | None = None  # the expert cache, if routed experts stay in host memory
 
     # Only for a vision model:
     rope_positions: Tensor | None = None  # if they differ from `positions`: [tokens], or [tokens, pairs]

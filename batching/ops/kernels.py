@@ -9,10 +9,30 @@ from torch import Tensor
 
 from batching.layers.specs import Activation
 from batching.ops.attention_metadata import AttentionMetadata, LayerCache
-from batching.ops.reference import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
+from batching.ops.reference import (
+    activation,
+    attention,
+    embedding,
+    expert_cache,
+    gated_delta_net,
+    lora,
+    moe,
+    norm,
+    rope,
+    sampling,
+)
 
 # The references that read tensors on the host, which a CUDA graph cannot do.
-_READ_ON_HOST = "attend", "convolve", "delta_rule", "accept_drafts", "look_up", "sample"
+_READ_ON_HOST = (
+    "attend",
+    "convolve",
+    "delta_rule",
+    "accept_drafts",
+    "assign_experts",
+    "fetch_experts",
+    "look_up",
+    "sample",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +48,8 @@ class Kernels:
     accept_drafts: Callable[[Tensor, Tensor, gated_delta_net.DraftJournal, Tensor, Tensor], None]
     route: Callable[..., moe.Routes]
     combine: Callable[[Tensor, moe.Routes, Tensor | None, Tensor | None], Tensor]
+    assign_experts: Callable[[Tensor, expert_cache.ExpertTable, int, int, int, bool], None]
+    fetch_experts: Callable[[expert_cache.HostRecords, expert_cache.ExpertTable, Tensor], None]
     look_up: Callable[[embedding.HostEmbeddingTable, Tensor], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, sampling.SamplerState, Tensor], None]
     adapt: Callable[..., None]
@@ -51,6 +73,8 @@ REFERENCE_KERNELS = Kernels(
     accept_drafts=gated_delta_net.accept_drafts,
     route=moe.route,
     combine=moe.combine,
+    assign_experts=expert_cache.assign_experts,
+    fetch_experts=expert_cache.fetch_experts,
     look_up=embedding.look_up,
     sample=sampling.sample,
     adapt=lora.adapt,
@@ -63,7 +87,18 @@ REFERENCE_KERNELS = Kernels(
 def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
     """For a GPU with that many multiprocessors. If `deterministic`, no token's result depends on the batch."""
     # Imported late: torch's CPU build comes without Triton.
-    from batching.ops.triton import activation, attention, embedding, gated_delta_net, lora, moe, norm, rope, sampling
+    from batching.ops.triton import (
+        activation,
+        attention,
+        embedding,
+        expert_cache,
+        gated_delta_net,
+        lora,
+        moe,
+        norm,
+        rope,
+        sampling,
+    )
 
     return Kernels(
         add_norm=norm.add_norm,
@@ -75,6 +110,8 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
         accept_drafts=gated_delta_net.accept_drafts,
         route=moe.route,
         combine=moe.combine,
+        assign_experts=expert_cache.assign_experts,
+        fetch_experts=expert_cache.fetch_experts,
         look_up=embedding.look_up,
         sample=sampling.sample,
         adapt=partial(lora.adapt, batch_invariant=deterministic),

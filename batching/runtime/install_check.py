@@ -19,6 +19,7 @@ from batching.layers.specs import SILU, Heads
 from batching.ops.attention_metadata import AttentionMetadata
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.cpu.library import unavailable_reason
+from batching.ops.expert_records import LINE_WORDS
 from batching.ops.kernel_verifier import KernelVerifier, require_agreement
 from batching.ops.kernels import Kernels, triton_kernels
 from batching.ops.matmul import reference
@@ -26,6 +27,7 @@ from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import INSTALL_HINTS, MatmulChooser
 from batching.ops.quantized import QuantizedMatrix, Run
 from batching.ops.reference.embedding import HostEmbeddingTable, pack_rows
+from batching.ops.reference.expert_cache import ALL_MISSES, HostRecords, example_cache
 from batching.ops.reference.gated_delta_net import Decay, DraftJournal
 from batching.ops.reference.lora import example_arguments
 from batching.ops.reference.rope import QKV, HeadNorms
@@ -222,6 +224,12 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         routes = kernels.route(noise(8, 16), 2, True, None)
         kernels.combine(noise(16, 64), routes, None, None)
         kernels.adapt(*example_arguments(dtype, 512, 256, 64), 256, 64)
+
+        # The expert cache
+        records = torch.randint(1 << 31, (16, 70, LINE_WORDS), dtype=torch.int32)
+        table, pool = example_cache(records)
+        kernels.assign_experts(routes.experts[:3], table, 0, 70, ALL_MISSES, False)
+        kernels.fetch_experts(HostRecords(device.pin(records)), table, pool)
 
         # Embeddings
         kernels.look_up(HostEmbeddingTable(device.pin(ints([[1, 2], [3, 4]]))), ints([1, 0]))

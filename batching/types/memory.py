@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 _SPECULATIVE_LOGIT_ROWS = 16
+_LEAST_STREAMING_TOKENS = 128
+_STREAMING_VISITS = 8  # of each expert, on average
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,7 @@ class Capacity:
     # A runner sets this if it has one. A head reads the model's hidden states, and a model only its tokens.
     draft_model: Literal["head", "model"] | None = None
     adapter_slots: int = 0  # for LoRA
+    expert_slots: int = 0  # in the cache of each layer whose routed experts stay in host memory
 
     @property
     def logit_rows(self) -> int:
@@ -35,6 +38,44 @@ class Capacity:
     def table_pages(self) -> tuple[int, ...]:
         """The size of the pool behind each page table."""
         return (self.pages, self.window_pages) if self.window else (self.pages,)
+
+
+def streaming_tokens(experts: int, top_k: int) -> int:
+    """From this size on a step needs nearly all experts, and computes long enough to hide their copy."""
+    return max(_LEAST_STREAMING_TOKENS, _STREAMING_VISITS * experts // top_k)
+
+
+def staging_buffers(layers: int, streams: bool) -> int:
+    """A step that streams fills one buffer while it reads the other."""
+    return min(layers, 2) if streams else 1
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertCosts:
+    """An ExpertCosts describes one device's routed experts, which stay in host memory and are cached on the device."""
+
+    count: int  # in each layer
+    top_k: int
+    record_bytes: tuple[int, ...]  # of one expert, by layer
+    min_slots: int  # of each layer's cache
+    max_slots: int
+
+    @property
+    def host_bytes(self) -> int:
+        return self.count * sum(self.record_bytes)
+
+    def device_bytes(self, slots: int, step_tokens: int) -> int:
+        """Of the cache, and of the staging buffers for the experts that it lacks."""
+        buffers = staging_buffers(len(self.record_bytes), step_tokens >= streaming_tokens(self.count, self.top_k))
+        return slots * sum(self.record_bytes) + buffers * (self.count - slots) * max(self.record_bytes)
+
+
+class ExpertCounts(NamedTuple):
+    """ExpertCounts say where steps found their experts, each counted once a step. Streamed steps are left out."""
+
+    cached: int = 0
+    fetched: int = 0
+    computed: int = 0  # by the CPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +93,7 @@ class MemoryCosts:
     adapter_slots: int = 0  # how many of those it gets
     image: int = 0  # while the vision tower runs
     draft_journal: int = 0  # where recurrent layers note a step's draft tokens
+    experts: ExpertCosts | None = None  # if its routed experts stay in host memory
 
 
 @dataclass(frozen=True, slots=True)

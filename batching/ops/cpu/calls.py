@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from functools import partial
 from itertools import groupby
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -142,6 +142,11 @@ def new_output(*shape: int) -> Tensor:
     return ask_for_huge_pages(torch.empty(*shape, dtype=torch.float32))
 
 
+def _call_table(calls: Iterable[tuple[Any, bytes]]) -> Any:
+    """An array of threads.c's `Call`."""
+    return np.array([[_raw_address(kernel), _raw_address(arguments)] for kernel, arguments in calls])
+
+
 class _Recording:
     """A _Recording replays a step when it is called. Adjacent C calls are replayed by one call into the library."""
 
@@ -155,7 +160,7 @@ class _Recording:
                 self._segments.append(self._as_one_call(calls))
 
     def _as_one_call(self, calls: Iterable[tuple[Any, bytes]]) -> Callable[[], None]:
-        table = np.array([[_raw_address(kernel), _raw_address(arguments)] for kernel, arguments in calls])
+        table = _call_table(calls)
         self._kept_alive.append(table)
         return partial(bind_kernel("run_calls", 2), table.ctypes.data, len(table))
 
@@ -169,6 +174,29 @@ def record(body: Callable[[], None], pool: list[mmap.mmap]) -> Callable[[], None
 
     Recordings that never overlap can share a pool.
     """
+    recorder = _run_recorder(body, pool)
+    return _Recording(recorder) if recorder else None
+
+
+class NativeCall(NamedTuple):
+    """A NativeCall is a C function with its one argument, which any thread can call without Python."""
+
+    function: Any
+    argument: bytes
+    kept_alive: object
+
+
+def record_native(body: Callable[[], None], pool: list[mmap.mmap]) -> NativeCall:
+    """As `record`, for a body that only calls C kernels."""
+    recorder = _run_recorder(body, pool)
+    if recorder is None or any(map(callable, recorder.calls)):
+        raise ValueError("it needs an operation of torch's")
+    table = _call_table(recorder.calls)
+    argument = struct.pack("3q", torch.get_num_threads(), table.ctypes.data, len(table))
+    return NativeCall(symbol("run_calls"), argument, (recorder, table))
+
+
+def _run_recorder(body: Callable[[], None], pool: list[mmap.mmap]) -> _Recorder | None:
     recorder = _Recorder(pool)
     token = _recorder.set(recorder)
     try:
@@ -178,4 +206,4 @@ def record(body: Callable[[], None], pool: list[mmap.mmap]) -> Callable[[], None
         return None
     finally:
         _recorder.reset(token)
-    return _Recording(recorder)
+    return recorder
