@@ -1,11 +1,14 @@
 """Batches of a realistic size, on which a load tunes the attention kernels' launch shapes."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from batching.layers.specs import Heads
-from batching.ops.attention_metadata import PEAK_CODE, TILE_TOKENS, AttentionMetadata, LayerCache
+from batching.ops.attention_metadata import TILE_TOKENS, AttentionMetadata
 from batching.ops.kernels import Kernels
+from batching.runtime.kv_cache import noise_cache
 from batching.types.step import NO_WINDOW, PAGE_TOKENS
 
 _CACHE_BYTES = 128 << 20
@@ -18,17 +21,12 @@ def run_attention(kernels: Kernels, heads: Heads, has_sinks: bool, dtype: torch.
     context_bytes = 2 * _CONTEXT_TOKENS * heads.kv_count * heads.dim * dtype.itemsize
     sequences = max(1, min(MOST_SEQUENCES, _CACHE_BYTES // context_bytes))
     table = torch.randperm(sequences * _CONTEXT_TOKENS // PAGE_TOKENS, dtype=torch.int32).view(sequences, -1)
-    slots = table.numel(), heads.kv_count, PAGE_TOKENS
-    if cache_bits:
-        keys, values = torch.randint(-PEAK_CODE, PEAK_CODE, (2, *slots, heads.dim), dtype=torch.int8)
-        cache = LayerCache(keys, values, torch.ones(*slots, 1), torch.ones(*slots, 1))
-    else:
-        cache = LayerCache(*(torch.randn(*slots, heads.dim, dtype=dtype) for _ in range(2)))
+    cache = noise_cache(heads, table.numel(), dtype, cache_bits)
     sinks = torch.zeros(heads.count) if has_sinks else None
 
     for batch in (_decode_batch(table, heads), _prefill_batch(table, heads)):
         queries = torch.randn(len(batch.rows), heads.count, heads.dim, dtype=dtype)
-        kernels.attend(queries, cache, batch, heads.dim**-0.5, sinks)
+        kernels.attend(queries, cache, replace(batch, score_cap=heads.score_cap), heads.dim**-0.5, sinks)
 
 
 def _decode_batch(page_table: Tensor, heads: Heads) -> AttentionMetadata:
