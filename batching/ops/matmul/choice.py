@@ -14,6 +14,7 @@ from torch import Tensor
 from batching.errors import ModelError
 from batching.logs import WarnOnce
 from batching.ops.cpu.matmul import CpuEmbeddingTable
+from batching.ops.expert_records import RecordWriter
 from batching.ops.kernel_verifier import require_agreement
 from batching.ops.matmul import reference
 from batching.ops.matmul.base import (
@@ -28,6 +29,7 @@ from batching.ops.matmul.base import (
 from batching.ops.matmul.cpu import CpuMatmulBackend
 from batching.ops.matmul.dense import dense_matmul
 from batching.ops.matmul.looped import looped_experts
+from batching.ops.matmul.looped_records import looped_records
 from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.ops.reference.moe import Routes
 
@@ -44,6 +46,7 @@ _BACKENDS = {
 }
 UNPROBED_BACKENDS = "cpu", "dequantized", "torch"  # a CPU would spend seconds on each shape; `--check` tries its kernel
 _WITHOUT_EXPERTS = "humming", "exllamav2"
+_WITH_RECORDS = "triton", "torch"  # for experts in host memory
 INSTALL_HINTS = {
     "humming": 'Install it with `pip install ".[cu13]"`, or `".[cu12]"` if torch is built for CUDA 12.',
     "triton": "Install a CUDA build of torch, which brings Triton.",
@@ -134,11 +137,17 @@ class MatmulChooser:
         cpu = self._cpu_backend()
         return cpu.build_table(matrix) if cpu else None
 
-    def build_experts(self, projections: Sequence[Sequence[Matrix]], count: int, bias: Tensor | None) -> ExpertMatmul:
+    def build_experts(
+        self,
+        projections: Sequence[Sequence[Matrix]],
+        count: int,
+        bias: Tensor | None,
+        records: RecordWriter | None = None,
+    ) -> ExpertMatmul:
         """One matmul for an MoE layer's projections that share their input. See ExpertWeights for the arguments."""
         if bias is not None:
             bias = self._target.keep(bias.to(self._target.dtype))
-        experts = ExpertWeights(projections, count, bias)
+        experts = ExpertWeights(projections, count, bias, records)
         quantized_matrices = count * sum(isinstance(pieces[0], QuantizedMatrix) for pieces in projections)
         for name in self._backend_names:
             matmul = self._build_experts_with(name, experts)
@@ -151,10 +160,12 @@ class MatmulChooser:
 
     def _build_experts_with(self, name: str, experts: ExpertWeights) -> ExpertMatmul | None:
         backend = None if name in _WITHOUT_EXPERTS else self._backend(name)
-        if backend is None:
+        if backend is None or (experts.records and name not in _WITH_RECORDS):
             return None
         if not isinstance(backend, GroupedMatmulBackend):
             self.capturable = False
+            if experts.records:
+                return looped_records(experts, self._target)
             return looped_experts(experts, backend.build, partial(dense_matmul, target=self._target))
         if not self._is_supported(name, backend.unsupported_experts_reason(experts)):
             return None
@@ -208,9 +219,10 @@ class MatmulChooser:
         chosen = (slots % 3 * (experts.count - 1) // 2).view(_SAMPLE_TOKENS, _PROBED_TOP_K)
         weights = torch.ones_like(chosen, dtype=torch.float32)
         expected = reference.expert_matmul(experts)(x.float(), Routes(chosen, weights))
+        cached = [experts.records.sample(chosen)] if experts.records else []
 
         def multiply(rows: Tensor) -> Tensor:
-            return matmul(x[rows], Routes(chosen[rows], weights[rows]))
+            return matmul(x[rows], Routes(chosen[rows], weights[rows]), *cached)
 
         batch_sizes = [per_expert * experts.count // _PROBED_TOP_K for per_expert in PROBED_SLOTS]
         self.probes[key] = MatmulProbe(name, multiply, expected.view(_SAMPLE_TOKENS, -1), (1, *batch_sizes))
