@@ -10,6 +10,7 @@ from batching.memory.matrix_formats import MatrixFormat, RunFormat
 _HAS_FBGEMM = platform.machine().lower() in ("x86_64", "amd64")
 _HALF_BYTES = 2
 _BLOCK_ROWS = 256  # that share a block scale
+_TRELLIS_BLOCK = 128
 
 
 class KernelLayout(NamedTuple):
@@ -22,6 +23,8 @@ class KernelLayout(NamedTuple):
 
 def matrix_bytes(format: MatrixFormat, inputs: int, outputs: int, layout: KernelLayout, is_expert: bool = False) -> int:
     backend = layout.backend
+    if format.trellis_bits and backend != "dequantized":
+        return _trellis_bytes(format.trellis_bits, inputs, outputs)
     if backend == "cpu":
         if format.stored_bytes:  # ops/cpu/strips.py
             return int(_round_up(outputs, 16) * inputs * format.stored_bytes)
@@ -91,6 +94,13 @@ def _runs_bytes(format: MatrixFormat, inputs: int) -> int:
     return total
 
 
+def _trellis_bytes(bits: float, inputs: int, outputs: int) -> int:
+    """Every kernel holds what the file does: both sides in whole blocks, and a scale for each input and output."""
+    inputs = _round_up(inputs, _TRELLIS_BLOCK)
+    outputs = _round_up(outputs, _TRELLIS_BLOCK)
+    return int(inputs * outputs * bits) // 8 + _HALF_BYTES * (inputs + outputs)
+
+
 def _triton_bytes(run: RunFormat, rows: int) -> int:
     """Of one output, in ops/matmul/planes.py. Zero points and minimums each take as much as the scales."""
     padded_rows = _round_up(rows, 128)
@@ -99,7 +109,7 @@ def _triton_bytes(run: RunFormat, rows: int) -> int:
         groups_per_byte = 2 if run.group_size == 16 and run.minimums else 1
         scales_bytes = groups // groups_per_byte + _HALF_BYTES * ceil(rows / _BLOCK_ROWS)
     else:
-        scales_bytes = _HALF_BYTES * groups
+        scales_bytes = groups if run.fp8_scales else _HALF_BYTES * groups
     return padded_rows * run.bits // 8 + scales_bytes * (1 + run.zeros + run.minimums)
 
 

@@ -13,6 +13,7 @@ class RunFormat(NamedTuple):
     minimums: bool = False
     block_scales: bool = False  # the scales and minimums are then bytes
     codebook: bool = False
+    fp8_scales: bool = False  # which the Triton matmul holds in a byte each
     share: float = 1  # of the matrix's inputs
 
 
@@ -21,6 +22,7 @@ class MatrixFormat(NamedTuple):
 
     runs: tuple[RunFormat, ...] = ()
     stored_bytes: float = 0  # of one weight, for floats and for ggml's blocks
+    trellis_bits: float = 0  # of one weight, for EXL3
     is_quantized: bool = True
     # Humming would need a thousand kernels for an EXL2 model, and other formats grow in its layout or are not exact.
     prefers_humming: bool = False
@@ -49,7 +51,7 @@ _GGML_RUNS = {
     "IQ4_NL": RunFormat(4, 32, codebook=True),
     "IQ4_XS": _k_quant(4, 32, codebook=True),
     "MXFP4": RunFormat(4, 32, codebook=True),
-    "NVFP4": RunFormat(4, 16, codebook=True),
+    "NVFP4": RunFormat(4, 16, codebook=True, fp8_scales=True),
     "TQ1_0": RunFormat(2, 256, minimums=True),
     "TQ2_0": RunFormat(2, 256, minimums=True),
 }

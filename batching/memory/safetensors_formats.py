@@ -10,11 +10,18 @@ from batching.checkpoint.quant.groups import exl2_groups, power_of_two_group_siz
 from batching.checkpoint.safetensors.headers import TensorHeaders
 from batching.memory.matrix_formats import MatrixFormat, RunFormat, float_format
 
+# A module has one of these, whatever its format.
+WEIGHTS_PARTS = "weight", "qweight", "weight_packed", "q_weight", "trellis"
+
 
 def safetensors_format(tensors: TensorHeaders, name: str, inputs: int, quantization: Mapping[str, Any]) -> MatrixFormat:
     """`name` may be a stack of experts. The cases are those of checkpoint/quant/formats.py."""
     if f"{name}.q_weight" in tensors:
         return _exl2_format(tensors, name, inputs)
+    if f"{name}.trellis" in tensors:
+        return MatrixFormat(trellis_bits=tensors[f"{name}.trellis"].shape[2] / 16)
+    if f"{name}.weight_global_scale" in tensors or f"{name}.weight_scale_2" in tensors:
+        return _nvfp4_format(inputs)
     if f"{name}.qweight" in tensors:
         return _gptq_or_awq_format(tensors, name, inputs, quantization)
     if f"{name}.weight.absmax" in tensors:  # bitsandbytes in 4 bits
@@ -54,15 +61,25 @@ def _scaled_format(tensors: TensorHeaders, name: str, scales_name: str, inputs: 
         bits = 8
     scales = tensors[scales_name]
     has_groups = len(scales.shape) >= min(3, len(weights.shape))
+    is_transposed = len(weights.shape) == 3 and weights.shape[1] == inputs != weights.shape[2] and bits == 8
+    group_axis = -2 if is_transposed else -1
     is_integer = weights.dtype in ("I32", "I8")
     run = RunFormat(
         bits,
-        group_size=_group_size(inputs, scales.shape[-1]) if has_groups else None,
+        group_size=_group_size(inputs, scales.shape[group_axis]) if has_groups else None,
         scale_bytes=max(2, scales.item_bytes),
         zeros=is_integer and f"{name}.weight_zero_point" in tensors,
         codebook=not is_integer,
     )
     return MatrixFormat((run,), prefers_humming=weights.dtype == "I32")
+
+
+def _nvfp4_format(inputs: int) -> MatrixFormat:
+    """It is read into ggml's blocks if it fills whole ones. A run has the global scale multiplied into its scales."""
+    run = RunFormat(4, 16, scale_bytes=4, codebook=True)
+    if inputs % 64:
+        return MatrixFormat((run,))
+    return MatrixFormat((run._replace(fp8_scales=True),), stored_bytes=36 / 64)
 
 
 def _exl2_format(tensors: TensorHeaders, name: str, inputs: int) -> MatrixFormat:

@@ -4,7 +4,7 @@ A quantized matrix has a row for each input and a column for each output. A *fie
 one weight, and a *word* is an int32 that holds several fields.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from typing import Any
@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batching.ops.trellis import Trellis
+
 BLOCK_ROWS = 256  # the rows that share a block scale, as in a super-block of ggml's K-quants
-# The codebook of MXFP4: a sign, two bits of exponent and one of mantissa.
+# The codebook of MXFP4 and NVFP4: a sign, two bits of exponent and one of mantissa.
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 # The codebook of float8_e4m3fn. Its two NaNs are never a weight.
 FP8 = tuple(torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().nan_to_num().tolist())
@@ -65,6 +67,7 @@ class Run:
     block_scales: Tensor | None = None  # [blocks, outputs] float16
     block_minimums: Tensor | None = None
     codebook: tuple[float, ...] | None = None  # 16 values, or FP8
+    fp8_scales: bool = False  # whether each scale is an unsigned E4M3 number, which a kernel may hold in a byte
 
     @property
     def rows(self) -> int:
@@ -79,7 +82,7 @@ class Run:
     @property
     def layout(self) -> Hashable:
         """Equal for runs whose columns can be concatenated."""
-        return self.bits, self.group_size, self.rows, tuple(self.tensors), self.codebook
+        return self.bits, self.group_size, self.rows, tuple(self.tensors), self.codebook, self.fp8_scales
 
     @property
     def is_gptq_like(self) -> bool:
@@ -92,6 +95,12 @@ class Run:
 
     def columns(self, chosen: slice | Tensor) -> "Run":
         return self.map(lambda tensor: tensor[:, chosen])
+
+    def times(self, factors: Tensor) -> "Run":
+        """With each output's weights multiplied by its factor, which widens the scales to float32."""
+        names = ("scales", "minimums") if self.block_scales is None else ("block_scales", "block_minimums")
+        scaled: dict[str, Any] = {name: each.float() * factors for name, each in self.tensors.items() if name in names}
+        return replace(self, fp8_scales=False, **scaled)
 
     def dequantize(self) -> Tensor:
         """[rows, outputs] float32."""
@@ -127,19 +136,26 @@ class GgmlBlocks:
     data: Tensor  # [outputs, bytes] uint8
     inputs: int
     decode: Callable[["GgmlBlocks"], Run]
+    # [outputs] float32, which multiply the weights, as in NVFP4. They differ only from expert to expert.
+    global_scales: Tensor | None = None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "GgmlBlocks":
+        global_scales = None if self.global_scales is None else change(self.global_scales)
+        return replace(self, data=change(self.data), global_scales=global_scales)
 
     def columns(self, chosen: slice | Tensor) -> "GgmlBlocks":
-        return replace(self, data=self.data[chosen])
+        return self.map(lambda tensor: tensor[chosen])
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
     """This is a quantized matrix of any format.
 
-    Kernels that know ggml's types take its `blocks`, if it has them. The others take its `runs`.
+    Kernels that know ggml's types take its `blocks`, if it has them. The others take its `runs`. An EXL3 matrix has
+    neither, and kernels of its own take its `trellis`.
     """
 
-    stored: tuple[Run, ...] | GgmlBlocks
+    stored: tuple[Run, ...] | GgmlBlocks | Trellis
     order: Tensor | None  # [inputs] int32, as from GPTQ's act-order: stored row i multiplies input order[i]
     # An EXL2 file's own tensors, which exllamav2's kernels take as they are.
     exl2: Mapping[str, Tensor] = field(default_factory=dict)
@@ -148,47 +164,91 @@ class QuantizedMatrix:
     def blocks(self) -> GgmlBlocks | None:
         return self.stored if isinstance(self.stored, GgmlBlocks) else None
 
+    @property
+    def trellis(self) -> Trellis | None:
+        return self.stored if isinstance(self.stored, Trellis) else None
+
     @cached_property
     def runs(self) -> tuple[Run, ...]:
         """GgmlBlocks are decoded on first use. Those of a grid type grow to 8 bits."""
         if isinstance(self.stored, GgmlBlocks):
             return (self.stored.decode(self.stored),)
+        if isinstance(self.stored, Trellis):
+            raise TypeError("An EXL3 matrix has no runs.")
         return self.stored
 
     @property
+    def global_scales(self) -> Tensor | None:
+        return self.blocks.global_scales if self.blocks else None
+
+    @property
+    def unscaled(self) -> "QuantizedMatrix":
+        """Without its global scales, for a kernel that applies those to its sums."""
+        return self._without_global_scales or self
+
+    @cached_property  # so that its runs are decoded once; a matrix that cached itself would be freed late
+    def _without_global_scales(self) -> "QuantizedMatrix | None":
+        if self.blocks is None or self.global_scales is None:
+            return None
+        return QuantizedMatrix(replace(self.blocks, global_scales=None), self.order)
+
+    @property
     def inputs(self) -> int:
-        return self.blocks.inputs if self.blocks else sum(run.rows for run in self.runs)
+        return sum(run.rows for run in self.stored) if isinstance(self.stored, tuple) else self.stored.inputs
 
     @property
     def outputs(self) -> int:
+        if self.trellis:
+            return self.trellis.outputs
         return len(self.blocks.data) if self.blocks else self.runs[0].words.shape[1]
 
     @property
     def layout(self) -> Hashable:
-        """Equal for matrices whose columns can be concatenated."""
+        """Equal for matrices that the same kernel serves. The columns of all but EXL3's can then be concatenated."""
+        if self.trellis:
+            return self.trellis.codebook, self.trellis.bits, self.inputs
         if self.blocks:
-            return self.blocks.type_name, self.inputs
+            return self.blocks.type_name, self.inputs, self.global_scales is None
         return tuple(run.layout for run in self.runs)
 
     def dequantize(self, columns: slice = slice(None)) -> Tensor:
         """[inputs, columns] float32, with rows in stored order."""
+        if self.trellis:
+            return self.trellis.columns(columns).dequantize()
         return torch.cat([run.dequantize() for run in self.columns(columns).runs])
 
     def columns(self, chosen: slice | Tensor) -> "QuantizedMatrix":
-        if self.blocks:
-            return QuantizedMatrix(self.blocks.columns(chosen), self.order)
-        return QuantizedMatrix(tuple(run.columns(chosen) for run in self.runs), self.order)
+        if isinstance(self.stored, tuple):
+            return QuantizedMatrix(tuple(run.columns(chosen) for run in self.stored), self.order)
+        return QuantizedMatrix(self.stored.columns(chosen), self.order)
 
     def copied(self, copy: Callable[[Tensor], Tensor]) -> "QuantizedMatrix":
         """The same weights, with each stored tensor passed through `copy`."""
-        if self.blocks:
-            return QuantizedMatrix(replace(self.blocks, data=copy(self.blocks.data)), self.order)
-        return QuantizedMatrix(tuple(run.map(copy) for run in self.runs), self.order)
+        if isinstance(self.stored, tuple):
+            return QuantizedMatrix(tuple(run.map(copy) for run in self.stored), self.order)
+        return QuantizedMatrix(self.stored.map(copy), self.order)
 
     def column_slices(self) -> list[slice]:
         """Slices that are small enough to unpack whole, each starting at a multiple of 128."""
         width = max(128, _SLICE_WEIGHTS // self.inputs // 128 * 128)
         return [slice(start, min(start + width, self.outputs)) for start in range(0, self.outputs, width)]
+
+
+def concatenate(pieces: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+    """Along the outputs. They must have one layout, and the result has no order of inputs."""
+    if len(pieces) == 1:
+        return pieces[0]
+    all_blocks = [piece.blocks for piece in pieces if piece.blocks]
+    if all_blocks:
+        data = torch.cat([blocks.data for blocks in all_blocks])
+        scales = [blocks.global_scales for blocks in all_blocks if blocks.global_scales is not None]
+        global_scales = torch.cat(scales) if scales else None
+        return QuantizedMatrix(replace(all_blocks[0], data=data, global_scales=global_scales), None)
+    runs = []
+    for alike in zip(*(piece.runs for piece in pieces), strict=True):
+        tensors = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
+        runs.append(replace(alike[0], **tensors))
+    return QuantizedMatrix(tuple(runs), None)
 
 
 Matrix = Tensor | QuantizedMatrix  # a Tensor is [outputs, inputs]

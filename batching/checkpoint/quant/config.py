@@ -22,8 +22,10 @@ _LAYOUTS_BY_METHOD = {
     "bitsandbytes": None,
     "compressed-tensors": None,
     "exl2": None,
+    "exl3": None,
     "fp8": None,
     "gptq": {"gptq", "gptq_v2"},
+    "modelopt": None,
     "mxfp4": None,
 }
 _COMPRESSED_TENSORS_FORMATS = {
@@ -33,7 +35,16 @@ _COMPRESSED_TENSORS_FORMATS = {
     "naive-quantized",
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
+    "nvfp4-pack-quantized",
     "mixed-precision",
+}
+# The values of modelopt's `quant_algo`, each with whether it quantizes activations too.
+_MODELOPT_ALGORITHMS = {
+    "NVFP4": True,
+    "W4A16_NVFP4": False,
+    "FP8": True,
+    "FP8_PER_CHANNEL_PER_TOKEN": True,
+    "MXFP8": True,
 }
 # Ignoring one of these would change the model's results.
 _UNSUPPORTED_KEYS = "transform_config", "moe_sparsity_config", "rotation_config", "spinquant_config"
@@ -71,6 +82,8 @@ def block_shape(quantization: Mapping[str, Any]) -> list[int] | None:
 
 
 def quantizes_activations(quantization: Mapping[str, Any]) -> bool:
+    if _method(quantization) == "modelopt":
+        return any(map(_MODELOPT_ALGORITHMS.get, _modelopt_algorithms(quantization)))
     keys = "activation_scheme", "kv_cache_scheme", "input_activations", "output_activations", "load_in_8bit"
     return any(each.get(key) for each in (quantization, *_config_groups(quantization)) for key in keys)
 
@@ -111,6 +124,11 @@ def _unsupported_formats(config: Mapping[str, Any]) -> Iterator[str]:
         bits = quantization.get("bits") or quantization.get("w_bit") or 4
         if bits != 4:
             yield f"awq of {bits} bits"
+    if method == "modelopt":
+        for algorithm in _modelopt_algorithms(quantization):
+            if algorithm not in _MODELOPT_ALGORITHMS:
+                yield f"modelopt {algorithm}"
+        return
     for key in _UNSUPPORTED_KEYS:
         if quantization.get(key):
             yield f"{method} with a {key}"
@@ -124,6 +142,7 @@ def _unsupported_formats(config: Mapping[str, Any]) -> Iterator[str]:
 
     # The shapes of the scales give a group's size only if it is a power of two. GPTQ has g_idx.
     sizes = [] if method == "gptq" else [scheme.get("group_size") for scheme in _weight_schemes(quantization)]
+    sizes.append(quantization.get("q_group_size"))  # in early AWQ files
     sizes += block_shape(quantization) or []
     for size in sizes:
         if isinstance(size, int) and size > 0 and size.bit_count() > 1:
@@ -137,6 +156,15 @@ def _method(quantization: Mapping[str, Any]) -> str:
     if "load_in_8bit" in quantization:
         return "bitsandbytes"
     return "modelopt" if "quant_algo" in quantization else "gptq"
+
+
+def _modelopt_algorithms(quantization: Mapping[str, Any]) -> list[str]:
+    """A model may have one for each layer. One that quantizes only the KV cache has none."""
+    algorithm = quantization.get("quant_algo")
+    if algorithm == "MIXED_PRECISION":
+        layers = quantization.get("quantized_layers") or {}
+        return [str(layer.get("quant_algo")) for layer in layers.values()]
+    return [str(algorithm)] if algorithm else []
 
 
 def _config_groups(quantization: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from batching.checkpoint.quant import awq, bitsandbytes, exl2, gptq, scaled
+from batching.checkpoint.quant import awq, bitsandbytes, exl2, exl3, gptq, nvfp4, scaled
 from batching.checkpoint.quant.config import qweight_layout
 from batching.ops.quantized import QuantizedMatrix
 
 # Parts that say nothing about outputs. Experts are decoded together only where theirs are equal.
 GROUP_INDEX_PARTS = "g_idx", "weight_g_idx"
+GLOBAL_SCALE_PARTS = "weight_global_scale", "weight_scale_2"  # that hold one number for a whole matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +38,8 @@ class QuantFormat:
         """Whether the tensor `<module>.<part>` holds weights in this format."""
         if part != self.weights_part or self.dtype not in (None, dtype):
             return False
-        # Unquantized modules have a `weight` too, so there the second part tells the format.
-        return part != "weight" or f"{module}.{self.required[1]}" in tensor_names
+        # Several formats have these, and unquantized modules a `weight` too. So there the second part tells the format.
+        return part not in ("weight", "weight_packed") or f"{module}.{self.required[1]}" in tensor_names
 
 
 _ZEROS_AND_GROUPS = "weight_zero_point", "weight_g_idx"
@@ -49,6 +50,11 @@ _FORMATS = (
     QuantFormat(
         "compressed-tensors", scaled.decode_packed, ("weight_packed", "weight_scale"), _ZEROS_AND_GROUPS, "I32"
     ),
+    QuantFormat("exl3", exl3.decode, ("trellis",), exl3.OPTIONAL_PARTS, decodes_stacks=False),
+    QuantFormat(
+        "nvfp4", nvfp4.decode_compressed_tensors, ("weight_packed", "weight_global_scale", "weight_scale"), dtype="U8"
+    ),
+    QuantFormat("nvfp4", nvfp4.decode_modelopt, ("weight", "weight_scale_2", "weight_scale"), dtype="U8"),
     QuantFormat("mxfp4", scaled.decode_mxfp4, ("weight_packed", "weight_scale"), dtype="U8"),
     QuantFormat("int8", scaled.decode_int8, ("weight", "weight_scale"), _ZEROS_AND_GROUPS, "I8"),
     QuantFormat("fp8", scaled.decode_fp8, ("weight", "weight_scale"), ("weight_g_idx",), "F8_E4M3"),

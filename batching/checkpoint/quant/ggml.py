@@ -1,6 +1,7 @@
 """ggml's block types, which GGUF files hold. A row of the file is one output: blocks of 32 or 256 weights."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -128,7 +129,7 @@ def _nvfp4(blocks: Tensor) -> Run:
     scales, low = blocks.split([4, 32], -1)
     # Unsigned E4M3 is the top of an fp16 that is 256 times smaller. Its NaN counts as zero.
     small = _as_float16((scales.masked_fill(scales == 127, 0) & 127).short() << 7)
-    return _run(4, 16, _fields(low, 4, 8), E2M1, scales=small * 256)
+    return replace(_run(4, 16, _fields(low, 4, 8), E2M1, scales=small * 256), fp8_scales=True)
 
 
 def _ternary(digits: Tensor, scale: Tensor) -> Run:
@@ -178,13 +179,18 @@ def decodable(type_name: str) -> bool:
     return type_name in _FLOAT_DTYPES or type_name in QUANTIZED_TYPES
 
 
-def decode(type_name: str, rows: Tensor, inputs: int, device: torch.device) -> Matrix:
+def decode(
+    type_name: str, rows: Tensor, inputs: int, device: torch.device, global_scales: Tensor | None = None
+) -> Matrix:
     """From [outputs, bytes] of uint8 on the host. A matrix of floats stays there, as [outputs, inputs]."""
     if type_name in _FLOAT_DTYPES:
-        return rows.view(_FLOAT_DTYPES[type_name])
-    return QuantizedMatrix(GgmlBlocks(type_name, rows.to(device), inputs, _as_run), None)
+        weight = rows.view(_FLOAT_DTYPES[type_name])
+        return weight if global_scales is None else (weight * global_scales[:, None]).to(weight.dtype)
+    blocks = GgmlBlocks(type_name, rows, inputs, _as_run, global_scales)
+    return QuantizedMatrix(blocks.map(lambda tensor: tensor.to(device)), None)
 
 
 def _as_run(matrix: GgmlBlocks) -> Run:
     blocks = matrix.data.unflatten(1, (-1, block_size(matrix.type_name)[1]))
-    return decode_in_slices(len(blocks), matrix.inputs, lambda chosen: _DECODERS[matrix.type_name](blocks[chosen]))
+    run = decode_in_slices(len(blocks), matrix.inputs, lambda chosen: _DECODERS[matrix.type_name](blocks[chosen]))
+    return run if matrix.global_scales is None else run.times(matrix.global_scales)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from batching.checkpoint.quant.groups import power_of_two_group_size
 from batching.errors import ModelError
-from batching.ops.quantized import Matrix, QuantizedMatrix, Run, unpack
+from batching.ops.quantized import Matrix, QuantizedMatrix, Run, concatenate, unpack
 
 SLICE_WEIGHTS = 1 << 22  # that are decoded at once
 
@@ -103,19 +102,17 @@ def join_experts(pieces: list[Matrix], outputs: int) -> list[Matrix]:
     pieces = [_without_padding(piece, outputs) for piece in pieces]
     if len(pieces) < 2:
         return pieces
-    runs = []
-    layouts = set()
-    for piece in pieces:
-        if not isinstance(piece, QuantizedMatrix) or piece.order is not None or len(piece.runs) != 1:
-            return pieces
-        runs.append(piece.runs[0])
-        layouts.add(piece.layout)
-    if len(layouts) > 1:
+    joinable = [piece for piece in pieces if isinstance(piece, QuantizedMatrix) and _is_joinable(piece)]
+    if len(joinable) < len(pieces) or len({piece.layout for piece in joinable}) > 1:
         return pieces
-    tensors: dict[str, Any] = {}
-    for name in runs[0].tensors:
-        tensors[name] = torch.cat([run.tensors[name] for run in runs], dim=1)
-    return [QuantizedMatrix((replace(runs[0], **tensors),), None)]
+    return [concatenate(joinable)]
+
+
+def _is_joinable(piece: QuantizedMatrix) -> bool:
+    """Each EXL3 expert has scales of its own for the inputs."""
+    if piece.order is not None or piece.trellis:
+        return False
+    return piece.blocks is not None or len(piece.runs) == 1
 
 
 def _without_padding(piece: Matrix, outputs: int) -> Matrix:

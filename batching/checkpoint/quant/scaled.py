@@ -60,6 +60,13 @@ def expand_to_outputs(grid: Tensor, shape: tuple[int, ...], config: Mapping[str,
     return grid.repeat_interleave(outputs // count, -2)
 
 
+def unpack_zero_points(words: Tensor, bits: int, outputs: int) -> Tensor:
+    """From words that are packed along the outputs to [..., outputs, groups], signed as the weights were."""
+    fields = unpack(words.movedim(-2, 0).flatten(1), bits)[:outputs]
+    signed = fields.short() - (1 << (bits - 1))
+    return signed.unflatten(1, (*words.shape[:-2], -1)).movedim(0, -2)
+
+
 def _decode(
     rows: Tensor,
     bits: int,
@@ -77,10 +84,9 @@ def _decode(
     if scales.dtype in _EXPONENT_DTYPES:
         scales = powers_of_two(scales)
     zeros = None if codebook else tensors.get("weight_zero_point")
-    if zeros is not None and zeros.dtype == torch.int32:  # packed along the outputs
-        fields = unpack(zeros.movedim(-2, 0).flatten(1), bits)[: rows.shape[-2]]
-        zeros = columns(fields.unflatten(1, (*rows.shape[:-2], -1)).movedim(0, -2))
-    elif zeros is not None:  # signed, as the weights were
+    if zeros is not None:
+        if zeros.dtype == torch.int32:
+            zeros = unpack_zero_points(zeros, bits, rows.shape[-2])
         zeros = columns((zeros.int() + (1 << (bits - 1))).byte())
     words = rows.flatten(0, -2).view(torch.int32).T
     scales = columns(scales)

@@ -19,14 +19,15 @@ from batching.checkpoint.quant.config import (
     quantization_of,
     quantizes_activations,
 )
-from batching.checkpoint.quant.formats import GROUP_INDEX_PARTS, QuantFormat, candidate_formats
+from batching.checkpoint.quant.formats import GLOBAL_SCALE_PARTS, GROUP_INDEX_PARTS, QuantFormat, candidate_formats
 from batching.checkpoint.quant.packing import join_experts
-from batching.checkpoint.quant.scaled import expand_to_outputs
+from batching.checkpoint.quant.scaled import expand_to_outputs, unpack_zero_points
 from batching.checkpoint.safetensors.tensors import TensorReader
 from batching.checkpoint.source import Source
 from batching.errors import ModelError
 from batching.models import has_interleaved_experts
 from batching.ops.quantized import Matrix, QuantizedMatrix
+from batching.ops.trellis import BLOCK as TRELLIS_BLOCK
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,9 @@ _STACK_SLOTS = {
     "down_proj": _StackSlot("down_proj", 0, 1),
 }
 _FLOAT_DTYPES = "F16", "BF16", "F32", "F64"
+_STACKED_FORMATS = "compressed-tensors", "fp8", "int8", "mxfp4", "nvfp4"
+# Weights would load without these, and be wrong.
+_UNSUPPORTED_PARTS = {"pre_quant_scale": "modelopt's smoothing of inputs", "signs": "EXL3's quantization of embeddings"}
 
 
 class SafetensorsCheckpoint:
@@ -102,6 +106,11 @@ class SafetensorsCheckpoint:
         found = {}
         for name, stored in self._tensors.items():
             module, _, part = name.rpartition(".")
+            if self._quantization and part in _UNSUPPORTED_PARTS:
+                problem = (
+                    f"{stored.name} in {stored.path} belongs to {_UNSUPPORTED_PARTS[part]}, which is not supported."
+                )
+                raise ModelError(f"{problem} {SUPPORTED_FORMATS_HINT}")
             if part not in weights_parts:
                 continue
             for format in formats:
@@ -133,9 +142,14 @@ class SafetensorsCheckpoint:
     def _read_expert_biases(self, name: str, count: int, outputs: int) -> Tensor:
         stacked = f"{_stack_name(name)}.bias"
         if stacked not in self._tensors:
-            return torch.stack([self.read(f"{_expert_name(name, index)}.bias", outputs) for index in range(count)])
+            return torch.stack([self._read_bias(_expert_name(name, index), outputs) for index in range(count)])
         rows, expert_rows = self._rows_in_stack(name, outputs)
         return self._tensors.copied(stacked, count, expert_rows)[:, rows].clone()
+
+    def _read_bias(self, module: str, outputs: int) -> Tensor:
+        is_padded = f"{module}.trellis" in self._tensors
+        stored_outputs = outputs + -outputs % TRELLIS_BLOCK if is_padded else outputs
+        return self._tensors.copied(f"{module}.bias", stored_outputs)[:outputs]
 
     def _stacking_key(self, module: str) -> Hashable:
         """Equal for experts that can be decoded as one stack."""
@@ -182,27 +196,53 @@ class SafetensorsCheckpoint:
         mapped = self._tensors.mapped
         rows, expert_rows = self._rows_in_stack(name, outputs)
         format = self._module_formats.get(stack)
+        is_transposed = self._is_transposed(stack, inputs, expert_rows)
         if format is None:
-            if self._has_interleaved_experts:  # such stacks are also transposed
+            if is_transposed:
                 weight = mapped(f"{stack}.weight", count, inputs, expert_rows).mT
             else:
                 weight = mapped(f"{stack}.weight", count, expert_rows, inputs)
             return _unquantized(_copy(weight[:, rows]).flatten(0, 1))
 
-        supported = ("mxfp4",) if self._has_interleaved_experts else ("mxfp4", "fp8", "int8")
-        if format.name not in supported:
+        if format.name not in (("mxfp4", "nvfp4") if self._has_interleaved_experts else _STACKED_FORMATS):
             raise ModelError(f"{stack}: stacks of experts in {format.name} are not supported. {SUPPORTED_FORMATS_HINT}")
-        weights_part, *scale_parts = self._parts(stack)
-        stored = self._tensors[f"{stack}.{weights_part}"]
-        if stored.shape[:2] != (count, expert_rows):
-            raise stored.shape_error(stored.shape, (count, expert_rows, inputs))
-        whole = {}
+        whole = {part: mapped(f"{stack}.{part}") for part in self._parts(stack)}
+        if is_transposed:
+            whole = {part: tensor.mT if tensor.dim() == 3 else tensor for part, tensor in whole.items()}
+        weights = whole[format.weights_part]
+        if weights.dim() < 3 or weights.shape[:2] != (count, expert_rows):
+            stored = self._tensors[f"{stack}.{format.weights_part}"]
+            raise stored.shape_error(tuple(weights.shape), (count, expert_rows, inputs))
+
+        tensors = {format.weights_part: _copy(weights[:, rows])}
         with _naming_errors(stack):
-            for part in scale_parts:
-                whole[part] = expand_to_outputs(mapped(f"{stack}.{part}"), (count, expert_rows), self._quantization)
-        whole[weights_part] = mapped(f"{stack}.{weights_part}")
-        tensors = {part: _copy(tensor[:, rows]) for part, tensor in whole.items()}
+            for part in self._parts(stack)[1:]:
+                tensors[part] = _copy(self._select_rows(part, whole[part], weights, inputs, rows))
         return self._decoder(stack, tensors, inputs, outputs, count)
+
+    def _is_transposed(self, stack: str, inputs: int, expert_rows: int) -> bool:
+        """gpt-oss's stacks are [experts, inputs, outputs], unless they are MXFP4. Of others only the shape tells."""
+        stored = self._tensors.get(f"{stack}.weight")
+        if stored is None:
+            return False
+        return self._has_interleaved_experts or (inputs != expert_rows and stored.shape[1:] == (inputs, expert_rows))
+
+    def _select_rows(self, part: str, tensor: Tensor, weights: Tensor, inputs: int, rows: slice) -> Tensor:
+        """What a stack's scales or zero points hold for those rows of each expert."""
+        count, expert_rows = weights.shape[:2]
+        if part in GROUP_INDEX_PARTS:
+            raise ModelError(f"stacks of experts in act-order are not supported. {SUPPORTED_FORMATS_HINT}")
+        if part == "weight_zero_point" and tensor.dtype == torch.int32:
+            tensor = unpack_zero_points(tensor, weights.shape[-1] * 32 // inputs, expert_rows)
+        if part not in GLOBAL_SCALE_PARTS:
+            return expand_to_outputs(tensor, (count, expert_rows), self._quantization)[:, rows]
+
+        # There is one for the whole stack, one for each expert, or one for each projection of each.
+        by_expert = tensor.reshape(1, 1) if tensor.numel() == 1 else tensor.reshape(len(tensor), -1)
+        if len(by_expert) not in (1, count) or by_expert.shape[1] > 2:
+            raise ModelError(f"Global scales of shape {tuple(tensor.shape)} do not fit {count} experts.")
+        is_second = rows.start > 0 and by_expert.shape[1] == 2
+        return by_expert[:, int(is_second)].expand(count)
 
     def _decoder(
         self, module: str, tensors: Mapping[str, Tensor], inputs: int, outputs: int, experts: int = 1
@@ -216,6 +256,8 @@ class SafetensorsCheckpoint:
             on_device = {part: tensor.to(device) for part, tensor in tensors.items()}
             with _naming_errors(module):
                 matrix = format.decode(on_device, inputs, self._quantization)
+            if matrix.trellis and 0 < matrix.outputs - outputs < TRELLIS_BLOCK:
+                matrix = matrix.columns(slice(outputs))
             self._check_shapes(module, matrix, inputs, outputs, experts)
             return matrix
 
@@ -227,6 +269,8 @@ class SafetensorsCheckpoint:
         if matrix.inputs != inputs or not 0 <= padding <= max_padding:
             stored = self._tensors[f"{module}.{self._module_formats[module].weights_part}"]
             raise stored.shape_error((matrix.inputs, matrix.outputs // experts), (inputs, outputs))
+        if matrix.blocks or matrix.trellis:  # their decoders check the scales
+            return
         for run in matrix.runs:
             expected = math.ceil(run.rows / run.group_size), matrix.outputs
             if any(tensor is not None and tensor.shape != expected for tensor in (run.scales, run.zeros)):

@@ -31,6 +31,9 @@ _RENAMES = [
         r"^mtp\.pre_fc_norm_hidden\.": "mtp.layers.0.hnorm.",
         r"^mtp\.norm\.": "mtp.layers.0.shared_head.norm.",
         r"\.block_sparse_moe\.": ".mlp.",
+        r"\.mlp\.router\.layer\.": ".mlp.gate.",  # Granite's, as are the next two
+        r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
+        r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
         r"\.w1\.": ".gate_proj.",
         r"\.w2\.": ".down_proj.",
         r"\.w3\.": ".up_proj.",
@@ -38,7 +41,8 @@ _RENAMES = [
         _STACK + "$": r"\1.weight",
         _STACK + "_bias$": r"\1.bias",
         _STACK + "_blocks$": r"\1.weight_packed",
-        _STACK + "_scales?(_inv)?$": r"\1.weight_scale\2",
+        _STACK + "_scales$": r"\1.weight_scale",
+        _STACK + "_(?:weight_)?(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx)$": r"\1.weight_\2",
     }.items()
 ]
 # With an MTP head and an assistant's projections. Not the vision or audio towers, or Mistral's second copy.

@@ -48,12 +48,24 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_folder_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    quantization = read_json(folder / "quantize_config.json") | (config.get("quantization_config") or {})
+    quantization = _read_quantizer_files(folder) | (config.get("quantization_config") or {})
     if quantization:
         config["quantization_config"] = quantization
     if embedder := read_modules(folder):
         config |= {"embedder": embedder, "tie_word_embeddings": True}  # it is saved without an LM head
     return config
+
+
+def _read_quantizer_files(folder: Path) -> dict[str, Any]:
+    """What a quantizer says in a file of its own. Early ones left config.json as it was."""
+    modelopt = read_json(folder / "hf_quant_config.json").get("quantization")
+    if isinstance(modelopt, dict):
+        return {"quant_method": "modelopt"} | modelopt
+    usual = read_json(folder / "quantize_config.json")
+    for stated in usual, read_json(folder / "quant_config.json"):
+        if "w_bit" in stated:  # only AWQ calls the width so
+            return {"quant_method": "awq"} | stated
+    return usual
 
 
 def check_complete(folder: Path) -> None:

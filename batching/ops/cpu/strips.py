@@ -4,13 +4,14 @@ A *strip* is 8 or 16 outputs whose weights are interleaved, so that each lane of
 """
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from batching.ops.cpu.calls import bind_kernel
+from batching.ops.cpu.calls import bind_kernel, symbol_address
 from batching.ops.cpu.matmul import ActivationFormat, PackedMatrix
 from batching.ops.ggml import GRID_TYPES, IQ4_VALUES, block_size, grid_of
 from batching.ops.matmul.base import MatmulTarget
@@ -24,7 +25,15 @@ _SCALE_COMES_LAST = {"Q3_K", "Q6_K", "TQ1_0", "TQ2_0"}
 def pack_blocks(blocks: GgmlBlocks, expert_outputs: int, target: MatmulTarget) -> PackedMatrix:
     _, block_bytes = block_size(blocks.type_name)
     activation_format = ActivationFormat.IN_15_BITS if blocks.type_name == "Q8_0" else ActivationFormat.IN_8_BITS
-    return _pack(blocks.type_name, activation_format, blocks.data, blocks.inputs, block_bytes, expert_outputs, target)
+    packed = _pack(blocks.type_name, activation_format, blocks.data, blocks.inputs, block_bytes, expert_outputs, target)
+    return packed if blocks.global_scales is None else _with_global_scales(packed, blocks.global_scales)
+
+
+def _with_global_scales(packed: PackedMatrix, global_scales: Tensor) -> PackedMatrix:
+    by_expert = global_scales[:: packed.outputs].clone()
+    inner = symbol_address(f"multiply_{packed.kind}"), symbol_address(f"read_{packed.kind}"), packed.struct.data_ptr()
+    struct = torch.tensor([*inner, by_expert.data_ptr(), packed.padded_outputs])  # `Scaled` in types_scaled.c
+    return replace(packed, kind="scaled", struct=struct, buffers=(*packed.buffers, packed.struct, by_expert))
 
 
 def pack_floats(weight: Tensor, expert_outputs: int, target: MatmulTarget) -> PackedMatrix:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -24,12 +25,14 @@ from batching.ops.matmul.base import (
     Matmul,
     MatmulBackend,
     MatmulTarget,
+    concatenate_matmuls,
     inputs_of,
 )
 from batching.ops.matmul.cpu import CpuMatmulBackend
 from batching.ops.matmul.dense import dense_matmul
 from batching.ops.matmul.looped import looped_experts
 from batching.ops.matmul.looped_records import looped_records
+from batching.ops.matmul.trellis import is_trellis
 from batching.ops.quantized import Matrix, QuantizedMatrix
 from batching.ops.reference.moe import Routes
 
@@ -43,6 +46,13 @@ _BACKENDS = {
     "cpu": ("batching.ops.matmul.cpu", "CpuMatmulBackend"),
     "dequantized": ("batching.ops.matmul.dense", "DequantizedMatmulBackend"),
     "torch": ("batching.ops.matmul.reference", "ReferenceMatmulBackend"),
+}
+# Under the same names, those that run EXL3.
+_TRELLIS_BACKENDS = {
+    "triton": ("batching.ops.triton.trellis_matmul", "TritonTrellisBackend"),
+    "cpu": ("batching.ops.cpu.trellis", "CpuTrellisBackend"),
+    "dequantized": _BACKENDS["dequantized"],
+    "torch": _BACKENDS["torch"],
 }
 UNPROBED_BACKENDS = "cpu", "dequantized", "torch"  # a CPU would spend seconds on each shape; `--check` tries its kernel
 _WITHOUT_EXPERTS = "humming", "exllamav2"
@@ -108,13 +118,16 @@ class MatmulChooser:
         self._backend_names = backend_names
         self._required = required
         self._target = target
-        self._backends: dict[str, MatmulBackend | None] = {}
+        self._backends: dict[tuple[str, str], MatmulBackend | None] = {}  # by module and class
         self._warn_once = WarnOnce(log)
 
     def build(self, parts: Sequence[QuantizedMatrix]) -> Matmul:
         """One fused matmul for quantized matrices that share their input and its order."""
+        stretches = [list(alike) for _, alike in groupby(parts, is_trellis)]
+        if len(stretches) > 1:
+            return concatenate_matmuls(list(map(self.build, stretches)))
         for name in self._backend_names:
-            backend = self._backend(name)
+            backend = self._backend(name, is_trellis(parts[0]))
             if backend is None or not self._is_supported(name, backend.unsupported_reason(parts)):
                 continue
             with _as_matmul_failure(name):
@@ -159,7 +172,8 @@ class MatmulChooser:
         raise ModelError("No kernel can run its experts.")
 
     def _build_experts_with(self, name: str, experts: ExpertWeights) -> ExpertMatmul | None:
-        backend = None if name in _WITHOUT_EXPERTS else self._backend(name)
+        has_trellis = any(is_trellis(piece) for pieces in experts.projections for piece in pieces)
+        backend = None if name in _WITHOUT_EXPERTS else self._backend(name, has_trellis)
         if backend is None or (experts.records and name not in _WITH_RECORDS):
             return None
         if not isinstance(backend, GroupedMatmulBackend):
@@ -182,13 +196,16 @@ class MatmulChooser:
     def _cpu_backend(self) -> CpuMatmulBackend | None:
         return CpuMatmulBackend(self._target) if "cpu" in self._backend_names else None
 
-    def _backend(self, name: str) -> MatmulBackend | None:
-        if name not in self._backends:
-            self._backends[name] = self._import_backend(name)
-        return self._backends[name]
+    def _backend(self, name: str, for_trellis: bool) -> MatmulBackend | None:
+        location = (_TRELLIS_BACKENDS if for_trellis else _BACKENDS).get(name)
+        if location is None:
+            self._is_supported(name, "the weights are in EXL3")
+            return None
+        if location not in self._backends:
+            self._backends[location] = self._import_backend(name, *location)
+        return self._backends[location]
 
-    def _import_backend(self, name: str) -> MatmulBackend | None:
-        module_name, class_name = _BACKENDS[name]
+    def _import_backend(self, name: str, module_name: str, class_name: str) -> MatmulBackend | None:
         try:
             backend_class: Callable[[MatmulTarget], MatmulBackend] = getattr(
                 importlib.import_module(module_name), class_name

@@ -37,10 +37,11 @@ class PlaneKind:
     low: int  # the planes' widths
     high: int
     groups: int  # in a step
-    qparam_bits: int  # 16 is fp16; fewer are integers, which block scales multiply
+    qparam_bits: int  # 16 is fp16; fewer are FP8 scales, or integers that block scales multiply
     zeros: bool
     minimums: bool
     fp8: bool
+    fp8_scales: bool
     low_bytes: int  # these three are a _ByteTables
     high_bytes: int
     offset: int
@@ -62,7 +63,7 @@ def kind_of(run: Run, dtype: torch.dtype = torch.float16) -> PlaneKind:
     has_minimums = run.minimums is not None
     is_fp8 = run.codebook == FP8
     is_bf16 = dtype == torch.bfloat16
-    if run.block_scales is None:
+    if run.block_scales is None and not run.fp8_scales:
         qparam_bits = 16
     elif groups == 8 and has_minimums:
         qparam_bits = 4
@@ -77,6 +78,7 @@ def kind_of(run: Run, dtype: torch.dtype = torch.float16) -> PlaneKind:
         zeros=run.zeros is not None and not has_minimums and not run.codebook,
         minimums=has_minimums,
         fp8=is_fp8,
+        fp8_scales=run.fp8_scales,
         low_bytes=tables.low_bytes,
         high_bytes=tables.high_bytes,
         offset=tables.offset,
@@ -112,6 +114,8 @@ def unsupported_reason(part: QuantizedMatrix) -> str | None:
 
 def global_scale(part: QuantizedMatrix) -> float:
     """A power of two that is taken out of all scales, to leave them high in fp16's range and no weight beyond it."""
+    if part.runs[0].fp8_scales:
+        return _FP8_FACTOR
     bounds = []
     for run in part.runs:
         floats: tuple[Tensor, Tensor | None]
@@ -162,6 +166,9 @@ def repack(run: Run, global_scale: float) -> list[Tensor]:
     groups = first_inputs.clamp(max=run.rows - 1) // run.group_size
     scales = run.scales[groups]
     minimums = None if run.minimums is None else run.minimums[groups]
+    if kind.fp8_scales:
+        as_bytes = scales.to(torch.float8_e4m3fn).view(torch.uint8)
+        return [weights, _pack_words(_by_lane(as_bytes, None, kind.groups), 8).flatten(1)]
     if run.block_scales is None:
         zeros = run.zeros[groups] if kind.zeros and run.zeros is not None else None
         return [weights, _pack_fp16_qparams(scales, minimums, zeros, kind, global_scale)]

@@ -11,7 +11,6 @@ its start and a unit's length, both in eights of words.
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from torch import Tensor
 from batching.ops.matmul import grids, planes
 from batching.ops.matmul.base import grid_blocks
 from batching.ops.matmul.planes import MAX_RUNS, STEP, UNIT
-from batching.ops.quantized import GgmlBlocks, QuantizedMatrix, Run
+from batching.ops.quantized import GgmlBlocks, QuantizedMatrix, Run, concatenate
 
 BLOCK = 128  # the outputs that share a row of the table
 TABLE_WIDTH = 4 + 5 * MAX_RUNS
@@ -46,7 +45,7 @@ def tag(kind: Kind) -> int:
 
 
 def unsupported_reason(part: QuantizedMatrix) -> str | None:
-    return None if grid_blocks(part) else planes.unsupported_reason(part)
+    return None if grid_blocks(part) else planes.unsupported_reason(part.unscaled)
 
 
 def repack(
@@ -56,7 +55,7 @@ def repack(
     allocate: Callable[[int], Tensor],
 ) -> Repacked:
     """`projections` are as in ExpertWeights, and an ordinary matrix counts as one expert. `allocate` gives words."""
-    all_pieces = [piece for pieces in projections for piece in pieces]
+    all_pieces = [piece.unscaled for pieces in projections for piece in pieces]
     words = allocate(sum(map(_word_count, all_pieces)))
     tables = []
     first_word = 0
@@ -65,9 +64,9 @@ def repack(
         width = sum(piece.outputs for piece in pieces) // experts
         rows = []
         for _, alike in groupby(pieces, lambda piece: piece.layout):
-            piece = _concatenate(list(alike))
+            piece = concatenate(list(alike))  # so that a few large operations repack many experts
             rows.append(_repack_piece(piece, width, dtype, words, first_word, first_output))
-            first_word += _word_count(piece)
+            first_word += _word_count(piece.unscaled)
         tables.append(np.concatenate(rows))
         first_output += width
     table = torch.from_numpy(np.concatenate(tables, axis=1)).int()
@@ -79,6 +78,8 @@ def _repack_piece(
     piece: QuantizedMatrix, width: int, dtype: torch.dtype, words: Tensor, first_word: int, first_output: int
 ) -> NDArray[np.int64]:
     """Writes experts of `width` outputs each into `words` from `first_word` on, and returns their rows of the table."""
+    expert_scales = 1 if piece.global_scales is None else piece.global_scales[::width, None].cpu().numpy()
+    piece = piece.unscaled
     blocks = grid_blocks(piece)
     global_scale = grids.global_scale(blocks) if blocks else planes.global_scale(piece)
     steps = sum(math.ceil(_inputs(run) / STEP) for run in _runs(piece))
@@ -92,7 +93,7 @@ def _repack_piece(
         first_output + block_starts,
         np.minimum(BLOCK, width - block_starts),
         steps,
-        np.float32(global_scale).view(np.int32),
+        np.asarray(global_scale * expert_scales, np.float32).view(np.int32),
     ]
     for run in _runs(piece):
         unit_words = _unit_words(run)
@@ -120,21 +121,6 @@ def _write_units(units: Tensor, run: Run | GgmlBlocks, global_scale: float) -> N
         else:
             sections = grids.repack(sliced, global_scale)
         torch.cat(sections, 1, out=units[first:end])
-
-
-def _concatenate(pieces: list[QuantizedMatrix]) -> QuantizedMatrix:
-    """Along the outputs, so that a few large operations repack many experts."""
-    if len(pieces) == 1:
-        return pieces[0]
-    all_blocks = [blocks for blocks in map(grid_blocks, pieces) if blocks]
-    if all_blocks:
-        data = torch.cat([blocks.data for blocks in all_blocks])
-        return QuantizedMatrix(replace(all_blocks[0], data=data), None)
-    runs = []
-    for alike in zip(*(piece.runs for piece in pieces), strict=True):
-        tensors = {name: torch.cat([getattr(run, name) for run in alike], dim=1) for name in alike[0].tensors}
-        runs.append(replace(alike[0], **tensors))
-    return QuantizedMatrix(tuple(runs), None)
 
 
 def _runs(part: QuantizedMatrix) -> Sequence[Run | GgmlBlocks]:

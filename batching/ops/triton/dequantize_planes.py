@@ -59,6 +59,9 @@ def _load_qparams(
     if KIND.qparam_bits == 16:
         groups = (step * KIND.groups + tl.arange(0, KIND.groups)) >> group_shift
         both = load_words(qparams + (groups * 8 + g) * COUNT, COUNT)
+    elif KIND.fp8_scales:
+        # Unsigned E4M3 is the top of an fp16 that is 256 times smaller, for which the global scale makes up.
+        both = _spread(load_words(qparams + (step * 8 + g) * WORDS, WORDS), 8) << 7 & BOTH_HALVES * 0x3F80
     else:
         integers = _spread(load_words(qparams + (step * 8 + g) * WORDS, WORDS), KIND.qparam_bits)
         integers = and_or(integers, BOTH_HALVES * ((1 << KIND.qparam_bits) - 1), pair_of(1024, False))

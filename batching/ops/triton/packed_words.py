@@ -104,6 +104,16 @@ def pick_bytes(a: tl.tensor, b: tl.tensor, picks: tl.tensor) -> tl.tensor:
 
 
 @jit
+def add_bytes(word: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    """The sum of a word's four unsigned bytes, and the addend."""
+    if INTERPRETED:
+        total = addend + (word & 255) + (word >> 8 & 255) + (word >> 16 & 255) + (word >> 24 & 255)
+    else:
+        total = _ptx("dp4a.u32.u32 $0, $1, $2, $3;", word, 0x01010101, addend)
+    return total
+
+
+@jit
 def broadcast_half(pairs: tl.tensor, UPPER: tl.constexpr) -> tl.tensor:
     """One half in both. Written so, it becomes an operand's modifier and not an instruction."""
     MOVE: tl.constexpr = "{.reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, " + ("{h, h};}" if UPPER else "{l, l};}")

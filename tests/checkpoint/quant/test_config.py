@@ -14,8 +14,10 @@ def compressed(format, weights=None, **rest):
 @pytest.mark.parametrize(
     ("quantization", "name"),
     [
-        ({"quant_method": "exl3"}, "exl3"),
-        ({"quant_algo": "NVFP4"}, "modelopt NVFP4"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"quant_algo": "NVFP4_AWQ"}, "modelopt NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W4A8_AWQ"}}}, "modelopt W4A8_AWQ"),
+        ({"quant_method": "awq", "w_bit": 4, "q_group_size": 96}, "awq in groups of 96"),
         ({"quant_method": "awq", "version": "GEMV"}, "awq packed as gemv"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "awq packed as llm-awq"),
         ({"quant_method": "awq", "bits": 8}, "awq of 8 bits"),
@@ -23,7 +25,6 @@ def compressed(format, weights=None, **rest):
         ({"is_marlin_format": True}, "gptq packed as marlin"),
         ({"quant_method": "auto-round", "packing_format": "mlx"}, "auto-round packed as 'mlx'"),
         ({"quant_method": "fp8", "weight_block_size": [128, 96]}, "fp8 in groups of 96"),
-        (compressed("nvfp4-pack-quantized"), "compressed-tensors nvfp4-pack-quantized"),
         (compressed("dense"), "compressed-tensors dense"),
         (compressed("int-quantized", sparsity_config={"format": "sparse-24-bitmask"}), ".* sparse-24-bitmask"),
         (compressed("pack-quantized", transform_config={"config_groups": {}}), ".* with a transform_config"),
