@@ -10,9 +10,10 @@ from functools import partial
 from itertools import groupby
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from batching.errors import ModelError
+from batching.errors import ModelError, NotDeterministic
 from batching.logs import WarnOnce
 from batching.ops.cpu.matmul import CpuEmbeddingTable
 from batching.ops.expert_records import RecordWriter
@@ -57,6 +58,7 @@ _TRELLIS_BACKENDS = {
 UNPROBED_BACKENDS = "cpu", "dequantized", "torch"  # a CPU would spend seconds on each shape; `--check` tries its kernel
 _WITHOUT_EXPERTS = "humming", "exllamav2"
 _WITH_RECORDS = "triton", "torch"  # for experts in host memory
+_BATCH_INVARIANT = "triton", "cpu"
 INSTALL_HINTS = {
     "humming": 'Install it with `pip install ".[cu13]"`, or `".[cu12]"` if torch is built for CUDA 12.',
     "triton": "Install a CUDA build of torch, which brings Triton.",
@@ -95,14 +97,21 @@ class MatmulProbe:
     multiply: Callable[[Tensor], Tensor]  # takes indices of a few sample tokens, repeated to fill a batch
     expected: Tensor  # for those few
     batch_sizes: Sequence[int]
+    batch_invariant: bool = False  # whether a token must then get the same bits at each size
 
     def run(self, compare: bool = True) -> None:
+        first_token: Tensor | None = None
         for tokens in self.batch_sizes:
             rows = torch.arange(tokens, device=self.expected.device) % _SAMPLE_TOKENS
             with _as_matmul_failure(self.backend_name):
                 found = self.multiply(rows)
                 if compare:
                     require_agreement(found, self.expected[rows].view_as(found))
+            if compare and self.batch_invariant:
+                copies = found.view(tokens, -1)[::_SAMPLE_TOKENS]
+                first_token = copies[0] if first_token is None else first_token
+                if not (copies == first_token).all():
+                    raise NotDeterministic(f"a matmul on this GPU rounds a token otherwise in a batch of {tokens}")
 
 
 class MatmulChooser:
@@ -143,7 +152,24 @@ class MatmulChooser:
         if cpu and self._is_supported("cpu", cpu.unsupported_reason(weights)):
             return cpu.build(weights)
         fused = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+        if self._target.batch_invariant:
+            return self.build_shared(self._target.keep(fused.to(self._target.dtype)))
         return dense_matmul(fused, self._target)
+
+    def build_shared(self, weight: Tensor) -> Matmul:
+        """The matmul of an unquantized matrix that is in the weight buffers already, as tied embeddings are."""
+        if not self._target.batch_invariant:
+            return lambda x: F.linear(x, weight)
+        if "triton" not in self._backend_names or not self._backend("triton"):
+            raise NotDeterministic(f"plain torch would multiply by a matrix of shape {tuple(weight.shape)}")
+        from batching.ops.triton.dense_matmul import invariant_matmul  # torch's CPU build comes without Triton
+
+        matmul = invariant_matmul(weight, self._target)
+        key = "triton", weight.shape
+        if key not in self.probes:
+            x = self._sample_tokens(weight.shape[1])
+            self.probes[key] = MatmulProbe("triton", lambda rows: matmul(x[rows]), x @ weight.T, PROBED_TOKENS, True)
+        return matmul
 
     def build_table(self, matrix: Matrix) -> CpuEmbeddingTable | None:
         """Embeddings that can double as a tied LM head, where the kernels have such a layout for them."""
@@ -196,7 +222,9 @@ class MatmulChooser:
     def _cpu_backend(self) -> CpuMatmulBackend | None:
         return CpuMatmulBackend(self._target) if "cpu" in self._backend_names else None
 
-    def _backend(self, name: str, for_trellis: bool) -> MatmulBackend | None:
+    def _backend(self, name: str, for_trellis: bool = False) -> MatmulBackend | None:
+        if self._target.batch_invariant and name not in _BATCH_INVARIANT:
+            raise NotDeterministic(f"some of its weights would need the {name} matmuls, whose sums follow the batch")
         location = (_TRELLIS_BACKENDS if for_trellis else _BACKENDS).get(name)
         if location is None:
             self._is_supported(name, "the weights are in EXL3")
@@ -224,7 +252,9 @@ class MatmulChooser:
             return
         x = self._sample_tokens(parts[0].inputs)
         expected = reference.multiply(x.float(), parts)
-        self.probes[key] = MatmulProbe(name, lambda rows: matmul(x[rows]), expected, PROBED_TOKENS)
+        self.probes[key] = MatmulProbe(
+            name, lambda rows: matmul(x[rows]), expected, PROBED_TOKENS, self._target.batch_invariant
+        )
 
     def _add_experts_probe(self, name: str, matmul: ExpertMatmul, experts: ExpertWeights) -> None:
         key = name, experts.layout
@@ -242,7 +272,9 @@ class MatmulChooser:
             return matmul(x[rows], Routes(chosen[rows], weights[rows]), *cached)
 
         batch_sizes = [per_expert * experts.count // _PROBED_TOP_K for per_expert in PROBED_SLOTS]
-        self.probes[key] = MatmulProbe(name, multiply, expected.view(_SAMPLE_TOKENS, -1), (1, *batch_sizes))
+        self.probes[key] = MatmulProbe(
+            name, multiply, expected.view(_SAMPLE_TOKENS, -1), (1, *batch_sizes), self._target.batch_invariant
+        )
 
     def _sample_tokens(self, inputs: int) -> Tensor:
         x = torch.randn(_SAMPLE_TOKENS, inputs, generator=torch.Generator().manual_seed(0), device="cpu")
