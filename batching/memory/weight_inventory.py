@@ -12,7 +12,7 @@ from batching.checkpoint.source import Source
 from batching.errors import ModelError
 from batching.layers.specs import LM_HEAD, DecoderConfig, WeightMatrix
 from batching.memory.matrix_formats import ROUND_TO_NEAREST_FORMATS, MatrixFormat, float_format, ggml_format
-from batching.memory.safetensors_formats import safetensors_format
+from batching.memory.safetensors_formats import WEIGHTS_PARTS, safetensors_format
 from batching.settings import Loading
 
 # From a matrix's name and its count of inputs to its format, or to None if the files lack it.
@@ -102,7 +102,7 @@ def _safetensors_finder(source: Source, headers: TensorHeaders | None) -> Format
     quantization = quantization_of(source.config)
 
     def find(name: str, inputs: int) -> MatrixFormat | None:
-        if not any(f"{name}.{part}" in tensors for part in ("weight", "qweight", "weight_packed", "q_weight")):
+        if not any(f"{name}.{part}" in tensors for part in WEIGHTS_PARTS):
             return None
         try:
             return safetensors_format(tensors, name, inputs, quantization)

@@ -51,6 +51,17 @@ def mxfp4(outputs, inputs):
     return {"weight_packed": words(outputs, inputs // 8).view(torch.uint8), "weight_scale": exponents}
 
 
+def nvfp4(outputs, inputs):
+    scales = torch.ones(outputs, inputs // 16).to(torch.float8_e4m3fn)
+    weight = words(outputs, inputs // 8).view(torch.uint8)
+    return {"weight": weight, "weight_scale": scales, "weight_scale_2": torch.tensor(1.0)}
+
+
+def exl3(outputs, inputs):
+    trellis = torch.zeros(inputs // 16, outputs // 16, 56, dtype=torch.int16)
+    return {"trellis": trellis, "suh": torch.ones(inputs).half(), "svh": torch.ones(outputs).half()}
+
+
 def fp8(outputs, inputs):
     weight = words(outputs, inputs // 4).view(torch.float8_e4m3fn)
     return {"weight": weight, "weight_scale_inv": torch.ones(-(-outputs // 128), inputs // 128)}
@@ -84,6 +95,8 @@ FORMATS = {
     "compressed-tensors": ({"quant_method": "compressed-tensors"}, packed),
     "int8": ({"quant_method": "compressed-tensors"}, int8),
     "MXFP4": ({"quant_method": "mxfp4"}, mxfp4),
+    "NVFP4": ({"quant_algo": "NVFP4"}, nvfp4),
+    "EXL3": ({"quant_method": "exl3"}, exl3),
     "FP8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8),
     "NF4": ({"quant_method": "bitsandbytes"}, nf4),
     "LLM.int8": ({"quant_method": "bitsandbytes"}, bitsandbytes_8),

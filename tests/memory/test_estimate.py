@@ -129,7 +129,7 @@ def test_a_gguf_hybrid_with_experts(device, tmp_path):
     ("case", "format"),
     [
         *(("mistral", format) for format in FORMATS),
-        *(("mixtral", format) for format in ("GPTQ", "EXL2", "FP8")),
+        *(("mixtral", format) for format in ("GPTQ", "EXL2", "FP8", "NVFP4", "EXL3")),
         ("gpt_oss", "MXFP4"),
     ],
 )
@@ -221,6 +221,9 @@ def test_the_formats_of_files_from_real_quantizers_are_those_that_are_decoded(na
         else:
             decoded = checkpoint.matrix(matrix.name, matrix.inputs, matrix.outputs)("cpu")
         format = next(iter(inventory.formats[matrix.name]))
+        if trellis := getattr(decoded, "trellis", None):
+            assert format.trellis_bits == trellis.bits, matrix.name
+            continue
         found = [
             (run.bits, run.rows, len(run.scales), run.scales.itemsize, run.zeros is not None, bool(run.codebook))
             for run in getattr(decoded, "runs", ())

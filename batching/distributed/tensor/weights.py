@@ -16,6 +16,7 @@ from batching.layers.linear import Linear
 from batching.layers.sharding import OutputShard, ShardPlan
 from batching.layers.specs import Projections
 from batching.layers.weight_loader import WeightLoader
+from batching.ops import trellis
 from batching.ops.ggml import block_size
 from batching.ops.matmul.base import outputs_of
 from batching.ops.quantized import Matrix, QuantizedMatrix
@@ -136,9 +137,11 @@ def _why_inputs_cannot_split(matrix: Matrix, count: int) -> str | None:
     """None if it can be split after every `count` inputs."""
     if isinstance(matrix, Tensor):
         return None
-    if matrix.order is not None or (not matrix.blocks and len(matrix.runs) > 1):
+    if matrix.order is not None or (isinstance(matrix.stored, tuple) and len(matrix.runs) > 1):
         return "they are stored out of order, as by act-order or EXL2"
-    if matrix.blocks:
+    if matrix.trellis:
+        unit = trellis.BLOCK
+    elif matrix.blocks:
         unit = block_size(matrix.blocks.type_name)[0]
     else:
         run = matrix.runs[0]
@@ -152,6 +155,8 @@ def _why_inputs_cannot_split(matrix: Matrix, count: int) -> str | None:
 def _select_inputs(matrix: Matrix, rank: int, count: int) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[:, rank * count : (rank + 1) * count].contiguous()
+    if matrix.trellis:
+        return QuantizedMatrix(matrix.trellis.rows(rank * count, (rank + 1) * count), None)
     if blocks := matrix.blocks:
         data = blocks.data.chunk(blocks.inputs // count, dim=1)[rank].contiguous()
         return QuantizedMatrix(replace(blocks, data=data, inputs=count), None)
