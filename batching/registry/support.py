@@ -14,6 +14,7 @@ from batching.registry.transformers_types import ENCODERS, LANGUAGE_MODELS, list
 from batching.settings import NO_DRAFT, Loading
 
 _NATIVE_ONLY_SETTINGS = (
+    "cache_4bit",
     "cache_8bit",
     "deterministic",
     "embeddings",
@@ -52,6 +53,8 @@ def check_config(config: dict[str, Any], settings: Loading) -> DecoderConfig | N
     is_quantized = bool(quantization_of(config))
     check_quantization(config)
     rounding_bits(settings, is_quantized)  # raises if the settings ask to quantize it again
+    if decoder and settings.cache_4bit:
+        _check_cache_4bit(decoder, settings)
     if decoder is None:
         _check_transformers_fallback(config, settings, is_quantized)
     elif settings.tensor_parallel > 1:
@@ -84,6 +87,14 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
     for name in _NATIVE_ONLY_SETTINGS:
         if getattr(settings, name) != Loading.model_fields[name].default:
             raise ModelError(f"{limit}, where --{name.replace('_', '-')} does not work.")
+
+
+def _check_cache_4bit(decoder: DecoderConfig, settings: Loading) -> None:
+    if settings.cache_8bit:
+        raise ModelError("--cache-4bit and --cache-8bit are both set. Choose one.")
+    for block in decoder.attention_blocks:
+        if block.heads.dim % 16:
+            raise ModelError(f"--cache-4bit needs heads whose size is a multiple of 16, not {block.heads.dim}.")
 
 
 def _check_tensor_parallel(decoder: DecoderConfig, settings: Loading) -> None:
