@@ -1,6 +1,7 @@
 """A random matrix of every quantized type, with the weights that it stands for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import gguf
@@ -11,11 +12,13 @@ from torch import Tensor
 from batching.checkpoint.quant import ggml
 from batching.ops.ggml import block_size
 from batching.ops.quantized import E2M1, FP8, Matrix, QuantizedMatrix, Run, pack
+from batching.ops.trellis import BLOCK, TILE, Codebook, Trellis
 
 # From outputs, inputs and a device, to a matrix there and its [outputs, inputs] float32 weights on the host.
 MatrixFactory = Callable[[int, int, torch.device], tuple[Matrix, Tensor]]
 
 _DRAWN_BLOCKS = 8192
+_GLOBAL_SCALE = 0.037
 _NORMAL_QUANTILES = tuple(torch.special.ndtri(torch.linspace(0.03, 0.97, 16)).div(1.88).tolist())  # much as NF4's
 
 
@@ -32,6 +35,29 @@ def _ggml(type_name: str, outputs: int, inputs: int, device: torch.device) -> tu
     chosen = rng.choice(usable, (outputs, inputs // block_weights))
     rows = torch.from_numpy(blocks[chosen]).flatten(1)
     return ggml.decode(type_name, rows, inputs, device), torch.from_numpy(weights[chosen]).flatten(1)
+
+
+def _nvfp4(outputs: int, inputs: int, device: torch.device) -> tuple[Matrix, Tensor]:
+    """With a global scale, which is no power of two."""
+    matrix, weights = _ggml("NVFP4", outputs, inputs, device)
+    assert isinstance(matrix, QuantizedMatrix) and matrix.blocks
+    blocks = replace(matrix.blocks, global_scales=torch.full((outputs,), _GLOBAL_SCALE, device=device))
+    return QuantizedMatrix(blocks, None), weights * _GLOBAL_SCALE
+
+
+def random_trellis(codebook: Codebook, bits: float, outputs: int, inputs: int) -> Trellis:
+    """Any bits are a valid one."""
+    stored_outputs = outputs + -outputs % BLOCK
+    stored_inputs = inputs + -inputs % BLOCK
+    shape = stored_outputs // TILE, stored_inputs // TILE, int(TILE * bits)
+    tiles = torch.randint(-(1 << 15), 1 << 15, shape, dtype=torch.int16)
+    input_scales = (torch.randn(stored_inputs) / 50).half()
+    return Trellis(tiles, input_scales, torch.randn(stored_outputs).half(), codebook, inputs, (range(outputs),))
+
+
+def _exl3(codebook: Codebook, bits: float, outputs: int, inputs: int, device: torch.device) -> tuple[Matrix, Tensor]:
+    trellis = random_trellis(codebook, bits, outputs, inputs)
+    return QuantizedMatrix(trellis.map(lambda tensor: tensor.to(device)), None), trellis.dequantize().T
 
 
 def _grouped(
@@ -89,6 +115,11 @@ TYPES: dict[str, MatrixFactory] = {
     "EXL2 of 8, 6 and 5 bits": partial(_grouped, (8, 6, 5), 32),
     "EXL2 of 4, 3 and 2 bits": partial(_grouped, (4, 3, 2), 64),
     "FP8": partial(_grouped, (8,), 128, codebook=FP8),
+    "NVFP4 with a global scale": _nvfp4,
+    # Between them they have each codebook, and each way of loading a step's words.
+    "EXL3 of 4 bits": partial(_exl3, Codebook.MCG, 4),
+    "EXL3 of 3.5 bits": partial(_exl3, Codebook.MUL1, 3.5),
+    "EXL3 of 5 bits": partial(_exl3, Codebook.THREE_INST, 5),
     "NF4": partial(_grouped, (4,), 64, codebook=_NORMAL_QUANTILES),
     "MXFP4 in safetensors": partial(_grouped, (4,), 32, codebook=E2M1),
     **{name: partial(_ggml, name) for name in sorted(ggml.QUANTIZED_TYPES.difference(_COMMON_GGML))},

@@ -33,7 +33,7 @@ async def test_bad_entries_are_skipped(tmp_path, hub, caplog):
         "earlier entry has the id tiny-fp16": f"{TINY}/",
         "without spaces": {"model_id": "a b", "model_source": str(TINY)},
         "config.json": {"model_id": "empty", "model_source": str(tmp_path)},
-        "exl3": {"model_id": "exl3", "model_source": "owner/repo@exl3"},
+        "aqlm": {"model_id": "aqlm", "model_source": "owner/repo@aqlm"},
         "The parent of orphan": {"model_id": "orphan", "model_source": str(tmp_path), "parent": "orphan"},
     }
     good = str(TINY), "owner/repo@4.0bpw", {"model_source": str(MODELS / "gguf/llama.gguf"), "max_seq_len": 32}

@@ -1,5 +1,6 @@
 """Reads the weights of a GGUF model, by transformers' names and in transformers' layout."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -42,6 +43,8 @@ class GgufCheckpoint:
     def read(self, name: str, *shape: int) -> Tensor:
         view = self._view(name)
         tensor = _select_outputs(read_dense(view.stored), view, view.output_axis)
+        if (global_scales := self._read_global_scales(name, view)) is not None:
+            tensor = tensor * global_scales.view(*tensor.shape[:-1], -1)
         if view.input_permutation:
             tensor = tensor[:, _indices(view.input_permutation).argsort()]
         if view.transform:
@@ -63,9 +66,10 @@ class GgufCheckpoint:
         stored = view.stored
         self._check_shape(name, (*stored.shape[:-2], len(view.outputs), stored.shape[-1]), shape)
         rows = _select_outputs(_row_bytes(stored), view, axis=-2).flatten(0, -2)
+        global_scales = self._read_global_scales(name, view)
 
         def decode(device: torch.device) -> Matrix:
-            matrix = ggml.decode(stored.type_name, rows, shape[-1], device)
+            matrix = ggml.decode(stored.type_name, rows, shape[-1], device, global_scales)
             if not view.input_permutation:
                 return matrix
             order = _indices(view.input_permutation)
@@ -74,6 +78,14 @@ class GgufCheckpoint:
             return matrix[:, order.argsort()]
 
         return decode
+
+    def _read_global_scales(self, name: str, view: TensorView) -> Tensor | None:
+        """One for each output of each expert."""
+        if view.global_scales is None:
+            return None
+        experts = math.prod(view.stored.shape[:-2])
+        self._check_shape(f"The scale of {name}", view.global_scales.shape, (experts,))
+        return read_dense(view.global_scales).float().repeat_interleave(len(view.outputs))
 
     def _view(self, name: str) -> TensorView:
         if name not in self._views:

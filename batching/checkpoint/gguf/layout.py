@@ -42,6 +42,7 @@ class TensorView:
     output_permutation: Permutation | None = None  # its output i is outputs[permutation[i]]
     input_permutation: Permutation | None = None  # stored input i is its input permutation[i]
     transform: Callable[["Tensor"], "Tensor"] | None = None  # for small tensors only, as it needs them dequantized
+    global_scales: GgufTensor | None = None  # one that multiplies the stored tensor, or one for each expert
 
     def with_outputs_permuted(self, permutation: Permutation) -> "TensorView":
         if permutation.size != len(self.outputs):

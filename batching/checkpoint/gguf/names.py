@@ -7,6 +7,9 @@ from dataclasses import dataclass, field, replace
 # Vision and audio towers, their projectors, draft layers, and an assistant's clusters of tokens. The RoPE divisors go
 # into the config.
 _NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs|rope_factors_\w+)\.|masked_embd_")
+_INPUT_SCALE = ".input_scale"  # for quantizing a matrix's activations, which is not done
+GLOBAL_SCALE = "global_scale"  # our suffix for a `.scale`, which multiplies its matrix
+_SUFFIXES = {"weight": "weight", "bias": "bias", "scale": GLOBAL_SCALE}
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
 
 NameTable = Mapping[str, str]
@@ -16,8 +19,8 @@ NameTable = Mapping[str, str]
 class TensorNames:
     """A TensorNames maps the names in an architecture's GGUF files to those in transformers.
 
-    A key without a suffix stands for a weight and its bias. A name that ends in parts joined by + is that of a fused
-    tensor, which `layout.py` splits. Stored fingerprints hash these names, so an existing one must not change.
+    A key without a suffix stands for a weight, its bias and its scale. A name that ends in parts joined by + is that of
+    a fused tensor, which `layout.py` splits. Stored fingerprints hash these names, so an existing one must not change.
     """
 
     model: NameTable  # outside the layers
@@ -71,12 +74,14 @@ def _look_up(gguf_name: str, table: NameTable) -> str | None:
     if gguf_name in table:
         return table[gguf_name]
     stem, _, suffix = gguf_name.rpartition(".")
-    if stem in table and suffix in ("weight", "bias"):
-        return f"{table[stem]}.{suffix}"
+    if stem in table and suffix in _SUFFIXES:
+        return f"{table[stem]}.{_SUFFIXES[suffix]}"
     return None
 
 
 def is_language_model(gguf_name: str, num_layers: int) -> bool:
+    if gguf_name.endswith(_INPUT_SCALE):
+        return False
     if in_layer := _IN_LAYER.fullmatch(gguf_name):
         return int(in_layer[1]) < num_layers  # draft layers may follow the model's own
     return not _NOT_LANGUAGE_MODEL.match(gguf_name)

@@ -1,7 +1,7 @@
 """A GGUF model, in one file or several, presented as the folder of JSON files that it was made from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.checkpoint.gguf.header import GgufTensor, Header, read_header
 from batching.checkpoint.gguf.layout import STANDARD_SPLITS, TensorView, tensor_views
 from batching.checkpoint.gguf.metadata import USE_THE_ORIGINAL, GgufMetadata, Json, base_config
-from batching.checkpoint.gguf.names import is_language_model
+from batching.checkpoint.gguf.names import GLOBAL_SCALE, is_language_model
 from batching.checkpoint.gguf.ollama import standardize
 from batching.checkpoint.gguf.tokenizer import GgufVocabulary
 from batching.errors import ModelError
@@ -85,10 +85,15 @@ class GgufSource:
         return self._contents.tensors
 
     def split_tensors(self) -> Iterator[tuple[str, TensorView]]:
-        """As `tensors`, but with each fused tensor split into its parts."""
+        """As `tensors`, but with each fused tensor split into its parts, and each scale in its matrix's view."""
         splits = {**STANDARD_SPLITS, **self.architecture.splits}
         for name, stored in self.tensors.items():
-            yield from tensor_views(name, stored, self.config, splits)
+            module, _, suffix = name.rpartition(".")
+            if suffix == GLOBAL_SCALE:
+                continue
+            global_scales = self.tensors.get(f"{module}.{GLOBAL_SCALE}") if suffix == "weight" else None
+            for part, view in tensor_views(name, stored, self.config, splits):
+                yield part, replace(view, global_scales=global_scales)
 
     @property
     def weight_bytes(self) -> int:

@@ -130,7 +130,8 @@ def test_what_cannot_be_served_is_refused_by_name_from_its_header(keys, message,
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("blk.0.attn_q.scale", np.ones(1, "f"), "blk.0.attn_q.scale is not supported"),
+        ("blk.0.attn_q.scale", np.ones(2, "f"), r"scale of .*q_proj.* has shape \(2,\)"),
+        ("blk.0.attn_q.novel", np.ones(1, "f"), "blk.0.attn_q.novel is not supported"),
         ("blk.1.ffn_up.weight", None, "no tensor for model.layers.1.mlp.up_proj"),
         ("blk.1.ffn_up.weight", np.ones((32, 48), "f"), r"shape \(32, 48\), but the header implies \(48, 32\)"),
         ("blk.1.ffn_up.weight", np.ones((48, 32), "i"), "holds I32"),
