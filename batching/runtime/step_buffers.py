@@ -11,6 +11,7 @@ from batching.ops.kernels import Kernels
 from batching.runtime.batch_encoding import SPAN_WORDS, encode_batch, encoded_length, layout
 from batching.runtime.batch_size import BatchSize
 from batching.runtime.device import Device
+from batching.runtime.expert_cache import ExpertCache
 from batching.runtime.kv_cache import KVCache
 from batching.runtime.lora import ActiveAdapters, LoRASlots
 from batching.types.memory import Capacity
@@ -29,7 +30,7 @@ class GraphKey(NamedTuple):
 
 
 class StepBuffers:
-    """StepBuffers hold one device's KV cache, page tables, LoRA slots and encoded batch.
+    """StepBuffers hold one device's KV cache, page tables, LoRA slots, expert cache and encoded batch.
 
     They never move, so CUDA graphs can refer to them.
     """
@@ -49,6 +50,7 @@ class StepBuffers:
             tables = [torch.full((rows, width), spare, dtype=torch.int32) for spare in capacity.table_pages]
             self._page_tables = torch.stack(tables)
         self.adapters = LoRASlots(layers, capacity, kernels, device)
+        self._experts = ExpertCache(layers.host_experts, capacity, kernels, device) if layers.host_experts else None
 
     def prepare_inputs(self, plan: StepPlan, unpadded: BatchSize) -> tuple[BatchSize, ActiveAdapters | None]:
         """Copy the plan to the device. The step's launches depend on nothing but the result."""
@@ -88,6 +90,7 @@ class StepBuffers:
             kv_caches=self.caches.pages,
             recurrent_states=self.caches.states,
             adapt=self.adapters.hook(adapters, views["rows"]) if adapters else None,
+            run_host_experts=self._experts,
         )
 
     def snapshot_states(self, plan: StepPlan) -> None:
