@@ -102,7 +102,7 @@ class ImageOverlay:
                 prompt.computed_tokens = chunk.stop
                 if failure or chunk.stop == len(prompt.metadata):
                     del self._prompts[work.row]
-            batch_offset += work.tokens
+            batch_offset += work.tokens + len(work.draft)
         self._metadata.copy_(self._device.stage(metadata), non_blocking=True)
         return StagedImages(has_images=True, failures=failures)
 
