@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from batching.checkpoint.base import Checkpoint
+from batching.layers.host_experts import HostExperts, HostLayer, HostMatmul
 from batching.layers.linear import Linear
-from batching.layers.specs import DecoderConfig, Projections
+from batching.layers.specs import DecoderConfig, MoESpec, Projections
+from batching.ops.expert_records import RecordWriter
 from batching.ops.matmul.base import ExpertMatmul, Matmul, MatmulTarget, concatenate_matmuls
 from batching.ops.matmul.choice import MatmulChooser
 from batching.ops.quantized import Matrix, QuantizedMatrix
@@ -26,6 +29,7 @@ class WeightLoader:
     matmuls: MatmulChooser
     context: LoadContext
     linears: dict[tuple[str, ...], Linear] = field(default_factory=dict)  # those loaded so far, by their names
+    host_experts: HostExperts | None = None  # takes the routed experts, if they stay in host memory
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Copies a tensor to the device, in float32 as all that is not a matrix."""
@@ -56,7 +60,17 @@ class WeightLoader:
         linear = self.build_linear([decode], inputs, [sum(outputs.values())], self._read_bias(outputs))
         return self._register(replace(linear, order=order), projections)
 
-    def experts(self, projections: Projections, count: int) -> ExpertMatmul:
+    def routed_experts(self, spec: MoESpec) -> tuple[list[ExpertMatmul], HostLayer | None]:
+        """The grouped matmuls of a MoE block in their order, and its experts if those stay in host memory."""
+        records = RecordWriter(spec.count) if self.host_experts else None
+        linears = spec.routed_experts.linears(self.config.hidden)
+        built = [self._build_experts(projections, spec.count, records) for projections in linears]
+        matmuls = [each.on_device for each in built]
+        if not (self.host_experts and records):
+            return matmuls, None
+        return matmuls, self.context.on_device(partial(self.host_experts.add, spec, records, built))
+
+    def _build_experts(self, projections: Projections, count: int, records: RecordWriter | None) -> HostMatmul:
         """The grouped matmul of `count` experts, each of which has these projections."""
         checkpoint = self.checkpoint
         inputs, outputs = projections
@@ -65,8 +79,13 @@ class WeightLoader:
         if f"{next(iter(outputs))}.bias" in checkpoint:
             bias = torch.cat([checkpoint.read(f"{name}.bias", count, width) for name, width in outputs.items()], dim=1)
 
-        def build() -> ExpertMatmul:
-            return self.matmuls.build_experts([decode(self.target.device) for decode in decoders], count, bias)
+        def build() -> HostMatmul:
+            matrices = [decode(self.target.device) for decode in decoders]
+            matmul = self.matmuls.build_experts(matrices, count, bias, records)
+            sections = records.take_sections() if records else []
+            if len(sections) != 1 or any(map(_is_reordered, chain(*matrices))):
+                return HostMatmul(matmul, None, None)
+            return HostMatmul(matmul, sections[0], None if bias is None else bias.clone())
 
         return self.context.on_device(build)
 
@@ -123,6 +142,10 @@ def _can_fuse(matrices: list[Matrix], outputs: list[int]) -> bool:
         return False
     is_padded = [matrix.outputs for matrix in quantized] != outputs
     return not is_padded and all(_same_order(matrix.order, quantized[0].order) for matrix in quantized)
+
+
+def _is_reordered(matrix: Matrix) -> bool:
+    return isinstance(matrix, QuantizedMatrix) and matrix.order is not None
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
