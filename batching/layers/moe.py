@@ -4,6 +4,8 @@ A router scores every expert for each token. The token goes through its top-k ex
 the router's weights. Some families add a shared expert, which every token goes through.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from batching.layers.linear import Linear
 from batching.layers.mlp import GatedMLP
 from batching.layers.specs import MoESpec, ParallelMoESpec
 from batching.layers.weight_loader import WeightLoader
+from batching.ops.expert_records import CachedExperts
 from batching.ops.reference.moe import Routes, Scoring
 
 
@@ -19,16 +22,20 @@ class RoutedExperts:
     """RoutedExperts are the gated MLPs of all experts of a MoE layer, which run as two grouped matmuls."""
 
     def __init__(self, spec: MoESpec, loader: WeightLoader) -> None:
-        hidden = loader.config.hidden
         self._activation = spec.activation
-        self.gate_up = loader.experts(spec.routed_experts.gate_up_proj(hidden), spec.count)
-        self.down = loader.experts(spec.routed_experts.down_proj(hidden), spec.count)
+        (self.gate_up, self.down), self._host_layer = loader.routed_experts(spec)
 
     def __call__(self, x: Tensor, routes: Routes, step: ForwardContext) -> Tensor:
         """From [tokens, hidden] to [tokens * top_k, hidden]: a row for each token's visit to one expert."""
-        gate, up = self.gate_up(x, routes).chunk(2, dim=1)
+        if self._host_layer is None:
+            return self._run_mlps(step, x, routes)
+        assert step.batch.run_host_experts
+        return step.batch.run_host_experts(self._host_layer, x, routes, partial(self._run_mlps, step))
+
+    def _run_mlps(self, step: ForwardContext, x: Tensor, routes: Routes, *cached: CachedExperts) -> Tensor:
+        gate, up = self.gate_up(x, routes, *cached).chunk(2, dim=1)
         activated = step.kernels.activate(gate, up, self._activation, None)
-        return self.down(activated, routes)
+        return self.down(activated, routes, *cached)
 
 
 class MoE:
