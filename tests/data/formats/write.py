@@ -275,11 +275,16 @@ WRITERS = {
     "mxfp4-gpt-oss": mxfp4,
 }
 
-if __name__ == "__main__":
+
+def main(writers):
     torch.set_grad_enabled(False)
     for name in sys.argv[1:]:
         folder = Path(__file__).parent / name
         shutil.rmtree(folder, ignore_errors=True)
-        logits = WRITERS[name](folder)(TOKENS[None]).logits[0].float()
+        logits = writers[name](folder)(TOKENS[None]).logits[0].float()
         (folder / "generation_config.json").unlink(missing_ok=True)
         save_file({"input_ids": TOKENS, "logits": logits}, folder.with_name(f"{name}.reference.safetensors"))
+
+
+if __name__ == "__main__":
+    main(WRITERS)
