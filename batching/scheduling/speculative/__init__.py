@@ -1,1 +1,0 @@
-"""Speculative decoding: the sources of draft tokens, and the choice among them."""
