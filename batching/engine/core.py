@@ -15,7 +15,7 @@ from batching.scheduling.kv_cache.offloader import KVOffloader
 from batching.scheduling.scheduler import MAX_PREFILL_HALVINGS, SampledToken, Scheduler
 from batching.scheduling.sequence import SequenceState, SequenceStatus
 from batching.types.backend import Runner, SupportsGraphCapture
-from batching.types.step import NO_TOKEN, StepPlan, StepResult
+from batching.types.step import NO_TOKEN
 
 log = logging.getLogger(__name__)
 
@@ -177,26 +177,21 @@ class EngineCore:
         self._context.stats.preemptions += scheduler.preemptions - preemptions_before
 
     async def _finish_step(self) -> None:
-        plan, result = await self._executor.next_output()
+        result = await self._executor.next_output()
         outputs = self.scheduler.update_from_output(result)
         self.active_at = self._context.clock()
         self._was_quiet = False
-        self._record_stats(plan, result, len(outputs))
+        self._context.stats.steps += 1
+        self._context.stats.generated_tokens += len(outputs)
         self._process_outputs(outputs)
-
-    def _record_stats(self, plan: StepPlan, result: StepResult, generated_tokens: int) -> None:
-        stats = self._context.stats
-        stats.steps += 1
-        stats.generated_tokens += generated_tokens
-        if plan.verifies_drafts:  # only such a step verifies draft tokens
-            drafted = sum(len(work.draft) for work in plan.work)
-            accepted = sum(len(tokens[1:]) for tokens in result.tokens)
-            stats.accepted_draft_tokens += accepted
-            stats.rejected_draft_tokens += drafted - accepted
 
     def _process_outputs(self, outputs: list[SampledToken]) -> None:
         for output in outputs:
-            collector = self.collectors[output.sequence]
+            collector = self.collectors.get(output.sequence)
+            if collector is None:  # an earlier token of the same draft has failed it
+                continue
+            if output.accepted_draft_tokens or output.rejected_draft_tokens:
+                self._count_draft_tokens(collector, output)
             if output.token == NO_TOKEN:
                 collector.fail(output.failure or ModelError(_NOT_FINITE))
             else:
@@ -208,6 +203,11 @@ class EngineCore:
             # A push fails if unread logprobs have used up the request's memory.
             if output.finish or (output.logprobs and collector.has_failed):
                 self.abort_request(collector)
+
+    def _count_draft_tokens(self, collector: OutputCollector, output: SampledToken) -> None:
+        collector.count_draft_tokens(output.accepted_draft_tokens, output.rejected_draft_tokens)
+        self._context.stats.accepted_draft_tokens += output.accepted_draft_tokens
+        self._context.stats.rejected_draft_tokens += output.rejected_draft_tokens
 
     # Between requests
 

@@ -16,7 +16,6 @@ _MAX_STEPS_IN_FLIGHT = 2
 class _StepInFlight:
     """A _StepInFlight is a step that has been submitted, and whose result has not been read."""
 
-    plan: StepPlan
     launched: Future[None]
     collected: Future[StepResult] | None  # None until its result is asked for
 
@@ -43,13 +42,13 @@ class Executor:
         launched = self._device.submit(self._launch, plan, previous)
         # A CPU's result is there when the launch returns, and must not queue behind the next launch.
         collected = None if self._runner.asynchronous else self._device.submit(self._collect, launched)
-        self._steps.append(_StepInFlight(plan, launched, collected))
+        self._steps.append(_StepInFlight(launched, collected))
 
-    async def next_output(self) -> tuple[StepPlan, StepResult]:
+    async def next_output(self) -> StepResult:
         """Wait for the oldest step in flight."""
         step = self._steps.popleft()
         collected = step.collected or self._device.submit(self._collect, step.launched)
-        return step.plan, await asyncio.wrap_future(collected)
+        return await asyncio.wrap_future(collected)
 
     def discard_steps(self) -> None:
         self._steps.clear()

@@ -35,6 +35,8 @@ class OutputCollector:
         self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: tuple[Logprobs, ...] = ()
         self._vector = b""
+        self._accepted_draft_tokens = 0
+        self._rejected_draft_tokens = 0
         self._cached_tokens = 0
         self._queued_s = 0.0
         self._finish: FinishReason | None = None
@@ -60,6 +62,10 @@ class OutputCollector:
         """These go out with the first token."""
         self._prompt_logprobs = tuple(logprobs)
         self._vector = vector
+
+    def count_draft_tokens(self, accepted: int, rejected: int) -> None:
+        self._accepted_draft_tokens += accepted
+        self._rejected_draft_tokens += rejected
 
     def push(self, token: int, logprobs: Logprobs | None) -> None:
         self.has_first_token = True
@@ -94,7 +100,10 @@ class OutputCollector:
             self._queued_s,
             self._prompt_logprobs,
             self._vector,
+            self._accepted_draft_tokens,
+            self._rejected_draft_tokens,
         )
+        self._accepted_draft_tokens = self._rejected_draft_tokens = 0
         self._tokens.clear()
         self._logprobs.clear()
         self._prompt_logprobs = ()

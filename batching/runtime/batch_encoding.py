@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from batching.ops.attention_metadata import TILE_TOKENS
 from batching.runtime.batch_size import BatchSize
 from batching.types.memory import Capacity
-from batching.types.step import PAGE_TOKENS, ScheduledTokens
+from batching.types.step import PAGE_TOKENS, ScheduledTokens, StepPlan
 
 SPAN_WORDS = 5  # in a row of `ForwardBatch.recurrent_spans`
 _ALIGNMENT_WORDS = 4  # Triton compiles anew for a pointer that is not a multiple of 16 bytes
@@ -29,7 +29,6 @@ def layout(size: BatchSize) -> Mapping[str, slice]:
         "rows": size.tokens,
         "positions": size.tokens,
         "token_indices": size.tokens,
-        "draft_tokens": size.tokens,
         "is_decode": size.sequences,
         "logit_indices": size.sequences,
         "sample_rows": size.sequences,
@@ -53,7 +52,7 @@ def encoded_length(size: BatchSize) -> int:
 
 
 def encode_batch(
-    scheduled: Sequence[ScheduledTokens],
+    plan: StepPlan,
     size: BatchSize,
     capacity: Capacity,
     table_width: int,
@@ -65,12 +64,13 @@ def encode_batch(
     """
     array = np.zeros(encoded_length(size), np.int32)
     views = {name: array[where] for name, where in layout(size).items()}
+    scheduled = plan.work
     count = len(scheduled)
 
     rows = np.array([work.row for work in scheduled], np.int32)
     starts = np.array([work.start for work in scheduled], np.int32)
     token_counts = np.array([work.tokens for work in scheduled], np.int32)
-    draft_counts = np.array([len(work.draft) for work in scheduled], np.int32) if size.verifies_drafts else 0
+    draft_counts = np.array([len(work.draft) for work in scheduled], np.int32) if plan.speculates else 0
     lengths = token_counts + draft_counts
     offsets = lengths.cumsum() - lengths  # of each sequence's first token in the batch
     total = lengths.sum()
@@ -81,20 +81,28 @@ def encode_batch(
     views["positions"][:total] = np.arange(total) + (starts - offsets).repeat(lengths)
     views["token_indices"][:] = views["rows"] * capacity.context_tokens + views["positions"]
 
-    views["logit_indices"][:count] = offsets + token_counts - 1
-    views["sample_rows"][:count] = [work.row if work.samples else -1 for work in scheduled]
-    views["sample_rows"][count:] = -1
-    views["sample_positions"][:count] = starts + token_counts
+    # A draft token attends as a decode does, which is sound as all keys and values are stored before any is read.
+    decodes = int((token_counts == 1).sum())
+    decode_tokens = int(lengths[:decodes].sum())
+    views["is_decode"][:decode_tokens] = 1
+
+    # Each of those tokens gives logits, and so does the last of each prefill chunk. Padding repeats the last row.
+    logit_rows = decode_tokens + count - decodes
+    logit_indices = views["logit_indices"]
+    logit_indices[:decode_tokens] = np.arange(decode_tokens)
+    logit_indices[decode_tokens:logit_rows] = (offsets + token_counts - 1)[decodes:]
+    logit_indices[logit_rows:] = logit_indices[logit_rows - 1]
+    views["sample_positions"][:logit_rows] = views["positions"][logit_indices[:logit_rows]] + 1
+    # A draft token's row is sampled only once that token is accepted.
+    first_logit_rows = list(plan.first_logit_rows) if plan.speculates else slice(count)
+    views["sample_rows"][:] = -1
+    views["sample_rows"][first_logit_rows] = [work.row if work.samples else -1 for work in scheduled]
 
     if state_slots is not None:
         spans = views["recurrent_spans"].reshape(-1, SPAN_WORDS)[:count]
         slots = [state_slots[work.row] for work in scheduled]
         for column, values in enumerate((offsets, token_counts, slots, starts, draft_counts)):
             spans[:, column] = values
-    if size.verifies_drafts:
-        _encode_draft_tokens(views, scheduled)
-    else:
-        views["is_decode"][:count] = token_counts == 1
     if size.prefill_tiles:
         _encode_prefill_tiles(views, scheduled, offsets.tolist())
     _encode_new_pages(views, scheduled, capacity, table_width)
@@ -110,24 +118,6 @@ def _encode_prefill_tiles(views: _Views, scheduled: Sequence[ScheduledTokens], o
             for first in range(offset, end, TILE_TOKENS):
                 tiles += first, min(TILE_TOKENS, end - first)
     views["prefill_tiles"][: len(tiles)] = tiles
-
-
-def _encode_draft_tokens(views: _Views, scheduled: Sequence[ScheduledTokens]) -> None:
-    """For draft verification, every token attends as a decode does, and each draft token gets logits of its own.
-
-    That is sound, as all keys and values are stored before any is read.
-    """
-    tokens: list[int] = []
-    for work in scheduled:
-        tokens += (-1,) * work.tokens + work.draft
-    views["draft_tokens"][: len(tokens)] = tokens
-    views["is_decode"][: len(tokens)] = 1
-
-    draft_indices = np.flatnonzero(views["draft_tokens"][: len(tokens)] >= 0)
-    draft_logits = slice(len(scheduled), len(scheduled) + len(draft_indices))
-    views["logit_indices"][draft_logits] = draft_indices
-    views["sample_rows"][draft_logits] = views["rows"][draft_indices]
-    views["sample_positions"][draft_logits] = views["positions"][draft_indices] + 1
 
 
 def _encode_new_pages(

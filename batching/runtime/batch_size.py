@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 
 from batching.ops.attention_metadata import TILE_TOKENS
 from batching.types.memory import Capacity
-from batching.types.step import MAX_VERIFICATION_TOKENS, StepPlan
+from batching.types.step import StepPlan
 
 # What batches are padded to. Beyond the end of a list, it is a multiple of _LARGE_STRIDE.
 _DECODE_SEQUENCES = 1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 513, 32)
@@ -23,61 +23,49 @@ class BatchSize:
     tokens: int
     sequences: int  # each draft token counts as one
     prefill_tiles: int
-    verifies_drafts: bool = False
 
     @classmethod
     def decode(cls, sequences: int) -> "BatchSize":
         return cls(sequences, sequences, prefill_tiles=0)
 
     @classmethod
-    def draft_verification(cls, tokens: int) -> "BatchSize":
-        """Decodes with their draft tokens, in speculative decoding."""
-        return cls(tokens, tokens, prefill_tiles=0, verifies_drafts=True)
-
-    @classmethod
     def padded_prefill(cls, tokens: int, sequences: int, capacity: Capacity) -> "BatchSize":
         """Prefill chunks beside any decodes. It has tiles enough for any division of its tokens among its sequences."""
         tokens = _round_up(tokens, _PREFILL_TOKENS, capacity.step_tokens)
-        sequences = _round_up(sequences, _PREFILL_SEQUENCES, min(tokens, capacity.rows))
+        sequences = _round_up(sequences, _PREFILL_SEQUENCES, min(tokens, capacity.logit_rows))
         return cls(tokens, sequences, prefill_tiles=tokens // TILE_TOKENS + sequences)
 
     @classmethod
     def of(cls, plan: StepPlan) -> "BatchSize":
         """Without padding."""
-        if plan.verifies_drafts:
-            return cls.draft_verification(sum(work.tokens + len(work.draft) for work in plan.work))
         prefill_chunks = [work.tokens for work in plan.work if work.tokens > 1]
-        decodes = len(plan.work) - len(prefill_chunks)
+        draft_tokens = sum([len(work.draft) for work in plan.work]) if plan.speculates else 0
+        sequences = len(plan.work) + draft_tokens
         tiles = sum(-(-tokens // TILE_TOKENS) for tokens in prefill_chunks)
-        return cls(decodes + sum(prefill_chunks), len(plan.work), tiles)
+        return cls(sequences - len(prefill_chunks) + sum(prefill_chunks), sequences, tiles)
 
     @classmethod
     def largest(cls, capacity: Capacity) -> "BatchSize":
-        return cls.padded_prefill(capacity.step_tokens, capacity.rows, capacity)
+        return cls.padded_prefill(capacity.step_tokens, capacity.logit_rows, capacity)
 
     def padded(self, capacity: Capacity) -> "BatchSize":
         if self.prefill_tiles:
             return self.padded_prefill(self.tokens, self.sequences, capacity)
-        if self.verifies_drafts:
-            return self.draft_verification(_round_up(self.sequences, _DECODE_SEQUENCES, capacity.logit_rows))
-        return self.decode(_round_up(self.sequences, _DECODE_SEQUENCES, capacity.rows))
+        return self.decode(_round_up(self.sequences, _DECODE_SEQUENCES, capacity.logit_rows))
 
     @property
     def is_common(self) -> bool:
         """Decodes alone, or a short prefill beside a few of them."""
-        if self.prefill_tiles:
-            return self.tokens <= _MOST_COMMON_TOKENS and self.sequences <= _PREFILL_SEQUENCES[0]
-        return not self.verifies_drafts
+        return not self.prefill_tiles or (
+            self.tokens <= _MOST_COMMON_TOKENS and self.sequences <= _PREFILL_SEQUENCES[0]
+        )
 
 
 def cuda_graph_sizes(capacity: Capacity) -> list[BatchSize]:
     """Every size that a padded batch can have, with the common ones first."""
-    sizes = {BatchSize.decode(count).padded(capacity) for count in range(1, capacity.rows + 1)}
-    if capacity.speculates:
-        most_tokens = min(capacity.logit_rows, MAX_VERIFICATION_TOKENS)
-        sizes |= {BatchSize.draft_verification(count).padded(capacity) for count in range(2, most_tokens + 1)}
+    sizes = {BatchSize.decode(count).padded(capacity) for count in range(1, capacity.logit_rows + 1)}
     for tokens in _candidates(_PREFILL_TOKENS, capacity.step_tokens):
-        for sequences in _candidates(_PREFILL_SEQUENCES, capacity.rows):
+        for sequences in _candidates(_PREFILL_SEQUENCES, capacity.logit_rows):
             sizes.add(BatchSize.padded_prefill(tokens, min(sequences, tokens), capacity))
     return sorted(sizes, key=lambda size: (not size.is_common, *astuple(size)))
 

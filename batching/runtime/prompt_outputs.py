@@ -37,7 +37,7 @@ class PromptOutputs:
         offset = 0
         for index, work in enumerate(scheduled):
             states = hidden_states[offset : offset + work.tokens]
-            offset += work.tokens
+            offset += work.tokens + len(work.draft)
             if work.pooling:
                 self._embeddings[index] = device.fetch(_POOLERS[work.pooling](states))
             if work.prompt_logprob_tokens:

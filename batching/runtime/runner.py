@@ -16,13 +16,15 @@ from batching.ops.kernels import Kernels
 from batching.runtime.batch_size import BatchSize, cuda_graph_sizes
 from batching.runtime.cuda_graphs import GraphCache
 from batching.runtime.device import Device
+from batching.runtime.drafter import Drafter, EmbeddedBatch
 from batching.runtime.kv_cache import read_slots, slot_bytes, write_slots
 from batching.runtime.prompt_outputs import PromptOutputs
 from batching.runtime.sampling.sampler import Sampler
 from batching.runtime.step_buffers import GraphKey, StepBuffers
+from batching.scheduling.speculative.policy import MAX_SEQUENCES
 from batching.types.memory import Capacity
 from batching.types.model import Adapter
-from batching.types.step import StepPlan, StepResult
+from batching.types.step import MAX_VERIFICATION_TOKENS, StepPlan, StepResult
 from batching.vision.overlay import ImageOverlay
 
 
@@ -56,6 +58,10 @@ class DecoderRunner:
         with device.torch:
             self._hidden_states = torch.empty(capacity.step_tokens, decoder.config.hidden, dtype=decoder.dtype)
         self._images = ImageOverlay(decoder, capacity, device) if decoder.tower else None
+        self._drafter = None
+        if decoder.draft and capacity.speculates:
+            self._drafter = Drafter(decoder, self._look_up, self.buffers, self.sampler, self.graphs, kernels, device)
+            self.capacity = replace(capacity, draft_model="head" if self._drafter.is_head else "model")
 
         # Of the latest forward pass:
         self._logit_rows = 0
@@ -72,6 +78,10 @@ class DecoderRunner:
         if self._images:  # first, as the vision tower's time is not the step's
             has_images, self._image_failures = self._images.stage(plan)
         self.sampler.begin_step(plan)
+        if self._drafter:
+            self._drafter.draft(plan)
+        if plan.speculates:
+            self.sampler.stage_drafts(plan)
         self._launch_forward(plan, BatchSize.of(plan), has_images)
         self.buffers.snapshot_states(plan)
 
@@ -135,6 +145,11 @@ class DecoderRunner:
         replays = self.graphs.replays
         self._launch_forward(StepPlan((), ()), size)
         self.sampler.launch_kernel(self._logit_rows)
+        may_speculate = self.capacity.speculates and size.sequences <= MAX_VERIFICATION_TOKENS
+        if may_speculate and size.sequences > 1:
+            self.sampler.launch_next_round(size.sequences)
+        if self._drafter and not size.prefill_tiles and size.sequences <= MAX_SEQUENCES:
+            self._drafter.launch_pass(StepPlan((), ()), size)
         self._device.synchronize()  # or a request could come to wait behind many of these
         self._device.launches.update(launches)
         self.graphs.replays = replays
@@ -151,29 +166,38 @@ class DecoderRunner:
         """The body of a step's graph."""
         embeddings, layer_inputs, batch = self._embed(key)
         x, residual = self.decoder.run(embeddings, layer_inputs, batch, self.kernels)
-        self._compute_logits(x, residual, batch, key.keeps_hidden_states)
+        if self._drafter and self._drafter.is_head:
+            states = self.decoder.final_states(x, residual, None, self.kernels)
+            self._set_logits(states, batch, key.keeps_hidden_states)
+            self._drafter.follow_target(embeddings, states, batch)
+        else:
+            self._compute_logits(x, residual, batch, key.keeps_hidden_states)
 
     def _embed(self, key: GraphKey) -> ModelInputs:
         self.buffers.update_page_tables(key.size)
-        batch = self.buffers.forward_batch(key.size, key.adapters)
-        # The host may not have seen the last token yet, so the ids come from the sampler's state on the device.
-        tokens = self.sampler.rows.state.tokens.view(-1).index_select(0, batch.token_indices)
-        if batch.draft_tokens is not None:
-            tokens = torch.where(batch.draft_tokens < 0, tokens, batch.draft_tokens)
+        tokens, embeddings, batch = self._look_up(self.buffers.forward_batch(key.size, key.adapters), key.has_images)
+        return ModelInputs(embeddings, self.decoder.per_layer_inputs(tokens, embeddings, batch, self.kernels), batch)
+
+    def _look_up(self, batch: ForwardBatch, has_images: bool = False) -> EmbeddedBatch:
+        tokens = self.sampler.tokens_of(batch)
         embeddings = self.decoder.embeddings(tokens, self.kernels)
-        if self._images:
-            merged = self._images.apply(tokens, embeddings, batch.rows, batch.positions, key.has_images)
-            tokens, embeddings = merged.tokens, merged.x
-            batch = replace(batch, horizons=merged.horizons, rope_positions=merged.rope_positions)
-        layer_inputs = self.decoder.per_layer_inputs(tokens, embeddings, batch, self.kernels)
-        return ModelInputs(embeddings, layer_inputs, batch)
+        if not self._images:
+            return EmbeddedBatch(tokens, embeddings, batch)
+        merged = self._images.apply(tokens, embeddings, batch.rows, batch.positions, has_images)
+        batch = replace(
+            batch, horizons=merged.horizons, rope_positions=merged.rope_positions, deepstack=merged.deepstack
+        )
+        return EmbeddedBatch(merged.tokens, merged.x, batch)
 
     def _compute_logits(self, x: Tensor, residual: Tensor, batch: ForwardBatch, keeps_hidden_states: bool) -> None:
         if keeps_hidden_states:
-            all_states = self.decoder.final_states(x, residual, None, self.kernels)
-            self._hidden_states[: len(all_states)] = all_states
-            states = all_states.index_select(0, batch.logit_indices)
+            self._set_logits(self.decoder.final_states(x, residual, None, self.kernels), batch, keeps_hidden_states)
         else:
-            indices = None if batch.is_decode_only else batch.logit_indices
+            indices = batch.logit_indices if batch.has_prefill else None
             states = self.decoder.final_states(x, residual, indices, self.kernels)
-        self.sampler.set_logits(self.decoder.logits(states), batch)
+            self.sampler.set_logits(self.decoder.logits(states), batch)
+
+    def _set_logits(self, all_states: Tensor, batch: ForwardBatch, keeps_hidden_states: bool) -> None:
+        if keeps_hidden_states:
+            self._hidden_states[: len(all_states)] = all_states
+        self.sampler.set_logits(self.decoder.logits(all_states.index_select(0, batch.logit_indices)), batch)

@@ -1,9 +1,11 @@
 """The buffers that one device's layers use in every step, and the ForwardBatch that is made from them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from batching.layers.decoder import Layers
 from batching.layers.forward_batch import ForwardBatch
@@ -14,8 +16,9 @@ from batching.runtime.device import Device
 from batching.runtime.expert_cache import ExpertCache
 from batching.runtime.kv_cache import KVCache
 from batching.runtime.lora import ActiveAdapters, LoRASlots
+from batching.runtime.recurrent_drafts import RecurrentDrafts
 from batching.types.memory import Capacity
-from batching.types.step import PAGE_TOKENS, Admission, StepPlan
+from batching.types.step import PAGE_TOKENS, AcceptedDraft, Admission, StepPlan
 
 _MOST_RECORDED_TOKENS = 32  # on a CPU; Python is a small share of a larger step
 
@@ -38,14 +41,17 @@ class StepBuffers:
     def __init__(self, layers: Layers, capacity: Capacity, kernels: Kernels, device: Device, graphs: bool) -> None:
         self.pads_batches = graphs and device.is_gpu
         self._capacity = capacity
+        self._kernels = kernels
         self._device = device
         self._state_slots: dict[int, int] = {}  # by row
+        self._draft_spans: dict[int, NDArray[np.int32]] = {}  # of the latest step that verified drafts, by row
 
         rows = capacity.rows + 1  # the last is for padding, and its tables hold the spare pages
         width = -(-capacity.context_tokens // (4 * PAGE_TOKENS)) * 4  # each table starts at a multiple of 16 bytes
-        largest_sizes = BatchSize.largest(capacity), BatchSize.draft_verification(capacity.logit_rows)
+        largest_sizes = BatchSize.largest(capacity), BatchSize.decode(capacity.logit_rows)
         with device.torch:
             self.caches = KVCache(layers.config, capacity, layers.dtype)
+            self._recurrent_drafts = RecurrentDrafts(self.caches, capacity)
             self._encoded = torch.zeros(max(map(encoded_length, largest_sizes)), dtype=torch.int32)
             tables = [torch.full((rows, width), spare, dtype=torch.int32) for spare in capacity.table_pages]
             self._page_tables = torch.stack(tables)
@@ -56,11 +62,20 @@ class StepBuffers:
         """Copy the plan to the device. The step's launches depend on nothing but the result."""
         for admission in plan.admissions:
             self._admit(admission)
+        if plan.accepted_drafts:
+            self._take_in_drafts(plan.accepted_drafts)
+        return self.encode(plan, unpadded), self.adapters.prepare(plan)
+
+    def encode(self, plan: StepPlan, unpadded: BatchSize) -> BatchSize:
+        """Copy only the plan's work to the device, which is all that a pass of a draft model needs."""
         size = unpadded.padded(self._capacity) if self.pads_batches else unpadded
         state_slots = self._state_slots if self.caches.states else None
-        encoded = encode_batch(plan.work, size, self._capacity, self._page_tables.shape[2], state_slots)
+        encoded = encode_batch(plan, size, self._capacity, self._page_tables.shape[2], state_slots)
         self._encoded[: len(encoded)].copy_(self._device.stage(encoded), non_blocking=True)
-        return size, self.adapters.prepare(plan)
+        if state_slots and plan.verifies_drafts:
+            spans = encoded[layout(size)["recurrent_spans"]].reshape(-1, SPAN_WORDS)
+            self._draft_spans = {work.row: span for work, span in zip(plan.work, spans, strict=False)}
+        return size
 
     def is_worth_a_graph(self, size: BatchSize) -> bool:
         return self.pads_batches or size.tokens <= _MOST_RECORDED_TOKENS
@@ -78,7 +93,6 @@ class StepBuffers:
             rows=views["rows"],
             positions=views["positions"],
             token_indices=views["token_indices"],
-            draft_tokens=views["draft_tokens"] if size.verifies_drafts else None,
             is_decode=views["is_decode"],
             logit_indices=views["logit_indices"],
             sample_rows=views["sample_rows"],
@@ -88,7 +102,7 @@ class StepBuffers:
             unpadded_tokens=views["unpadded_tokens"] if self.pads_batches else None,
             page_tables={heads: self._page_tables[table] for heads, table in self.caches.table_of.items()},
             kv_caches=self.caches.pages,
-            recurrent_states=self.caches.states,
+            recurrent_states=self._recurrent_drafts.states,
             adapt=self.adapters.hook(adapters, views["rows"]) if adapters else None,
             run_host_experts=self._experts,
         )
@@ -98,6 +112,23 @@ class StepBuffers:
         for work in plan.work:
             if work.snapshot is not None:
                 self.caches.copy_state(self._state_slots[work.row], work.snapshot)
+
+    def _take_in_drafts(self, drafts: Sequence[AcceptedDraft]) -> None:
+        """A snapshot starts as a copy of the row's state, and takes in only the tokens up to its page's end."""
+        if not self.caches.states:  # in a stage of a pipeline
+            return
+        spans = []
+        counts = []
+        for draft in drafts:
+            first, tokens, slot, position, draft_tokens = self._draft_spans[draft.row]
+            spans.append((first, tokens, slot, position, draft_tokens))
+            counts.append(draft.tokens)
+            if draft.snapshot is not None:
+                self.caches.copy_state(int(slot), draft.snapshot)
+                spans.append((first, tokens, draft.snapshot, position, draft_tokens))
+                counts.append(draft.snapshot_tokens)
+        uploaded = [self._device.upload(np.array(values, np.int32)) for values in (spans, counts)]
+        self._recurrent_drafts.accept(self._kernels, *uploaded)
 
     def _admit(self, admission: Admission) -> None:
         for table, pages in zip(self._page_tables, admission.page_tables, strict=True):

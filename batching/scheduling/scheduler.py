@@ -17,11 +17,11 @@ from batching.errors import BatchingError, ContextOverflow, InvalidRequest
 from batching.scheduling.fairness import FairSharePolicy
 from batching.scheduling.kv_cache.manager import KVCacheManager
 from batching.scheduling.sequence import NO_ROW, SequenceState, SequenceStatus
-from batching.scheduling.speculative import Drafts, SpeculativeDecodingPolicy
+from batching.scheduling.speculative.policy import Draft, Drafts, SpeculativeDecodingPolicy
 from batching.scheduling.token_budget import TokenBudget
 from batching.types.memory import Capacity
 from batching.types.request import FinishReason, Logprobs, Request
-from batching.types.step import MAX_VERIFICATION_TOKENS, NO_TOKEN, Admission, ScheduledTokens, StepPlan, StepResult
+from batching.types.step import NO_TOKEN, Admission, ScheduledTokens, StepPlan, StepResult
 
 # Each halves a step's prefill tokens. After the last, a step has one prefill, which is to blame if memory runs out.
 MAX_PREFILL_HALVINGS = 3
@@ -46,6 +46,9 @@ class SampledToken:
     finish: FinishReason | None
     vector: bytes = b""
     failure: BatchingError | None = None
+    # Only on the last token that a draft has given the sequence:
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
 
 
 class Scheduler:
@@ -120,30 +123,28 @@ class Scheduler:
 
     def schedule(self) -> StepPlan | None:
         """Schedules the next step. Returns None when nothing can run until a step retires or a request arrives."""
-        # Only the result of a draft verification tells where the next step starts.
-        if self._in_flight and self._in_flight[-1].plan.verifies_drafts:
+        # Only the result of a step that speculates tells where the next one starts.
+        if self._in_flight and self._in_flight[-1].plan.speculates:
             return None
         self._preempt_for_fair_share()
         drafts = self._propose_drafts()
-        if drafts is not None and self._in_flight:
+        if drafts and self._in_flight:  # and a draft follows the newest token
             return None
 
         scheduled: _Scheduled = []
-        if drafts is None:
-            all_had_pages = self._schedule_decodes(scheduled)
-        else:
-            all_had_pages = self._schedule_draft_verification(scheduled, drafts)
+        all_had_pages = self._schedule_decodes(scheduled, drafts)
         if scheduled and self.waiting:
             self.fairness.record_decode_step()
-        verifies_drafts = drafts is not None and bool(scheduled)
-        admissions = [] if verifies_drafts else self._schedule_chunked_prefills(scheduled, may_admit=all_had_pages)
+        admissions = self._schedule_chunked_prefills(scheduled, may_admit=all_had_pages)
         if not scheduled:
             return None
 
         self.fairness.age_background_work(sequence for sequence, _ in scheduled)
         scheduled.sort(key=lambda entry: entry[1].tokens > 1)  # single tokens first
         all_work = tuple([work for _, work in scheduled])
-        plan = StepPlan(tuple(admissions), all_work, tuple(self._vacated_rows), verifies_drafts)
+        speculates = bool(drafts) and any(work.draft or work.draft_model_span for work in all_work)
+        accepted_drafts = self.cache.take_accepted_drafts()
+        plan = StepPlan(tuple(admissions), all_work, tuple(self._vacated_rows), speculates, accepted_drafts)
         self._vacated_rows.clear()
         self._in_flight.append(_InFlightStep(plan, scheduled))
         return plan
@@ -151,8 +152,8 @@ class Scheduler:
     def update_from_output(self, result: StepResult) -> list[SampledToken]:
         """Updates the sequences from the result of the oldest step in flight."""
         plan, scheduled = self._in_flight.popleft()
-        self._observe_step_time(plan, result.elapsed_s)
-        outputs = []
+        self._observe_step_time(plan, result)
+        outputs: list[SampledToken] = []
         for index, ((sequence, work), sampled) in enumerate(zip(scheduled, result.tokens, strict=True)):
             if work.prompt_logprob_tokens:  # after a preemption it resumes a little before the last logprob that it had
                 sequence.prompt_logprobs[work.start :] = result.prompt_logprobs[index]
@@ -160,54 +161,51 @@ class Scheduler:
             if failure is not None and sequence.invalid_from is None:
                 sequence.invalid_from = work.start
             self.cache.retire(sequence, work)
-            for token in sampled:
+            first_output = len(outputs)
+            for number, token in enumerate(sampled):
                 if sequence.status is SequenceStatus.FINISHED:
                     break  # an end is seen one step late, and what that step sampled is discarded
                 sequence.has_nonfinite_logits = token == NO_TOKEN and failure is None
                 finish = self._append_token(sequence, token)
-                logprobs = result.logprobs.get(index)
+                logprobs = result.logprobs[index][number] if index in result.logprobs else None
                 vector = result.embeddings.get(index, b"")
                 outputs.append(SampledToken(sequence, token, logprobs, finish, vector, failure))
             if work.draft:
-                self.cache.accept_draft_tokens(sequence, len(sampled) - 1)
+                self._retire_draft(sequence, work, len(sampled) - 1, outputs[first_output:])
             if sequence in self.leaving and not sequence.in_flight:
                 self._free(sequence)
         return outputs
 
-    def _schedule_decodes(self, scheduled: _Scheduled) -> bool:
-        """Schedules each sequence that has one token to compute. Returns whether all had the pages for it."""
+    def _retire_draft(
+        self, sequence: SequenceState, work: ScheduledTokens, accepted: int, outputs: list[SampledToken]
+    ) -> None:
+        assert self._speculation
+        self.cache.accept_draft_tokens(sequence, work, accepted)
+        if outputs:
+            self._speculation.observe_draft(sequence, work.draft, accepted)
+            in_reply = min(accepted, len(outputs))  # the others came after its end
+            outputs[-1].accepted_draft_tokens = in_reply
+            outputs[-1].rejected_draft_tokens = len(work.draft) - in_reply
+
+    def _propose_drafts(self) -> Drafts:
+        if not self._speculation:
+            return {}
+        admissible = min(len(self.waiting), self.capacity.rows - len(self.running))
+        return self._speculation.propose(self.running, admissible)
+
+    def _schedule_decodes(self, scheduled: _Scheduled, drafts: Drafts) -> bool:
+        """Schedules each sequence that has one token to compute, with any draft. Returns whether all had the pages."""
         all_had_pages = True
         for sequence in [sequence for sequence in self.running if sequence.unplanned_tokens == 1]:
             if len(scheduled) == self.capacity.step_tokens:
                 break
-            # An earlier one may have preempted it.
-            work = self.cache.allocate_decode_within_page(sequence) if sequence in self.running else None
+            is_plain = sequence in self.running and sequence not in drafts  # an earlier one may have preempted it
+            work = self.cache.allocate_decode_within_page(sequence) if is_plain else None
             if work:
                 scheduled.append((sequence, work))
-            elif self._preempt_until_room(sequence):
-                scheduled.append((sequence, self.cache.allocate(sequence, 1)))
-            else:
-                all_had_pages = False
-        return all_had_pages
-
-    def _propose_drafts(self) -> Drafts | None:
-        """Speculative decoding gives way to a request that could be admitted."""
-        can_admit = self.waiting and self._free_rows
-        if not self._speculation or can_admit:
-            return None
-        return self._speculation.propose(self.running)
-
-    def _schedule_draft_verification(self, scheduled: _Scheduled, drafts: Drafts) -> bool:
-        """Schedules each decode with its draft tokens behind it. Returns whether all had the pages for it."""
-        all_had_pages = True
-        decoding = [sequence for sequence in self.running if 0 < sequence.unplanned_tokens <= MAX_VERIFICATION_TOKENS]
-        for sequence in decoding:
-            if len(scheduled) == self.capacity.step_tokens:
-                break
-            if room_tokens := self._preempt_until_room(sequence):
-                tokens = min(room_tokens, sequence.unplanned_tokens)
-                draft = drafts.get(sequence, ())[: room_tokens - tokens]
-                scheduled.append((sequence, self.cache.allocate(sequence, tokens, draft)))
+            elif room_tokens := self._preempt_until_room(sequence):
+                tokens, span = drafts.get(sequence, Draft())
+                scheduled.append((sequence, self.cache.allocate(sequence, 1, Draft(tokens[: room_tokens - 1], span))))
             else:
                 all_had_pages = False
         return all_had_pages
@@ -216,7 +214,8 @@ class Scheduler:
         """Fills the rest of a step with chunks of prompts. In each group, those that have begun go before new ones."""
         admissions: list[Admission] = []
         decodes = len(scheduled)
-        budget = self._prefill_budget(decodes)
+        decode_tokens = decodes + sum([len(work.draft) for _, work in scheduled])
+        budget = self._prefill_budget(decode_tokens)
         prefilling = [sequence for sequence in self.running if sequence.unplanned_tokens > 1]
         while budget:
             next_waiting = self.fairness.next_waiting() if may_admit else None
@@ -236,7 +235,7 @@ class Scheduler:
             min_tokens = sequence.min_chunk_tokens
             if min_tokens > budget:  # only a step's first prefill may overdraw the budget
                 is_first_prefill = len(scheduled) == decodes
-                if not is_first_prefill or decodes + min_tokens > self.capacity.step_tokens:
+                if not is_first_prefill or decode_tokens + min_tokens > self.capacity.step_tokens:
                     break
                 budget = min_tokens
 
@@ -257,10 +256,10 @@ class Scheduler:
             prefilling = [other for other in prefilling if other in self.running]
         return admissions
 
-    def _prefill_budget(self, decodes: int) -> int:
+    def _prefill_budget(self, decode_tokens: int) -> int:
         budget = self.capacity.step_tokens
-        if decodes:
-            budget = min(budget, self._token_budget.step_tokens(decodes)) - decodes
+        if decode_tokens:
+            budget = min(budget, self._token_budget.step_tokens(decode_tokens)) - decode_tokens
         shrunk_budget = max(1, self.capacity.step_tokens >> self.prefill_halvings)
         return min(budget, shrunk_budget)
 
@@ -327,12 +326,11 @@ class Scheduler:
                 free_tokens += len(victim.tokens)
                 has_preempted = True
 
-    def _observe_step_time(self, plan: StepPlan, elapsed_s: float) -> None:
+    def _observe_step_time(self, plan: StepPlan, result: StepResult) -> None:
         tokens = sum([work.tokens + len(work.draft) for work in plan.work])
-        self._token_budget.observe(tokens, elapsed_s)
-        has_prefill = not plan.verifies_drafts and tokens > len(plan.work)
-        if self._speculation and not has_prefill:
-            self._speculation.observe(len(plan.work), tokens, elapsed_s)
+        self._token_budget.observe(tokens, result.elapsed_s - result.draft_model_s)
+        if self._speculation:
+            self._speculation.observe_step(plan, result)
 
     def _append_token(self, sequence: SequenceState, token: int) -> FinishReason | None:
         sequence.tokens.append(token)
@@ -355,6 +353,8 @@ class Scheduler:
         """Takes back its row and pages. Unless it has finished, it is the next of its group to be admitted."""
         del self.leaving[sequence]
         self.cache.free(sequence)
+        if self._speculation:
+            self._speculation.forget(sequence)
         self._free_rows.append(sequence.row)
         self._vacated_rows.append(sequence.row)
         sequence.row = NO_ROW

@@ -38,6 +38,7 @@ class SequenceState:
     computed_tokens: int = 0  # by retired steps
     planned_tokens: int = 0  # by those and the steps in flight
     samples_in_flight: int = 0
+    draft_model_tokens: int = 0  # that a small draft model has computed
     has_nonfinite_logits: bool = False  # so its pages may not be finite either
     invalid_from: int | None = None  # the start of a step that failed for it alone, from which its pages are wrong
     prompt_logprobs: list[Logprobs] = field(default_factory=list)

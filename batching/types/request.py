@@ -106,13 +106,6 @@ class Request:
     def adapter(self) -> Adapter | None:
         return self.model.adapter if self.model else None  # a scheduler can be run with no model
 
-    @property
-    def supports_speculation(self) -> bool:
-        """Whether speculative decoding applies: the device can sample each token without knowing the one before."""
-        # Each draft token takes a mask, and a client's own grammar can make those slow.
-        has_grammar = self.constraint is not None and self.constraint.grammar is not None
-        return self.sampling.is_plain and not has_grammar and self.top_logprobs is None and not self.pooling
-
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
@@ -135,6 +128,9 @@ class Delta:
     # These two come with the first token.
     prompt_logprobs: tuple[Logprobs, ...] = ()  # from the prompt's second token on
     vector: bytes = b""  # float32
+    # Of the steps that gave these tokens.
+    accepted_draft_tokens: int = 0
+    rejected_draft_tokens: int = 0
 
 
 class EngineClient(Protocol):

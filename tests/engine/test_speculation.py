@@ -9,7 +9,7 @@ from tests.support.direct import holds_nothing
 from tests.support.families import family_model
 from tests.support.files import TINY
 from tests.support.server import serve, wait_until
-from tests.support.speculation import PROMPT, fates, texts
+from tests.support.speculation import PROMPT, completion, fates, texts
 
 pytestmark = pytest.mark.usefixtures("eager_drafts")
 
@@ -17,6 +17,12 @@ pytestmark = pytest.mark.usefixtures("eager_drafts")
 @pytest.fixture(scope="module")
 def server():
     with serve(TINY, backend=HarshBackend(), dtype="float32", speculation="ngram") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def plain_server():
+    with serve(TINY, dtype="float32", speculation="off") as server:
         yield server
 
 
@@ -48,22 +54,25 @@ def test_a_reply_that_repeats_takes_few_steps_and_keeps_its_limit_and_its_stop(s
 @pytest.mark.parametrize(
     "fields",
     [
-        {"repetition_penalty": 1.01},
-        {"presence_penalty": 0.01},
-        {"frequency_penalty": 0.01},
-        {"typical_p": 0.99},
-        {"dry_multiplier": 0.01},
-        {"logprobs": 1},
-        {"guided_regex": "[F-G]+"},
+        {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.3},
+        {"typical_p": 0.6, "frequency_penalty": 0.3},
+        {"dry_multiplier": 0.8, "xtc_probability": 0.3},
+        {"guided_regex": "(FG|GGF|FFF)+", "logprobs": 2},
+        {"bad_words": ["FFF"], "logprobs": 0},
     ],
     ids=lambda fields: next(iter(fields)),
 )
-def test_a_request_whose_tokens_depend_on_each_other_gets_no_draft(fields, server):
+def test_drafts_change_no_token_and_no_logprob_where_tokens_depend_on_each_other(fields, server, plain_server):
     before = fates(server)
-    texts(server, max_tokens=12, **fields)
-    assert fates(server) == before
-    texts(server, max_tokens=12)
-    assert fates(server) != before
+    found, expected = (completion(each, max_tokens=30, **fields) for each in (server, plain_server))
+    assert found["choices"][0]["text"] == expected["choices"][0]["text"]
+    if "logprobs" in fields:
+        logprobs = [each["choices"][0]["logprobs"]["token_logprobs"] for each in (found, expected)]
+        assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+    details = found["usage"]["completion_tokens_details"]
+    for fate, count in fates(server).items():
+        assert 0 < details[f"{fate}_prediction_tokens"] == count - before[fate]
+    assert not any(expected["usage"]["completion_tokens_details"].values())
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ def test_every_padded_size_is_listed(step_tokens, rows):
         assert BatchSize(decodes + 1, decodes + 1, 0).padded(capacity) in listed
         assert BatchSize(rng.randint(decodes + 2, step_tokens), decodes + 1, 1).padded(capacity) in listed
         tokens = rng.randint(2, min(64, capacity.logit_rows))
-        assert BatchSize.draft_verification(tokens).padded(capacity) in listed
+        assert BatchSize.decode(tokens).padded(capacity) in listed
 
 
 def test_the_first_requests_steps_are_replayed_and_captures_count_in_no_metric():

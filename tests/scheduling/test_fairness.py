@@ -46,7 +46,7 @@ def rows_of(harness):
 @pytest.mark.parametrize("group", [{"tenant": "other"}, {"priority": 1}], ids=str)
 @pytest.mark.parametrize("scarce", SCARCE)
 def test_500_queued_requests_delay_a_single_one_by_a_few_steps(scarce, group, speculates):
-    harness = SchedulerHarness(**SCARCE[scarce], speculates=speculates)
+    harness = SchedulerHarness(**SCARCE[scarce], speculates=speculates, elapsed_s=0.001)
     flood(harness, 500, **group)
     step(harness, 25)
     single = harness.add(asked := request([6] * (1 if scarce == "the step" else 30), 20))

@@ -25,7 +25,8 @@ def random_history(seed, kinds):
     rng = random.Random(seed)
     sizes = {"step_tokens": [1, 7, 32, 200], "rows": [1, 3, 8], "pages": [6, 8, 12, 40]}
     sizes["speculates"] = [False, True]
-    harness = SchedulerHarness(**{name: rng.choice(options) for name, options in sizes.items()}, **KINDS[kinds](rng))
+    chosen = {name: rng.choice(options) for name, options in sizes.items()}
+    harness = SchedulerHarness(**chosen, **KINDS[kinds](rng), draft_model=(None, "head", "model")[seed % 3])
     stems = [[rng.randrange(1, 5) for _ in range(95)] for _ in range(2)]
     canceled = set()
     for _ in range(300):
@@ -49,7 +50,8 @@ def random_history(seed, kinds):
 
 
 @pytest.mark.parametrize("kinds", KINDS)
-def test_any_history_leaks_no_page_shares_none_wrongly_and_ends_every_request(kinds, monkeypatch):
+def test_any_history_leaks_no_page_shares_none_wrongly_and_ends_every_request(kinds, monkeypatch, eager_drafts):
+    monkeypatch.setattr("batching.scheduling.speculative.policy.CATCH_UP_TOKENS", 40)
     monkeypatch.setattr("batching.scheduling.fairness.PROMOTION_STEPS", 9)
     monkeypatch.setattr("batching.scheduling.fairness.PROMOTED_TOKENS", 5)
     preemptions = hits = drafts = 0
@@ -65,32 +67,6 @@ def test_any_history_leaks_no_page_shares_none_wrongly_and_ends_every_request(ki
         preemptions += harness.scheduler.preemptions
         drafts += sum(bool(work.draft) for plan in harness.plans for work in plan.work)
     assert preemptions > 10 and hits > 50 and drafts > 30, "these histories must reach the hard cases"
-
-
-@pytest.mark.parametrize("kinds", [{}, {"states": 4}])
-def test_text_that_repeats_takes_fewer_steps_and_other_text_gets_no_draft(kinds):
-    def plans(first_token):
-        harness = SchedulerHarness(context=400, pages=30, speculates=True, **kinds)
-        sequence = harness.add(asked := request([first_token, 1, 2, 5, 6, 7], 300))
-        harness.drain()
-        assert harness.replies[sequence] == expected_reply(asked, 400)
-        return harness.plans
-
-    assert len(plans(3)) < 200
-    assert not any(plan.verifies_drafts for plan in plans(8))
-
-
-def test_drafts_shrink_when_they_prove_slow_or_the_load_rises():
-    def drafted(streams, draft_step_s):
-        harness = SchedulerHarness(context=400, rows=16, pages=400, speculates=True)
-        for number in range(streams):
-            harness.add(request([3, 1, 2, 5, 6, 10 + number], 300))
-        while not harness.scheduler.idle:
-            harness.elapsed_s = draft_step_s if harness.launch().verifies_drafts else 1.0
-            harness.retire()
-        return sum(len(work.draft) for plan in harness.plans for work in plan.work) / streams
-
-    assert drafted(1, 1.1) > 2 * max(drafted(1, 9.0), drafted(16, 1.1))
 
 
 def test_a_long_prefill_is_chunked_beside_a_decode():

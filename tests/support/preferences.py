@@ -21,12 +21,12 @@ class Preferences:
 
     def _write_logits(self, sampler, plan):
         self._prompt_lengths |= {admission.row: len(admission.request.prompt) for admission in plan.admissions}
-        replies, drafted = [], []
+        replies = []
         for work in plan.work:
-            reply = sampler.rows.state.tokens[work.row, self._prompt_lengths[work.row] : work.start + work.tokens]
-            replies.append(tuple(reply.tolist()))
-            drafted += [replies[-1] + work.draft[: count + 1] for count in range(len(work.draft))]
-        for logits, reply in zip(sampler.logits, replies + drafted, strict=False):
+            tokens = sampler.rows.state.tokens[work.row, self._prompt_lengths[work.row] :].tolist()
+            length = max(0, work.start + work.tokens - self._prompt_lengths[work.row])
+            replies += [tuple(tokens[: length + drafted]) for drafted in range(len(work.draft) + 1)]
+        for logits, reply in zip(sampler.logits, replies, strict=False):
             logits.fill_(0)
             logits[_END_TOKEN] = 40
             for rank, preferred in enumerate(reversed(self.replies), 2):

@@ -9,7 +9,7 @@ from batching.scheduling.sequence import SequenceStatus
 from batching.settings import Sampling
 from batching.types.memory import Capacity
 from batching.types.request import Request
-from batching.types.step import NO_WINDOW, PAGE_TOKENS, StepResult
+from batching.types.step import MAX_VERIFICATION_TOKENS, MODEL_DRAFT, NO_WINDOW, PAGE_TOKENS, StepResult
 
 
 def next_token(prefix):
@@ -40,7 +40,8 @@ class SchedulerHarness:
         self.replies, self.finishes, self.plans = {}, {}, []
         self.in_flight = deque()
         self.elapsed_s = elapsed_s
-        self._rows, self._slots, self._states = {}, {}, {}
+        self.draft_pass_s, self.draft_errs_every = 0.0, 4
+        self._rows, self._slots, self._states, self._draft_slots = {}, {}, {}, {}
 
     def add(self, asked):
         sequence = self.scheduler.add_request(asked)
@@ -50,8 +51,12 @@ class SchedulerHarness:
     def launch(self):
         if plan := self.scheduler.schedule():
             capacity, tokens = self.scheduler.capacity, sum(work.tokens + len(work.draft) for work in plan.work)
-            assert 0 < tokens <= (capacity.logit_rows if plan.verifies_drafts else capacity.step_tokens)
-            assert not (plan.verifies_drafts and self.in_flight)
+            drafts = sum(len(work.draft) for work in plan.work)
+            assert 0 < tokens <= capacity.step_tokens and len(plan.work) + drafts <= capacity.logit_rows
+            assert not drafts or drafts + sum(work.tokens == 1 for work in plan.work) <= MAX_VERIFICATION_TOKENS
+            assert sum(len(work.draft_model_span) for work in plan.work) <= capacity.step_tokens
+            assert plan.speculates == any(work.draft or work.draft_model_span for work in plan.work)
+            assert not (plan.speculates and self.in_flight)
             assert len({work.row for work in plan.work}) == len(plan.work)
             assert sorted(plan.work, key=lambda work: work.tokens > 1) == list(plan.work)
             self.in_flight.append(plan)
@@ -70,7 +75,16 @@ class SchedulerHarness:
             self._rows[each.row]["state"] = each.state
             if each.snapshot is not None:
                 self._states[each.state] = self._states[each.snapshot]
-        result = StepResult(tuple(map(self._compute, plan.work)), {}, self.elapsed_s)
+        for each in plan.accepted_drafts:
+            row = self._rows[each.row]
+            state = self._states[row["state"]]
+            if each.snapshot is not None:
+                self._states[each.snapshot] = state + row["draft"][: each.snapshot_tokens]
+            self._states[row["state"]] = state + row["draft"][: each.tokens]
+        passes = max((max(1, len(work.draft)) for work in plan.work if work.draft_model_span), default=0)
+        draft_model_s = passes * self.draft_pass_s
+        tokens = tuple(map(self._compute, plan.work))
+        result = StepResult(tokens, {}, self.elapsed_s + draft_model_s, draft_model_s=draft_model_s)
         for work in plan.work:
             if work.snapshot is not None:
                 self._states[work.snapshot] = self._states[self._rows[work.row]["state"]]
@@ -105,7 +119,9 @@ class SchedulerHarness:
             row["tables"][table].append(page)
         start, known = work.start, work.start + work.tokens
         assert known <= len(row["tokens"]) and work.samples == (known == len(row["tokens"]))
-        text = [*row["tokens"][:known], *work.draft]
+        row["draft"] = self._run_draft_model(row, work) if work.draft_model_span else list(work.draft)
+        assert MODEL_DRAFT not in row["draft"]
+        text = row["tokens"][:known] + row["draft"]
         for table, (pages, window) in enumerate(
             zip(row["tables"], (NO_WINDOW, self.scheduler.capacity.window), strict=False)
         ):
@@ -120,6 +136,21 @@ class SchedulerHarness:
         while work.samples and row["tokens"] == text[: len(row["tokens"])]:
             row["tokens"].append(next_token(row["tokens"]))
         return tuple(row["tokens"][known:]) if work.samples else ()
+
+    def _run_draft_model(self, row, work):
+        span, text = work.draft_model_span, list(row["tokens"])
+        assert span.stop == len(text) if work.draft else span.stop <= len(text)
+        for _ in work.draft:
+            text.append(next_token(text) + (hash((0, *text)) % self.draft_errs_every == 0))
+        if self.scheduler.capacity.draft_model == "head":
+            assert len(span) == 1
+        else:
+            for position in range(span.stop + len(work.draft[1:])):
+                slot = row["tables"][0][position // PAGE_TOKENS], position % PAGE_TOKENS
+                if position >= span.start:
+                    self._draft_slots[slot] = text[: position + 1]
+                assert self._draft_slots[slot] == text[: position + 1], "the draft model reads what it has not written"
+        return text[len(row["tokens"]) :]
 
     def check(self):
         scheduler, cache = self.scheduler, self.scheduler.cache

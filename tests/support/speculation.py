@@ -12,6 +12,10 @@ def fates(server):
     return {fate: float(count) for fate, count in found}
 
 
-def texts(server, prompt=PROMPT, **fields):
+def completion(server, prompt=PROMPT, **fields):
     answer = server.post("completions", **{"prompt": prompt, "max_tokens": 60, "ignore_eos": True} | COIN | fields)
-    return [choice["text"] for choice in answer.raise_for_status().json()["choices"]]
+    return answer.raise_for_status().json()
+
+
+def texts(server, prompt=PROMPT, **fields):
+    return [choice["text"] for choice in completion(server, prompt, **fields)["choices"]]

@@ -65,7 +65,7 @@ def sample(logits: Tensor, rows: Tensor, positions: Tensor, state: SamplerState,
         state.tokens[row, position] = token
         if controls.adjusted:
             is_new = int(state.seen[row, token]) != IN_REPLY
-            state.offsets[row, token] -= controls.frequency + controls.presence * is_new
+            state.offsets[row, token] = state.offsets[row, token] - controls.frequency - controls.presence * is_new
             state.seen[row, token] = IN_REPLY
 
 

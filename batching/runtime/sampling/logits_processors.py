@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from batching.runtime.device import Device
 from batching.runtime.sampling.constraint import ConstraintState
 from batching.runtime.sampling.extra_samplers import Truncation, apply_penalties, truncation_mask
 from batching.types.request import Request
-from batching.types.step import Admission, StepPlan
+from batching.types.step import MODEL_DRAFT, Admission, StepPlan
 
 log = logging.getLogger(__name__)
 
@@ -60,24 +61,26 @@ class _SequenceState:
             self.dry_breakers = None
 
 
-_Sequences = dict[int, _SequenceState]  # by the index in the step's plan, which is also the row of the logits
+_Sequences = dict[int, _SequenceState]  # by the index in the step's plan
+_Draws = dict[int, _SequenceState]  # by the row of the logits
 _Masks = dict[int, int]  # a bit for each allowed token, by the row of the logits
 
 
 @dataclass(slots=True)
 class ProcessedStep:
-    """A ProcessedStep is what the logits processors leave to be done after sampling, by the index in the plan."""
+    """A ProcessedStep is what the logits processors leave to be done after a step's first round of sampling."""
 
+    sampling: _Sequences = field(default_factory=dict)
     awaiting_tokens: _Sequences = field(default_factory=dict)  # whose constraints need the sampled tokens
-    masked_draft_tokens: dict[int, int] = field(default_factory=dict)  # only so many may be accepted
-    failures: dict[int, BatchingError] = field(default_factory=dict)
-    raw_logits: dict[int, Tensor] = field(default_factory=dict)
+    failures: dict[int, BatchingError] = field(default_factory=dict)  # by the index in the plan
+    rejected_rows: list[int] = field(default_factory=list)  # of the logits after a draft token, which have no mask
+    raw_logits: dict[int, Tensor] = field(default_factory=dict)  # a sequence's rows, by the first
 
     def restore_logits(self, logits: Tensor) -> None:
         """Logprobs are the model's own."""
         while self.raw_logits:
-            index, raw = self.raw_logits.popitem()
-            logits[index] = raw
+            first_row, raw = self.raw_logits.popitem()
+            logits[first_row : first_row + len(raw)] = raw
 
     def advance_constraints(self, new_tokens: Sequence[tuple[int, ...]]) -> None:
         while self.awaiting_tokens:
@@ -99,14 +102,20 @@ class LogitsProcessors:
         bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
         self._bias_of_mask_byte = torch.where(bits > 0, 0, -math.inf).to(logits)
 
-    def apply(self, plan: StepPlan, advance_constraints: Callable[[], None]) -> ProcessedStep:
-        """`advance_constraints` waits for the steps in flight, and gives their tokens to the constraints."""
+    def apply(
+        self, plan: StepPlan, advance_constraints: Callable[[], None], read_drafts: Callable[[], list[int]]
+    ) -> ProcessedStep:
+        """Prepares the logits for the first round of sampling, and masks those after draft tokens.
+
+        `advance_constraints` waits for the steps in flight, and gives their tokens to the constraints. `read_drafts`
+        waits for the draft model, and returns the draft token that each row of the logits comes after.
+        """
         self._update_rows(plan)
         processed = ProcessedStep()
         if not self._by_row:
             return processed
 
-        sampling: _Sequences = {}
+        sampling = processed.sampling
         for index, work in enumerate(plan.work):
             sequence = self._by_row.get(work.row)
             if sequence and work.samples:
@@ -115,27 +124,41 @@ class LogitsProcessors:
         if any(sequence.constraint and sequence.constraint.needs_tokens for sequence in sampling.values()):
             advance_constraints()
 
-        sequences: _Sequences = {}
+        first_rows = plan.first_logit_rows
+        draws: _Draws = {}
         for index, sequence in sampling.items():
+            work = plan.work[index]
+            row = first_rows[index]
             if sequence.constraint and sequence.constraint.follows_tokens:
                 processed.awaiting_tokens[index] = sequence
             if sequence.changes_logits:
-                sequences[index] = sequence
-                if plan.work[index].top_logprobs is not None:
-                    processed.raw_logits[index] = self._logits[index].clone()
+                draws[row] = sequence
+            if work.top_logprobs is not None and (sequence.changes_logits or work.draft):
+                processed.raw_logits[row] = self._logits[row : row + 1 + len(work.draft)].clone()
 
-        self._apply_penalties(sequences)
-        masks = self._constrain(sequences)
-        if plan.verifies_drafts:
-            masks |= _constrain_drafts(plan, sampling, processed)
+        self._apply_penalties(draws, draft_tokens=0)
+        masks = self._constrain(draws)
+        if plan.speculates:
+            _constrain_drafts(plan, processed, masks, cache(read_drafts))
         if masks:
             self._apply_masks(masks)
-        self._apply_truncation(sequences)
-        for index, sequence in sequences.items():
-            if sequence.failure:
-                self._logits[index] = -math.inf  # so the kernel samples NO_TOKEN
-                processed.failures[index] = sequence.failure
+        self._apply_truncation(draws, draft_tokens=0)
+        self._apply_failures(plan, processed, draft_tokens=0)
         return processed
+
+    def apply_after_draft(self, plan: StepPlan, processed: ProcessedStep, draft_tokens: int) -> None:
+        """Prepares a further round. The extra samplers read the tokens and penalties that the earlier ones left."""
+        if not processed.sampling:
+            return
+        first_rows = plan.first_logit_rows
+        draws = {
+            first_rows[index] + draft_tokens: sequence
+            for index, sequence in processed.sampling.items()
+            if draft_tokens <= len(plan.work[index].draft)
+        }
+        self._apply_penalties(draws, draft_tokens)
+        self._apply_truncation(draws, draft_tokens)
+        self._apply_failures(plan, processed, draft_tokens)
 
     def _update_rows(self, plan: StepPlan) -> None:
         for row in plan.vacated_rows:
@@ -159,16 +182,16 @@ class LogitsProcessors:
                 flags[[token for token in request.dry_breakers if token < len(flags)]] = True
                 sequence.dry_breakers = self._device.upload(flags)
 
-    def _apply_penalties(self, sequences: _Sequences) -> None:
-        for index, sequence in sequences.items():
+    def _apply_penalties(self, draws: _Draws, draft_tokens: int) -> None:
+        for index, sequence in draws.items():
             if sequence.dry_breakers is not None:
-                tokens = self._state.tokens[sequence.row, : sequence.length]
+                tokens = self._state.tokens[sequence.row, : sequence.length + draft_tokens]
                 with sequence.catching_failures():
                     apply_penalties(self._logits[index], tokens, sequence.request.sampling, sequence.dry_breakers)
 
-    def _constrain(self, sequences: _Sequences) -> _Masks:
+    def _constrain(self, draws: _Draws) -> _Masks:
         masks: _Masks = {}
-        for index, sequence in sequences.items():
+        for index, sequence in draws.items():
             constraint = sequence.constraint
             if not constraint:
                 continue
@@ -196,17 +219,26 @@ class LogitsProcessors:
         biases = self._bias_of_mask_byte.index_select(0, uploaded[count:]).view(count, -1)
         self._logits.index_add_(0, uploaded[:count], biases[:, : self._logits.shape[1]])
 
-    def _apply_truncation(self, sequences: _Sequences) -> None:
+    def _apply_truncation(self, draws: _Draws, draft_tokens: int) -> None:
         truncations: dict[int, Truncation] = {}
-        for index, sequence in sequences.items():
+        rows_per_sort = _ROWS_PER_SORT if self._device.is_gpu else 1
+        for index, sequence in draws.items():
             request = sequence.request
             if request.sampling.has_extra_truncation and not sequence.failure:
                 with sequence.catching_failures():
-                    truncations[index] = Truncation.at(request.sampling, request.seed, sequence.length)
+                    truncations[index] = Truncation.at(request.sampling, request.seed, sequence.length + draft_tokens)
+                if request.model.weights.settings.deterministic:  # torch's order of summation goes by the count of rows
+                    rows_per_sort = 1
         indices = list(truncations)
-        for start in range(0, len(indices), _ROWS_PER_SORT):
-            group = indices[start : start + _ROWS_PER_SORT]
-            self._truncate(group, [sequences[index].row for index in group], [truncations[index] for index in group])
+        for start in range(0, len(indices), rows_per_sort):
+            group = indices[start : start + rows_per_sort]
+            self._truncate(group, [draws[index].row for index in group], [truncations[index] for index in group])
+
+    def _apply_failures(self, plan: StepPlan, processed: ProcessedStep, draft_tokens: int) -> None:
+        for index, sequence in processed.sampling.items():
+            if sequence.failure and draft_tokens <= len(plan.work[index].draft):
+                self._logits[plan.first_logit_rows[index] + draft_tokens] = -math.inf  # so the kernel samples NO_TOKEN
+                processed.failures[index] = sequence.failure
 
     def _truncate(self, indices: list[int], rows: list[int], truncations: list[Truncation]) -> None:
         device_indices, device_rows = self._device.upload(np.array([indices, rows]))
@@ -217,28 +249,33 @@ class LogitsProcessors:
         self._logits[device_indices] = logits.masked_fill_(removed, -math.inf)
 
 
-def _constrain_drafts(plan: StepPlan, sequences: _Sequences, processed: ProcessedStep) -> _Masks:
+def _constrain_drafts(
+    plan: StepPlan, processed: ProcessedStep, masks: _Masks, read_drafts: Callable[[], list[int]]
+) -> None:
     """The logits after each draft token get the mask that they would have had if that token had been sampled."""
-    masks: _Masks = {}
-    first_row = len(plan.work)  # the draft tokens' logits come after all sequences' own
-    for index, work in enumerate(plan.work):
-        sequence = sequences.get(index)
-        if work.draft and sequence and sequence.constraint:
-            processed.masked_draft_tokens[index] = 0
-            with sequence.catching_failures():
-                draft_masks = _draft_masks(sequence.constraint, work.draft, sequence.reply_length)
-                processed.masked_draft_tokens[index] = len(draft_masks)
-                masks |= {row: mask for row, mask in enumerate(draft_masks, first_row) if mask is not None}
-        first_row += len(work.draft)
-    return masks
+    first_rows = plan.first_logit_rows
+    for index, sequence in processed.sampling.items():
+        draft: Sequence[int] = plan.work[index].draft
+        if not (draft and sequence.constraint):
+            continue
+        rows = range(first_rows[index] + 1, first_rows[index] + 1 + len(draft))
+        if draft[0] == MODEL_DRAFT:
+            draft = read_drafts()[rows.start : rows.stop]
+        draft_masks = []
+        with sequence.catching_failures():
+            draft_masks = _draft_masks(sequence.constraint, masks.get(first_rows[index]), draft, sequence.reply_length)
+        masks.update((row, mask) for row, mask in zip(rows, draft_masks, strict=False) if mask is not None)
+        if len(draft_masks) < len(draft):
+            processed.rejected_rows.append(rows[len(draft_masks)])
 
 
-def _draft_masks(constraint: ConstraintState, draft: tuple[int, ...], reply_length: int) -> list[int | None]:
-    """The mask after each draft token, up to the first token that the constraint forbids."""
+def _draft_masks(
+    constraint: ConstraintState, allowed: int | None, draft: Sequence[int], reply_length: int
+) -> list[int | None]:
+    """The mask after each draft token, up to the first that is forbidden. `allowed` is the mask before them."""
     fork = constraint.fork()
     masks: list[int | None] = []
     with suppress(InvalidRequest):  # a dead end counts only if the reply really comes to it
-        allowed = fork.allowed_tokens(reply_length)
         for length, token in enumerate(draft, reply_length + 1):
             if allowed is not None and not allowed >> token & 1:
                 break

@@ -1,16 +1,19 @@
 """The model's own logprobs, before temperature, bias and penalties. They run eagerly, on the rows that ask."""
 
-from collections.abc import Sequence
+import math
+from itertools import islice
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from batching.runtime.device import Device
 from batching.types.request import Logprobs
-from batching.types.step import ScheduledTokens
+from batching.types.step import StepPlan
 
 _LOWEST_LOGPROB = -9999  # JSON has no infinity
+_ALIGNED_COLUMNS = 8
 
 
 class PendingLogprobs:
@@ -20,16 +23,17 @@ class PendingLogprobs:
     """
 
     def __init__(self, logits: Tensor, tokens: Tensor, alternatives: int, device: Device) -> None:
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32).clamp_(min=_LOWEST_LOGPROB)
-        top = logprobs.topk(min(alternatives, logits.shape[1]))
+        logprobs = _log_softmax(logits).clamp_(min=_LOWEST_LOGPROB)
+        top_tokens = _likeliest_tokens(logprobs, min(alternatives, logits.shape[1]))
         chosen = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
         likelier_counts = (logprobs > chosen).sum(dim=1, dtype=torch.int32)
-        self._columns = [device.fetch(column) for column in (chosen, top.indices, top.values, likelier_counts)]
+        columns = chosen, top_tokens, logprobs.gather(1, top_tokens), likelier_counts
+        self._columns = [device.fetch(column) for column in columns]
 
     def read(self) -> list[Logprobs]:
         columns = [column.tolist() for column in self._columns]
         return [
-            Logprobs(chosen, tuple(zip(top_tokens, top_logprobs, strict=True)), likelier_count + 1)
+            Logprobs(chosen, _likeliest_first(top_tokens, top_logprobs), likelier_count + 1)
             for (chosen,), top_tokens, top_logprobs, likelier_count in zip(*columns, strict=True)
         ]
 
@@ -37,20 +41,48 @@ class PendingLogprobs:
 class SampledLogprobs:
     """SampledLogprobs are the pending logprobs of a step's sampled tokens, for the sequences that ask for them."""
 
-    def __init__(self, scheduled: Sequence[ScheduledTokens], logits: Tensor, sampled: Tensor, device: Device) -> None:
-        self._alternatives = {
-            index: work.top_logprobs for index, work in enumerate(scheduled) if work.top_logprobs is not None
-        }
+    def __init__(self, plan: StepPlan, logits: Tensor, sampled: Tensor, device: Device) -> None:
+        self._asking = [(index, work) for index, work in enumerate(plan.work) if work.top_logprobs is not None]
         self._pending: PendingLogprobs | None = None
-        if self._alternatives:
-            indices = device.upload(np.array(list(self._alternatives)))
-            self._pending = PendingLogprobs(logits[indices], sampled[indices], max(self._alternatives.values()), device)
+        if self._asking:
+            first_rows = plan.first_logit_rows
+            rows = [first_rows[index] + number for index, work in self._asking for number in range(1 + len(work.draft))]
+            indices = device.upload(np.array(rows))
+            alternatives = max(work.top_logprobs or 0 for _, work in self._asking)
+            self._pending = PendingLogprobs(logits[indices], sampled[indices], alternatives, device)
 
-    def read(self) -> dict[int, Logprobs]:
-        """By the index in the step's plan."""
+    def read(self) -> dict[int, tuple[Logprobs, ...]]:
+        """By the index in the step's plan. Those after a rejected draft token mean nothing."""
         if not self._pending:
             return {}
+        rows = iter(self._pending.read())
         return {
-            index: Logprobs(logprobs.chosen, logprobs.top[:count], logprobs.rank)
-            for (index, count), logprobs in zip(self._alternatives.items(), self._pending.read(), strict=True)
+            index: tuple(
+                Logprobs(row.chosen, row.top[: work.top_logprobs], row.rank)
+                for row in islice(rows, 1 + len(work.draft))
+            )
+            for index, work in self._asking
         }
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """CUDA's order of summation goes by a row's address, so all rows are given the same alignment."""
+    vocabulary = logits.shape[1]
+    if padding := -vocabulary % _ALIGNED_COLUMNS:
+        logits = F.pad(logits, (0, padding), value=-math.inf)
+    return logits.log_softmax(dim=1, dtype=torch.float32)[:, :vocabulary]
+
+
+def _likeliest_tokens(logprobs: Tensor, count: int) -> Tensor:
+    """In any order. A tie for the last place goes to the lowest ids, where `topk` would go by the rest of the batch."""
+    top = logprobs.topk(count)
+    if not count:
+        return top.indices
+    vocabulary = logprobs.shape[1]
+    ids = torch.arange(vocabulary, dtype=torch.float32, device=logprobs.device)
+    keys = (logprobs - top.values[:, -1:]).sign_().mul_(vocabulary).sub_(ids)
+    return keys.topk(count, sorted=False).indices
+
+
+def _likeliest_first(tokens: list[int], logprobs: list[float]) -> tuple[tuple[int, float], ...]:
+    return tuple(sorted(zip(tokens, logprobs, strict=True), key=lambda pair: (-pair[1], pair[0])))

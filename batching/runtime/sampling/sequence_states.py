@@ -50,7 +50,11 @@ class SequenceStates:
 
         offsets = np.zeros(vocabulary, np.float32)
         offsets[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-        offsets[replied] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        # One subtraction at a time and in the kernel's order, so that a preemption changes no bit.
+        offsets[replied] -= np.float32(sampling.frequency_penalty)
+        offsets[replied] -= np.float32(sampling.presence_penalty)
+        for count in range(1, counts.max(initial=0) if sampling.frequency_penalty else 0):
+            offsets[replied[counts > count]] -= np.float32(sampling.frequency_penalty)
         offsets[suppressed] = -np.inf
         self._write(self.state.offsets[admission.row], offsets)
 

@@ -7,18 +7,21 @@ A `position` lies between two pages of a sequence, and counts the pages before i
 
 import math
 from collections.abc import Callable
+from itertools import takewhile
 from typing import NamedTuple
 
 from batching.scheduling.kv_cache.pages import PageManager
 from batching.scheduling.kv_cache.states import MIN_CHECKPOINT_SPACING, RecurrentStateManager
 from batching.scheduling.sequence import SequenceState
+from batching.scheduling.speculative.policy import Draft
 from batching.types.memory import Capacity
-from batching.types.step import NO_WINDOW, PAGE_TOKENS, Admission, ScheduledTokens
+from batching.types.step import NO_WINDOW, PAGE_TOKENS, AcceptedDraft, Admission, ScheduledTokens
 
 CHECKPOINT_INTERVAL_PAGES = 4096 // PAGE_TOKENS
 # A template ends a prompt with a few tokens, such as the opening of its reasoning, that it leaves out of later turns.
 _GENERATION_PROMPT_TOKENS = 8
 _FULL_ATTENTION = 0  # its index among the kinds
+_NO_DRAFT = Draft()
 
 CacheLookup = Callable[[int, bytes], bool]  # takes a kind's index and a page's hash
 
@@ -73,6 +76,8 @@ class KVCacheManager:
         sequence.checkpoint_positions = self._choose_checkpoint_positions(sequence, hit, system_prompt_end)
         sequence.computed_tokens = sequence.planned_tokens = cached_tokens
         page_tables = tuple(manager.admit(sequence, hit.position) for manager in self.page_managers)
+        drafted_pages = takewhile(self.page_managers[_FULL_ATTENTION].pool.drafted.__contains__, page_tables[0])
+        sequence.draft_model_tokens = len(list(drafted_pages)) * PAGE_TOKENS
         state, snapshot = self.states.admit(sequence, hit.position) if self.states else (0, None)
         return Admission(row, sequence.request, tuple(sequence.tokens), cached_tokens, page_tables, state, snapshot)
 
@@ -113,7 +118,7 @@ class KVCacheManager:
         sequence.samples_in_flight += 1
         return ScheduledTokens(sequence.row, start, 1, True, request.top_logprobs)
 
-    def allocate(self, sequence: SequenceState, tokens: int, draft: tuple[int, ...] = ()) -> ScheduledTokens:
+    def allocate(self, sequence: SequenceState, tokens: int, draft: Draft = _NO_DRAFT) -> ScheduledTokens:
         """Plans its next `tokens` tokens and any draft tokens, and allocates the pages for them."""
         request = sequence.request
         start = sequence.planned_tokens
@@ -121,9 +126,9 @@ class KVCacheManager:
         sequence.planned_tokens += tokens
         if samples:
             sequence.samples_in_flight += 1
-        # Before the draft is counted, since a recurrent state does not take it in.
+        # Before the draft is counted, since a recurrent state takes it in only once it is accepted.
         snapshot = self.states.allocate_snapshot(sequence) if self.states else None
-        sequence.planned_tokens += len(draft)
+        sequence.planned_tokens += len(draft.tokens)
         new_pages = []
         for table_index, manager in enumerate(self.page_managers):
             for index, page in manager.allocate(sequence):
@@ -140,7 +145,8 @@ class KVCacheManager:
             prompt_logprob_tokens=scored,
             prompt_top_logprobs=request.prompt_logprobs or 0,
             pooling=request.pooling if samples else None,
-            draft=draft,
+            draft=draft.tokens,
+            draft_model_span=draft.draft_model_span,
         )
 
     def retire(self, sequence: SequenceState, work: ScheduledTokens) -> None:
@@ -149,12 +155,20 @@ class KVCacheManager:
         self._add_computed_tokens(sequence, work.tokens)
         if self.states and work.snapshot is not None:
             self.states.cache_snapshot(sequence, work.snapshot)
+        if work.draft_model_span:
+            self._set_draft_model_tokens(sequence, work.draft_model_span.stop)
 
-    def accept_draft_tokens(self, sequence: SequenceState, accepted_tokens: int) -> None:
+    def accept_draft_tokens(self, sequence: SequenceState, work: ScheduledTokens, accepted_tokens: int) -> None:
         """After draft verification: keeps the accepted tokens' KV, and rolls back the rejected ones."""
-        if not self.states:  # with recurrent layers, the next step computes the accepted tokens again
-            self._add_computed_tokens(sequence, accepted_tokens)
+        self._add_computed_tokens(sequence, accepted_tokens)
         sequence.planned_tokens = sequence.computed_tokens
+        if self.states:
+            self.states.accept_draft_tokens(sequence, accepted_tokens)
+        if work.draft_model_span:  # it has computed each of its draft tokens but the last
+            self._set_draft_model_tokens(sequence, work.start + min(1 + accepted_tokens, len(work.draft)))
+
+    def take_accepted_drafts(self) -> tuple[AcceptedDraft, ...]:
+        return self.states.take_accepted_drafts() if self.states else ()
 
     def free(self, sequence: SequenceState) -> None:
         """Its full pages stay in the prefix cache, unless they may hold NaNs."""
@@ -174,6 +188,12 @@ class KVCacheManager:
             for manager in self.page_managers:
                 manager.cache_full_pages(sequence, cacheable_before)
                 manager.free_behind_window(sequence)
+
+    def _set_draft_model_tokens(self, sequence: SequenceState, end: int) -> None:
+        manager = self.page_managers[_FULL_ATTENTION]
+        completed = slice(sequence.draft_model_tokens // PAGE_TOKENS, end // PAGE_TOKENS)
+        manager.pool.drafted.update(manager.held[sequence].pages[completed])
+        sequence.draft_model_tokens = end
 
     def _is_cached(self, kind_index: int, page_hash: bytes) -> bool:
         return page_hash in self.kinds[kind_index].pool.slot_by_hash

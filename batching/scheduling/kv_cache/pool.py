@@ -18,6 +18,7 @@ class PrefixCachingPool:
         self.slot_by_hash: dict[bytes, int] = {}
         self._hash_by_slot: dict[int, bytes] = {}
         self.pending_offload: OrderedDict[int, bytes] = OrderedDict()  # released cached slots, with their hashes
+        self.drafted: set[int] = set()  # the pages whose keys and values a small draft model has written too
 
     def count_uncached_free(self, limit: int) -> int:
         """How many slots, up to `limit`, can be allocated without an eviction."""
@@ -26,6 +27,7 @@ class PrefixCachingPool:
     def allocate(self) -> int:
         slot, _ = self.free_slots.popitem(last=False)
         self.evict(slot)
+        self.drafted.discard(slot)
         self.ref_counts[slot] = 1
         return slot
 

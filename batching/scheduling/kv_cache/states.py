@@ -6,7 +6,7 @@ A `position` lies between two pages of a sequence, and counts the pages before i
 
 from batching.scheduling.kv_cache.pool import PrefixCachingPool
 from batching.scheduling.sequence import SequenceState
-from batching.types.step import NO_WINDOW, PAGE_TOKENS
+from batching.types.step import NO_WINDOW, PAGE_TOKENS, AcceptedDraft
 
 MIN_CHECKPOINT_SPACING = 2  # in pages: a snapshot that is closer to the one before saves too little
 
@@ -18,6 +18,7 @@ class RecurrentStateManager:
         self.pool = PrefixCachingPool(slot_count)
         self.held: dict[SequenceState, int] = {}
         self._rolling_snapshots: dict[SequenceState, bytes] = {}  # the hash of each reply's latest snapshot
+        self._accepted_tokens: dict[SequenceState, int] = {}  # draft tokens that its state has yet to take in
 
     def needed_at(self, position: int) -> range:
         """A snapshot is cached under the hash of the page before it."""
@@ -56,22 +57,52 @@ class RecurrentStateManager:
             return None
         if position not in sequence.checkpoint_positions and not self._roll_snapshot(sequence, position):
             return None
-        protected = self._protect_system_prompts()
-        return self.pool.allocate() if len(self.pool.free_slots) > protected else None
+        return self._allocate_unprotected()
 
     def cache_snapshot(self, sequence: SequenceState, snapshot: int) -> None:
         """Called when the step that wrote the snapshot has retired."""
         position = sequence.cacheable_pages
         if position * PAGE_TOKENS == sequence.computed_tokens:
-            snapshot_hash = sequence.page_hash(position - 1)
-            self.pool.cache(snapshot, snapshot_hash)
-            if position not in sequence.checkpoint_positions:
-                self._rolling_snapshots[sequence] = snapshot_hash
+            self._cache(sequence, snapshot, position)
         self.pool.release([snapshot])
+
+    def accept_draft_tokens(self, sequence: SequenceState, tokens: int) -> None:
+        if tokens:
+            self._accepted_tokens[sequence] = tokens
+
+    def take_accepted_drafts(self) -> tuple[AcceptedDraft, ...]:
+        """For the next plan, once its admissions are chosen. A page that ends within a draft gets its snapshot too."""
+        accepted = [self._plan_accepted_draft(*entry) for entry in self._accepted_tokens.items()]
+        self._accepted_tokens.clear()
+        # Only now, so that no two get one slot. Whatever reads a snapshot comes after this plan has written it.
+        self.pool.release([draft.snapshot for draft in accepted if draft.snapshot is not None])
+        return tuple(accepted)
 
     def free(self, sequence: SequenceState) -> None:
         self._rolling_snapshots.pop(sequence, None)
+        self._accepted_tokens.pop(sequence, None)
         self.pool.release([self.held.pop(sequence)])
+
+    def _plan_accepted_draft(self, sequence: SequenceState, tokens: int) -> AcceptedDraft:
+        position = sequence.cacheable_pages
+        tokens_in_page = position * PAGE_TOKENS - (sequence.computed_tokens - tokens)
+        snapshot = None
+        if tokens_in_page > 0 and self._roll_snapshot(sequence, position):
+            snapshot = self._allocate_unprotected()
+        if snapshot is None:
+            return AcceptedDraft(sequence.row, tokens)
+        self._cache(sequence, snapshot, position)
+        return AcceptedDraft(sequence.row, tokens, snapshot, tokens_in_page)
+
+    def _allocate_unprotected(self) -> int | None:
+        protected = self._protect_system_prompts()
+        return self.pool.allocate() if len(self.pool.free_slots) > protected else None
+
+    def _cache(self, sequence: SequenceState, snapshot: int, position: int) -> None:
+        snapshot_hash = sequence.page_hash(position - 1)
+        self.pool.cache(snapshot, snapshot_hash)
+        if position not in sequence.checkpoint_positions:
+            self._rolling_snapshots[sequence] = snapshot_hash
 
     def _protect_system_prompts(self) -> int:
         """Makes the snapshots after the running sequences' system prompts the last to be evicted, and counts them."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: the sources of draft tokens, and the choice among them."""

@@ -1,0 +1,103 @@
+"""What steps and drafts have lately cost on the device."""
+
+from collections import defaultdict, deque
+
+import numpy as np
+
+from batching.types.step import StepPlan, StepResult
+
+_FRESH_STEPS = 256  # after which a time is forgotten: contexts change, and what proved slow gets another try
+_SHORT_SPAN_TOKENS = 8  # the draft model computes so few in about the time of one
+# Until they are measured. They are low, so that they come to be.
+_TOKEN_SHARE = 0.02  # of a plain step's time, for each further token
+_PASS_SHARE = 0.03  # of that time too, for a pass of the draft model
+_CATCH_UP_TOKEN_SHARE = 1 / 32  # of such a pass
+
+
+class _RecentTime:
+    """A _RecentTime is the least of the last few times of one job, as a run that captures a graph is far slower."""
+
+    def __init__(self) -> None:
+        self._times_s = deque[float](maxlen=3)
+        self._step = 0
+
+    def add(self, step: int, time_s: float) -> None:
+        if step > self._step + _FRESH_STEPS:
+            self._times_s.clear()
+        self._times_s.append(time_s)
+        self._step = step
+
+    @property
+    def latest_s(self) -> float | None:
+        return min(self._times_s) if len(self._times_s) > 1 else None
+
+    def at(self, step: int) -> float | None:
+        return self.latest_s if step <= self._step + _FRESH_STEPS else None
+
+
+class StepCosts:
+    """StepCosts estimate the seconds of a step from its count of tokens, and those of the draft model's work.
+
+    Each count is timed by itself, since padding and the kernels' tiles make the cost of a token far from even.
+    """
+
+    def __init__(self) -> None:
+        self._step = 0
+        self._by_tokens: dict[int, _RecentTime] = defaultdict(_RecentTime)
+        self._stall = _RecentTime()
+        self._pass = _RecentTime()
+        self._catch_up_token = _RecentTime()
+
+    @property
+    def stall_s(self) -> float:
+        """How long the device waits for the host before a step that speculates, which cannot be planned ahead."""
+        return self._stall.at(self._step) or 0.0
+
+    def plain_s(self, decodes: int) -> float | None:
+        """Of a step without drafts, or None if one must be timed first."""
+        return self._by_tokens[decodes].at(self._step)
+
+    def nearest_plain_s(self, decodes: int) -> float | None:
+        """For steps that prefill, which time nothing: the time of the nearest count, however old."""
+        nearest_first = sorted(self._by_tokens, key=lambda tokens: abs(tokens - decodes))
+        return next(filter(None, (self._by_tokens[tokens].latest_s for tokens in nearest_first)), None)
+
+    def verification_s(self, decodes: int, plain_s: float, max_draft_tokens: int) -> list[float]:
+        """Of a step of that many decodes, for each count of draft tokens from 0 on."""
+        known = {decodes: plain_s}
+        for tokens, recent in sorted(self._by_tokens.items()):
+            if tokens > decodes and (time_s := recent.at(self._step)):
+                known[tokens] = max(plain_s, time_s)
+        most = max(known)
+        token_s = (known[most] - plain_s) / (most - decodes) if most > decodes else _TOKEN_SHARE * plain_s
+        known[most + max_draft_tokens + 1] = known[most] + token_s * (max_draft_tokens + 1)
+        wanted = range(decodes, decodes + max_draft_tokens + 1)
+        times_s: list[float] = np.interp(wanted, list(known), list(known.values())).tolist()
+        return times_s
+
+    def draft_model_s(self, plain_s: float) -> tuple[float, float]:
+        """Of one of its passes, and of each token that it has to catch up on."""
+        pass_s = self._pass.at(self._step) or _PASS_SHARE * plain_s
+        return pass_s, self._catch_up_token.at(self._step) or _CATCH_UP_TOKEN_SHARE * pass_s
+
+    def observe(self, plan: StepPlan, result: StepResult) -> None:
+        self._step += 1
+        tokens = len(plan.work)
+        if plan.speculates:
+            tokens += sum(len(work.draft) for work in plan.work)
+            self._stall.add(self._step, result.waited_s)
+            self._observe_draft_model(plan, result.draft_model_s)
+        has_prefill = plan.work[-1].tokens > 1
+        if not has_prefill:
+            self._by_tokens[tokens].add(self._step, result.elapsed_s - result.draft_model_s)
+
+    def _observe_draft_model(self, plan: StepPlan, time_s: float) -> None:
+        drafting = [work for work in plan.work if work.draft_model_span]
+        if not drafting:
+            return
+        passes = max(1, *(len(work.draft) for work in drafting))
+        catch_up_tokens = sum(len(work.draft_model_span) - 1 for work in drafting)
+        if catch_up_tokens <= _SHORT_SPAN_TOKENS * len(drafting):
+            self._pass.add(self._step, time_s / passes)
+        elif pass_s := self._pass.at(self._step):
+            self._catch_up_token.add(self._step, max(0, time_s - passes * pass_s) / catch_up_tokens)
