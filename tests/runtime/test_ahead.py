@@ -130,7 +130,7 @@ def test_a_load_times_attention_at_size_and_the_next_start_reads_the_choice(dry,
         assert {each.kernel.fn.__name__ for each in timed} == (
             {"decode_kernel", "prefill_kernel"} if is_first else set()
         )
-        assert all(each.args[6].max() == 1023 for each in timed)
+        assert all(each.args[7].max() == 1023 for each in timed)
         dry.clear()
         logits_at(runner, [9, 8, 7], [3])
         assert {each.constants["KEYS"] for each in dry if "KEYS" in each.constants} == {64}
