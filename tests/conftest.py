@@ -117,11 +117,10 @@ def short_warmup(triton, monkeypatch):
 
 @pytest.fixture
 def eager_drafts(monkeypatch):
-    monkeypatch.setattr(
-        "batching.scheduling.speculative.SpeculativeDecodingPolicy.observe", lambda *_: None
-    )  # it goes by timings
-    monkeypatch.setattr("batching.scheduling.speculative.STALL_COST", 0)
-    monkeypatch.setattr("batching.scheduling.speculative.SEARCH_EVERY_TOKENS", 1)
+    """Drafts go by no timing, and are cheap."""
+    monkeypatch.setattr("batching.scheduling.speculative.step_costs.StepCosts.observe", lambda *_: None)
+    monkeypatch.setattr("batching.scheduling.speculative.step_costs.StepCosts.plain_s", lambda *_: 1.0)
+    monkeypatch.setattr("batching.scheduling.speculative.ngram.SEARCH_EVERY_TOKENS", 1)
 
 
 @pytest.fixture

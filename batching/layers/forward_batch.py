@@ -20,18 +20,17 @@ from batching.ops.reference.moe import SOFTMAX, Routes, Scoring
 class ForwardBatch:
     """A ForwardBatch describes one step's tokens to the runner, the layers and the sampler.
 
-    Decodes come first, then prefill chunks, then padding. The index tensors are views of a buffer that never moves, so
-    a CUDA graph that was captured with one batch replays any other of the same size.
+    Decodes come first, each followed by its draft tokens, then prefill chunks, then padding. The index tensors are
+    views of a buffer that never moves, so a CUDA graph that was captured with one batch replays any other of its size.
     """
 
     # For each token:
     rows: Tensor  # its sequence's row, in the page tables and in the sampler's state
     positions: Tensor
     token_indices: Tensor  # where its id is, in the flattened tokens of the sampler's state
-    draft_tokens: Tensor | None  # only in draft verification: a draft token's id, or -1 for a token that is no draft
 
-    # For each sequence, and then for each draft token, which has logits of its own:
-    is_decode: Tensor  # 1 where token i attends as its sequence's only one
+    # For each row of the logits, which is a sequence or a draft token:
+    is_decode: Tensor  # 1 where token i attends by itself, as a decode or a draft token does
     logit_indices: Tensor  # the token whose hidden state gives the logits
     sample_rows: Tensor  # -1 where nothing is sampled
     sample_positions: Tensor  # the position of the token to sample
@@ -54,11 +53,6 @@ class ForwardBatch:
     @property
     def has_prefill(self) -> bool:
         return len(self.prefill_tiles) > 0
-
-    @property
-    def is_decode_only(self) -> bool:
-        """Each token is then its sequence's only one, and gives logits."""
-        return not self.has_prefill and self.draft_tokens is None
 
     @cached_property
     def attention_metadata(self) -> Mapping[Heads, AttentionMetadata]:

@@ -16,8 +16,9 @@ import torch
 
 from batching.distributed.pipeline.stage import IntermediateTensors, PipelineStage
 from batching.layers.decoder import Decoder, Layers
+from batching.layers.draft_specs import DraftModelSpec
 from batching.layers.projections import projections
-from batching.layers.specs import Heads
+from batching.layers.specs import DecoderConfig, Heads
 from batching.ops.kernel_verifier import KernelVerifier, require_agreement, require_equality
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.matmul.choice import MatmulChooser, MatmulProbe
@@ -36,7 +37,7 @@ from batching.types.backend import LoadContext
 from batching.types.memory import Capacity
 from batching.types.model import ModelInfo
 from batching.types.request import Request
-from batching.types.step import ScheduledTokens, StepPlan, StepResult
+from batching.types.step import MODEL_DRAFT, AcceptedDraft, ScheduledTokens, StepPlan, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -153,16 +154,14 @@ class Warmup:
             scheduler.add_request(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
         while plan := scheduler.schedule():
             scheduler.update_from_output(run_step(plan))
-        if kv_cache.states:  # only the recurrent layers' kernels treat draft tokens in a way of their own
-            run_step(StepPlan((), (ScheduledTokens(0, 8, 2, samples=True, draft=(1, 2)),), verifies_drafts=True))
+        for plan in _speculative_steps(self._decoder.config):
+            run_step(plan)
 
     def _start_runner(self, decoder: Decoder, capacity: Capacity, kernels: Kernels) -> tuple[KVCache, _RunStep]:
         runner = DecoderRunner(decoder, capacity, kernels, self._device, graphs=False)
 
         def run_step(plan: StepPlan) -> StepResult:
             runner.forward(plan)
-            if plan.verifies_drafts:
-                return StepResult((), {}, 0)
             runner.sample(plan)
             return runner.collect()
 
@@ -179,3 +178,15 @@ class Warmup:
             return StepResult(tuple((0,) if work.samples else () for work in plan.work), {}, 0)
 
         return stage.buffers.caches, run_step
+
+
+def _speculative_steps(config: DecoderConfig) -> list[StepPlan]:
+    """They reach the kernels of a draft model, and those by which recurrent layers take in draft tokens."""
+    if not (config.draft or any(block.recurrent_state for block in config.blocks)):
+        return []
+    work = ScheduledTokens(0, 8, 1, samples=True, draft=(1, 2))
+    if config.draft:
+        first = 6 if isinstance(config.draft, DraftModelSpec) else 8  # a small model has a prefill to catch up on
+        work = replace(work, draft=(MODEL_DRAFT, MODEL_DRAFT), draft_model_span=range(first, 9))
+    next_work = ScheduledTokens(0, 10, 1, samples=True)
+    return [StepPlan((), (work,), speculates=True), StepPlan((), (next_work,), accepted_drafts=(AcceptedDraft(0, 1),))]

@@ -63,7 +63,8 @@ def test_mixed_widths_and_act_order(triton):
 def test_the_heads_of_qwen3_5(triton, tmp_path):
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256, "num_key_value_heads": 1}
     family_model(tmp_path, "qwen3_5", **heads)
-    check_all(KERNELS | {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel", "gated_norm_kernel"}, tmp_path)
+    recurrent = {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel", "gated_norm_kernel"}
+    check_all(KERNELS | recurrent | {"accept_inputs_kernel", "accept_steps_kernel"}, tmp_path)
 
 
 @pytest.mark.slow
