@@ -1,5 +1,7 @@
 """A small random model of each family that has more than attention and a feed-forward block."""
 
+import copy
+
 import torch
 
 from tests.support.files import TINY
@@ -66,12 +68,59 @@ CASES = {
     "mistral": ("mistral", {"sliding_window": None}),
     "ministral3": ("ministral3", {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}}),
 }
+
+_NARROW = {"head_dim": 16, "intermediate_size": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.3}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+_LONGROPE |= {"long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 5.0], "short_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 5.0]}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+_PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_TWO_KINDS = {"layer_types": [SLIDING, FULL], "sliding_window": WINDOW}
+# Every suite of CASES costs seconds, so these families get only those of tests/models/test_more_families.py.
+MORE_CASES = {
+    "glm4_moe": (
+        "glm4_moe",
+        _NARROW
+        | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5}
+        | {"n_group": 4, "topk_group": 2, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        _NARROW
+        | _HYBRID
+        | _EXPERTS
+        | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "full_attention_interval": 2}
+        | {"linear_key_head_dim": 16, "shared_expert_intermediate_size": 32, "rope_parameters": _PLAIN_ROPE},
+    ),
+    "phi3": ("phi3", _NARROW | {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32}),
+    "granite": ("granite", _NARROW | _GRANITE | {"tie_word_embeddings": True}),
+    "granitemoe": ("granitemoe", _NARROW | _GRANITE | {"num_local_experts": 4, "tie_word_embeddings": True}),
+    "gemma2": (
+        "gemma2",
+        _NARROW
+        | _TWO_KINDS
+        | {"query_pre_attn_scalar": 16, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 5.0}
+        | {"attn_implementation": "eager"},  # the default has no cap
+    ),
+    "olmo2": ("olmo2", _NARROW),
+    "olmo3": ("olmo3", _NARROW | _TWO_KINDS | {"rope_parameters": {FULL: _YARN, SLIDING: _PLAIN_ROPE}}),
+    "qwen3_vl": ("qwen3_vl_text", _NARROW | _MROPE),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", _NARROW | _MROPE | _EXPERTS | {"moe_intermediate_size": 48}),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        _NARROW | _TWO_KINDS | {"qk_scale_factor": 1.7, "output_multiplier": 0.8, "final_logit_softcapping": 5.0},
+    ),
+}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+MUSE_PROJECTOR = {"out_hidden_size": 128, "projector_hidden_size": 32}
 # By the type of the text part.
 WRAPPERS = {
     "qwen3_5_text": ("qwen3_5", _QWEN_TOWER),
     "qwen3_5_moe_text": ("qwen3_5_moe", _QWEN_TOWER),
+    "qwen3_vl_text": ("qwen3_vl", _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe_text": ("qwen3_vl_moe", _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "muse_glimmer_text": ("muse_glimmer", _TOWER | {"patch_size": 4, "pos_emb_height": 4, "pos_emb_width": 4}),
     "gemma3_text": ("gemma3", _TOWER),
     "gemma4_text": ("gemma4", _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}),
     "mistral": ("mistral3", _TOWER | {"model_type": "pixtral"}),
@@ -84,11 +133,13 @@ def family_model(folder, case, wrapped=False, dtype=torch.float32, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    model_type, own = CASES[case]
-    config = AutoConfig.for_model(model_type, **SIZES | own | changes)
+    model_type, own = (CASES | MORE_CASES)[case]
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SIZES | own | changes))
+    wrapped = wrapped or (case in MORE_CASES and model_type in WRAPPERS)  # transformers has them only so
     if wrapped:
         wrapper, tower = WRAPPERS[model_type]
-        config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), vision_config=dict(tower))
+        projector = MUSE_PROJECTOR if wrapper == "muse_glimmer" else {}
+        config = AutoConfig.for_model(wrapper, text_config=config.to_dict(), vision_config=dict(tower), **projector)
     model = (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM).from_config(config).eval()
     for name, tensor in model.state_dict().items():
         if name.endswith("q_norm.weight") and "gemma4" in case:  # it alone scales the scores
@@ -97,6 +148,8 @@ def family_model(folder, case, wrapped=False, dtype=torch.float32, **changes):
             tensor.add_(torch.rand_like(tensor) - 0.5)
         elif name.endswith("A_log"):  # slow decays, so that the state matters
             tensor.uniform_(-5, 0)
+        elif name.endswith("e_score_correction_bias"):  # small, so that the token still matters
+            tensor.normal_(std=0.1)
         elif name.endswith(("bias", "sinks", "conv1d.weight")):
             tensor.normal_(std=0.5)
     model.to(dtype).save_pretrained(folder)

@@ -35,6 +35,13 @@ KINDS = {
         {"size": {"height": 48, "width": 48}, "image_seq_length": 36},
     ),
     "gemma4": ("<|image|>", ["<|image|>", "<|image>", "<image|>"], "Gemma4", {"patch_size": 4, "max_soft_tokens": 70}),
+    # Only the settings of this processor count, as Muse Glimmer's own needs torchvision.
+    "muse_glimmer": (
+        "<|patch|>",
+        ["<|patch|>", "<|image_start|>", "<|image_end|>"],
+        "Qwen2VL",
+        _GREY | {"resample": 1},
+    ),
     "mistral3": ("[IMG]", ["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "Pixtral", {"size": {"longest_edge": 48}}),
     "idefics3": (
         "<image>",
@@ -43,7 +50,8 @@ KINDS = {
         {"size": {"longest_edge": 48}, "max_image_size": {"longest_edge": 24}},
     ),
 }
-KINDS["qwen3_5_moe"] = KINDS["qwen3_5"]
+KINDS |= dict.fromkeys(("qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), KINDS["qwen3_5"])
+_DEEPSTACK = _QWEN | {"depth": 3, "deepstack_visual_indexes": [0, 2]}
 # The wrapper, a case of `families`, changes to that, the tower, and the wrapper's own settings.
 CASES = {
     "qwen3_5": ("qwen3_5", "qwen3_5", {}, _QWEN, {}),
@@ -76,8 +84,18 @@ CASES = {
         _TOWER | {"model_type": "pixtral", "image_size": 48, "head_dim": 16},
         {},
     ),
+    "qwen3_vl": ("qwen3_vl", "qwen3_vl", {}, _DEEPSTACK, {}),
+    "muse_glimmer": (
+        "muse_glimmer",
+        "muse_glimmer",
+        {},
+        _TOWER | {"pos_emb_height": 4, "pos_emb_width": 4},
+        families.MUSE_PROJECTOR,
+    ),
     "idefics3": ("idefics3", "mistral", {"model_type": "llama"}, _TOWER | {"image_size": 24}, {"scale_factor": 2}),
 }
+# These are run only as llama.cpp converts them.
+CONVERTED_CASES = {"qwen3_vl_moe": ("qwen3_vl_moe", "qwen3_vl_moe", {}, _DEEPSTACK, {})}
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content or [] %}{{ 'MARKER' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
@@ -90,9 +108,9 @@ def vision_model(folder, case="qwen3_5", decoder=None, **tower_changes):
     import transformers
 
     torch.manual_seed(0)
-    wrapper, text_case, changes, tower, own = CASES[case]
+    wrapper, text_case, changes, tower, own = (CASES | CONVERTED_CASES)[case]
     marker, tokens, processor, settings = KINDS[wrapper]
-    model_type, text = decoder or families.CASES[text_case]
+    model_type, text = decoder or (families.CASES | families.MORE_CASES)[text_case]
     text = families.SIZES | text | {"model_type": model_type, "vocab_size": VOCABULARY, "pad_token_id": 0} | changes
     text |= {"max_position_embeddings": 640} if wrapper != "mistral3" and not decoder else {}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=tower | tower_changes, **own)

@@ -1,10 +1,16 @@
 """A prompt with pictures as transformers builds and runs it."""
 
+import ast
+import itertools
+import math
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer
 
 from tests.support.files import MODELS
@@ -12,8 +18,36 @@ from tests.support.vision import KINDS, picture
 
 CONVERTED = MODELS / "vision"
 SHOWN = ["Look: ", picture(0, 96, 64), "What is it?"]  # the prompt of the references there
-_PROCESSORS = {"qwen3_5": "qwen3_vl", "qwen3_5_moe": "qwen3_vl"}
+_PROCESSORS = dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl_moe"), "qwen3_vl")
 _INPUTS = "pixel_values", "image_grid_thw", "image_position_ids", "image_sizes", "pixel_attention_mask"
+
+
+def muse_function(name):
+    """One function of Muse Glimmer's image processor, whose module cannot be imported without torchvision."""
+    path = Path(transformers.__file__).parent / "models/muse_glimmer/image_processing_muse_glimmer.py"
+    [function] = (node for node in ast.walk(ast.parse(path.read_text())) if getattr(node, "name", "") == name)
+    scope = {"itertools": itertools, "math": math, "torch": torch}
+    exec(ast.unparse(function), scope)
+    return scope[name]
+
+
+class MuseProcessor:
+    """A MuseProcessor takes transformers' sizes and patches, and has Pillow resize in place of torchvision."""
+
+    merge_size = 2
+
+    def __init__(self):
+        self._smart_resize, self._patchify = muse_function("smart_resize"), muse_function("patchify")
+
+    def __call__(self, pictures):
+        patches, grids = [], []
+        for image in pictures:
+            height, width = self._smart_resize(image.height, image.width, 8, 2048)
+            pixels = torch.tensor(np.array(image.resize((width, height), Image.LANCZOS))).permute(2, 0, 1)
+            flat, rows, columns = self._patchify(None, (pixels[None] / 127.5 - 1).contiguous(), 4, 2)
+            patches.append(flat[0])
+            grids.append([1, rows, columns])
+        return transformers.BatchFeature({"pixel_values": torch.cat(patches), "image_grid_thw": torch.tensor(grids)})
 
 
 class Reference:
@@ -24,6 +58,8 @@ class Reference:
         self.written, (self.filler, *self.tokens), name, _ = KINDS[self.kind]
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.processor = getattr(transformers, f"{name}ImageProcessorPil").from_pretrained(folder)
+        if self.kind == "muse_glimmer":
+            self.processor = MuseProcessor()
 
     def prepare(self, parts):
         """The tokens and the model's other inputs, for one user's message."""
@@ -41,7 +77,7 @@ class Reference:
         """Of every token, at each place of the reply."""
         prompt, inputs = self.prepare(parts)
         tokens = torch.tensor([[*prompt, *reply[:-1]]])
-        if inputs and self.kind not in ("idefics3", "mistral3"):
+        if inputs and self.kind not in ("idefics3", "mistral3", "muse_glimmer"):
             inputs["token_type_ids" if self.kind == "gemma3" else "mm_token_type_ids"] = (tokens == 384).int()
         self.model.model.rope_deltas = None
         return self.model(tokens, **inputs).logits[0, len(prompt) - 1 :].log_softmax(1)
@@ -57,6 +93,8 @@ class Reference:
             image_token=self.filler,
             boi_token=first,
             eoi_token=second,
+            image_start_token=first,
+            image_end_token=second,
             fake_image_token=first,
             global_image_tag=second,
             image_seq_len=9,

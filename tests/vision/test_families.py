@@ -1,13 +1,17 @@
 """Small random vision models against transformers, with a GPU's padded steps and late completions."""
 
-import pytest
+import random
 
+import pytest
+from PIL import Image
+
+from batching.models import muse_glimmer
 from batching.runtime.backend import TorchBackend
 from tests.support.devices import HarshBackend
 from tests.support.images import Bench
 from tests.support.vision import CASES, picture, vision_model
 from tests.support.vision_checks import OTHER, QUESTION, TALL, WIDE, checked
-from tests.support.vision_reference import Reference
+from tests.support.vision_reference import Reference, muse_function
 
 OPENING = "Please look closely at what comes now, and think about it for a good while. "
 
@@ -57,3 +61,13 @@ def test_graphs_replay_with_other_images(name, tuned_device, tmp_path):
         assert len(both) > 6
         assert max(abs(found[place][token] - expected[place][token]) for token, place in both) < 0.03
     assert tuned.runner.graphs.replays >= 4
+
+
+@pytest.mark.parametrize("most_tokens", [7, 64, 2048])
+def test_muse_glimmer_gives_a_picture_the_size_that_transformers_does(most_tokens):
+    smart_resize, dice = muse_function("smart_resize"), random.Random(0)
+    spec = muse_glimmer.build_tower({"vision_config": {"patch_size": 2}}, {}, most_tokens)
+    sizes = [(side, side) for side in range(1, 40)]  # these are ties
+    sizes += [(dice.randint(40, 270), dice.randint(40, 270)) for _ in range(100)]
+    for width, height in sizes:
+        assert spec.resize(Image.new("L", (width, height))).size[::-1] == smart_resize(height, width, 4, most_tokens)

@@ -11,10 +11,12 @@ from unittest import mock
 import torch
 from safetensors.torch import save_file
 
+from tests.support import families
 from tests.support.gguf import rewrite
 from tests.support.vision import VOCABULARY, vision_model
 from tests.support.vision_reference import CONVERTED, SHOWN, Reference
 from tests.writers import originals
+from tests.writers.families import transpose_experts
 from tests.writers.gguf import convert, ollama
 
 # The case of `vision_model`, the decoder among `originals`, and changes to the tower.
@@ -25,7 +27,10 @@ MODELS = {
     "gemma4_moe": ("gemma4 both ways", "gemma4_moe", {}),
     "mistral3": ("mistral3", "ministral3", {"hidden_act": "silu", "num_hidden_layers": 3}),  # or mm.2 has no name
     "idefics3": ("idefics3", "mistral", {}),
+    "qwen3_vl_moe": ("qwen3_vl_moe", None, {}),  # with the decoder of its case
+    "muse_glimmer": ("muse_glimmer", None, {}),
 }
+WITHOUT_OLLAMA = "idefics3", "qwen3_vl_moe", "muse_glimmer"
 BYTE_LEVEL = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "gpt-2"}
 
 
@@ -33,14 +38,14 @@ def write(name, source, folder, create):
     import conversion
 
     case, decoder, tower = MODELS[name]
-    model_type, sizes = originals.MODELS[decoder]
-    sizes = originals.SIZES | sizes | {"vocab_size": VOCABULARY}
+    model_type, sizes = originals.MODELS[decoder] if decoder else families.MORE_CASES[case]
+    sizes = (originals.SIZES if decoder else families.SIZES) | sizes | {"vocab_size": VOCABULARY}
     model = vision_model(folder, case, (model_type, sizes), **tower)
     reference = Reference(model, folder)
     # The converter cuts Gemma's embeddings to the tokenizer's size.
     reference.tokenizer.add_special_tokens([f"<{n}>" for n in range(reference.tokenizer.get_vocab_size(), VOCABULARY)])
     reference.tokenizer.save(str(folder / "tokenizer.json"))
-    if name == "qwen3_5":  # no file records the sizes, so they are the published ones in tokens
+    if name.startswith("qwen"):  # no file records the sizes, so they are the published ones in tokens
         reference.processor.size = type(reference.processor.size)(shortest_edge=64 * 64, longest_edge=2048 * 64)
     recorded = {"prompt": torch.tensor(reference.prepare(SHOWN)[0]), "logprobs": reference.logprobs(SHOWN, [0])}
     save_file(recorded, CONVERTED / f"{name}.reference.safetensors")
@@ -53,6 +58,8 @@ def write(name, source, folder, create):
 
     level = "vision_tower.vision_model." if name == "gemma3" else "vision_tower."
     originals.edit(folder, as_published, lambda key: key.replace("vision_tower.", level))
+    if name == "qwen3_vl_moe":
+        transpose_experts(model, folder)
     out = CONVERTED / name
     out.mkdir(exist_ok=True)
     architecture = json.loads((folder / "config.json").read_bytes())["architectures"][0]
@@ -60,7 +67,7 @@ def write(name, source, folder, create):
     with mock.patch.object(kind, "set_vocab", conversion.TextModel._set_vocab_gpt2):
         convert(source, folder, out / "model.gguf", *["--no-mtp"] * (name == "qwen3_5"))
     convert(source, folder, out / "mmproj.gguf", "--mmproj")
-    if name != "idefics3":
+    if name not in WITHOUT_OLLAMA:
         blob = CONVERTED / f"{name}.ollama"
         create(folder, blob)
     if name.startswith("gemma4"):
