@@ -12,6 +12,9 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 KEY_HEADS, STATE_DIM = 16, 128
+# Random routers have no locality. With this skew, an LRU cache of a quarter of the experts hits as often as is reported
+# for a trained model, 81%.
+TRAINED_SKEW = 0.49
 # Where a block has its 16-bit scales, and values for them that give weights of about 0.02.
 SCALES = {"Q4_K": (0, [1e-4, 7.5e-4]), "Q5_K": (0, [5e-5, 7.7e-4]), "Q6_K": (208, [1.5e-5]), "IQ4_XS": (0, [1.5e-5])}
 SCALES["Q8_0"] = 0, [2.7e-4]
@@ -32,6 +35,7 @@ class Shape:
     vocabulary: int = 248320
     head_dim: int = 256
     mtp_layers: int = 0
+    skew: float = 0  # of the routers: the row of the n-th favourite expert is scaled by n ** -skew
 
 
 SHAPES = {
@@ -90,6 +94,11 @@ def contents(dimensions: tuple[int, ...], kind: str | float, size_bytes: int, di
     return blocks
 
 
+def skewed(router: np.ndarray, skew: float, dice: np.random.Generator) -> np.ndarray:
+    gains = (1 + dice.permutation(len(router))) ** -float(skew)
+    return router * (gains / gains.mean()).astype(np.float32)[:, None]
+
+
 def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
     numbers = {
         "block_count": shape.layers + shape.mtp_layers,
@@ -141,8 +150,8 @@ def write(path: Path, shape: Shape, sparse: bool = False) -> None:
     for name, dimensions, kind in tensors(shape):
         stored = gguf.GGMLQuantizationType["F32" if isinstance(kind, float) else kind]
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[stored]
-        listed.append((dimensions, kind, math.prod(dimensions) // block_weights * block_bytes))
-        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), listed[-1][2], stored)
+        listed.append((name, dimensions, kind, math.prod(dimensions) // block_weights * block_bytes))
+        writer.add_tensor_info(name, dimensions, np.dtype(np.float32), listed[-1][3], stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -150,10 +159,12 @@ def write(path: Path, shape: Shape, sparse: bool = False) -> None:
     dice = np.random.default_rng(0)
     with path.open("r+b") as file:
         file.seek(0, os.SEEK_END)
-        for dimensions, kind, size_bytes in listed:
+        for name, dimensions, kind, size_bytes in listed:
             file.seek(-file.tell() % writer.data_alignment + (size_bytes if sparse else 0), os.SEEK_CUR)
             if not sparse:
-                file.write(contents(dimensions, kind, size_bytes, dice).data)
+                tensor = contents(dimensions, kind, size_bytes, dice)
+                is_router = name.endswith("ffn_gate_inp.weight")
+                file.write((skewed(tensor, shape.skew, dice) if is_router and shape.skew else tensor).data)
         file.truncate()
 
 
@@ -162,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("file", type=Path)
     parser.add_argument("--shape", choices=SHAPES, default="27b")
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--skew", type=float, nargs="?", default=0, const=TRAINED_SKEW, help="of the routers")
     arguments = parser.parse_args()
     chosen = SHAPES[arguments.shape]
-    write(arguments.file, replace(chosen, layers=arguments.layers or chosen.layers))
+    write(arguments.file, replace(chosen, layers=arguments.layers or chosen.layers, skew=arguments.skew))

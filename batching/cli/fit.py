@@ -1,6 +1,7 @@
 """Puts the estimate of memory/fit.py into words."""
 
-from batching.memory.device_probe import probe_devices
+from batching.memory.device_probe import probe_bus, probe_devices
+from batching.memory.experts import forecast_speed
 from batching.memory.fit import DecoderFit, EncoderFit, TransformersFit, estimate_fit
 from batching.registry.describe import unmet_settings
 from batching.settings import ServerSettings
@@ -43,11 +44,31 @@ def _describe_decoder(model: ModelInfo, fit: DecoderFit) -> list[str]:
     return [
         _describe_placement(model, fit),
         f"  weights      {_format_bytes(fit.weight_bytes)}",
+        *_describe_experts(fit),
         f"  cache        {cache}",
         f"  adapters     {_format_bytes(fit.adapter_bytes)}, for {fit.adapter_ranks} ranks",
         f"  context      {context}",
         f"  concurrency  {fit.capacity.rows} requests, which share {fit.cache_tokens:,} tokens",
     ]
+
+
+def _describe_experts(fit: DecoderFit) -> list[str]:
+    if not fit.host_expert_bytes:
+        return []
+    bus = probe_bus()
+    speed = forecast_speed(fit.shares, fit.capacity, bus.bytes_per_s)
+    host, cache = _format_bytes(fit.host_expert_bytes), _format_bytes(fit.expert_cache_bytes)
+    decode, unlucky = _two_digits(speed.decode), _two_digits(speed.decode_without_locality)
+    prefill = _two_digits(speed.prefill_limit)
+    return [
+        f"  experts      {host} in host memory, {speed.cached_share:.0%} of them cached in {cache}",
+        f"  decode       about {decode} tokens a second at {speed.hit_rate:.0%} hits, or {unlucky} with random routing",
+        f"  prefill      at most {prefill} tokens a second, over PCIe {bus.generation} x{bus.lanes}",
+    ]
+
+
+def _two_digits(estimate: float) -> str:
+    return f"{float(f'{estimate:.2g}'):,.0f}" if estimate >= 10 else f"{estimate:.1f}"
 
 
 def _describe_placement(model: ModelInfo, fit: DecoderFit) -> str:

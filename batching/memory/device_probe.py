@@ -16,12 +16,26 @@ from batching.memory.ledger import CPU_DEFAULTS, GIB, GPU_DEFAULTS, gpu_budget
 from batching.settings import ServerSettings
 from batching.types.memory import DeviceSpace
 
+_SYSTEM_BYTES = GIB
+
 
 class IdleDevice(NamedTuple):
     """An IdleDevice is a device as it would be if nothing else used it."""
 
     space: DeviceSpace
     total_bytes: int
+
+
+class Bus(NamedTuple):
+    """A Bus is the PCIe link between a GPU and the host."""
+
+    generation: int
+    lanes: int
+
+    @property
+    def bytes_per_s(self) -> float:
+        """Of a large copy, which gets 25 GB/s from PCIe 4 x16."""
+        return 25e9 * 2.0 ** (self.generation - 4) * self.lanes / 16
 
 
 class _Gpu(NamedTuple):
@@ -53,6 +67,19 @@ def probe_devices(settings: ServerSettings) -> list[IdleDevice]:
     return devices
 
 
+def idle_host_bytes() -> int:
+    """What would be available in host memory beside the operating system and the server."""
+    return int(psutil.virtual_memory().total) - _SYSTEM_BYTES
+
+
+def probe_bus() -> Bus:
+    """That of the first GPU. Where nvidia-smi does not tell, it is the most common one."""
+    for generation, lanes in _query_gpus("pcie.link.gen.max,pcie.link.width.max")[:1]:
+        if generation.isdigit() and lanes.isdigit():
+            return Bus(int(generation), int(lanes))
+    return Bus(4, 16)
+
+
 def can_build_cpu_kernels() -> bool:
     """Only a load builds the CPU's kernels, so this goes by what they need."""
     compiler = shlex.split(os.environ.get("CC") or "cc")[0]
@@ -60,16 +87,20 @@ def can_build_cpu_kernels() -> bool:
 
 
 def _list_gpus() -> list[_Gpu]:
-    command = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+    try:
+        return [_Gpu(name, int(total_mib)) for name, total_mib in _query_gpus("name,memory.total")]
+    except ValueError:
+        return []
+
+
+def _query_gpus(two_fields: str) -> list[tuple[str, str]]:
+    command = ["nvidia-smi", f"--query-gpu={two_fields}", "--format=csv,noheader,nounits"]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         command.append(f"--id={visible}")
-    gpus = []
     try:
-        listed = subprocess.run(command, capture_output=True, check=True)
-        for line in listed.stdout.decode().splitlines():
-            name, total_mib = line.rsplit(",", 1)
-            gpus.append(_Gpu(name, int(total_mib)))
+        listed = subprocess.run(command, capture_output=True, check=True).stdout.decode()
     except (OSError, ValueError, subprocess.SubprocessError):
         return []
-    return gpus
+    lines = (line.rpartition(",") for line in listed.splitlines())
+    return [(first, second.strip()) for first, _, second in lines]

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from batching.checkpoint.encoder import encoder_size, is_encoder
 from batching.checkpoint.source import Source, open_source
-from batching.distributed.pipeline.partition import fits_whole, plan_split
+from batching.distributed.pipeline.partition import fits_whole, needs_host_experts, plan_split
 from batching.distributed.tensor.placement import ranks_devices, ranks_shares
 from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
 from batching.memory.costs import model_costs
-from batching.memory.device_probe import IdleDevice, can_build_cpu_kernels
-from batching.memory.ledger import Ledger, fit_alone, size_shares
+from batching.memory.device_probe import IdleDevice, can_build_cpu_kernels, idle_host_bytes
+from batching.memory.experts import expert_costs, host_expert_bytes, require_host_memory
+from batching.memory.ledger import Ledger, fit_alone, footprint, size_shares
 from batching.memory.load_choices import ITEM_BYTES, Hardware, choose_dtype, layout_for, make_load_choices
 from batching.memory.weight_inventory import take_inventory
 from batching.memory.weights import transformers_bytes, weight_bytes
@@ -52,6 +53,14 @@ class DecoderFit:
     @property
     def weight_bytes(self) -> int:
         return sum(share.weight_bytes for share in self.shares)
+
+    @property
+    def host_expert_bytes(self) -> int:
+        return host_expert_bytes(self.shares)
+
+    @property
+    def expert_cache_bytes(self) -> int:
+        return sum(footprint(self.capacity, share.costs).get("experts", 0) for share in self.shares)
 
     @property
     def token_bytes(self) -> int:
@@ -116,7 +125,7 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
     if ranks > 1:
         config = Shard(config, ranks).config
 
-    def estimate_stage(index: int, layers: range) -> tuple[int, MemoryCosts]:
+    def estimate_stage(index: int, layers: range, experts_on_host: bool) -> tuple[int, MemoryCosts]:
         """The weights' bytes and the other costs of some layers on one device."""
         device = devices[index]
         chosen = choices[index]
@@ -125,11 +134,14 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
         tower = found_tower if isinstance(found_tower, StoredTower) and stage.has_embeddings_and_head else None
         image_bytes = tower.workspace_bytes(item_bytes) if tower else 0
         layout = layout_for(chosen.matmul_backends, item_bytes, device.space.is_gpu)
-        size_bytes = weight_bytes(stage, inventory, layout, chosen.embeddings_on_host, tower)
-        return size_bytes, model_costs(stage, model, item_bytes, image_bytes, device.total_bytes)
+        size_bytes = weight_bytes(stage, inventory, layout, chosen.embeddings_on_host, tower, experts_on_host)
+        costs = model_costs(stage, model, item_bytes, image_bytes, device.total_bytes)
+        experts = expert_costs(stage, inventory, layout, settings) if experts_on_host else None
+        return size_bytes, replace(costs, experts=experts)
 
     all_layers = range(len(config.layers))
-    whole = DeviceShare(0, all_layers, *estimate_stage(0, all_layers))
+    experts_on_host = needs_host_experts(model, config, *estimate_stage(0, all_layers, False), spaces[0])
+    whole = DeviceShare(0, all_layers, *estimate_stage(0, all_layers, experts_on_host))
     shares = [whole]
     split_failure = ""
     if ranks > 1:
@@ -137,13 +149,14 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
         shares = ranks_shares(ranks_devices(ranks, gpu_count), all_layers, whole.costs, [whole.weight_bytes] * ranks)
     elif len(spaces) > 1 and not fits_whole(model, whole.weight_bytes, whole.costs, spaces[0]):
         try:
-            shares = plan_split(model, config, spaces, estimate_stage)
+            shares = plan_split(model, config, spaces, estimate_stage, idle_host_bytes())
         except ModelError as error:
             split_failure = f" {error}"
 
     used = [spaces[share.device] for share in shares]
     try:
         capacity = size_shares(model, shares, used, alone=True)
+        require_host_memory(shares, idle_host_bytes())
     except ModelError as error:
         raise ModelError(f"{error}{split_failure}") from None
     return DecoderFit(used, shares, capacity)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from batching.errors import ModelError
 from batching.settings import Loading
-from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, MemoryCosts
+from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, ExpertCosts, MemoryCosts
 from batching.types.model import ModelInfo
 from batching.types.step import PAGE_TOKENS
 
@@ -18,6 +18,10 @@ _CUDA_BYTES = GIB // 2  # about what CUDA itself takes on a GPU
 _TOKENS_PER_ROW = 256  # by default, no more rows than the cache could fill with short conversations
 _USUAL_TOKENS = 4096  # of a conversation
 _FEW_CONVERSATIONS = 4
+# Beside an expert cache, the KV cache gets room for this much by default, and no more.
+_CONTEXT_BESIDE_EXPERTS = 32768
+_ROWS_BESIDE_EXPERTS = 8
+_AMPLE_BYTES = 1 << 42
 _MAX_PAGES = 1 << 20  # a tiny model would otherwise fill a GPU with more pages than the host can list
 
 
@@ -95,6 +99,7 @@ def size_shares(
         window_pages=smallest("window_pages"),
         states=smallest("states"),
         adapter_slots=smallest("adapter_slots"),
+        expert_slots=smallest("expert_slots"),
     )
 
 
@@ -102,6 +107,7 @@ def footprint(capacity: Capacity, costs: MemoryCosts) -> dict[str, int]:
     """The bytes that a runner of that capacity takes, by purpose."""
     sizes = {
         "workspace": capacity.step_tokens * costs.step_token + costs.image + costs.draft_journal,
+        "experts": costs.experts.device_bytes(capacity.expert_slots, capacity.step_tokens) if costs.experts else 0,
         "adapters": capacity.adapter_slots * costs.adapter_slot,
         "states": capacity.states * costs.state,
         "windows": (capacity.window_pages + 1) * PAGE_TOKENS * costs.window_token,
@@ -112,16 +118,26 @@ def footprint(capacity: Capacity, costs: MemoryCosts) -> dict[str, int]:
 
 
 def min_cache_bytes(model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, capacity: Capacity) -> int:
-    """The least memory for a runner whose KV cache still holds that context, and a few requests."""
+    """The least memory for a runner whose KV cache still holds that context, and a few requests.
 
+    An expert cache keeps most of its size, since speed depends on it.
+    """
+    rows = min(capacity.rows, _FEW_CONVERSATIONS)
+    size_bytes = _least_bytes(model, replace(costs, experts=None), defaults, capacity.context_tokens, rows)
+    if experts := costs.experts:
+        slots = experts.min_slots, max(experts.min_slots, capacity.expert_slots * 3 // 4)
+        size_bytes += max(experts.device_bytes(each, capacity.step_tokens) for each in slots)
+    return size_bytes
+
+
+def _least_bytes(model: ModelInfo, costs: MemoryCosts, defaults: DeviceDefaults, context: int, rows: int) -> int:
     def suffices(size_bytes: int) -> bool:
         try:
-            smaller = size_cache(model, costs, defaults, Ledger("", size_bytes), capacity.context_tokens)
+            return size_cache(model, costs, defaults, Ledger("", size_bytes), context).rows >= rows
         except ModelError:
             return False
-        return smaller.rows >= min(capacity.rows, _FEW_CONVERSATIONS)
 
-    return bisect_left(range(1 << 42), True, key=suffices)
+    return bisect_left(range(_AMPLE_BYTES), True, key=suffices)
 
 
 def size_cache(
@@ -131,6 +147,8 @@ def size_cache(
 
     A context that was asked for, or `promised` earlier, must fit. The model's own shrinks until it does.
     """
+    if costs.experts:
+        return _size_with_experts(model, replace(costs, experts=None), costs.experts, defaults, ledger, promised)
     settings = model.weights.settings
     context = promised or model.context_tokens
     is_context_fixed = bool(promised or settings.max_seq_len)
@@ -185,6 +203,46 @@ def size_cache(
         cache_bits=settings.cache_bits,
         adapter_slots=costs.adapter_slots,
     )
+
+
+def _size_with_experts(
+    model: ModelInfo,
+    costs: MemoryCosts,
+    experts: ExpertCosts,
+    defaults: DeviceDefaults,
+    ledger: Ledger,
+    promised: int | None,
+) -> Capacity:
+    """The KV cache gets one context and a small batch, and the expert cache all that is left.
+
+    A context that nobody asked for is halved while it would take more than the experts.
+    """
+    settings = model.weights.settings
+    asked = promised or settings.max_seq_len
+    context = asked or min(model.context_tokens, settings.cache_tokens or _CONTEXT_BESIDE_EXPERTS)
+    ample = size_cache(model, costs, defaults, Ledger("", _AMPLE_BYTES), context)
+    rows = min(ample.rows, _ROWS_BESIDE_EXPERTS)
+    kv_bytes = _least_bytes(model, costs, defaults, context, rows)
+    while not (asked or settings.cache_tokens) and context > _USUAL_TOKENS and kv_bytes > ledger.free_bytes // 2:
+        halved = max(_USUAL_TOKENS, context // 2)
+        halved_bytes = _least_bytes(model, costs, defaults, halved, rows)
+        if halved_bytes > kv_bytes * 15 // 16:  # the batch needs that much anyway
+            break
+        context, kv_bytes = halved, halved_bytes
+
+    def cache_bytes(slots: int) -> int:
+        return experts.device_bytes(slots, ample.step_tokens)
+
+    choices = range(experts.min_slots, experts.max_slots + 1)
+    fitting = [slots for slots in choices if cache_bytes(slots) + kv_bytes <= ledger.free_bytes]
+    slots = max(fitting, default=experts.min_slots)
+    advice = "Lower --expert-cache." if settings.expert_cache else "Use a smaller model or fewer bits."
+    ledger.grant("experts", cache_bytes(slots), advice)
+
+    # If the experts could take no more, or hardly got their least, the context is whatever the rest holds.
+    is_planned = bool(fitting) and slots < experts.max_slots
+    capacity = size_cache(model, costs, defaults, ledger, context if is_planned else promised)
+    return replace(capacity, expert_slots=slots)
 
 
 class _HybridPools(NamedTuple):

@@ -13,10 +13,13 @@ def weight_bytes(
     layout: KernelLayout,
     embeddings_on_host: bool,
     tower: StoredTower | None = None,
+    experts_on_host: bool = False,
 ) -> int:
     """`config` may be a pipeline stage's part of a model, or a tensor-parallel rank's shard."""
     total = FLOAT32_BYTES * sum(block.vector_parameters(config.hidden) for block in config.blocks)
     for matrix in config.matrices:
+        if matrix.experts and experts_on_host:
+            continue
         for format, count in inventory.formats[matrix.name].items():
             total += count * matrix_bytes(format, matrix.inputs, matrix.outputs, layout, is_expert=matrix.experts > 0)
     if config.has_embeddings_and_head:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -54,6 +55,32 @@ def test_what_is_too_big_for_a_gpu_is_split(hybrid, gpu):
     assert first + second == 64 and 0 < first < 16 and "65,536 tokens" in said
     said = describe_fit(describe(hybrid, cache_tokens=None), None, 16)
     assert 0 < int(re.search(r"(\d+) on the CPU, which is slow", said)[1]) < 16
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("fit") / "model.gguf"
+    write(path, SHAPES["35b-a3b"], sparse=True)
+    return describe(path, cache_tokens=None)
+
+
+def host_of(monkeypatch, gib):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=gib << 30))
+
+
+def test_a_35b_a3b_keeps_its_experts_in_host_memory_on_12_gib_but_not_on_24(moe, gpu, monkeypatch):
+    host_of(monkeypatch, 32)
+    said = describe_fit(moe, None, 12)
+    assert 35 < int(re.search(r"experts      16\.\d GiB in host memory, (\d+)% of them cached", said)[1]) < 50
+    assert "32,768 tokens, shrunk" in said and "tokens a second, over PCIe 4 x16" in said
+    assert "host memory" not in describe_fit(moe, None, None)
+
+
+def test_a_host_that_is_too_small_for_the_experts(moe, gpu, monkeypatch):
+    host_of(monkeypatch, 16)
+    with pytest.raises(ModelError, match=r"on the host for the routed experts: 16\.\d+ GiB needed, 14\.00 GiB free"):
+        describe_fit(moe, "cuda", 12)
+    assert "on the CPU, which is slow" in describe_fit(moe, None, 12)
 
 
 def test_on_a_cpu_it_says_what_a_load_then_finds():

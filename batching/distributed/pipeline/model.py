@@ -9,7 +9,7 @@ from batching.distributed.pipeline.runner import PipelineParallelRunner
 from batching.runtime.device import Device
 from batching.runtime.native_model import NativeModel
 from batching.types.backend import LoadContext, T
-from batching.types.memory import Capacity, DeviceShare
+from batching.types.memory import Capacity, DeviceShare, ExpertCounts, MemoryCosts
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,6 @@ class PipelineParallelModel:
 
     def __init__(self, name: str, stages: Sequence[NativeModel], planned: Sequence[DeviceShare]) -> None:
         self.stages = stages
-        self.costs = stages[0].costs
         self.cache_root = sha256(b"".join(stage.cache_root for stage in stages)).digest()
         self._name = name
         self._planned = planned
@@ -42,7 +41,16 @@ class PipelineParallelModel:
     @property
     def shares(self) -> list[DeviceShare]:
         pairs = zip(self._planned, self.stages, strict=True)
-        return [share._replace(weight_bytes=stage.weight_bytes) for share, stage in pairs]
+        return [share._replace(weight_bytes=stage.weight_bytes, costs=stage.costs) for share, stage in pairs]
+
+    @property
+    def costs(self) -> MemoryCosts:
+        return self.stages[0].costs
+
+    @property
+    def expert_counts(self) -> ExpertCounts:
+        by_stage = [stage.expert_counts for stage in self.stages]
+        return ExpertCounts(*map(sum, zip(*by_stage, strict=True)))
 
     @property
     def weight_bytes(self) -> int:
