@@ -184,6 +184,8 @@ class Loading(Record):
     """Whose kernels multiply quantized weights; torch also replaces every other kernel."""
     embeddings: Literal["auto", "device", "host"] = "auto"
     """Where a GPU's embedding tables stay; auto is the host for a model that fills a third of the GPU."""
+    expert_cache: float | None = Field(None, gt=0, le=1)
+    """Share of routed experts that a GPU caches, with all in host memory; by default what fits, and 1 is no offload."""
     cache_8bit: bool = False
     """Keep the KV cache in 8 bits, which nearly doubles the context that fits."""
     cache_4bit: bool = False

@@ -44,6 +44,14 @@ function showTiles({ rates, queues, requests, totals, generated_tokens, guesses 
   for (const name in tiles) tiles[name].forEach((text, place) => write($(`#${name} p`).children[place], text));
 }
 
+function describeExperts({ host_bytes, cache_bytes, cached_share, hit_rate }) {
+  return [
+    `${bytes(host_bytes)} of experts on the host`,
+    cache_bytes && `${percent(cached_share)} of them cached in ${bytes(cache_bytes)}`,
+    hit_rate !== null && `${percent(hit_rate)} expert hits`,
+  ];
+}
+
 function showModels({ models, admin }) {
   const list = $("#models ul");
   // Loaded models come first, but no row moves under the pointer or the focus.
@@ -60,6 +68,7 @@ function showModels({ models, admin }) {
       model.weight_bytes && `${bytes(model.weight_bytes)} weights`,
       model.cache_bytes && `${bytes(model.cache_bytes)} cache, ${percent(model.cache_in_use)} in use`,
       model.split.length && `layers: ${model.split.map((share) => `${share.layers} on ${share.device}`).join(", ")}`,
+      ...(model.experts ? describeExperts(model.experts) : []),
     ];
     write($(".name", row), model.name);
     write($(".detail", row), details.filter(Boolean).join(" · "));
@@ -72,7 +81,7 @@ function showModels({ models, admin }) {
   });
 }
 
-function showMemory({ devices, asleep_bytes, prompt_cache_bytes }) {
+function showMemory({ devices, asleep_bytes, prompt_cache_bytes, host_expert_bytes }) {
   showRows($("#mems ul"), devices, (device) => device.label, (row, device) => {
     const uses = { Weights: device.weight_bytes, Cache: device.cache_bytes, Workspace: device.workspace_bytes };
     const used = Object.values(uses).reduce((sum, each) => sum + each);
@@ -83,7 +92,8 @@ function showMemory({ devices, asleep_bytes, prompt_cache_bytes }) {
       write($(".legend", row).children[place], `${use} ${bytes(size)}`);
     });
   });
-  write($("#host"), `On the host: ${bytes(asleep_bytes)} asleep, ${bytes(prompt_cache_bytes)} of prompt cache`);
+  const experts = host_expert_bytes ? `${bytes(host_expert_bytes)} of experts, ` : "";
+  write($("#host"), `On the host: ${experts}${bytes(asleep_bytes)} asleep, ${bytes(prompt_cache_bytes)} of prompt cache`);
 }
 
 function describeMiss({ divergence, prompt_tokens }) {

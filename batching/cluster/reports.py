@@ -46,7 +46,7 @@ class Reports:
     def update(self, current: Mapping[str, Report]) -> None:
         before = self._latest
         gone = [report.status for replica, report in before.by_replica.items() if replica not in current]
-        departed = replace(_sum([before.departed, *gone]), asleep_bytes=0, prompt_cache_bytes=0)
+        departed = replace(_sum([before.departed, *gone]), asleep_bytes=0, prompt_cache_bytes=0, host_expert_bytes=0)
         self._latest = _Latest(current, departed)
 
     def states(self) -> dict[str, list[ModelStatus]]:
@@ -92,6 +92,7 @@ def _sum(statuses: list[Status]) -> Status:
         stuck=False,
         asleep_bytes=sum(status.asleep_bytes for status in statuses),
         prompt_cache_bytes=sum(status.prompt_cache_bytes for status in statuses),
+        host_expert_bytes=sum(status.host_expert_bytes for status in statuses),
         generated_tokens=sum(status.generated_tokens for status in statuses),
         swaps=sum(status.swaps for status in statuses),
         preemptions=sum(status.preemptions for status in statuses),

@@ -7,6 +7,7 @@ from batching.engine.core import EngineCore
 from batching.engine.load_progress import LoadProgress
 from batching.engine.model_state import TRANSITIONS, ModelState
 from batching.engine.residency_policy import ModelSnapshot
+from batching.memory.experts import host_expert_bytes
 from batching.memory.ledger import footprint
 from batching.types.backend import Model, PipelineParallel
 from batching.types.memory import DeviceShare
@@ -75,10 +76,19 @@ class ManagedModel:
         return self.held_bytes - self.grants.get("weights", 0) - self.grants.get("training", 0)
 
     @property
+    def host_expert_bytes(self) -> int:
+        """Of the routed experts that stay in host memory, which are no part of its handle's `weight_bytes`."""
+        return host_expert_bytes(self.shares)
+
+    @property
+    def all_weight_bytes(self) -> int:
+        return self.handle.weight_bytes + self.host_expert_bytes
+
+    @property
     def asleep_bytes(self) -> int:
         """Its weights, while only the host has them. That lasts into a wake, until the copy to the device begins."""
         awaits_copy = self.load is not None and self.load.is_wake and not self.grants
-        return self.handle.weight_bytes if self._state is ModelState.ASLEEP or awaits_copy else 0
+        return self.all_weight_bytes if self._state is ModelState.ASLEEP or awaits_copy else 0
 
     def grants_on(self, device: int) -> dict[str, int]:
         if device == 0 or not self.grants:

@@ -20,6 +20,7 @@ from batching.engine.model_state import ModelState
 from batching.errors import BatchingError, ModelError, Unloaded
 from batching.memory.drafts import for_speculation
 from batching.memory.eviction import EvictionPlan
+from batching.memory.experts import HOST_HEADROOM_BYTES, require_host_memory
 from batching.memory.ledger import GIB, Ledger, footprint, min_cache_bytes, size_shares, with_common_defaults
 from batching.scheduling.scheduler import MAX_PREFILL_HALVINGS
 from batching.types.backend import Backend
@@ -59,13 +60,14 @@ class ModelManager:
         managed = self.managed_models.get(model.weights)
         first_space = await self._space_if_alone(0, managed)
         why_not_split = ""
+        host_bytes = self._host_bytes_if_alone()
         if not managed:
             to_load = for_speculation(model, self._context.speculation)
             handle = await asyncio.to_thread(self._backend.open, to_load, first_space.free_bytes)
             if self._backend.others and not fits_whole(model, handle.weight_bytes, handle.costs, first_space):
                 all_spaces = [await self._space_if_alone(device) for device in range(len(self.backends))]
                 try:
-                    handle = await asyncio.to_thread(self._backend.split, model, handle, all_spaces)
+                    handle = await asyncio.to_thread(self._backend.split, model, handle, all_spaces, host_bytes)
                 except ModelError as error:
                     why_not_split = f" {error}"
             managed = ManagedModel(model, handle)
@@ -73,6 +75,8 @@ class ModelManager:
         spaces = await self._spaces_if_alone(managed) if managed.is_split else [first_space]
         try:
             capacity = size_shares(model, managed.shares, spaces, alone=True)
+            if managed.state is ModelState.UNLOADED:
+                require_host_memory(managed.shares, host_bytes)
         except ModelError as error:
             raise ModelError(f"{error}{why_not_split}") from None
         if managed.state is ModelState.ASLEEP:
@@ -124,6 +128,9 @@ class ModelManager:
         if host_bytes := self._cpu_weight_bytes(managed):
             unread_bytes = 0 if load.is_wake else host_bytes
             await self._trim_host_memory(wanted_bytes=managed.min_cache_bytes + unread_bytes)
+        elif managed.host_expert_bytes and not load.is_wake:
+            await self._trim_host_memory(wanted_bytes=managed.host_expert_bytes + HOST_HEADROOM_BYTES)
+            require_host_memory(managed.shares, psutil.virtual_memory().available)
         # Another program may have taken memory while the other models drained.
         for share, space in zip(managed.shares, await self._spaces(managed), strict=True):
             ledger = Ledger(space.name, space.free_bytes)
@@ -192,6 +199,13 @@ class ModelManager:
         model = managed.model
         if capacity.context_tokens < model.context_tokens:
             log.warning("The context of %s shrinks from %d tokens, to fit in memory.", model.name, model.context_tokens)
+        if managed.host_expert_bytes:
+            log.info(
+                "%s keeps %.2f GiB of routed experts in host memory, and caches %d for each layer.",
+                model.name,
+                managed.host_expert_bytes / GIB,
+                capacity.expert_slots,
+            )
         uses = []
         for share in managed.shares:
             grants = managed.grants_on(share.device)
@@ -242,8 +256,8 @@ class ModelManager:
         handle = managed.handle
         if handle.sleep_obstacle:
             return handle.sleep_obstacle
-        if handle.weight_bytes > self._sleep_budget_bytes:
-            return f"its weights take {handle.weight_bytes / GIB:.2f} GiB, which is more than --sleep-memory"
+        if managed.all_weight_bytes > self._sleep_budget_bytes:
+            return f"its weights take {managed.all_weight_bytes / GIB:.2f} GiB, which is more than --sleep-memory"
         copy_bytes = 0 if handle.has_host_copy else handle.weight_bytes - self._cpu_weight_bytes(managed)
         if not await self._trim_host_memory(wanted_bytes=copy_bytes, falling_asleep=managed):
             return f"the host does not have {copy_bytes / GIB:.2f} GiB free"
@@ -261,9 +275,9 @@ class ModelManager:
             # neither, or two that take turns would push each other out.
             victims = [managed for managed in others if managed.grants and managed.handle.has_host_copy]
             victims += [managed for managed in others if managed.state is ModelState.ASLEEP]
-            used_bytes = sum(managed.handle.weight_bytes for managed in victims)
+            used_bytes = sum(managed.asleep_bytes or managed.handle.weight_bytes for managed in victims)
             if falling_asleep:
-                used_bytes += falling_asleep.handle.weight_bytes
+                used_bytes += falling_asleep.all_weight_bytes
             has_room = not wanted_bytes or psutil.virtual_memory().available > wanted_bytes * 9 // 8
             if not victims or (has_room and used_bytes <= self._sleep_budget_bytes):
                 return has_room
@@ -275,6 +289,15 @@ class ModelManager:
     def _cpu_weight_bytes(self, managed: ManagedModel) -> int:
         """Of the layers that run on the CPU, and so are in host memory even while it is awake."""
         return sum(share.weight_bytes for share in managed.shares if not self.backends[share.device].has_own_memory)
+
+    def _host_bytes_if_alone(self) -> int:
+        """What would be available in host memory if every model were unloaded."""
+        available_bytes = int(psutil.virtual_memory().available)
+        for managed in self.managed_models.values():
+            handle = managed.handle
+            awake_bytes = handle.weight_bytes if handle.has_host_copy else self._cpu_weight_bytes(managed)
+            available_bytes += managed.asleep_bytes or awake_bytes + managed.host_expert_bytes
+        return available_bytes
 
     # Accounting
 

@@ -13,6 +13,7 @@ from batching.engine.model_state import ModelState
 from batching.engine.output_collector import OutputCollector
 from batching.engine.swap_queue import SwapQueue
 from batching.registry.ownership import ADMINS
+from batching.types.backend import CountsExperts
 from batching.types.caller import Caller
 from batching.types.model import ModelInfo
 
@@ -32,6 +33,17 @@ class ShareStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class ExpertStatus:
+    """An ExpertStatus describes a model's routed experts in host memory, and their cache on the GPUs."""
+
+    host_bytes: int
+    cache_bytes: int  # with the staging buffers
+    cached_share: float
+    uses: Mapping[str, int]  # since the load: `cached`, `fetched`, and `computed` by the CPU
+    hit_rate: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class ModelStatus:
     """A ModelStatus describes one name. Names that share a load have the same state and memory, but own requests."""
 
@@ -47,6 +59,7 @@ class ModelStatus:
     cache_in_use: float = 0.0  # the share of pages that running requests hold
     owner: str | None = None
     split: tuple[ShareStatus, ...] = ()
+    experts: ExpertStatus | None = None  # `weight_bytes` leaves these out
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +90,7 @@ class Status:
     launches: Mapping[str, int] = field(default_factory=dict)
     draft_tokens: Mapping[str, int] = field(default_factory=dict)  # `accepted` and `rejected`
     lost: bool = False  # the device
+    host_expert_bytes: int = 0  # of the models that are awake
 
     def seen_by(self, caller: Caller) -> "Status":
         visible = tuple(model for model in self.models if caller.may_use(model.name, model.owner))
@@ -107,6 +121,7 @@ class StatusReporter:
             # Only admins see it, as its owner is not known yet.
             statuses.insert(0, ModelStatus(first_model, "loading", 0, 0, 0, stage="Downloading", owner=ADMINS))
         stats = self._context.stats
+        awake = [managed for managed in self._manager.managed_models.values() if managed.core]
         return Status(
             models=tuple(statuses),
             devices=self._device_statuses(),
@@ -119,6 +134,7 @@ class StatusReporter:
             launches=dict(self._manager.backends[0].launches),
             draft_tokens={"accepted": stats.accepted_draft_tokens, "rejected": stats.rejected_draft_tokens},
             lost=bool(self._context.device.loss),
+            host_expert_bytes=sum(managed.host_expert_bytes for managed in awake),
         )
 
     def _waiters(self) -> list[Waiter]:
@@ -148,6 +164,7 @@ class StatusReporter:
             cache_bytes=cache_bytes,
             cache_in_use=_kv_cache_usage(managed),
             split=tuple(shares) if managed.is_split else (),
+            experts=_expert_status(managed),
         )
 
     def _device_statuses(self) -> tuple[DeviceStatus, ...]:
@@ -159,12 +176,28 @@ class StatusReporter:
                     backend.label,
                     backend.name,
                     backend.total_bytes,
-                    weight_bytes=grants["weights"],
+                    weight_bytes=grants["weights"] + grants["experts"],
                     cache_bytes=_sum_of(grants, _CACHE_PURPOSES),
                     workspace_bytes=_sum_of(grants, _WORKSPACE_PURPOSES),
                 )
                 statuses.append(status)
         return tuple(statuses)
+
+
+def _expert_status(managed: ManagedModel) -> ExpertStatus | None:
+    costs = next((share.costs.experts for share in managed.shares if share.costs.experts), None)
+    if costs is None:
+        return None
+    assert isinstance(managed.handle, CountsExperts)
+    counts = managed.handle.expert_counts
+    slots = managed.core.scheduler.capacity.expert_slots if managed.core else 0
+    return ExpertStatus(
+        host_bytes=managed.host_expert_bytes,
+        cache_bytes=sum(managed.grants_on(share.device).get("experts", 0) for share in managed.shares),
+        cached_share=slots / costs.count,
+        uses=counts._asdict(),
+        hit_rate=counts.cached / sum(counts) if any(counts) else None,
+    )
 
 
 def _kv_cache_usage(managed: ManagedModel) -> float:

@@ -178,6 +178,7 @@ class JobWorker:
         min_bytes = memory.size_bytes(sizes[0])
         wanted_bytes = memory.size_bytes(sizes[-1])
         await self._engine.load(model.name)
+        self._check_experts(model)
         self._check_rank(model, hyperparameters.lora_rank)
 
         async with self._engine.lease_manager.lease(model.weights, min_bytes, wanted_bytes) as lease:
@@ -207,6 +208,12 @@ class JobWorker:
         whole_batch_tokens = min_tokens * schedule.hyperparameters.batch_size
         useful_tokens = min(2 * self._backend.defaults.step_tokens, whole_batch_tokens)
         return range(min_tokens, max(min_tokens, useful_tokens) + 1)
+
+    def _check_experts(self, model: ModelInfo) -> None:
+        managed = self._engine.model_manager.managed_models.get(model.weights)
+        if managed and managed.host_expert_bytes:
+            problem = f"{model.name} cannot be fine-tuned, as its routed experts are in host memory."
+            raise InvalidRequest(f"model: {problem}", "model")
 
     def _check_rank(self, model: ModelInfo, rank: int) -> None:
         core = self._engine.model_manager.cores.get(model.weights)

@@ -38,6 +38,7 @@ def build_model(
         ropes=layers.ropes,
         blocks=layers.blocks,
         linears=layers.linears,
+        host_experts=layers.host_experts,
         embeddings=embeddings,
         layer_inputs=layer_inputs,
         norm=_load_final_norm(loader),
@@ -54,7 +55,8 @@ def build_layers(loader: WeightLoader, ropes: Mapping[Heads, Rope]) -> Layers:
             blocks.append(BLOCK_CLASSES[type(spec)](spec, loader))
     loader.context.report("Loading layers", len(layers), len(layers))
     device_ropes = {heads: replace(rope, frequencies=loader.keep(rope.frequencies)) for heads, rope in ropes.items()}
-    return Layers(loader.config, loader.target.dtype, device_ropes, tuple(blocks), loader.linears)
+    dtype = loader.target.dtype
+    return Layers(loader.config, dtype, device_ropes, tuple(blocks), loader.linears, host_experts=loader.host_experts)
 
 
 def _load_embeddings_and_head(

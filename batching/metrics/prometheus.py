@@ -81,6 +81,7 @@ def _engine_metrics(status: Status) -> Iterator[Metric]:
     yield _counter("drafted_tokens", "Drafted tokens that were checked.", "fate", status.draft_tokens)
     yield GaugeMetricFamily("batching_stuck", "1 while a step takes far too long.", status.stuck)
     yield from _model_metrics(status)
+    yield from _expert_metrics(status)
     yield from _memory_metrics(status)
 
 
@@ -98,6 +99,23 @@ def _model_metrics(status: Status) -> list[Metric]:
     return [states, running, waiting, cache_usage]
 
 
+def _expert_metrics(status: Status) -> list[Metric]:
+    """Of the models whose routed experts stay in host memory."""
+    meaning = "Experts that steps needed, by where they came from."
+    uses = CounterMetricFamily("batching_expert_uses", meaning, labels=["model", "how"])
+    hit_rate = _gauge("expert_cache_hit_ratio", "Share of those that were cached, since the load.", "model")
+    sizes = _gauge("expert_bytes", "Routed experts in host memory, and their cache on the GPUs.", "model", "place")
+    for model in status.models:
+        if experts := model.experts:
+            for how, count in experts.uses.items():
+                uses.add_metric([model.name, how], count)
+            if experts.hit_rate is not None:
+                hit_rate.add_metric([model.name], experts.hit_rate)
+            sizes.add_metric([model.name, "host"], experts.host_bytes)
+            sizes.add_metric([model.name, "gpu"], experts.cache_bytes)
+    return [uses, hit_rate, sizes]
+
+
 def _memory_metrics(status: Status) -> list[Metric]:
     used = _gauge("device_used_bytes", "Memory that models hold.", "device", "use")
     total = _gauge("device_total_bytes", "A device's memory.", "device")
@@ -106,8 +124,9 @@ def _memory_metrics(status: Status) -> list[Metric]:
         used.add_metric([device.label, "cache"], device.cache_bytes)
         used.add_metric([device.label, "workspace"], device.workspace_bytes)
         total.add_metric([device.label], device.total_bytes)
-    host = _gauge("host_used_bytes", "Host memory for sleeping models and the prompt cache.", "use")
+    host = _gauge("host_used_bytes", "Host memory for sleeping models, experts and the prompt cache.", "use")
     host.add_metric(["asleep"], status.asleep_bytes)
+    host.add_metric(["experts"], status.host_expert_bytes)
     host.add_metric(["prompt_cache"], status.prompt_cache_bytes)
     return [used, total, host]
 

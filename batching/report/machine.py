@@ -41,6 +41,13 @@ def copy_bytes_per_s(device: Device) -> float:
     return 2 * len(source) / device.time(lambda: target.copy_(source))
 
 
+def bus_bytes_per_s(device: Device) -> float:
+    """From pinned host memory to the device."""
+    source = device.pin(torch.ones(GIB // 4 if device.is_gpu else GIB // 64, dtype=torch.uint8))
+    target = torch.empty_like(source, device=device.torch)
+    return len(source) / device.time(lambda: target.copy_(source, non_blocking=True))
+
+
 def _versions() -> str:
     versions = [f"Python {platform.python_version()}"]
     for package in _PACKAGES:

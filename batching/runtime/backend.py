@@ -5,6 +5,7 @@ import gc
 import logging
 import platform
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from batching.checkpoint.encoder import is_encoder
@@ -64,6 +65,8 @@ class TorchBackend:
         if config := check_support(source, model.weights.settings):
             load_plan = make_load_plan(model, source, config, device, room_bytes)
             load_plan = self._with_draft(load_plan, source, room_bytes)
+            has_cpu = not self._all_devices[-1].is_gpu
+            load_plan = replace(load_plan, may_use_cpu=has_cpu and not model.weights.settings.deterministic)
             if model.weights.settings.tensor_parallel > 1:
                 return TensorParallelModel(load_plan, self._all_devices, self._eager, room_bytes)
             return NativeModel(load_plan, device, self._eager)
@@ -87,7 +90,7 @@ class TorchBackend:
             return load_plan
         return load_plan.with_draft(draft)
 
-    def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace]) -> Model:
+    def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace], host_bytes: int) -> Model:
         if isinstance(whole, TensorParallelModel):
             return whole
         if not isinstance(whole, NativeModel):
@@ -99,18 +102,23 @@ class TorchBackend:
         def load_plan_for(device: int) -> LoadPlan:
             return whole.load_plan.for_device(devices[device], sites[device].free_bytes) if device else whole.load_plan
 
-        def stage_model(device: int, layers: range) -> NativeModel:
-            return NativeModel(load_plan_for(device).for_layers(layers), devices[device], self._eager)
+        def stage_model(device: int, layers: range, experts_on_host: bool) -> NativeModel:
+            load_plan = replace(load_plan_for(device).for_layers(layers), experts_on_host=experts_on_host)
+            return NativeModel(load_plan, devices[device], self._eager)
 
-        def estimate(device: int, layers: range) -> tuple[int, MemoryCosts]:
-            part = stage_model(device, layers)
+        def estimate(device: int, layers: range, experts_on_host: bool) -> tuple[int, MemoryCosts]:
+            part = stage_model(device, layers, experts_on_host)
             return part.weight_bytes, part.costs
 
-        if draft and fits_whole(model, *estimate(0, range(len(whole.load_plan.config.layers))), sites[0]):
+        on_host = whole.load_plan.experts_on_host
+        if draft and fits_whole(model, *estimate(0, range(len(whole.load_plan.config.layers)), on_host), sites[0]):
             return whole  # a draft is no reason for a split, which would leave it out
-        shares = plan_split(model, whole.load_plan.config, sites, estimate)
+        shares = plan_split(model, whole.load_plan.config, sites, estimate, host_bytes)
         if len(shares) <= 1:
+            if whole.costs.experts and not shares[0].costs.experts:  # the host is too small for them
+                return NativeModel(replace(load_plan_for(0), experts_on_host=False), self._device, self._eager)
             return whole
         if draft:
             log.warning("%s", draft.left_out(model, SPLIT_OBSTACLE).sentence)
-        return PipelineParallelModel(model.name, [stage_model(share.device, share.layers) for share in shares], shares)
+        stages = [stage_model(share.device, share.layers, share.costs.experts is not None) for share in shares]
+        return PipelineParallelModel(model.name, stages, shares)

@@ -41,7 +41,7 @@ from batching.types.step import MODEL_DRAFT, AcceptedDraft, ScheduledTokens, Ste
 
 log = logging.getLogger(__name__)
 
-WARMUP_CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16)
+WARMUP_CAPACITY = Capacity(context_tokens=160, step_tokens=96, rows=3, pages=16, expert_slots=2)
 # Prompt lengths and samplers. The steps are a prefill in two chunks, prefills beside a decode, then decodes alone,
 # and last a single one, for which torch gives views other strides.
 WARMUP_REQUESTS = (

@@ -15,12 +15,15 @@ from batching.checkpoint.quant.config import rounding_bits
 from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint
 from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
 from batching.checkpoint.source import Source
+from batching.distributed.pipeline.partition import needs_host_experts
 from batching.errors import ModelError
 from batching.layers.rope import Rope, make_ropes
 from batching.layers.specs import DecoderConfig, Heads
 from batching.layers.weight_loader import WeightLoader
 from batching.memory import load_choices
+from batching.memory.costs import model_costs
 from batching.memory.drafts import DraftPlan
+from batching.memory.experts import expert_costs
 from batching.memory.kernel_layouts import KernelLayout
 from batching.memory.ledger import GIB
 from batching.memory.weight_inventory import WeightInventory, take_inventory
@@ -28,6 +31,7 @@ from batching.memory.weights import weight_bytes
 from batching.ops.cpu.library import unavailable_reason
 from batching.registry.fingerprint import fingerprint
 from batching.runtime.device import Device
+from batching.types.memory import DeviceSpace, MemoryCosts
 from batching.types.model import ModelInfo
 from batching.vision.checkpoint.find import NoVisionTower, find_tower
 from batching.vision.checkpoint.stored import StoredTower
@@ -49,6 +53,8 @@ class LoadPlan:
     tower: StoredTower | None
     inventory: WeightInventory
     on_gpu: bool
+    experts_on_host: bool = False  # the routed experts, of which the GPU caches some
+    may_use_cpu: bool = False  # for the experts that the cache misses
     loader: Callable[..., WeightLoader] = WeightLoader
     draft: DraftPlan | None = None
 
@@ -60,7 +66,18 @@ class LoadPlan:
     def weight_bytes(self) -> int:
         """An estimate, for the device."""
         draft_bytes = self.draft.weight_bytes(self.layout) if self.draft else 0
-        return weight_bytes(self.config, self.inventory, self.layout, self.embeddings_on_host, self.tower) + draft_bytes
+        placement = self.embeddings_on_host, self.tower, self.experts_on_host
+        return weight_bytes(self.config, self.inventory, self.layout, *placement) + draft_bytes
+
+    def costs(self, device: Device) -> MemoryCosts:
+        item_bytes = self.dtype.itemsize
+        image_bytes = self.tower.workspace_bytes(item_bytes) if self.tower else 0
+        device_bytes = min(device.total_bytes, device.limit_bytes)
+        costs = model_costs(self.config, self.model, item_bytes, image_bytes, device_bytes)
+        if not self.experts_on_host:
+            return costs
+        settings = self.model.weights.settings
+        return replace(costs, experts=expert_costs(self.config, self.inventory, self.layout, settings))
 
     @property
     def cache_root(self) -> bytes:
@@ -136,7 +153,10 @@ def make_load_plan(
         log.warning("%s takes only text, as %s.", model.name, tower)
         tower = None
     dtype = getattr(torch, dtype_name)
-    return LoadPlan(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.is_gpu)
+    plan = LoadPlan(model, config, checkpoint, ropes, dtype, families, on_host, tower, inventory, device.is_gpu)
+    space = DeviceSpace(device.name, device.is_gpu, device.defaults, room_bytes)
+    experts_on_host = needs_host_experts(model, config, plan.weight_bytes, plan.costs(device), space)
+    return replace(plan, experts_on_host=experts_on_host)
 
 
 def _make_choices(

@@ -11,7 +11,6 @@ from batching.distributed.pipeline.stage import PipelineStage
 from batching.layers.build import build_layers, build_model
 from batching.layers.decoder import Decoder, Layers
 from batching.layers.weight_buffers import WeightBuffers
-from batching.memory.costs import model_costs
 from batching.ops.cpu.layers import cpu_kernels
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels, triton_kernels
 from batching.ops.matmul.base import MatmulTarget
@@ -20,12 +19,13 @@ from batching.ops.reference.embedding import HostEmbeddingTable
 from batching.runtime.determinism import require_determinism
 from batching.runtime.device import Device
 from batching.runtime.draft_loading import DraftFailure, load_draft
+from batching.runtime.host_experts import finish_host_experts, start_host_experts
 from batching.runtime.kernel_faults import KernelFaults, matmul_name
 from batching.runtime.kernel_warmup import Warmup
 from batching.runtime.load_plan import LoadPlan
 from batching.runtime.runner import DecoderRunner
 from batching.types.backend import LoadContext
-from batching.types.memory import Capacity
+from batching.types.memory import Capacity, ExpertCounts
 from batching.vision.tower import VisionTower
 
 log = logging.getLogger(__name__)
@@ -64,14 +64,16 @@ class NativeModel:
     def _estimate(self, load_plan: LoadPlan) -> None:
         self.weight_bytes = load_plan.weight_bytes
         self.cache_root = load_plan.cache_root
-        item_bytes = load_plan.dtype.itemsize
-        image_bytes = load_plan.tower.workspace_bytes(item_bytes) if load_plan.tower else 0
-        device_bytes = min(self.device.total_bytes, self.device.limit_bytes)
-        self.costs = model_costs(load_plan.config, load_plan.model, item_bytes, image_bytes, device_bytes)
+        self.costs = load_plan.costs(self.device)
 
     @property
     def has_host_copy(self) -> bool:
         return bool(self.weight_buffers.host_copy)
+
+    @property
+    def expert_counts(self) -> ExpertCounts:
+        host = self._decoder.host_experts if hasattr(self, "_decoder") else None
+        return ExpertCounts(*host.counts.tolist()) if host else ExpertCounts()
 
     @property
     def parts(self) -> ModelParts:
@@ -109,6 +111,10 @@ class NativeModel:
             if self.has_graphs and not capturable:
                 log.warning("SLOW PATH: steps run without CUDA graphs, since plain torch stands in for a kernel.")
         self.has_graphs &= capturable
+        if (host := self._decoder.host_experts) and self.costs.experts:
+            context.on_device(lambda: finish_host_experts(host, load_plan, self.kernels, self.device))
+            self.costs = replace(self.costs, experts=host.measured(self.costs.experts))
+            self.has_graphs &= host.is_pinned
 
     def start(self, capacity: Capacity) -> DecoderRunner:
         runner = DecoderRunner(self.parts.decoder, capacity, self.kernels, self.device, graphs=self.has_graphs)
@@ -189,6 +195,9 @@ class NativeModel:
             return self.weight_buffers.keep(table)
 
         loader = load_plan.loader(load_plan.checkpoint, load_plan.config, target, matmuls, context)
+        if load_plan.experts_on_host:
+            host = context.on_device(lambda: start_host_experts(load_plan, self.device))
+            loader = replace(loader, host_experts=host)
         if not load_plan.config.has_embeddings_and_head:
             return build_layers(loader, load_plan.ropes)
         decoder = build_model(loader, load_plan.ropes, place_embeddings)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar, runtime_checkable
 
-from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, MemoryCosts
+from batching.types.memory import Capacity, DeviceDefaults, DeviceShare, DeviceSpace, ExpertCounts, MemoryCosts
 from batching.types.model import Adapter, ModelInfo
 from batching.types.step import StepPlan, StepResult
 
@@ -113,6 +113,15 @@ class PipelineParallel(Protocol):
     def shares(self) -> Sequence[DeviceShare]: ...
 
 
+@runtime_checkable
+class CountsExperts(Protocol):
+    """This is a model that can keep its routed experts in host memory."""
+
+    @property
+    def expert_counts(self) -> ExpertCounts:
+        """Since its load. On any thread."""
+
+
 class Backend(Protocol):
     """A Backend is one device. Every model starts on the first, and the others hold only parts of a split one."""
 
@@ -132,8 +141,8 @@ class Backend(Protocol):
     def open(self, model: ModelInfo, room_bytes: int) -> Model:
         """Reads no weight, and raises if the model is of a kind that cannot load."""
 
-    def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace]) -> Model:
-        """`whole` itself, if that is best. Raises with the reason if no split helps."""
+    def split(self, model: ModelInfo, whole: Model, sites: Sequence[DeviceSpace], host_bytes: int) -> Model:
+        """`whole` itself, if that is best. `host_bytes` are free for experts. Raises if no split helps."""
 
     def free_bytes(self, grants: Mapping[str, int]) -> int:
         """Measured on the device thread. Not all that has been granted is in use yet."""
