@@ -17,7 +17,15 @@ from batching.types.request import Request
 from batching.types.step import Admission, ScheduledTokens, StepPlan
 
 # These references take each token by itself, or compute nothing.
-_INVARIANT_REFERENCES = "look_up", "sample", "rope_table", "dequantize_rows", "gated_norm"
+_INVARIANT_REFERENCES = (
+    "assign_experts",
+    "fetch_experts",
+    "look_up",
+    "sample",
+    "rope_table",
+    "dequantize_rows",
+    "gated_norm",
+)
 _PROMPT_TOKENS = 40
 _PAGES = 0, 1, 2
 _CHUNK_ENDS = 1, 2, 11, 39, _PROMPT_TOKENS  # decodes, and chunks that start inside a page
