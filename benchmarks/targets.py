@@ -216,6 +216,13 @@ async def cache_8bit(bench: Benchmark, peer: Workload | None) -> None:
         await bench.row("8-bit cache, after 16,000", lambda load: load.decode_rate(16000), "decoding after 16,000")
 
 
+async def deterministic(bench: Benchmark, peer: Workload | None) -> None:
+    async with bench.serving("8b-gptq", "--deterministic"):
+        for count in (1, 32):
+            name = clients(count)
+            await bench.row(f"deterministic, {name}", throughput(*[{}] * count), name, (count, MEAN_CONTEXT))
+
+
 async def exl2(bench: Benchmark, peer: Workload | None) -> None:
     async with bench.serving("8b-exl2"):
         for count in (1, 32):
@@ -233,7 +240,7 @@ async def hybrid(bench: Benchmark, peer: Workload | None) -> None:
         await bench.row("27B hybrid, after 60,000", lambda load: load.decode_rate(60000), None, (1, 60128))
 
 
-GROUPS = {group.__name__: group for group in (gptq, gaps, speculation, cache_8bit, exl2, gguf, hybrid)}
+GROUPS = {group.__name__: group for group in (gptq, gaps, speculation, cache_8bit, deterministic, exl2, gguf, hybrid)}
 PARTS = "gpu", "cpu", "overhead"
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from batching.layers.blocks import BLOCK_CLASSES
@@ -82,7 +81,7 @@ def _load_embeddings_and_head(
         head = Linear(embeddings.table.matmul, config.hidden)
     elif can_share and isinstance(embeddings.table, Tensor):
         weight = embeddings.dequantize(embeddings.table)
-        head = Linear(lambda x: F.linear(x, weight), config.hidden)
+        head = Linear(loader.context.on_device(partial(loader.matmuls.build_shared, weight)), config.hidden)
     else:
         head = loader.build_linear([lambda device: matrix], config.hidden, [config.vocab_size], None)
     return embeddings, head

@@ -38,6 +38,7 @@ _CORRECTNESS = (
     Part("kernels", "batching.report.kernels:checks", 200, 90),
     Part("graphs", "batching.report.models:graphs", 200, 150, needs_clone=True),
     Part("sleep", "batching.report.models:sleep", 200, 150, needs_clone=True),
+    Part("determinism", "batching.report.determinism:checks", 250, 220, processes=3, needs_clone=True),
     Part("matmuls", "batching.report.matmuls:checks", 250, 90, processes=5),
     Part("logits", "batching.report.models:logits", 250, 150, processes=6, needs_clone=True),
 )
