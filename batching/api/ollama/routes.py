@@ -155,5 +155,8 @@ def _memory_of_loaded_models(status: Status) -> dict[str, Json]:
             cpu_bytes = size_bytes
         else:
             cpu_bytes = sum(share.size_bytes for share in model.split if share.device == "cpu")
+        if model.experts:
+            size_bytes += model.experts.host_bytes
+            cpu_bytes += max(0, model.experts.host_bytes - model.experts.cache_bytes)
         memory_by_name[model.name] = {"size": size_bytes, "size_vram": size_bytes - cpu_bytes}
     return memory_by_name
