@@ -12,18 +12,24 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
+from batching.memory.ledger import Ledger, size_cache
+from batching.registry.describe import describe_model
+from batching.runtime.backend import TorchBackend
+from batching.runtime.device import Device, open_device
 from batching.scheduling.scheduler import Scheduler
 from batching.scheduling.sequence import SequenceState
 from batching.scheduling.speculative.policy import Draft, Drafts, SpeculativeDecodingPolicy
-from batching.settings import Sampling
-from batching.types.backend import Runner
+from batching.settings import ModelSettings, Sampling
+from batching.types.backend import Model, Runner, T
+from batching.types.memory import Capacity
+from batching.types.model import ModelInfo
 from batching.types.request import Request
 from batching.types.step import MODEL_DRAFT
 from benchmarks import cpu, random_gguf
@@ -43,7 +49,7 @@ HEADING = f"| Work | Drafting | Plain | llama-server with the pair | Draft token
 
 STEP_TARGET = 1.25
 WARM_STEPS = 5  # in which graphs are captured
-STEP_DRAFT_TOKENS, STEP_PROMPT_TOKENS = 3, 256
+STEP_DRAFT_TOKENS = 3
 RANDOM_27B = Path(__file__).parents[1] / "models/random/27b-q4_k_m-mtp.gguf"
 
 
@@ -174,30 +180,44 @@ def step_s(runner: Runner, request: Request, draft_tokens: int) -> float:
     return statistics.median(later - earlier for earlier, later in pairwise(times[WARM_STEPS:]))
 
 
+class InlineLoad:
+    """An InlineLoad lets a load do its work on the calling thread."""
+
+    def on_device(self, job: Callable[[], T]) -> T:
+        return job()
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        pass
+
+
+def load(path: Path, device: Device, **settings: object) -> tuple[ModelInfo, Model, Capacity]:
+    backend = TorchBackend(device)
+    backend.enter_thread()
+    info = describe_model(path.name, path, 0, ModelSettings(**settings))
+    model = backend.open(info, backend.free_bytes({}))
+    model.load(InlineLoad())
+    return info, model, size_cache(info, model.costs, backend.defaults, Ledger(backend.name, backend.free_bytes({})))
+
+
 def print_step_row(arguments: argparse.Namespace) -> None:
     """Random weights would reject every draft. A bias on one token has all accepted, which is the dearest case."""
-    from batching.report.direct import DirectModel
-    from batching.runtime.device import open_device
-
     device = open_device(arguments.device)
-    device.enter_thread()
     if arguments.file == RANDOM_27B and not RANDOM_27B.exists():
         if not device.is_gpu:
             sys.exit("There is no GPU. On a CPU, name a file with an MTP head.")
         RANDOM_27B.parent.mkdir(parents=True, exist_ok=True)
         random_gguf.write(RANDOM_27B, random_gguf.SHAPES["27b"])
-    model = DirectModel(arguments.file, device, max_seq_len=1024, cache_tokens=1024, max_batch_size=4)
-    capacity = model.runner.capacity
-    prompt = tuple(random.choices(range(model.info.vocab_size), k=STEP_PROMPT_TOKENS))
+    info, model, capacity = load(arguments.file, device, max_seq_len=1024, cache_tokens=1024, max_batch_size=4)
+    prompt = tuple(random.choices(range(info.vocab_size), k=arguments.prompt_tokens))
     times_ms = []
     for draft_tokens in (0, STEP_DRAFT_TOKENS):
-        model.runner.close()
-        model.runner = model.handle.start(replace(capacity, speculates=bool(draft_tokens)))
-        if draft_tokens and model.runner.capacity.draft_model != "head":
+        runner = model.start(replace(capacity, speculates=bool(draft_tokens)))
+        if draft_tokens and runner.capacity.draft_model != "head":
             sys.exit(f"{arguments.file} has no draft head, or none that fits.")
         tokens = arguments.steps * (1 + draft_tokens)
-        request = Request(model.info, prompt, Sampling(temperature=0, logit_bias={70: 100}), 0, tokens, frozenset())
-        times_ms.append(1000 * step_s(model.runner, request, draft_tokens))
+        request = Request(info, prompt, Sampling(temperature=0, logit_bias={70: 100}), 0, tokens, frozenset())
+        times_ms.append(1000 * step_s(runner, request, draft_tokens))
+        runner.close()
     plain_ms, drafting_ms = times_ms
     ratio = drafting_ms / plain_ms
     verdict = f"at most {STEP_TARGET}, {'met' if ratio <= STEP_TARGET else '**missed**'}" if device.is_gpu else "none"
@@ -221,6 +241,7 @@ def main() -> None:
     step.add_argument("file", nargs="?", type=Path, default=RANDOM_27B, help="by default a random 27B hybrid, 17 GB")
     step.add_argument("--device")
     step.add_argument("--steps", type=int, default=40)
+    step.add_argument("--prompt-tokens", type=int, default=256)
     arguments = parser.parse_args()
     if arguments.table == "step":
         print_step_row(arguments)
