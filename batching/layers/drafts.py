@@ -40,6 +40,8 @@ class _Draft:
 
     def logits(self, states: Tensor) -> Tensor:
         logits = self._head(states)
+        if self.config.logit_gain != 1:
+            logits = logits.float().mul_(self.config.logit_gain)
         if cap := self.config.logit_cap:
             return logits.float().div_(cap).tanh_().mul_(cap)
         return logits
