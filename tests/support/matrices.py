@@ -9,6 +9,8 @@ from batching.ops.ggml import block_size
 from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import MatmulChooser
 from batching.ops.quantized import FP8, QuantizedMatrix, Run, pack
+from batching.ops.trellis import Codebook
+from batching.report.matrices import random_trellis
 
 TYPES = [*sorted(ggml.QUANTIZED_TYPES), "AWQ", "NF4", "FP8", "FP8 by row"]
 # Where a block's fp16 factors start, for the types that do not have just one, in front.
@@ -63,6 +65,9 @@ def of_type(name, outputs, inputs, scale=1e-3):
         assert not rest, f"{inputs} inputs are no whole number of {name}'s blocks"
         rows = random_blocks(name, outputs * count, scale).view(outputs, -1)
         return ggml.decode(name, rows, inputs, rows.device)
+    if name.startswith("EXL3"):  # such as EXL3_MUL1_3.5
+        codebook, _, bits = name.removeprefix("EXL3_").rpartition("_")
+        return QuantizedMatrix(random_trellis(Codebook[codebook], float(bits), outputs, inputs), None)
     if name == "AWQ":
         run = matrix(outputs, (4, 128, inputs, True)).runs[0]
     elif name == "NF4":

@@ -27,10 +27,13 @@ def opened(folder):
 @pytest.mark.parametrize("name", NAMES)
 def test_logits_match_those_of_the_tools_own_weights(name, monkeypatch):
     monkeypatch.setattr(packing, "SLICE_WEIGHTS", 24 * 64)
-    assert logit_error(FORMATS / name, f"formats/{name}") < 0.003
+    # By default a CPU rounds the inputs of NVFP4 to 8 bits.
+    assert logit_error(FORMATS / name, f"formats/{name}", dtype="float32") < 0.003
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith(("experts", "stacked", "oss", "bits"))])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name.endswith(("experts", "stacked", "mxfp4-gpt-oss", "bits"))]
+)
 def test_experts_stay_packed_in_one_piece(name):
     checkpoint = opened(FORMATS / name)
     [piece] = checkpoint.experts(f"{EXPERTS}.up_proj", 4, 64, 96 if "oss" in name else 64)(CPU)
@@ -65,7 +68,10 @@ def test_biases_of_experts_stored_one_by_one_are_stacked(tmp_path):
     assert torch.equal(checkpoint.read(f"{EXPERTS}.up_proj.bias", 4, 64), biases)
 
 
-@pytest.mark.parametrize(("name", "times"), [("fp8-ministral", 1), ("compressed-mixed", 1), ("bitsandbytes-nf4", 0)])
+@pytest.mark.parametrize(
+    ("name", "times"),
+    [("fp8-ministral", 1), ("compressed-mixed", 1), ("nvfp4-modelopt-mixed", 1), ("bitsandbytes-nf4", 0)],
+)
 def test_the_log_says_that_activations_are_not_quantized(name, times, caplog):
     with caplog.at_level(logging.INFO):
         load(FORMATS / name)
@@ -116,6 +122,17 @@ def test_quantized_weights_are_never_read_as_plain_ones(name, edit, message, tmp
         ("bitsandbytes-nf4", changed(f"{Q}.weight", lambda t: t[:100]), "100 bytes and 64 scales"),
         ("bitsandbytes-int8", changed(f"{Q}.weight_format", torch.ones_like), "tiled for one kind of GPU"),
         ("mxfp4-gpt-oss", changed(f"{EXPERTS}.down_proj_scales", lambda t: t.half()), "so it is not MXFP4"),
+        ("nvfp4-compressed", without(f"{Q}.weight_global_scale"), "so it is not MXFP4"),
+        ("nvfp4-compressed", changed(f"{Q}.weight_global_scale", torch.zeros_like), "q_proj: .* no finite number"),
+        ("nvfp4-compressed", changed(f"{Q}.weight_global_scale", lambda t: t.repeat(3)), "3 global scales, and not 1"),
+        ("nvfp4-modelopt-moe", without(f"{UP}.weight_scale_2"), "holds U8 values"),
+        ("nvfp4-modelopt-moe", changed(f"{Q}.weight_scale", lambda t: t[:, :2]), "not one for each 16"),
+        ("nvfp4-modelopt-moe", lambda all: all.update({f"{Q}.pre_quant_scale": torch.ones(64)}), "smoothing of inputs"),
+        ("exl3-mixed", without(f"{Q}.suh"), "q_proj: Its trellis has no suh"),
+        ("exl3-mixed", changed(f"{Q}.svh", lambda t: t[:64]), "not one for each of 128 inputs and 128 outputs"),
+        ("exl3-mixed", changed(f"{Q}.trellis", lambda t: t[..., :20]), "none of EXL3's widths"),
+        ("exl3-mixed", changed(f"{Q}.trellis", lambda t: t.repeat(2, 1, 1)), "no EXL3 matrix of 64 inputs"),
+        ("exl3-mixed", lambda all: all.update({"model.embed_tokens.signs": torch.ones(1)}), "of embeddings"),
     ],
 )
 def test_damaged_tensors_are_named(name, edit, message, tmp_path):
