@@ -170,11 +170,11 @@ def trellis_matmul_kernel(
 
     places = tl.arange(0, 128)[:, None]
     if tl.num_programs(2) > 1:
-        partials += (slots[None, :] * tl.num_programs(1) + piece) * 128 + places
+        own_partials = partials + (slots[None, :] * tl.num_programs(1) + piece) * 128 + places
         size = slot_count * tl.num_programs(1) * 128
-        if not arrives_last(total, partials, size, live_slots[None, :], arrivals):
+        if not arrives_last(total, own_partials, size, live_slots[None, :], arrivals):
             return
-        total = add_partials(partials, size, live_slots[None, :])
+        total = add_partials(own_partials, size, live_slots[None, :])
 
     scales = tl.load(output_scales.to(tl.pointer_type(tl.float16)) + block * 128 + places).to(tl.float32)
     scales *= _NORMALIZER * tl.load(matrix + 3).to(tl.float32, bitcast=True)
