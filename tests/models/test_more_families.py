@@ -11,6 +11,7 @@ from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError
 from batching.layers.projections import lora_target_shapes
 from batching.models import read_decoder_config, training_obstacle
+from tests.support import drafts
 from tests.support.batches import mixed_prompts
 from tests.support.devices import HarshBackend
 from tests.support.direct import load, logits_at, reference_logits, relative_error
@@ -134,3 +135,31 @@ def test_deepstack_layers_stay_on_the_device_of_the_vision_tower():
     text_config = config_of("qwen3_vl", num_hidden_layers=5)
     config = read_decoder_config({"model_type": "qwen3_vl", "text_config": text_config, "vision_config": {"depth": 27}})
     assert config.deepstack_layers == 3 and _stage_boundaries(config) == [3, 4, 5]
+
+
+def save_glm_head(head, folder):
+    """As GLM publishes it: as one more layer, with a module for each expert."""
+    tensors = {}
+    for name, tensor in head.layers[0].state_dict().items():
+        name = "model.layers.2." + name.removeprefix("mtp_block.").replace("post_norm", "shared_head.norm")
+        stack, _, projections = name.rpartition(".")
+        if stack.endswith(".experts"):
+            parts = projections.split("_")[:-1]
+            for index, expert in enumerate(tensor):
+                for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+                    tensors[f"{stack}.{index}.{part}_proj.weight"] = weight.clone()
+        else:
+            tensors[name] = tensor
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("case", ["glm4_moe", "qwen3_next"])
+def test_an_mtp_head_has_the_logits_of_transformers(case, tmp_path):
+    model = family_model(tmp_path, case)
+    head = drafts.random_mtp_head(model)
+    if case == "glm4_moe":
+        save_glm_head(head, tmp_path)
+    else:
+        drafts.save_with_head(model, head, tmp_path)
+    found = drafts.draft_logits(load(tmp_path, dtype="float32"))
+    assert relative_error(found, drafts.reference_mtp_logits(model, head)) < 1e-4
