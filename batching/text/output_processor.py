@@ -55,6 +55,9 @@ class OutputProcessor:
             if record_reply := self._group.prompt.record_reply:
                 record_reply(self._tokens)
         self._record.completion_tokens += len(new_tokens)
+        accepted = min(delta.accepted_draft_tokens, len(new_tokens))  # a stop string may have cut some off
+        self._record.accepted_draft_tokens += accepted
+        self._record.rejected_draft_tokens += delta.rejected_draft_tokens + delta.accepted_draft_tokens - accepted
         if ToolCall in map(type, parts):
             self._has_tool_call = True
 
@@ -98,4 +101,5 @@ class OutputProcessor:
 
 
 def current_usage(record: RequestRecord) -> Usage:
-    return Usage(record.prompt_tokens, record.cached_tokens, record.completion_tokens)
+    drafts = record.accepted_draft_tokens, record.rejected_draft_tokens
+    return Usage(record.prompt_tokens, record.cached_tokens, record.completion_tokens, *drafts)
