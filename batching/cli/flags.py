@@ -51,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: st
             spellings.append("--gpu_split")  # as exllamav2-openai-server spells it
         default = shown_default(field)
         description = f"{field.description} (default: {default})" if default else field.description
-        group.add_argument(*spellings, help=description, **_argparse_options(name, field))
+        group.add_argument(*spellings, help=description.replace("%", "%%"), **_argparse_options(name, field))
 
 
 def _argparse_options(name: str, field: FieldInfo) -> dict[str, Any]:
