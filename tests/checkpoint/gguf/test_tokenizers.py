@@ -137,10 +137,14 @@ def test_every_pre_tokenizer_compiles_and_loses_no_text():
         assert tokenizer.decode(tokenizer.encode(SAMPLE, add_special_tokens=False).ids) == SAMPLE, name
 
 
-def test_a_charsmap_that_ollama_wrote_in_base64_is_applied(tmp_path):
+def test_a_charsmap_that_ollama_wrote_in_base64_is_applied():
+    from sentencepiece import SentencePieceNormalizer
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    nfkc = ModelProto.FromString(SentencePieceNormalizer(rule_name="nmt_nfkc").serialized_model_proto())
+    characters = list(base64.b64encode(nfkc.normalizer_spec.precompiled_charsmap).decode())
     original = MODELS / "embeddings" / "xlm-roberta.gguf"
-    key = "tokenizer.ggml.precompiled_charsmap"
-    table = bytes(byte & 255 for byte in read_header([original]).metadata[key])
-    tokenizer = tokenizer_of(rewrite(original, tmp_path / "blob", {key: list(base64.b64encode(table).decode())}))
+    stated = read_header([original]).metadata | {"tokenizer.ggml.precompiled_charsmap": characters}
+    tokenizer = GgufVocabulary(stated).tokenizer(original)
     wide = "\uff4f\uff4e\uff45"
-    assert tokenizer.encode(wide) == tokenizer.encode("one") == tokenizer_of(original).encode(wide)
+    assert tokenizer.encode(wide).ids == tokenizer.encode("one").ids != tokenizer_of(original).backend.encode(wide).ids
