@@ -18,9 +18,8 @@ _NATIVE_ONLY_SETTINGS = (
     "cache_8bit",
     "deterministic",
     "embeddings",
+    "expert_cache",
     "kernels",
-    "load_in_4bit",
-    "load_in_8bit",
     "rope_alpha",
     "rope_scale",
     "tensor_parallel",
@@ -80,11 +79,14 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
             "own code is run. Upgrade transformers, or download a model of another family, such as Qwen or Gemma."
         )
     limit = f"{subject} can only run through transformers"
-    if is_quantized:
-        raise ModelError(f"{limit}, which is given no quantized weights. Download its 16-bit original instead.")
     if settings.draft_model not in (None, NO_DRAFT):
         raise ModelError(f"{limit}, where --draft-model does not work.")
-    for name in _NATIVE_ONLY_SETTINGS:
+    refused_settings = list(_NATIVE_ONLY_SETTINGS)
+    if is_encoder(config):
+        if is_quantized:
+            raise ModelError(f"{limit}, which takes no quantized encoder. Download its 16-bit original instead.")
+        refused_settings += "load_in_4bit", "load_in_8bit"
+    for name in refused_settings:
         if getattr(settings, name) != Loading.model_fields[name].default:
             raise ModelError(f"{limit}, where --{name.replace('_', '-')} does not work.")
 

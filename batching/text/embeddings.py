@@ -190,8 +190,9 @@ def _postprocess(model: ModelInfo, pooled: list[bytes], dimensions: int | None, 
 
 
 def _normalized(vectors: Vectors) -> Vectors:
-    norms: Vectors = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / np.maximum(norms, _MIN_NORM)
+    norms = np.linalg.norm(vectors, axis=1, keepdims=True)
+    unit: Vectors = vectors / np.maximum(norms, _MIN_NORM)
+    return unit
 
 
 @lru_cache(maxsize=16)

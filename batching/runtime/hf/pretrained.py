@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+import torch
 from transformers.utils import logging
 
 from batching.errors import ModelError
@@ -21,7 +22,13 @@ def load_pretrained(loader: Any, origin: object, path: object, **options: Any) -
     # transformers makes up what is missing. BERT's pooler is never used.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise ModelError(f"{origin} has no tensor {missing[0]}.")
-    return network
+    return network.requires_grad_(False)
+
+
+def build_on_meta_device(loader: Any, config: Any, dtype: torch.dtype) -> Any:
+    """The network without weights."""
+    with _LOADING, torch.device("meta"):
+        return loader.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def copy_out_of_files(network: Any) -> None:

@@ -3,27 +3,99 @@
 import pytest
 
 from batching.errors import ModelError
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
+from batching.runtime.hf.sequential_runner import SequentialRunner
 from batching.settings import Sampling
 from tests.support.batches import mixed_prompts, run_all
-from tests.support.direct import describe, holds_nothing, load, reference_model, shortfall
+from tests.support.direct import (
+    describe,
+    holds_nothing,
+    load,
+    logits_at,
+    random_model,
+    reference_logits,
+    reference_model,
+    relative_error,
+    shortfall,
+)
 from tests.support.files import edit_weights, variant
-from tests.support.hf_models import CASES, written
+from tests.support.hf_models import written
 from tests.support.server import serve
+from tests.support.speculation import fates, texts
+
+WINDOWED = {"sliding_window": 12, "max_position_embeddings": 128}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
+# Those whose attention can be replaced. GPT-2 has a table of positions.
+PAGED = {
+    "gpt2": None,
+    "cohere2": WINDOWED | {"layer_types": ["sliding_attention", "full_attention"], "logit_scale": 2.0},
+    "vaultgemma": WINDOWED | {"head_dim": 16, "attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
+    "minicpm3": LATENT | {"num_key_value_heads": 6, "tie_word_embeddings": False, "scale_emb": 1, "dim_model_base": 96},
+}
 
 
-@pytest.mark.parametrize("model_type", CASES)
+def small_model(folder, model_type):
+    config = PAGED.get(model_type)
+    return random_model(folder, model_type, **config) if config else written(folder, model_type)
+
+
+@pytest.mark.parametrize("model_type", [*PAGED, "mamba", "openai-gpt"])
 async def test_a_chunked_batch_with_preemption_gives_transformers_own_tokens(model_type, tmp_path, caplog):
-    folder, prompts = written(tmp_path, model_type), mixed_prompts(5, 384, 40) * 2
-    replies, scheduler = await run_all(
-        folder, TorchBackend(Device()), prompts, Sampling(temperature=0), cache_tokens=128, max_input_len=12
-    )
+    folder, prompts = small_model(tmp_path, model_type), mixed_prompts(5, 384, 40) * 2
+    settings = {"cache_tokens": 128, "max_input_len": 12, "max_seq_len": 96}
+    replies, scheduler = await run_all(folder, TorchBackend(Device()), prompts, Sampling(temperature=0), **settings)
     reference = reference_model(folder)
     assert max(shortfall(reference, *pair) for pair in zip(prompts, replies, strict=True)) < 0.001
     assert len({token for reply in replies for token in reply}) > 10, "a constant reply would prove nothing"
     assert scheduler.preemptions and holds_nothing(scheduler)
     assert f"SLOW PATH: {model_type} is not a native family" in caplog.text
+    assert ("share a forward pass" in caplog.text) == (model_type in PAGED)
+
+
+def test_sequences_share_one_pass_and_the_prefix_cache(tmp_path):
+    folder, prompt = written(tmp_path, "gpt2"), list(range(3, 43))
+    with serve(folder, dtype="float32") as server:
+        passes = []
+        network = next(iter(server.engine.model_manager.managed_models.values())).handle._network
+        network.register_forward_pre_hook(
+            lambda _, args, named: passes.append(named["position_ids"][0].tolist()), with_kwargs=True
+        )
+        first = server.complete(prompt, max_tokens=8, n=3, temperature=1, seed=0, extra_body={"ignore_eos": True})
+        again = server.complete(prompt, max_tokens=1)
+        scored = server.complete(prompt, max_tokens=1, echo=True, logprobs=0).choices[0].logprobs.token_logprobs
+    assert first.usage.completion_tokens == 24 and any(len(each) == 3 and min(each) >= 40 for each in passes)
+    assert again.usage.prompt_tokens_details.cached_tokens == 32
+    expected = reference_logits(reference_model(folder), prompt).log_softmax(1)[range(39), prompt[1:]]
+    assert scored[1:40] == pytest.approx(expected.tolist(), abs=0.001)
+
+
+def test_drafts_from_the_prompt_change_no_token(tmp_path, eager_drafts):
+    with serve(written(tmp_path, "gpt2"), dtype="float32") as server:
+        drafted = texts(server, temperature=0.5)
+        assert min(fates(server).values()) > 0, "some must be accepted, and some rejected"
+    with serve(tmp_path, dtype="float32", speculation="off") as server:
+        assert texts(server, temperature=0.5) == drafted
+
+
+def test_a_network_that_mixes_tokens_outside_attention_is_found_out_at_its_load(tmp_path, monkeypatch, caplog):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+
+    plain = GPT2MLP.forward
+    monkeypatch.setattr(GPT2MLP, "forward", lambda self, x: plain(self, x.cumsum(1)))
+    assert isinstance(load(written(tmp_path, "gpt2")), SequentialRunner)
+    assert "its logits change when sequences share a pass" in caplog.text
+
+
+@pytest.mark.slow
+def test_quantized_weights_and_attention_run_on_a_gpu_s_kernels(tuned_device, short_warmup, tmp_path, caplog):
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 1}
+    folder, tokens = random_model(tmp_path, "gpt_neox", **sizes), list(range(3, 23))
+    runner = load(folder, TorchBackend(tuned_device), load_in_8bit=True, dtype="float16", max_seq_len=64)
+    expected = reference_logits(reference_model(folder), tokens)[[18, 19]]
+    assert relative_error(logits_at(runner, tokens, [19, 20]), expected) < 0.03
+    assert runner.kernels.attend is not REFERENCE_KERNELS.attend and caplog.text.count("SLOW PATH") == 1
 
 
 @pytest.mark.parametrize(
@@ -31,9 +103,9 @@ async def test_a_chunked_batch_with_preemption_gives_transformers_own_tokens(mod
     [
         ({"model_type": "house_blend", "auto_map": {"AutoConfig": "code.Config"}}, {}, "'house_blend', is no language"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, {}, "is no causal language model"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "Download its 16-bit original"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "aqlm, is not supported"),
         ({"n_layer": "two"}, {}, "transformers cannot read its config.json"),
-        ({}, {"load_in_4bit": True}, "--load-in-4bit does not work"),
+        ({}, {"rope_scale": 2}, "--rope-scale does not work"),
         ({}, {"max_seq_len": 129, "allow_untrained_context": True}, "--max-seq-len can be at most 128"),
     ],
 )
@@ -62,3 +134,6 @@ def test_gpt2_from_the_hub_answers_as_transformers_does():
         assert [each.text for each in server.complete(prompt, max_tokens=12, n=2).choices] == [
             tokenizer.decode(expected)
         ] * 2
+    with serve(name, load_in_8bit=True) as server:
+        [choice] = server.complete(prompt, max_tokens=12).choices
+    assert shortfall(reference_model(name), tokens[0].tolist(), tokenizer.encode(choice.text)) < 0.3
