@@ -64,13 +64,13 @@ class WeightLoader:
         """The grouped matmuls of a MoE block in their order, and its experts if those stay in host memory."""
         records = RecordWriter(spec.count) if self.host_experts else None
         linears = spec.routed_experts.linears(self.config.hidden)
-        built = [self._build_experts(projections, spec.count, records) for projections in linears]
+        built = [self.build_experts(projections, spec.count, records) for projections in linears]
         matmuls = [each.on_device for each in built]
         if not (self.host_experts and records):
             return matmuls, None
         return matmuls, self.context.on_device(partial(self.host_experts.add, spec, records, built))
 
-    def _build_experts(self, projections: Projections, count: int, records: RecordWriter | None) -> HostMatmul:
+    def build_experts(self, projections: Projections, count: int, records: RecordWriter | None) -> HostMatmul:
         """The grouped matmul of `count` experts, each of which has these projections."""
         checkpoint = self.checkpoint
         inputs, outputs = projections

@@ -15,8 +15,9 @@ from batching.memory.device_probe import IdleDevice, can_build_cpu_kernels, idle
 from batching.memory.experts import expert_costs, host_expert_bytes, require_host_memory
 from batching.memory.ledger import Ledger, fit_alone, footprint, size_shares
 from batching.memory.load_choices import ITEM_BYTES, Hardware, choose_dtype, layout_for, make_load_choices
+from batching.memory.transformers_weights import transformers_bytes
 from batching.memory.weight_inventory import take_inventory
-from batching.memory.weights import transformers_bytes, weight_bytes
+from batching.memory.weights import weight_bytes
 from batching.registry.support import check_support
 from batching.types.memory import Capacity, DeviceShare, DeviceSpace, MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
@@ -106,7 +107,7 @@ def _fit_encoder(model: ModelInfo, source: Source, space: DeviceSpace) -> Encode
 
 def _fit_transformers_model(model: ModelInfo, source: Source, space: DeviceSpace) -> TransformersFit:
     dtype = choose_dtype(model.weights.settings, space.is_gpu, has_bf16=True, prefers_float16=False)
-    size_bytes = transformers_bytes(source, ITEM_BYTES[dtype])
+    size_bytes = transformers_bytes(source, model.weights.settings, ITEM_BYTES[dtype])
     Ledger(space.name, space.free_bytes).grant("weights", size_bytes, "Use a smaller model.")
     return TransformersFit(space, size_bytes)
 

@@ -1,6 +1,5 @@
 """The one estimate of a model's weights on a device."""
 
-from batching.checkpoint.source import Source
 from batching.layers.specs import EMBEDDINGS, FLOAT32_BYTES, LM_HEAD, DecoderConfig
 from batching.memory.kernel_layouts import KernelLayout, embedding_bytes, head_shares_embeddings, matrix_bytes
 from batching.memory.weight_inventory import WeightInventory
@@ -27,13 +26,6 @@ def weight_bytes(
         if tower:
             total += tower.weight_bytes(layout.item_bytes)
     return total
-
-
-def transformers_bytes(source: Source, item_bytes: int) -> int:
-    """Of a model that transformers runs, which converts every weight to the activations' dtype."""
-    stored_dtype = str(source.config.get("dtype") or source.config.get("torch_dtype"))
-    stored_item_bytes = 2 if stored_dtype.endswith("float16") else 4
-    return source.weight_bytes * item_bytes // stored_item_bytes
 
 
 def _embeddings_and_head_bytes(
