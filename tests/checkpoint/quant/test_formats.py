@@ -107,7 +107,7 @@ def test_an_exl2_folder_may_keep_the_index_of_its_source(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "architecture, 'gpt2', can only run through transformers"),
+        ({"model_type": "house_blend"}, "architecture, 'house_blend', is no language model"),
         ({"quantization_config": {"quant_method": "hqq"}}, "format, hqq, is not supported"),
         ({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "packed as marlin"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "RoPE scaling, 'spiral'"),
