@@ -22,34 +22,39 @@ from benchmarks import cpu
 from benchmarks.load import connect
 from benchmarks.real_text import post
 
-WINDOWS, WINDOW_TOKENS = 8, 256
-TEXT = "\n".join(topics.values())[: 10 * WINDOWS * WINDOW_TOKENS]
+WINDOW_TOKENS = 256
+TEXT = "\n".join(topics.values())
 
 
-async def ours(file: Path, *flags: str) -> tuple[list[float], int]:
+def text_for(windows: int) -> str:
+    """More than enough."""
+    return TEXT[: 10 * windows * WINDOW_TOKENS]
+
+
+async def ours(file: Path, windows: int, *flags: str) -> tuple[list[float], int]:
     """The logprobs of the scored tokens, and the count of fallbacks."""
     server = Path(__file__).parents[1] / "server.py"
     command = sys.executable, server, "--max-seq-len", 4096, "--model", file, *flags
     async with connect() as session, cpu.serving(session, dict(os.environ), *command) as served:
         url = served.workload.url
         added = (await post(session, f"{url}/tokenize", prompt=""))["tokens"]  # BOS, which starts every window
-        tokens = (await post(session, f"{url}/tokenize", prompt=TEXT))["tokens"]
+        tokens = (await post(session, f"{url}/tokenize", prompt=text_for(windows)))["tokens"]
 
         async def scored(start: int) -> list[float]:
             window = added + tokens[start + len(added) : start + WINDOW_TOKENS]
             answer = await post(session, f"{url}/v1/completions", prompt=window, echo=True, logprobs=0, max_tokens=0)
             return answer["choices"][0]["logprobs"]["token_logprobs"][WINDOW_TOKENS // 2 + 1 :]
 
-        windows = await asyncio.gather(*map(scored, range(0, WINDOWS * WINDOW_TOKENS, WINDOW_TOKENS)))
-        return [logprob for window in windows for logprob in window], served.log.read_text().count("SLOW PATH")
+        scores = await asyncio.gather(*map(scored, range(0, windows * WINDOW_TOKENS, WINDOW_TOKENS)))
+        return [logprob for window in scores for logprob in window], served.log.read_text().count("SLOW PATH")
 
 
-def theirs(llama_cpp: Path, file: Path, *flags: object) -> str:
+def theirs(llama_cpp: Path, file: Path, windows: int, *flags: object) -> str:
     """llama-perplexity's output."""
     with tempfile.NamedTemporaryFile("w") as text:
-        print(TEXT, file=text, flush=True)
+        print(text_for(windows), file=text, flush=True)
         command = llama_cpp / "build/bin/llama-perplexity", "-m", file, "-f", text.name, "--no-escape"
-        sizes = "-c", WINDOW_TOKENS, "--chunks", WINDOWS, "-t", cpu.THREADS
+        sizes = "-c", WINDOW_TOKENS, "--chunks", windows, "-t", cpu.THREADS
         return subprocess.check_output([*map(str, (*command, *sizes, *flags))], stderr=subprocess.STDOUT, text=True)
 
 
@@ -57,10 +62,10 @@ def perplexity(logprobs: list[float]) -> float:
     return math.exp(-statistics.mean(logprobs))
 
 
-def compare(llama_cpp: Path, file: Path) -> None:
-    logprobs, fallbacks = asyncio.run(ours(file))
+def compare(llama_cpp: Path, file: Path, windows: int) -> None:
+    logprobs, fallbacks = asyncio.run(ours(file, windows))
     own = perplexity(logprobs)
-    peer = float(re.search(r"Final estimate: PPL = (\S+)", theirs(llama_cpp, file))[1])
+    peer = float(re.search(r"Final estimate: PPL = (\S+)", theirs(llama_cpp, file, windows))[1])
     print("| File | Perplexity | llama.cpp's | Difference | Fallbacks |\n|---|---|---|---|---|")
     print(f"| {file.stem} | {own:.3f} | {peer:.3f} | {own / peer - 1:+.2%} | {fallbacks} |")
 
@@ -87,13 +92,15 @@ def cache_row(cache: str, wide: float, ratio: float, error: float, change: float
     return f"| {cache} | {wide:.3f} | {ratio - 1:+.1%} ± {error:.1%} | {change:.1%} |"
 
 
-def compare_caches(llama_cpp: Path, file: Path) -> None:
+def compare_caches(llama_cpp: Path, file: Path, windows: int) -> None:
     print("| Cache | Perplexity without it | Added | RMS change of a token's probability |\n|---|---|---|---|")
-    print(our_cache_row(asyncio.run(ours(file))[0], asyncio.run(ours(file, "--cache-4bit"))[0]))
+    wide, packed = (asyncio.run(ours(file, windows, *flags))[0] for flags in ((), ("--cache-4bit",)))
+    print(our_cache_row(wide, packed))
     with tempfile.NamedTemporaryFile() as logits:
         shared = "--flash-attn", "on", "--kl-divergence-base", logits.name
-        theirs(llama_cpp, file, *shared)
-        print(their_cache_row(theirs(llama_cpp, file, *shared, "--kl-divergence", "-ctk", "q4_0", "-ctv", "q4_0")))
+        theirs(llama_cpp, file, windows, *shared)
+        q4_0 = "--kl-divergence", "-ctk", "q4_0", "-ctv", "q4_0"
+        print(their_cache_row(theirs(llama_cpp, file, windows, *shared, *q4_0)))
 
 
 if __name__ == "__main__":
@@ -101,5 +108,6 @@ if __name__ == "__main__":
     parser.add_argument("llama_cpp", type=Path, help="llama.cpp's source, with llama-perplexity in build/bin")
     parser.add_argument("file", type=Path)
     parser.add_argument("--cache-4bit", action="store_true")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW_TOKENS} tokens each")
     arguments = parser.parse_args()
-    (compare_caches if arguments.cache_4bit else compare)(arguments.llama_cpp, arguments.file)
+    (compare_caches if arguments.cache_4bit else compare)(arguments.llama_cpp, arguments.file, arguments.windows)
