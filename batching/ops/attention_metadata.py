@@ -97,6 +97,8 @@ class AttentionMetadata:
     window: int  # a query sees this many tokens, itself included; pages behind them may be gone
     horizons: Tensor | None = None  # [tokens]: the last position that each sees, if not its own; it is in this step
     score_cap: float = 0.0  # if not 0, a score becomes score_cap * tanh(score / score_cap)
+    # In latent attention, the values' width. They are then also the second part of the keys, and of the queries' width.
+    latent: int = 0
 
     @property
     def last_seen(self) -> Tensor:

@@ -58,7 +58,8 @@ class KVCache:
         for heads, names in block_names.items():
             table = int(heads.window == capacity.window)
             pools = allocate_pools(heads, len(names), capacity.table_pages[table] + 1, dtype, capacity.cache_bits)
-            ask_for_huge_pages(pools[0])
+            for pool in pools:
+                ask_for_huge_pages(pool)
             self.table_of[heads] = table
             self.pools[heads] = pools
             for layer, name in enumerate(names):
@@ -78,7 +79,7 @@ class KVCache:
 
 
 def allocate_pools(heads: Heads, layers: int, pages: int, dtype: torch.dtype, cache_bits: int | None) -> list[Tensor]:
-    """Keys and values, [layers, 2, pages, ...]; in 4 bits the keys' top bits, [layers, 1, ...]; and last any peaks."""
+    """Each is [layers, parts, pages, ...]. The parts are keys, values, any top bits of the keys, and last any peaks."""
     slots = pages, heads.kv_count, PAGE_TOKENS
 
     def pool(width: int, dtype: torch.dtype, parts: int = 2) -> Tensor:
@@ -87,22 +88,25 @@ def allocate_pools(heads: Heads, layers: int, pages: int, dtype: torch.dtype, ca
     if cache_bits == 4:
         words = heads.dim // WORD_CODES
         return [pool(words, torch.int32), pool(words, torch.uint8, parts=1), pool(1, PEAK_DTYPE)]
-    if cache_bits == 8:
-        return [pool(heads.dim, torch.int8), pool(1, torch.float32)]
-    return [pool(heads.dim, dtype)]
+    stored = torch.int8 if cache_bits else dtype
+    if heads.latent:
+        vectors = [pool(heads.dim, stored, parts=1), pool(heads.latent, stored, parts=1)]
+    else:
+        vectors = [pool(heads.dim, stored)]
+    return [*vectors, pool(1, torch.float32)] if cache_bits else vectors
 
 
 def layer_cache(pools: Sequence[Tensor], layer: int) -> LayerCache:
     """One layer's views of what `allocate_pools` made."""
-    vectors, *top_bits_and_peaks = (pool[layer] for pool in pools)
-    return LayerCache(*chain(vectors, *reversed(top_bits_and_peaks)))
+    keys, values, *rest = chain.from_iterable(pool[layer] for pool in pools)
+    return LayerCache(keys, values, *rest[-2:], *rest[:-2])
 
 
 def noise_cache(heads: Heads, pages: int, dtype: torch.dtype, cache_bits: int | None) -> LayerCache:
     """One layer's cache, full of noise, for checks and timings."""
     cache = layer_cache(allocate_pools(heads, 1, pages, dtype, cache_bits), 0)
     for rows in torch.arange(pages * heads.kv_count * PAGE_TOKENS).split(_NOISE_ROWS):
-        cache.write(rows, *torch.randn(2, len(rows), heads.dim))
+        cache.write(rows, torch.randn(len(rows), heads.dim), torch.randn(len(rows), heads.latent or heads.dim))
     return cache
 
 

@@ -8,6 +8,7 @@ from batching.ops.attention_metadata import TILE_TOKENS, AttentionMetadata
 from batching.ops.kernels import REFERENCE_KERNELS, triton_kernels
 from batching.runtime.kv_cache import noise_cache
 from batching.types.step import NO_WINDOW, PAGE_TOKENS
+from tests.support.attention import treat_rows_alike
 from tests.support.direct import relative_error
 from tests.support.dtypes import compiles_kernels, roundings
 
@@ -56,6 +57,7 @@ def test_in_triton(form, tuned_device, dtype, monkeypatch):
 
     if not compiles_kernels():
         monkeypatch.setattr(attention_invariant, "STRANDS", 2)
+    treat_rows_alike(monkeypatch)
     torch.manual_seed(0)
     with tuned_device.torch:
         attend = triton_kernels(2 * form[1], deterministic=True).attend

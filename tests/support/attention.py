@@ -26,3 +26,14 @@ def mixed_step(noise, kv_heads, head_dim, window=NO_WINDOW):
     return cache, AttentionMetadata(
         *(torch.tensor(each, dtype=torch.int32) for each in numbers), table, kv_heads, window
     )
+
+
+def treat_rows_alike(monkeypatch):
+    """The interpreter's `dot` is BLAS's, whose last bits depend on a row's place. A tensor core's do not."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def dot(self, a, b, start, *precision):
+        product = a.data.astype("float64") @ b.data.astype("float64")
+        return TensorHandle(product.astype(start.data.dtype) + start.data, start.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)

@@ -2,16 +2,17 @@
 // A query takes its keys in blocks that start at multiples of LANES, so its bits never depend on the rest of the batch.
 #include "kv_cache.h"
 
-enum { TOGETHER = 8 };
+enum { TOGETHER = 8, LATENT_GROUP = 16 };
 
 typedef struct { long threads; Pages pages; float *queries, *sinks, *out; int32_t *horizons; long tokens, heads, window; double scale, cap; } Attention;
 // So far, the sums of e^(score - top). Of the latest LANES slots, their weights and what the earlier ones keep.
 typedef struct { floats totals, weights, kept; float top; } Softmax;
 
 // These two take one query over the slots `from` to `to` of LANES. The others may hold NaN.
-INLINE void update_softmax(const float *query, const float *keys, long dim, int from, int to, float scale, float cap, Softmax *s) {
+INLINE void update_softmax(const float *query, const float *keys, long dim, const float *latents, long latent, int from, int to, float scale, float cap, Softmax *s) {
     floats dots[LANES] = {0};
     for (long i = 0; i < dim; i += LANES) UNROLLED(key, LANES) dots[key] += AT(query + i) * AT(keys + key * dim + i);
+    for (long i = 0; i < latent; i += LANES) UNROLLED(key, LANES) dots[key] += AT(query + dim + i) * AT(latents + key * latent + i);
     UNROLLED(i, LANES - 1) dots[i] = fold(dots[2 * i % LANES], dots[(2 * i + 1) % LANES]);
     floats scores = dots[LANES - 2] * scale, kept = V(set1_ps)(1);
     if (cap) scores = cap - 2 * cap / (exponential(scores * (2 / cap)) + 1);  // cap * tanh(scores / cap)
@@ -33,20 +34,30 @@ INLINE void add_values(const float *values, long dim, int from, int to, const So
     }
 }
 
-// Up to TOGETHER adjacent tokens of a sequence share one reading of a KV head. The first of them does the work.
-static void attend_tokens(const void *job, long item) {
-    const Attention a = *(const Attention *)job;
+// The query heads that share a reading of a KV head. Latent attention has only one KV head for the threads to share.
+static long group_size(const Attention *a) {
+    long sharing = a->heads / a->pages.kv_heads, group = a->pages.latent ? MIN(LATENT_GROUP, MAX(1, sharing / a->threads)) : sharing;
+    while (sharing % group) group--;
+    return group;
+}
+
+// Up to TOGETHER adjacent tokens of a sequence share that reading too. The first of them does the work.
+INLINE void attend_tokens(const Attention *job, long item, long latent) {
+    const Attention a = *job;
     const Pages *p = &a.pages;
-    long first = item % a.tokens, kv_head = item / a.tokens, group = a.heads / p->kv_heads, dim = p->dim;
+    long first = item % a.tokens, group = group_size(job), first_head = item / a.tokens * group, kv_head = first_head * p->kv_heads / a.heads;
+    long dim = p->dim, value_dim = latent ? latent : dim;
     if (first % TOGETHER && p->rows[first] == p->rows[first - 1]) return;
-    long count = 0, oldest = INT32_MAX, newest = 0, bytes = vector_bytes(p), lines = (LANES * bytes / 64 - 1) / group + 1;
+    long count = 0, oldest = INT32_MAX, newest = 0, bytes[] = {vector_bytes(p, KEYS), vector_bytes(p, VALUES)};
+    long lines[] = {(LANES * bytes[KEYS] / 64 - 1) / group + 1, (LANES * bytes[VALUES] / 64 - 1) / group + 1};
     Softmax states[TOGETHER][group];
-    float scratch[2][LANES * dim];
-#define HEAD(tensor, t, h) (tensor + ((first + t) * a.heads + kv_head * group + h) * dim)
+    float scratch[2][LANES * MAX(dim, value_dim)];
+#define QUERY(t, h) (a.queries + ((first + t) * a.heads + first_head + h) * (dim + latent))
+#define OUT(t, h) (a.out + ((first + t) * a.heads + first_head + h) * value_dim)
     do {
         oldest = MIN(oldest, MAX(0, p->positions[first + count] + 1 - a.window)), newest = MAX(newest, a.horizons[first + count]);
-        EACH(h, group) states[count][h] = a.sinks ? (Softmax){{1}, .top = a.sinks[kv_head * group + h]} : (Softmax){.top = -1e30f};
-        memset(HEAD(a.out, count, 0), 0, group * dim * sizeof(float));
+        EACH(h, group) states[count][h] = a.sinks ? (Softmax){{1}, .top = a.sinks[first_head + h]} : (Softmax){.top = -1e30f};
+        memset(OUT(count, 0), 0, group * value_dim * sizeof(float));
     } while ((first + ++count) % TOGETHER && first + count < a.tokens && p->rows[first + count] == p->rows[first]);
     for (long start = oldest / LANES * LANES; start <= newest; start += LANES) {
         long slot = slot_at(p, first, kv_head, start), next = slot_at(p, first, kv_head, MIN(start + LANES, newest));
@@ -57,18 +68,24 @@ static void attend_tokens(const void *job, long item) {
             long from = MAX(0, p->positions[first + t] + 1 - a.window - start), to = MIN(LANES, a.horizons[first + t] + 1 - start);
             EACH(h, group) {
                 // The processor cannot predict the next page. Asking for all of it at once would stall, so each head asks for a share.
-                if (!t) EACH(i, lines) __builtin_prefetch((char *)p->parts[part] + next * bytes + 64 * (h * lines + i), 0, 2);
+                if (!t) EACH(i, lines[part]) __builtin_prefetch((char *)p->parts[part] + next * bytes[part] + 64 * (h * lines[part] + i), 0, 2);
                 UNROLLED(whole, 2) if (from < to && whole == (to - from == LANES)) {
-                    if (part) add_values(values, dim, whole ? 0 : from, whole ? LANES : to, states[t][h], HEAD(a.out, t, h));
-                    else update_softmax(HEAD(a.queries, t, h), keys, dim, whole ? 0 : from, whole ? LANES : to, a.scale, a.cap, &states[t][h]);
+                    if (part) add_values(values, value_dim, whole ? 0 : from, whole ? LANES : to, states[t][h], OUT(t, h));
+                    else update_softmax(QUERY(t, h), keys, dim, values, latent, whole ? 0 : from, whole ? LANES : to, a.scale, a.cap, &states[t][h]);
                 }
             }
         }
     }
     EACH(t, count) EACH(h, group) {
-        for (long i = 0; i < dim; i += LANES) AT(HEAD(a.out, t, h) + i) /= sum_of(states[t][h].totals);
-        if (p->key_top_bits) hadamard(HEAD(a.out, t, h), dim);
+        for (long i = 0; i < value_dim; i += LANES) AT(OUT(t, h) + i) /= sum_of(states[t][h].totals);
+        if (p->key_top_bits) hadamard(OUT(t, h), dim);
     }
 }
 
-int attend(const Attention *a) { return parallel_for(attend_tokens, a, a->tokens * a->pages.kv_heads, a->threads, INT32_MAX), 0; }
+static void attend_to_keys(const void *job, long item) { attend_tokens(job, item, 0); }
+
+static void attend_to_latents(const void *job, long item) { attend_tokens(job, item, ((const Attention *)job)->pages.latent); }
+
+int attend(const Attention *a) {
+    return parallel_for(a->pages.latent ? attend_to_latents : attend_to_keys, a, a->tokens * a->heads / group_size(a), a->threads, INT32_MAX), 0;
+}

@@ -10,12 +10,14 @@ typedef struct {
     void *parts[2], *peaks[2];
     uint8_t *key_top_bits;
     int32_t *rows, *positions, *table;
-    long table_stride, kv_heads, dim;
+    long table_stride, kv_heads, dim, latent;  // a latent is the width of values that are also the second part of the keys
 } Pages;
 
 static const int32_t CODE_SHIFTS[] = {0, 16, 4, 20, 8, 24, 12, 28, 0, 16, 4, 20, 8, 24, 12, 28};
 
-INLINE long vector_bytes(const Pages *p) { return p->key_top_bits ? p->dim / 2 : p->peaks[KEYS] ? p->dim : 4 * p->dim; }
+INLINE long width_of(const Pages *p, int part) { return part == VALUES && p->latent ? p->latent : p->dim; }
+
+INLINE long vector_bytes(const Pages *p, int part) { return width_of(p, part) * (p->key_top_bits ? 4 : p->peaks[part] ? 8 : 32) / 8; }
 
 INLINE long slot_at(const Pages *p, long token, long kv_head, long position) {
     long page = p->table[p->rows[token] * p->table_stride + position / PAGE];
@@ -79,9 +81,10 @@ INLINE void store_packed(const Pages *p, int part, long slot, const float *x) {
 
 INLINE void store(const Pages *p, int part, long slot, const float *x) {
     if (p->key_top_bits) return store_packed(p, part, slot, x);
-    if (!p->peaks[part]) return (void)memcpy((float *)p->parts[part] + slot * p->dim, x, p->dim * sizeof *x);
-    float peak = ((float *)p->peaks[part])[slot] = fabsf(extreme_of(x, p->dim));
-    EACH(i, p->dim) ((int8_t *)p->parts[part])[slot * p->dim + i] = lrintf(x[i] * (PEAK_CODE / MAX(peak, 1e-30f)));
+    long dim = width_of(p, part);
+    if (!p->peaks[part]) return (void)memcpy((float *)p->parts[part] + slot * dim, x, dim * sizeof *x);
+    float peak = ((float *)p->peaks[part])[slot] = fabsf(extreme_of(x, dim));
+    EACH(i, dim) ((int8_t *)p->parts[part])[slot * dim + i] = lrintf(x[i] * (PEAK_CODE / MAX(peak, 1e-30f)));
 }
 
 INLINE void load_packed(const Pages *p, int part, long slot, float *out) {
@@ -107,7 +110,7 @@ INLINE void load_packed(const Pages *p, int part, long slot, float *out) {
 // LANES slots as floats, in place or in `scratch`.
 INLINE const float *load(const Pages *p, int part, long slot, float *scratch) {
     const char *at = p->parts[part];
-    long dim = p->dim;
+    long dim = width_of(p, part);
     if (!p->peaks[part]) return (const float *)at + slot * dim;
     if (p->key_top_bits) return load_packed(p, part, slot, scratch), scratch;
     EACH(key, LANES) for (long i = 0; i < dim; i += LANES) {

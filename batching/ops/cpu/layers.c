@@ -71,3 +71,38 @@ static void rope_token(const void *job, long token) {
 }
 
 int rope_store(const Rope *r) { return parallel_for(rope_token, r, r->tokens, r->threads, r->tokens * r->count * r->pages.dim), 0; }
+
+typedef struct {
+    long threads;
+    Pages pages;
+    float *rotary_queries, *latent_queries, *rotary_keys, *latents, *rotation, *norm, *out;
+    long tokens, heads, query_token_stride, head_stride, key_token_stride, interleaved;
+    double eps;
+} LatentStore;
+
+static void rotate(const float *x, const float *cosines, long pairs, long interleaved, float *out) {
+    const float *sines = cosines + pairs;
+    EACH(i, pairs) {
+        float first = x[interleaved ? 2 * i : i], second = x[interleaved ? 2 * i + 1 : pairs + i];
+        out[i] = first * cosines[i] - second * sines[i];
+        out[pairs + i] = second * cosines[i] + first * sines[i];
+    }
+}
+
+static void latent_token(const void *job, long token) {
+    const LatentStore *s = job;
+    const Pages *p = &s->pages;
+    const float *cosines = s->rotation + token * p->dim;
+    EACH(head, s->heads) {
+        float *query = s->out + (token * s->heads + head) * (p->dim + p->latent);
+        rotate(s->rotary_queries + token * s->query_token_stride + head * s->head_stride, cosines, p->dim / 2, s->interleaved, query);
+        memcpy(query + p->dim, s->latent_queries + (token * s->heads + head) * p->latent, p->latent * sizeof *query);
+    }
+    float key[p->dim], latent[p->latent];
+    rotate(s->rotary_keys + token * s->key_token_stride, cosines, p->dim / 2, s->interleaved, key);
+    normalize(s->latents + token * s->key_token_stride, s->norm, s->eps, p->latent, latent);
+    long slot = slot_at(p, token, 0, p->positions[token]);
+    store(p, KEYS, slot, key), store(p, VALUES, slot, latent);
+}
+
+int latent_store(const LatentStore *s) { return parallel_for(latent_token, s, s->tokens, s->threads, s->tokens * s->heads * s->pages.latent / 4), 0; }

@@ -13,16 +13,18 @@ def attend(queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: 
     """[tokens, heads, head_dim] to [tokens, heads * head_dim]. A sink is a head's score for attending to nothing.
 
     The queries are in the cache's basis, as `rope_store` leaves them. The result is in the model's.
+    In latent attention, a head's result has the width of the latent.
     """
-    out = torch.zeros_like(queries)
-    head_dim = queries.shape[2]
+    out = queries.new_zeros(*queries.shape[:2], batch.latent or queries.shape[2])
     for group in batch.groups:
-        by_kv_head = len(group.tokens), batch.kv_heads, -1, head_dim
-        keys, values = (part.view(by_kv_head) for part in cache.read(group.cache_rows, queries.dtype))
+        by_kv_head = len(group.tokens), batch.kv_heads, -1
+        keys, values = (part.unflatten(0, by_kv_head) for part in cache.read(group.cache_rows, queries.dtype))
+        if batch.latent:
+            keys = torch.cat((keys, values), dim=3)
         q = queries[group.tokens].transpose(1, 2)  # [sequences, heads, tokens, head_dim]
-        result_shape = q.shape
+        result_shape = *q.shape[:3], -1
         if q.shape[2] == 1:  # the heads that share keys stand in as tokens, so that the keys are read once
-            q = q.reshape(by_kv_head)
+            q = q.reshape(*by_kv_head, q.shape[3])
         if batch.score_cap:
             result = _attend_with_cap(q, keys, values, group.visible, scale, sinks, batch.score_cap)
         else:

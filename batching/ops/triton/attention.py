@@ -1,7 +1,7 @@
 """Paged attention in Triton: one kernel for decode, and one for the tiles of prefill.
 
 Decode is split along the KV cache, as in Flash-Decoding: a long context is cut into *splits*, one to a program.
-Under `--deterministic`, the kernel of attention_invariant.py takes the place of both.
+Under `--deterministic` and for latent attention, the kernel of attention_invariant.py takes the place of both.
 """
 
 import math
@@ -107,7 +107,7 @@ def decode_kernel(
     pages = page_table + tl.load(rows + token) * table_width
     at = tl.zeros_like(members) + position
     acc, weight = online_softmax(
-        (q, at, at),
+        (q, at, at, None),
         (keys, values, key_peaks, value_peaks, key_top_bits),
         pages,
         kv_head,
@@ -115,6 +115,7 @@ def decode_kernel(
         (window, scale, score_cap),
         sink_scores(sinks, kv_head * GROUP + members, members < tl.where(split == 0, GROUP, 0)),
         KV_HEADS,
+        DIM,
         DIM,
         KEYS,
         STRIDE=1,
@@ -180,7 +181,7 @@ def prefill_kernel(
     kv_head = head // GROUP
     pages = page_table + tl.load(rows + first) * table_width
     acc, _ = online_softmax(
-        (q, position + members, last_seen),
+        (q, position + members, last_seen, None),
         (keys, values, key_peaks, value_peaks, key_top_bits),
         pages,
         kv_head,
@@ -188,6 +189,7 @@ def prefill_kernel(
         (window, scale, score_cap),
         sink_scores(sinks, tl.zeros_like(members) + head, members < count),
         KV_HEADS,
+        DIM,
         DIM,
         KEYS,
         STRIDE=1,
@@ -209,7 +211,7 @@ class PagedAttention:
     def __call__(
         self, queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None
     ) -> Tensor:
-        out = torch.empty_like(queries)
+        out = queries.new_empty(*queries.shape[:2], batch.latent or queries.shape[2])
         shared_args = (
             queries,
             *cache,
@@ -225,8 +227,8 @@ class PagedAttention:
         )
         if self._arrivals is None:  # in the load's first call, and so outside any CUDA graph
             self._arrivals = batch.rows.new_zeros(_MOST_WAVES * self._processors)
-        if self._deterministic:
-            attention_invariant.attend(shared_args, out, batch, self._arrivals, self._processors)
+        if self._deterministic or batch.latent:
+            attention_invariant.attend(shared_args, queries, batch, self._arrivals, self._processors)
         else:
             self._attend_tuned(shared_args, out, batch, cache.keys.dtype, has_sinks=sinks is not None)
         if cache.is_packed:

@@ -6,6 +6,8 @@ own, and the strands are merged by ascending number. A key that a query does not
 
 So the batch decides only where a strand is computed. A prefill merges its strands in registers. A long decode shares
 them among several programs, and merges them from memory.
+
+Latent attention always takes this kernel, as its many heads fill a tile of queries even in a decode.
 """
 
 from typing import Any, NamedTuple
@@ -66,27 +68,30 @@ def invariant_kernel(
     decodes: tl.tensor,
     tiles: tl.tensor,
     horizons: tl.tensor,
-    partials: tl.tensor,  # [split_slots / 2, KV_HEADS, STRANDS, GROUP, DIM]: a split context has at least two slots
+    partials: tl.tensor,  # [split_slots / 2, GROUPS, STRANDS, GROUP, width]: a split context has two slots or more
     partial_weights: tl.tensor,
-    arrivals: tl.tensor,  # [split_slots / 2, KV_HEADS]: zeros, which it leaves so
+    arrivals: tl.tensor,  # [split_slots / 2, GROUPS]: zeros, which it leaves so
     split_slots: int,
     sequences: int,
     GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    LATENT: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE_PARTS: tl.constexpr,
     STRANDS: tl.constexpr,
 ) -> None:
-    """The query heads of one KV head, for a few tokens of a prefill or for some strands of a decode."""
-    kv_head = tl.program_id(0) % KV_HEADS
-    slot = tl.program_id(0) // KV_HEADS
+    """One group of query heads that share a KV head, for a few tokens of a prefill or some strands of a decode."""
+    VALUE_DIM: tl.constexpr = LATENT if LATENT else DIM
+    group = tl.program_id(0) % GROUPS
+    slot = tl.program_id(0) // GROUPS
     if slot < split_slots + sequences:
         first, split, splits = find_work((decodes, positions, sequences, window), slot, split_slots)
         count = tl.minimum(splits, 1)
     else:  # late parts, which have the most work, start first
-        first, count = _find_prefill(tiles, tl.num_programs(0) // KV_HEADS - 1 - slot, QUERIES // GROUP, TILE_PARTS)
+        first, count = _find_prefill(tiles, tl.num_programs(0) // GROUPS - 1 - slot, QUERIES // GROUP, TILE_PARTS)
         split = 0
         splits = 1
     if count <= 0:
@@ -94,13 +99,19 @@ def invariant_kernel(
     members = tl.arange(0, QUERIES)
     is_query = members < count * GROUP
     tokens = first + members // GROUP
-    heads = kv_head * GROUP + members % GROUP
+    heads = group * GROUP + members % GROUP
+    vectors = (tokens.to(tl.int64) * GROUPS * GROUP + heads)[:, None]
     dims = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
-    at = (tokens.to(tl.int64) * KV_HEADS * GROUP + heads)[:, None] * DIM + dims
-    live = is_query[:, None] & (dims < DIM)
-    q = tl.load(queries + at, live, 0.0)
+    q = tl.load(queries + vectors * (DIM + LATENT) + dims, is_query[:, None] & (dims < DIM), 0.0)
+    value_dims = tl.arange(0, triton.next_power_of_2(VALUE_DIM))[None, :]
+    live = is_query[:, None] & (value_dims < VALUE_DIM)
     q_positions = tl.load(positions + tokens, is_query, 0)
     last_seen = tl.load(horizons + tokens, is_query, 0)
+    if LATENT:
+        latent_q = tl.load(queries + vectors * (DIM + LATENT) + DIM + value_dims, live, 0.0)
+        own_queries = q, q_positions, last_seen, latent_q
+    else:
+        own_queries = q, q_positions, last_seen, None
 
     pages = page_table + tl.load(rows + first) * table_width
     oldest = tl.maximum(tl.load(positions + first) + 1 - window, 0)
@@ -109,53 +120,56 @@ def invariant_kernel(
     strands = tl.minimum(tl.cdiv(end, STRIPE_KEYS) - first_stripe, STRANDS)  # those with a key to read
     wrapped = tl.maximum(first_stripe % STRANDS + strands - STRANDS, 0)  # their numbers are below the first stripe's
 
-    context = (slot - split) // 2 * KV_HEADS + kv_head
-    partials += context * STRANDS * GROUP * DIM
+    context = (slot - split) // 2 * GROUPS + group
+    partials += context * STRANDS * GROUP * VALUE_DIM
     partial_weights += context * STRANDS * GROUP
-    merged = start_softmax(sink_scores(sinks, heads, is_query)[:, None], q.shape[1])
+    merged = start_softmax(sink_scores(sinks, heads, is_query)[:, None], value_dims.shape[1])
     for strand in range(strands * split // splits, strands * (split + 1) // splits):
         begin = (first_stripe + (strand + strands - wrapped) % strands) * STRIPE_KEYS
         part, weight = online_softmax(
-            (q, q_positions, last_seen),
+            own_queries,
             (keys, values, key_peaks, value_peaks, key_top_bits),
             pages,
-            kv_head,
+            group // (GROUPS // KV_HEADS),
             (oldest, begin, end),
             (window, scale, score_cap),
             sink_scores(None, heads, is_query),
             KV_HEADS,
             DIM,
+            VALUE_DIM,
             KEYS,
             STRIDE=STRANDS,
         )
         if splits == 1:
             merged = merge(merged, part, weight[:, None])
         else:
-            tl.store(partials + (strand * GROUP + members)[:, None] * DIM + dims, part, live)
+            tl.store(partials + (strand * GROUP + members)[:, None] * VALUE_DIM + value_dims, part, live)
             tl.store(partial_weights + strand * GROUP + members, weight, is_query)
     if splits == 1:
-        tl.store(out + at, merged_mean(merged), live)
+        tl.store(out + vectors * VALUE_DIM + value_dims, merged_mean(merged), live)
     elif is_last_to_end(arrivals + context, splits):
-        own_out = out + (first * KV_HEADS + kv_head) * GROUP * DIM
-        merge_stored(partials, partial_weights, strands, sinks, kv_head * GROUP, own_out, GROUP, DIM)
+        own_out = out + (first * GROUPS + group) * GROUP * VALUE_DIM
+        merge_stored(partials, partial_weights, strands, sinks, group * GROUP, own_out, GROUP, VALUE_DIM)
 
 
 def attend(
-    shared_args: tuple[Any, ...], out: Tensor, batch: AttentionMetadata, arrivals: Tensor, processors: int
+    shared_args: tuple[Any, ...], queries: Tensor, batch: AttentionMetadata, arrivals: Tensor, processors: int
 ) -> None:
     """`shared_args` are the kernel's, up to the sinks."""
-    _, heads, head_dim = out.shape
-    group = heads // batch.kv_heads
-    shape = _SHAPES[max(256, triton.next_power_of_2(head_dim) * out.element_size())]
-    queries = max(shape.queries, triton.next_power_of_2(group))
-    tile_parts = triton.cdiv(TILE_TOKENS, queries // group)
+    _, heads, query_dim = queries.shape
+    value_dim = batch.latent or query_dim
+    shape = _SHAPES[max(256, triton.next_power_of_2(value_dim) * queries.element_size())]
+    sharing = heads // batch.kv_heads
+    group = max(count for count in range(1, shape.queries + 1) if sharing % count == 0)
+    groups = heads // group
+    tile_parts = triton.cdiv(TILE_TOKENS, shape.queries // group)
     sequences = len(batch.is_decode)
-    split_slots = _WAVES * processors // batch.kv_heads
-    partials = out.new_empty(max(1, split_slots // 2) * STRANDS * heads, head_dim, dtype=torch.float32)
+    split_slots = _WAVES * processors // groups
+    partials = queries.new_empty(max(1, split_slots // 2) * STRANDS * heads, value_dim, dtype=torch.float32)
     slots = split_slots + sequences + len(batch.prefill_tiles) * tile_parts
     launch(
         invariant_kernel,
-        (slots * batch.kv_heads,),
+        (slots * groups,),
         *shared_args,
         batch.is_decode,
         batch.prefill_tiles,
@@ -166,10 +180,12 @@ def attend(
         split_slots,
         sequences,
         GROUP=group,
+        GROUPS=groups,
         KV_HEADS=batch.kv_heads,
-        DIM=head_dim,
+        DIM=query_dim - batch.latent,
+        LATENT=batch.latent,
         KEYS=shape.keys,
-        QUERIES=queries,
+        QUERIES=shape.queries,
         TILE_PARTS=tile_parts,
         STRANDS=STRANDS,
         num_stages=shape.stages,

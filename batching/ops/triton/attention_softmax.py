@@ -62,20 +62,24 @@ def online_softmax(
     sinks: tl.tensor,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The values' weighted mean, and the log2 of the total weight, over the positions from `begin` to `end`.
 
     It takes one stripe of STRIPE_KEYS positions in every STRIDE stripes. Positions before `oldest` are not read.
+    `queries` are the vectors, their positions, their horizons, and in latent attention the part that meets the values.
     `cache` has the fields of a LayerCache. `scoring` is the window, the scale and any cap.
     `sinks` come from `sink_scores`.
     """
-    q, q_positions, horizons = queries
+    q = queries[0]
+    q_positions = queries[1]
+    horizons = queries[2]
     oldest, begin, end = span
     window = scoring[0]
     IS_PACKED: tl.constexpr = cache[4] is not None
-    max_score, total, acc = start_softmax(sinks, q.shape[1])
+    max_score, total, acc = start_softmax(sinks, triton.next_power_of_2(VALUE_DIM))
     stop = end  # as if the stripes were adjacent
     if STRIDE > 1:
         PERIOD: tl.constexpr = STRIDE * STRIPE_KEYS
@@ -92,6 +96,12 @@ def online_softmax(
         if cache[2] is not None:
             key_peaks = tl.load(cache[2] + slots, in_context, 0.0).to(tl.float32)
             scores *= (key_peaks * (1 / (KEY_ZERO if IS_PACKED else _PEAK_CODE)))[None, :]
+        if queries[3] is not None:
+            values = _load_vectors(cache[1], None, slots, in_context, VALUE_DIM, q.dtype)
+            latent_scores = tl.dot(queries[3], tl.trans(values)) * scoring[1]
+            if cache[3] is not None:
+                latent_scores *= (tl.load(cache[3] + slots, in_context, 0.0) * (1 / _PEAK_CODE))[None, :]
+            scores += latent_scores
         if scoring[2] is not None:
             scores = _capped(scores, scoring[2])
         scores = tl.where(visible, scores, -float("inf"))
@@ -102,7 +112,8 @@ def online_softmax(
         total = total * rescale + tl.sum(weights, 1)
         if cache[3] is not None:
             weights *= tl.load(cache[3] + slots, in_context, 0.0).to(tl.float32)[None, :]
-        values = _load_vectors(cache[1], None, slots, in_context, DIM, q.dtype)
+        if queries[3] is None:
+            values = _load_vectors(cache[1], None, slots, in_context, VALUE_DIM, q.dtype)
         acc = tl.dot(weights.to(q.dtype), values, acc * rescale[:, None])
     if cache[3] is not None:  # only now, or small weights would vanish in 16 bits
         acc *= 1 / (VALUE_ZERO if IS_PACKED else _PEAK_CODE)
