@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from batching.layers import attention, gated_delta_net, mlp, moe, residual, specs
+from batching.layers import attention, gated_delta_net, latent_attention, latent_specs, mlp, moe, residual, specs
 from batching.layers.forward_batch import Block
 from batching.layers.weight_loader import WeightLoader
 
 BLOCK_CLASSES: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]] = {
     specs.AttentionSpec: attention.Attention,
+    latent_specs.LatentAttentionSpec: latent_attention.LatentAttention,
     specs.GatedDeltaNetSpec: gated_delta_net.GatedDeltaNet,
     specs.MLPSpec: mlp.MLP,
     specs.MoESpec: moe.MoE,

@@ -68,6 +68,7 @@ class ForwardBatch:
                 heads.window,
                 self.horizons if heads.bidirectional else None,
                 heads.score_cap,
+                heads.latent,
             )
             for heads, page_table in self.page_tables.items()
         }

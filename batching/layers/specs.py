@@ -91,13 +91,14 @@ class Heads:
     window: int = NO_WINDOW
     bidirectional: bool = False  # the tokens of an image all see each other, as far back as the window goes
     score_cap: float = 0.0  # if not 0, a tanh keeps the scores within it
+    latent: int = 0  # in latent attention, the width of what is cached in place of values
 
     def kv_token_bytes(self, item_bytes: int, cache_bits: int | None) -> int:
         """Of one token's keys and values, in one layer's KV cache. A quantized vector also has a scale."""
         if cache_bits == 4:  # keys have a fifth bit, and scales have two bytes
             return self.kv_count * (self.dim * (5 + 4) // 8 + 2 * 2)
-        head_bytes = self.dim + FLOAT32_BYTES if cache_bits else self.dim * item_bytes
-        return 2 * self.kv_count * head_bytes
+        numbers = self.dim + (self.latent or self.dim)
+        return self.kv_count * (numbers + 2 * FLOAT32_BYTES if cache_bits else numbers * item_bytes)
 
 
 @dataclass(frozen=True, slots=True)

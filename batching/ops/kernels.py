@@ -15,6 +15,7 @@ from batching.ops.reference import (
     embedding,
     expert_cache,
     gated_delta_net,
+    latent_attention,
     lora,
     moe,
     norm,
@@ -41,6 +42,7 @@ class Kernels:
 
     add_norm: Callable[[Tensor, Tensor | None, Tensor, float, Tensor | None], Tensor]
     rope_store: Callable[[rope.QKV, Tensor, rope.HeadNorms, LayerCache, AttentionMetadata], Tensor]
+    latent_store: Callable[..., Tensor]
     attend: Callable[[Tensor, LayerCache, AttentionMetadata, float, Tensor | None], Tensor]
     activate: Callable[[Tensor, Tensor, Activation, Tensor | None], Tensor]
     convolve: Callable[..., Tensor]
@@ -66,6 +68,7 @@ class Kernels:
 REFERENCE_KERNELS = Kernels(
     add_norm=norm.add_norm,
     rope_store=rope.rope_store,
+    latent_store=latent_attention.latent_store,
     attend=attention.attend,
     activate=activation.activate,
     convolve=gated_delta_net.convolve,
@@ -93,6 +96,7 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
         embedding,
         expert_cache,
         gated_delta_net,
+        latent_attention,
         lora,
         moe,
         norm,
@@ -103,6 +107,7 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
     return Kernels(
         add_norm=norm.add_norm,
         rope_store=rope.rope_store,
+        latent_store=latent_attention.latent_store,
         attend=attention.PagedAttention(processors, deterministic),
         activate=activation.activate,
         convolve=gated_delta_net.convolve,

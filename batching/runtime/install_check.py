@@ -29,6 +29,7 @@ from batching.ops.quantized import QuantizedMatrix, Run
 from batching.ops.reference.embedding import HostEmbeddingTable, pack_rows
 from batching.ops.reference.expert_cache import ALL_MISSES, HostRecords, example_cache
 from batching.ops.reference.gated_delta_net import Decay, DraftJournal
+from batching.ops.reference.latent_attention import LatentQKV
 from batching.ops.reference.lora import example_arguments
 from batching.ops.reference.rope import QKV, HeadNorms
 from batching.ops.reference.sampling import SamplerState, SamplingControls
@@ -208,6 +209,11 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
             cache = noise_cache(Heads(4, 2, 64, 0.1, rope={}), 32, dtype, cache_bits)
             queries = kernels.rope_store(heads, rotation, HeadNorms(), cache, batch)
             kernels.attend(queries, cache, replace(batch, score_cap=score_cap), 0.1, None)
+        batch = replace(batch, kv_heads=1, latent=64)
+        cache = noise_cache(Heads(2, 1, 16, 0.1, rope={}, latent=64), 32, dtype, None)
+        projected = LatentQKV(noise(8, 2, 16), noise(8, 2, 64), *x[:, :80].split([16, 64], dim=1))
+        queries = kernels.latent_store(projected, torch.rand(8, 2, 8), True, torch.randn(64), 1e-6, cache, batch)
+        kernels.attend(queries, cache, batch, 0.1, None)
 
         # Gated DeltaNet
         spans = ints([[0, 1, 0, 9, 2], [3, 5, 1, 0, 0]])  # here the decode has two draft tokens

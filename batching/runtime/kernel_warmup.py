@@ -103,7 +103,7 @@ class Warmup:
         jobs = [partial(self._probe, probe, compare=False) for probe in matmuls.probes.values()]
         if kernels.attend is not REFERENCE_KERNELS.attend:
             forms = dict.fromkeys((block.heads, block.sinks) for block in self._decoder.config.attention_blocks)
-            jobs += [partial(self._time_attention, kernels, *form) for form in forms]
+            jobs += [partial(self._time_attention, kernels, *form) for form in forms if not form[0].latent]
         for done, job in enumerate(jobs):
             context.report("Tuning kernels", done, len(jobs))
             context.on_device(self._tuner.timing()(job))

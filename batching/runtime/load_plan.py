@@ -11,6 +11,7 @@ from batching import __version__
 from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.gguf.checkpoint import GgufCheckpoint
 from batching.checkpoint.gguf.source import GgufSource
+from batching.checkpoint.latent_heads import with_latent_heads
 from batching.checkpoint.quant.config import rounding_bits
 from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint
 from batching.checkpoint.safetensors.checkpoint import SafetensorsCheckpoint
@@ -138,6 +139,7 @@ def make_load_plan(
     checkpoint = open_checkpoint(source)
     headers = checkpoint.headers if isinstance(checkpoint, SafetensorsCheckpoint) else None
     inventory = take_inventory(source, config, settings, headers)
+    checkpoint = with_latent_heads(checkpoint, config)
     if bits := rounding_bits(settings, quantized=bool(checkpoint.formats)):
         checkpoint = RoundedCheckpoint(checkpoint, bits, in_c=settings.kernels != "torch")
 

@@ -16,6 +16,7 @@ from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.cpu.calls import address, bind_kernel, new_output
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import Decay, DraftJournal
+from batching.ops.reference.latent_attention import LatentQKV
 from batching.ops.reference.lora import LoRAMapping, LoRAWeights
 from batching.ops.reference.moe import SOFTMAX, Routes, Scoring
 from batching.ops.reference.rope import QKV, HeadNorms
@@ -34,6 +35,7 @@ def cpu_kernels(deterministic: bool = False) -> Kernels:
         add_norm=kernels.add_norm,
         activate=kernels.activate,
         rope_store=kernels.rope_store,
+        latent_store=kernels.latent_store,
         attend=kernels.attend,
         adapt=kernels.adapt,
         convolve=kernels.convolve,
@@ -51,8 +53,9 @@ class _CKernels:
         self._deterministic = deterministic
         self._add_norm = bind_kernel("add_norm", integers=6, floats=1)
         self._activate = bind_kernel("activate", integers=11, floats=2)
-        self._rope_store = bind_kernel("rope_store", integers=28, floats=1)
-        self._attend = bind_kernel("attend", integers=18, floats=2)
+        self._rope_store = bind_kernel("rope_store", integers=29, floats=1)
+        self._latent_store = bind_kernel("latent_store", integers=25, floats=1)
+        self._attend = bind_kernel("attend", integers=19, floats=2)
         self._adapt = bind_kernel("adapt", integers=15)
         self._convolve = bind_kernel("convolve", integers=14)
         self._delta_rule = bind_kernel("delta_rule", integers=17)
@@ -115,16 +118,38 @@ class _CKernels:
         )
         return out
 
+    def latent_store(
+        self,
+        projected: LatentQKV,
+        rotation: Tensor,
+        interleaved: bool,
+        norm: Tensor,
+        eps: float,
+        cache: LayerCache,
+        batch: AttentionMetadata,
+    ) -> Tensor:
+        queries = projected.rotary_queries
+        if not (self._supports(queries) and self._supports(projected.latents)):
+            return REFERENCE_KERNELS.latent_store(projected, rotation, interleaved, norm, eps, cache, batch)
+        tokens, heads, rotary_dim = queries.shape
+        out = new_output(tokens, heads, rotary_dim + batch.latent)
+        rotation = rotation.contiguous()
+        addresses = map(address, (*projected, rotation, norm, out))
+        strides = queries.stride(0), queries.stride(1), projected.latents.stride(0)
+        pages = _pages_struct(cache, batch, rotary_dim)
+        self._latent_store(*pages, *addresses, tokens, heads, *strides, interleaved, eps)
+        return out
+
     def attend(
         self, queries: Tensor, cache: LayerCache, batch: AttentionMetadata, scale: float, sinks: Tensor | None
     ) -> Tensor:
-        if not self._supports(queries):
+        if not (self._supports(queries) and self._supports(queries[:, :, batch.latent :])):
             return REFERENCE_KERNELS.attend(queries, cache, batch, scale, sinks)
         queries = queries.contiguous()
         tokens, heads, head_dim = queries.shape
-        out = new_output(tokens, heads * head_dim)
+        out = new_output(tokens, heads * (batch.latent or head_dim))
         addresses = queries.data_ptr(), address(sinks), out.data_ptr(), batch.last_seen.data_ptr()
-        pages = _pages_struct(cache, batch, head_dim)
+        pages = _pages_struct(cache, batch, head_dim - batch.latent)
         self._attend(*pages, *addresses, tokens, heads, batch.window, scale, batch.score_cap)
         return out
 
@@ -210,7 +235,7 @@ class _CKernels:
 def _pages_struct(cache: LayerCache, batch: AttentionMetadata, head_dim: int) -> tuple[int, ...]:
     """`Pages` in kv_cache.h."""
     addresses = map(address, (*cache, batch.rows, batch.positions, batch.page_table))
-    return *addresses, batch.page_table.stride(0), batch.kv_heads, head_dim
+    return *addresses, batch.page_table.stride(0), batch.kv_heads, head_dim, batch.latent
 
 
 def _heads_struct(heads: Tensor | None, norm_weight: Tensor | None) -> tuple[int, ...]:
