@@ -95,6 +95,8 @@ def _check_cache_4bit(decoder: DecoderConfig, settings: Loading) -> None:
     if settings.cache_8bit:
         raise ModelError("--cache-4bit and --cache-8bit are both set. Choose one.")
     for block in decoder.attention_blocks:
+        if block.heads.latent:
+            raise ModelError("--cache-4bit does not work with latent attention. Use --cache-8bit.")
         if block.heads.dim % 16:
             raise ModelError(f"--cache-4bit needs heads whose size is a multiple of 16, not {block.heads.dim}.")
 
