@@ -33,13 +33,16 @@ def new_mtp_head(model):
     shared = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
     head = MtpModel(model, 1).eval()
-    del model.config.num_mtp_layers, model.config.mtp_layer_types
+    for key in ("num_mtp_layers", "mtp_layer_types"):
+        vars(model.config).pop(key, None)  # GLM keeps the first under another name
     model.load_state_dict(shared)  # making a head may initialize what it shares
     return head
 
 
 def mtp_states(head, tokens, previous_states, first_position):
-    positions = torch.arange(first_position, first_position + tokens.shape[1]).expand(1, len(tokens), -1)
+    positions = torch.arange(first_position, first_position + tokens.shape[1]).expand(len(tokens), -1)
+    if "mrope_section" in head.config.rope_parameters:
+        positions = positions[None]
     return head.forward_layer(0, previous_states, positions, None, input_ids=tokens)
 
 
