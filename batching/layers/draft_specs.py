@@ -10,9 +10,10 @@ from typing import ClassVar, NamedTuple
 from batching.layers.specs import LM_HEAD, BlockSpec, DecoderConfig, Heads, Projections, WeightMatrix
 from batching.types.step import NO_WINDOW
 
-# A draft scores this many tokens, or this share of the vocabulary if that is more.
-_LEAST_SCORED_TOKENS = 32768
-_SCORED_SHARE = 5
+# A draft scores this many tokens, or a third of the vocabulary if that is more. Below that, the tokens that it can no
+# longer guess cost more than the smaller head saves.
+_LEAST_SCORED_TOKENS = 65536
+_SCORED_SHARE = 3
 
 
 class MTPLayer(NamedTuple):

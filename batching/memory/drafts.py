@@ -19,7 +19,8 @@ from batching.types.model import ModelInfo
 
 # A draft's errors cost only speed, so its 16-bit matrices are rounded as they load.
 MATRIX_BITS = 8
-OUTPUT_HEAD_BITS = 4
+# From this width on, its output head has 4 bits. Small models then often change their likeliest token.
+_WIDE_HIDDEN = 4096
 _ROUNDED_GROUP = 32
 
 _LEAST_CONTEXT = 4096  # a model's own context may shrink this far for the sake of a draft
@@ -38,6 +39,10 @@ class DraftPlan:
     @property
     def description(self) -> str:
         return f"the {self.stored.spec.kind} in {self.stored.path}"
+
+    @property
+    def output_head_bits(self) -> int:
+        return 4 if self.stored.spec.decoder.hidden >= _WIDE_HIDDEN else 8
 
     def identity(self, layout: KernelLayout) -> tuple[object, ...]:
         """All of it that shapes a page's content, since the target's pages hold its keys and values too."""
@@ -61,7 +66,7 @@ class DraftPlan:
             format = self._loaded_format(table, stored_format, MATRIX_BITS, layout)
             total += embedding_bytes(format, table.inputs, table.outputs, layout)
         head = spec.output_head
-        format = self._loaded_format(head, float_format(layout.item_bytes), OUTPUT_HEAD_BITS, layout)
+        format = self._loaded_format(head, float_format(layout.item_bytes), self.output_head_bits, layout)
         token_ids_bytes = 8 * head.outputs
         return total + matrix_bytes(format, head.inputs, head.outputs, layout) + token_ids_bytes
 

@@ -18,7 +18,7 @@ from batching.layers.drafts import DRAFT_CLASSES, OutputHead
 from batching.layers.rope import make_ropes
 from batching.layers.specs import EMBEDDINGS, LM_HEAD
 from batching.layers.weight_loader import WeightLoader
-from batching.memory.drafts import MATRIX_BITS, OUTPUT_HEAD_BITS, DraftPlan
+from batching.memory.drafts import MATRIX_BITS, DraftPlan
 from batching.ops.matmul.base import MatmulTarget
 from batching.ops.matmul.choice import MatmulChooser
 from batching.ops.quantized import Matrix
@@ -76,7 +76,7 @@ def _load_draft(
         tokenizer = open_source(model.weights.path).tokenizer()
         token_ids = torch.tensor(likely_tokens(tokenizer, spec.vocab_size, spec.scored_tokens))
     head_checkpoint = load_plan.checkpoint if isinstance(spec, MTPSpec) else checkpoint
-    head = _load_output_head(spec, head_checkpoint, token_ids, is_rounded, loader)
+    head = _load_output_head(spec, head_checkpoint, token_ids, draft.output_head_bits if is_rounded else None, loader)
 
     # The flags that stretch RoPE are for the target, and for a head that was trained on its states.
     rope_settings = Loading() if isinstance(spec, DraftModelSpec) else model.weights.settings
@@ -85,7 +85,7 @@ def _load_draft(
 
 
 def _load_output_head(
-    spec: DraftSpec, checkpoint: Checkpoint, token_ids: Tensor | None, is_rounded: bool, loader: WeightLoader
+    spec: DraftSpec, checkpoint: Checkpoint, token_ids: Tensor | None, bits: int | None, loader: WeightLoader
 ) -> OutputHead:
     """The rows of these tokens, or of the first, out of the checkpoint's LM head."""
     hidden = spec.decoder.hidden
@@ -98,11 +98,11 @@ def _load_output_head(
         rows = torch.cat(
             [_dense_rows(whole, some).to("cpu", loader.target.dtype) for some in chosen.split(_SLICE_TOKENS)]
         )
-        if not is_rounded or hidden % 32:
+        if bits is None or hidden % 32:
             return rows
         if not spec.decoder.logit_cap:  # what all rows share then shifts all logits alike, and only uses up bits
             rows -= rows.mean(dim=0)
-        return quantize(rows, OUTPUT_HEAD_BITS, device, in_c=True)
+        return quantize(rows, bits, device, in_c=True)
 
     linear = loader.build_linear([decode], hidden, [len(chosen)], None)
     if token_ids is None:

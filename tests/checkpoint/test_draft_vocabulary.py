@@ -16,8 +16,8 @@ def test_every_script_keeps_its_first_tokens_however_late_they_come():
     english, russian, chinese = ([f"{stem}{number}" for number in range(100)] for stem in ("word", "слово", "单词"))
     texts = [*english, *russian, *chinese, *"abc", *(f"[PAD{number}]" for number in range(20))]
     vocabulary = tokenizer(texts, ["<end>"])
-    chosen = [vocabulary.id_to_token(token) for token in likely_tokens(vocabulary, len(texts) + 30, 34)]
-    assert chosen == [*english[:10], *russian[:10], *chinese[:10], *"abc", "<end>"]
+    chosen = [vocabulary.id_to_token(token) for token in likely_tokens(vocabulary, len(texts) + 30, 39)]
+    assert chosen == [*english[:15], *russian[:10], *chinese[:10], *"abc", "<end>"]
 
 
 def test_only_special_tokens_and_padding_may_differ():

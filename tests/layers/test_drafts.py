@@ -8,7 +8,7 @@ from tests.support import drafts
 from tests.support.direct import load, random_model, reference_logits, reference_model, relative_error
 from tests.support.drafts import DRAFTS, TINY_MTP, TINY_MTP_GGUF, TOKENS, draft_logits
 from tests.support.families import FULL, LINEAR, family_model
-from tests.support.files import MODELS, TINY, variant
+from tests.support.files import MODELS, TINY
 from tests.support.gguf import FIXTURES
 
 
@@ -29,7 +29,7 @@ def test_the_trained_head_in_both_formats(trained_logits):
 
 def test_a_rounded_head_stays_close(trained_logits):
     error = relative_error(draft_logits(load(TINY_MTP)).log_softmax(1), trained_logits.log_softmax(1))
-    assert 1e-3 < error < 0.05
+    assert 1e-4 < error < 0.05
 
 
 def test_an_mtp_head_with_experts(tmp_path):
@@ -67,10 +67,11 @@ def test_a_small_model_with_a_window_and_more_padding(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tiny-gptq", "tiny-exl2-low", "gguf/tiny-Q4_K_M.gguf"])
-def test_a_quantized_output_head_is_cut_to_the_likely_tokens(name, tmp_path, monkeypatch):
+def test_a_quantized_output_head_is_cut_to_the_likely_tokens(name, monkeypatch):
     expected = exact_logits(TINY, draft_model=str(MODELS / name))
     monkeypatch.setattr("batching.layers.draft_specs._LEAST_SCORED_TOKENS", 256)
-    runner = load(variant(tmp_path / "target"), draft_model=str(MODELS / name))
+    monkeypatch.setattr("batching.memory.drafts._WIDE_HIDDEN", 256)
+    runner = load(TINY, draft_model=str(MODELS / name))
     token_ids = runner.decoder.draft.token_ids
     assert token_ids.dtype == torch.int64 and len(token_ids) == 256 < token_ids.max()
     assert relative_error(draft_logits(runner).log_softmax(1), expected[:, token_ids].log_softmax(1)) < 0.1

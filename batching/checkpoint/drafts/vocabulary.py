@@ -10,6 +10,7 @@ from batching.errors import ModelError
 
 _PADDING = re.compile(r"\[PAD\d+\]")  # llama.cpp fills a vocabulary up to the size of the embeddings
 _ASCII = "ASCII"
+_ASCII_WEIGHT = 1.5  # its tokens keep a larger share, as they serve code and many languages
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # decoded from some of a character's bytes
 
 
@@ -36,7 +37,7 @@ def likely_tokens(tokenizer: Tokenizer, vocab_size: int, count: int) -> list[int
     """The `count` tokens below `vocab_size` that a reply most likely holds, in order of their ids.
 
     A tokenizer numbers its tokens from common to rare, but often one script after another, and single characters last.
-    So each such group keeps the same share of its first ids. Special tokens and ASCII's characters always stay.
+    So each such group keeps a share of its first ids. Special tokens and ASCII's characters always stay.
     """
     special = tokenizer.get_added_tokens_decoder().keys()
     texts = tokenizer.decode_batch([[token_id] for token_id in range(vocab_size)], skip_special_tokens=False)
@@ -47,9 +48,10 @@ def likely_tokens(tokenizer: Tokenizer, vocab_size: int, count: int) -> list[int
             rarity[token_id] = 1.0
         elif token_id not in special and not (len(text) <= 1 and text.isascii()):
             groups[_script(text), len(text) == 1].append(token_id)
-    for group in groups.values():
+    for (script, _), group in groups.items():
+        weight = _ASCII_WEIGHT if script == _ASCII else 1
         for rank, token_id in enumerate(group):
-            rarity[token_id] = rank / len(group)
+            rarity[token_id] = rank / (weight * len(group))
     return sorted(sorted(range(vocab_size), key=rarity.__getitem__)[:count])
 
 
