@@ -28,7 +28,7 @@ async def test_a_random_load_changes_no_bit_on_the_cpu_by_default(case, tmp_path
     backend.release_memory = lambda thoroughly: None  # full collections would take most of the time
     outcome = await random_load(case, tmp_path).run(backend)
     assert not outcome.changes
-    assert all(count for name, count in outcome.events.items() if "draft" not in name), outcome
+    assert all(outcome.events.values()), outcome
 
 
 async def test_the_load_finds_the_changes_of_plain_torch():
