@@ -131,13 +131,16 @@ def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_uint32(f"{writer.arch}.{key}", number)
     writer.add_rope_freq_base(1e7)
     writer.add_layer_norm_rms_eps(1e-6)
+    describe_vocabulary(writer, shape.vocabulary)
 
-    # Every token past the bytes is a whole word, so each one reaches a stream at once.
+
+def describe_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    """Every token past the bytes is a whole word, so each one reaches a stream at once."""
     pieces = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġw"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
-    writer.add_token_list(pieces + [f"Ġw{number}" for number in range(shape.vocabulary - len(pieces))])
-    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (shape.vocabulary - 2))
+    writer.add_token_list(pieces + [f"Ġw{number}" for number in range(size - len(pieces))])
+    writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (size - 2))
     writer.add_token_merges(["Ġ w"])
     writer.add_eos_token_id(1)
 
@@ -145,9 +148,20 @@ def describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
 def write(path: Path, shape: Shape, sparse: bool = False) -> None:
     """A sparse file has zeros for weights, which take no room on the disk."""
     architecture = "qwen35moe" if shape.experts else "qwen35" if shape.value_heads else "llama"
-    writer, listed = gguf.GGUFWriter(path, architecture), []
+    writer = gguf.GGUFWriter(path, architecture)
     describe(writer, shape)
-    for name, dimensions, kind in tensors(shape):
+    write_tensors(writer, path, tensors(shape), sparse, shape.skew)
+
+
+def write_tensors(
+    writer: gguf.GGUFWriter,
+    path: Path,
+    described: Iterator[tuple[str, tuple[int, ...], str | float]],
+    sparse: bool = False,
+    skew: float = 0,
+) -> None:
+    listed = []
+    for name, dimensions, kind in described:
         stored = gguf.GGMLQuantizationType["F32" if isinstance(kind, float) else kind]
         block_weights, block_bytes = gguf.GGML_QUANT_SIZES[stored]
         listed.append((name, dimensions, kind, math.prod(dimensions) // block_weights * block_bytes))
@@ -164,7 +178,7 @@ def write(path: Path, shape: Shape, sparse: bool = False) -> None:
             if not sparse:
                 tensor = contents(dimensions, kind, size_bytes, dice)
                 is_router = name.endswith("ffn_gate_inp.weight")
-                file.write((skewed(tensor, shape.skew, dice) if is_router and shape.skew else tensor).data)
+                file.write((skewed(tensor, skew, dice) if is_router and skew else tensor).data)
         file.truncate()
 
 
