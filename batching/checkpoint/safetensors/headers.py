@@ -20,7 +20,7 @@ _STACK = r"(\.experts\.(?:gate_up|down)_proj)"
 _RENAMES = [
     (re.compile(old), new)
     for old, new in {
-        r"^(model\.|language_model\.|text_model\.)+": "model.",
+        r"^(model\.|language_model\.|text_model\.|backbone\.)+": "model.",
         # An embedding model is saved without an LM head, and so without the prefix.
         r"^(?=embed_tokens\.|norm\.|layers\.\d+\.(self_attn|mlp|\w+_layernorm)\.)": "model.",
         r"^model\.lm_head\.": "lm_head.",
@@ -34,6 +34,15 @@ _RENAMES = [
         r"\.mlp\.router\.layer\.": ".mlp.gate.",  # Granite's, as are the next two
         r"\.mlp\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
         r"\.mlp\.output_linear\.weight$": ".mlp.experts.down_proj",
+        r"\.shared_mlp\.input_linear\.": ".mlp.shared_mlp.gate_up_proj.",  # Granite 4's
+        r"\.shared_mlp\.output_linear\.": ".mlp.shared_mlp.down_proj.",
+        r"^model\.embeddings\.weight": "model.embed_tokens.weight",  # Nemotron-H's
+        r"^model\.(norm_f|embedding_norm)\.": "model.norm.",  # Nemotron-H's and LFM2's
+        r"\.operator_norm\.": ".input_layernorm.",  # LFM2's, as are the next four
+        r"\.ffn_norm\.": ".post_attention_layernorm.",
+        r"\.feed_forward\.": ".mlp.",
+        r"\.self_attn\.out_proj\.": ".self_attn.o_proj.",
+        r"\.self_attn\.([qk])_layernorm\.": r".self_attn.\1_norm.",
         r"\.w1\.": ".gate_proj.",
         r"\.w2\.": ".down_proj.",
         r"\.w3\.": ".up_proj.",
