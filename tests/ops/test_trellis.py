@@ -1,5 +1,9 @@
 """EXL3: the reference against what exllamav3 decoded, and the C and Triton matmuls against the reference."""
 
+import json
+import os
+import subprocess
+import sys
 import zlib
 from dataclasses import replace
 
@@ -17,7 +21,7 @@ from batching.ops.reference.moe import Routes
 from batching.ops.trellis import WIDTHS, Codebook
 from batching.runtime.device import Device
 from tests.support.direct import relative_error
-from tests.support.files import MODELS
+from tests.support.files import MODELS, ROOT
 from tests.support.matrices import chooser, of_type
 
 RECORDED = load_file(MODELS / "formats" / "exl3-kinds.safetensors")
@@ -169,3 +173,13 @@ def test_a_library_without_exl3_hands_it_on_with_a_warning(tuned_device, caplog)
         matmuls = chooser(["humming", "triton"], tuned_device)
         matmuls.build([of_type("EXL3_MUL1_4", 128, 128)])
     assert matmuls.used == {"triton": 1} and "not used where the weights are in EXL3" in caplog.text
+
+
+@pytest.mark.slow
+def test_it_compiles_and_its_loop_keeps_the_weights_in_registers(triton):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.compile_matmuls", "86", "EXL3_MUL1_4:1"]
+    lines = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+    rotation, matmul = map(json.loads, lines)
+    assert (rotation["name"], matmul["name"]) == ("rotate_inputs_kernel", "trellis_matmul_kernel")
+    assert not matmul["detours"] and not matmul["spilled_bytes"] and max(matmul["instructions_per_weight"]) < 7.5
