@@ -1,6 +1,7 @@
 """Puts the estimate of memory/fit.py into words."""
 
 from batching.memory.device_probe import probe_bus, probe_devices
+from batching.memory.drafts import DraftPlan, NoDraft
 from batching.memory.experts import forecast_speed
 from batching.memory.fit import DecoderFit, EncoderFit, TransformersFit, estimate_fit
 from batching.registry.describe import unmet_settings
@@ -41,14 +42,18 @@ def _describe_decoder(model: ModelInfo, fit: DecoderFit) -> list[str]:
     context = f"{fit.capacity.context_tokens:,} tokens"
     if fit.capacity.context_tokens < model.context_tokens:
         context += f", shrunk from {model.context_tokens:,} to fit"
+    weights = _format_bytes(fit.weight_bytes)
+    if isinstance(fit.draft, DraftPlan):
+        weights += f", with {fit.draft.description}"
     return [
         _describe_placement(model, fit),
-        f"  weights      {_format_bytes(fit.weight_bytes)}",
+        f"  weights      {weights}",
         *_describe_experts(fit),
         f"  cache        {cache}",
         f"  adapters     {_format_bytes(fit.adapter_bytes)}, for {fit.adapter_ranks} ranks",
         f"  context      {context}",
         f"  concurrency  {fit.capacity.rows} requests, which share {fit.cache_tokens:,} tokens",
+        *([fit.draft.sentence] if isinstance(fit.draft, NoDraft) else []),
     ]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from batching.checkpoint.encoder import encoder_size, is_encoder
 from batching.checkpoint.source import Source, open_source
@@ -12,6 +13,7 @@ from batching.errors import ModelError
 from batching.layers.specs import DecoderConfig
 from batching.memory.costs import model_costs
 from batching.memory.device_probe import IdleDevice, can_build_cpu_kernels, idle_host_bytes
+from batching.memory.drafts import SPLIT_OBSTACLE, DraftPlan, NoDraft, choose_draft
 from batching.memory.experts import expert_costs, host_expert_bytes, require_host_memory
 from batching.memory.ledger import Ledger, fit_alone, footprint, size_shares
 from batching.memory.load_choices import ITEM_BYTES, Hardware, choose_dtype, layout_for, make_load_choices
@@ -50,6 +52,7 @@ class DecoderFit:
     devices: list[DeviceSpace]  # one for each share
     shares: list[DeviceShare]
     capacity: Capacity
+    draft: DraftPlan | NoDraft | None
 
     @property
     def weight_bytes(self) -> int:
@@ -126,16 +129,19 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
     if ranks > 1:
         config = Shard(config, ranks).config
 
-    def estimate_stage(index: int, layers: range, experts_on_host: bool) -> tuple[int, MemoryCosts]:
+    def estimate_stage(
+        index: int, layers: range, experts_on_host: bool, draft: DraftPlan | None = None
+    ) -> tuple[int, MemoryCosts]:
         """The weights' bytes and the other costs of some layers on one device."""
         device = devices[index]
         chosen = choices[index]
-        stage = replace(config, stage_layers=layers)
+        stage = replace(config, stage_layers=layers, draft=draft.stored.spec if draft else None)
         item_bytes = ITEM_BYTES[chosen.dtype]
         tower = found_tower if isinstance(found_tower, StoredTower) and stage.has_embeddings_and_head else None
         image_bytes = tower.workspace_bytes(item_bytes) if tower else 0
         layout = layout_for(chosen.matmul_backends, item_bytes, device.space.is_gpu)
         size_bytes = weight_bytes(stage, inventory, layout, chosen.embeddings_on_host, tower, experts_on_host)
+        size_bytes += draft.weight_bytes(layout) if draft else 0
         costs = model_costs(stage, model, item_bytes, image_bytes, device.total_bytes)
         experts = expert_costs(stage, inventory, layout, settings) if experts_on_host else None
         return size_bytes, replace(costs, experts=experts)
@@ -154,10 +160,18 @@ def _fit_decoder(model: ModelInfo, source: Source, config: DecoderConfig, device
         except ModelError as error:
             split_failure = f" {error}"
 
+    estimate_with = partial(estimate_stage, 0, all_layers, shares[0].costs.experts is not None)
+    draft = choose_draft(model, source, config, spaces[0], estimate_with)
+    if isinstance(draft, DraftPlan):
+        if len(shares) > 1:
+            draft = draft.left_out(model, SPLIT_OBSTACLE)
+        else:
+            shares = [DeviceShare(0, all_layers, *estimate_with(draft))]
+
     used = [spaces[share.device] for share in shares]
     try:
         capacity = size_shares(model, shares, used, alone=True)
         require_host_memory(shares, idle_host_bytes())
     except ModelError as error:
         raise ModelError(f"{error}{split_failure}") from None
-    return DecoderFit(used, shares, capacity)
+    return DecoderFit(used, shares, capacity, draft)

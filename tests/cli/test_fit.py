@@ -30,8 +30,8 @@ def gpu(tmp_path, monkeypatch):
 
 def test_a_27b_hybrid_on_a_24_gib_gpu(hybrid, gpu):
     said = describe_fit(describe(hybrid, cache_tokens=None), None, None)
-    assert "RTX 3090 (24 GiB)" in said and "64.0 KiB a token, and up to 146.8 MiB a request" in said
-    assert int(re.search(r"([\d,]+) tokens, shrunk from 262,144", said)[1].replace(",", "")) > 64000
+    assert "RTX 3090 (24 GiB)" in said and "68.0 KiB a token, and up to 146.8 MiB a request" in said
+    assert int(re.search(r"([\d,]+) tokens, shrunk from 262,144", said)[1].replace(",", "")) > 56000
 
 
 @pytest.mark.parametrize(
