@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from batching.layers.convolution import CausalConv
 from batching.layers.forward_batch import ForwardContext
 from batching.layers.specs import GatedDeltaNetSpec
 from batching.layers.weight_loader import WeightLoader
@@ -23,22 +24,23 @@ class GatedDeltaNet:
         self._in_proj_ba = loader.small_linear(spec.in_proj_ba(hidden), self._in_proj_qkvz.order)
         self._qkvz_order = _load_order(spec.qkvz_order, loader)
         self._ba_order = _load_order(spec.ba_order, loader)
-        conv_weight = read(f"{name}.conv1d.weight", spec.channels, 1, spec.conv_width)
-        self._conv_weight = loader.keep(conv_weight[:, 0].T)
+        self._conv = CausalConv(f"{name}.conv1d", spec.channels, spec.conv_width, loader, silu=True)
         decay_rates = -read(f"{name}.A_log", spec.value_heads).float().exp()
         self._decay = Decay(loader.keep(decay_rates), loader.vector(f"{name}.dt_bias", spec.value_heads))
         self._head_norm = loader.vector(f"{name}.norm.weight", spec.value_dim)  # the one norm without an offset
         self._out_proj = loader.linear(spec.out_proj(hidden))
 
     def __call__(self, x: Tensor, step: ForwardContext) -> Tensor:
-        spans = step.batch.recurrent_spans
-        conv_state, recurrent_state, journal = step.batch.recurrent_states[self._name]
+        batch = step.batch
+        cache = batch.recurrent_states[self._name]
         x = step.add_norm(x, self._norm, self._in_proj_qkvz.order)
         qkvz = _in_order(step.linear(self._in_proj_qkvz, x), self._qkvz_order)
         qkv, gate = qkvz.tensor_split([self._channels], dim=1)
-        qkv = step.kernels.convolve(qkv, self._conv_weight, conv_state, spans, journal)
+        qkv = self._conv(qkv, cache, step)
         ba = _in_order(step.linear(self._in_proj_ba, x), self._ba_order)
-        output = step.kernels.delta_rule(qkv, ba, self._decay, recurrent_state, spans, step.batch.has_prefill, journal)
+        output = step.kernels.delta_rule(
+            qkv, ba, self._decay, cache.recurrent_states, batch.recurrent_spans, batch.has_prefill, cache.journal
+        )
         output = step.gated_norm(output, gate, self._head_norm, self._out_proj.order)
         return step.linear(self._out_proj, output)
 

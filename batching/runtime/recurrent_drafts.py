@@ -24,7 +24,8 @@ class RecurrentDrafts:
         conv_states, matrices = self._pools
         layers, _, heads, key_dim, value_dim = matrices.shape
         channels = conv_states.shape[3]
-        key_heads = (channels - heads * value_dim) // (2 * key_dim)  # the convolution has queries, keys and values
+        # Where there are matrices, the convolution has their queries, keys and values.
+        key_heads = (channels - heads * value_dim) // (2 * key_dim) if heads else 0
         tokens = MAX_VERIFICATION_TOKENS if capacity.speculates else 0
         self._journal = DraftJournal(
             inputs=torch.zeros(layers, tokens, channels, dtype=conv_states.dtype),

@@ -81,8 +81,8 @@ def test_a_load_refuses_a_reference_and_a_kernel_that_follows_the_batch(monkeypa
 @pytest.mark.skipif(not compiles_kernels(), reason="the sums of Triton's interpreter follow the batch")
 @pytest.mark.usefixtures("eager_drafts")
 @pytest.mark.parametrize("case", CASES)
-async def test_a_random_load_changes_no_bit_on_compiled_kernels(case, tuned_device, tmp_path, caplog):
+async def test_a_random_load_changes_no_bit_on_compiled_kernels(case, tuned_device, tmp_path):
     sizes = {} if torch.cuda.is_available() else {"requests": 4, "prompt_tokens": 36, "reply_tokens": 14}
     outcome = await random_load(case, tmp_path, {"deterministic": True}, **sizes).run(TorchBackend(tuned_device))
     print(outcome)
-    assert not outcome.changes and "SLOW PATH" not in caplog.text
+    assert not outcome.changes

@@ -1,21 +1,15 @@
 // The two recurrences of a Gated DeltaNet, token by token. ops/reference/gated_delta_net.py has the references.
-#include "vectors.h"
-
-// One sequence's part of a step. Its draft tokens follow the others, and leave its slot as it is.
-typedef struct { int32_t first, count, slot, position, draft_count; } Span;
-
-// What draft tokens would do to their slots, by their index in the step. Without a journal these are null.
-typedef struct { float *inputs, *keys, *updates, *decays; } Journal;
+#include "recurrent.h"
 
 enum { CHANNELS = 256 };  // for one task
 
 typedef struct {
     long threads;
-    const float *x, *weight;
+    const float *x, *weight, *bias;
     float *recent, *out;
     const Span *spans;
     Journal journal;
-    long span_count, tokens, stride, channels, kept;
+    long span_count, tokens, stride, channels, kept, silu;
 } Convolution;
 
 static void convolve_channels(const void *job, long item) {
@@ -28,8 +22,10 @@ static void convolve_channels(const void *job, long item) {
 #define INPUT(token) ((token) < 0 ? recent + ((token) + c.kept) * c.channels : c.x + (span.first + (token)) * c.stride + begin)
     EACH(token, span.count + span.draft_count) for (long i = 0; i < width; i += LANES) {
         floats total = {0};
+        if (c.bias) total = AT(c.bias + begin + i);
         EACH(tap, c.kept + 1) total += AT(INPUT(token + tap - c.kept) + i) * AT(c.weight + tap * c.channels + begin + i);
-        AT(c.out + (span.first + token) * c.channels + begin + i) = total / (1 + exponential(-total));
+        if (c.silu) total /= 1 + exponential(-total);
+        AT(c.out + (span.first + token) * c.channels + begin + i) = total;
     }
     if (c.journal.inputs) for (long token = span.count; token < span.count + span.draft_count; token++)
         memcpy(c.journal.inputs + (span.first + token) * c.channels + begin, INPUT(token), width * sizeof *recent);
@@ -41,8 +37,7 @@ int convolve(const Convolution *c) {
     return parallel_for(convolve_channels, c, items, c->threads, 2 * c->tokens * c->channels), 0;
 }
 
-enum { WIDE = 4, COLUMNS = WIDE * LANES };  // of a state, which then fit the first-level cache
-enum { BATCH = 64 };                        // tokens whose factors are computed together
+enum { BATCH = 64 };  // tokens whose factors are computed together
 
 typedef struct {
     long threads;
@@ -75,7 +70,7 @@ INLINE Factors factors_of(const DeltaRule *d, long token, long head) {
     f.q_dot_k = dot(f.q, f.k, d->key_dim);
     f.beta = 1 / (1 + expf(-gates[head]));
     float decay_input = gates[d->heads + head] + d->biases[head];
-    f.decay = expf(d->rates[head] * (MAX(decay_input, 0) + log1pf(expf(-fabsf(decay_input)))));
+    f.decay = expf(d->rates[head] * softplus(decay_input));
     return f;
 }
 

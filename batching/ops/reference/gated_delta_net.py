@@ -48,8 +48,8 @@ class Decay(NamedTuple):
     biases: Tensor
 
 
-class _SequenceGroup(NamedTuple):
-    """A _SequenceGroup is the sequences with equal counts of tokens and of draft tokens, computed together."""
+class SequenceGroup(NamedTuple):
+    """A SequenceGroup is the sequences with equal counts of tokens and of draft tokens, computed together."""
 
     tokens: Tensor  # [sequences, tokens]: indices into the step
     committed: int  # how many of each one's are not draft tokens
@@ -64,18 +64,28 @@ class _SequenceGroup(NamedTuple):
         return states.index_select(0, self.slots).index_fill_(0, self.starting, 0)
 
 
-def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor, journal: DraftJournal | None = None) -> Tensor:
-    """The SiLU of the convolution of `x`, [tokens, channels], with `weight`, [conv_width, channels]."""
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    recent: Tensor,
+    spans: Tensor,
+    journal: DraftJournal | None = None,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor:
+    """The convolution of `x`, [tokens, channels], with `weight`, [conv_width, channels], and by default its SiLU."""
     out = x.new_zeros(x.shape)
     kept = recent.shape[1]
-    for group in _sequence_groups(spans):
+    for group in sequence_groups(spans):
         count = group.tokens.shape[1]
         inputs = torch.cat((group.read(recent), x[group.tokens]), dim=1)
         recent.index_copy_(0, group.slots, inputs[:, group.committed : group.committed + kept])
         total = inputs[:, :count] * weight[0]
         for tap in range(1, len(weight)):
             total.addcmul_(inputs[:, tap : tap + count], weight[tap])
-        out[group.tokens] = F.silu(total).to(x.dtype)
+        if bias is not None:
+            total += bias
+        out[group.tokens] = (F.silu(total) if silu else total).to(x.dtype)
         if journal and group.draft_tokens.numel():
             journal.inputs[group.draft_tokens] = x[group.draft_tokens]
     return out
@@ -115,7 +125,7 @@ def delta_rule(
         out[tokens] = result.unflatten(0, (-1, heads)).transpose(1, 2)
         return updates.unflatten(0, (-1, heads)).transpose(1, 2)
 
-    for group in _sequence_groups(spans):
+    for group in sequence_groups(spans):
         state = group.read(states)
         for chunk in group.tokens[:, : group.committed].split(_CHUNK_TOKENS, dim=1):
             run_chunk(state, chunk)
@@ -141,6 +151,8 @@ def accept_drafts(recent: Tensor, states: Tensor, journal: DraftJournal, spans: 
         tokens = range(first + count, first + count + min(standing, draft_count))
         for token in tokens:
             recent[:, slot] = torch.cat((recent[:, slot, 1:], journal.inputs[:, token, None]), dim=1)
+            if not states.numel():  # a block that only convolves
+                continue
             keys = journal.keys[:, token].repeat_interleave(states.shape[2] // journal.keys.shape[2], dim=1)
             states[:, slot] *= journal.decays[:, token, :, None, None]
             states[:, slot] += keys[..., None] * journal.updates[:, token, :, None]
@@ -167,7 +179,7 @@ def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_d
     return out, updates
 
 
-def _sequence_groups(spans: Tensor) -> Iterator[_SequenceGroup]:
+def sequence_groups(spans: Tensor) -> Iterator[SequenceGroup]:
     by_counts = defaultdict(list)
     for first, count, slot, position, draft_count in spans.tolist():
         if count:
@@ -175,4 +187,4 @@ def _sequence_groups(spans: Tensor) -> Iterator[_SequenceGroup]:
     for (count, draft_count), members in by_counts.items():
         firsts, slots, positions = torch.tensor(members, device=spans.device).T
         tokens = firsts[:, None] + torch.arange(count + draft_count, device=spans.device)
-        yield _SequenceGroup(tokens, count, slots, starting=(positions == 0).nonzero()[:, 0])
+        yield SequenceGroup(tokens, count, slots, starting=(positions == 0).nonzero()[:, 0])

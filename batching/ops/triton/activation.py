@@ -37,7 +37,9 @@ def activate_kernel(
         up = tl.minimum(tl.maximum(up, -limit), limit) + 1
     if KIND == "gelu":  # the tanh form, as (1 + tanh(x)) / 2 is sigmoid(2x)
         up *= tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))
-    else:
+    elif KIND == "relu2":
+        gate = tl.maximum(gate, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    elif KIND != "identity":
         up *= tl.sigmoid(gate * sharpness)
     tl.store(out + token * WIDTH + columns, up if KIND == "sigmoid" else gate * up, live)
 

@@ -14,11 +14,11 @@ _CHUNK_TOKENS = 32
 _COLUMNS = 32
 _ACCEPTED_CHANNELS = 1024
 _ACCEPTED_COLUMNS = 64
-_ALL_TOKENS = 1 << 30
+ALL_TOKENS = 1 << 30
 
 
 @jit
-def _span(spans: tl.tensor) -> tl.tuple:
+def read_span(spans: tl.tensor) -> tl.tuple:
     at = spans + 5 * tl.program_id(0)
     return tl.load(at).to(tl.int64), tl.load(at + 1), tl.load(at + 2).to(tl.int64), tl.load(at + 3), tl.load(at + 4)
 
@@ -27,6 +27,7 @@ def _span(spans: tl.tensor) -> tl.tuple:
 def convolve_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     recent: tl.tensor,
     spans: tl.tensor,
     out: tl.tensor,
@@ -36,9 +37,10 @@ def convolve_kernel(
     KEPT: tl.constexpr,
     BLOCK: tl.constexpr,
     TOKENS: tl.constexpr,
+    SILU: tl.constexpr,
 ) -> None:
     """All of one sequence's tokens, so that no other program reads the recent inputs that this one replaces."""
-    first, count, slot, position, draft_count = _span(spans)
+    first, count, slot, position, draft_count = read_span(spans)
     if count == 0:
         return
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -48,13 +50,15 @@ def convolve_kernel(
     for start in range(0, count + draft_count, TOKENS):
         tokens = start + tl.arange(0, TOKENS)[:, None]
         total = tl.zeros((TOKENS, BLOCK), tl.float32)
+        if bias is not None:
+            total += tl.load(bias + channels, live, 0.0)
         inside = live & (tokens < count + draft_count)
         for tap in tl.static_range(KEPT + 1):
             inputs = _inputs(x, recent, tokens + (tap - KEPT), channels, inside, position, STRIDE, CHANNELS)
             # A fused multiply-add by name, so that a token rounds alike at every place in the tile.
             total = tl.fma(inputs.to(tl.float32), tl.load(weight + tap * CHANNELS + channels, live, 0.0), total)
         at = (first + tokens) * CHANNELS + channels
-        tl.store(out + at, total * tl.sigmoid(total), inside)
+        tl.store(out + at, total * tl.sigmoid(total) if SILU else total, inside)
         if journal_inputs is not None:
             tl.store(journal_inputs + at, inputs, inside & (tokens >= count))
     _keep_inputs(x, recent, count, channels, position, STRIDE, CHANNELS, KEPT)
@@ -95,6 +99,11 @@ def _inputs(
 
 
 @jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@jit
 def _read_tokens(
     qkv: tl.tensor,
     gates: tl.tensor,
@@ -127,12 +136,11 @@ def _read_tokens(
     gates += tokens * 2 * HEADS + head
     beta = tl.sigmoid(tl.load(gates, live, 0.0).to(tl.float32))
     decay_input = tl.load(gates + HEADS, live, 0.0).to(tl.float32) + tl.load(biases + head)
-    softplus = tl.maximum(decay_input, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay_input)))
-    return q, k, k_scale, v.to(tl.float32), beta, tl.where(live, tl.load(rates + head) * softplus, 0.0)
+    return q, k, k_scale, v.to(tl.float32), beta, tl.where(live, tl.load(rates + head) * softplus(decay_input), 0.0)
 
 
 @jit
-def _state_at(states: tl.tensor, slot: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def state_at(states: tl.tensor, slot: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     dims = tl.arange(0, triton.next_power_of_2(max(SHAPE[1], 16)))[:, None]
     at = states + ((slot * SHAPE[2] + tl.program_id(1)) * SHAPE[1] + dims) * SHAPE[3] + columns
     return at, (dims < SHAPE[1]) & (columns < SHAPE[3])
@@ -155,11 +163,11 @@ def delta_step_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """A sequence's tokens one by one, one value head, and some columns of its state."""
-    first, count, slot, position, draft_count = _span(spans)
+    first, count, slot, position, draft_count = read_span(spans)
     if (count == 0) | (count > most_tokens):
         return
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside = _state_at(states, slot, columns, SHAPE)
+    at, inside = state_at(states, slot, columns, SHAPE)
     state = tl.where(position > 0, tl.load(at, inside, 0.0), 0.0)
     for index in range(count + draft_count):
         tokens = first + index + tl.arange(0, 1)
@@ -214,7 +222,7 @@ def accept_inputs_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """One sequence, some channels, and one layer."""
-    first, count, slot, _, draft_count = _span(spans)
+    first, count, slot, _, draft_count = read_span(spans)
     standing = tl.minimum(tl.load(accepted + tl.program_id(0)), draft_count)
     if standing <= 0:
         return
@@ -239,7 +247,7 @@ def accept_steps_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One sequence, one value head, and some columns of its state in one layer."""
-    first, count, slot, _, draft_count = _span(spans)
+    first, count, slot, _, draft_count = read_span(spans)
     standing = tl.minimum(tl.load(accepted + tl.program_id(0)), draft_count)
     if standing <= 0:
         return
@@ -247,7 +255,7 @@ def accept_steps_kernel(
     head = tl.program_id(1)
     layer = (tl.program_id(2) // BLOCKS).to(tl.int64)
     columns = tl.program_id(2) % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, inside = _state_at(states, layer * slots + slot, columns, SHAPE)
+    at, inside = state_at(states, layer * slots + slot, columns, SHAPE)
     dims = tl.arange(0, at.shape[0])[:, None]
     state = tl.load(at, inside, 0.0)
     for index in range(standing):
@@ -291,12 +299,12 @@ def delta_chunk_kernel(
 
     It is the reference's arithmetic transposed: the warps then split the state among them, and it stays in registers.
     """
-    first, count, slot, position, _ = _span(spans)
+    first, count, slot, position, _ = read_span(spans)
     if count < 2:
         return
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     members = tl.arange(0, 1 << LEVELS)
-    at, inside = _state_at(states, slot, columns, SHAPE)
+    at, inside = state_at(states, slot, columns, SHAPE)
     DTYPE: tl.constexpr = qkv.dtype.element_ty
     at = tl.trans(at)
     inside = tl.trans(inside)
@@ -323,7 +331,15 @@ def delta_chunk_kernel(
     tl.store(at, state, inside)
 
 
-def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor, journal: DraftJournal | None = None) -> Tensor:
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    recent: Tensor,
+    spans: Tensor,
+    journal: DraftJournal | None = None,
+    bias: Tensor | None = None,
+    silu: bool = True,
+) -> Tensor:
     _, kept, channels = recent.shape
     out = x.new_empty(x.shape)
     launch(
@@ -331,6 +347,7 @@ def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor, journal: 
         (len(spans), triton.cdiv(channels, _CHANNELS)),
         x,
         weight,
+        bias,
         recent,
         spans,
         out,
@@ -340,6 +357,7 @@ def convolve(x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor, journal: 
         KEPT=kept,
         BLOCK=_CHANNELS,
         TOKENS=_CONV_TOKENS,
+        SILU=silu,
     )
     return out
 
@@ -364,7 +382,7 @@ def delta_rule(
     shape = key_heads, key_dim, heads, value_dim
     journal_args = (journal.keys, journal.updates, journal.decays) if journal else (None, None, None)
     in_chunks = has_prefill and not batch_invariant
-    most_tokens = 1 if in_chunks else _ALL_TOKENS
+    most_tokens = 1 if in_chunks else ALL_TOKENS
     launch(delta_step_kernel, grid, *args, *journal_args, most_tokens, SHAPE=shape, COLUMNS=_COLUMNS)
     if in_chunks:
         levels = _CHUNK_TOKENS.bit_length() - 1
@@ -387,6 +405,8 @@ def accept_drafts(recent: Tensor, states: Tensor, journal: DraftJournal, spans: 
         KEPT=kept,
         BLOCK=_ACCEPTED_CHANNELS,
     )
+    if not heads:  # a block that only convolves
+        return
     launch(
         accept_steps_kernel,
         (len(spans), heads, layers * triton.cdiv(value_dim, _ACCEPTED_COLUMNS)),
