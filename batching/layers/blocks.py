@@ -3,7 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from batching.layers import attention, gated_delta_net, latent_attention, latent_specs, mlp, moe, residual, specs
+from batching.layers import (
+    attention,
+    convolution,
+    gated_delta_net,
+    latent_attention,
+    latent_specs,
+    mamba2,
+    mlp,
+    moe,
+    recurrent_specs,
+    residual,
+    specs,
+)
 from batching.layers.forward_batch import Block
 from batching.layers.weight_loader import WeightLoader
 
@@ -11,6 +23,8 @@ BLOCK_CLASSES: dict[type[specs.BlockSpec], Callable[[Any, WeightLoader], Block]]
     specs.AttentionSpec: attention.Attention,
     latent_specs.LatentAttentionSpec: latent_attention.LatentAttention,
     specs.GatedDeltaNetSpec: gated_delta_net.GatedDeltaNet,
+    recurrent_specs.ShortConvSpec: convolution.ShortConv,
+    recurrent_specs.Mamba2Spec: mamba2.Mamba2,
     specs.MLPSpec: mlp.MLP,
     specs.MoESpec: moe.MoE,
     specs.ParallelMoESpec: moe.ParallelMoE,

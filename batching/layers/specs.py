@@ -27,11 +27,16 @@ class Activation(NamedTuple):
     """An Activation is the function that a gated MLP applies to its gate.
 
     `clamped` is gpt-oss's: a SiLU of some sharpness, with a limit on both its factors, and one added to `up`.
+    `relu2` is the squared ReLU of an MLP without a gate: its `up` is both factors.
     """
 
-    kind: Literal["silu", "gelu", "sigmoid", "clamped"]
+    kind: Literal["silu", "gelu", "sigmoid", "clamped", "identity", "relu2"]
     sharpness: float = 1.0
     limit: float = 0.0
+
+    @property
+    def has_gate_proj(self) -> bool:
+        return self.kind != "relu2"
 
 
 SILU = Activation("silu")
@@ -75,7 +80,7 @@ class RecurrentState(NamedTuple):
         _, channels = self.conv_shape
         heads, _, value_dim = self.matrices_shape
         values = heads * value_dim
-        keys = (channels - values) // 2
+        keys = (channels - values) // 2 if heads else 0
         return item_bytes * channels + FLOAT32_BYTES * (keys + values + heads)
 
 
@@ -327,8 +332,11 @@ class GatedMLPShape(NamedTuple):
     name: str
     width: int
     fused_gate_up: bool = False  # the files have one gate_up_proj
+    has_gate: bool = True
 
     def gate_up_proj(self, hidden: int) -> Projections:
+        if not self.has_gate:
+            return Projections(hidden, {f"{self.name}.up_proj": self.width})
         if self.fused_gate_up:
             return Projections(hidden, {f"{self.name}.gate_up_proj": 2 * self.width})
         return Projections(hidden, {f"{self.name}.gate_proj": self.width, f"{self.name}.up_proj": self.width})
@@ -359,7 +367,7 @@ class MLPSpec(BlockSpec):
 
     @property
     def mlp(self) -> GatedMLPShape:
-        return GatedMLPShape(self.name, self.width, self.fused)
+        return GatedMLPShape(self.name, self.width, self.fused, self.activation.has_gate_proj)
 
     def linears(self, hidden: int) -> list[Projections]:
         return self.mlp.linears(hidden)
@@ -385,6 +393,7 @@ class MoESpec(BlockSpec):
     shared_width: int = 0  # of the shared expert, which every token visits; 0 if there is none
     shared_name: str = "shared_expert"
     shared_gated: bool = True
+    shared_fused: bool = False  # the files have one gate_up_proj for it
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     choice_bias: str = ""  # the name of a vector that is added to the scores for the choice, but not for the weights
     groups: int = 1  # of neighbouring experts
@@ -393,11 +402,14 @@ class MoESpec(BlockSpec):
 
     @property
     def routed_experts(self) -> GatedMLPShape:
-        return GatedMLPShape(f"{self.name}.experts", self.width)
+        return GatedMLPShape(f"{self.name}.experts", self.width, has_gate=self.activation.has_gate_proj)
 
     @property
     def shared_expert(self) -> GatedMLPShape | None:
-        return GatedMLPShape(f"{self.name}.{self.shared_name}", self.shared_width) if self.shared_width else None
+        if not self.shared_width:
+            return None
+        name = f"{self.name}.{self.shared_name}"
+        return GatedMLPShape(name, self.shared_width, self.shared_fused, self.activation.has_gate_proj)
 
     def router_proj(self, hidden: int) -> Projections:
         return Projections(hidden, {self.router: self.count})

@@ -17,6 +17,7 @@ from batching.ops.reference import (
     gated_delta_net,
     latent_attention,
     lora,
+    mamba2,
     moe,
     norm,
     rope,
@@ -28,6 +29,7 @@ _READ_ON_HOST = (
     "attend",
     "convolve",
     "delta_rule",
+    "selective_scan",
     "accept_drafts",
     "assign_experts",
     "fetch_experts",
@@ -47,6 +49,8 @@ class Kernels:
     activate: Callable[[Tensor, Tensor, Activation, Tensor | None], Tensor]
     convolve: Callable[..., Tensor]
     delta_rule: Callable[..., Tensor]
+    selective_scan: Callable[..., Tensor]
+    gated_group_norm: Callable[[Tensor, Tensor, Tensor, int, float], Tensor]
     accept_drafts: Callable[[Tensor, Tensor, gated_delta_net.DraftJournal, Tensor, Tensor], None]
     route: Callable[..., moe.Routes]
     combine: Callable[[Tensor, moe.Routes, Tensor | None, Tensor | None], Tensor]
@@ -73,6 +77,8 @@ REFERENCE_KERNELS = Kernels(
     activate=activation.activate,
     convolve=gated_delta_net.convolve,
     delta_rule=gated_delta_net.delta_rule,
+    selective_scan=mamba2.selective_scan,
+    gated_group_norm=mamba2.gated_group_norm,
     accept_drafts=gated_delta_net.accept_drafts,
     route=moe.route,
     combine=moe.combine,
@@ -98,6 +104,7 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
         gated_delta_net,
         latent_attention,
         lora,
+        mamba2,
         moe,
         norm,
         rope,
@@ -112,6 +119,8 @@ def triton_kernels(processors: int, deterministic: bool = False) -> Kernels:
         activate=activation.activate,
         convolve=gated_delta_net.convolve,
         delta_rule=partial(gated_delta_net.delta_rule, batch_invariant=deterministic),
+        selective_scan=partial(mamba2.selective_scan, batch_invariant=deterministic),
+        gated_group_norm=mamba2.gated_group_norm,
         accept_drafts=gated_delta_net.accept_drafts,
         route=moe.route,
         combine=moe.combine,

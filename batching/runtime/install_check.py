@@ -31,6 +31,7 @@ from batching.ops.reference.expert_cache import ALL_MISSES, HostRecords, example
 from batching.ops.reference.gated_delta_net import Decay, DraftJournal
 from batching.ops.reference.latent_attention import LatentQKV
 from batching.ops.reference.lora import example_arguments
+from batching.ops.reference.mamba2 import StateSpace
 from batching.ops.reference.rope import QKV, HeadNorms
 from batching.ops.reference.sampling import SamplerState, SamplingControls
 from batching.runtime.device import Device, open_device
@@ -215,7 +216,7 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         queries = kernels.latent_store(projected, torch.rand(8, 2, 8), True, torch.randn(64), 1e-6, cache, batch)
         kernels.attend(queries, cache, batch, 0.1, None)
 
-        # Gated DeltaNet
+        # Gated DeltaNet and Mamba2
         spans = ints([[0, 1, 0, 9, 2], [3, 5, 1, 0, 0]])  # here the decode has two draft tokens
         kernels.gated_norm(x, noise(8, 512), torch.randn(128), 1e-6, None)
         recent, states = noise(2, 3, 96), torch.randn(2, 1, 32, 32)
@@ -223,6 +224,9 @@ def call_each_kernel(kernels: Kernels, device: Device, dtype: torch.dtype = torc
         mixed = kernels.convolve(x[:, :96], torch.randn(4, 96), recent, spans, journal)
         decay = Decay(-torch.rand(1), torch.rand(1))
         kernels.delta_rule(mixed, noise(8, 2), decay, states, spans, True, journal)
+        space = StateSpace(*decay, torch.randn(1))
+        scanned = kernels.selective_scan(mixed, noise(8, 1), space, states, spans, True, journal)
+        kernels.gated_group_norm(scanned, x[:, :32], torch.randn(32), 2, 1e-6)
         one_layer = DraftJournal(*(part[None] for part in journal))
         kernels.accept_drafts(recent[None], states[None], one_layer, spans, ints([1, 0]))
 

@@ -18,12 +18,13 @@ from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 from batching.ops.reference.gated_delta_net import Decay, DraftJournal
 from batching.ops.reference.latent_attention import LatentQKV
 from batching.ops.reference.lora import LoRAMapping, LoRAWeights
+from batching.ops.reference.mamba2 import StateSpace
 from batching.ops.reference.moe import SOFTMAX, Routes, Scoring
 from batching.ops.reference.rope import QKV, HeadNorms
 
 log = logging.getLogger(__name__)
 
-ACTIVATION_CODES = {"silu": 0, "gelu": 1, "sigmoid": 2, "clamped": 3}  # as in layers.c
+ACTIVATION_CODES = {"silu": 0, "gelu": 1, "sigmoid": 2, "clamped": 3, "identity": 4, "relu2": 5}  # as in layers.c
 _NO_JOURNAL = None, None, None, None
 
 
@@ -40,6 +41,8 @@ def cpu_kernels(deterministic: bool = False) -> Kernels:
         adapt=kernels.adapt,
         convolve=kernels.convolve,
         delta_rule=kernels.delta_rule,
+        selective_scan=kernels.selective_scan,
+        gated_group_norm=kernels.gated_group_norm,
         accept_drafts=kernels.accept_drafts,
         route=kernels.route,
         combine=kernels.combine,
@@ -57,8 +60,10 @@ class _CKernels:
         self._latent_store = bind_kernel("latent_store", integers=25, floats=1)
         self._attend = bind_kernel("attend", integers=19, floats=2)
         self._adapt = bind_kernel("adapt", integers=15)
-        self._convolve = bind_kernel("convolve", integers=14)
+        self._convolve = bind_kernel("convolve", integers=16)
         self._delta_rule = bind_kernel("delta_rule", integers=17)
+        self._selective_scan = bind_kernel("selective_scan", integers=19)
+        self._gated_group_norm = bind_kernel("gated_group_norm", integers=8, floats=1)
         self._accept_drafts = bind_kernel("accept_drafts", integers=18)
         self._route = bind_kernel("route", integers=13)
         self._combine = bind_kernel("combine", integers=9)
@@ -165,14 +170,21 @@ class _CKernels:
             self._adapt(*addresses, *sizes, *strides)
 
     def convolve(
-        self, x: Tensor, weight: Tensor, recent: Tensor, spans: Tensor, journal: DraftJournal | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        recent: Tensor,
+        spans: Tensor,
+        journal: DraftJournal | None = None,
+        bias: Tensor | None = None,
+        silu: bool = True,
     ) -> Tensor:
         if not self._supports(x):
-            return REFERENCE_KERNELS.convolve(x, weight, recent, spans, journal)
+            return REFERENCE_KERNELS.convolve(x, weight, recent, spans, journal, bias, silu)
         tokens, channels = x.shape
         out = new_output(tokens, channels)
-        addresses = map(address, (x, weight, recent, out, spans, *(journal or _NO_JOURNAL)))
-        self._convolve(*addresses, len(spans), tokens, x.stride(0), channels, recent.shape[1])
+        addresses = map(address, (x, weight, bias, recent, out, spans, *(journal or _NO_JOURNAL)))
+        self._convolve(*addresses, len(spans), tokens, x.stride(0), channels, recent.shape[1], silu)
         return out
 
     def delta_rule(
@@ -192,6 +204,34 @@ class _CKernels:
         key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
         addresses = map(address, (qkv, gates, *decay, states, out, spans, *(journal or _NO_JOURNAL)))
         self._delta_rule(*addresses, len(spans), len(qkv), key_heads, key_dim, heads, value_dim)
+        return out
+
+    def selective_scan(
+        self,
+        xbc: Tensor,
+        dt: Tensor,
+        space: StateSpace,
+        states: Tensor,
+        spans: Tensor,
+        has_prefill: bool,
+        journal: DraftJournal | None = None,
+    ) -> Tensor:
+        _, heads, state_dim, head_dim = states.shape
+        if not (self._supports(xbc[:, :head_dim]) and xbc.is_contiguous()):
+            return REFERENCE_KERNELS.selective_scan(xbc, dt, space, states, spans, has_prefill, journal)
+        tokens, channels = xbc.shape
+        out = new_output(tokens, heads * head_dim)
+        groups = (channels - heads * head_dim) // (2 * state_dim)
+        addresses = map(address, (xbc, dt, *space, states, out, spans, *(journal or _NO_JOURNAL)))
+        self._selective_scan(*addresses, len(spans), tokens, dt.stride(0), groups, state_dim, heads, head_dim)
+        return out
+
+    def gated_group_norm(self, x: Tensor, gate: Tensor, weight: Tensor, groups: int, eps: float) -> Tensor:
+        width = x.shape[1] // groups
+        if not (self._supports(gate[:, :width]) and x.is_contiguous()):
+            return REFERENCE_KERNELS.gated_group_norm(x, gate, weight, groups, eps)
+        out = new_output(*x.shape)
+        self._gated_group_norm(*map(address, (x, gate, weight, out)), len(x), groups, width, gate.stride(0), eps)
         return out
 
     def accept_drafts(

@@ -17,6 +17,16 @@ def activate(gate: Tensor, up: Tensor, activation: Activation, order: Tensor | N
         gated = F.gelu(gate, approximate="tanh").mul_(up)
     elif kind == "silu":
         gated = F.silu(gate).mul_(up)
+    elif kind == "relu2":
+        gated = gate.relu().mul_(up)
+    elif kind == "identity":
+        gated = gate * up
     else:
         gated = gate.sigmoid().mul_(up)
     return gated.contiguous() if order is None else gated.index_select(1, order)
+
+
+def gate_and_up(projected: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+    """The two factors of `activate`, from the outputs of an MLP's first matmul."""
+    gate, up = projected.chunk(2, dim=1) if activation.has_gate_proj else (projected, projected)
+    return gate, up
