@@ -26,6 +26,12 @@ READ_FILE = {
     "description": "Read a file.",
     "parameters": {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]},
 }
+# While it reasons, SmolLM3 ends a task with a call, and makes up a tool for that if it has none.
+FINAL_ANSWER = {
+    "name": "final_answer",
+    "description": "Give the user the answer.",
+    "parameters": {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]},
+}
 
 
 class Task:
@@ -43,13 +49,22 @@ class Task:
         }
 
     def run_tool(self, call: ToolCall) -> str:
+        if call.name == FINAL_ANSWER["name"]:
+            return "Ignored: call this tool alone, once you know the answer."
         if call.name != READ_FILE["name"]:
             return "There is no such tool."
         return self._files.get(call.arguments.get("path"), "There is no such file.")
 
 
+def final_answer(turn: Turn) -> str | None:
+    """What a turn tells the user, if it ends the task."""
+    if [call.name for call in turn.tool_calls] == [FINAL_ANSWER["name"]]:
+        return turn.tool_calls[0].arguments["answer"]
+    return None if turn.tool_calls else turn.text
+
+
 def run_agent(name: str, client: AgentClient, task: Task) -> list[Turn]:
-    """Runs tools until the model calls none, and prints a row for each turn."""
+    """Runs tools until the model answers, and prints a row for each turn."""
     turns = []
     for number in range(1, MAX_TURNS + 1):
         turn = client.next_turn()
@@ -58,7 +73,7 @@ def run_agent(name: str, client: AgentClient, task: Task) -> list[Turn]:
         reply = " ".join([*turn.text.split(), *calls])
         cells = name, number, turn.prompt_tokens, turn.cached_tokens, turn.completion_tokens, reply
         print(f"| {' | '.join(map(str, cells))} |\n", end="", flush=True)  # one write, as threads share the output
-        if not turn.tool_calls:
+        if final_answer(turn) is not None:
             break
         client.add_results([(call, task.run_tool(call)) for call in turn.tool_calls])
     return turns
@@ -66,9 +81,8 @@ def run_agent(name: str, client: AgentClient, task: Task) -> list[Turn]:
 
 def find_faults(turns: list[Turn], answer: str) -> list[str]:
     faults = []
-    last = turns[-1]
-    is_call = last.tool_calls or "<tool_call>" in last.text  # after text, a call to a made-up tool stays text
-    if is_call or answer not in last.text:
+    said = final_answer(turns[-1]) or ""
+    if "tool_call>" in said or answer not in said:  # a malformed call stays text
         faults.append(f"the last turn does not answer {answer}")
     for number, (earlier, turn) in enumerate(pairwise(turns), 2):
         expected = earlier.prompt_tokens // PAGE_TOKENS * PAGE_TOKENS  # only full pages are cached
@@ -79,7 +93,8 @@ def find_faults(turns: list[Turn], answer: str) -> list[str]:
 
 def check_client(name: str, url: str, arguments: argparse.Namespace) -> list[str]:
     task = Task(f"{arguments.seed} {name}")  # its own, so that no other client fills the cache for it
-    client = CLIENTS[name](url, arguments.model, [READ_FILE], task.question, arguments.reasoning)
+    tools = [READ_FILE, FINAL_ANSWER] if arguments.reasoning else [READ_FILE]
+    client = CLIENTS[name](url, arguments.model, tools, task.question, arguments.reasoning)
     return find_faults(run_agent(name, client, task), task.answer)
 
 

@@ -42,6 +42,7 @@ def test_the_answer_is_three_dependent_calls_away():
     [
         (Turn("It is 12345.", [], 140, 96, 5), []),
         (Turn("It is 54321.", [], 140, 96, 5), ["the last turn does not answer 12345"]),
+        (Turn("", [ToolCall(None, "final_answer", {"answer": "12345"})], 140, 96, 5), []),
         (Turn("12345", [CALL], 140, 96, 5), ["the last turn does not answer 12345"]),
         (Turn('<tool_call>{"name": "say_12345"}', [], 140, 96, 5), ["the last turn does not answer 12345"]),
         (Turn("It is 12345.", [], 140, 80, 5), ["turn 2 had 80 cached tokens, of the 96 sent before"]),
