@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers
 KEY_HEADS, STATE_DIM = 16, 128
 # Random routers have no locality. With this skew, an LRU cache of a quarter of the experts hits as often as is reported
 # for a trained model, 81%.
-TRAINED_SKEW = 0.49
+TRAINED_SKEW = 0.44
 # Where a block has its 16-bit scales, and values for them that give weights of about 0.02.
 SCALES = {"Q4_K": (0, [1e-4, 7.5e-4]), "Q5_K": (0, [5e-5, 7.7e-4]), "Q6_K": (208, [1.5e-5]), "IQ4_XS": (0, [1.5e-5])}
 SCALES["Q8_0"] = 0, [2.7e-4]

@@ -14,11 +14,12 @@ from batching.registry.store import Entry
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.settings import ModelSettings
+from tests.support import drafts
 from tests.support.adapters import error_of
 from tests.support.batches import assert_nothing_stood_in
 from tests.support.devices import HarshBackend, InterpretedGPU, LateCopies, PaddingGPU
-from tests.support.direct import describe, load, logits_at, reference_logits, relative_error
-from tests.support.families import CASES, family_model
+from tests.support.direct import describe, load, logits_at, reference_logits, relative_error, shortfall
+from tests.support.families import CASES, FULL, LINEAR, MORE_CASES, family_model
 from tests.support.files import register
 from tests.support.offload import EXPERT_COUNTS, LateGPU, ask_together, with_timings
 from tests.support.pipeline import references_on_numbered_gpus
@@ -26,7 +27,8 @@ from tests.support.server import serve
 from tests.support.speculation import fates, texts
 from tests.support.swapping import states, status
 
-MOE_CASES = [case for case, (_, config) in CASES.items() if EXPERT_COUNTS & config.keys()]
+# By family, the names that its config has for the count of experts.
+MOE_CASES = {case: keys for case, (_, config) in (CASES | MORE_CASES).items() if (keys := EXPERT_COUNTS & set(config))}
 PROMPT = list(range(10, 50))
 SETTINGS = {"cache_tokens": None, "lora_ranks": 0, "dtype": "float32"}
 
@@ -64,7 +66,7 @@ def limit_host_memory(monkeypatch, mib):
 
 @pytest.mark.parametrize("case", MOE_CASES)
 def test_each_family_matches_transformers_with_a_quarter_of_its_experts(case, tmp_path):
-    reference = family_model(tmp_path, case, **dict.fromkeys(EXPERT_COUNTS & CASES[case][1].keys(), 16))
+    reference = family_model(tmp_path, case, **dict.fromkeys(MOE_CASES[case], 16))
     gpu = LatePaddingGPU()
     with serve(tmp_path, backend=HarshBackend(gpu), dtype="float32", expert_cache=0.25, cache_tokens=512) as server:
         gpu.background_jobs = 0
@@ -101,6 +103,19 @@ def test_a_model_that_does_not_fit_is_offloaded_and_sleeps_and_drafts(big, caplo
         assert server.complete(PROMPT, max_tokens=1).usage.prompt_tokens_details.cached_tokens == 32
         assert experts_of(server).uses["cached"] > experts.uses["cached"]
     assert "SLOW PATH" not in caplog.text
+
+
+@pytest.mark.usefixtures("eager_drafts")
+def test_an_mtp_head_with_experts_of_its_own_drafts_for_an_offloaded_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("batching.scheduling.speculative.ngram.NgramProposer.propose", lambda *_: ())
+    sizes = {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL], "num_experts": 16}
+    model = family_model(tmp_path, "qwen3_5_moe", tie_word_embeddings=True, **sizes)
+    drafts.save_with_head(model, drafts.random_mtp_head(model), tmp_path)
+    settings = {"dtype": "float32", "expert_cache": 0.25, "cache_tokens": 512, "speculation": "auto"}
+    with serve(tmp_path, backend=HarshBackend(LatePaddingGPU()), **settings) as server:
+        tokens = server.complete(PROMPT, max_tokens=12, extra_body={"return_token_ids": True}).choices[0].token_ids
+        assert shortfall(model, PROMPT, tokens) < 1e-3
+        assert any(fates(server).values()) and experts_of(server).hit_rate
 
 
 @pytest.mark.usefixtures("stand_in_kernels")
