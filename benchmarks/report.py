@@ -1,4 +1,4 @@
-"""The GPU report's parts that need the random 8B models: the main rows of targets.py, and a step's profile."""
+"""The GPU report's parts that need random models of real shapes: the benchmarks' main rows, and a step's profile."""
 
 import asyncio
 import shutil
@@ -9,18 +9,20 @@ from functools import partial
 from pathlib import Path
 
 from batching.report.checks import CheckFailed, Checks, CheckSkipped, Setup
-from benchmarks import targets
+from benchmarks import expert_offload, targets
 from benchmarks.load import Workload, connect
 
 GPTQ, GGUF = "8b-gptq", "8b-q4_k_m.gguf"
-FILE_BYTES = 6 << 30  # of either, rounded up
+EXPERTS = "35b-a3b-8-layers.gguf"
+EXPERT_CACHE = 0.25
+FILE_BYTES = 6 << 30  # of any, rounded up
 MIXED_LAYERS = 6  # this many hold every mix of types that Q4_K_M has
 SMALL = {"layers": 2, "hidden": 256, "feed_forward": 512, "kv_heads": 1, "vocabulary": 1024}
 SMALL_WORKLOAD = {"highest_token": 1023, "tokens": 8, "long_prompt": 256}
 
 
 def prepare(setup: Setup) -> Checks:
-    return {name: partial(compile_kernels, setup, name) for name in (GPTQ, GGUF)}
+    return {name: partial(compile_kernels, setup, name) for name in (GPTQ, GGUF, EXPERTS)}
 
 
 def gptq_speed(setup: Setup) -> Checks:
@@ -32,6 +34,32 @@ def gptq_speed(setup: Setup) -> Checks:
 
 def gguf_speed(setup: Setup) -> Checks:
     return {"1 client": partial(Rows(setup, GGUF, None).throughput, 1)}
+
+
+def experts_speed(setup: Setup) -> Checks:
+    return {"1 client": lambda: asyncio.run(decode_with_host_experts(setup))}
+
+
+async def decode_with_host_experts(setup: Setup) -> str:
+    from batching.report.machine import bus_bytes_per_s
+
+    file = written(setup, EXPERTS)
+    rates = expert_offload.Rates(setup.facts.bytes_per_s, bus_bytes_per_s(setup.device))
+    device = "cpu" if setup.is_rehearsal else f"{setup.facts.device},cpu"
+    flags = "--device", device, "--registry", setup.scratch / "registry.json", "--expert-cache", EXPERT_CACHE
+    flags += "--cache-tokens", 1024, "--max-input-len", 64, "--max-batch-size", 1, "--embeddings", "host"
+    async with connect() as session, expert_offload.serving(session, file, *flags) as served:
+        workload = replace(served.workload, repeats=1, **SMALL_WORKLOAD if setup.is_rehearsal else {})
+        if setup.is_rehearsal:
+            return f"{await expert_offload.decode_rate(workload):,.0f} tok/s; a CPU has no expert cache"
+        row = await expert_offload.decode_row(workload, file, rates)
+        log_lines = served.log.read_text().splitlines()
+    text = f"{row.value:,.0f} tok/s with {row.hit_rate:.0%} hits, {row.value / row.limit:.0%} of the limit"
+    text += f" on a bus of {rates.bus / 1e9:.1f} GB/s"
+    text = "\n".join([text, *(line for line in log_lines if "SLOW PATH" in line or "missing expert" in line)])
+    if "SLOW PATH" in text:
+        raise CheckFailed(text)
+    return text
 
 
 def gptq_profile(setup: Setup) -> Checks:
@@ -64,6 +92,10 @@ def written(setup: Setup, name: str) -> Path:
     sizes = SMALL if setup.is_rehearsal else {}
     if name == GPTQ:
         random_model.write(draft, random_model.Shape(**sizes), "gptq")
+    elif name == EXPERTS:
+        shape = replace(expert_offload.SHAPE, layers=8, skew=random_gguf.TRAINED_SKEW)
+        small = sizes | {"layers": 4, "feed_forward": 256, "heads": 2, "value_heads": 16, "experts": 8}
+        random_gguf.write(draft, replace(shape, **small) if sizes else shape)
     else:
         shape = random_gguf.SHAPES["8b"]
         random_gguf.write(draft, replace(shape, **sizes, heads=2) if sizes else shape)
@@ -80,7 +112,7 @@ def compile_kernels(setup: Setup, name: str) -> str:
         # Every launch shape is compiled only where there is a folder for the choice, which is then thrown away.
         setup.device.cache_folder = setup.scratch / uuid.uuid4().hex
     sizes = {"max_seq_len": 256, "cache_tokens": 256, "max_input_len": 64, "max_batch_size": 1}
-    DirectModel(path, setup.device, layers=MIXED_LAYERS, eager=True, **sizes).close()
+    DirectModel(path, setup.device, layers=MIXED_LAYERS, eager=True, expert_cache=EXPERT_CACHE, **sizes).close()
     return "it is written, and its first layers load with no fallback"
 
 

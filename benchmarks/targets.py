@@ -1,6 +1,6 @@
 """Measure every speed target, through HTTP with streaming on. Run it as `python -m benchmarks.targets`.
 
-It starts a server for each group of rows. With a GPU, it writes the random models that FOLDER lacks, 32 GB in all.
+It starts a server for each group of rows. With a GPU, it writes the random models that FOLDER lacks, 70 GB in all.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from batching.memory.weight_inventory import take_inventory
 from batching.memory.weights import weight_bytes
 from batching.models import read_decoder_config
 from batching.settings import Loading
-from benchmarks import cpu, overhead
+from benchmarks import cpu, expert_offload, overhead
 from benchmarks.load import Workload, connect
 
 HERE = Path(__file__).parent
@@ -241,7 +241,7 @@ async def hybrid(bench: Benchmark, peer: Workload | None) -> None:
 
 
 GROUPS = {group.__name__: group for group in (gptq, gaps, speculation, cache_8bit, deterministic, exl2, gguf, hybrid)}
-PARTS = "gpu", "cpu", "overhead"
+PARTS = "gpu", "experts", "cpu", "overhead"
 
 
 def open_benchmark(session: aiohttp.ClientSession, arguments: argparse.Namespace) -> Benchmark:
@@ -279,6 +279,11 @@ async def measure(arguments: argparse.Namespace) -> None:
     chosen = [name for given in arguments.groups for name in (GROUPS if given == "gpu" else [given])]
     if on_gpu := [name for name in chosen if name in GROUPS]:
         await on_a_gpu(arguments, on_gpu, save)
+    if "experts" in chosen:
+        gpu = subprocess.check_output([sys.executable, "-c", GPU_NAME], text=True).strip()  # noqa: ASYNC221
+        print(f"\n## Experts in host memory: {gpu or 'unmeasured, as there is no GPU'}\n")
+        if gpu:
+            await expert_offload.print_table(arguments.folder, arguments.llama_server)
     if "cpu" in chosen:
         print(f"\n## On a CPU: {cpu.MACHINE}\n")
         if arguments.llama_cpp:
@@ -302,6 +307,7 @@ if __name__ == "__main__":
     parser.add_argument("--groups", nargs="+", choices=[*PARTS, *GROUPS], default=PARTS, help="gpu is all on the GPU")
     parser.add_argument("--peer", help="URL of another server that runs FOLDER/8b-gptq on the same GPU")
     parser.add_argument("--llama-cpp", type=cpu.built_source, help=cpu.built_source.__doc__)
+    parser.add_argument("--llama-server", type=Path, help="a CUDA build of it, as the peer of the experts' rows")
     parser.add_argument("--rounds", type=int, default=2, help="requests that each client of the GPU sends in turn")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pause", type=float, default=1, help="seconds of rest before each turn on the CPU")

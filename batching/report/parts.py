@@ -46,6 +46,7 @@ _SPEED = (
     Part("gptq-speed", "benchmarks.report:gptq_speed", 130, 125, needs_clone=True),
     Part("gptq-profile", "benchmarks.report:gptq_profile", 70, 65, needs_clone=True),
     Part("gguf-speed", "benchmarks.report:gguf_speed", 70, 65, needs_clone=True),
+    Part("experts-speed", "benchmarks.report:experts_speed", 70, 65, needs_clone=True),
     Part("gguf-profile", "benchmarks.report:gguf_profile", 70, 65, needs_clone=True),
 )
 STAGES = Stage(260, _CORRECTNESS, concurrent=True), Stage(465, _SPEED)
