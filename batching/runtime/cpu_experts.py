@@ -22,6 +22,7 @@ from batching.ops.cpu.library import unavailable_reason
 from batching.ops.expert_records import LINE_BYTES, LINE_WORDS, CachedExperts
 from batching.ops.kernel_verifier import require_agreement
 from batching.ops.kernels import Kernels
+from batching.ops.reference.activation import gate_and_up
 from batching.ops.reference.expert_cache import ALL_MISSES, ExpertTable
 from batching.ops.reference.moe import Routes
 from batching.runtime.device import Device
@@ -68,7 +69,7 @@ class CpuExperts:
         self, layer: HostLayer, gate_up: RecordMatmul, down: RecordMatmul, kernels: Kernels, tokens: int
     ) -> None:
         experts = self._experts[:tokens]
-        gate, up = gate_up(self._inputs[:tokens], experts).chunk(2, dim=1)
+        gate, up = gate_and_up(gate_up(self._inputs[:tokens], experts), layer.spec.activation)
         activated = kernels.activate(gate, up, layer.spec.activation, None)
         down(activated, experts, out=self._outputs[: experts.numel()])
 
@@ -97,7 +98,7 @@ class _Trial:
     def verify(self) -> None:
         self.fetch()
         gate_up, down = (each.on_device for each in self._layer.matmuls)
-        gate, up = gate_up(self._x, self._routes, self._cached).chunk(2, dim=1)
+        gate, up = gate_and_up(gate_up(self._x, self._routes, self._cached), self._layer.spec.activation)
         expected = down(self._activate(gate, up, self._layer.spec.activation, None), self._routes, self._cached)
         self.compute_on_cpu()
         require_agreement(self._cpu_outputs[: self.misses], expected[: self.misses])
