@@ -1,6 +1,7 @@
 """Models whose routed experts stay in host memory, on CPUs that act as small GPUs with late copies."""
 
 import logging
+import math
 import re
 from types import SimpleNamespace
 
@@ -14,7 +15,9 @@ from batching.registry.store import Entry
 from batching.runtime.backend import TorchBackend
 from batching.runtime.device import Device
 from batching.settings import ModelSettings
-from tests.support import drafts
+from benchmarks import expert_offload
+from benchmarks.load import Workload, connect
+from tests.support import drafts, finetune
 from tests.support.adapters import error_of
 from tests.support.batches import assert_nothing_stood_in
 from tests.support.devices import HarshBackend, InterpretedGPU, LateCopies, PaddingGPU
@@ -84,6 +87,7 @@ def test_a_model_that_does_not_fit_is_offloaded_and_sleeps_and_drafts(big, caplo
         now = status(server)
         experts, [device] = now.models[0].experts, now.devices
         assert experts.host_bytes == now.host_expert_bytes == 9 << 20 and 0.1 < experts.cached_share < 0.5
+        assert gpu.pool_bytes == experts.cache_bytes
         assert 6.3 * 2**20 < device.weight_bytes + device.cache_bytes + device.workspace_bytes <= 7 << 20
         assert experts.hit_rate == experts.uses["cached"] / sum(experts.uses.values()) and not experts.uses["computed"]
         metrics = server.http.get("/metrics").text
@@ -160,6 +164,25 @@ def test_refusals_name_their_cause(big, tmp_path, monkeypatch):
     assert "on the host for the routed experts: 0.01 GiB needed" in said["any"]
     assert "on GPU 0 for the weights" in said["whole"] and "Lower --expert-cache" in said["most"]
     assert "--expert-cache does not work with --tensor-parallel" in said["sharded"]
+
+
+@pytest.mark.usefixtures("stand_in_kernels")
+def test_fine_tuning_is_refused(big):
+    with serve(big[0], backend=TorchBackend(LateGPU(0, 7)), template="chatml", **SETTINGS) as server:
+        job = finetune.ended(server, finetune.begin(server, **finetune.SMALL), "failed")
+    assert "its routed experts are in host memory" in job.error.message
+
+
+@pytest.mark.usefixtures("stand_in_kernels")
+async def test_the_benchmarks_limits_follow_from_the_hit_rate_and_the_bus(big, monkeypatch):
+    monkeypatch.setattr(expert_offload, "LONG_PROMPT", 8)
+    rates = expert_offload.Rates(memory=math.inf, bus=9 << 20)  # all experts in a second
+    with serve(big[0], backend=TorchBackend(LateGPU(0, 7)), expert_cache=0.25, stream_interval=0, **SETTINGS) as server:
+        async with connect() as session:
+            workload = Workload(session, server.url, None, highest_token=383, tokens=6, repeats=1)
+            decode = await expert_offload.decode_row(workload, big[0], rates)
+            prefill = await expert_offload.prefill_row(workload, rates, resident_rate=math.inf)
+    assert decode.limit == pytest.approx(8 / (1 - decode.hit_rate)) and prefill.limit == pytest.approx(2048 / 0.75)
 
 
 @pytest.mark.usefixtures("stand_in_kernels")

@@ -34,14 +34,16 @@ class PaddingGPU(Device):
 class LateCopies:
     """Mixed into a GPU: background jobs run only once they are waited for, and fresh memory reads as NaN."""
 
-    background_jobs = 0
+    background_jobs = pool_bytes = 0
 
     def in_background(self, job):
         self.background_jobs += 1
         return job
 
     def empty_words(self, *shape):
-        return super().empty_words(*shape).fill_(-1)
+        words = super().empty_words(*shape).fill_(-1)
+        self.pool_bytes = words.nbytes
+        return words
 
 
 class SmallGPU(PaddingGPU):
