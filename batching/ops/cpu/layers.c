@@ -21,7 +21,7 @@ static void norm_token(const void *job, long token) {
 
 int add_norm(const Norm *n) { return parallel_for(norm_token, n, n->tokens, n->threads, n->tokens * n->width / 2), 0; }
 
-enum { SILU, GELU, SIGMOID, CLAMPED };
+enum { SILU, GELU, SIGMOID, CLAMPED, IDENTITY, RELU2 };
 typedef struct {
     long threads;
     float *gate, *up, *out;
@@ -39,8 +39,10 @@ static void gate_token(const void *job, long token) {
         if (g.kind == CLAMPED) gate = clamp(gate, -INFINITY, g.limit), up = clamp(up, -g.limit, g.limit) + 1;
         // GELU's 1 + tanh(z) is twice the sigmoid of 2z.
         floats z = g.kind == GELU ? gate * (1.5957691f + 0.0713548f * gate * gate) : gate * (float)g.sharpness;
+        if (g.kind == RELU2) gate = clamp(gate, 0, INFINITY);
         if (g.kind != SIGMOID) up *= gate;
-        AT(to + i) = up / (1 + exponential(-z));
+        if (g.kind != IDENTITY && g.kind != RELU2) up /= 1 + exponential(-z);
+        AT(to + i) = up;
     }
     if (g.order) EACH(i, g.width) out[i] = unordered[g.order[i]];
 }
