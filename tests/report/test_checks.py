@@ -55,6 +55,12 @@ def test_a_wrong_matmul_is_found(name, rehearsal, triton, monkeypatch):
         matmuls.checks(rehearsal)[name]()
 
 
+@without_a_gpu
+@pytest.mark.parametrize("name", ["experts of EXL3 of 4 bits in fp16", "NVFP4 with a global scale in fp16"])
+def test_formats_with_kernels_or_scales_of_their_own_are_checked(name, rehearsal, triton):
+    assert matmuls.checks(rehearsal)[name]()
+
+
 def test_wrong_logits_are_found(rehearsal, monkeypatch):
     check = models.logits(rehearsal)["tiny-gptq"]
     assert "relative error" in check()

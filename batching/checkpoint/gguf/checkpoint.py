@@ -1,5 +1,6 @@
 """Reads the weights of a GGUF model, by transformers' names and in transformers' layout."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from batching.checkpoint.gguf.header import GgufTensor
 from batching.checkpoint.gguf.layout import Permutation, TensorView
+from batching.checkpoint.gguf.names import INPUT_SCALE
 from batching.checkpoint.gguf.source import GgufSource
 from batching.checkpoint.mmap import map_bytes
 from batching.checkpoint.quant import ggml
 from batching.errors import ModelError
 from batching.ops.quantized import Matrix, QuantizedMatrix
+
+log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
 _MXFP4_BLOCK_BYTES = 17  # a scale, and then 32 nibbles
@@ -34,6 +38,8 @@ class GgufCheckpoint:
             except ValueError as error:
                 raise ModelError(f"{name} in {stored.path} is damaged: it has {error}.") from None
 
+        if any(name.endswith(INPUT_SCALE) for name in source.header.tensors):
+            log.info("The model's files ask for quantized activations. Only its weights are quantized here.")
         types = {stored.type_name for stored in source.tensors.values()}
         self.formats = frozenset({"gguf"} if types & ggml.QUANTIZED_TYPES else ())
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 # Vision and audio towers, their projectors, draft layers, and an assistant's clusters of tokens. The RoPE divisors go
 # into the config.
 _NOT_LANGUAGE_MODEL = re.compile(r"(v|a|mm|mtp|model\.vision_tower|rope_freqs|rope_factors_\w+)\.|masked_embd_")
-_INPUT_SCALE = ".input_scale"  # for quantizing a matrix's activations, which is not done
+INPUT_SCALE = ".input_scale"  # for quantizing a matrix's activations, which is not done
 GLOBAL_SCALE = "global_scale"  # our suffix for a `.scale`, which multiplies its matrix
 _SUFFIXES = {"weight": "weight", "bias": "bias", "scale": GLOBAL_SCALE}
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(.*)")
@@ -80,7 +80,7 @@ def _look_up(gguf_name: str, table: NameTable) -> str | None:
 
 
 def is_language_model(gguf_name: str, num_layers: int) -> bool:
-    if gguf_name.endswith(_INPUT_SCALE):
+    if gguf_name.endswith(INPUT_SCALE):
         return False
     if in_layer := _IN_LAYER.fullmatch(gguf_name):
         return int(in_layer[1]) < num_layers  # draft layers may follow the model's own
