@@ -12,6 +12,8 @@ CASES = {
     "K-quants with a 4-bit cache": ("gguf/tiny-Q4_K_M.gguf", {"cache_4bit": True}, ()),
     "hybrid with quantized experts": ("gguf/qwen3_5_moe_wide.gguf", {}, ()),
     "hybrid with an MTP head": ("tiny-mtp", {}, ()),
+    "short convolutions": ("families/lfm2.gguf", {}, ()),
+    "Mamba2 with ungated experts": ("families/nemotron_h_moe.gguf", {}, ()),
     "windows and layer inputs": ("gguf/gemma4.gguf", {}, ()),
     "windows, sinks, experts and an 8-bit cache": ("gguf/gpt_oss.gguf", {"cache_8bit": True}, ()),
 }
