@@ -5,6 +5,7 @@ from torch import Tensor
 from batching.layers.forward_batch import ForwardContext
 from batching.layers.specs import Activation, GatedMLPShape, MLPSpec
 from batching.layers.weight_loader import WeightLoader
+from batching.ops.reference.activation import gate_and_up
 
 
 class GatedMLP:
@@ -17,7 +18,7 @@ class GatedMLP:
 
     def __call__(self, ordered: Tensor, step: ForwardContext) -> Tensor:
         """The input's columns are in the order of `gate_up_proj`."""
-        gate, up = step.linear(self.gate_up_proj, ordered).chunk(2, dim=1)
+        gate, up = gate_and_up(step.linear(self.gate_up_proj, ordered), self._activation)
         activated = step.kernels.activate(gate, up, self._activation, self.down_proj.order)
         return step.linear(self.down_proj, activated)
 

@@ -15,6 +15,7 @@ from batching.layers.mlp import GatedMLP
 from batching.layers.specs import MoESpec, ParallelMoESpec
 from batching.layers.weight_loader import WeightLoader
 from batching.ops.expert_records import CachedExperts
+from batching.ops.reference.activation import gate_and_up
 from batching.ops.reference.moe import Routes, Scoring
 
 
@@ -33,7 +34,7 @@ class RoutedExperts:
         return step.batch.run_host_experts(self._host_layer, x, routes, partial(self._run_mlps, step))
 
     def _run_mlps(self, step: ForwardContext, x: Tensor, routes: Routes, *cached: CachedExperts) -> Tensor:
-        gate, up = self.gate_up(x, routes, *cached).chunk(2, dim=1)
+        gate, up = gate_and_up(self.gate_up(x, routes, *cached), self._activation)
         activated = step.kernels.activate(gate, up, self._activation, None)
         return self.down(activated, routes, *cached)
 

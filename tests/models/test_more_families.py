@@ -122,7 +122,8 @@ def test_tensor_parallelism_refuses_a_norm_over_all_heads():
 
 def test_the_families_that_cannot_be_trained_say_why():
     refused = {case for case in MORE_CASES if training_obstacle(config_of(case))}
-    assert refused == {"gemma2", "granitemoe", "muse_glimmer", "qwen3_vl", "qwen3_vl_moe"}
+    recurrent = {case for case in MORE_CASES if case.startswith(("lfm2", "granite_hybrid", "nemotron_h"))}
+    assert refused == recurrent | {"gemma2", "granitemoe", "muse_glimmer", "qwen3_vl", "qwen3_vl_moe"}
     assert "splits in_proj_qkvz" in training_obstacle(open_source(CONVERTED / "qwen3_next.gguf").config)
 
 

@@ -76,6 +76,16 @@ _LONGROPE |= {"long_factor": [1.0, 1.5, 2.0, 3.0, 4.0, 5.0], "short_factor": [1.
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 _PLAIN_ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _TWO_KINDS = {"layer_types": [SLIDING, FULL], "sliding_window": WINDOW}
+_LFM2 = _NARROW | {"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"]}
+_GRANITE_4 = _NARROW | _GRANITE | {"layer_types": [LINEAR, FULL], "shared_intermediate_size": 48}
+_GRANITE_4 |= {"mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16, "tie_word_embeddings": True}
+_NEMOTRON = _NARROW | {
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 24,
+    "chunk_size": 16,
+}
 # Every suite of CASES costs seconds, so these families get only those of tests/models/test_more_families.py.
 MORE_CASES = {
     "glm4_moe": (
@@ -109,6 +119,20 @@ MORE_CASES = {
     "muse_glimmer": (
         "muse_glimmer_text",
         _NARROW | _TWO_KINDS | {"qk_scale_factor": 1.7, "output_multiplier": 0.8, "final_logit_softcapping": 5.0},
+    ),
+    "lfm2": ("lfm2", _LFM2 | {"intermediate_size": 80, "block_multiple_of": 32}),
+    "lfm2_moe": ("lfm2_moe", _LFM2 | _EXPERTS | {"num_dense_layers": 1}),
+    "granite_hybrid": (
+        "granitemoehybrid",
+        _GRANITE_4 | {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 48},
+    ),
+    "granite_hybrid_moe": ("granitemoehybrid", _GRANITE_4 | {"num_local_experts": 4}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"layers_block_type": [LINEAR, "mlp", FULL, LINEAR]}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"layers_block_type": [LINEAR, "moe", FULL], "n_routed_experts": 6, "routed_scaling_factor": 2.5}
+        | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48},
     ),
 }
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -144,15 +168,27 @@ def family_model(folder, case, wrapped=False, dtype=torch.float32, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith("q_norm.weight") and "gemma4" in case:  # it alone scales the scores
             tensor.uniform_(0.1, 0.3)
-        elif "norm" in name or name.endswith(("scale", "scalar")):
+        elif "norm" in name or name.endswith(("scale", "scalar", ".D")):
             tensor.add_(torch.rand_like(tensor) - 0.5)
         elif name.endswith("A_log"):  # slow decays, so that the state matters
             tensor.uniform_(-5, 0)
-        elif name.endswith("e_score_correction_bias"):  # small, so that the token still matters
+        elif name.endswith(("e_score_correction_bias", "expert_bias")):  # small, so that the token still matters
             tensor.normal_(std=0.1)
-        elif name.endswith(("bias", "sinks", "conv1d.weight")):
+        elif name.endswith(("bias", "sinks", "conv1d.weight", "conv.conv.weight")):
             tensor.normal_(std=0.5)
     model.to(dtype).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes((TINY / name).read_bytes())
     return model.float()
+
+
+def with_published_layer_types(config):
+    """Granite 4's and Nemotron-H's published files list their layers as transformers 4 did."""
+    if config["model_type"] == "granitemoehybrid":
+        return config | {"layer_types": [{LINEAR: "mamba", FULL: "attention"}[each] for each in config["layer_types"]]}
+    pattern = "".join({LINEAR: "M", FULL: "*", "mlp": "-", "moe": "E"}[each] for each in config["layers_block_type"])
+    left_out = ["layers_block_type"]
+    if "E" not in pattern:
+        left_out += "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"
+    kept = {key: value for key, value in config.items() if key not in left_out}
+    return kept | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}

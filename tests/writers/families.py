@@ -3,13 +3,14 @@
 import argparse
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
 import torch
 from safetensors.torch import save_file
 
-from tests.support.families import MORE_CASES, VOCABULARY, family_model
+from tests.support.families import MORE_CASES, VOCABULARY, family_model, with_published_layer_types
 from tests.support.files import MODELS
 from tests.support.gguf import ENDS
 from tests.writers import originals
@@ -40,7 +41,11 @@ def write(case, source, folder):
         transpose_experts(model, folder)
     converter = conversion.get_model_class(type(model).__name__)
     options = ["--no-mtp"] if case in ("glm4_moe", "qwen3_next") else []
-    with mock.patch.object(converter, "set_vocab", conversion.TextModel._set_vocab_gpt2):
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(converter, "set_vocab", conversion.TextModel._set_vocab_gpt2))
+        if case.startswith(("granite_hybrid", "nemotron_h")):  # the converter must not see transformers 5's forms
+            originals.edit(folder, with_published_layer_types)
+            patches.enter_context(mock.patch("transformers.AutoConfig.from_pretrained", side_effect=ValueError))
         convert(source, folder, CONVERTED / f"{case}.gguf", *options)
 
 
