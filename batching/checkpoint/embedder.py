@@ -4,9 +4,12 @@ import json
 from pathlib import Path
 from typing import Any, TypedDict
 
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
 from batching.errors import ModelError
 from batching.types.model import Pooling
 
+_MODEL_CONFIG = "config_sentence_transformers.json"
 _MODES: dict[str, Pooling] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
 _OLDER_MODES = {"cls_token": "cls", "mean_tokens": "mean"}
 
@@ -43,7 +46,10 @@ def read_modules(folder: Path) -> Embedder | None:
 
 def _read_modules(folder: Path) -> Embedder:
     def read(name: str) -> Any:
-        return json.loads((folder / name).read_bytes())
+        try:
+            return json.loads((folder / name).read_bytes())
+        except ValueError as error:
+            raise ModelError(f"Cannot read {folder / name}: {error}") from None
 
     def read_optional(name: str) -> Any:
         return read(name) if (folder / name).exists() else {}
@@ -65,9 +71,8 @@ def _read_modules(folder: Path) -> Embedder:
 
     pooling_config = read(f"{modules[1]['path']}/config.json")
     text_config = read_optional("sentence_bert_config.json")
-    model_config = read_optional("config_sentence_transformers.json")
-    prompt_name = model_config.get("default_prompt_name")
-    prefix = model_config["prompts"][prompt_name] if prompt_name else ""
+    model_config = read_optional(_MODEL_CONFIG)
+    prefix = _default_prompt(model_config)
     if prefix and not pooling_config.get("include_prompt", True):
         raise ModelError("It leaves its default prompt out of the pooling, which is not supported.")
     if "message" in text_config.get("modality_config", ()):
@@ -83,11 +88,21 @@ def _read_modules(folder: Path) -> Embedder:
     )
 
 
+def _default_prompt(model_config: dict[str, Any]) -> str:
+    name = model_config.get("default_prompt_name")
+    prompts = model_config.get("prompts") or {}
+    if name and name not in prompts:
+        raise ModelError(f"The default_prompt_name in its {_MODEL_CONFIG}, {name!r}, is none of its prompts.")
+    prompt: str = prompts[name] if name else ""
+    return prompt
+
+
 def _truncate_dim(model_config: dict[str, Any]) -> int | None:
     stated = model_config.get("truncate_dim")
-    if stated is None or (isinstance(stated, int) and stated > 0):
-        return stated
-    raise ModelError(f"The truncate_dim in its config_sentence_transformers.json, {stated!r}, is no positive integer.")
+    try:
+        return None if stated is None else TypeAdapter(PositiveInt).validate_python(stated)
+    except ValidationError:
+        raise ModelError(f"The truncate_dim in its {_MODEL_CONFIG}, {stated!r}, is no positive integer.") from None
 
 
 def _pooling(config: dict[str, Any]) -> Pooling:

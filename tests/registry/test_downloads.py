@@ -157,7 +157,7 @@ def test_a_real_id(create):
 def test_s3(create, s3, monkeypatch):
     from fsspec.callbacks import TqdmCallback
 
-    for prefix, branch in {"tiny": "main", "tiny-aqlm": "aqlm", "gguf": "gguf"}.items():
+    for prefix, branch in {"tiny": "main", "tiny-aqlm": "aqlm", "gguf": "gguf", "odd": "gguf-unknown"}.items():
         s3.pipe({f"models/{prefix}/{name}": data for name, data in BRANCHES[branch].items()})
 
     def interrupt(progress, size):
@@ -181,6 +181,10 @@ def test_s3(create, s3, monkeypatch):
     for prefix, message in {"tiny-aqlm": "not supported", "tin": "nothing at", "gguf": "Choose one"}.items():
         with pytest.raises(SystemExit, match=message):
             create("--model-dir", f"s3://models/{prefix}", "refused")
+    had = downloaded(create)
+    with pytest.raises(SystemExit, match="'llamb', is not one of"):
+        create("--model-dir", "s3://models/odd", "refused")
+    assert downloaded(create) == had
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     with pytest.raises(SystemExit, match="AWS_"):
         create("--model-dir", "s3://models/tiny", "refused")
