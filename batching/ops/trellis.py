@@ -111,7 +111,7 @@ class Trellis:
 
     def halfwords(self) -> Tensor:
         """The tiles with each ring in order, from the top bit of its first int16. The file has them in int32."""
-        return self.tiles.unflatten(2, (-1, 2)).flip(3).flatten(2)
+        return torch.unflatten(self.tiles, 2, (-1, 2)).flip(3).flatten(2)
 
     def values(self) -> Tensor:
         """[stored inputs, stored outputs] float16: the weights in the rotated basis."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def _as_float16(data: Tensor) -> Tensor:
 
 
 def _run(bits: int, group: int, fields: Tensor, codebook: tuple[float, ...] | None = None, **rest: Tensor) -> Run:
-    columns = {name: as_columns(tensor) for name, tensor in rest.items()}
+    columns: dict[str, Any] = {name: as_columns(tensor) for name, tensor in rest.items()}
     return Run(bits, group, pack_words(fields, bits), codebook=codebook, **columns)
 
 

@@ -64,7 +64,7 @@ def unpack_zero_points(words: Tensor, bits: int, outputs: int) -> Tensor:
     """From words that are packed along the outputs to [..., outputs, groups], signed as the weights were."""
     fields = unpack(words.movedim(-2, 0).flatten(1), bits)[:outputs]
     signed = fields.short() - (1 << (bits - 1))
-    return signed.unflatten(1, (*words.shape[:-2], -1)).movedim(0, -2)
+    return torch.unflatten(signed, 1, (*words.shape[:-2], -1)).movedim(0, -2)
 
 
 def _decode(

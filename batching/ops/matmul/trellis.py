@@ -40,7 +40,7 @@ def unsupported_experts_reason(experts: ExpertWeights) -> str | None:
 
 def strands(trellis: Trellis) -> Tensor:
     """[output tiles, input tiles, 8 strands, 2 * bits] int16."""
-    return trellis.halfwords().unflatten(2, (8, -1))
+    return torch.unflatten(trellis.halfwords(), 2, (8, -1))
 
 
 def segment_table(projection: Projection, first_output: int) -> Tensor:

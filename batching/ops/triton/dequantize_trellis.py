@@ -53,7 +53,7 @@ def _load_columns(start: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr) -> tl
     elif WIDTH == 2:
         columns = deinterleave(words)
     else:
-        columns = (words,)
+        columns = (words,)  # type: ignore[assignment]
     return columns
 
 
@@ -112,7 +112,7 @@ def dequantize_step(start: tl.tensor, WORDS: tl.constexpr, CODEBOOK: tl.constexp
     for index in tl.static_range(WORDS):
         first_half = pick_bytes(words[index + 1], words[index], 0x5410)
         second_half = pick_bytes(words[index + 1], words[index], 0x7632)
-        windows += (interleave(first_half, second_half),)
+        windows += (interleave(first_half, second_half),)  # type: ignore[assignment]
     pairs = (
         _pair(windows, 0, CODEBOOK, BF16),
         _pair(windows, 1, CODEBOOK, BF16),
