@@ -33,7 +33,7 @@ def hadamard_block(dim: int) -> int:
 def hadamard(x: Tensor) -> Tensor:
     """Rotates the last axis, in float32, which spreads its outliers evenly. It is its own inverse."""
     block = hadamard_block(x.shape[-1])
-    return (x.float().unflatten(-1, (-1, block)) @ _hadamard_matrix(block, x.device)).flatten(-2)
+    return (x.float().reshape(-1, block) @ _hadamard_matrix(block, x.device)).view(x.shape)
 
 
 def pack(x: Tensor, zero: int) -> Packed:
