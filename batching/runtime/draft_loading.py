@@ -9,6 +9,7 @@ from torch import Tensor
 
 from batching.checkpoint.base import Checkpoint
 from batching.checkpoint.drafts.vocabulary import likely_tokens
+from batching.checkpoint.latent_heads import with_latent_heads
 from batching.checkpoint.quant.round_to_nearest import RoundedCheckpoint, quantize
 from batching.checkpoint.source import open_source
 from batching.errors import ModelError, is_transient
@@ -67,7 +68,7 @@ def _load_draft(
     spec = draft.stored.spec
     model = load_plan.model
     is_rounded = draft.is_rounded(load_plan.layout)
-    checkpoint = open_checkpoint(draft.stored.source)
+    checkpoint = with_latent_heads(open_checkpoint(draft.stored.source), spec.decoder)
     rounded = RoundedCheckpoint(checkpoint, MATRIX_BITS) if is_rounded else checkpoint
     loader = WeightLoader(rounded, spec.decoder, target, matmuls, context)
 
