@@ -1,6 +1,6 @@
 """GGUF files of real size on this server and on llama-server, one after the other, on a CPU.
 
-python -m benchmarks.real_size ~/llama.cpp [--models 1.7b 27b 35b-a3b FILE.gguf]
+python -m benchmarks.real_size ~/llama.cpp [--models 1.7b 27b 35b-a3b lfm2 granite FILE.gguf]
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import cpu, random_gguf
+from benchmarks import cpu, random_gguf, random_recurrent
 from benchmarks.load import Workload, connect
 
 CLIENTS, CONTEXT, CACHE_TOKENS = 8, 2048, 8192
@@ -52,6 +52,10 @@ MODELS = {
         "SmolLM2-1.7B at Q4_K_M",
         lambda folder: cpu.gguf_file(folder, "HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q4_K_M"),
         (1.5, 1.15, 1.75),
+    ),
+    "lfm2": Model("LFM2 1.2B at Q4_K", lambda folder: random_recurrent.file_in(folder, "lfm2"), (1, 1, 1)),
+    "granite": Model(
+        "Granite 4 H 1B at Q4_K", lambda folder: random_recurrent.file_in(folder, "granitehybrid"), (1, 1, 1)
     ),
 }
 
