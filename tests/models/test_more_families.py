@@ -1,6 +1,7 @@
 """The families of MORE_CASES against transformers: through the real server, and from llama.cpp's converter's files."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -31,7 +32,7 @@ def config_of(case, **changes):
 
 def error_against(reference, path):
     expected = reference_logits(reference, PROMPT)[[end - 1 for end in ENDS]]
-    return relative_error(logits_at(load(path), PROMPT, ENDS), expected)
+    return relative_error(logits_at(load(path, dtype="float32"), PROMPT, ENDS), expected)
 
 
 def edit_config(folder, without=(), **changes):
@@ -74,6 +75,31 @@ def test_a_converted_file_has_the_logits_of_the_original(case):
     reference = recorded(f"families/{case}")
     found = logits_at(load(path, dtype="float32"), reference["input_ids"].tolist(), ENDS)
     assert relative_error(found, reference["logits"]) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["phi3", "qwen3_next"])
+def test_fused_projections_in_fp8(case, tmp_path):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+    model = family_model(tmp_path, case)
+    quantization = FineGrainedFP8Config(weight_block_size=(32, 32))
+    quantizer = SimpleNamespace(quantization_config=quantization)
+    file = tmp_path / "model.safetensors"
+    stored = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    dequantized = dict(stored)
+    for name, weight in list(stored.items()):
+        if "_proj" in name and "vision" not in name and weight.dim() == 2 and len(weight) % 32 == 0:
+            (_, values), (scale_name, scales) = Fp8Quantize(quantizer).convert({name: weight}).items()
+            stored |= {name: values, scale_name: scales}
+            parts = {"weight": values, "weight_scale_inv": scales}
+            dequantized[name] = Fp8Dequantize(quantizer).convert(parts)["weight"].float()
+    assert len(stored) > len(dequantized)
+    edit_config(tmp_path, quantization_config=quantization.to_dict())
+    file.unlink()
+    save_file(stored, file)
+    reference = type(model).from_pretrained(None, config=model.config, state_dict=dequantized)
+    assert error_against(reference, tmp_path) < 2e-3
 
 
 def test_the_first_phi_3s_config_with_its_own_name_for_longrope(tmp_path):

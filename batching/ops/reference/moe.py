@@ -63,7 +63,7 @@ def _merits(scores: Tensor, scoring: Scoring) -> Tensor:
     merits = _nan_lowest(scores if scoring.bias is None else scores + scoring.bias)
     if scoring.top_groups == scoring.groups:
         return merits
-    grouped = merits.unflatten(1, (scoring.groups, -1))
+    grouped = merits.reshape(len(merits), scoring.groups, -1)
     # DeepSeek V3 judges a group by its best two, and V2 by its best.
     group_merits = grouped.topk(2 if scoring.sigmoid else 1, dim=2).values.sum(dim=2)
     is_left_out = torch.ones_like(group_merits, dtype=torch.bool)
