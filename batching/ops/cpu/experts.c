@@ -96,11 +96,12 @@ INLINE floats qparams(const Kind *k, const Row *row, const uint32_t *stored, lon
     return V(cvtepi32_ps)((raw)integers) * from_halves(block, block);
 }
 
-INLINE void multiply_unit(const Kind *k, const Row *row, const uint32_t *unit, const float *x, float *out, int low, int high, int coded, int groups) {
+INLINE void multiply_unit(const Kind *k, const Row *row, const uint32_t *unit, const float *x, float *out, int low, int high, int coded) {
+    int groups = k->groups;
     const uint32_t *stored = unit + row->steps * 64 * (low + high);
     float zero = coded || k->minimums ? 0 : -(1 << (low + high - 1));
     floats totals[8] = {0};
-    EACH(step, row->steps) UNROLLED(half_step, 2) {
+    EACH(step, row->steps) EACH(half_step, 2) {
         const uint32_t *planes = unit + step * 64 * (low + high);
         EACH(g, 8) {
             UNROLLED(line, (low + high + 3) / 4) __builtin_prefetch(planes + 1024 + (half_step * 8 + g) * 4 * (low + high) + 16 * line);
@@ -118,7 +119,7 @@ INLINE void multiply_unit(const Kind *k, const Row *row, const uint32_t *unit, c
                     sums[half][v] += weights * AT(inputs + 16 * place);
                 }
             }
-            UNROLLED(part, groups / 4) {
+            EACH(part, groups / 4) {
                 floats products = {0}, inputs = {0};
                 UNROLLED(v, 16 / LANES) UNROLLED(half, 2) if (groups == 4 || half == part) {
                     products += sums[half][v];
@@ -141,8 +142,7 @@ INLINE void multiply_unit(const Kind *k, const Row *row, const uint32_t *unit, c
 
 // Each width gets a loop of its own, in which the shifts are constants.
 #define FOR_WIDTH(LOW, HIGH, CODED) \
-    if (k->low == LOW && k->high == HIGH && k->has_codebook == CODED) \
-        k->groups == 4 ? multiply_unit(k, row, unit, x, out, LOW, HIGH, CODED, 4) : multiply_unit(k, row, unit, x, out, LOW, HIGH, CODED, 8)
+    if (k->low == LOW && k->high == HIGH && k->has_codebook == CODED) multiply_unit(k, row, unit, x, out, LOW, HIGH, CODED)
 
 static void multiply_planes(const Kind *kind, const Row *row, const uint32_t *unit, const float *x, float *out) {
     const Kind copy = *kind, *k = &copy;
