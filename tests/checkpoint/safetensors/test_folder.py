@@ -68,7 +68,7 @@ def test_names_and_experts_are_those_of_the_text_model_in_memory(model_type, ori
 
 def test_tensors_that_the_decoder_never_reads_are_not_counted(tmp_path):
     expected = saved(tmp_path, "qwen3_moe")
-    extra = "mtp.layers.0.mlp.gate.weight", "layers.0.attention.wq.weight", "model.audio_tower.norm.weight"
+    extra = "model.visual.merger.norm.weight", "layers.0.attention.wq.weight", "model.audio_tower.norm.weight"
     assert_holds(edit_weights(tmp_path, lambda tensors: tensors.update({n: torch.ones(9) for n in extra})), expected)
 
 
