@@ -30,8 +30,8 @@ from tests.support.server import serve
 from tests.support.speculation import fates, texts
 from tests.support.swapping import states, status
 
-# By family, the names that its config has for the count of experts.
-MOE_CASES = {case: keys for case, (_, config) in (CASES | MORE_CASES).items() if (keys := EXPERT_COUNTS & set(config))}
+# By family, the name that its config has for the count of experts.
+MOE_CASES = {case: key for case, (_, own) in (CASES | MORE_CASES).items() for key in EXPERT_COUNTS if own.get(key)}
 PROMPT = list(range(10, 50))
 SETTINGS = {"cache_tokens": None, "lora_ranks": 0, "dtype": "float32"}
 
@@ -69,7 +69,7 @@ def limit_host_memory(monkeypatch, mib):
 
 @pytest.mark.parametrize("case", MOE_CASES)
 def test_each_family_matches_transformers_with_a_quarter_of_its_experts(case, tmp_path):
-    reference = family_model(tmp_path, case, **dict.fromkeys(MOE_CASES[case], 16))
+    reference = family_model(tmp_path, case, **{MOE_CASES[case]: 16})
     gpu = LatePaddingGPU()
     with serve(tmp_path, backend=HarshBackend(gpu), dtype="float32", expert_cache=0.25, cache_tokens=512) as server:
         gpu.background_jobs = 0
