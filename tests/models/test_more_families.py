@@ -71,7 +71,7 @@ def test_a_batch_with_preemption_and_a_follow_up_have_the_logprobs_of_transforme
 @pytest.mark.parametrize("case", MORE_CASES)
 def test_a_converted_file_has_the_logits_of_the_original(case):
     path = CONVERTED / f"{case}.gguf"
-    assert open_source(path).config["model_type"] == MORE_CASES[case][0]
+    assert open_source(path).config["model_type"] == MORE_CASES[case][0].replace("glm4_moe_lite", "deepseek_v3")
     reference = recorded(f"families/{case}")
     found = logits_at(load(path, dtype="float32"), reference["input_ids"].tolist(), ENDS)
     assert relative_error(found, reference["logits"]) < 1e-4
@@ -149,7 +149,8 @@ def test_tensor_parallelism_refuses_a_norm_over_all_heads():
 def test_the_families_that_cannot_be_trained_say_why():
     refused = {case for case in MORE_CASES if training_obstacle(config_of(case))}
     recurrent = {case for case in MORE_CASES if case.startswith(("lfm2", "granite_hybrid", "nemotron_h"))}
-    assert refused == recurrent | {"gemma2", "granitemoe", "muse_glimmer", "qwen3_vl", "qwen3_vl_moe"}
+    latent = {"deepseek_v3", "glm4_moe_lite"}
+    assert refused == recurrent | latent | {"gemma2", "granitemoe", "muse_glimmer", "qwen3_vl", "qwen3_vl_moe"}
     assert "splits in_proj_qkvz" in training_obstacle(open_source(CONVERTED / "qwen3_next.gguf").config)
 
 
@@ -180,11 +181,11 @@ def save_glm_head(head, folder):
     save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("case", ["glm4_moe", "qwen3_next"])
+@pytest.mark.parametrize("case", ["glm4_moe", "glm4_moe_lite", "qwen3_next"])
 def test_an_mtp_head_has_the_logits_of_transformers(case, tmp_path):
     model = family_model(tmp_path, case)
     head = drafts.random_mtp_head(model)
-    if case == "glm4_moe":
+    if case.startswith("glm"):
         save_glm_head(head, tmp_path)
     else:
         drafts.save_with_head(model, head, tmp_path)

@@ -86,6 +86,14 @@ _NEMOTRON = _NARROW | {
     "ssm_state_size": 24,
     "chunk_size": 16,
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 48,
+}
+_LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
 # Every suite of CASES costs seconds, so these families get only those of tests/models/test_more_families.py.
 MORE_CASES = {
     "glm4_moe": (
@@ -94,6 +102,14 @@ MORE_CASES = {
         | {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "routed_scaling_factor": 2.5}
         | {"n_group": 4, "topk_group": 2, "use_qk_norm": True, "attention_bias": True},
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _NARROW
+        | _LATENT
+        | {"q_lora_rank": 32, "n_group": 4, "topk_group": 2, "scoring_func": "sigmoid"}
+        | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", _NARROW | _LATENT | {"q_lora_rank": 64, "mtp_mlp_layer_types": ["sparse"]}),
     "qwen3_next": (
         "qwen3_next",
         _NARROW
