@@ -6,8 +6,9 @@ import numpy as np
 
 from batching.types.step import StepPlan, StepResult
 
-_FRESH_STEPS = 256  # after which a time is forgotten: contexts change, and what proved slow gets another try
+_FRESH_STEPS = 512  # after which a time is forgotten: contexts change, and what proved slow gets another try
 _SHORT_SPAN_TOKENS = 8  # the draft model computes so few in about the time of one
+_FIRST_DRAFT_TOKENS = 3  # a step may have this many tokens more than any that was timed, or twice as many
 # Until they are measured. They are low, so that they come to be.
 _TOKEN_SHARE = 0.02  # of a plain step's time, for each further token
 _PASS_SHARE = 0.03  # of that time too, for a pass of the draft model
@@ -17,8 +18,9 @@ _CATCH_UP_TOKEN_SHARE = 1 / 32  # of such a pass
 class _RecentTime:
     """A _RecentTime is the least of the last few times of one job, as a run that captures a graph is far slower."""
 
-    def __init__(self) -> None:
-        self._times_s = deque[float](maxlen=3)
+    def __init__(self, least_runs: int = 2) -> None:
+        self._least_runs = least_runs
+        self._times_s = deque[float](maxlen=least_runs + 1)
         self._step = 0
 
     def add(self, step: int, time_s: float) -> None:
@@ -29,7 +31,7 @@ class _RecentTime:
 
     @property
     def latest_s(self) -> float | None:
-        return min(self._times_s) if len(self._times_s) > 1 else None
+        return min(self._times_s) if len(self._times_s) >= self._least_runs else None
 
     def at(self, step: int) -> float | None:
         return self.latest_s if step <= self._step + _FRESH_STEPS else None
@@ -45,7 +47,7 @@ class StepCosts:
         self._step = 0
         self._by_tokens: dict[int, _RecentTime] = defaultdict(_RecentTime)
         self._stall = _RecentTime()
-        self._pass = _RecentTime()
+        self._pass = _RecentTime(least_runs=4)  # its first few steps each capture some graph
         self._catch_up_token = _RecentTime()
 
     @property
@@ -63,11 +65,13 @@ class StepCosts:
         return next(filter(None, (self._by_tokens[tokens].latest_s for tokens in nearest_first)), None)
 
     def verification_s(self, decodes: int, plain_s: float, max_draft_tokens: int) -> list[float]:
-        """Of a step of that many decodes, for each count of draft tokens from 0 on."""
-        known = {decodes: plain_s}
-        for tokens, recent in sorted(self._by_tokens.items()):
-            if tokens > decodes and (time_s := recent.at(self._step)):
-                known[tokens] = max(plain_s, time_s)
+        """Of a step of that many decodes, for each count of draft tokens from 0 on that is safe to try."""
+        timed = {tokens: recent.at(self._step) for tokens, recent in sorted(self._by_tokens.items())}
+        known = {tokens: max(plain_s, time_s) for tokens, time_s in timed.items() if time_s and tokens >= decodes}
+        if known:
+            most = max(known)
+            max_draft_tokens = min(max_draft_tokens, most + max(most, _FIRST_DRAFT_TOKENS) - decodes)
+        known = {decodes: plain_s} | known
         most = max(known)
         token_s = (known[most] - plain_s) / (most - decodes) if most > decodes else _TOKEN_SHARE * plain_s
         known[most + max_draft_tokens + 1] = known[most] + token_s * (max_draft_tokens + 1)
@@ -99,5 +103,6 @@ class StepCosts:
         catch_up_tokens = sum(len(work.draft_model_span) - 1 for work in drafting)
         if catch_up_tokens <= _SHORT_SPAN_TOKENS * len(drafting):
             self._pass.add(self._step, time_s / passes)
-        elif pass_s := self._pass.at(self._step):
-            self._catch_up_token.add(self._step, max(0, time_s - passes * pass_s) / catch_up_tokens)
+        else:
+            passes_s = passes * (self._pass.latest_s or 0)
+            self._catch_up_token.add(self._step, max(0, time_s - passes_s) / catch_up_tokens)
