@@ -99,7 +99,7 @@ class SpeculativeDecodingPolicy:
         step_times_s = self._costs.verification_s(len(decoding), plain_s, spare_tokens)
         stall_s = self._costs.stall_s
         best = _best_drafts(ngram_offers, len(decoding), step_times_s, stall_s)
-        for passes in range(1, MAX_DRAFT_TOKENS + 1 if model_offers else 0):
+        for passes in range(1, self._costs.max_passes + 1 if model_offers else 0):
             pairs = zip(ngram_offers, model_offers, strict=True)
             offers = [max(ngram, model.cut(passes), key=lambda offer: sum(offer.chances)) for ngram, model in pairs]
             choice = _best_drafts(offers, len(decoding), step_times_s, stall_s + passes * pass_s)

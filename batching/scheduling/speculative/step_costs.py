@@ -4,11 +4,12 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from batching.types.step import StepPlan, StepResult
+from batching.types.step import MAX_DRAFT_TOKENS, StepPlan, StepResult
 
 _FRESH_STEPS = 512  # after which a time is forgotten: contexts change, and what proved slow gets another try
 _SHORT_SPAN_TOKENS = 8  # the draft model computes so few in about the time of one
 _FIRST_DRAFT_TOKENS = 3  # a step may have this many tokens more than any that was timed, or twice as many
+_FIRST_PASSES = 2  # of the draft model in a step, until they are timed
 # Until they are measured. They are low, so that they come to be.
 _TOKEN_SHARE = 0.02  # of a plain step's time, for each further token
 _PASS_SHARE = 0.03  # of that time too, for a pass of the draft model
@@ -54,6 +55,12 @@ class StepCosts:
     def stall_s(self) -> float:
         """How long the device waits for the host before a step that speculates, which cannot be planned ahead."""
         return self._stall.at(self._step) or 0.0
+
+    @property
+    def max_passes(self) -> int:
+        """Of the draft model in one step. One that proves slow has then cost little."""
+        awaits_timing = self._step > 0 and self._pass.at(self._step) is None
+        return _FIRST_PASSES if awaits_timing else MAX_DRAFT_TOKENS
 
     def plain_s(self, decodes: int) -> float | None:
         """Of a step without drafts, or None if one must be timed first."""
