@@ -70,9 +70,9 @@ def _mamba(config: Json, name: str, norm: str) -> Mamba2Spec:
         norm,
         heads=int(config["mamba_num_heads"]),
         head_dim=int(config["mamba_head_dim"]),
-        groups=int(config.get("mamba_n_groups", config["n_groups"])),
+        groups=int(config.get("mamba_n_groups") or config["n_groups"]),
         state_dim=int(config["ssm_state_size"]),
-        conv_width=int(config.get("mamba_d_conv", config["conv_kernel"])),
+        conv_width=int(config.get("mamba_d_conv") or config["conv_kernel"]),
     )
     return mamba2.checked(spec, config, config["mamba_hidden_act"])
 

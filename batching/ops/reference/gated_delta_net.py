@@ -123,7 +123,7 @@ def delta_rule(
         by_head = [part[tokens].transpose(1, 2).flatten(0, 1) for part in (q, k, v, beta, log_decay)]
         result, updates = _advance(state.flatten(0, 1), *by_head)
         out[tokens] = result.unflatten(0, (-1, heads)).transpose(1, 2)
-        return updates.unflatten(0, (-1, heads)).transpose(1, 2)
+        return torch.unflatten(updates, 0, (-1, heads)).transpose(1, 2)
 
     for group in sequence_groups(spans):
         state = group.read(states)

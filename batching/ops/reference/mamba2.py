@@ -41,7 +41,7 @@ def selective_scan(
     decays = (steps * space.rates).exp()
     updates = steps[..., None] * x
 
-    out = x * space.skips[:, None]
+    out: Tensor = x * space.skips[:, None]
     for group in sequence_groups(spans):
         state = group.read(states)
         for index, tokens in enumerate(group.tokens.T):
