@@ -14,7 +14,6 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from math import prod
@@ -32,7 +31,7 @@ from batching.runtime.device import Device
 from tests.support.devices import LateCopies, SmallGPU
 from tests.support.server import Client, serve
 
-PROMPT_TOKENS = 300, 5, 9  # they arrive together, and the first is long enough to stream
+PROMPT_TOKENS = 300, 5, 9  # the first is long enough to stream
 TOLERANCE = 0.02  # of a logprob
 
 
@@ -68,16 +67,11 @@ def cpu_kernels_on_the_gpu() -> Iterator[None]:
 
 
 def ask_together(server: Client, reply_tokens: int) -> list[tuple[list[int], list[float]]]:
-    """Each request's tokens, and the logprobs of its reply."""
-
-    def ask(length: int) -> tuple[list[int], list[float]]:
-        prompt = random.Random(length).choices(range(300, 1000), k=length)
-        fields = {"ignore_eos": True, "return_token_ids": True}
-        answer = server.complete(prompt, max_tokens=reply_tokens, temperature=2, seed=1, logprobs=0, extra_body=fields)
-        return prompt + answer.choices[0].token_ids, answer.choices[0].logprobs.token_logprobs
-
-    with ThreadPoolExecutor(len(PROMPT_TOKENS)) as pool:
-        return list(pool.map(ask, PROMPT_TOKENS))
+    """Each reply's tokens and logprobs. The prompts of one request reach the scheduler together."""
+    prompts = [random.Random(length).choices(range(300, 1000), k=length) for length in PROMPT_TOKENS]
+    fields = {"ignore_eos": True, "return_token_ids": True}
+    answer = server.complete(prompts, max_tokens=reply_tokens, temperature=2, seed=1, logprobs=0, extra_body=fields)
+    return [(choice.token_ids, choice.logprobs.token_logprobs) for choice in answer.choices]
 
 
 def main(file: Path, limit_gib: float, reply_tokens: int, compare: bool, expert_cache: float | None) -> None:
