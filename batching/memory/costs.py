@@ -3,8 +3,10 @@
 import math
 from dataclasses import replace
 
+from batching.errors import ModelError
 from batching.layers.projections import projections
 from batching.layers.specs import DecoderConfig
+from batching.settings import Loading
 from batching.types.memory import MemoryCosts
 from batching.types.model import SLOT_RANKS, ModelInfo
 from batching.types.step import MAX_VERIFICATION_TOKENS, PAGE_TOKENS
@@ -14,6 +16,19 @@ _DRAFT_STATES = 8
 # By default, LoRA slots get this fraction of the device, and there are at most this many.
 _LORA_MEMORY_DIVISOR = 64
 _MAX_DEFAULT_LORA_SLOTS = 16
+
+
+def check_cache_type(decoder: DecoderConfig, settings: Loading) -> None:
+    """Raises if its keys and values cannot be kept as the settings ask."""
+    if not settings.cache_4bit:
+        return
+    if settings.cache_8bit:
+        raise ModelError("--cache-4bit and --cache-8bit are both set. Choose one.")
+    for block in decoder.attention_blocks:
+        if block.heads.latent:
+            raise ModelError("--cache-4bit does not work with latent attention. Use --cache-8bit.")
+        if block.heads.dim % 16:
+            raise ModelError(f"--cache-4bit needs heads whose size is a multiple of 16, not {block.heads.dim}.")
 
 
 def row_bytes(context_tokens: int, vocabulary: int, item_bytes: int, page_tables: int = 1) -> int:

@@ -9,6 +9,7 @@ from batching.checkpoint.drafts.find import StoredDraft, find_head, open_named_d
 from batching.checkpoint.source import Source, open_source
 from batching.errors import ModelError, is_transient
 from batching.layers.specs import FLOAT32_BYTES, DecoderConfig, WeightMatrix
+from batching.memory.costs import check_cache_type
 from batching.memory.kernel_layouts import KernelLayout, embedding_bytes, matrix_bytes
 from batching.memory.ledger import GIB, Ledger, size_cache
 from batching.memory.matrix_formats import ROUND_TO_NEAREST_FORMATS, MatrixFormat, float_format
@@ -138,6 +139,7 @@ def _find_draft(model: ModelInfo, source: Source, config: DecoderConfig) -> Draf
         stored = open_named_draft(Path(named), source, config) if named else find_head(source, config)
         if stored is None:
             return None
+        check_cache_type(stored.spec.decoder, settings)
         matrices = stored.spec.matrices + stored.spec.embedding_tables
         formats = stored_formats(stored.source, matrices)
     except ModelError as error:

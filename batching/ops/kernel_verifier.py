@@ -12,6 +12,7 @@ from batching.ops.attention_metadata import AttentionMetadata, LayerCache
 from batching.ops.kernels import REFERENCE_KERNELS, Kernels
 
 _TOLERANCE = 0.03  # far above bf16's rounding, far below any mistake in indexing
+_Kernel = Callable[..., Any]
 
 
 class Disagreement(Exception):
@@ -60,7 +61,7 @@ class KernelVerifier:
         fallbacks = {name: getattr(REFERENCE_KERNELS, name) for name in self.failures}
         return dataclasses.replace(self._candidates, **fallbacks)
 
-    def _verifying(self, name: str) -> Callable[..., Any]:
+    def _verifying(self, name: str) -> _Kernel:
         candidate = getattr(self._candidates, name)
         reference = getattr(REFERENCE_KERNELS, name)
 
@@ -69,21 +70,44 @@ class KernelVerifier:
             if signature in self._tried_signatures or name in self.failures or candidate is reference:
                 return reference(*args)
             self._tried_signatures.add(signature)
-            copies = [_copy(arg) for arg in args]  # kernels write to their arguments
-            expected = reference(*args)
+            expected, compare = (_prepare_fetch if name == "fetch_experts" else _prepare)(reference, args)
             with self._guard(name):
                 try:
-                    found = candidate(*copies)
-                    found_tensors = _tensors_in((found, *copies))
-                    expected_tensors = _tensors_in((expected, *args))
-                    for found_tensor, expected_tensor in zip(found_tensors, expected_tensors, strict=True):
-                        require_agreement(found_tensor, expected_tensor)
+                    compare(candidate)
+                except torch.OutOfMemoryError:  # which is no fault of the kernel
+                    raise
                 except Exception as error:
                     self.failures[name] = f"{type(error).__name__}: {error}"
             self.checked.add(name)
             return expected
 
         return verify
+
+
+def _prepare(reference: _Kernel, args: tuple[Any, ...]) -> tuple[Any, Callable[[_Kernel], None]]:
+    """The reference's result, and a function that raises unless a candidate does the same."""
+    copies = [_copy(arg) for arg in args]  # kernels write to their arguments
+    expected = reference(*args)
+
+    def compare(candidate: _Kernel) -> None:
+        found = candidate(*copies)
+        pairs = zip(_tensors_in((found, *copies)), _tensors_in((expected, *args)), strict=True)
+        for found_tensor, expected_tensor in pairs:
+            require_agreement(found_tensor, expected_tensor)
+
+    return expected, compare
+
+
+def _prepare_fetch(reference: _Kernel, args: tuple[Any, ...]) -> tuple[None, Callable[[_Kernel], None]]:
+    """A GPU has no room for a second expert cache, so the candidate fetches two of the experts into a small one."""
+    reference(*args)
+    records, table, pool = args
+    experts, record_lines, _ = records.lines.shape
+    first_and_last = table.fetches.new_tensor([0, experts - 1])
+    starts = torch.zeros_like(table.starts)
+    starts[0] = record_lines
+    small = table._replace(starts=starts, fetches=first_and_last, fetch_count=torch.full_like(table.fetch_count, 2))
+    return _prepare(reference, (records, small, pool.new_zeros(2 * record_lines, pool.shape[1])))
 
 
 def _signature(value: Any) -> Hashable:

@@ -9,6 +9,7 @@ from batching.checkpoint.source import Source
 from batching.distributed.tensor.shard import Shard
 from batching.errors import ModelError, NotDeterministic
 from batching.layers.specs import DecoderConfig
+from batching.memory.costs import check_cache_type
 from batching.models import read_decoder_config
 from batching.registry.transformers_types import ENCODERS, LANGUAGE_MODELS, listed_model_types
 from batching.settings import NO_DRAFT, Loading
@@ -52,8 +53,8 @@ def check_config(config: dict[str, Any], settings: Loading) -> DecoderConfig | N
     is_quantized = bool(quantization_of(config))
     check_quantization(config)
     rounding_bits(settings, is_quantized)  # raises if the settings ask to quantize it again
-    if decoder and settings.cache_4bit:
-        _check_cache_4bit(decoder, settings)
+    if decoder:
+        check_cache_type(decoder, settings)
     if decoder is None:
         _check_transformers_fallback(config, settings, is_quantized)
     elif settings.tensor_parallel > 1:
@@ -89,16 +90,6 @@ def _check_transformers_fallback(config: dict[str, Any], settings: Loading, is_q
     for name in refused_settings:
         if getattr(settings, name) != Loading.model_fields[name].default:
             raise ModelError(f"{limit}, where --{name.replace('_', '-')} does not work.")
-
-
-def _check_cache_4bit(decoder: DecoderConfig, settings: Loading) -> None:
-    if settings.cache_8bit:
-        raise ModelError("--cache-4bit and --cache-8bit are both set. Choose one.")
-    for block in decoder.attention_blocks:
-        if block.heads.latent:
-            raise ModelError("--cache-4bit does not work with latent attention. Use --cache-8bit.")
-        if block.heads.dim % 16:
-            raise ModelError(f"--cache-4bit needs heads whose size is a multiple of 16, not {block.heads.dim}.")
 
 
 def _check_tensor_parallel(decoder: DecoderConfig, settings: Loading) -> None:

@@ -115,9 +115,12 @@ class TorchBackend:
             return whole  # a draft is no reason for a split, which would leave it out
         shares = plan_split(model, whole.load_plan.config, sites, estimate, host_bytes)
         if len(shares) <= 1:
-            if whole.costs.experts and not shares[0].costs.experts:  # the host is too small for them
-                return NativeModel(replace(load_plan_for(0), experts_on_host=False), self._device, self._eager)
-            return whole
+            if not whole.costs.experts or shares[0].costs.experts:
+                return whole
+            if draft:
+                log.warning("%s", draft.left_out(model, "host memory is too small to take the experts").sentence)
+            load_plan = replace(whole.load_plan.with_draft(None), experts_on_host=False)
+            return NativeModel(load_plan, self._device, self._eager)
         if draft:
             log.warning("%s", draft.left_out(model, SPLIT_OBSTACLE).sentence)
         stages = [stage_model(share.device, share.layers, share.costs.experts is not None) for share in shares]

@@ -154,7 +154,7 @@ class Warmup:
             scheduler.add_request(Request(self._model, prompt, sampling, seed, 3 + seed, frozenset()))
         while plan := scheduler.schedule():
             scheduler.update_from_output(run_step(plan))
-        for plan in _speculative_steps(self._decoder.config):
+        for plan in speculative_steps(self._decoder.config):
             run_step(plan)
 
     def _start_runner(self, decoder: Decoder, capacity: Capacity, kernels: Kernels) -> tuple[KVCache, _RunStep]:
@@ -180,7 +180,7 @@ class Warmup:
         return stage.buffers.caches, run_step
 
 
-def _speculative_steps(config: DecoderConfig) -> list[StepPlan]:
+def speculative_steps(config: DecoderConfig) -> list[StepPlan]:
     """They reach the kernels of a draft model, and those by which recurrent layers take in draft tokens."""
     if not (config.draft or any(block.recurrent_state for block in config.blocks)):
         return []

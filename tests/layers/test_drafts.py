@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from batching.errors import ModelError
 from tests.support import drafts
 from tests.support.direct import load, random_model, reference_logits, reference_model, relative_error
 from tests.support.drafts import DRAFTS, TINY_MTP, TINY_MTP_GGUF, TOKENS, draft_logits
@@ -75,3 +76,12 @@ def test_a_quantized_output_head_is_cut_to_the_likely_tokens(name, monkeypatch):
     token_ids = runner.decoder.draft.token_ids
     assert token_ids.dtype == torch.int64 and len(token_ids) == 256 < token_ids.max()
     assert relative_error(draft_logits(runner).log_softmax(1), expected[:, token_ids].log_softmax(1)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"), [("cache_4bit", "multiple of 16, not 24"), ("deterministic", "--deterministic.*rows of 24")]
+)
+def test_a_draft_model_that_a_setting_rules_out_is_refused_at_the_load(setting, cause, tmp_path):
+    small = random_model(tmp_path, "mistral", vocab_size=400, head_dim=24)
+    with pytest.raises(ModelError, match=cause):
+        load(TINY, draft_model=str(small), **{setting: True})

@@ -1,5 +1,6 @@
 """The kernels for experts in host memory: the cache's table, the fetch, and the matmuls that read records."""
 
+import dataclasses
 import random
 from collections import OrderedDict
 from dataclasses import replace
@@ -9,6 +10,8 @@ import torch
 
 from batching.ops.cpu.experts import RecordMatmul, can_read
 from batching.ops.expert_records import LINE_WORDS, CachedExperts, RecordWriter
+from batching.ops.kernel_verifier import KernelVerifier
+from batching.ops.kernels import REFERENCE_KERNELS
 from batching.ops.matmul import reference as reference_matmuls
 from batching.ops.matmul.base import ExpertWeights
 from batching.ops.reference import expert_cache as reference
@@ -162,3 +165,19 @@ def test_the_cpu_multiplies_by_records_in_the_gpus_layout(name, dtype, triton):
 def test_the_cpu_leaves_other_layouts_to_the_gpu(name, triton):
     _, [section], _ = as_records("triton", PaddingGPU(), [[of_type(name, COUNT * WIDTH, 256)]], None)
     assert not can_read(section)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_a_load_checks_the_fetch_without_a_second_cache(works):
+    records = torch.randint(1, 99, (8, 3, LINE_WORDS), dtype=torch.int32)
+    table, pool = example_cache(records)
+    pool_lines = []
+
+    def candidate(records, table, pool):
+        pool_lines.append(len(pool))
+        REFERENCE_KERNELS.fetch_experts(records, table if works else table._replace(starts=table.starts * 0), pool)
+
+    verifier = KernelVerifier(dataclasses.replace(REFERENCE_KERNELS, fetch_experts=candidate))
+    verifier.kernels.fetch_experts(HostRecords(records), table, pool)
+    assert pool_lines == [2 * 3]
+    assert list(verifier.failures) == ([] if works else ["fetch_experts"])

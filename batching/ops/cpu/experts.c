@@ -206,7 +206,10 @@ int multiply_records(const Matmul *m) {
     }
     long arranged_floats = m->table ? half_steps * HALF_STEP_FLOATS : 0;
     float *arranged = aligned_alloc(64, count * arranged_floats * sizeof(float) + 64);
-    if (!arranged) return NO_MEMORY;
+    if (!arranged) {  // a CUDA graph takes no status from the host, but fails a request whose logits are not finite
+        EACH(i, m->slots * m->outputs) m->out[i] = NAN;
+        return DONE;
+    }
     if (m->table) EACH(i, count) arrange(m->x + slots[i] / (m->slots / m->rows) * m->inputs, m->inputs, arranged + i * arranged_floats, half_steps);
     Plan plan = {m, slots, arranged, m->table ? m->table_rows * UNITS : m->outputs / UNIT, arranged_floats};
     parallel_for(multiply_item, &plan, count * plan.units, m->threads, count * m->inputs * m->outputs / 4);

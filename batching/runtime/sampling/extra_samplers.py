@@ -15,6 +15,7 @@ from batching.settings import Sampling
 _DRY_DEPTH = 48  # tokens of a repeat that count, beyond the allowed ones
 _MOST_PENALTY = 1e4  # float16 must hold it
 _NEVER = 2.0  # as a probability
+_FIXED_POINT_ONE = 2.0**48
 
 
 class Truncation(NamedTuple):
@@ -115,7 +116,7 @@ def _below_n_sigma(scores: Tensor, top_n_sigma: Tensor) -> Tensor:
 def _improbable(scores: Tensor, top_p: Tensor, min_p: Tensor, top_a: Tensor) -> Tensor:
     probs = scores.softmax(dim=1)
     top_prob = probs[:, :1]
-    outside_nucleus = probs.cumsum(dim=1) - probs >= top_p
+    outside_nucleus = _cumulative(probs) - probs >= top_p
     return outside_nucleus | (probs < top_prob * torch.maximum(min_p, top_a * top_prob))
 
 
@@ -124,5 +125,10 @@ def _atypical(scores: Tensor, typical_p: Tensor) -> Tensor:
     entropy = torch.special.entr(probs).sum(dim=1, keepdim=True)
     distances: Tensor = (probs.log() + entropy).abs_()
     sorted_distances, order = distances.sort(dim=1)
-    last_kept = (probs.gather(1, order).cumsum(dim=1)[:, :-1] < typical_p).sum(dim=1, keepdim=True)
+    last_kept = (_cumulative(probs.gather(1, order))[:, :-1] < typical_p).sum(dim=1, keepdim=True)
     return distances > sorted_distances.gather(1, last_kept)
+
+
+def _cumulative(probs: Tensor) -> Tensor:
+    """In fixed point, since CUDA's running sum of floats may round differently from run to run."""
+    return (probs * _FIXED_POINT_ONE).long().cumsum(dim=1) / _FIXED_POINT_ONE

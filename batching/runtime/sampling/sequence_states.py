@@ -37,6 +37,7 @@ class SequenceStates:
         suppressed = list(request.model.suppressed_tokens) if request.model else []
         controls = _controls(request.sampling, state.seen.shape[1], suppresses=bool(suppressed))
         self._write(state.tokens[row], tokens)
+        state.tokens[row, len(tokens) :] = 0  # or a draft model that fails would propose the last sequence's tokens
         self._write(state.controls[row], np.array(controls, np.float32))
         self._write(state.seeds[row], np.array([request.seed], np.uint64).view(np.int32))
         if controls.adjusted:
