@@ -50,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser, declared: type[Record], title: st
         if name == "gpu_split":
             spellings.append("--gpu_split")  # as exllamav2-openai-server spells it
         default = shown_default(field)
-        description = f"{field.description} (default: {default})" if default else field.description
+        description = f"{field.description} (default: {default})" if default else str(field.description)
         group.add_argument(*spellings, help=description.replace("%", "%%"), **_argparse_options(name, field))
 
 
