@@ -13,7 +13,7 @@ from batching.checkpoint.gguf.architecture import GgufArchitecture
 from batching.errors import ModelError
 from batching.layers.draft_specs import DraftSpec
 from batching.layers.specs import DecoderConfig
-from batching.models.base import Assistant, Json, LanguageModel, VisionLanguageModel
+from batching.models.base import Assistant, Json, LanguageModel, NeedsTransformers, VisionLanguageModel
 from batching.models.common import longest_context, native_context
 
 T = TypeVar("T")
@@ -62,7 +62,10 @@ def read_decoder_config(config: Json) -> DecoderConfig | None:
     _refuse_assistant(config)
     with _as_model_error():
         model, text_config = _language_model(config)
-        return model.build_decoder(text_config) if model else None
+        try:
+            return model.build_decoder(text_config) if model else None
+        except NeedsTransformers:
+            return None
 
 
 def read_assistant_spec(config: Json, target: DecoderConfig) -> DraftSpec | None:

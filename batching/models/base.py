@@ -12,6 +12,10 @@ from batching.vision.spec import TowerSpec
 Json = dict[str, Any]
 
 
+class NeedsTransformers(Exception):
+    """A family's `build_decoder` raises NeedsTransformers for a variant that the native decoder has no block for."""
+
+
 @dataclass(frozen=True, slots=True)
 class LanguageModel:
     """A LanguageModel says how the native decoder runs the models of one `model_type`, in any file format."""

@@ -7,7 +7,7 @@ from batching.checkpoint.gguf.layout import TensorView
 from batching.checkpoint.gguf.names import NameTable
 from batching.errors import ModelError
 from batching.layers.recurrent_specs import Mamba2Spec
-from batching.models.base import Json
+from batching.models.base import Json, NeedsTransformers
 from batching.models.common import FULL
 
 MAMBA = "linear_attention"
@@ -23,7 +23,7 @@ def checked(spec: Mamba2Spec, config: Json, activation: str) -> Mamba2Spec:
     stated = config.get("time_step_limit") or config.get("mamba_dt_limit") or (0, math.inf)
     low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in stated)
     if low > 0 or high < math.inf:
-        raise ModelError(f"Its Mamba layers limit their time step to {low} to {high}, which is not supported.")
+        raise NeedsTransformers
     return spec
 
 

@@ -10,7 +10,7 @@ from batching.errors import ModelError
 from batching.layers.recurrent_specs import Mamba2Spec
 from batching.layers.specs import Activation, AttentionSpec, BlockSpec, DecoderConfig, Heads, MLPSpec, MoESpec
 from batching.models import common, mamba2
-from batching.models.base import Json, LanguageModel
+from batching.models.base import Json, LanguageModel, NeedsTransformers
 from batching.models.common import FULL
 from batching.models.mamba2 import MAMBA
 
@@ -79,7 +79,7 @@ def _mamba(config: Json, name: str, norm: str) -> Mamba2Spec:
 
 def _moe(config: Json, layer: str) -> MoESpec:
     if config.get("moe_latent_size"):
-        raise ModelError("Its experts work in a latent space (moe_latent_size), which is not supported.")
+        raise NeedsTransformers
     return common.deepseek_moe(
         config,
         layer,
@@ -123,12 +123,13 @@ def _gguf_layer_type(gguf: GgufMetadata, layer: int) -> str:
 
 
 def _gguf_moe_config(gguf: GgufMetadata, layer: int) -> Json:
+    if gguf.get("moe_latent_size"):
+        raise ModelError("Its experts work in a latent space, which is not read from GGUF. Download the original.")
     return {
         "n_routed_experts": gguf["expert_count"],
         "num_experts_per_tok": gguf["expert_used_count"],
         "moe_intermediate_size": gguf.in_features("ffn_down_exps", layer),
         "moe_shared_expert_intermediate_size": gguf.in_features("ffn_down_shexp", layer),
-        "moe_latent_size": gguf.get("moe_latent_size"),
         "n_group": gguf.get("expert_group_count") or 1,
         "topk_group": gguf.get("expert_group_used_count") or 1,
         "norm_topk_prob": gguf.get("expert_weights_norm", False),

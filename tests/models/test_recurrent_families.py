@@ -41,8 +41,6 @@ def decoder_of(case, **changes):
 @pytest.mark.parametrize(
     ("changes", "problem"),
     [
-        ({"moe_latent_size": 32}, "moe_latent_size"),
-        ({"time_step_limit": [0.001, 0.1]}, "limit their time step"),
         ({"n_groups": 3}, "4 Mamba heads do not make 3 equal groups"),
         ({"layers_block_type": ["mamba", "conv"]}, "a layer of type 'conv'"),
     ],
@@ -50,6 +48,11 @@ def decoder_of(case, **changes):
 def test_what_is_not_supported_is_refused_by_name(changes, problem):
     with pytest.raises(ModelError, match=problem):
         decoder_of("nemotron_h_moe", **changes)
+
+
+@pytest.mark.parametrize("changes", [{"moe_latent_size": 32}, {"time_step_limit": [0.001, 0.1]}])
+def test_a_variant_without_native_blocks_is_left_to_transformers(changes):
+    assert decoder_of("nemotron_h_moe") and decoder_of("nemotron_h_moe", **changes) is None
 
 
 def test_tensor_parallelism_cannot_divide_one_group():
