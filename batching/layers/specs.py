@@ -70,7 +70,7 @@ class RecurrentState(NamedTuple):
     """A RecurrentState describes what a recurrent block keeps for each request, in place of a KV cache."""
 
     conv_shape: tuple[int, ...]  # of the convolution's last inputs, in the activations' dtype
-    matrices_shape: tuple[int, ...]  # in float32
+    matrices_shape: tuple[int, int, int]  # heads, key size and value size, in float32
 
     def size_bytes(self, item_bytes: int) -> int:
         return item_bytes * math.prod(self.conv_shape) + FLOAT32_BYTES * math.prod(self.matrices_shape)

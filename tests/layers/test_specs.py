@@ -33,7 +33,7 @@ class NewBlockSpec(BlockSpec):
 
     @property
     def recurrent_state(self):
-        return RecurrentState(conv_shape=(3, self.width), matrices_shape=(self.width, 8))
+        return RecurrentState(conv_shape=(3, self.width), matrices_shape=(2, self.width // 2, 8))
 
     def shard(self, plan):
         plan.split_outputs(f"{self.name}.in_proj", self.width)

@@ -45,7 +45,7 @@ def edit_config(folder, without=(), **changes):
 def test_a_batch_with_preemption_and_a_follow_up_have_the_logprobs_of_transformers(case, tmp_path):
     reference = family_model(tmp_path, case)
     settings = {"dtype": "float32", "cache_tokens": 128, "max_input_len": 48, "max_image_tokens": 0}
-    with serve(tmp_path, backend=HarshBackend(), **settings) as server:
+    with serve(tmp_path, backend=HarshBackend(), speculation="off", **settings) as server:  # drafts go by timings
 
         def checked(prompts, count):
             """The choices of one request arrive together."""

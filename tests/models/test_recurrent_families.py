@@ -51,8 +51,11 @@ def test_what_is_not_supported_is_refused_by_name(changes, problem):
 
 
 @pytest.mark.parametrize("changes", [{"moe_latent_size": 32}, {"time_step_limit": [0.001, 0.1]}])
-def test_a_variant_without_native_blocks_is_left_to_transformers(changes):
-    assert decoder_of("nemotron_h_moe") and decoder_of("nemotron_h_moe", **changes) is None
+def test_a_variant_without_native_blocks_is_left_to_transformers(changes, tmp_path, caplog):
+    expected = reference_logits(family_model(tmp_path, "nemotron_h_moe", **changes), PROMPT)[-1:]
+    # Only a prefill, since transformers limits no time step in a decode.
+    assert relative_error(logits_at(load(tmp_path), PROMPT, [30]), expected) < 1e-4
+    assert "SLOW PATH" in caplog.text
 
 
 def test_tensor_parallelism_cannot_divide_one_group():

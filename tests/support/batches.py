@@ -20,7 +20,7 @@ def mixed_prompts(count, vocabulary, longest):
 
 async def run_all(folder, backend, prompts, sampling, **settings):
     catalog = Catalog(folder / "none.json", ModelSettings(**{"dtype": "float32"} | settings), str(folder))
-    engine = Engine(catalog, backend, ServerSettings())
+    engine = Engine(catalog, backend, ServerSettings(speculation="off"))  # drafts go by timings, and save preemptions
 
     async def reply(index, prompt):
         request = Request(model, tuple(prompt), sampling, index, 20 + 2 * index, frozenset())

@@ -16,6 +16,7 @@ CASES = {
     "Mamba2 with ungated experts": ("families/nemotron_h_moe.gguf", {}, ()),
     "windows and layer inputs": ("gguf/gemma4.gguf", {}, ()),
     "windows, sinks, experts and an 8-bit cache": ("gguf/gpt_oss.gguf", {"cache_8bit": True}, ()),
+    "latent attention": ("families/glm4_moe_lite.gguf", {}, ()),
 }
 
 

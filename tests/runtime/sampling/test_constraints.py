@@ -74,7 +74,7 @@ async def run(folder, backend, asked, speculation="ngram", **settings):
         return replies, engine.model_manager.cores[model.weights].scheduler
 
 
-async def test_constrained_replies_depend_neither_on_neighbours_nor_on_preemption(folder):
+async def test_constrained_replies_depend_neither_on_neighbours_nor_on_preemption(folder, eager_drafts):
     pattern = "([a-z][0-9]){12}"
     constraints = [
         Constraint(regex(pattern)),
