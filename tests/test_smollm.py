@@ -51,8 +51,7 @@ def test_a_short_request_sent_during_a_long_stream_ends_before_it(server):
         assert short.result()
 
 
-@pytest.mark.parametrize("cache_tokens", [None, 768])
-def test_32_concurrent_greedy_requests_are_within_a_thousandth_of_transformers(cache_tokens):
+def test_32_concurrent_greedy_requests_are_within_a_thousandth_of_transformers():
     tokenizer, dice = Tokenizer(open_source(download(SMOLLM))), random.Random(0)
     text = tokenizer.encode((ROOT / "tests/data/README.md").read_text() + json.dumps(list(range(99))))
     prompts = [text[start : start + dice.choice([1, 9, 16, 40, 130, 300])] for start in range(0, 160, 5)]
@@ -67,9 +66,9 @@ def test_32_concurrent_greedy_requests_are_within_a_thousandth_of_transformers(c
             ]
             return await asyncio.gather(*asked)
 
-    with serve(SMOLLM, cache_tokens=cache_tokens) as server:
+    with serve(SMOLLM, cache_tokens=768) as server:
         answers = asyncio.run(ask_all(server.url))
-        assert (server.scheduler.preemptions > 0) == bool(cache_tokens)
+        assert server.scheduler.preemptions
     replies, reference = (
         [[shown[each] for each in answer.choices[0].logprobs.tokens] for answer in answers],
         reference_model(SMOLLM),

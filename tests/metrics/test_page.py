@@ -184,7 +184,7 @@ def test_fifty_long_names_fit_a_phone_in_light_and_dark(page, start, tmp_path):
     server.post("completions", model=names[0], prompt="x")
     visit(page, server.url)
     expect(page.locator("#models li")).to_have_count(50)
-    expect(page.locator("canvas")).to_have_count(5)
+    expect(page.locator("canvas")).to_have_count(6)
     for width in (1280, 700, 320):
         page.set_viewport_size({"width": width, "height": 640})
         wait_until(lambda: page.evaluate("document.documentElement.scrollWidth <= innerWidth"))

@@ -8,6 +8,7 @@ python -m tests.ops.compile_for 86 FOLDER...
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import triton
@@ -16,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from batching.ops.reference.lora import example_arguments
 from batching.ops.triton.launch import intercept_launches
 from batching.runtime.backend import TorchBackend
-from batching.runtime.kernel_warmup import Warmup
+from batching.runtime.kernel_warmup import Warmup, speculative_steps
 from batching.scheduling.scheduler import Scheduler
 from batching.settings import Sampling
 from batching.types.request import Request
@@ -50,9 +51,9 @@ def main(architecture, folders):
 
         with intercept_launches(lambda launch: None):
             sizes = {"max_input_len": 300, "cache_tokens": 4000, "cache_8bit": folder.name.endswith("8bit")}
-            runner = load(folder, TorchBackend(device), kernels="triton", embeddings="host", **sizes)
+            runner = load(folder, TorchBackend(device), speculates=True, kernels="triton", embeddings="host", **sizes)
         at_load, load_s = len(compiled), time.monotonic() - began
-        scheduler = Scheduler(runner.capacity, b"")
+        scheduler = Scheduler(replace(runner.capacity, speculates=False), b"")
         for number in range(40):
             scheduler.add_request(Request(None, (5,) * (1 + number), Sampling(), 0, 1 + number, frozenset()))
         with intercept_launches(note):
@@ -61,6 +62,10 @@ def main(architecture, folders):
                 runner.forward(plan)
                 runner.sample(plan)
                 scheduler.update_from_output(runner.collect())
+            for plan in speculative_steps(runner.decoder.config):
+                runner.forward(plan)
+                runner.sample(plan)
+                runner.collect()
         print(json.dumps({"kernels": list(kernels.values()), "late": compiled[at_load:], "load_s": load_s}))
 
 

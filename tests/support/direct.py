@@ -1,5 +1,7 @@
 """A model without the server around it, and transformers to compare it with."""
 
+from dataclasses import replace
+
 import torch
 
 from batching.memory.ledger import Ledger, size_cache
@@ -25,14 +27,15 @@ def describe(folder, **settings):
     return describe_model(folder.name, folder, 0, ModelSettings(**{"cache_tokens": 1024} | settings))
 
 
-def load(folder, backend=None, **settings):
+def load(folder, backend=None, speculates=False, **settings):
     backend = backend or TorchBackend(Device())
     with torch.no_grad():
         backend.enter_thread()
         model = describe(folder, **settings)
         handle = backend.open(model, backend.free_bytes({}))
         handle.load(InlineContext())
-        return handle.start(size_cache(model, handle.costs, backend.defaults, Ledger("", backend.free_bytes({}))))
+        capacity = size_cache(model, handle.costs, backend.defaults, Ledger("", backend.free_bytes({})))
+        return handle.start(replace(capacity, speculates=speculates))
 
 
 def logits_at(runner, tokens, ends):

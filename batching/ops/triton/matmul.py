@@ -104,7 +104,7 @@ def _sum_part(
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
     """The sum of the steps from `begin` to `end`, through all the runs that they are in."""
-    x, live_slots, weights, run, units, grid_words = operands
+    x, rows, input_32s, live_slots, weights, run, units, grid_words = operands
     total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
     first_32 = 0
     while end > 0:
@@ -115,7 +115,7 @@ def _sum_part(
             if tag == KINDS[index][0]:
                 total = _accumulate(
                     total,
-                    x + first_32 * 32,
+                    x + (rows.to(tl.int64) * input_32s + first_32) * 32,
                     live_slots,
                     run_inputs,
                     weights + (tl.load(run + 3) + units * tl.load(run + 4)).to(tl.int64) * 8,
@@ -181,7 +181,7 @@ def matmul_kernel(
     # Warps past the block's end repeat its last unit.
     units = tl.minimum(first_output // 16 + tl.arange(0, 2 * OUTPUTS) // 32, (block_outputs - 1) // 16)
 
-    operands = x + rows.to(tl.int64) * input_32s * 32, live_slots, weights, table + 4, units, grid_words
+    operands = x, rows, input_32s, live_slots, weights, table + 4, units, grid_words
     if BATCH_INVARIANT:
         total = tl.zeros((OUTPUTS, TOKENS), tl.float32)
         first_part, end_part = own_parts(parts)
