@@ -12,7 +12,6 @@ from benchmarks.random_model import Shape, write
 from tests.support.families import family_model
 from tests.support.files import MODELS, ROOT
 
-ARCHITECTURES = [80, 86, 89, 90, 120]
 SHARED_KIB = {90: 227}  # its asynchronous dots take buffers of their own
 KERNELS = {
     f"{name}_kernel" for name in ["add_norm", "rope_store", "decode", "rope_table", "prefill", "activate", "sample"]
@@ -28,7 +27,7 @@ def compile_for(architecture, *folders):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def check_all(expected, *folders, architectures=ARCHITECTURES):
+def check_all(expected, *folders, architectures):
     with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
         found = dict(zip(architectures, pool.map(lambda each: compile_for(each, *folders), architectures), strict=True))
     for architecture, models in found.items():
@@ -42,7 +41,13 @@ def check_all(expected, *folders, architectures=ARCHITECTURES):
                 assert kernel["mma"] == kernel["name"].startswith(multiplying)
 
 
-@pytest.mark.parametrize("architectures", [[86], pytest.param([80, 89, 90, 120], marks=pytest.mark.slow)], ids=str)
+def on_gpus(*, default=(), slow=(), exhaustive=()):
+    groups = (default, ()), (slow, pytest.mark.slow), (exhaustive, pytest.mark.exhaustive)
+    cases = [pytest.param(architectures, marks=marks) for architectures, marks in groups if architectures]
+    return pytest.mark.parametrize("architectures", cases, ids=str)
+
+
+@on_gpus(default=[86], slow=[90], exhaustive=[80, 89, 120])
 def test_a_gptq_model_with_the_heads_of_an_8b(architectures, triton, tmp_path):
     write(tmp_path, Shape(layers=1, hidden=512, feed_forward=1024, kv_heads=1, vocabulary=5000), "gptq")
     check_all(KERNELS | {"matmul_kernel"}, tmp_path, architectures=architectures)
@@ -59,17 +64,19 @@ def test_mixed_widths_and_act_order(triton):
     check_all(KERNELS | {"matmul_kernel"}, MODELS / "tiny-exl2-low", MODELS / "tiny-gptq", architectures=[86])
 
 
-@pytest.mark.slow
-def test_the_heads_of_qwen3_5(triton, tmp_path):
+@on_gpus(slow=[86], exhaustive=[80, 89, 90, 120])
+def test_the_heads_of_qwen3_5(architectures, triton, tmp_path):
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256, "num_key_value_heads": 1}
     family_model(tmp_path, "qwen3_5", **heads)
     recurrent = {"convolve_kernel", "delta_step_kernel", "delta_chunk_kernel", "gated_norm_kernel"}
-    check_all(KERNELS | recurrent | {"accept_inputs_kernel", "accept_steps_kernel"}, tmp_path)
+    check_all(
+        KERNELS | recurrent | {"accept_inputs_kernel", "accept_steps_kernel"}, tmp_path, architectures=architectures
+    )
 
 
-@pytest.mark.slow
-def test_the_heads_of_gemma4_and_gpt_oss_where_shared_memory_is_scarce(triton, tmp_path):
+@on_gpus(slow=[86], exhaustive=[120])
+def test_the_heads_of_gemma4_and_gpt_oss_where_shared_memory_is_scarce(architectures, triton, tmp_path):
     family_model(tmp_path / "gemma4", "gemma4 with experts", head_dim=256, global_head_dim=512, num_attention_heads=8)
     family_model(tmp_path / "gpt_oss", "gpt_oss", head_dim=64, num_attention_heads=8, num_key_value_heads=1)
     experts = {f"{name}_kernel" for name in ["route", "sort", "matmul_16", "combine"]}
-    check_all(KERNELS | experts, *tmp_path.iterdir(), architectures=[86, 120])
+    check_all(KERNELS | experts, *tmp_path.iterdir(), architectures=architectures)

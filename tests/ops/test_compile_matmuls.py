@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -53,8 +52,14 @@ def test_experts_for_one_gpu(triton):
     assert compiled(86, *FEW, "IQ2_XS:16:bfloat16") == EXPERTS
 
 
-@pytest.mark.slow
-def test_the_experts_for_each_gpu_and_every_kind_for_both_generations_of_instructions(triton):
-    cases = {86: CASES + GRIDS_AND_BF16, 90: CASES + GRIDS_AND_BF16} | dict.fromkeys([80, 89, 120], FEW)
-    with ThreadPoolExecutor(min(5, os.cpu_count())) as pool:
-        assert list(pool.map(lambda each: compiled(each, *cases[each]), cases)) == [EXPERTS] * 5
+@pytest.mark.parametrize(
+    "architecture", [pytest.param(86, marks=pytest.mark.slow), pytest.param(90, marks=pytest.mark.exhaustive)]
+)
+def test_every_kind_for_both_generations_of_instructions(architecture, triton):
+    assert compiled(architecture, *CASES, *GRIDS_AND_BF16) == EXPERTS
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", [80, 89, 120])
+def test_the_experts_for_each_gpu(architecture, triton):
+    assert compiled(architecture, *FEW) == EXPERTS
